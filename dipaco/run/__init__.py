@@ -1,0 +1,1 @@
+"""What a run is: settings, topology, keys, signed formats and files."""

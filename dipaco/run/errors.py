@@ -1,0 +1,19 @@
+"""Errors that are meant for people."""
+
+
+class DipacoError(Exception):
+    """Shown as it is, without a traceback. The text gives the cause and the remedy."""
+
+
+class Invalid(DipacoError):
+    """Bytes from a peer or from disk failed a check."""
+
+
+class Missing(DipacoError):
+    """A stored file is absent or damaged. Another peer may have it."""
+
+
+def plain(text: str, limit: int = 300) -> str:
+    """Make a stranger's text safe for a terminal: one bounded line without control characters."""
+    shown = "".join(character if character.isprintable() else "?" for character in text[:limit])
+    return shown + "..." if len(text) > limit else shown

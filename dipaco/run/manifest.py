@@ -1,0 +1,68 @@
+"""The manifest: all that defines a run, as plain data that its organiser signs. Its hash is the run's id."""
+
+from typing import Literal, Self
+
+from pydantic import Field, model_validator
+
+from dipaco.run.config import Config
+from dipaco.run.schema import Count, Positive, Schema
+from dipaco.run.store import Blob
+from dipaco.run.topology import Topology
+
+MAX_SHARD_FILES = 100_000
+
+
+class ShardFile(Schema):
+    blob: Blob
+    length: Positive  # of each sequence: the file's bucket
+    sequences: Positive
+
+
+class ShardIndex(Schema):
+    """Each path's token files, in the order of the source documents."""
+
+    version: Literal[1] = 1
+    paths: tuple[tuple[ShardFile, ...], ...]
+
+    def files(self) -> list[Blob]:
+        return [file.blob for path in self.paths for file in path]
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if not all(self.paths) or sum(map(len, self.paths)) > MAX_SHARD_FILES:
+            raise ValueError(f"each path needs a file, and a run may have {MAX_SHARD_FILES:,}")
+        return self
+
+
+class Shard(Schema):
+    documents: Positive
+    tokens: Positive
+    probe: Blob  # held-out documents of this path
+
+
+class Manifest(Schema):
+    created_ms: Count
+    config: Config
+    topology: Topology
+    seeds: tuple[Blob, ...]  # the seed model's state, for each slot
+    tokenizer: Blob
+    router: Blob
+    validation: Blob
+    test: Blob
+    index: Blob
+    shards: tuple[Shard, ...] = Field(min_length=1)  # for each path
+
+    def base_files(self) -> list[Blob]:
+        """Every file of the run but the shards' token files."""
+        probes = [shard.probe for shard in self.shards]
+        named = [self.index, self.tokenizer, self.router, self.validation, self.test, *probes, *self.seeds]
+        return list(dict.fromkeys(named))
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        topology, model = self.topology, self.config.model
+        if len(self.seeds) != len(topology.slots) or not len(self.shards) == len(topology.paths) == model.path_count:
+            raise ValueError("there must be a seed for each slot and a shard for each path")
+        if sum(slot.size for slot in topology.slots) != model.path_parameters:
+            raise ValueError("the topology doesn't match the model's size")
+        return self

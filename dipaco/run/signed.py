@@ -1,0 +1,59 @@
+"""The envelope of everything that is signed.
+
+    dipaco/VERSION KIND SIGNER SIGNATURE
+    {the body, as JSON}
+
+The signature covers the version, kind, signer and the body's exact text. A `Signed` exists only once it has been
+checked, and our own messages pass the same check as others'.
+"""
+
+import re
+from dataclasses import dataclass, field
+from typing import Generic, TypeVar
+
+from dipaco.run.errors import Invalid
+from dipaco.run.keys import Key, signed_by
+from dipaco.run.schema import Schema, hash_of
+
+FORMAT_VERSION = 1
+MAX_SIGNED_CHARACTERS = 2_000_000
+_HEADER = re.compile(r"dipaco/([1-9][0-9]{0,5}) ([a-z]{1,20}) ([1-9A-HJ-NP-Za-km-z]{52}) ([0-9a-f]{128})\n")
+
+Body = TypeVar("Body", bound=Schema, covariant=True)
+
+
+@dataclass(frozen=True)
+class Signed(Generic[Body]):
+    id: str
+    signer: str = field(compare=False)
+    body: Body = field(compare=False)
+    text: str = field(compare=False, repr=False)
+
+
+def sign(key: Key, body: Body) -> Signed[Body]:  # type: ignore[misc]
+    kind, content = type(body).__name__.lower(), body.model_dump_json()
+    signature = key.sign(_covered(kind, key.id, content)).hex()
+    return open_signed(type(body), f"dipaco/{FORMAT_VERSION} {kind} {key.id} {signature}\n{content}")
+
+
+def open_signed(schema: type[Body], raw: str | bytes) -> Signed[Body]:
+    kind = schema.__name__.lower()
+    if len(raw) > MAX_SIGNED_CHARACTERS:
+        raise Invalid(f"a {kind} of over {MAX_SIGNED_CHARACTERS:,} characters")
+    try:
+        text = raw.decode() if isinstance(raw, bytes) else raw
+    except UnicodeDecodeError:
+        raise Invalid(f"not a signed {kind}") from None
+    header = _HEADER.match(text)
+    if header is None or header[2] != kind:
+        raise Invalid(f"not a signed {kind}")
+    if int(header[1]) != FORMAT_VERSION:
+        raise Invalid(f"a {kind} in format {header[1]}, but this dipaco-peer reads {FORMAT_VERSION}; upgrade it")
+    signer, content = header[3], text[header.end() :]
+    if not signed_by(signer, bytes.fromhex(header[4]), _covered(kind, signer, content)):
+        raise Invalid(f"a {kind} with a wrong signature")
+    return Signed(hash_of(text), signer, schema.parse(content), text)
+
+
+def _covered(kind: str, signer: str, content: str) -> bytes:
+    return f"dipaco/{FORMAT_VERSION} {kind} {signer}\n{content}".encode()

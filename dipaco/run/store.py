@@ -1,0 +1,115 @@
+"""Content-addressed files. A blob's id is the hash of its chunks' hashes, so each chunk can be checked on arrival."""
+
+import hashlib
+import shutil
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from pydantic import Field
+
+from dipaco.run.errors import Missing
+from dipaco.run.files import UNFINISHED, replacing, write_atomically
+from dipaco.run.schema import Hash, Schema
+
+CHUNK_BYTES = 1 << 20
+HASH_BYTES = 32
+MAX_BLOB_BYTES = 1 << 36
+
+
+class Blob(Schema):
+    id: Hash
+    size: int = Field(ge=1, le=MAX_BLOB_BYTES)
+
+    @classmethod
+    def of(cls, content: bytes) -> "Blob":
+        view = memoryview(content)
+        chunks = (view[start : start + CHUNK_BYTES] for start in range(0, len(view), CHUNK_BYTES))
+        return cls(id=blob_id(hash_chunks(chunks)), size=len(content))
+
+    @property
+    def chunk_count(self) -> int:
+        return -(-self.size // CHUNK_BYTES)
+
+
+def hash_chunks(chunks: Iterable[bytes | memoryview]) -> bytes:
+    return b"".join(hashlib.sha256(chunk).digest() for chunk in chunks)
+
+
+def blob_id(chunk_hashes: bytes) -> str:
+    return hashlib.sha256(b"dipaco/1 blob\n" + chunk_hashes).hexdigest()
+
+
+def read_chunks(path: Path, first: int = 0) -> Iterator[bytes]:
+    with path.open("rb") as file:
+        file.seek(first * CHUNK_BYTES)
+        while chunk := file.read(CHUNK_BYTES):
+            yield chunk
+
+
+class Store:
+    """A folder of blobs, each named by its id. Whatever is read is checked."""
+
+    def __init__(self, folder: Path, discard_damaged: bool = False) -> None:
+        self.folder = folder
+        self._discard_damaged = discard_damaged  # a node does, and fetches the blob again
+
+    def path(self, blob: Blob) -> Path:
+        return self.folder / blob.id
+
+    def has(self, blob: Blob) -> bool:
+        try:
+            return self.path(blob).stat().st_size == blob.size
+        except FileNotFoundError:
+            return False
+
+    def names(self) -> set[str]:
+        """Every file here, unfinished ones too."""
+        return {path.name for path in self.folder.iterdir()} if self.folder.is_dir() else set()
+
+    def put(self, content: bytes) -> Blob:
+        blob = Blob.of(content)
+        write_atomically(self.path(blob), content)
+        return blob
+
+    def get(self, blob: Blob) -> bytes:
+        try:
+            content = self.path(blob).read_bytes()
+        except FileNotFoundError:
+            raise self._absent(blob) from None
+        if not content or Blob.of(content) != blob:
+            raise self._damaged(blob)
+        return content
+
+    def chunk_hashes(self, blob: Blob) -> bytes:
+        """Check a blob without holding it in memory."""
+        try:
+            hashes = hash_chunks(read_chunks(self.path(blob)))
+        except FileNotFoundError:
+            raise self._absent(blob) from None
+        if blob_id(hashes) != blob.id:
+            raise self._damaged(blob)
+        return hashes
+
+    def copy_from(self, other: "Store", blob: Blob) -> None:
+        other.chunk_hashes(blob)
+        with replacing(self.path(blob)) as scratch:
+            try:
+                scratch.hardlink_to(other.path(blob))
+            except OSError:
+                shutil.copyfile(other.path(blob), scratch)
+
+    def unused(self, keep: Iterable[Blob]) -> set[str]:
+        """The names that are neither one of these blobs nor a download of one."""
+        return self.names() - {name for blob in keep for name in (blob.id, blob.id + UNFINISHED)}
+
+    def remove(self, names: Iterable[str]) -> None:
+        for name in names:
+            (self.folder / name).unlink(missing_ok=True)
+
+    def _absent(self, blob: Blob) -> Missing:
+        return Missing(f"{self.path(blob)} is missing")
+
+    def _damaged(self, blob: Blob) -> Missing:
+        if self._discard_damaged:
+            self.remove([blob.id])
+        return Missing(f"{self.path(blob)} is damaged")
