@@ -1,0 +1,39 @@
+"""Rules 1 and 6: the arithmetic between a trainer's weights and a module's shared state."""
+
+import numpy as np
+
+from dipaco.averaging.codec import MAX_MAGNITUDE, Encoding, Vector, decode, encode, within_bounds
+
+
+class Diverged(Exception):
+    """Training gave numbers that can't be sent."""
+
+
+class Anchor:
+    """`weights - anchor` is always the work that has not been sent yet."""
+
+    def __init__(self, weights: Vector, encoding: Encoding, residual: Vector | None = None) -> None:
+        self._anchor = weights
+        self._encoding: Encoding = encoding
+        self.residual = np.zeros_like(weights) if residual is None else residual  # what rounding has held back
+
+    def cut(self, weights: Vector) -> bytes:
+        """The payload for the unsent work."""
+        with np.errstate(all="ignore"):
+            change = weights - self._anchor + self.residual
+        if not within_bounds(change, MAX_MAGNITUDE / 2):
+            raise Diverged
+        payload = encode(change, self._encoding)
+        self.residual = change - decode(payload, len(change), self._encoding)
+        self._anchor = weights
+        return payload
+
+    def take_up(self, weights: Vector, state: Vector) -> Vector:
+        """The new state with the unsent work on top. With none, that is the state to the bit."""
+        with np.errstate(all="ignore"):
+            moved = (weights - self._anchor) + state
+        self._anchor = state
+        return moved
+
+    def clear_residual(self) -> None:
+        self.residual = np.zeros_like(self.residual)

@@ -1,0 +1,97 @@
+"""Rules 5 and 7: hear of a better head, then get its log and whatever rebuilds its state."""
+
+from collections import deque
+
+from dipaco.averaging.actions import FetchBlobs, FetchLog
+from dipaco.averaging.group import Group
+from dipaco.averaging.log import Log, beats, merit
+from dipaco.averaging.rules import FUTURE_TOLERANCE_SECONDS, Rules
+from dipaco.run.messages import Head
+
+MAX_CLAIMS = 1024
+MAX_VOID_COMMITS = 256
+
+
+class CatchUp:
+    """Pursues one log at a time. A claim proves nothing, so one that fails costs its maker a pause and no more."""
+
+    def __init__(self, rules: Rules, me: str) -> None:
+        self._rules = rules
+        self._me = me
+        self._claims: dict[str, Head] = {}
+        self._paused_until: dict[str | None, float] = {}
+        self._void: deque[str] = deque(maxlen=MAX_VOID_COMMITS)
+        self._fetching = False
+        self._from_snapshot = False
+        self.source: str | None = None
+        self.target: Log | None = None
+        self.fetched = False
+
+    @property
+    def busy(self) -> bool:
+        return self._fetching or self.target is not None
+
+    def hear(self, peer: str, head: Head) -> None:
+        known = self._claims.get(peer)
+        if beats(head, known) if known else len(self._claims) < MAX_CLAIMS:
+            self._claims[peer] = head
+
+    def behind(self, log: Log) -> bool:
+        return any(beats(head, log.head) for head in self._claims.values())
+
+    def poll(self, now: float, log: Log, has_state: bool, group: Group) -> list[FetchLog | FetchBlobs]:
+        if self._fetching or self.fetched:
+            return []
+        if self.target is None:
+            self._paused_until = {peer: until for peer, until in self._paused_until.items() if until > now}
+            self._claims = {peer: head for peer, head in self._claims.items() if beats(head, log.head)}
+            if better := sorted(self._claims.keys() - self._paused_until.keys()):
+                self.source = max(better, key=lambda peer: merit(self._claims[peer]))
+                self._fetching = True
+                del self._claims[self.source]
+                return [FetchLog(self.source, log)]
+            if has_state or None in self._paused_until:
+                return []
+            self.source, self.target = None, log  # nobody is ahead, but we lack the state of our own head
+        fork = log.fork_round(self.target)
+        recent = fork >= max(log.older_snapshot_round, self.target.older_snapshot_round)
+        replay = has_state and recent and not self._from_snapshot
+        blobs = self.target.updates_after(fork) if replay else self.target.head_blobs()
+        self._fetching = True
+        return [FetchBlobs(tuple(blobs), group.sources(self._me, self.source))]
+
+    def got_log(self, now: float, theirs: Log, ours: Log) -> str | None:
+        """Returns why some of it must wait, if it must."""
+        self._fetching = False
+        reason = None
+        for entry in theirs.entries[ours.fork_round(theirs) :]:
+            if entry.id in self._void:
+                reason = "has failed its checks before"
+            elif not entry.body.lock_step and entry.body.time_ms > (now + FUTURE_TOLERANCE_SECONDS) * 1000:
+                reason = "is dated in the future, so it waits; check this machine's clock"
+            if reason:
+                reason = f"round {entry.body.round} {reason}"
+                theirs = theirs.prefix(entry.body.round - 1)
+                break
+        if beats(theirs.head, ours.head):
+            self.target = theirs
+        elif theirs.head != ours.head or reason:
+            self._pause(now)
+        return reason
+
+    def got_blobs(self) -> None:
+        self._fetching, self.fetched = False, True
+
+    def finish(self) -> None:
+        self.target, self.fetched, self._from_snapshot = None, False, False
+
+    def fail(self, now: float, void_commit: str | None = None) -> None:
+        # Old updates may be gone everywhere, but every holder has its newest snapshot.
+        self._from_snapshot = self.target is not None and not self._from_snapshot
+        self.target, self.fetched, self._fetching = None, False, False
+        self._pause(now)
+        if void_commit:
+            self._void.append(void_commit)
+
+    def _pause(self, now: float) -> None:
+        self._paused_until[self.source] = now + self._rules.retry_seconds

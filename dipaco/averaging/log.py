@@ -1,0 +1,163 @@
+"""A module's chain of commits: the one source of progress, credit and loss history.
+
+A `Log` never changes, and every commit in it has passed `_check`. So in any log, no contribution counts twice.
+"""
+
+import copy
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+from dipaco.averaging.merge import in_merge_order
+from dipaco.averaging.rules import SNAPSHOT_EVERY_COMMITS, STALE_AFTER_COMMITS, Rules
+from dipaco.averaging.state import state_size
+from dipaco.run.errors import Invalid
+from dipaco.run.messages import Author, Contribution, Entry, Head, author_of
+from dipaco.run.schema import hash_of
+from dipaco.run.signed import Signed
+from dipaco.run.store import Blob
+
+
+def merit(head: Head) -> tuple[int, int]:
+    """Fork choice: more tokens wins, then the lower hash."""
+    return head.tokens, -int(head.commit, 16)
+
+
+def beats(head: Head, other: Head) -> bool:
+    return merit(head) > merit(other)
+
+
+class Log:
+    def __init__(self, rules: Rules) -> None:
+        self.rules = rules
+        self.entries: list[Entry] = []
+        self.tokens_by_path: Counter[int] = Counter()
+        self.tokens_by_key: Counter[str] = Counter()
+        self.sequences: dict[Author, int] = {}
+        self.closed_ms: dict[str, int] = {}
+
+    @property
+    def round(self) -> int:
+        return len(self.entries)
+
+    @property
+    def head(self) -> Head:
+        commit, state = self.commit_at(self.round), self.state_at(self.round)
+        return Head(commit=commit, round=self.round, tokens=self.tokens_by_path.total(), digest=state.id)
+
+    def commit_at(self, round: int) -> str:
+        return self.entries[round - 1].id if round else hash_of("seed", self.rules.run, self.rules.module)
+
+    def state_at(self, round: int) -> Blob:
+        return self.entries[round - 1].body.state if round else self.rules.seed
+
+    def extended(self, entries: Iterable[Entry]) -> "Log":
+        log = Log(self.rules)
+        vars(log).update({name: copy.copy(value) for name, value in vars(self).items() if name != "rules"})
+        for entry in entries:
+            log._check(entry)
+            log._append(entry)
+        return log
+
+    def prefix(self, round: int) -> "Log":
+        if round == self.round:
+            return self
+        log = Log(self.rules)
+        for entry in self.entries[:round]:
+            log._append(entry)
+        return log
+
+    def grafted(self, entries: Sequence[Entry]) -> "Log":
+        """The log that these commits make, continuing from wherever in this one their first has its parent."""
+        return self.prefix(min(entries[0].body.round - 1, self.round)).extended(entries) if entries else self
+
+    def fork_round(self, other: "Log") -> int:
+        """The last round that two logs share."""
+        round = min(self.round, other.round)
+        while round and self.commit_at(round) != other.commit_at(round):
+            round -= 1
+        return round
+
+    def landmarks(self) -> dict[int, str]:
+        """Commits at doubling distances from the head, from which another holder finds where the logs part."""
+        rounds = (self.round - 2**power + 1 for power in range(self.round.bit_length()))
+        return {round: self.commit_at(round) for round in rounds}
+
+    def after(self, landmarks: dict[int, str]) -> list[Entry]:
+        shared = (at for at, commit in landmarks.items() if 0 <= at <= self.round and self.commit_at(at) == commit)
+        return self.entries[max(shared, default=0) :]
+
+    def has_merged(self, contribution: Signed[Contribution]) -> bool:
+        return contribution.body.sequence <= self.sequences.get(author_of(contribution), 0)
+
+    def refusal(self, contribution: Signed[Contribution]) -> str | None:
+        """Why the next commit can't have this input, if it can't."""
+        rules, body = self.rules, contribution.body
+        if (body.run, body.module) != (rules.run, rules.module):
+            return "it belongs to another run or module"
+        if body.path not in rules.shard_tokens:
+            return "its path doesn't use this module"
+        if body.lane and contribution.signer != rules.organiser:
+            return "only the organiser's key may stand for several trainers"
+        if body.tokens > rules.config.token_cap:
+            return f"it declares over {rules.config.token_cap:,} tokens"
+        if body.payload.size != rules.payload_size:
+            return "its payload has the wrong size"
+        if self.has_merged(contribution):
+            return "it has been merged already"
+        if abs(self.round - body.base_round) > STALE_AFTER_COMMITS:
+            return f"it is too stale: it was made at round {body.base_round}, and this is round {self.round}"
+        return None
+
+    @property
+    def snapshot_round(self) -> int:
+        return self.round - self.round % SNAPSHOT_EVERY_COMMITS
+
+    @property
+    def older_snapshot_round(self) -> int:
+        return max(0, self.snapshot_round - SNAPSHOT_EVERY_COMMITS)
+
+    def updates_after(self, round: int) -> list[Blob]:
+        return [entry.body.update for entry in self.entries[round:]]
+
+    def head_blobs(self) -> list[Blob]:
+        """What rebuilds the head's state from nothing: the newest snapshot and the updates since."""
+        return [self.state_at(self.snapshot_round), *self.updates_after(self.snapshot_round)]
+
+    def kept_blobs(self) -> list[Blob]:
+        """What a holder keeps, if it has it: two snapshots, the updates since, and recent contributions."""
+        older = self.older_snapshot_round
+        payloads = [each.body.payload for entry in self.entries[-STALE_AFTER_COMMITS:] for each in entry.inputs]
+        return [self.state_at(older), self.state_at(self.snapshot_round), *self.updates_after(older), *payloads]
+
+    def _check(self, entry: Entry) -> None:
+        if problem := self._problem(entry):
+            raise Invalid(f"commit {entry.id[:12]} of {self.rules.module} {problem}")
+
+    def _problem(self, entry: Entry) -> str | None:
+        rules, body = self.rules, entry.body
+        if (body.run, body.module) != (rules.run, rules.module):
+            return "belongs to another run or module"
+        if (body.round, body.parent) != (self.round + 1, self.commit_at(self.round)):
+            return "doesn't follow the commit before it"
+        if body.lock_step and entry.signer != rules.organiser:
+            return "claims lock-step without the organiser's key"
+        if not body.lock_step and body.time_ms < self.next_close_ms(entry.signer):
+            return "comes too soon after its closer's last"
+        if (body.update.size, body.state.size) != (rules.payload_size, state_size(rules.size)):
+            return "has an update or a state of the wrong size"
+        if entry.inputs != in_merge_order({author_of(each): each for each in entry.inputs}.values()):
+            return "has inputs out of order, or two by one author"
+        refusals = filter(None, map(self.refusal, entry.inputs))
+        return next((f"has a bad input: {refusal}" for refusal in refusals), None)
+
+    def next_close_ms(self, key: str) -> int:
+        return self.closed_ms[key] + self.rules.least_close_ms if key in self.closed_ms else 0
+
+    def _append(self, entry: Entry) -> None:
+        self.entries.append(entry)
+        if not entry.body.lock_step:
+            self.closed_ms[entry.signer] = entry.body.time_ms
+        for each in entry.inputs:
+            self.tokens_by_path[each.body.path] += each.body.tokens
+            self.tokens_by_key[each.signer] += each.body.tokens
+            self.sequences[author_of(each)] = each.body.sequence

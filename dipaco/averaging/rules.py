@@ -1,0 +1,55 @@
+"""What the manifest says about one module's rounds."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from dipaco.averaging.codec import payload_size
+from dipaco.run.config import Config
+from dipaco.run.manifest import Manifest
+from dipaco.run.signed import Signed
+from dipaco.run.store import Blob
+
+STALE_AFTER_COMMITS = 8
+SNAPSHOT_EVERY_COMMITS = 8
+FUTURE_TOLERANCE_SECONDS = 30
+
+
+@dataclass(frozen=True)
+class Rules:
+    run: str
+    organiser: str
+    module: str
+    size: int
+    seed: Blob
+    shard_tokens: Mapping[int, int]  # for each path through the module
+    config: Config
+
+    @classmethod
+    def of(cls, run: Signed[Manifest], module: str) -> "Rules":
+        manifest, topology = run.body, run.body.topology
+        slot = topology.modules()[module]
+        shard_tokens = {path: manifest.shards[path].tokens for path in topology.paths_through(module)}
+        size = topology.slots[slot].size
+        return cls(run.id, run.signer, module, size, manifest.seeds[slot], shard_tokens, manifest.config)
+
+    @property
+    def payload_size(self) -> int:
+        return payload_size(self.size, self.config.outer.payload)
+
+    @property
+    def round_seconds(self) -> float:
+        return self.config.training.round_seconds
+
+    @property
+    def turn_seconds(self) -> float:
+        """The time allowed for a contribution to travel, and for each rank to close."""
+        return self.round_seconds / 4
+
+    @property
+    def retry_seconds(self) -> float:
+        return self.round_seconds / 20
+
+    @property
+    def least_close_ms(self) -> int:
+        """The least time between two commits by one key."""
+        return int(self.round_seconds * 1000 / 100)
