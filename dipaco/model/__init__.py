@@ -1,0 +1,1 @@
+"""A path as a transformers model, and its inner training loop."""

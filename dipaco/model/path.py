@@ -1,0 +1,91 @@
+"""A path is an ordinary Llama from transformers. Its parameters are views into one flat buffer for each slot."""
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch.nn import functional
+from transformers import LlamaConfig, LlamaForCausalLM
+
+from dipaco.run.config import ModelConfig
+from dipaco.run.errors import Invalid
+from dipaco.run.topology import Shapes, Topology
+
+IGNORED = -100  # a target that counts for nothing
+
+
+def parameter_shapes(config: ModelConfig) -> Shapes:
+    with torch.device("meta"):
+        return _shapes(_llama(config))
+
+
+class PathModel:
+    """Holds one path at a time. Changing path is writing other weights into some of its slots."""
+
+    def __init__(self, config: ModelConfig, topology: Topology, device: torch.device, seed: int = 0) -> None:
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(seed)
+            self.network = _llama(config)
+        listed = [(each.name, each.shape) for slot in topology.slots for each in slot.parameters]
+        if sorted(listed) != sorted(_shapes(self.network).items()):
+            raise Invalid("The run's table of parameters doesn't fit this version's model. Upgrade dipaco-peer.")
+        torch.nn.Module.to(self.network, device)
+        self.config = config
+        self.device = device
+        named = dict(self.network.named_parameters())
+        self.slots = [{each.name: named[each.name] for each in slot.parameters} for slot in topology.slots]
+        self._buffers = [_flatten(list(slot.values())) for slot in self.slots]
+
+    def read(self, slot: int) -> NDArray[np.float32]:
+        return self._buffers[slot].to("cpu", copy=True).numpy()
+
+    def write(self, slot: int, weights: NDArray[np.float32]) -> None:
+        self._buffers[slot].copy_(torch.tensor(weights))
+
+    def tensor(self, tokens: NDArray[np.int64]) -> torch.Tensor:
+        return torch.from_numpy(tokens).to(self.device)
+
+    def summed_loss(self, inputs: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+        logits = self.network(input_ids=inputs).logits.float()
+        return functional.cross_entropy(logits.flatten(0, 1), targets.flatten(), ignore_index=IGNORED, reduction="sum")
+
+    def hidden_states(self, inputs: torch.Tensor) -> torch.Tensor:
+        states: torch.Tensor = self.network.model(input_ids=inputs).last_hidden_state
+        return states
+
+    @torch.inference_mode()
+    def sample(self, prompt: list[int], count: int, stop: int, seed: int) -> list[int]:
+        """Continue a prompt, drawing each token from the 40 likeliest."""
+        tokens, generator = list(prompt), torch.Generator().manual_seed(seed)
+        for _ in range(count):
+            window = torch.tensor([tokens[-self.config.context :]], device=self.device)
+            likeliest = self.network(input_ids=window, logits_to_keep=1).logits[0, -1].cpu().topk(40)
+            token = int(likeliest.indices[torch.multinomial(likeliest.values.softmax(0), 1, generator=generator)])
+            if token == stop:
+                break
+            tokens.append(token)
+        return tokens[len(prompt) :]
+
+
+def _llama(config: ModelConfig) -> LlamaForCausalLM:
+    settings = {
+        "vocab_size": config.vocabulary,
+        "hidden_size": config.width,
+        "intermediate_size": config.mlp_width,
+        "num_hidden_layers": config.blocks,
+        "num_attention_heads": config.heads,
+        "max_position_embeddings": config.context,
+        "tie_word_embeddings": False,
+        "use_cache": False,
+    }
+    return LlamaForCausalLM(LlamaConfig.from_dict(settings))
+
+
+def _shapes(network: torch.nn.Module) -> Shapes:
+    return {name: tuple(parameter.shape) for name, parameter in network.named_parameters()}
+
+
+def _flatten(parameters: list[torch.nn.Parameter]) -> torch.Tensor:
+    buffer = torch.cat([parameter.detach().flatten() for parameter in parameters])
+    for parameter, view in zip(parameters, buffer.split([each.numel() for each in parameters]), strict=True):
+        parameter.data = view.view_as(parameter)
+    return buffer

@@ -1,0 +1,1 @@
+"""Which path a document takes, in training and in evaluation."""

@@ -1,0 +1,86 @@
+"""The router: the nearest centroid, with a bias for each so that every path gets as many tokens."""
+
+import warnings
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+from safetensors import SafetensorError
+from safetensors.numpy import load, save
+
+from dipaco.routing.features import Features
+from dipaco.run.config import ModelConfig
+from dipaco.run.errors import Invalid
+
+BALANCE_SWEEPS = 200
+BALANCE_TOLERANCE = 0.005
+_FORMAT = "dipaco/1 kmeans"
+
+
+@dataclass(frozen=True, eq=False)
+class Router:
+    centroids: Features
+    biases: Features
+
+    def route(self, features: Features) -> list[int]:
+        return [int(path) for path in (_distances(features, self.centroids) + self.biases).argmin(axis=1)]
+
+    def encode(self) -> bytes:
+        return save({"centroids": self.centroids, "biases": self.biases}, {"format": _FORMAT})
+
+    @classmethod
+    def decode(cls, content: bytes, model: ModelConfig) -> "Router":
+        try:
+            arrays = load(content)
+        except SafetensorError:
+            arrays = {}
+        expected = {"centroids": (model.path_count, model.width), "biases": (model.path_count,)}
+        if {name: array.shape for name, array in arrays.items()} != expected:
+            raise Invalid("The run's router doesn't fit its model. Upgrade dipaco-peer.")
+        return cls(**arrays)
+
+
+def fit_router(features: Features, tokens: NDArray[np.int64], paths: int, balance: bool, seed: int) -> Router:
+    from sklearn.cluster import KMeans  # a second to import, and only `init` needs it
+    from threadpoolctl import threadpool_limits
+
+    # Threads would add their partial sums in any order. Too few distinct points show up later, as an empty shard.
+    with threadpool_limits(1, "openmp"), warnings.catch_warnings(action="ignore"):
+        fitted = KMeans(paths, n_init=4, random_state=seed).fit(features, sample_weight=tokens)
+    centroids = np.ascontiguousarray(fitted.cluster_centers_, np.float32)
+    if balance and paths > 1:
+        return Router(centroids, _balancing_biases(_distances(features, centroids), tokens))
+    return Router(centroids, np.zeros(paths, np.float32))
+
+
+def _distances(features: Features, centroids: Features) -> Features:
+    """Squared distances, less a term that is the same for every centroid."""
+    distances: Features = (centroids**2).sum(axis=1) - 2 * features @ centroids.T
+    return distances
+
+
+def _balancing_biases(distances: Features, tokens: NDArray[np.int64]) -> Features:
+    """Move each bias half-way to where, with the others fixed, its path would get exactly its share."""
+    paths = distances.shape[1]
+    share = tokens.sum() / paths
+    biases: Features = np.zeros(paths, np.float32)
+    best, least_error = biases, np.inf
+    for _ in range(BALANCE_SWEEPS):
+        costs = distances + biases
+        chosen = costs.argmin(axis=1)
+        error = np.abs(np.bincount(chosen, tokens, paths) / share - 1).max()
+        if error < least_error:
+            best, least_error = biases, error
+        if error < BALANCE_TOLERANCE:
+            break
+        nearest, second = np.partition(costs, 1, axis=1)[:, :2].T
+        leads = (np.where(chosen == path, second, nearest) - costs[:, path] for path in range(paths))
+        biases = biases + np.array([_lead_at_share(lead, tokens, share) / 2 for lead in leads], np.float32)
+    return best
+
+
+def _lead_at_share(lead: Features, tokens: NDArray[np.int64], share: float) -> float:
+    """The cut that leaves `share` tokens in the documents where a path leads its best rival by more."""
+    order = np.argsort(-lead, kind="stable")
+    last = int(np.abs(np.cumsum(tokens[order])[:-1] - share).argmin())
+    return float(lead[order[last : last + 2]].mean())
