@@ -1,0 +1,1 @@
+"""The network: hivemind's DHT for records, and its libp2p streams for requests and files."""

@@ -1,0 +1,34 @@
+"""Imports hivemind and undoes what that does to logging and to torch. The rest of `dht` imports it from here."""
+
+import logging
+import os
+
+os.environ.setdefault(
+    "HIVEMIND_MEMORY_SHARING_STRATEGY", "file_descriptor" if os.uname().sysname == "Linux" else "file_system"
+)
+
+from hivemind.dht.node import DHTNode
+from hivemind.dht.routing import DHTID
+from hivemind.dht.validation import DHTRecord, RecordValidatorBase
+from hivemind.p2p import P2P, P2PDaemonError, PeerID
+from hivemind.p2p.p2p_daemon_bindings.utils import ControlFailure
+from hivemind.utils.logging import use_hivemind_log_handler
+from hivemind.utils.multiaddr import Multiaddr
+from hivemind.utils.serializer import MSGPackSerializer
+
+__all__ = [
+    "DHTID",
+    "P2P",
+    "ControlFailure",
+    "DHTNode",
+    "DHTRecord",
+    "MSGPackSerializer",
+    "Multiaddr",
+    "P2PDaemonError",
+    "PeerID",
+    "RecordValidatorBase",
+]
+
+logging.addLevelName(logging.WARNING, "WARNING")
+use_hivemind_log_handler("nowhere")
+logging.getLogger("hivemind").addHandler(logging.NullHandler())

@@ -1,0 +1,149 @@
+"""Requests between peers. A stream carries one request, then frames of reply.
+
+A frame is a status byte, a four-byte length and that many bytes. The reader names the most that it will take, and
+checks the length before it reads on. A stream that ends early is always an error, since hivemind shows a dead
+sender as a clean end.
+"""
+
+import asyncio
+import struct
+from enum import IntEnum
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from dipaco.run.errors import DipacoError, Invalid, plain
+from dipaco.run.messages import Head
+from dipaco.run.schema import Count, Hash, Name, Schema
+from dipaco.run.signed import FORMAT_VERSION
+from dipaco.run.store import Blob
+
+PROTOCOL = "dipaco"
+IDLE_SECONDS = 20
+MAX_REQUEST_BYTES = 16_384
+MAX_REASON_BYTES = 1024
+_PIECE_BYTES = 65_536
+_FRAME = struct.Struct(">BI")
+
+
+class Hello(Schema):
+    """Reply: a `Welcome`."""
+
+    kind: Literal["hello"] = "hello"
+
+
+class Welcome(Schema):
+    time_ms: Count
+    manifest: str
+
+
+class GetLog(Schema):
+    """Reply: a `LogPage` of the commits after the latest landmark that the holder shares."""
+
+    kind: Literal["log"] = "log"
+    module: Name
+    landmarks: dict[int, Hash] = Field(max_length=64)
+
+
+class LogPage(Schema):
+    commits: tuple[str, ...]
+    more: bool
+
+
+class GetBlob(Schema):
+    """Reply: the hashes of all its chunks, then a frame for each chunk from `first_chunk` on."""
+
+    kind: Literal["blob"] = "blob"
+    blob: Blob
+    first_chunk: Count
+
+
+class PutOffer(Schema):
+    """Reply: empty. The receiver fetches the payload itself."""
+
+    kind: Literal["offer"] = "offer"
+    contribution: str
+
+
+class PutHead(Schema):
+    """Reply: empty."""
+
+    kind: Literal["head"] = "head"
+    module: Name
+    head: Head
+
+
+Request = Hello | GetLog | GetBlob | PutOffer | PutHead
+
+
+class _Envelope(Schema):
+    request: Annotated[Request, Field(discriminator="kind")]
+
+
+class Status(IntEnum):
+    OK = 0
+    REFUSED = 1
+    BUSY = 2
+
+
+class PeerFailed(DipacoError):
+    """A peer gave no usable answer."""
+
+
+class Refused(PeerFailed):
+    pass
+
+
+class Busy(PeerFailed):
+    pass
+
+
+class Stream:
+    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self._reader = reader
+        self._writer = writer
+
+    async def send_request(self, request: Request) -> None:
+        await self.send(bytes([FORMAT_VERSION]) + _Envelope(request=request).encode())
+
+    async def receive_request(self) -> Request:
+        content = await self.receive(MAX_REQUEST_BYTES)
+        if content[:1] != bytes([FORMAT_VERSION]):
+            raise Invalid(f"it speaks protocol {FORMAT_VERSION} and you don't; run the same version of dipaco-peer")
+        return _Envelope.parse(content[1:]).request
+
+    async def send(self, content: bytes = b"", status: Status = Status.OK) -> None:
+        framed = _FRAME.pack(status, len(content)) + content
+        try:
+            for start in range(0, len(framed), _PIECE_BYTES):
+                self._writer.write(framed[start : start + _PIECE_BYTES])
+                async with asyncio.timeout(IDLE_SECONDS):
+                    await self._writer.drain()
+        except (OSError, RuntimeError):  # uvloop raises RuntimeError for a closed socket
+            raise PeerFailed("it stopped listening") from None
+
+    async def receive(self, limit: int) -> bytes:
+        status, length = _FRAME.unpack(await self._read(_FRAME.size))
+        if length > (limit if status == Status.OK else MAX_REASON_BYTES):
+            raise PeerFailed("it sent more than the limit")
+        content = await self._read(length)
+        if status == Status.BUSY:
+            raise Busy("it is busy")
+        if status != Status.OK:
+            raise Refused(plain(content.decode(errors="replace")))
+        return content
+
+    def close(self) -> None:
+        self._writer.close()
+
+    async def _read(self, count: int) -> bytes:
+        content = bytearray()
+        try:
+            while len(content) < count:
+                async with asyncio.timeout(IDLE_SECONDS):
+                    content += await self._reader.readexactly(min(_PIECE_BYTES, count - len(content)))
+        except TimeoutError:
+            raise PeerFailed(f"it was silent for {IDLE_SECONDS} s") from None
+        except (OSError, EOFError):
+            raise PeerFailed("it broke off") from None
+        return bytes(content)
