@@ -1,0 +1,129 @@
+"""`demo`: a whole swarm of real processes on loopback."""
+
+import asyncio
+import sys
+import tempfile
+import textwrap
+from argparse import Namespace
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from dipaco.cli.dashboard import showing_dashboard
+from dipaco.cli.demo_text import write_python_text
+from dipaco.cli.organise import make_run
+from dipaco.cli.terminal import command_line, run_until_stopped, showing_progress, stderr
+from dipaco.cli.use import safe_lines
+from dipaco.data.sources import Sources
+from dipaco.model.device import choose_device, cores
+from dipaco.peer.observer import observing
+from dipaco.peer.pull import pull
+from dipaco.peer.using import held_out, open_model
+from dipaco.peer.waiting import at_most
+from dipaco.run.config import ROUTING_TOKENS
+from dipaco.run.errors import DipacoError
+from dipaco.run.folder import RunFolder, require_room_for_run
+from dipaco.run.keys import Key
+from dipaco.run.presets import load_config
+from dipaco.run.progress import silent
+
+VOLUNTEERS = 4
+TEXT_CHARACTERS = 8_000_000
+REFRESH_SECONDS = 1.5
+STOP_SECONDS = 10
+SAMPLE_TOKENS = 40
+
+
+@dataclass(frozen=True)
+class _Child:
+    name: str
+    process: asyncio.subprocess.Process
+    log: Path
+
+    def failure(self) -> DipacoError:
+        last = self.log.read_text(errors="replace").strip().rpartition("\n")[2].removeprefix("error: ")
+        return DipacoError(f"The demo's {self.name} stopped early. Its last words: {last}")
+
+
+def demo_command(arguments: Namespace) -> None:
+    config = load_config(arguments.config, arguments.set)
+    if arguments.out:
+        require_room_for_run(arguments.out)
+        arguments.out.absolute().parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix="dipaco-demo-") as name:
+        scratch = Path(name)
+        if arguments.data:
+            sources = Sources(arguments.data, config.data.text_field)
+        else:
+            write_python_text(scratch / "python.jsonl", TEXT_CHARACTERS)
+            sources = Sources([str(scratch / "python.jsonl")], "text")
+        stderr.print(f"1. Making a run from {'your text' if arguments.data else 'the source and help of Python'}.")
+        run = make_run(scratch / "run", config, sources, Key.generate(), "auto")
+        stderr.print(f"\n2. Training it with a bootstrap node and {VOLUNTEERS} volunteers, each its own process.")
+        pulled = run_until_stopped(_train(run, scratch, arguments.out or scratch / "pulled"))
+        stderr.print("\n3. Trying the model that was pulled from the swarm.")
+        _show_result(pulled)
+    if arguments.out:
+        print(f"\nThe run is in {arguments.out}. Try: {command_line('verify', arguments.out)}")
+    else:
+        print("\nNothing was kept. To keep the run, give --out DIR.")
+
+
+async def _train(run: RunFolder, scratch: Path, out: Path) -> RunFolder:
+    async with AsyncExitStack() as stack:
+        founder = await stack.enter_async_context(_child("bootstrap node", scratch, "bootstrap", str(run.path)))
+        assert founder.process.stdout
+        addresses = (await founder.process.stdout.readline()).decode().split()[3:]
+        if not addresses:
+            raise founder.failure()
+        join = ["join", "--initial-peers", *addresses, "--threads", str(max(1, min(2, cores() // VOLUNTEERS)))]
+        volunteers = [
+            await stack.enter_async_context(_child(f"volunteer {number + 1}", scratch, *join))
+            for number in range(VOLUNTEERS)
+        ]
+        async with observing(addresses) as observer:
+            with showing_dashboard() as show:
+                while True:
+                    finished = all(child.process.returncode == 0 for child in volunteers)
+                    show(await observer.refresh())
+                    if finished:
+                        break
+                    for child in (founder, *volunteers):
+                        if child.process.returncode or (child is founder and child.process.returncode == 0):
+                            raise child.failure()
+                    await asyncio.sleep(REFRESH_SECONDS)
+        return await pull(out, addresses, with_data=False, progress=silent)
+
+
+@asynccontextmanager
+async def _child(name: str, scratch: Path, *arguments: str) -> AsyncIterator[_Child]:
+    log = scratch / f"{name}.log"
+    place = ["--state-dir", str(scratch / name), "--host-maddrs", "/ip4/127.0.0.1/tcp/0"]
+    with log.open("wb") as errors:
+        process = await asyncio.create_subprocess_exec(
+            sys.executable, "-P", "-m", "dipaco", *arguments, *place, stdout=asyncio.subprocess.PIPE, stderr=errors
+        )
+    try:
+        yield _Child(name, process, log)
+    finally:
+        with suppress(ProcessLookupError):
+            process.terminate()
+        await at_most(STOP_SECONDS, process.wait())
+        if process.returncode is None:
+            process.kill()
+
+
+def _show_result(folder: RunFolder) -> None:
+    device, texts = choose_device(), held_out(folder, "validation")
+    model = open_model(folder, device)
+    with showing_progress() as progress:
+        before = open_model(folder, device, seed_only=True).score(texts, lambda _, *counts: progress("Before", *counts))
+        after = model.score(texts, lambda _, *counts: progress("After", *counts))
+    print("\nHeld-out openings, and after >>> what the model wrote:")
+    for document in model.tokenizer.encode(texts[:3]):
+        prompt = model.tokenizer.decode(document[:ROUTING_TOKENS].tolist())
+        path, text = model.continue_text(prompt, SAMPLE_TOKENS)
+        print(f"\nPath {folder.topology.paths[path].name}:")
+        print(textwrap.indent(safe_lines(f"{prompt}>>>{text}"), "    "))
+    print(f"\nHeld-out perplexity: {before.perplexity:.1f} before, {after.perplexity:.1f} after.")

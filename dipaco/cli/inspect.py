@@ -1,0 +1,47 @@
+"""`status` and `verify`."""
+
+from argparse import Namespace
+
+from dipaco.cli.dashboard import render, stdout
+from dipaco.cli.terminal import run_until_stopped, showing_progress, stderr
+from dipaco.peer.logbook import load_logs
+from dipaco.peer.status import Status, build_status
+from dipaco.peer.verify import verify
+from dipaco.run.errors import DipacoError
+from dipaco.run.folder import RunFolder
+
+
+def status_command(arguments: Namespace) -> None:
+    if bool(arguments.dir) == bool(arguments.initial_peers):
+        raise DipacoError("Give `status` either a run's DIR or --initial-peers.")
+    if arguments.dir:
+        folder = RunFolder.open(arguments.dir)
+        status = build_status(folder.signed, load_logs(folder))
+    else:
+        status = run_until_stopped(_swarm_status(arguments.initial_peers))
+    if arguments.json:
+        print(status.model_dump_json(indent=2))
+    else:
+        stdout.print(render(status))
+
+
+async def _swarm_status(initial_peers: list[str]) -> Status:
+    from dipaco.peer.observer import observing  # a folder's status shouldn't wait for hivemind
+
+    async with observing(initial_peers) as observer:
+        return await observer.refresh()
+
+
+def verify_command(arguments: Namespace) -> None:
+    folder = RunFolder.open(arguments.dir)
+    with showing_progress() as progress:
+        audit = verify(folder, progress)
+    for fault in audit.faults:
+        stderr.print(f"fault: {fault}")
+    if audit.faults:
+        raise DipacoError(f"{folder.path} failed verification. Pull it again, or restore it from a copy.")
+    print(f"Run {folder.id[:12]} by {folder.organiser} is sound.")
+    print(f"Checked {audit.files:,} files, {audit.commits:,} commits and {audit.contributions:,} contributions.")
+    print(f"Recomputed {audit.digests:,} digests, and the {audit.merges:,} merges whose inputs are here.")
+    if audit.absent_shard_files:
+        print("The training shards are not here; `pull --with-data` fetches them.")

@@ -1,0 +1,135 @@
+"""The command line. It uses argparse because flags such as --initial-peers take several values."""
+
+import argparse
+import math
+from collections.abc import Callable
+from importlib.metadata import version
+from pathlib import Path
+from typing import NoReturn
+
+import platformdirs
+
+BOOTSTRAP_PORT = 41337
+USAGE_ERROR = 2
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(USAGE_ERROR, f"error: {message}. See `{self.prog} --help`.\n")
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="dipaco-peer", description="Train one language model with strangers, with nobody in charge.")
+    parser.add_argument("--version", action="version", version=f"dipaco-peer {version('dipaco')}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, module: str, summary: str, stopped: str = "Stopped.") -> argparse.ArgumentParser:
+        sub = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        sub.set_defaults(handler=(module, f"{name}_command"), stopped=stopped)
+        sub.add_argument("--debug", action="store_true", help="show more detail, and tracebacks")
+        return sub
+
+    demo = command("demo", "demo", "Run a whole swarm on this machine.")
+    demo.add_argument("--out", type=Path, metavar="DIR", help="keep the trained run here")
+    demo.add_argument("--config", default="demo", metavar="FILE-OR-PRESET", help="(default: demo)")
+    _data(demo, "text to train on (default: this Python's own source and help)")
+    _overrides(demo)
+
+    init = command("init", "organise", "Make a run from text.", "Stopped. No run was made.")
+    _folder(init, "a new or empty folder")
+    init.add_argument("--config", required=True, metavar="FILE-OR-PRESET", help="tiny, demo, consumer, paper, or TOML")
+    _data(init, "files or folders of JSON Lines or text, plain or gzipped", required=True)
+    _overrides(init)
+    _device(init)
+
+    bootstrap = command("bootstrap", "swarm", "Serve a run, and print the line that volunteers join with.")
+    _folder(bootstrap, "the run (default: the one at --initial-peers, or in the state folder)", nargs="?")
+    _peers(bootstrap, required=False)
+    _node(bootstrap, "bootstrap", BOOTSTRAP_PORT, keep_gb=200)
+
+    join = command("join", "swarm", "Volunteer this machine.", "Left the swarm. The same command joins it again.")
+    _peers(join)
+    _node(join, "join", port=0, keep_gb=10)
+    _device(join)
+    join.add_argument("--threads", type=_at_least(1, int), metavar="N", help="CPU threads to train on")
+
+    _peers(command("dashboard", "swarm", "Watch a swarm."))
+
+    status = command("status", "inspect", "Show where a run stands.")
+    _folder(status, "a run's folder", nargs="?")
+    _peers(status, required=False)
+    _json(status)
+
+    pull = command("pull", "swarm", "Save a swarm's run as it stands.", "Stopped. The same command resumes.")
+    _folder(pull, "a new folder, or an earlier pull of this run")
+    _peers(pull)
+    pull.add_argument("--with-data", action="store_true", help="also fetch the training shards")
+
+    evaluate = command("eval", "use", "Measure a run's perplexity.")
+    _folder(evaluate, "a run's folder")
+    either = evaluate.add_mutually_exclusive_group()
+    _data(either, "score these files instead")
+    either.add_argument("--split", choices=["validation", "test"], help="(default: validation)")
+    _json(evaluate)
+    _device(evaluate)
+
+    generate = command("generate", "use", "Continue a prompt.")
+    _folder(generate, "a run's folder")
+    generate.add_argument("prompt", metavar="PROMPT")
+    generate.add_argument("--tokens", type=_at_least(1, int), default=64, metavar="N", help="(default: 64)")
+    _device(generate)
+
+    _folder(command("verify", "inspect", "Check a run's signatures, chains, digests and files."), "a run's folder")
+
+    train = command("train", "organise", "Train a run on this machine alone.", "Stopped. The same command resumes.")
+    _folder(train, "a run's folder, with its shards")
+    _device(train)
+    return parser
+
+
+def _folder(parser: argparse.ArgumentParser, help: str, nargs: str | None = None) -> None:
+    parser.add_argument("dir", type=Path, metavar="DIR", nargs=nargs, help=help)
+
+
+def _data(parser: "argparse._ActionsContainer", help: str, required: bool = False) -> None:
+    parser.add_argument("--data", nargs="+", action="extend", required=required, metavar="SOURCE", help=help)
+
+
+def _overrides(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="change one setting")
+
+
+def _device(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--device", default="auto", help="cuda, cuda:N, mps or cpu (default: the best there is)")
+
+
+def _json(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print JSON")
+
+
+def _peers(parser: argparse.ArgumentParser, required: bool = True) -> None:
+    help = "addresses of nodes in the swarm, each ending in /p2p/PEER_ID"
+    parser.add_argument(
+        "--initial-peers", nargs="+", action="extend", default=[], required=required, metavar="ADDR", help=help
+    )
+
+
+def _node(parser: argparse.ArgumentParser, name: str, port: int, keep_gb: int) -> None:
+    state, host = platformdirs.user_data_path("dipaco") / name, f"/ip4/0.0.0.0/tcp/{port}"
+    add = parser.add_argument
+    add("--state-dir", type=Path, default=state, metavar="DIR", help="(default: %(default)s)")
+    add("--identity-path", type=Path, metavar="FILE", help="this node's key (default: in the state folder)")
+    add("--host-maddrs", nargs="+", default=[host], metavar="MADDR", help=f"where to listen (default: {host})")
+    add("--announce-maddrs", nargs="+", default=[], metavar="MADDR", help="where others reach it, if elsewhere")
+    add("--upnp", action="store_true", help="ask the router to open a port")
+    help = "disk for modules and files that it fetches only to keep for others (default: %(default)s)"
+    add("--keep-gb", type=_at_least(0, float), default=keep_gb, metavar="GB", help=help)
+
+
+def _at_least(least: int, kind: type[float]) -> Callable[[str], float]:
+    def number(text: str) -> float:
+        if not least <= kind(text) < math.inf:
+            raise argparse.ArgumentTypeError(f"{text!r} must be a number of at least {least}")
+        return kind(text)
+
+    return number

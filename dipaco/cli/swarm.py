@@ -1,0 +1,66 @@
+"""`bootstrap`, `join`, `dashboard` and `pull`."""
+
+import asyncio
+from argparse import Namespace
+
+from dipaco.cli.dashboard import showing_dashboard
+from dipaco.cli.terminal import command_line, run_until_stopped, showing_progress
+from dipaco.dht.addresses import check_own_address, peer_of
+from dipaco.dht.daemon import Listening
+from dipaco.peer.bootstrap import bootstrap
+from dipaco.peer.entry import NodeOptions
+from dipaco.peer.observer import observing
+from dipaco.peer.pull import pull
+from dipaco.peer.roster import heartbeat_seconds
+from dipaco.peer.state_dir import StateDir
+from dipaco.run.folder import RunFolder
+
+
+def bootstrap_command(arguments: Namespace) -> None:
+    def print_join_line(addresses: list[str]) -> None:
+        print(command_line("join", "--initial-peers", *addresses), flush=True)
+
+    options = _node_options(arguments)
+    run_until_stopped(bootstrap(options, arguments.dir and RunFolder.open(arguments.dir), print_join_line))
+
+
+def join_command(arguments: Namespace) -> None:
+    options = _node_options(arguments)
+    from dipaco.model.device import choose_device
+
+    device = choose_device(arguments.device)
+    from dipaco.peer.joining import join  # transformers takes seconds, so bad input is refused first
+
+    run_until_stopped(join(options, device, arguments.threads))
+    print("The run is complete. Thank you. To get the model:")
+    print(command_line("pull", "DIR", "--initial-peers", *arguments.initial_peers))
+
+
+def dashboard_command(arguments: Namespace) -> None:
+    async def watch() -> None:
+        async with observing(arguments.initial_peers) as observer:
+            with showing_dashboard() as show:
+                while True:
+                    show(await observer.refresh())
+                    await asyncio.sleep(heartbeat_seconds(observer.run.body.config))
+
+    run_until_stopped(watch())
+
+
+def pull_command(arguments: Namespace) -> None:
+    with showing_progress() as progress:
+        folder = run_until_stopped(pull(arguments.dir, arguments.initial_peers, arguments.with_data, progress))
+    print(f"Saved run {folder.id[:12]}. Next, to measure it:")
+    print(command_line("eval", arguments.dir))
+
+
+def _node_options(arguments: Namespace) -> NodeOptions:
+    for address in arguments.initial_peers:
+        peer_of(address)
+    for address in arguments.host_maddrs:
+        check_own_address("--host-maddrs", address, needs_port=False)
+    for address in arguments.announce_maddrs:
+        check_own_address("--announce-maddrs", address, needs_port=True)
+    state = StateDir(arguments.state_dir, arguments.identity_path)
+    listening = Listening(state.identity, arguments.host_maddrs, arguments.announce_maddrs, arguments.upnp)
+    return NodeOptions(state, listening, arguments.initial_peers, int(arguments.keep_gb * 1e9))

@@ -1,0 +1,84 @@
+"""`bootstrap`: a node that keeps the whole run and trains nothing. It has no say that a volunteer lacks."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from contextlib import suppress
+
+from dipaco.averaging.log import Log, beats
+from dipaco.dht.addresses import for_others
+from dipaco.dht.network import Network
+from dipaco.dht.wire import PeerFailed
+from dipaco.peer.contact import meet
+from dipaco.peer.entry import NodeOptions, entering, wait_for_run
+from dipaco.peer.keeper import Keeper
+from dipaco.peer.logbook import load_log, load_logs, save_log
+from dipaco.peer.node import Node, Presence
+from dipaco.peer.planner import Planner
+from dipaco.peer.roster import heartbeat_seconds
+from dipaco.run.errors import DipacoError, Invalid, Missing
+from dipaco.run.folder import RunFolder
+from dipaco.run.manifest import Manifest
+from dipaco.run.signed import Signed
+
+logger = logging.getLogger(__name__)
+
+
+async def bootstrap(options: NodeOptions, source: RunFolder | None, ready: Callable[[list[str]], None]) -> None:
+    """Serves until it is stopped. `source` is only read: the node works on a copy in its state folder."""
+    async with entering(options) as (key, network):
+        folder = options.state.enter(await _find_run(network, options, source))
+        if source:
+            await asyncio.to_thread(_import_run, source, folder)
+        node = Node(key, folder, network, Presence("bootstrap", keeps=True, activity="keeping the run"))
+        if source and (absent := sum(not folder.store.has(blob) for blob in source.files)):
+            logger.warning(
+                "%s lacks %s of the run's files. Volunteers can train only if a peer has them.",
+                source.path,
+                absent,
+            )
+        async with node.running(options.initial_peers):
+            if source or not options.initial_peers:
+                for module in folder.topology.modules():
+                    node.hold(module)
+                await node.beat()
+            Keeper(node, options.keep_bytes).start()
+            logger.info("Serving run %s from %s.", folder.id[:12], folder.path)
+            ready(for_others(await network.addresses()))
+            planner = Planner(node)
+            while not await planner.is_complete():
+                await asyncio.sleep(heartbeat_seconds(folder.config))
+            logger.info("The run is complete. This node keeps serving it for `dipaco-peer pull`.")
+            await asyncio.Future()
+
+
+async def _find_run(network: Network, options: NodeOptions, source: RunFolder | None) -> Signed[Manifest]:
+    if source is None and options.initial_peers:
+        return await wait_for_run(network, options)
+    run = source.signed if source else options.state.last_run()
+    if run is None:
+        raise DipacoError(f"{options.state.path} holds no run yet. Give the DIR of a run, or --initial-peers.")
+    if source and options.initial_peers:
+        with suppress(PeerFailed):  # the node keeps dialling them
+            if (theirs := await meet(network, options.initial_peers)) != run:
+                raise DipacoError(
+                    f"{source.path} holds run {run.id[:12]}, but the initial peers are in run {theirs.id[:12]}. "
+                    "Leave out one or the other."
+                )
+    return run
+
+
+def _import_run(source: RunFolder, folder: RunFolder) -> None:
+    for blob in source.files:
+        if source.store.has(blob) and not folder.store.has(blob):
+            folder.store.copy_from(source.store, blob)
+    for module, theirs in load_logs(source).items():
+        try:
+            ours = load_log(folder, module)
+        except (Invalid, Missing):
+            ours = Log(theirs.rules)
+        if not beats(ours.head, theirs.head):
+            for blob in theirs.head_blobs():
+                if not folder.store.has(blob):
+                    folder.store.copy_from(source.store, blob)
+            save_log(folder, theirs, ours)

@@ -1,0 +1,120 @@
+"""`train`: the swarm's protocol on one machine, with rounds of exactly `inner_steps` steps that wait for everyone.
+
+Each trainer is loaded from its checkpoint for every round and saved after it. So an unbroken run *is* a run that
+was resumed at every round, and memory doesn't grow with the number of paths.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+
+from dipaco.averaging.actions import Adopt, FetchPayload, Merge
+from dipaco.averaging.anchor import Diverged
+from dipaco.averaging.contributor import Contributor
+from dipaco.averaging.group import Group
+from dipaco.averaging.holder import Holder
+from dipaco.data.batches import Batches
+from dipaco.model.device import compute_repeatably
+from dipaco.peer.logbook import load_logs
+from dipaco.peer.states import States
+from dipaco.peer.trainer import Trainer
+from dipaco.run.errors import DipacoError
+from dipaco.run.folder import RunFolder
+from dipaco.run.keys import Key
+from dipaco.run.messages import Contribution
+from dipaco.run.progress import Progress
+from dipaco.run.signed import Signed, open_signed
+
+NO_CLOCK = 0.0
+
+
+@dataclass(frozen=True)
+class Lane:
+    """One logical trainer."""
+
+    number: int
+    path: int
+    modules: tuple[str, ...]
+
+
+class LockStep:
+    def __init__(self, folder: RunFolder, key: Key, device: torch.device, progress: Progress) -> None:
+        compute_repeatably(folder.config.model, device)
+        self._folder = folder
+        self._key = key
+        self._progress = progress
+        self._training = folder.config.training
+        self._states = States(folder)
+        self._trainer = Trainer(folder, device)
+        self.holders: Mapping[str, Holder] = {
+            module: Holder(key, log, True, NO_CLOCK, lock_step=True) for module, log in load_logs(folder).items()
+        }
+        crowd = self._training.trainers_per_path
+        self._lanes = [
+            Lane(1 + path * crowd + place, path, entry.modules)
+            for path, entry in enumerate(folder.topology.paths)
+            for place in range(crowd)
+        ]
+        self._total = len(folder.topology.paths) * self._training.tokens_per_path
+
+    def unfinished(self) -> list[Lane]:
+        return [lane for lane in self._lanes if self._merged(lane) < self._training.tokens_per_path]
+
+    def run(self) -> None:
+        while lanes := self.unfinished():
+            self.run_round(lanes)
+        self._progress("Training tokens", self._total, self._total)
+
+    def run_round(self, lanes: list[Lane]) -> None:
+        merged = {lane.path: min(self._merged(lane), self._training.tokens_per_path) for lane in self._lanes}
+        self._done = sum(merged.values())
+        for lane in lanes:
+            for contribution in self._contributions(lane):
+                self.holders[contribution.body.module].offer(contribution)
+        for module, holder in self.holders.items():
+            trainers = frozenset((self._key.id, lane.number) for lane in lanes if module in lane.modules)
+            holder.see_group(Group(frozenset(), trainers))
+            self._settle(holder)
+        in_use = [blob for holder in self.holders.values() for blob in holder.blobs_in_use()]
+        self._folder.store.remove(self._folder.store.unused([*self._folder.files, *in_use]))
+
+    def _merged(self, lane: Lane) -> int:
+        return min(self.holders[module].log.tokens_by_path[lane.path] for module in lane.modules)
+
+    def _contributions(self, lane: Lane) -> list[Signed[Contribution]]:
+        """What this lane had saved but not got merged when it was stopped, or else a new round's work."""
+        file = self._folder.private / f"trainer-{lane.number}.safetensors"
+        saved = [open_signed(Contribution, text) for text in self._trainer.restore(file)]
+        if outstanding := [each for each in saved if not self.holders[each.body.module].log.refusal(each)]:
+            return outstanding
+        self._train(lane)
+        contributions = []
+        for slot, holder in enumerate(self.holders[module] for module in lane.modules):
+            try:
+                work = self._trainer.cut(slot)
+            except Diverged:
+                raise DipacoError(
+                    f"Training diverged in round {holder.log.round + 1} of {lane.modules[slot]}. The rounds before "
+                    "are kept. Make a new run with a lower training.learning_rate or outer.learning_rate."
+                ) from None
+            contributions.append(Contributor(self._key, holder, lane.number).sign(NO_CLOCK, holder.log, work))
+        self._trainer.save(file, [each.text for each in contributions])
+        return contributions
+
+    def _train(self, lane: Lane) -> None:
+        folder, config = self._folder, self._folder.config
+        batches = Batches(folder.store, folder.index.paths[lane.path], config, lane.path, f"lane {lane.number}")
+        states = [self._states.at_head(self.holders[module].log).weights for module in lane.modules]
+        self._trainer.enter(lane.path, batches, states)
+        stride = config.step_tokens * self._training.trainers_per_path
+        for tokens in range(self._merged(lane), self._training.tokens_per_path, stride)[: self._training.inner_steps]:
+            self._progress("Training tokens", min(self._done, self._total - 1), self._total)
+            self._trainer.step(tokens)
+            self._done += config.step_tokens
+
+    def _settle(self, holder: Holder) -> None:
+        while actions := holder.poll(NO_CLOCK):
+            for action in actions:
+                assert isinstance(action, FetchPayload | Merge | Adopt), "a lone holder has nobody to talk to"
+                holder.done(NO_CLOCK, action, self._states.perform(action))

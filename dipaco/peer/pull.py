@@ -1,0 +1,96 @@
+"""`pull`: saves a swarm's run as it stands. Run again, it resumes or brings the folder up to date."""
+
+import asyncio
+import random
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from dipaco.averaging.actions import Adopt
+from dipaco.averaging.log import Log, beats
+from dipaco.dht.transfer import Downloads
+from dipaco.dht.wire import PeerFailed
+from dipaco.peer.logbook import load_log
+from dipaco.peer.observer import Observer, observing
+from dipaco.peer.states import States
+from dipaco.run.errors import DipacoError, Invalid, Missing
+from dipaco.run.files import locked
+from dipaco.run.folder import RunFolder, holds_run, require_room_for_run
+from dipaco.run.progress import Progress
+from dipaco.run.store import Blob
+
+ATTEMPTS = 4  # holders drop old snapshots as the run moves on
+RETRY_SECONDS = 1
+
+
+async def pull(path: Path, initial_peers: Sequence[str], with_data: bool, progress: Progress) -> RunFolder:
+    existing = RunFolder.open(path) if holds_run(path) else None
+    if existing is None:
+        require_room_for_run(path)
+    async with observing(initial_peers) as observer:
+        if existing and existing.id != observer.run.id:
+            raise DipacoError(f"{path} holds another run, which is never overwritten. Choose another folder.")
+        path.mkdir(parents=True, exist_ok=True)
+        with locked(path, "Wait for it, or choose another folder."):
+            folder = RunFolder(path, observer.run, discard_damaged=True)
+            folder.save_manifest()
+            for attempts_left in reversed(range(ATTEMPTS)):
+                try:
+                    await _Pull(observer, folder, progress).run(with_data)
+                    break
+                except (PeerFailed, Missing) as error:
+                    if not attempts_left:
+                        raise DipacoError(f"The pull is unfinished: {error}. Run it again to resume.") from None
+                    await asyncio.sleep(RETRY_SECONDS)
+    return folder
+
+
+class _Pull:
+    def __init__(self, observer: Observer, folder: RunFolder, progress: Progress) -> None:
+        self._observer = observer
+        self._folder = folder
+        self._progress = progress
+        self._downloads = Downloads(observer.network, folder.store)
+        self._states = States(folder)
+
+    async def run(self, with_data: bool) -> None:
+        """Modules first: a folder that has its tokenizer is whole, so half a model never passes for one."""
+        observer, folder = self._observer, self._folder
+        await observer.refresh()
+        moves = [Adopt(*self._plan(log)) for log in observer.logs.values()]
+        for done, move in enumerate(moves):
+            self._progress("Fetching modules", done, len(moves))
+            for blob in move.log.head_blobs():
+                await self._fetch(blob, list(observer.roster.holdings(move.log.rules.module)))
+            await asyncio.to_thread(self._states.perform, move)
+        self._progress("Fetching modules", len(moves), len(moves))
+        await self._fetch(folder.manifest.index, list(observer.roster.live))
+        files = folder.files if with_data else folder.manifest.base_files()
+        for number, blob in enumerate(files):  # the base files come first in the shared order
+            await self._fetch(blob, observer.roster.file_holders(number))
+            self._progress("Fetching files", number + 1, len(files))
+        folder.store.remove(folder.store.unused([*folder.files, *(b for m in moves for b in m.log.kept_blobs())]))
+
+    def _plan(self, theirs: Log) -> tuple[Log, Log]:
+        """The log to save, and the one that it replaces."""
+        module = theirs.rules.module
+        try:
+            ours = load_log(self._folder, module)
+        except (Invalid, Missing):
+            ours = Log(theirs.rules)
+        if any(entry.body.lock_step for entry in ours.entries[ours.fork_round(theirs) :]):
+            raise DipacoError(
+                f"{self._folder.path} has rounds from `train` that the swarm lacks, and they are never overwritten. "
+                "Pull into another folder."
+            )
+        holdings = self._observer.roster.holdings(module).values()
+        if not holdings:
+            raise PeerFailed(f"no live node holds {module}")
+        if all(beats(holding.head, theirs.head) for holding in holdings):
+            raise PeerFailed(f"no holder of {module} gave its log")
+        return (ours if beats(ours.head, theirs.head) else theirs), ours
+
+    async def _fetch(self, blob: Blob, sources: list[str]) -> None:
+        with suppress(Missing):  # a damaged copy is discarded here, and so fetched again
+            await asyncio.to_thread(self._folder.store.chunk_hashes, blob)
+        await self._downloads.fetch(blob, random.sample(sources, len(sources)))

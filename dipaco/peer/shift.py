@@ -1,0 +1,140 @@
+"""A volunteer's stay on one path: take up, contribute, step."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+from concurrent.futures import Executor
+from functools import partial
+from typing import TypeVar
+
+from dipaco.averaging.codec import Vector
+from dipaco.averaging.log import Log
+from dipaco.data.batches import Batches
+from dipaco.dht.wire import PeerFailed
+from dipaco.peer.held import HeldModule
+from dipaco.peer.node import Node
+from dipaco.peer.trainer import Trainer
+from dipaco.run.errors import Missing
+from dipaco.run.store import Blob
+
+logger = logging.getLogger(__name__)
+Result = TypeVar("Result")
+FETCH_RETRY_SECONDS = 1
+
+
+class Shift:
+    """Made when a path is chosen. It fetches the path while the shift before it still trains.
+
+    The trainer is touched only on its own thread, one call at a time. The event loop stays free for the network.
+    """
+
+    def __init__(self, node: Node, trainer: Trainer, thread: Executor, path: int) -> None:
+        folder = node.folder
+        self.path = path
+        self.name = folder.topology.paths[path].name
+        self.held = [node.hold(module) for module in folder.topology.paths[path].modules]
+        self._node = node
+        self._trainer = trainer
+        self._thread = thread
+        self._config = folder.config
+        self._batches = Batches(folder.store, folder.index.paths[path], folder.config, path, node.id)
+        self._fetching = False
+        self._bases: list[Log] = []  # what each slot has taken up
+        self._dropped: list[int] = []
+        self._began_at, self._began_step = float("inf"), trainer.position(path)
+
+    def lacking(self) -> str | None:
+        """What it needs before it can begin."""
+        behind = next((held.module for held in self.held if not held.holder.current), None)
+        return behind if self.has_data() else "its data"
+
+    def has_data(self) -> bool:
+        """Whether the next batch is here. Fetches it and the window after it."""
+        step, store = self._trainer.position(self.path), self._node.folder.store
+        absent = [blob for blob in self._batches.files_for(step) if not store.has(blob)]
+        wanted = absent or [blob for blob in self._batches.files_after(step) if not store.has(blob)]
+        if wanted and not self._fetching:
+            self._fetching = True
+            self._node.spawn(self._fetch(wanted))
+        return not absent
+
+    async def begin(self) -> None:
+        self._bases = [held.holder.log for held in self.held]
+        self._dropped = [held.contributor.dropped for held in self.held]
+        states = [await self._weights(held, base) for held, base in zip(self.held, self._bases, strict=True)]
+        await self._compute(lambda: self._trainer.enter(self.path, self._batches, states))
+        for slot, state in enumerate(states):  # a module that stayed may have moved on meanwhile
+            await self._compute(partial(self._trainer.take_up, slot, state))
+        self._began_at = time.time()
+        for held in self.held:
+            held.contributor.start(self._began_at)
+
+    def stayed_enough(self) -> bool:
+        training = self._config.training
+        steps, seconds = self._trainer.position(self.path) - self._began_step, time.time() - self._began_at
+        return max(steps / training.inner_steps, seconds / training.round_seconds) >= training.stay_rounds
+
+    def tokens_done(self) -> int:
+        """The path's progress, counting what is not merged yet as if each of its trainers had done as much as we."""
+        crowd = max(1, sum(beat.path == self.path for beat in self._node.roster.live.values()))
+        done = []
+        for slot, held in enumerate(self.held):
+            sent = held.contributor.outstanding
+            ours = min(self._trainer.unsent_steps(slot) * self._config.step_tokens, self._config.token_cap)
+            ours += sent.body.tokens if sent and sent.body.path == self.path else 0
+            done.append(held.holder.log.tokens_by_path[self.path] + crowd * ours)
+        return min(done)
+
+    def has_unsent_work(self) -> bool:
+        return any(self._trainer.unsent_steps(slot) for slot in range(len(self.held)))
+
+    def awaits_a_merge(self) -> HeldModule | None:
+        return next((held for held in self.held if held.contributor.outstanding), None)
+
+    async def step(self) -> None:
+        tokens = self.tokens_done()
+        await self._compute(lambda: self._trainer.step(tokens))
+
+    async def take_up(self) -> None:
+        for slot, held in enumerate(self.held):
+            if held.contributor.dropped != self._dropped[slot]:
+                self._dropped[slot] = held.contributor.dropped
+                self._trainer.clear_residual(slot)
+            log = held.holder.log
+            if log is not self._bases[slot] and held.holder.has_state:
+                state = await self._weights(held, log)
+                await self._compute(partial(self._trainer.take_up, slot, state))
+                self._bases[slot] = log
+
+    async def contribute(self, everything: bool) -> bool:
+        """Send what is due, or all that can go now. Returns whether anything went."""
+        sent = False
+        for slot, held in enumerate(self.held):
+            steps, contributor = self._trainer.unsent_steps(slot), held.contributor
+            if (steps and not contributor.outstanding) if everything else contributor.due(time.time(), steps):
+                work = await self._compute(partial(self._trainer.cut, slot))
+                await held.contribute(self._bases[slot], work)
+                sent = True
+        return sent
+
+    async def _weights(self, held: HeldModule, log: Log) -> Vector:
+        try:
+            return (await asyncio.to_thread(self._node.states.at_head, log)).weights
+        except Missing:
+            held.holder.lose_state()
+            raise
+
+    async def _compute(self, call: Callable[[], Result]) -> Result:
+        return await asyncio.get_running_loop().run_in_executor(self._thread, call)
+
+    async def _fetch(self, blobs: list[Blob]) -> None:
+        for blob in blobs:
+            try:
+                await self._node.fetch(blob)
+            except PeerFailed as error:
+                logger.debug("Data for path %s: %s", self.name, error)
+                await asyncio.sleep(FETCH_RETRY_SECONDS)
+                break
+        self._fetching = False
+        self._node.changed.set()

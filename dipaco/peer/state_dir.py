@@ -1,0 +1,77 @@
+"""A node's state folder: its key, and a run folder for each run that it has been in."""
+
+import logging
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Literal
+
+from dipaco.dht.addresses import peer_of
+from dipaco.run.errors import Invalid
+from dipaco.run.files import UNFINISHED, locked, write_atomically
+from dipaco.run.folder import MANIFEST, RunFolder
+from dipaco.run.keys import Key
+from dipaco.run.manifest import Manifest
+from dipaco.run.schema import Schema
+from dipaco.run.signed import Signed
+
+logger = logging.getLogger(__name__)
+MAX_REMEMBERED = 64
+
+
+class _Addresses(Schema):
+    version: Literal[1] = 1
+    addresses: tuple[str, ...]
+
+
+class AddressBook:
+    """Where a run's nodes were last seen, so that it can be found again when its initial peers are gone."""
+
+    def __init__(self, run_path: Path) -> None:
+        self._file = run_path / "private" / "addresses.json"
+        self.addresses: tuple[str, ...] = ()
+        with suppress(FileNotFoundError, Invalid):
+            self.addresses = _Addresses.parse(self._file.read_bytes()).addresses
+
+    def remember(self, addresses: Iterable[str]) -> None:
+        merged = tuple(dict.fromkeys([*addresses, *self.addresses]))[:MAX_REMEMBERED]
+        if set(merged) != set(self.addresses):
+            write_atomically(self._file, _Addresses(addresses=merged).encode())
+        self.addresses = merged
+
+
+class StateDir:
+    def __init__(self, path: Path, identity: Path | None) -> None:
+        self.path = path
+        self.identity = identity or path / "identity.key"
+
+    @contextmanager
+    def claimed(self) -> Iterator[Key]:
+        self.path.mkdir(parents=True, exist_ok=True)
+        with locked(self.path, "To run two on one machine, give each its own --state-dir."):
+            new = not self.identity.exists()
+            key = Key.load_or_create(self.identity)
+            with locked(self.identity, "Each node needs a key of its own: give another --identity-path."):
+                if new:
+                    logger.info("Made a new key in %s. Keep a copy: it is this node's name and credit.", self.identity)
+                yield key
+
+    def enter(self, run: Signed[Manifest]) -> RunFolder:
+        folder = RunFolder(self.path / "runs" / run.id[:32], run, discard_damaged=True)
+        folder.save_manifest()
+        for torn in [*folder.private.rglob(f"*{UNFINISHED}"), *folder.path.glob(f"modules/**/*{UNFINISHED}")]:
+            torn.unlink()
+        return folder
+
+    def last_run(self) -> Signed[Manifest] | None:
+        return next((RunFolder.open(path).signed for path in self._runs()), None)
+
+    def remembered_with(self, initial_peers: Sequence[str]) -> tuple[str, ...]:
+        """The addresses of the latest run that any of these peers was in."""
+        peers = set(map(peer_of, initial_peers))
+        books = (AddressBook(path).addresses for path in self._runs())
+        return next((book for book in books if any(each.endswith(tuple(peers)) for each in book)), ())
+
+    def _runs(self) -> list[Path]:
+        manifests = sorted(self.path.glob(f"runs/*/{MANIFEST}"), key=lambda file: -file.stat().st_mtime_ns)
+        return [manifest.parent for manifest in manifests]

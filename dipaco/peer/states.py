@@ -1,0 +1,120 @@
+"""Performs the protocol's local jobs against a run's folder, for the swarm and for `train` alike."""
+
+import threading
+from collections import OrderedDict
+
+from dipaco.averaging.actions import Adopt, FetchPayload, Merge, Merged
+from dipaco.averaging.codec import decode
+from dipaco.averaging.log import Log
+from dipaco.averaging.merge import merge, outer_step
+from dipaco.averaging.rules import SNAPSHOT_EVERY_COMMITS, Rules
+from dipaco.averaging.state import State
+from dipaco.peer.logbook import save_log
+from dipaco.run.errors import Invalid, Missing
+from dipaco.run.folder import RunFolder
+from dipaco.run.messages import Entry
+from dipaco.run.store import Blob, Store
+
+CACHE_BYTES = 1_500_000_000
+
+
+class BadCommit(Invalid):
+    def __init__(self, entry: Entry, problem: str) -> None:
+        super().__init__(f"round {entry.body.round} of {entry.body.module} (commit {entry.id[:12]}) {problem}")
+        self.commit = entry.id
+
+
+def replay(store: Store, rules: Rules, state: State, entry: Entry) -> tuple[State, bytes]:
+    """The state after a commit, and its bytes, checked against the commit's digest."""
+    try:
+        state = outer_step(rules, state, entry.inputs, store.get(entry.body.update))
+    except Invalid as error:
+        raise BadCommit(entry, f"can't be applied: {error}") from None
+    content = state.encode()
+    if Blob.of(content) != entry.body.state:
+        raise BadCommit(entry, "doesn't lead to its digest")
+    return state, content
+
+
+def recompute_merge(store: Store, rules: Rules, entry: Entry) -> bool:
+    """Check a commit's update against its inputs. Returns False, having checked nothing, if any is not stored."""
+    if not all(store.has(each.body.payload) for each in entry.inputs):
+        return False
+    try:
+        matches = Blob.of(merge(rules, entry.inputs, store.get)) == entry.body.update
+    except Invalid:
+        matches = False
+    if not matches:
+        raise BadCommit(entry, "is not the merge of its inputs")
+    return True
+
+
+class States:
+    """Only every eighth state is written to disk. The others are cached, or replayed from one that is."""
+
+    def __init__(self, folder: RunFolder) -> None:
+        self._folder = folder
+        self._store = folder.store
+        self._cache: OrderedDict[Blob, State] = OrderedDict()
+        self._capacity = 2 * len(folder.topology.modules())
+        self._lock = threading.Lock()
+
+    def perform(self, job: FetchPayload | Merge | Adopt) -> Merged | None:
+        """Of a `FetchPayload`, only the check: the driver has stored the payload."""
+        if isinstance(job, Merge):
+            return self._merge(job)
+        if isinstance(job, Adopt):
+            self._adopt(job)
+        else:
+            rules = Rules.of(self._folder.signed, job.contribution.body.module)
+            decode(self._store.get(job.contribution.body.payload), rules.size, rules.config.outer.payload)
+        return None
+
+    def at_head(self, log: Log) -> State:
+        round = log.round
+        while (state := self._recall(log, round)) is None:
+            if round <= log.older_snapshot_round:
+                raise Missing(f"{self._store.path(log.state_at(log.snapshot_round))} is missing")
+            round -= 1
+        for entry in log.entries[round:]:
+            state, content = replay(self._store, log.rules, state, entry)
+            self._snapshot_if_due(entry.body.round, content)
+        self._remember(log.state_at(log.round), state)
+        return state
+
+    def _merge(self, job: Merge) -> Merged:
+        rules = job.log.rules
+        update = merge(rules, job.inputs, self._store.get)
+        state = outer_step(rules, self.at_head(job.log), job.inputs, update)
+        content = state.encode()
+        self._snapshot_if_due(job.log.round + 1, content)
+        return Merged(self._store.put(update), Blob.of(content))
+
+    def _adopt(self, job: Adopt) -> None:
+        log = job.log
+        for entry in log.entries[job.previous.fork_round(log) :]:
+            recompute_merge(self._store, log.rules, entry)
+        self.at_head(log)
+        for blob in log.head_blobs():
+            if not self._store.has(blob):
+                raise Missing(f"{self._store.path(blob)} is missing")
+        save_log(self._folder, log, job.previous)
+
+    def _recall(self, log: Log, round: int) -> State | None:
+        digest = log.state_at(round)
+        with self._lock:
+            state = self._cache.get(digest)
+        if state is None and round % SNAPSHOT_EVERY_COMMITS == 0 and self._store.has(digest):
+            return State.decode(self._store.get(digest), log.rules.size)
+        return state
+
+    def _remember(self, digest: Blob, state: State) -> None:
+        with self._lock:
+            self._cache[digest] = state
+            self._cache.move_to_end(digest)
+            while len(self._cache) > self._capacity or sum(blob.size for blob in self._cache) > CACHE_BYTES:
+                self._cache.popitem(last=False)
+
+    def _snapshot_if_due(self, round: int, content: bytes) -> None:
+        if round % SNAPSHOT_EVERY_COMMITS == 0:
+            self._store.put(content)

@@ -1,0 +1,141 @@
+"""One trainer's model, optimiser and unsent work. The swarm and `train` drive the same one."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save_file
+
+from dipaco.averaging.anchor import Anchor, Diverged
+from dipaco.averaging.codec import Vector
+from dipaco.averaging.contributor import Work
+from dipaco.data.batches import Batches
+from dipaco.model.inner import InnerLoop
+from dipaco.model.path import PathModel
+from dipaco.model.schedule import learning_rate
+from dipaco.run.errors import DipacoError, Invalid
+from dipaco.run.files import replacing
+from dipaco.run.folder import RunFolder
+from dipaco.run.schema import Schema
+
+MAX_LOSS = 1e6
+
+
+class Checkpoint(Schema):
+    """Stored beside the optimiser's tensors and the residuals. Weights are not: they come from the logs."""
+
+    version: Literal[1] = 1
+    modules: tuple[str | None, ...]
+    positions: dict[int, int]  # steps taken in each path's data
+    offers: tuple[str, ...] = ()  # signed contributions that must be saved in the same write
+
+
+@dataclass
+class _Slot:
+    module: str | None = None
+    anchor: Anchor | None = None
+    saved_residual: Vector | None = None
+    steps: int = 0
+    loss: torch.Tensor | float = 0.0
+
+
+class Trainer:
+    def __init__(self, folder: RunFolder, device: torch.device) -> None:
+        self._folder = folder
+        self._config = folder.config
+        self._model = PathModel(folder.config.model, folder.topology, device)
+        self._inner = InnerLoop(self._model, folder.config.training)
+        self.reset()
+
+    def reset(self) -> None:
+        self._inner.restore_state({})
+        self._slots = [_Slot() for _ in self._folder.topology.slots]
+        self._positions: dict[int, int] = {}
+
+    def position(self, path: int) -> int:
+        return self._positions.get(path, 0)
+
+    def unsent_steps(self, slot: int) -> int:
+        return self._slots[slot].steps
+
+    def enter(self, path: int, batches: Batches, states: Sequence[Vector]) -> None:
+        """Move to a path, with all work cut. A module that stays keeps its weights, residual and optimiser state."""
+        self._path, self._batches = path, batches
+        for index, module in enumerate(self._folder.topology.paths[path].modules):
+            if self._slots[index].module != module:
+                self._inner.forget_direction(index)
+                self._slots[index] = _Slot(module)
+            slot = self._slots[index]
+            if slot.anchor is None:
+                self._model.write(index, states[index])
+                slot.anchor = Anchor(states[index], self._config.outer.payload, slot.saved_residual)
+                slot.saved_residual = None
+
+    def step(self, tokens_done: int) -> None:
+        rate = learning_rate(self._config, tokens_done, self._config.training.tokens_per_path)
+        loss = self._inner.step(self._batches.batch(self.position(self._path)), rate)
+        self._positions[self._path] = self.position(self._path) + 1
+        for slot in self._slots:
+            slot.steps, slot.loss = slot.steps + 1, slot.loss + loss
+
+    def cut(self, index: int) -> Work:
+        """Store a slot's unsent work as a payload. Raises `Diverged` if it is not fit to send."""
+        slot = self._slots[index]
+        loss = float(slot.loss) / slot.steps
+        if not 0 <= loss <= MAX_LOSS:
+            raise Diverged
+        payload = self._folder.store.put(self._anchor(index).cut(self._model.read(index)))
+        work = Work(self._path, slot.steps, loss, payload)
+        slot.steps, slot.loss = 0, 0.0
+        return work
+
+    def take_up(self, index: int, state: Vector) -> None:
+        self._model.write(index, self._anchor(index).take_up(self._model.read(index), state))
+
+    def clear_residual(self, index: int) -> None:
+        self._anchor(index).clear_residual()
+
+    def roll_back(self) -> None:
+        """Drop everything but the place in the data, so that the same batches don't come again."""
+        positions = self._positions
+        self.reset()
+        self._positions = positions
+
+    def save(self, file: Path, offers: Sequence[str] = ()) -> None:
+        modules = tuple(slot.module for slot in self._slots)
+        checkpoint = Checkpoint(modules=modules, positions=self._positions, offers=tuple(offers))
+        residuals = {f"residual/{index}": slot.anchor.residual for index, slot in enumerate(self._slots) if slot.anchor}
+        with replacing(file) as scratch:
+            try:
+                save_file(
+                    {**self._inner.export_state(), **residuals}, scratch, {"dipaco": checkpoint.encode().decode()}
+                )
+            except SafetensorError as error:
+                raise DipacoError(f"{file} couldn't be written ({error}). Is the disk full?") from None
+
+    def restore(self, file: Path) -> tuple[str, ...]:
+        """Become the trainer that was saved there, or a new one if none was. Returns the saved offers."""
+        self.reset()
+        if not file.exists():
+            return ()
+        try:
+            with safe_open(file, "numpy") as saved:
+                checkpoint = Checkpoint.parse((saved.metadata() or {}).get("dipaco", ""))
+                arrays = {name: saved.get_tensor(name) for name in saved.keys()}  # noqa: SIM118 (not a dict)
+        except (SafetensorError, Invalid):
+            raise Invalid(f"{file} is damaged. Delete it to go on with a fresh optimiser.") from None
+        self._positions = dict(checkpoint.positions)
+        self._slots = [
+            _Slot(module, saved_residual=arrays.pop(f"residual/{index}", None))
+            for index, module in enumerate(checkpoint.modules)
+        ]
+        self._inner.restore_state(arrays)
+        return checkpoint.offers
+
+    def _anchor(self, index: int) -> Anchor:
+        anchor = self._slots[index].anchor
+        assert anchor, "enter a path first"
+        return anchor

@@ -1,0 +1,171 @@
+"""A volunteer's main loop: choose a path, train it, and leave when the run is complete."""
+
+import asyncio
+import logging
+import time
+from concurrent.futures import ThreadPoolExecutor
+from random import Random
+
+import torch
+
+from dipaco.averaging.anchor import Diverged
+from dipaco.model.device import describe
+from dipaco.peer.node import Node
+from dipaco.peer.path_choice import choose_path
+from dipaco.peer.planner import Planner
+from dipaco.peer.shift import Shift
+from dipaco.peer.trainer import Trainer
+from dipaco.peer.waiting import at_most
+from dipaco.run.errors import DipacoError, Invalid, Missing
+
+logger = logging.getLogger(__name__)
+IDLE_SECONDS = 0.5
+CONFIRM_WITHIN_ROUNDS = 2
+MAX_DIVERGENCES = 5
+SPEED_WINDOW_SECONDS = 3
+
+
+class Volunteer:
+    def __init__(self, node: Node, trainer: Trainer, thread: ThreadPoolExecutor, device: torch.device) -> None:
+        self._node = node
+        self._trainer = trainer
+        self._thread = thread
+        self._config = node.folder.config
+        self._planner = Planner(node)
+        self._random = Random()
+        self._checkpoint = node.folder.private / "trainer.safetensors"
+        self._chosen: Shift | None = None
+        self._active: Shift | None = None
+        self._idle_reason = ""
+        self._divergences = 0
+        self._speed = (time.time(), 0)
+        self._feeding: set[str] = set()
+        node.presence.device = describe(device)
+        try:
+            trainer.restore(self._checkpoint)
+        except Invalid:
+            logger.warning("%s is damaged, so the optimiser starts afresh.", self._checkpoint)
+
+    def modules_in_training(self) -> set[str]:
+        return {held.module for shift in (self._chosen, self._active) if shift for held in shift.held}
+
+    async def run(self) -> None:
+        node = self._node
+        node.changed.set()
+        while True:
+            if node.changed.is_set():
+                node.changed.clear()
+                self._choose()
+            try:
+                waiting = await self._advance()
+            except Diverged:
+                waiting = self._roll_back()
+            except Missing as error:
+                logger.warning("%s. It will be fetched again.", error)
+                waiting = "fetching a damaged file again"
+            if waiting is None:
+                continue
+            self._show(waiting, training=False)
+            node.presence.tokens_per_second, self._speed = 0, (time.time(), 0)
+            if not self._chosen and not self._active and await self._planner.is_complete():
+                return await self._finish()
+            await at_most(IDLE_SECONDS, node.changed.wait())
+
+    def _choose(self) -> None:
+        node, chosen = self._node, self._chosen
+        stayed_enough = bool(chosen and chosen.stayed_enough())
+        choice = choose_path(node.id, self._planner.views(), stayed_enough, self._config.round_tokens, self._random)
+        self._idle_reason = choice.reason
+        if choice.path == node.presence.path:
+            return
+        if choice.path is None:
+            self._chosen = None
+        elif self._active and self._active.path == choice.path:
+            self._chosen = self._active
+        else:
+            self._chosen = Shift(node, self._trainer, self._thread, choice.path)
+            logger.info("Chose path %s: %s.", self._chosen.name, choice.reason)
+        node.presence.path, node.presence.path_since_ms = choice.path, time.time_ns() // 1_000_000
+        node.publish_soon()
+
+    async def _advance(self) -> str | None:
+        """Do the next thing. Returns what we wait for, if there is nothing."""
+        chosen, active = self._chosen, self._active
+        lacking = chosen.lacking() if chosen and chosen is not active else None
+        if active is None:
+            if chosen is None:
+                return f"waiting: {self._idle_reason}"
+            if lacking:
+                return f"fetching {lacking} for path {chosen.name}"
+            await chosen.begin()
+            self._active = chosen
+            return None
+        await active.take_up()
+        reached = active.tokens_done() >= self._config.training.tokens_per_path
+        leaving = chosen is not active and not lacking
+        # A contribution is of one path, so before a change all modules send their work in the same moment.
+        if not leaving or reached or not active.awaits_a_merge():
+            if await active.contribute(everything=leaving or reached):
+                await asyncio.get_running_loop().run_in_executor(self._thread, self._trainer.save, self._checkpoint)
+                self._divergences = 0
+            if leaving and not active.has_unsent_work():
+                self._active = None
+                return None
+        if reached or not active.has_data():
+            held = active.awaits_a_merge()
+            if reached and held:
+                return f"{held.holder.waiting_for()} of {held.module}"
+            return f"done with path {active.name}" if reached else f"fetching data for path {active.name}"
+        self._show(f"training path {active.name}", training=not leaving)
+        await active.step()
+        self._count_step()
+        return None
+
+    def _show(self, activity: str, training: bool) -> None:
+        """Tell the volunteer what we do, and closers whether to wait for us."""
+        node = self._node
+        if activity != node.presence.activity:
+            node.presence.activity = activity
+            logger.info("Now %s.", activity)
+        for held in node.modules.values():
+            held.training = training and self._active is not None and held in self._active.held
+        feeding = {module for module, held in node.modules.items() if held.feeding}
+        if feeding != self._feeding:
+            self._feeding = feeding
+            node.publish_soon()
+
+    def _count_step(self) -> None:
+        since, steps = self._speed[0], self._speed[1] + 1
+        self._speed = (since, steps)
+        if (seconds := time.time() - since) >= SPEED_WINDOW_SECONDS:
+            self._node.presence.tokens_per_second = int(steps * self._config.step_tokens / seconds)
+            self._speed = (time.time(), 0)
+
+    def _roll_back(self) -> str:
+        self._divergences += 1
+        if self._divergences >= MAX_DIVERGENCES:
+            raise DipacoError(
+                f"Training gave numbers that are not finite {MAX_DIVERGENCES} times in a row; none of it was sent. "
+                "Try another --device. If other peers see the same, the run's learning rate is too high."
+            )
+        logger.warning("Training gave numbers that are not finite. Nothing was sent; going back to the shared state.")
+        self._trainer.roll_back()
+        self._active = None
+        return "starting again from the shared state"
+
+    async def _finish(self) -> None:
+        node = self._node
+        node.presence.stage = "complete"
+        self._show("waiting for others to confirm the final state", training=False)
+        node.publish_soon()
+        deadline = time.time() + CONFIRM_WITHIN_ROUNDS * self._config.training.round_seconds
+        while not (confirmed := self._planner.heads_confirmed()) and time.time() < deadline:
+            node.changed.clear()
+            await at_most(IDLE_SECONDS, node.changed.wait())
+        if not (confirmed and node.roster.bootstrap_nodes()):
+            logger.warning(
+                "No bootstrap node confirmed the final state. Our part of it is in %s; to serve it, run "
+                "`dipaco-peer bootstrap --state-dir %s`.",
+                node.folder.path,
+                node.folder.path.parent.parent,
+            )
