@@ -31,7 +31,7 @@ class Contributor:
         self._rules = holder.log.rules
         self._lane = lane
         self._last: Signed[Contribution] | None = None
-        self._reported = True
+        self._reported: bool | None = None  # whether we last told of it as merged
         self._sent_at = self._started_at = 0.0
         self._offer_again_at: dict[str, float] = {}
         self._offered_on = ""
@@ -74,7 +74,7 @@ class Contributor:
 
     def send(self, now: float, contribution: Signed[Contribution]) -> None:
         self._last, self._sent_at, self._offer_again_at = contribution, now, {}
-        self._reported = self._holder.log.has_merged(contribution)
+        self._reported = self._holder.log.has_merged(contribution) or None
 
     def abandon(self) -> None:
         """The outstanding contribution's payload is lost, so nobody can merge it."""
@@ -88,7 +88,7 @@ class Contributor:
         contribution, holder, rules = self.outstanding, self._holder, self._rules
         if contribution is None:
             return self._report()
-        self._reported = False
+        self._reported = None
         holder.offer(contribution)  # so that it is merged even if nobody else can be reached
         if self._offered_on != holder.log.head.commit:
             self._offered_on, self._offer_again_at = holder.log.head.commit, {}
@@ -99,11 +99,11 @@ class Contributor:
         return [Offer(peer, contribution) for peer in peers]
 
     def _report(self) -> list[Offer | Say]:
-        if self._reported or self._last is None:
+        log = self._holder.log
+        if self._last is None or self._reported == log.has_merged(self._last):
             return []
-        self._reported = True
-        log, body = self._holder.log, self._last.body
-        if log.has_merged(self._last):
+        self._reported, body = log.has_merged(self._last), self._last.body
+        if self._reported:
             return [Say(f"{body.module}: round {log.round} has our {body.tokens:,} tokens (loss {body.loss:.3f})")]
         self.dropped += 1
         return [Say(f"{body.module}: our {body.tokens:,} tokens were dropped, as {log.refusal(self._last)}")]

@@ -50,7 +50,6 @@ def demo_command(arguments: Namespace) -> None:
     config = load_config(arguments.config, arguments.set)
     if arguments.out:
         require_room_for_run(arguments.out)
-        arguments.out.absolute().parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix="dipaco-demo-") as name:
         scratch = Path(name)
         if arguments.data:

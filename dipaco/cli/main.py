@@ -5,6 +5,7 @@ import logging
 import os
 import signal
 import sys
+from collections.abc import Sequence
 from typing import NoReturn
 
 from dipaco.cli.parser import build_parser
@@ -14,8 +15,8 @@ FAILED = 1
 INTERRUPTED = 130
 
 
-def main() -> NoReturn:
-    arguments = build_parser().parse_args()
+def main(argv: Sequence[str] | None = None) -> NoReturn:
+    arguments = build_parser().parse_args(argv)
     _set_up_output(arguments.debug)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
@@ -28,6 +29,7 @@ def main() -> NoReturn:
         sys.exit(0 if arguments.command in ("bootstrap", "dashboard") else INTERRUPTED)
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(128 + signal.SIGPIPE)
     except Exception as error:
         if arguments.debug:
             raise
@@ -54,7 +56,7 @@ def _set_up_output(debug: bool) -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%H:%M:%S"))
     ours = logging.getLogger("dipaco")
-    ours.addHandler(handler)
+    ours.handlers = [handler]
     ours.setLevel(logging.DEBUG if debug else logging.INFO)
     ours.propagate = False
     logging.getLogger().addHandler(handler if debug else logging.NullHandler())

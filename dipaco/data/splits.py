@@ -16,6 +16,7 @@ from dipaco.run.schema import Schema
 
 HELD_OUT_SHARE = 0.05  # the most that each held-out split takes
 LEAST_DOCUMENTS_PER_PATH = 8
+_ABOVE_ALL_RANKS = 1 << 128
 
 
 class HeldOut(Schema):
@@ -38,23 +39,26 @@ class Splits:
 
 def choose_splits(sources: Sources, config: Config, progress: Progress) -> Splits:
     least = LEAST_DOCUMENTS_PER_PATH * config.model.path_count + 3
-    lowest, read = _lowest_ranked(sources, config, least + 3 * config.data.held_out_documents, progress)
+    lowest, read, whole = _lowest_ranked(sources, config, least + 3 * config.data.held_out_documents, progress)
     if len(lowest) < least:
         raise DipacoError(
             f"Too few documents: {_names(sources)} gave {len(lowest):,} different ones, and "
             f"{config.model.path_count} paths need at least {least:,}. Add data, or lower model.experts."
         )
-    distinct = read if len(lowest) >= least + 3 * config.data.held_out_documents else len(lowest)
+    distinct = len(lowest) if whole else read
     size = max(1, min(config.data.held_out_documents, int(distinct * HELD_OUT_SHARE)))
     validation, test, probe = (lowest[part * size : (part + 1) * size] for part in range(3))
     return Splits(validation, test, probe, lowest[3 * size :], read, _rank(probe[-1]))
 
 
-def _lowest_ranked(sources: Sources, config: Config, least: int, progress: Progress) -> tuple[list[str], int]:
-    """As many of the lowest-ranked documents as `data.sample_mb` allows, but never fewer than `least`."""
+def _lowest_ranked(sources: Sources, config: Config, least: int, progress: Progress) -> tuple[list[str], int, bool]:
+    """As many of the lowest-ranked documents as `data.sample_mb` allows, but never fewer than `least`.
+
+    Also how many were read, and whether all fitted.
+    """
     kept: dict[int, str] = {}
     highest_first: list[int] = []
-    ceiling, size, read = 1 << 128, 0, 0
+    ceiling, size, read = _ABOVE_ALL_RANKS, 0, 0
     for read, document in enumerate(sources, 1):
         progress("Reading documents", read, None)
         rank = _rank(document)
@@ -67,7 +71,7 @@ def _lowest_ranked(sources: Sources, config: Config, least: int, progress: Progr
             ceiling = -heapq.heappop(highest_first)
             size -= len(kept.pop(ceiling))
     progress("Reading documents", read, read)
-    return [kept[rank] for rank in sorted(kept)], read
+    return [kept[rank] for rank in sorted(kept)], read, ceiling == _ABOVE_ALL_RANKS
 
 
 def _rank(document: str) -> int:

@@ -59,7 +59,7 @@ class LockStep:
         self._total = len(folder.topology.paths) * self._training.tokens_per_path
 
     def unfinished(self) -> list[Lane]:
-        return [lane for lane in self._lanes if self._merged(lane) < self._training.tokens_per_path]
+        return [lane for lane in self._lanes if self.tokens_merged(lane) < self._training.tokens_per_path]
 
     def run(self) -> None:
         while lanes := self.unfinished():
@@ -67,7 +67,7 @@ class LockStep:
         self._progress("Training tokens", self._total, self._total)
 
     def run_round(self, lanes: list[Lane]) -> None:
-        merged = {lane.path: min(self._merged(lane), self._training.tokens_per_path) for lane in self._lanes}
+        merged = {lane.path: min(self.tokens_merged(lane), self._training.tokens_per_path) for lane in self._lanes}
         self._done = sum(merged.values())
         for lane in lanes:
             for contribution in self._contributions(lane):
@@ -79,7 +79,7 @@ class LockStep:
         in_use = [blob for holder in self.holders.values() for blob in holder.blobs_in_use()]
         self._folder.store.remove(self._folder.store.unused([*self._folder.files, *in_use]))
 
-    def _merged(self, lane: Lane) -> int:
+    def tokens_merged(self, lane: Lane) -> int:
         return min(self.holders[module].log.tokens_by_path[lane.path] for module in lane.modules)
 
     def _contributions(self, lane: Lane) -> list[Signed[Contribution]]:
@@ -108,7 +108,9 @@ class LockStep:
         states = [self._states.at_head(self.holders[module].log).weights for module in lane.modules]
         self._trainer.enter(lane.path, batches, states)
         stride = config.step_tokens * self._training.trainers_per_path
-        for tokens in range(self._merged(lane), self._training.tokens_per_path, stride)[: self._training.inner_steps]:
+        for tokens in range(self.tokens_merged(lane), self._training.tokens_per_path, stride)[
+            : self._training.inner_steps
+        ]:
             self._progress("Training tokens", min(self._done, self._total - 1), self._total)
             self._trainer.step(tokens)
             self._done += config.step_tokens

@@ -12,8 +12,7 @@ from dipaco.routing.features import Features
 from dipaco.run.config import ModelConfig
 from dipaco.run.errors import Invalid
 
-BALANCE_SWEEPS = 200
-BALANCE_TOLERANCE = 0.005
+BALANCE_STEPS = 1000
 _FORMAT = "dipaco/1 kmeans"
 
 
@@ -60,27 +59,16 @@ def _distances(features: Features, centroids: Features) -> Features:
 
 
 def _balancing_biases(distances: Features, tokens: NDArray[np.int64]) -> Features:
-    """Move each bias half-way to where, with the others fixed, its path would get exactly its share."""
+    """Sinkhorn's iteration, cooled from soft assignments to nearly hard ones.
+
+    Starting soft lets tokens cross the gaps between topics, which small steps on hard assignments never do.
+    """
     paths = distances.shape[1]
-    share = tokens.sum() / paths
-    biases: Features = np.zeros(paths, np.float32)
-    best, least_error = biases, np.inf
-    for _ in range(BALANCE_SWEEPS):
+    shares = (tokens * paths / tokens.sum()).astype(np.float32)
+    biases = np.zeros(paths, np.float32)
+    spread = float(distances.std(axis=1).mean()) or 1.0
+    for temperature in np.geomspace(spread, spread / 2000, BALANCE_STEPS, dtype=np.float32):
         costs = distances + biases
-        chosen = costs.argmin(axis=1)
-        error = np.abs(np.bincount(chosen, tokens, paths) / share - 1).max()
-        if error < least_error:
-            best, least_error = biases, error
-        if error < BALANCE_TOLERANCE:
-            break
-        nearest, second = np.partition(costs, 1, axis=1)[:, :2].T
-        leads = (np.where(chosen == path, second, nearest) - costs[:, path] for path in range(paths))
-        biases = biases + np.array([_lead_at_share(lead, tokens, share) / 2 for lead in leads], np.float32)
-    return best
-
-
-def _lead_at_share(lead: Features, tokens: NDArray[np.int64], share: float) -> float:
-    """The cut that leaves `share` tokens in the documents where a path leads its best rival by more."""
-    order = np.argsort(-lead, kind="stable")
-    last = int(np.abs(np.cumsum(tokens[order])[:-1] - share).argmin())
-    return float(lead[order[last : last + 2]].mean())
+        odds = np.exp(np.maximum((costs.min(axis=1, keepdims=True) - costs) / temperature, -30))
+        biases += temperature * np.log((shares / odds.sum(axis=1)) @ odds)
+    return biases
