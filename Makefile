@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint benchmark
+.PHONY: demo test lint test-install benchmark
 
 demo: .venv/installed
 	$(BIN)/dipaco-peer demo $(ARGS)
@@ -14,6 +14,9 @@ lint: .venv/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+test-install:
+	PYTHON=$(PYTHON) tests/install_check.sh $(ARGS)
 
 benchmark: .venv/installed
 	$(BIN)/python -m benchmarks.swarm_vs_train $(ARGS)

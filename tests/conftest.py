@@ -1,0 +1,81 @@
+import os
+import shutil
+from dataclasses import dataclass
+
+import pytest
+from hypothesis import settings
+
+from dipaco.cli.demo_text import write_python_text
+from dipaco.cli.main import main
+from tests.processes import Swarm
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=100, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_home(tmp_path_factory):
+    """No test touches the user's own keys or state."""
+    home = tmp_path_factory.mktemp("home")
+    os.environ.update(HOME=str(home), XDG_CONFIG_HOME=str(home / "config"), XDG_DATA_HOME=str(home / "data"))
+
+
+@pytest.fixture(scope="session")
+def corpus(tmp_path_factory):
+    file = tmp_path_factory.mktemp("corpus") / "python.jsonl"
+    write_python_text(file, 1_200_000)
+    return file
+
+
+def call_main(*arguments):
+    with pytest.raises(SystemExit) as stop:
+        main([str(each) for each in arguments])
+    return stop.value.code
+
+
+@dataclass
+class Result:
+    code: int
+    out: str
+    err: str
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs a command in this process, which saves importing torch each time."""
+
+    def call(*arguments, code=0):
+        capsys.readouterr()
+        result = Result(call_main(*arguments), *capsys.readouterr())
+        assert result.code == code, result.err
+        return result
+
+    return call
+
+
+@pytest.fixture(scope="session")
+def make_run(corpus, tmp_path_factory):
+    """A `tiny` run with some settings changed. Tests share it, so they change only copies."""
+    made = {}
+
+    def make(*changes):
+        if changes not in made:
+            made[changes] = tmp_path_factory.mktemp("init") / "run"
+            overrides = [word for change in changes for word in ("--set", change)]
+            assert call_main("init", made[changes], "--config", "tiny", "--data", corpus, *overrides) == 0
+        return made[changes]
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def trained_run(make_run, tmp_path_factory):
+    folder = shutil.copytree(make_run(), tmp_path_factory.mktemp("trained") / "run")
+    assert call_main("train", folder) == 0
+    return folder
+
+
+@pytest.fixture
+def swarm(tmp_path):
+    with Swarm(tmp_path) as swarm:
+        yield swarm

@@ -1,0 +1,115 @@
+"""Runs the real command in real processes, on loopback. The benchmarks use this too."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+LOOPBACK = "/ip4/127.0.0.1/tcp/0"
+PATIENCE_SECONDS = 200
+
+
+def wait_until(condition, what, seconds=PATIENCE_SECONDS):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"gave up waiting for {what}")
+        time.sleep(0.05)
+    return result
+
+
+def command(*arguments):
+    return [sys.executable, "-m", "dipaco", *map(str, arguments)]
+
+
+def run(*arguments):
+    """Returns what it printed, and fails if it does."""
+    result = subprocess.run(command(*arguments), capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+class Process:
+    def __init__(self, home: Path, *arguments):
+        home.mkdir(parents=True, exist_ok=True)
+        self.home = home
+        self._log = home / "output.txt"
+        with self._log.open("w") as log:
+            # A group of its own, so that a test can press Ctrl-C on all of it as a terminal does.
+            self.popen = subprocess.Popen(command(*arguments), stdout=log, stderr=log, process_group=0)
+
+    @property
+    def output(self):
+        return self._log.read_text()
+
+    def wait_for(self, text, times=1):
+        def printed():
+            ended = self.popen.poll() is not None
+            found = self.output.count(text) >= times
+            assert found or not ended, f"it ended without printing {text!r}:\n{self.output}"
+            return found
+
+        wait_until(printed, f"{text!r} from {self.home.name}")
+
+    def signal(self, number):
+        os.killpg(self.popen.pid, number)
+
+    def kill(self):
+        self.popen.kill()
+        self.popen.wait()
+
+    def finish(self, seconds=PATIENCE_SECONDS):
+        assert self.popen.wait(seconds) == 0, self.output
+
+
+class Swarm:
+    """Kills whatever is left when its `with` block ends."""
+
+    def __init__(self, folder: Path):
+        self.folder = folder
+        self.processes = []
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, kind, *_):
+        for process in self.processes:
+            process.kill()
+            if kind:
+                print(f"--- {process.home.name}\n{process.output[-6000:]}")
+
+    def start(self, name, *arguments):
+        self.processes.append(Process(self.folder / name, *arguments))
+        return self.processes[-1]
+
+    def node(self, name, *arguments, listen=LOOPBACK):
+        return self.start(name, *arguments, "--state-dir", self.folder / name, "--host-maddrs", listen)
+
+    def bootstrap(self, *arguments, name="founder", listen=LOOPBACK):
+        """Returns the process and its address."""
+        process = self.node(name, "bootstrap", *arguments, listen=listen)
+        process.wait_for("dipaco-peer join --initial-peers")
+        (line,) = (line for line in process.output.splitlines() if line.startswith("dipaco-peer join"))
+        return process, line.split()[-1]
+
+    def join(self, name, address, *arguments):
+        return self.node(name, "join", "--initial-peers", address, "--threads", 1, *arguments)
+
+
+def status(*arguments):
+    return json.loads(run("status", *arguments, "--json"))
+
+
+def digests_of(folder):
+    """Each module's digest in a run's folder, for the modules that have commits there."""
+    from dipaco.peer.logbook import load_logs
+    from dipaco.run.folder import RunFolder
+
+    return {name: log.head.digest for name, log in load_logs(RunFolder.open(folder)).items() if log.round}
+
+
+def run_folder_of(process):
+    (folder,) = (process.home / "runs").iterdir()
+    return folder

@@ -1,0 +1,195 @@
+"""The production protocol core and its local jobs, on a fake clock and network, for one module."""
+
+import heapq
+from itertools import count
+from random import Random
+
+import numpy as np
+
+from dipaco.averaging.actions import Announce, FetchBlobs, FetchLog, FetchPayload, Offer, Say
+from dipaco.averaging.codec import encode
+from dipaco.averaging.contributor import Contributor, Work
+from dipaco.averaging.group import Group
+from dipaco.averaging.holder import Holder
+from dipaco.averaging.rules import Rules
+from dipaco.averaging.state import State
+from dipaco.model.path import parameter_shapes
+from dipaco.peer.logbook import load_log
+from dipaco.peer.states import BadCommit, States
+from dipaco.run.errors import Invalid, Missing
+from dipaco.run.folder import RunFolder
+from dipaco.run.keys import Key
+from dipaco.run.manifest import Manifest, Shard
+from dipaco.run.messages import Contribution
+from dipaco.run.presets import load_config
+from dipaco.run.signed import sign
+from dipaco.run.store import Blob
+from dipaco.run.topology import build_topology
+
+MODULE = "level0-expert0"  # shared by all four paths
+ROUND_SECONDS = 100
+ORGANISER = Key(bytes(32))
+SMALL = [
+    "model.experts=[1,4]",
+    "model.width=8",
+    "model.mlp_width=8",
+    "model.vocabulary=257",
+    f"training.round_seconds={ROUND_SECONDS}",
+]
+
+
+def key(number):
+    return Key(bytes([number + 1]) * 32)
+
+
+def small_run(*changes, shard_tokens=(1000, 1000, 1000, 1000)):
+    config = load_config("tiny", [*SMALL, *changes])
+    topology = build_topology(config.model, parameter_shapes(config.model))
+    unused = Blob.of(b"the protocol reads no data")
+    manifest = Manifest(
+        created_ms=0,
+        config=config,
+        topology=topology,
+        seeds=tuple(Blob.of(seed_state(slot.size)) for slot in topology.slots),
+        shards=tuple(Shard(documents=1, tokens=tokens, probe=unused) for tokens in shard_tokens),
+        **dict.fromkeys(["tokenizer", "router", "validation", "test", "index"], unused),
+    )
+    return sign(ORGANISER, manifest)
+
+
+def seed_state(size):
+    return State(np.linspace(-1, 1, size, dtype=np.float32)).encode()
+
+
+def contribution(rules, author, change=None, **fields):
+    """Returns it signed, and its payload."""
+    payload = encode(np.ones(rules.size, np.float32) if change is None else change, rules.config.outer.payload)
+    usual = {"run": rules.run, "module": rules.module, "lane": 0, "sequence": 1, "base": "0" * 64, "base_round": 0}
+    usual |= {"path": 0, "steps": 1, "tokens": rules.config.round_tokens, "loss": 1.0, "payload": Blob.of(payload)}
+    return sign(author, Contribution(**usual | fields)), payload
+
+
+class Peer:
+    def __init__(self, world, number, steps_per_second):
+        self.key = key(number)
+        self.id = self.key.id
+        self.path = number % 4
+        self.steps_per_second = steps_per_second
+        self.folder = RunFolder(world.folder / str(number), world.run, discard_damaged=True)
+        self.folder.store.put(seed_state(world.rules.size))
+        self.side = 0  # of a partition
+        self.frozen = False
+        self.said = []
+        self.sent = []
+        self.start(world.now)
+
+    def start(self, now):
+        """Also a restart: all that survives is on disk."""
+        self.states = States(self.folder)
+        self.holder = Holder(self.key, load_log(self.folder, MODULE), True, now)
+        self.contributor = Contributor(self.key, self.holder)
+        self.contributor.start(now)
+        self.steps = 0.0
+        if self.sent:
+            self.contributor.send(now, self.sent[-1])
+
+    @property
+    def log(self):
+        return self.holder.log
+
+
+class World:
+    def __init__(self, folder, seed=0, loss=0.0):
+        self.folder = folder
+        self.run = small_run()
+        self.rules = Rules.of(self.run, MODULE)
+        self.random = Random(seed)
+        self.loss = loss
+        self.now = 1000.0
+        self.peers = {}
+        self.listed = set()  # absent peers whose heartbeats have not expired
+        self._numbers = np.random.default_rng(seed)
+        self._queue = []
+        self._order = count()
+
+    def add(self, steps_per_second=1.0):
+        peer = Peer(self, len(self.peers), steps_per_second)
+        self.peers[peer.id] = peer
+        return peer
+
+    def run_for(self, seconds):
+        for _ in range(seconds):
+            self.now += 1
+            while self._queue and self._queue[0][0] <= self.now:
+                _, _, peer, holder, action = heapq.heappop(self._queue)
+                if holder is peer.holder:
+                    self._perform(peer, action)
+            for peer in self.peers.values():
+                if not peer.frozen:
+                    self._tick(peer)
+
+    def settle(self):
+        """Training stops, faults end, and every contribution has time to land."""
+        self.loss = 0
+        for peer in self.peers.values():
+            peer.steps_per_second, peer.steps, peer.side, peer.frozen = 0, 0, 0, False
+        self.run_for(4 * ROUND_SECONDS)
+
+    def _tick(self, peer):
+        if self.now % 5 == 0 or len(peer.holder.group.holders) == 1:
+            seen = [other for other in self.peers.values() if self._linked(peer, other) or other.id in self.listed]
+            feeding = {each.id: bool(each.steps_per_second or each.contributor.outstanding) for each in seen}
+            peer.holder.see_group(Group.of(feeding))
+            for other in seen:
+                peer.holder.hear(other.id, other.log.head)
+        peer.steps += peer.steps_per_second
+        if peer.contributor.due(self.now, int(peer.steps)):
+            payload = peer.folder.store.put(encode(self._numbers.standard_normal(self.rules.size, np.float32), "4bit"))
+            peer.sent.append(peer.contributor.sign(self.now, peer.log, Work(peer.path, int(peer.steps), 1.0, payload)))
+            peer.contributor.send(self.now, peer.sent[-1])
+            peer.steps = 0
+        for action in [*peer.contributor.poll(self.now), *peer.holder.poll(self.now)]:
+            due = self.now + self.random.uniform(0, 2)
+            heapq.heappush(self._queue, (due, next(self._order), peer, peer.holder, action))
+
+    def _linked(self, peer, other):
+        return peer.side == other.side and not other.frozen
+
+    def _reach(self, peer, other_id):
+        other = self.peers[other_id]
+        return other if self._linked(peer, other) and self.random.random() >= self.loss else None
+
+    def _perform(self, peer, action):
+        if isinstance(action, Say):
+            peer.said.append(action.text)
+        elif isinstance(action, Offer | Announce):
+            other = self._reach(peer, action.peer)
+            if other and isinstance(action, Offer):
+                other.holder.offer(action.contribution)
+            elif other:
+                other.holder.hear(peer.id, action.head)
+        else:
+            try:
+                peer.holder.done(self.now, action, self._result_of(peer, action))
+            except (Missing, Invalid) as error:
+                peer.holder.failed(self.now, action, str(error), error.commit if isinstance(error, BadCommit) else None)
+            store = peer.folder.store
+            ours = [each.body.payload for each in peer.sent[-1:]]
+            store.remove(store.unused([self.rules.seed, *ours, *peer.holder.blobs_in_use()]))
+
+    def _result_of(self, peer, job):
+        if isinstance(job, FetchLog):
+            if not (other := self._reach(peer, job.peer)):
+                raise Missing("no answer")
+            return job.known.grafted(other.log.after(job.known.landmarks()))
+        if isinstance(job, FetchBlobs):
+            return [self._fetch(peer, blob, job.sources) for blob in job.blobs]
+        if isinstance(job, FetchPayload):
+            self._fetch(peer, job.contribution.body.payload, job.sources)
+        return peer.states.perform(job)
+
+    def _fetch(self, peer, blob, sources):
+        for other in filter(None, [peer, *(self._reach(peer, source) for source in sources)]):
+            if other.folder.store.has(blob):
+                return other is peer or peer.folder.store.put(other.folder.store.get(blob))
+        raise Missing("nobody gave it")

@@ -1,0 +1,54 @@
+import io
+
+from rich.console import Console
+
+from dipaco.averaging.log import Log
+from dipaco.averaging.rules import Rules
+from dipaco.cli.dashboard import render
+from dipaco.peer.roster import Roster
+from dipaco.peer.status import build_status
+from dipaco.run.messages import Heartbeat, Holding
+from dipaco.run.signed import sign
+from tests.protocol_world import MODULE, ROUND_SECONDS, key, small_run
+
+RUN = small_run()
+LOGS = {module: Log(Rules.of(RUN, module)) for module in RUN.body.topology.modules()}
+
+
+def status_with(beats, now=0):
+    usual = {"run": RUN.id, "expires_ms": 10**9, "role": "volunteer"}
+    roster = Roster()
+    roster.update(now, [sign(key(number), Heartbeat(**usual | beat)) for number, beat in enumerate(beats)])
+    return build_status(RUN, LOGS, roster, now)
+
+
+def screen(status):
+    console = Console(file=io.StringIO(), width=80)
+    console.print(render(status, height=24))
+    return console.file.getvalue()
+
+
+def test_a_large_swarm_fits_a_small_screen():
+    shown = screen(status_with([{"path": 1, "activity": "training " * 20}] * 200))
+    assert len(shown.splitlines()) <= 24
+    assert "200 online" in shown and " more" in shown and MODULE in shown
+
+
+def test_a_peers_words_stay_text_and_its_nonsense_breaks_nothing():
+    shown = screen(status_with([{"activity": "[red]a\x1b[2J\nb", "path": 10**6}]))
+    assert "[red]a?[2J?b" in shown and "\x1b" not in shown
+
+
+def test_single_copies_count_live_nodes_only():
+    beats = [{"files": "f"}, {"files": "3"}, {"files": "f", "stage": "gone"}, {"files": "f", "expires_ms": 1}]
+    assert status_with(beats, now=1).single_copy == 2
+
+
+def test_a_module_with_trainers_and_no_commits_raises_an_alarm():
+    holdings = {
+        module: Holding(head=log.head, feeding=module == MODULE, tokens_by_path={}) for module, log in LOGS.items()
+    }
+    assert status_with([{"holdings": holdings}], now=2 * ROUND_SECONDS).alarms == []
+    (alarm,) = status_with([{"holdings": holdings}], now=4 * ROUND_SECONDS).alarms
+    assert f"No commit for three rounds in {MODULE}," in alarm
+    assert "No live node holds" in status_with([{}]).alarms[0]

@@ -1,0 +1,178 @@
+"""Rules 1 to 7, with several holders of one module on a fake clock and network."""
+
+import numpy as np
+import pytest
+
+from dipaco.averaging.actions import Merge, Merged
+from dipaco.averaging.codec import encode
+from dipaco.averaging.merge import outer_step
+from dipaco.peer.logbook import load_log
+from dipaco.peer.states import States
+from dipaco.run.store import Blob
+from tests.protocol_world import MODULE, ROUND_SECONDS, World
+
+
+def assert_one_history(world):
+    peers = list(world.peers.values())
+    assert len({peer.log.head for peer in peers}) == 1
+    for peer in peers:
+        from_disk = States(peer.folder).at_head(load_log(peer.folder, MODULE))
+        assert Blob.of(from_disk.encode()).id == peers[0].log.head.digest
+    merged = merged_ids(peers[0])
+    assert len(merged) == len(set(merged))
+
+
+def merged_ids(peer):
+    return [each.id for entry in peer.log.entries for each in entry.inputs]
+
+
+def all_sent(world):
+    return sorted(each.id for peer in world.peers.values() for each in peer.sent)
+
+
+def test_a_calm_group_merges_everything_once_and_takes_turns_to_close(tmp_path):
+    world = World(tmp_path)
+    trainers, keeper = [world.add() for _ in range(4)], world.add(steps_per_second=0)
+    world.run_for(500)
+    rounds = list(keeper.log.entries)
+    world.settle()
+    assert_one_history(world)
+    assert sorted(merged_ids(keeper)) == all_sent(world)
+    assert len(rounds) >= 20, "a full round closes at once, without waiting for the deadline"
+    assert all(len(entry.inputs) == 4 for entry in rounds)
+    assert {entry.signer for entry in rounds} == {trainer.id for trainer in trainers}
+
+
+def test_a_slow_trainer_gives_fewer_steps_and_still_counts(tmp_path):
+    world = World(tmp_path)
+    fast, slow = world.add(), world.add(steps_per_second=0.05)
+    world.run_for(6 * ROUND_SECONDS)
+    assert fast.log.round >= 5
+    assert all(len(entry.inputs) == 2 for entry in fast.log.entries)
+    assert all(each.body.steps < 10 for each in slow.sent)
+    assert max(each.body.tokens for each in fast.sent) == world.rules.config.token_cap
+
+
+def test_rounds_go_on_past_a_frozen_peer_that_is_still_listed_even_on_its_turn(tmp_path):
+    world = World(tmp_path)
+    first, _, frozen = (world.add() for _ in range(3))
+    frozen.frozen, world.listed = True, {frozen.id}
+    world.run_for(15 * ROUND_SECONDS)
+    turns = [first.holder.group.ranked(MODULE, round)[0] for round in range(1, first.log.round + 1)]
+    assert frozen.id in turns
+    assert first.log.round >= 9
+    world.settle()
+    assert_one_history(world)
+
+
+def test_after_a_partition_the_side_with_more_tokens_wins_and_the_loss_is_told(tmp_path):
+    world = World(tmp_path)
+    *many, alone = (world.add() for _ in range(4))
+    world.run_for(100)
+    alone.side = 1
+    world.run_for(500)
+    winner, loser = many[0].log.head, alone.log.head
+    assert loser.round > 16, "the fork is deeper than any snapshot"
+    world.settle()
+    assert_one_history(world)
+    assert alone.log.commit_at(winner.round) == winner.commit
+    assert any("switched to a better branch" in line for line in alone.said)
+
+
+def test_a_newcomer_catches_up_from_a_snapshot_and_is_merged(tmp_path):
+    world = World(tmp_path)
+    veteran = world.add()
+    world.run_for(600)
+    assert not veteran.folder.store.has(veteran.log.entries[0].body.update)
+    newcomer = world.add()
+    world.run_for(100)
+    world.settle()
+    assert_one_history(world)
+    assert veteran.log.tokens_by_key[newcomer.id] > 0
+
+
+def test_a_contribution_that_waited_too_long_is_dropped_with_its_reason(tmp_path):
+    world = World(tmp_path)
+    sleeper, other = world.add(), world.add()
+    while not sleeper.sent:
+        world.run_for(1)
+    sleeper.frozen, sleeper.side = True, 1
+    world.run_for(400)
+    world.settle()
+    assert_one_history(world)
+    assert sleeper.sent[0].id not in merged_ids(other)
+    assert sleeper.contributor.dropped == 1
+    assert any("too stale" in line for line in sleeper.said)
+
+
+def test_the_runner_up_refuses_a_commit_that_is_not_the_merge_of_its_inputs(tmp_path):
+    world = World(tmp_path)
+    peers = [world.add(), world.add()]
+    world.run_for(1)
+    cheat, honest = (world.peers[peer] for peer in peers[0].holder.group.ranked(MODULE, 1))
+    honestly = cheat.states.perform
+
+    def forge(job):
+        if not isinstance(job, Merge):
+            return honestly(job) if not hasattr(job, "previous") else None
+        update = encode(np.full(world.rules.size, 9, np.float32), "4bit")
+        state = outer_step(world.rules, cheat.states.at_head(job.log), job.inputs, update)
+        return Merged(cheat.folder.store.put(update), Blob.of(state.encode()))
+
+    cheat.states.perform = forge
+    while not cheat.log.round:
+        world.run_for(1)
+    forged = cheat.log.head.commit
+    cheat.states.perform, cheat.steps_per_second = honestly, 0
+    world.run_for(3 * ROUND_SECONDS)
+    assert honest.log.round > 0
+    assert honest.log.commit_at(1) != forged
+    assert any("is not the merge of its inputs" in line for line in honest.said)
+
+
+def test_a_head_that_nobody_can_serve_stops_no_timer(tmp_path):
+    world = World(tmp_path)
+    trainer, boaster = world.add(), world.add(steps_per_second=0)
+    boaster.side = 1
+    for _ in range(5 * ROUND_SECONDS):
+        trainer.holder.hear(boaster.id, trainer.log.head.model_copy(update={"tokens": 10**12}))
+        world.run_for(1)
+    assert trainer.log.round >= 5
+
+
+def test_a_commit_from_the_future_waits(tmp_path):
+    world = World(tmp_path)
+    ahead = world.add()
+    world.now += 1000
+    world.run_for(30)
+    ahead.steps_per_second = ahead.steps = 0
+    world.now -= 1000
+    punctual = world.add(steps_per_second=0)
+    world.run_for(100)
+    assert ahead.log.round > punctual.log.round == 0
+    assert any("dated in the future" in line for line in punctual.said)
+    world.run_for(1000)
+    assert_one_history(world)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_holders_converge_after_loss_partitions_freezes_and_restarts(tmp_path, seed):
+    world = World(tmp_path, seed, loss=0.2)
+    peers = [world.add(steps_per_second=world.random.choice([0, 0.2, 1, 2])) for _ in range(4)] + [world.add()]
+    for _ in range(12):
+        peer, fault = world.random.choice(peers), world.random.choice(["side", "freeze", "restart"])
+        if fault == "side":
+            peer.side ^= 1
+        elif fault == "freeze":
+            peer.frozen = not peer.frozen
+        else:
+            peer.start(world.now)
+        world.run_for(world.random.randrange(20, 150))
+    best = max(peer.log.head.tokens for peer in peers)
+    world.settle()
+    assert_one_history(world)
+    assert peers[0].log.head.tokens >= best > 0
+    assert not any(peer.contributor.outstanding for peer in peers)
+    for peer in peers:
+        sequences = [each.body.sequence for each in peer.sent]
+        assert sequences == sorted(set(sequences))

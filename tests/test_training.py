@@ -1,0 +1,144 @@
+"""The inner loop, and what becomes of its state."""
+
+import numpy as np
+import pytest
+import torch
+
+from dipaco.averaging.anchor import Diverged
+from dipaco.data.batches import Batches
+from dipaco.model.device import choose_device
+from dipaco.model.inner import InnerLoop
+from dipaco.model.muon import Muon
+from dipaco.model.path import PathModel
+from dipaco.model.schedule import learning_rate
+from dipaco.peer.logbook import load_log
+from dipaco.peer.states import States
+from dipaco.peer.trainer import Trainer
+from dipaco.run.folder import RunFolder
+from dipaco.run.presets import load_config
+
+CPU = torch.device("cpu")
+DEVICES = [
+    "cpu",
+    pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")),
+    pytest.param("mps", marks=pytest.mark.skipif(not torch.backends.mps.is_available(), reason="no MPS device")),
+]
+
+
+@pytest.fixture
+def folder(make_run):
+    return RunFolder.open(make_run())
+
+
+def batches_of(folder, path=0):
+    return Batches(folder.store, folder.index.paths[path], folder.config, path, "test")
+
+
+def enter(trainer, folder, path):
+    modules = folder.topology.paths[path].modules
+    trainer.enter(
+        path, batches_of(folder, path), [States(folder).at_head(load_log(folder, m)).weights for m in modules]
+    )
+
+
+def inner_loop(folder, *changes, device=CPU):
+    model = PathModel(folder.config.model, folder.topology, device)
+    return model, InnerLoop(model, load_config("tiny", changes).training)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("optimizer", ["muon", "adamw"])
+def test_a_path_learns_real_text_through_its_flat_buffers(folder, device, optimizer):
+    model, inner = inner_loop(folder, f"training.optimizer={optimizer}", device=choose_device(device))
+    start, batches = [model.read(slot) for slot in (0, 1)], batches_of(folder)
+    losses = [inner.step(batches.batch(step), 1e-2).item() for step in range(40)]
+    assert np.mean(losses[-5:]) < losses[0] - 1
+    inner.restore_state(inner.export_state())
+    for slot, weights in enumerate(start):
+        model.write(slot, weights)
+    assert inner.step(batches.batch(0), 1e-2).item() == pytest.approx(losses[0], rel=1e-3)
+
+
+def test_the_best_device_is_chosen(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    for cuda, mps, expected in [(True, True, "cuda"), (False, True, "mps"), (False, False, "cpu")]:
+        monkeypatch.setattr(torch.cuda, "is_available", lambda cuda=cuda: cuda)
+        monkeypatch.setattr(torch.backends.mps, "is_available", lambda mps=mps: mps)
+        assert choose_device().type == expected
+
+
+@pytest.mark.parametrize("shape", [(16, 48), (48, 16)])
+def test_muon_matches_torchs(shape):
+    torch.manual_seed(0)
+    ours = torch.randn(shape, requires_grad=True)
+    start, theirs = ours.detach().clone(), ours.detach().clone().requires_grad_()
+    optimizers = [Muon([ours], 0.1, torch.float32), torch.optim.Muon([theirs], 0.01, adjust_lr_fn="match_rms_adamw")]
+    optimizers[0].param_groups[0]["lr"] = 0.01
+    for _ in range(5):
+        ours.grad = theirs.grad = torch.randn(shape)
+        for optimizer in optimizers:
+            optimizer.step()
+    assert (ours - theirs).norm() < 0.03 * (theirs - start).norm()
+
+
+def test_micro_batches_give_the_whole_batchs_step(folder):
+    results = []
+    for size in (8, 3):
+        _, inner = inner_loop(folder, f"training.micro_batch_size={size}")
+        results.append([inner.step(batches_of(folder).batch(step), 1e-2).item() for step in range(3)])
+    assert results[0] == pytest.approx(results[1], rel=1e-4)
+
+
+@pytest.mark.parametrize(("schedule", "at_half", "at_three_quarters"), [("hold", 1, 0.5), ("cosine", 0.5, 0.1464)])
+def test_the_schedule_warms_up_and_decays(schedule, at_half, at_three_quarters):
+    config = load_config("tiny", [f"training.schedule={schedule}", "training.learning_rate=1"])
+    rates = [learning_rate(config, step * config.step_tokens, 1000 * config.step_tokens) for step in range(1001)]
+    assert rates[0] < rates[2] < rates[5] == pytest.approx(1, abs=1e-3)
+    assert (rates[500], rates[750]) == pytest.approx((at_half, at_three_quarters), abs=1e-3)
+    assert 0 < rates[1000] < 0.01
+
+
+def test_a_change_of_path_clears_momentum_only_where_the_module_changes(folder, tmp_path):
+    from safetensors.numpy import load_file
+
+    trainer = Trainer(folder, CPU)
+    enter(trainer, folder, 0)
+    trainer.step(0)
+    trainer.save(tmp_path / "before")
+    enter(trainer, folder, 1)  # keeps the first level's expert
+    trainer.save(tmp_path / "after")
+    before, after = load_file(tmp_path / "before"), load_file(tmp_path / "after")
+    swapped = {f"{parameter.name}/exp_avg" for parameter in folder.topology.slots[1].parameters}
+    assert {name for name in before if not np.array_equal(before[name], after[name])} == swapped
+    assert not any(after[name].any() for name in swapped)
+
+
+def test_a_restored_trainer_goes_on_as_the_saved_one_would(folder, tmp_path):
+    scratch = RunFolder(tmp_path, folder.signed)
+    original, restored, fresh = (Trainer(scratch, CPU) for _ in range(3))
+    enter(original, folder, 0)
+    for _ in range(3):
+        original.step(0)
+    for slot, module in enumerate(folder.topology.paths[0].modules):
+        original.cut(slot)
+        original.take_up(slot, States(folder).at_head(load_log(folder, module)).weights)
+    original.save(tmp_path / "saved")
+    restored.restore(tmp_path / "saved")
+    for trainer in (original, restored, fresh):
+        enter(trainer, folder, 0)
+        trainer.step(0)
+    assert original.cut(0) == restored.cut(0) != fresh.cut(0)
+
+
+def test_a_trainer_that_diverged_sends_nothing_and_can_go_on(folder, tmp_path):
+    trainer = Trainer(scratch := RunFolder(tmp_path, folder.signed), CPU)
+    enter(trainer, folder, 0)
+    trainer.take_up(1, np.full(folder.topology.slots[1].size, np.nan, np.float32))
+    trainer.step(0)
+    with pytest.raises(Diverged):
+        trainer.cut(0)
+    assert not scratch.store.names()
+    trainer.roll_back()
+    enter(trainer, folder, 0)
+    trainer.step(0)
+    assert trainer.cut(0).loss < 10
