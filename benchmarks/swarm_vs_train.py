@@ -1,0 +1,75 @@
+"""Does a real swarm learn as well as lock-step `train` on the same tokens?
+
+For each seed: `init`, then `train` on a copy, then a bootstrap node and `join` processes on loopback. Exits non-zero
+if holders disagree, `verify` fails, or the swarm is further from `train` than --tolerance.
+"""
+
+import argparse
+import json
+import os
+import shutil
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from tests.processes import Swarm, digests_of, run, run_folder_of, status
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", nargs="+", required=True, help="training files")
+    parser.add_argument("--eval-data", nargs="+", help="held-out files (default: the run's validation split)")
+    parser.add_argument("--config", default="demo")
+    parser.add_argument("--set", action="append", default=[])
+    parser.add_argument("--seeds", nargs="+", type=int, default=[1, 2, 3])
+    parser.add_argument("--peers", type=int, default=4)
+    parser.add_argument("--tolerance", type=float, default=0.02)
+    arguments = parser.parse_args()
+    print("| Seed | Seed model | `train` | Swarm | Perplexity, swarm / `train` | Tokens | Time |")
+    print("|--:|--:|--:|--:|--:|--:|--:|")
+    ratios = []
+    for seed in arguments.seeds:
+        with tempfile.TemporaryDirectory() as scratch:
+            os.environ["XDG_CONFIG_HOME"] = scratch
+            ratios.append(compare(Path(scratch), seed, arguments))
+    if any(abs(ratio - 1) > arguments.tolerance for ratio in ratios):
+        sys.exit(f"The swarm is not within {arguments.tolerance:.0%} of `train` on every seed.")
+
+
+def compare(scratch, seed, arguments):
+    start, trained, pulled = scratch / "seed", scratch / "trained", scratch / "pulled"
+    settings = [word for setting in [*arguments.set, f"seed={seed}"] for word in ("--set", setting)]
+    run("init", start, "--config", arguments.config, "--data", *arguments.data, *settings)
+    shutil.copytree(start, trained)
+    train_seconds = timed(lambda: run("train", trained))
+    with Swarm(scratch) as swarm:
+        founder, address = swarm.bootstrap(start)
+        peers = [swarm.join(f"peer{number}", address) for number in range(arguments.peers)]
+        swarm_seconds = timed(lambda: [peer.finish(seconds=None) for peer in peers])
+        run("pull", pulled, "--initial-peers", address)
+    run("verify", pulled)
+    for holder in [founder, *peers]:
+        assert digests_of(run_folder_of(holder)).items() <= digests_of(pulled).items(), "holders disagree"
+    data = ["--data", *arguments.eval_data] if arguments.eval_data else []
+    before, alone, together = (
+        json.loads(run("eval", folder, "--json", *data))["perplexity"] for folder in (start, trained, pulled)
+    )
+    ratios = [together / alone, tokens(pulled) / tokens(trained), swarm_seconds / train_seconds]
+    cells = [seed, *(f"{value:.2f}" for value in (before, alone, together)), *(f"{value:.3f}" for value in ratios)]
+    print("|", " | ".join(map(str, cells)), "|", flush=True)
+    return together / alone
+
+
+def tokens(folder):
+    return sum(path["tokens_merged"] for path in status(folder)["paths"])
+
+
+def timed(work):
+    started = time.monotonic()
+    work()
+    return time.monotonic() - started
+
+
+if __name__ == "__main__":
+    main()
