@@ -127,7 +127,9 @@ def _lines(file: Path) -> Iterator[str]:
 def _check_line(line: str, where: str) -> None:
     if len(line) > MAX_LINE_CHARACTERS:
         raise DipacoError(f"{where} is over the limit of {MAX_LINE_CHARACTERS:,} characters. Split it.")
-    if "\0" in line or not _is_unicode(line):
+    if "\0" in line:
+        raise DipacoError(f"{where} has a NUL byte, so it is not text. Save the file as UTF-8, in {_FORMATS}.")
+    if not _is_unicode(line):
         raise DipacoError(f"{where} is not UTF-8 text. Save the file as UTF-8, in {_FORMATS}.")
 
 
@@ -140,6 +142,8 @@ def _is_unicode(text: str) -> bool:
 
 
 def _text_of(line: str, field: str, where: str) -> str:
+    if line.lstrip().startswith("["):
+        raise DipacoError(f"{where} starts a JSON array. Save it as JSON Lines: one object on each line.")
     try:
         record = json.loads(line, parse_int=float)
     except (ValueError, RecursionError) as error:
