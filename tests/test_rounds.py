@@ -155,6 +155,38 @@ def test_a_commit_from_the_future_waits(tmp_path):
     assert_one_history(world)
 
 
+def test_a_newcomer_that_cant_reach_the_history_waits_before_it_uses_the_seed(tmp_path):
+    world = World(tmp_path)
+    veteran = world.add()
+    world.run_for(300)
+    newcomer = world.add(steps_per_second=0)
+    newcomer.side = 1
+    newcomer.holder.hear(veteran.id, veteran.log.head)
+    world.run_for(4 * ROUND_SECONDS)
+    assert newcomer.holder.cut_off(world.now) and not newcomer.holder.usable(world.now)
+    world.run_for(2 * ROUND_SECONDS)
+    assert newcomer.holder.usable(world.now) and not newcomer.holder.cut_off(world.now)
+
+
+@pytest.mark.parametrize(("lost", "rounds_lost"), [("snapshot", 0), ("update", 1)])
+def test_the_only_holder_of_a_damaged_state_goes_on_from_the_best_that_it_can_rebuild(tmp_path, lost, rounds_lost):
+    world = World(tmp_path)
+    peer = world.add()
+    world.run_for(260)
+    world.settle()
+    before = peer.log
+    assert before.round > before.snapshot_round > 0
+    peer.folder.store.remove([before.head_blobs()[0 if lost == "snapshot" else -1].id])
+    peer.sent.clear()
+    peer.start(world.now)
+    peer.holder.lose_state()
+    world.run_for(4 * ROUND_SECONDS)
+    assert peer.log.head == before.head, "others get time to bring a copy"
+    world.run_for(2 * ROUND_SECONDS)
+    assert peer.holder.has_state and peer.log.head == before.prefix(before.round - rounds_lost).head
+    assert_one_history(world)
+
+
 @pytest.mark.parametrize("seed", range(8))
 def test_holders_converge_after_loss_partitions_freezes_and_restarts(tmp_path, seed):
     world = World(tmp_path, seed, loss=0.2)

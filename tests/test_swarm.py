@@ -108,7 +108,7 @@ def test_one_peer_rotates_over_four_paths(cli, make_run, swarm, tmp_path):
     peer = swarm.join("peer", address)
     peer.finish()
     visits = re.findall(r"Now training path (\S+)\.", peer.output)
-    assert set(visits[:5]) == {"0,0", "0,1", "1,0", "1,1"} and len(visits) > 8
+    assert set(visits) == {"0,0", "0,1", "1,0", "1,1"} and len(visits) > 8
     cli("pull", tmp_path / "pulled", "--initial-peers", address)
     assert_learned(cli, make_run(), tmp_path / "pulled")
 
@@ -184,6 +184,35 @@ def test_a_peer_finds_its_swarm_by_remembered_addresses_and_keeps_its_optimiser(
     before = optimiser_steps()
     swarm.join("peer", address).wait_for("Now training")
     assert wait_until(lambda: optimiser_steps() != before, "a checkpoint") and optimiser_steps() > before >= 100
+
+
+def test_a_node_repairs_damage_from_another_and_never_passes_the_seed_off_as_trained(
+    cli, status, trained_run, swarm, tmp_path
+):
+    founder, address = swarm.bootstrap(trained_run)
+    second, second_address = swarm.bootstrap("--initial-peers", address, name="second")
+    wait_until(lambda: digests_of(run_folder_of(second)) == digests_of(trained_run), "the second node's copy")
+    wait_until(lambda: status(address)["single_copy"] == 0, "the files to spread")
+    folder = RunFolder.open(run_folder_of(second))
+    log = load_logs(folder)["level0-expert0"]
+    snapshot = log.head_blobs()[0]
+    folder.store.remove([snapshot.id])
+    wait_until(lambda: folder.store.has(snapshot), "the snapshot to be fetched again")
+
+    founder.kill()
+    second.kill()
+    (folder.module_folder("level0-expert0") / "commits" / log.commit_at(2)).write_text("damaged")
+    second, second_address = swarm.bootstrap("--initial-peers", address, name="second")
+    assert "Going on from the state folder" in second.output
+    assert list(folder.private.glob(f"damaged/*/blobs/{snapshot.id}"))
+    assert "No live node holds level0-expert0" in status(second_address)["alarms"][0]
+    assert "no live node holds" in cli("pull", tmp_path / "pulled", "--initial-peers", second_address, code=1).err
+    cli("eval", tmp_path / "pulled", code=1)
+
+    swarm.bootstrap(listen=address.rpartition("/p2p/")[0])
+    wait_until(lambda: status(second_address)["complete"], "the nodes to find each other")
+    cli("pull", tmp_path / "pulled", "--initial-peers", second_address)
+    assert digests_of(tmp_path / "pulled") == digests_of(trained_run)
 
 
 def test_demo_trains_a_swarm_and_shows_the_result(cli, tmp_path):

@@ -52,6 +52,7 @@ class Adopt:
 
     log: Log
     previous: Log
+    merged_here: bool = False  # so there is no merge to recompute
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from collections import deque
 from dipaco.averaging.actions import FetchBlobs, FetchLog
 from dipaco.averaging.group import Group
 from dipaco.averaging.log import Log, beats, merit
-from dipaco.averaging.rules import FUTURE_TOLERANCE_SECONDS, Rules
+from dipaco.averaging.rules import FUTURE_TOLERANCE_SECONDS, STALE_AFTER_COMMITS, Rules
 from dipaco.run.messages import Head
 
 MAX_CLAIMS = 1024
@@ -22,7 +22,9 @@ class CatchUp:
         self._paused_until: dict[str | None, float] = {}
         self._void: deque[str] = deque(maxlen=MAX_VOID_COMMITS)
         self._fetching = False
-        self._from_snapshot = False
+        self._second_try = False
+        self._best: Head | None = None
+        self.failing = False
         self.source: str | None = None
         self.target: Log | None = None
         self.fetched = False
@@ -35,9 +37,15 @@ class CatchUp:
         known = self._claims.get(peer)
         if beats(head, known) if known else len(self._claims) < MAX_CLAIMS:
             self._claims[peer] = head
+        self._best = max(self._best or head, head, key=merit)
 
     def behind(self, log: Log) -> bool:
         return any(beats(head, log.head) for head in self._claims.values())
+
+    def far_behind(self, log: Log) -> bool:
+        """Work done on this log would be stale on one that we have heard of, even if its holder has gone since."""
+        best = self._best
+        return best is not None and beats(best, log.head) and best.round > log.round + STALE_AFTER_COMMITS
 
     def poll(self, now: float, log: Log, has_state: bool, group: Group) -> list[FetchLog | FetchBlobs]:
         if self._fetching or self.fetched:
@@ -55,7 +63,8 @@ class CatchUp:
             self.source, self.target = None, log  # nobody is ahead, but we lack the state of our own head
         fork = log.fork_round(self.target)
         recent = fork >= max(log.older_snapshot_round, self.target.older_snapshot_round)
-        replay = has_state and recent and not self._from_snapshot
+        # Each way can fail alone: holders drop old updates, and a lost snapshot may be rebuilt only from our older one.
+        replay = recent and not self._second_try if has_state else self._second_try and self.target is log
         blobs = self.target.updates_after(fork) if replay else self.target.head_blobs()
         self._fetching = True
         return [FetchBlobs(tuple(blobs), group.sources(self._me, self.source))]
@@ -83,11 +92,17 @@ class CatchUp:
         self._fetching, self.fetched = False, True
 
     def finish(self) -> None:
-        self.target, self.fetched, self._from_snapshot = None, False, False
+        self.target = self._best = None
+        self.fetched = self._second_try = self.failing = False
+
+    @property
+    def exhausted(self) -> bool:
+        """Both ways to the state have just failed."""
+        return self.failing and not self._second_try and not self.busy
 
     def fail(self, now: float, void_commit: str | None = None) -> None:
-        # Old updates may be gone everywhere, but every holder has its newest snapshot.
-        self._from_snapshot = self.target is not None and not self._from_snapshot
+        self._second_try = self.target is not None and not self._second_try
+        self.failing = True
         self.target, self.fetched, self._fetching = None, False, False
         self._pause(now)
         if void_commit:

@@ -4,7 +4,8 @@ Tell it what happened, then `poll` it for what to do. `poll` decides from the pr
 repeated or late message only delays things.
 
 Invariants:
-- `log` moves only to a log that beats it, and only once the driver has checked and saved it.
+- `log` moves only to a log that beats it, and only once the driver has checked and saved it. The one exception is
+  a head whose state nobody has had for `patience_seconds`.
 - At most one `Merge` or `Adopt` is under way.
 - A commit is saved before it is announced.
 - Nothing that another peer says can put off a close by more than two round lengths and this holder's turn.
@@ -28,6 +29,7 @@ from dipaco.averaging.catch_up import CatchUp
 from dipaco.averaging.group import Group
 from dipaco.averaging.log import Log, beats
 from dipaco.averaging.pool import Pool
+from dipaco.averaging.rules import SNAPSHOT_EVERY_COMMITS
 from dipaco.run.keys import Key, short
 from dipaco.run.messages import Commit, Contribution, Head, open_commit
 from dipaco.run.signed import Signed, sign
@@ -47,11 +49,21 @@ class Holder:
         self._catch_up = CatchUp(log.rules, key.id)
         self._job: Merge | Adopt | None = None
         self._outbox: list[Action] = []
+        self._stranded_since = math.inf
+        self._steps_back = 0
 
     @property
     def current(self) -> bool:
         """It has a state, and knows of no better one."""
         return self.has_state and not self._catch_up.busy and not self._catch_up.behind(self.log)
+
+    def usable(self, now: float) -> bool:
+        """Its state is fit to train from: not far behind another, or the best that could be had in a long wait."""
+        return self.has_state and (not self._catch_up.far_behind(self.log) or self._out_of_patience(now))
+
+    def cut_off(self, now: float) -> bool:
+        """It tried for a usable state and failed, and is still waiting for one."""
+        return self._catch_up.failing and not self.usable(now)
 
     def see_group(self, group: Group) -> None:
         self.group = Group(group.holders | {self._key.id}, group.trainers)
@@ -69,6 +81,8 @@ class Holder:
 
     def poll(self, now: float) -> list[Action]:
         me = self._key.id
+        stranded = not self.has_state or self._catch_up.far_behind(self.log)
+        self._stranded_since = min(self._stranded_since, now) if stranded else math.inf
         actions: list[Action] = [
             *(FetchPayload(each, self.group.sources(me, each.signer)) for each in self._pool.start_fetches()),
             *self._next_job(now),
@@ -87,7 +101,7 @@ class Holder:
             case FetchBlobs(), _:
                 self._catch_up.got_blobs()
             case Merge() as merge, Merged() as merged:
-                self._job = Adopt(self._with_commit(now, merge, merged), self.log)
+                self._job = Adopt(self._with_commit(now, merge, merged), self.log, merged_here=True)
                 self._outbox.append(self._job)
             case Adopt(log), _:
                 self._adopted(now, log)
@@ -108,6 +122,8 @@ class Holder:
         else:
             self._catch_up.fail(now, void_commit)
             self._say(f"couldn't catch up, and will try again: {reason}")
+            if not self.has_state and self._catch_up.exhausted and self._out_of_patience(now):
+                self._step_back()
 
     def blobs_in_use(self) -> list[Blob]:
         logs = filter(None, [self.log, self._catch_up.target, self._job.log if self._job else None])
@@ -123,6 +139,16 @@ class Holder:
             return f"waiting for {short(ranked[0])} to close the round"
         absent = sorted(short(peer) for peer, _ in self._pool.absent(self.group))
         return f"waiting for {', '.join(absent[:5])} to add to the round" if absent else "closing the round"
+
+    def _out_of_patience(self, now: float) -> bool:
+        return now > self._stranded_since + self._rules.patience_seconds
+
+    def _step_back(self) -> None:
+        """Try the round before. Further back than two snapshots, only the seed is stored anywhere."""
+        if self.log.round:
+            self._steps_back += 1
+            self.log = self.log.prefix(self.log.round - 1 if self._steps_back <= 2 * SNAPSHOT_EVERY_COMMITS else 0)
+            self._say(f"nobody has had its state for a long time, so we go back to round {self.log.round}")
 
     def _next_job(self, now: float) -> list[Merge | Adopt]:
         if self._job:
@@ -167,12 +193,14 @@ class Holder:
         if fork < self.log.round:
             undone = [each for entry in self.log.entries[fork:] for each in entry.inputs if not log.has_merged(each)]
             tokens = sum(each.body.tokens for each in undone)
-            self._say(f"switched to a better branch after round {fork}, which lacks {tokens:,} tokens of the old one")
+            cost = f"{tokens:,} tokens of the old one are undone" if tokens else "no work was lost"
+            self._say(f"switched to a better branch after round {fork}; {cost}")
         if log is self._catch_up.target:
             self._catch_up.finish()
         else:
             self._outbox += [Announce(peer, log.head) for peer in self.group.sources(self._key.id)]
         self.log, self.has_state, self.opened_at, self._job = log, True, now, None
+        self._steps_back = 0
         self._pool.open_round(log)
 
     def _say(self, text: str) -> None:

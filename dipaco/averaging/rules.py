@@ -11,6 +11,7 @@ from dipaco.run.store import Blob
 
 STALE_AFTER_COMMITS = 8
 SNAPSHOT_EVERY_COMMITS = 8
+PATIENCE_ROUNDS = 5
 FUTURE_TOLERANCE_SECONDS = 30
 
 
@@ -48,6 +49,11 @@ class Rules:
     @property
     def retry_seconds(self) -> float:
         return self.round_seconds / 20
+
+    @property
+    def patience_seconds(self) -> float:
+        """How long a state that can't be had is waited for, before the module goes on from the best that can."""
+        return PATIENCE_ROUNDS * self.round_seconds
 
     @property
     def least_close_ms(self) -> int:

@@ -53,10 +53,14 @@ def render(status: Status, height: int | None = None) -> RenderableType:
     return Group(*parts)
 
 
-def _headline(status: Status) -> Text:
+def describe_progress(status: Status) -> str:
     done = sum(min(path.tokens_merged, status.tokens_per_path) for path in status.paths)
     share = done * 100 // (status.tokens_per_path * len(status.paths))
-    facts = ["complete" if status.complete else f"{share}% trained"]
+    return "complete" if status.complete else f"{share}% trained"
+
+
+def _headline(status: Status) -> Text:
+    facts = [describe_progress(status)]
     facts += [] if status.loss is None else [f"loss {status.loss:.3f}"]
     if online := sum(peer.online for peer in status.peers):
         facts += [f"{online} online", f"files with one copy: {status.single_copy}"]

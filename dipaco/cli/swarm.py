@@ -3,16 +3,18 @@
 import asyncio
 from argparse import Namespace
 
-from dipaco.cli.dashboard import showing_dashboard
+from dipaco.cli.dashboard import describe_progress, showing_dashboard
 from dipaco.cli.terminal import command_line, run_until_stopped, showing_progress
 from dipaco.dht.addresses import check_own_address, peer_of
 from dipaco.dht.daemon import Listening
 from dipaco.peer.bootstrap import bootstrap
 from dipaco.peer.entry import NodeOptions
+from dipaco.peer.logbook import load_logs
 from dipaco.peer.observer import observing
 from dipaco.peer.pull import pull
 from dipaco.peer.roster import heartbeat_seconds
 from dipaco.peer.state_dir import StateDir
+from dipaco.peer.status import build_status
 from dipaco.run.folder import RunFolder
 
 
@@ -50,7 +52,8 @@ def dashboard_command(arguments: Namespace) -> None:
 def pull_command(arguments: Namespace) -> None:
     with showing_progress() as progress:
         folder = run_until_stopped(pull(arguments.dir, arguments.initial_peers, arguments.with_data, progress))
-    print(f"Saved run {folder.id[:12]}. Next, to measure it:")
+    status = build_status(folder.signed, load_logs(folder))
+    print(f"Saved run {folder.id[:12]}, {describe_progress(status)}. Next, to measure it:")
     print(command_line("eval", arguments.dir))
 
 

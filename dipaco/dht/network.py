@@ -55,6 +55,10 @@ class Network:
     async def __aexit__(self, *exception: object) -> None:
         await self._daemon.stop()
 
+    @property
+    def has_peers(self) -> bool:
+        return bool(self._dht.protocol.routing_table.uid_to_peer_id)
+
     async def restart_if_dead(self) -> bool:
         if self._daemon.running:
             return False

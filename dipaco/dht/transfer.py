@@ -46,11 +46,14 @@ class Downloads:
     def __init__(self, network: Network, store: Store) -> None:
         self._network = network
         self._store = store
-        self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        self._locks: WeakValueDictionary[Blob, asyncio.Lock] = WeakValueDictionary()
+
+    def under_way(self) -> list[Blob]:
+        return list(self._locks)
 
     async def fetch(self, blob: Blob, sources: Sequence[str]) -> None:
         """Make sure that the blob is stored. Raises `PeerFailed` with what each source did."""
-        lock = self._locks.setdefault(blob.id, asyncio.Lock())
+        lock = self._locks.setdefault(blob, asyncio.Lock())
         async with lock:
             if self._store.has(blob):
                 return

@@ -5,18 +5,18 @@ import logging
 from collections.abc import Callable
 from contextlib import suppress
 
-from dipaco.averaging.log import Log, beats
+from dipaco.averaging.log import beats
 from dipaco.dht.addresses import for_others
 from dipaco.dht.network import Network
 from dipaco.dht.wire import PeerFailed
 from dipaco.peer.contact import meet
 from dipaco.peer.entry import NodeOptions, entering, wait_for_run
 from dipaco.peer.keeper import Keeper
-from dipaco.peer.logbook import load_log, load_logs, save_log
+from dipaco.peer.logbook import load_logs, load_or_set_aside, save_log
 from dipaco.peer.node import Node, Presence
 from dipaco.peer.planner import Planner
 from dipaco.peer.roster import heartbeat_seconds
-from dipaco.run.errors import DipacoError, Invalid, Missing
+from dipaco.run.errors import DipacoError
 from dipaco.run.folder import RunFolder
 from dipaco.run.manifest import Manifest
 from dipaco.run.signed import Signed
@@ -38,10 +38,6 @@ async def bootstrap(options: NodeOptions, source: RunFolder | None, ready: Calla
                 absent,
             )
         async with node.running(options.initial_peers):
-            if source or not options.initial_peers:
-                for module in folder.topology.modules():
-                    node.hold(module)
-                await node.beat()
             Keeper(node, options.keep_bytes).start()
             logger.info("Serving run %s from %s.", folder.id[:12], folder.path)
             ready(for_others(await network.addresses()))
@@ -73,10 +69,7 @@ def _import_run(source: RunFolder, folder: RunFolder) -> None:
         if source.store.has(blob) and not folder.store.has(blob):
             folder.store.copy_from(source.store, blob)
     for module, theirs in load_logs(source).items():
-        try:
-            ours = load_log(folder, module)
-        except (Invalid, Missing):
-            ours = Log(theirs.rules)
+        ours = load_or_set_aside(folder, module)
         if not beats(ours.head, theirs.head):
             for blob in theirs.head_blobs():
                 if not folder.store.has(blob):

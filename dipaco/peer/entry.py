@@ -35,16 +35,16 @@ async def entering(options: NodeOptions) -> AsyncIterator[tuple[Key, Network]]:
 
 
 async def wait_for_run(network: Network, options: NodeOptions) -> Signed[Manifest]:
-    """Try the initial peers, then the nodes that we met through them before, until one answers."""
+    """Ask the initial peers until one answers. A node that has been with them before needs no answer."""
     pause = 1
     while True:
-        failures = []
-        for addresses in filter(None, [options.initial_peers, options.state.remembered_with(options.initial_peers)]):
-            try:
-                return await meet(network, addresses)
-            except PeerFailed as error:
-                failures.append(error)
-        logger.warning("%s Trying again in %s s.", failures[0], pause)
+        try:
+            return await meet(network, options.initial_peers)
+        except PeerFailed as error:
+            if run := options.state.run_with(options.initial_peers):
+                logger.warning("%s Going on from the state folder, and with the nodes that we met before.", error)
+                return run
+            logger.warning("%s Trying again in %s s.", error, pause)
         await asyncio.sleep(pause)
         await network.restart_if_dead()
         pause = min(2 * pause, LONGEST_RETRY_SECONDS)

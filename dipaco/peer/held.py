@@ -13,11 +13,9 @@ from dipaco.averaging.contributor import Contributor, Work
 from dipaco.averaging.group import Group
 from dipaco.averaging.holder import Holder
 from dipaco.averaging.log import Log
-from dipaco.averaging.rules import Rules
 from dipaco.dht.network import Network
 from dipaco.dht.wire import PeerFailed, PutHead, PutOffer
 from dipaco.peer.contact import fetch_log
-from dipaco.peer.logbook import load_log
 from dipaco.peer.roster import Roster
 from dipaco.peer.states import BadCommit, States
 from dipaco.run.errors import Invalid, Missing
@@ -46,21 +44,16 @@ class Services:
 
 
 class HeldModule:
-    def __init__(self, services: Services, module: str) -> None:
+    def __init__(self, services: Services, log: Log) -> None:
         self._services = services
-        self.module = module
+        self.module = log.rules.module
         folder = services.folder
-        try:
-            log = load_log(folder, module)
-        except (Invalid, Missing) as error:
-            logger.warning("%s. The log of %s will be fetched again.", error, module)
-            log = Log(Rules.of(folder.signed, module))
         self.holder = Holder(services.key, log, all(map(folder.store.has, log.head_blobs())), time.time())
         self.contributor = Contributor(services.key, self.holder)
         self.training = False  # more of our contributions are to come
         self._jobs = 0
         self._said = ("", 0.0)
-        self._outbox = folder.private / "outbox" / module
+        self._outbox = folder.private / "outbox" / self.module
         with suppress(FileNotFoundError, Invalid):
             saved = open_signed(Contribution, self._outbox.read_bytes())
             if saved.signer == services.key.id and folder.store.has(saved.body.payload):
@@ -68,11 +61,21 @@ class HeldModule:
 
     @property
     def idle(self) -> bool:
-        return not (self._jobs or self.feeding)
+        return not (self._jobs or self.feeding or self.holder.cut_off(time.time()))
 
     @property
     def feeding(self) -> bool:
         return self.training or self.contributor.outstanding is not None
+
+    @property
+    def advertised(self) -> bool:
+        """Every node may have the seed, so that alone makes no holder of a module that has a history."""
+        return self.holder.usable(time.time()) or (self.holder.has_state and self.holder.log.round > 0)
+
+    def check_disk(self) -> None:
+        if self.holder.has_state and not all(map(self._services.folder.store.has, self.holder.log.head_blobs())):
+            logger.warning("%s: part of its state on disk is damaged or gone, and will be fetched again", self.module)
+            self.holder.lose_state()
 
     def holding(self) -> Holding:
         log = self.holder.log

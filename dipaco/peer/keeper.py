@@ -41,7 +41,9 @@ class Keeper:
             if members != self._members:
                 self._members, self._duties = members, await asyncio.to_thread(self._duties_among, *members)
             for module in node.folder.topology.modules():
-                if module in self._duties and node.can_hold(module):
+                if module in node.modules:
+                    node.modules[module].check_disk()
+                if module in self._duties and node.roster.holdings(module):
                     node.hold(module)
                 elif module in node.modules and self._can_release(module, keepers_of(module, *members)):
                     del node.modules[module]
@@ -90,7 +92,7 @@ class Keeper:
         while True:
             before = unused
             in_use = (blob for held in node.modules.values() for blob in held.holder.blobs_in_use())
-            unused = store.unused([*node.folder.files, *in_use])
+            unused = store.unused([*node.folder.files, *node.downloads.under_way(), *in_use])
             store.remove(unused & before)
             await asyncio.sleep(pause)
 

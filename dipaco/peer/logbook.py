@@ -1,25 +1,32 @@
 """Logs on disk. Commits are written first and the head last, so a crash leaves the old log or the new one."""
 
+import logging
 import shutil
+import time
+from contextlib import suppress
 from pathlib import Path
 
 from dipaco.averaging.log import Log
 from dipaco.averaging.rules import Rules
 from dipaco.run.errors import Invalid, Missing
 from dipaco.run.files import write_atomically
-from dipaco.run.folder import RunFolder
+from dipaco.run.folder import BLOBS, RunFolder
 from dipaco.run.messages import Entry, open_commit
+from dipaco.run.store import Store
+
+logger = logging.getLogger(__name__)
 
 
 def has_log(folder: RunFolder, module: str) -> bool:
-    return (folder.module_folder(module) / "head").exists()
+    """Even one without commits."""
+    return folder.module_folder(module).is_dir()
 
 
 def load_log(folder: RunFolder, module: str) -> Log:
     empty = Log(Rules.of(folder.signed, module))
-    if not has_log(folder, module):
-        return empty
     place = folder.module_folder(module)
+    if not (place / "head").exists():
+        return empty
     head = read_commit(place / "head")
     entries = [read_commit(place / "commits" / head.id)]
     while entries[-1].body.round > 1 and len(entries) < head.body.round:
@@ -28,6 +35,23 @@ def load_log(folder: RunFolder, module: str) -> Log:
         return empty.extended(reversed(entries))
     except Invalid as error:
         raise Invalid(f"in {place}, {error}") from None
+
+
+def load_or_set_aside(folder: RunFolder, module: str) -> Log:
+    """For those who can fetch a log again. A damaged one may be the last copy, so it is kept, with its weights."""
+    try:
+        return load_log(folder, module)
+    except (Invalid, Missing) as error:
+        place, aside = folder.module_folder(module), folder.private / "damaged" / f"{module}-{time.time_ns()}"
+        for path in [place / "head", *place.glob("commits/*")]:
+            with suppress(Missing):
+                commit = read_commit(path).body
+                for blob in filter(folder.store.has, (commit.state, commit.update)):
+                    Store(aside / BLOBS).copy_from(folder.store, blob)
+        aside.mkdir(parents=True, exist_ok=True)
+        place.rename(aside / module)
+        logger.warning("%s. What is left of %s is in %s; delete that once another node has it.", error, module, aside)
+        return Log(Rules.of(folder.signed, module))
 
 
 def load_logs(folder: RunFolder) -> dict[str, Log]:
@@ -48,10 +72,13 @@ def read_commit(path: Path) -> Entry:
 
 def save_log(folder: RunFolder, log: Log, previous: Log) -> None:
     place, fork = folder.module_folder(log.rules.module), previous.fork_round(log)
+    place.mkdir(parents=True, exist_ok=True)
     for entry in log.entries[fork:]:
         write_atomically(place / "commits" / entry.id, entry.text.encode())
     if log.entries:
         write_atomically(place / "head", log.entries[-1].text.encode())
+    else:
+        (place / "head").unlink(missing_ok=True)
     for entry in previous.entries[fork:]:
         (place / "commits" / entry.id).unlink(missing_ok=True)
 

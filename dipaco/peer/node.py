@@ -10,12 +10,13 @@ from dataclasses import asdict, dataclass
 from itertools import count
 from typing import Any, Literal
 
+from dipaco.averaging.rules import PATIENCE_ROUNDS
 from dipaco.dht.addresses import for_others
 from dipaco.dht.network import Network
 from dipaco.dht.transfer import Downloads
 from dipaco.dht.wire import PeerFailed
 from dipaco.peer.held import HeldModule, Services
-from dipaco.peer.logbook import has_log
+from dipaco.peer.logbook import has_log, load_or_set_aside
 from dipaco.peer.roster import Roster, heartbeat_seconds, lifetime_seconds
 from dipaco.peer.serving import Server
 from dipaco.peer.state_dir import AddressBook
@@ -29,7 +30,6 @@ from dipaco.run.signed import Signed, sign
 from dipaco.run.store import Blob
 
 logger = logging.getLogger(__name__)
-ORPHAN_WAIT_ROUNDS = 5
 REDIAL_EVERY_BEATS = 5
 DIALS_PER_BEAT = 16
 GOODBYE_SECONDS = 1.5
@@ -61,7 +61,7 @@ class Node:
         self.changed = asyncio.Event()  # the roster, or a held module's head
         self.file_numbers: dict[Blob, int] = {}
         self._key = key
-        self._downloads = Downloads(network, folder.store)
+        self.downloads = Downloads(network, folder.store)
         self._services = Services(key, folder, network, self.states, self.fetch, self.spawn, self.changed)
         self._book = AddressBook(folder.path)
         self._tasks: set[asyncio.Task[None]] = set()
@@ -97,20 +97,20 @@ class Node:
 
     def hold(self, module: str) -> HeldModule:
         if module not in self.modules:
-            self.modules[module] = HeldModule(self._services, module)
+            self.modules[module] = HeldModule(self._services, load_or_set_aside(self.folder, module))
             self.modules[module].see(self.roster)
         return self.modules[module]
 
     def can_hold(self, module: str) -> bool:
         """A module that nobody holds starts again from the seed, but only after its holders had time to return."""
         waited = time.time() - self._last_held_at[module]
-        patience = ORPHAN_WAIT_ROUNDS * self.folder.config.training.round_seconds
+        patience = PATIENCE_ROUNDS * self.folder.config.training.round_seconds
         return module in self.modules or bool(self.roster.holdings(module)) or waited > patience
 
     async def fetch(self, blob: Blob, sources: Sequence[str] = ()) -> None:
         holders = self.roster.file_holders(self.file_numbers[blob]) if blob in self.file_numbers else []
         random.shuffle(holders)
-        await self._downloads.fetch(blob, [peer for peer in dict.fromkeys([*sources, *holders]) if peer != self.id])
+        await self.downloads.fetch(blob, [peer for peer in dict.fromkeys([*sources, *holders]) if peer != self.id])
 
     def publish_soon(self) -> None:
         """Let our own view, and soon everyone's, show a change of presence."""
@@ -121,10 +121,16 @@ class Node:
         self._addresses = for_others(await self.network.addresses())[:MAX_ADDRESSES]
         await self.network.serve(Server(self.folder, self.modules, self.file_numbers))
         for module in self.folder.topology.modules():
-            if has_log(self.folder, module) or (self.folder.private / "outbox" / module).exists():
-                self.hold(module)
+            log = load_or_set_aside(self.folder, module)
+            if has_log(self.folder, module):
+                self.modules[module] = HeldModule(self._services, log)
+        if not self.network.has_peers:
+            await self.network.dial(self._book.addresses)
         await self._read_index()
-        await self.beat()
+        self.folder.store.remove(
+            [blob.id for blob in self.folder.files if not self.folder.store.has(blob)]
+        )  # cut short
+        await self._beat()
         self.spawn(self._beat_forever())
         self.spawn(self._tick_forever())
 
@@ -149,9 +155,9 @@ class Node:
             if await self.network.restart_if_dead():
                 logger.warning("The network daemon had died, and was started again.")
                 self.spawn(self._dial(self._book.addresses))
-            await self.beat()
+            await self._beat()
 
-    async def beat(self) -> None:
+    async def _beat(self) -> None:
         self._beat_now.clear()
         self._addresses = for_others(await self.network.addresses())[:MAX_ADDRESSES]
         await self.network.publish(self._heartbeat())
@@ -173,7 +179,7 @@ class Node:
             run=self.folder.id,
             expires_ms=self._expires_ms,
             addresses=tuple(self._addresses),
-            holdings={module: held.holding() for module, held in self.modules.items() if held.holder.has_state},
+            holdings={module: held.holding() for module, held in self.modules.items() if held.advertised},
             files=f"{int(bits or '0', 2):x}",
             **asdict(self.presence),
         )

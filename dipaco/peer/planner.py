@@ -1,11 +1,12 @@
 """Turns a node's view of the swarm into the inputs of path choice, and notices when the run is complete."""
 
+import time
 from collections import defaultdict
 
 from dipaco.averaging.log import Log, beats
-from dipaco.averaging.rules import Rules
+from dipaco.averaging.rules import PATIENCE_ROUNDS, Rules
 from dipaco.peer.contact import fetch_best_log
-from dipaco.peer.node import ORPHAN_WAIT_ROUNDS, Node
+from dipaco.peer.node import Node
 from dipaco.peer.path_choice import PathView
 from dipaco.peer.roster import path_progress
 from dipaco.run.schema import hash_of
@@ -26,14 +27,17 @@ class Planner:
         for peer, beat in sorted(node.roster.live.items(), key=lambda pair: (pair[1].path_since_ms, hash_of(pair[0]))):
             trainers[beat.path].append(peer)
         files, _ = node.roster.files_held()
-        orphans = {module for module in self._topology.modules() if not node.can_hold(module)}
+        out_of_reach = {module for module in self._topology.modules() if not node.can_hold(module)}
+        out_of_reach |= {
+            module for module, held in node.modules.items() if held.holder.cut_off(time.time()) and not held.training
+        }
         return [
             PathView(
                 number=number,
                 tokens_left=self._target - tokens,
                 trainers=tuple(trainers[number]),
                 held_share=sum(module in node.modules for module in path.modules) / len(path.modules),
-                obstacle=self._obstacle(number, orphans, files),
+                obstacle=self._obstacle(number, out_of_reach, files),
             )
             for number, (path, tokens) in enumerate(zip(self._topology.paths, self.progress(), strict=True))
         ]
@@ -59,6 +63,10 @@ class Planner:
             tokens[module] = (await fetch_best_log(node.network, node.roster, known)).tokens_by_path
         return min(path_progress(self._topology, tokens)) >= self._target
 
+    def held_paths_fall_short(self) -> bool:
+        logs = (held.holder.log for held in self._node.modules.values() if held.holder.current)
+        return any(log.tokens_by_path[path] < self._target for log in logs for path in log.rules.shard_tokens)
+
     def heads_confirmed(self) -> bool:
         """Nothing more is on its way, and a bootstrap node has our heads or, with none, every other holder does."""
         node = self._node
@@ -69,15 +77,15 @@ class Planner:
             holdings = node.roster.holdings(module)
             agreeing = {peer for peer, holding in holdings.items() if holding.head == held.holder.log.head}
             confirmed = agreeing.intersection(lasting) if lasting else agreeing >= holdings.keys() - {node.id}
-            if not confirmed or any(holding.feeding for holding in holdings.values()):
+            if not confirmed or held.feeding or any(holding.feeding for holding in holdings.values()):
                 return False
         return True
 
-    def _obstacle(self, number: int, orphans: set[str], files: int) -> str | None:
+    def _obstacle(self, number: int, out_of_reach: set[str], files: int) -> str | None:
         path = self._topology.paths[number]
-        if orphan := next((module for module in path.modules if module in orphans), None):
-            seconds = ORPHAN_WAIT_ROUNDS * self._node.folder.config.training.round_seconds
-            return f"no live node holds {orphan}; if none returns within {seconds:.0f} s it restarts from the seed"
+        if module := next((module for module in path.modules if module in out_of_reach), None):
+            seconds = PATIENCE_ROUNDS * self._node.folder.config.training.round_seconds
+            return f"no node in reach has {module}; after {seconds:.0f} s it goes on from the best state in reach"
         if self._data_bits[number] & ~files:
             return f"no live node has all the data of path {path.name}; a bootstrap node with the shards must return"
         return None

@@ -10,10 +10,10 @@ from dipaco.averaging.actions import Adopt
 from dipaco.averaging.log import Log, beats
 from dipaco.dht.transfer import Downloads
 from dipaco.dht.wire import PeerFailed
-from dipaco.peer.logbook import load_log
+from dipaco.peer.logbook import load_or_set_aside
 from dipaco.peer.observer import Observer, observing
 from dipaco.peer.states import States
-from dipaco.run.errors import DipacoError, Invalid, Missing
+from dipaco.run.errors import DipacoError, Missing
 from dipaco.run.files import locked
 from dipaco.run.folder import RunFolder, holds_run, require_room_for_run
 from dipaco.run.progress import Progress
@@ -74,10 +74,7 @@ class _Pull:
     def _plan(self, theirs: Log) -> tuple[Log, Log]:
         """The log to save, and the one that it replaces."""
         module = theirs.rules.module
-        try:
-            ours = load_log(self._folder, module)
-        except (Invalid, Missing):
-            ours = Log(theirs.rules)
+        ours = load_or_set_aside(self._folder, module)
         if any(entry.body.lock_step for entry in ours.entries[ours.fork_round(theirs) :]):
             raise DipacoError(
                 f"{self._folder.path} has rounds from `train` that the swarm lacks, and they are never overwritten. "

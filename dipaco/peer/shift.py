@@ -10,6 +10,7 @@ from typing import TypeVar
 
 from dipaco.averaging.codec import Vector
 from dipaco.averaging.log import Log
+from dipaco.averaging.rules import STALE_AFTER_COMMITS
 from dipaco.data.batches import Batches
 from dipaco.dht.wire import PeerFailed
 from dipaco.peer.held import HeldModule
@@ -46,7 +47,8 @@ class Shift:
 
     def lacking(self) -> str | None:
         """What it needs before it can begin."""
-        behind = next((held.module for held in self.held if not held.holder.current), None)
+        unready = (held for held in self.held if not (held.holder.current and held.holder.usable(time.time())))
+        behind = next((held.module for held in unready), None)
         return behind if self.has_data() else "its data"
 
     def has_data(self) -> bool:
@@ -64,8 +66,6 @@ class Shift:
         self._dropped = [held.contributor.dropped for held in self.held]
         states = [await self._weights(held, base) for held, base in zip(self.held, self._bases, strict=True)]
         await self._compute(lambda: self._trainer.enter(self.path, self._batches, states))
-        for slot, state in enumerate(states):  # a module that stayed may have moved on meanwhile
-            await self._compute(partial(self._trainer.take_up, slot, state))
         self._began_at = time.time()
         for held in self.held:
             held.contributor.start(self._began_at)
@@ -104,7 +104,12 @@ class Shift:
             log = held.holder.log
             if log is not self._bases[slot] and held.holder.has_state:
                 state = await self._weights(held, log)
-                await self._compute(partial(self._trainer.take_up, slot, state))
+                stale = log.round - self._bases[slot].fork_round(log) > STALE_AFTER_COMMITS
+                if stale:
+                    logger.info(
+                        "%s moved on too far while we were cut off, so our unsent work is dropped.", held.module
+                    )
+                await self._compute(partial(self._trainer.start_over if stale else self._trainer.take_up, slot, state))
                 self._bases[slot] = log
 
     async def contribute(self, everything: bool) -> bool:

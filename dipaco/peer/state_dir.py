@@ -66,11 +66,11 @@ class StateDir:
     def last_run(self) -> Signed[Manifest] | None:
         return next((RunFolder.open(path).signed for path in self._runs()), None)
 
-    def remembered_with(self, initial_peers: Sequence[str]) -> tuple[str, ...]:
-        """The addresses of the latest run that any of these peers was in."""
-        peers = set(map(peer_of, initial_peers))
-        books = (AddressBook(path).addresses for path in self._runs())
-        return next((book for book in books if any(each.endswith(tuple(peers)) for each in book)), ())
+    def run_with(self, initial_peers: Sequence[str]) -> Signed[Manifest] | None:
+        """The latest run that we were in with any of these peers."""
+        peers = tuple(map(peer_of, initial_peers))
+        shared = (path for path in self._runs() if any(each.endswith(peers) for each in AddressBook(path).addresses))
+        return next((RunFolder.open(path).signed for path in shared), None)
 
     def _runs(self) -> list[Path]:
         manifests = sorted(self.path.glob(f"runs/*/{MANIFEST}"), key=lambda file: -file.stat().st_mtime_ns)

@@ -24,16 +24,15 @@ class BadCommit(Invalid):
         self.commit = entry.id
 
 
-def replay(store: Store, rules: Rules, state: State, entry: Entry) -> tuple[State, bytes]:
-    """The state after a commit, and its bytes, checked against the commit's digest."""
+def replay(store: Store, rules: Rules, state: State, entry: Entry) -> State:
+    """The state after a commit, checked against the commit's digest."""
     try:
         state = outer_step(rules, state, entry.inputs, store.get(entry.body.update))
     except Invalid as error:
         raise BadCommit(entry, f"can't be applied: {error}") from None
-    content = state.encode()
-    if Blob.of(content) != entry.body.state:
+    if Blob.of(state.encode()) != entry.body.state:
         raise BadCommit(entry, "doesn't lead to its digest")
-    return state, content
+    return state
 
 
 def recompute_merge(store: Store, rules: Rules, entry: Entry) -> bool:
@@ -77,8 +76,7 @@ class States:
                 raise Missing(f"{self._store.path(log.state_at(log.snapshot_round))} is missing")
             round -= 1
         for entry in log.entries[round:]:
-            state, content = replay(self._store, log.rules, state, entry)
-            self._snapshot_if_due(entry.body.round, content)
+            state = replay(self._store, log.rules, state, entry)
         self._remember(log.state_at(log.round), state)
         return state
 
@@ -86,14 +84,17 @@ class States:
         rules = job.log.rules
         update = merge(rules, job.inputs, self._store.get)
         state = outer_step(rules, self.at_head(job.log), job.inputs, update)
-        content = state.encode()
-        self._snapshot_if_due(job.log.round + 1, content)
-        return Merged(self._store.put(update), Blob.of(content))
+        digest = Blob.of(state.encode())
+        self._remember(digest, state)
+        return Merged(self._store.put(update), digest)
 
     def _adopt(self, job: Adopt) -> None:
         log = job.log
         for entry in log.entries[job.previous.fork_round(log) :]:
-            recompute_merge(self._store, log.rules, entry)
+            if not job.merged_here:
+                recompute_merge(self._store, log.rules, entry)
+        if log.snapshot_round and not self._store.has(log.state_at(log.snapshot_round)):
+            self._store.put(self.at_head(log.prefix(log.snapshot_round)).encode())
         self.at_head(log)
         for blob in log.head_blobs():
             if not self._store.has(blob):
@@ -114,7 +115,3 @@ class States:
             self._cache.move_to_end(digest)
             while len(self._cache) > self._capacity or sum(blob.size for blob in self._cache) > CACHE_BYTES:
                 self._cache.popitem(last=False)
-
-    def _snapshot_if_due(self, round: int, content: bytes) -> None:
-        if round % SNAPSHOT_EVERY_COMMITS == 0:
-            self._store.put(content)

@@ -62,17 +62,16 @@ class Trainer:
         return self._slots[slot].steps
 
     def enter(self, path: int, batches: Batches, states: Sequence[Vector]) -> None:
-        """Move to a path, with all work cut. A module that stays keeps its weights, residual and optimiser state."""
+        """Move to a path, with all work cut. A module that stays keeps its residual and optimiser state."""
         self._path, self._batches = path, batches
         for index, module in enumerate(self._folder.topology.paths[path].modules):
             if self._slots[index].module != module:
                 self._inner.forget_direction(index)
                 self._slots[index] = _Slot(module)
-            slot = self._slots[index]
-            if slot.anchor is None:
-                self._model.write(index, states[index])
-                slot.anchor = Anchor(states[index], self._config.outer.payload, slot.saved_residual)
-                slot.saved_residual = None
+            if self._slots[index].anchor is None:
+                self.start_over(index, states[index], self._slots[index].saved_residual)
+            else:
+                self.take_up(index, states[index])
 
     def step(self, tokens_done: int) -> None:
         rate = learning_rate(self._config, tokens_done, self._config.training.tokens_per_path)
@@ -94,6 +93,11 @@ class Trainer:
 
     def take_up(self, index: int, state: Vector) -> None:
         self._model.write(index, self._anchor(index).take_up(self._model.read(index), state))
+
+    def start_over(self, index: int, state: Vector, residual: Vector | None = None) -> None:
+        """Take a state as it is, dropping the slot's unsent work."""
+        self._model.write(index, state)
+        self._slots[index] = _Slot(self._slots[index].module, Anchor(state, self._config.outer.payload, residual))
 
     def clear_residual(self, index: int) -> None:
         self._anchor(index).clear_residual()

@@ -82,6 +82,6 @@ def _check_module(folder: RunFolder, log: Log, audit: Audit) -> None:
     store.chunk_hashes(log.state_at(log.snapshot_round))
     state = State.decode(store.get(log.state_at(start)), rules.size)
     for entry in log.entries[start:]:
-        state, _ = replay(store, rules, state, entry)
+        state = replay(store, rules, state, entry)
     audit.digests += 1 + log.round - start
     audit.merges += sum(recompute_merge(store, rules, entry) for entry in log.entries)

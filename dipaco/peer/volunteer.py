@@ -67,8 +67,8 @@ class Volunteer:
                 continue
             self._show(waiting, training=False)
             node.presence.tokens_per_second, self._speed = 0, (time.time(), 0)
-            if not self._chosen and not self._active and await self._planner.is_complete():
-                return await self._finish()
+            if not self._chosen and not self._active and await self._planner.is_complete() and await self._finish():
+                return
             await at_most(IDLE_SECONDS, node.changed.wait())
 
     def _choose(self) -> None:
@@ -153,7 +153,8 @@ class Volunteer:
         self._active = None
         return "starting again from the shared state"
 
-    async def _finish(self) -> None:
+    async def _finish(self) -> bool:
+        """Returns False if a switch of branch has meanwhile left a path short."""
         node = self._node
         node.presence.stage = "complete"
         self._show("waiting for others to confirm the final state", training=False)
@@ -162,6 +163,9 @@ class Volunteer:
         while not (confirmed := self._planner.heads_confirmed()) and time.time() < deadline:
             node.changed.clear()
             await at_most(IDLE_SECONDS, node.changed.wait())
+        if self._planner.held_paths_fall_short():
+            node.presence.stage = "running"
+            return False
         if not (confirmed and node.roster.bootstrap_nodes()):
             logger.warning(
                 "No bootstrap node confirmed the final state. Our part of it is in %s; to serve it, run "
@@ -169,3 +173,4 @@ class Volunteer:
                 node.folder.path,
                 node.folder.path.parent.parent,
             )
+        return True
