@@ -161,6 +161,7 @@ def test_a_newcomer_that_cant_reach_the_history_waits_before_it_uses_the_seed(tm
     world.run_for(300)
     newcomer = world.add(steps_per_second=0)
     newcomer.side = 1
+    newcomer.holder.lose_state()
     newcomer.holder.hear(veteran.id, veteran.log.head)
     world.run_for(4 * ROUND_SECONDS)
     assert newcomer.holder.cut_off(world.now) and not newcomer.holder.usable(world.now)

@@ -92,8 +92,8 @@ class CatchUp:
         self._fetching, self.fetched = False, True
 
     def finish(self) -> None:
-        self.target = self._best = None
-        self.fetched = self._second_try = self.failing = False
+        self.target, self.fetched, self._second_try = None, False, False
+        self.failing &= self.source is None  # restoring our own head is no sign that others can be reached
 
     @property
     def exhausted(self) -> bool:

@@ -127,9 +127,8 @@ class Node:
         if not self.network.has_peers:
             await self.network.dial(self._book.addresses)
         await self._read_index()
-        self.folder.store.remove(
-            [blob.id for blob in self.folder.files if not self.folder.store.has(blob)]
-        )  # cut short
+        store = self.folder.store
+        store.remove(blob.id for blob in self.folder.files if not store.has(blob))  # one cut short is no copy
         await self._beat()
         self.spawn(self._beat_forever())
         self.spawn(self._tick_forever())
