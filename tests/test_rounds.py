@@ -38,7 +38,7 @@ def test_a_calm_group_merges_everything_once_and_takes_turns_to_close(tmp_path):
     world.settle()
     assert_one_history(world)
     assert sorted(merged_ids(keeper)) == all_sent(world)
-    assert len(rounds) >= 20, "a full round closes at once, without waiting for the deadline"
+    assert len(rounds) >= 15, "a full round closes at once, without waiting for the deadline"
     assert all(len(entry.inputs) == 4 for entry in rounds)
     assert {entry.signer for entry in rounds} == {trainer.id for trainer in trainers}
 
@@ -51,6 +51,15 @@ def test_a_slow_trainer_gives_fewer_steps_and_still_counts(tmp_path):
     assert all(len(entry.inputs) == 2 for entry in fast.log.entries)
     assert all(each.body.steps < 10 for each in slow.sent)
     assert max(each.body.tokens for each in fast.sent) == world.rules.config.token_cap
+
+
+def test_a_slightly_faster_trainer_stays_in_step_instead_of_running_ever_further_ahead(tmp_path):
+    world = World(tmp_path)
+    fast, _ = world.add(steps_per_second=0.33), world.add(steps_per_second=0.3)
+    world.run_for(1500)
+    waits_ms = [entry.body.time_ms - min(each.body.sequence for each in entry.inputs) for entry in fast.log.entries]
+    assert len(waits_ms) > 15
+    assert max(waits_ms) < 25_000, "a round takes 67 s"
 
 
 def test_rounds_go_on_past_a_frozen_peer_that_is_still_listed_even_on_its_turn(tmp_path):

@@ -15,6 +15,8 @@ from dipaco.run.messages import Contribution
 from dipaco.run.signed import Signed, sign
 from dipaco.run.store import Blob
 
+TOLERATED_LEAD = 0.05  # of a round
+
 
 @dataclass(frozen=True)
 class Work:
@@ -35,6 +37,7 @@ class Contributor:
         self._sent_at = self._started_at = 0.0
         self._offer_again_at: dict[str, float] = {}
         self._offered_on = ""
+        self._steps_while_waiting = 0
         self.dropped = 0  # how many were refused for good
 
     @property
@@ -46,12 +49,19 @@ class Contributor:
         self._started_at = now
 
     def due(self, now: float, steps: int) -> bool:
+        """Ask before every step, with the steps taken since the last contribution."""
+        if self.outstanding:
+            self._steps_while_waiting = steps
         if not steps or self.outstanding:
             return False
+        # A trainer that ran ahead takes a longer round, and so falls into step with the others. Otherwise its lead
+        # grows, until every merge reaches it a whole round late.
+        full_round = self._rules.config.training.inner_steps
+        lead = max(0, self._steps_while_waiting - int(full_round * TOLERATED_LEAD))
         length = self._rules.round_seconds
         since = max(self._started_at, self._sent_at)
         deadline = min(max(self._holder.opened_at, since) + length, since + 2 * length)
-        return steps >= self._rules.config.training.inner_steps or now >= deadline
+        return steps >= full_round + lead or now >= deadline
 
     def sign(self, now: float, base: Log, work: Work) -> Signed[Contribution]:
         """The caller saves the result, then calls `send`."""
@@ -74,6 +84,7 @@ class Contributor:
 
     def send(self, now: float, contribution: Signed[Contribution]) -> None:
         self._last, self._sent_at, self._offer_again_at = contribution, now, {}
+        self._steps_while_waiting = 0
         self._reported = self._holder.log.has_merged(contribution) or None
 
     def abandon(self) -> None:
