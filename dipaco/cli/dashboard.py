@@ -117,20 +117,13 @@ def _share_out(wanted: list[int], room: int | None) -> list[int]:
 
 
 def _table(columns: list[str], rows: list[list[str]], limit: int) -> Table:
+    """A column whose title starts with > is aligned right. Only the last one gives way on a narrow screen."""
+    if len(rows) > limit:
+        rows = [*rows[: limit - 1], [""] * (len(columns) - 1) + [f"and {len(rows) - limit + 1:,} more"]]
     table = Table(box=None, pad_edge=False, header_style="bold cyan")
-    for index, column in enumerate(columns):
-        # Only the last column gives way on a narrow screen.
-        width = None if index == len(columns) - 1 else max(len(row[index]) for row in [columns, *rows])
-        table.add_column(
-            column.lstrip(">"),
-            justify="right" if column.startswith(">") else "left",
-            width=width,
-            no_wrap=width is not None,
-        )
-    for row in (
-        rows
-        if len(rows) <= limit
-        else [*rows[: limit - 1], [*[""] * (len(columns) - 1), f"and {len(rows) - limit + 1:,} more"]]
-    ):
+    for column in columns[:-1]:
+        table.add_column(column.lstrip(">"), justify="right" if column.startswith(">") else "left", no_wrap=True)
+    table.add_column(columns[-1])
+    for row in rows:
         table.add_row(*(Text(cell, no_wrap=True, overflow="ellipsis") for cell in row))
     return table

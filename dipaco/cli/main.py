@@ -25,7 +25,9 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
         getattr(importlib.import_module(f"dipaco.cli.{module}"), function)(arguments)
         sys.stdout.flush()
     except KeyboardInterrupt:
-        print(arguments.stopped, file=sys.stderr)
+        print(arguments.stopped, file=sys.stderr, flush=True)
+        if arguments.command == "join":
+            os._exit(INTERRUPTED)  # a normal exit would wait for the training thread; all on disk is whole
         sys.exit(0 if arguments.command in ("bootstrap", "dashboard") else INTERRUPTED)
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

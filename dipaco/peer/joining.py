@@ -30,9 +30,12 @@ async def join(options: NodeOptions, device: torch.device, threads: int | None) 
         threads = threads or default_threads(model)
         torch.set_num_threads(threads)
         node = Node(key, folder, network, Presence("volunteer", keeps=options.keep_bytes > 0))
-        with ThreadPoolExecutor(1, "trainer", torch.set_num_threads, (threads,)) as thread:
+        thread = ThreadPoolExecutor(1, "trainer", torch.set_num_threads, (threads,))
+        try:
             trainer = await asyncio.get_running_loop().run_in_executor(thread, Trainer, folder, device)
             async with node.running(options.initial_peers):
                 volunteer = Volunteer(node, trainer, thread, device)
                 Keeper(node, options.keep_bytes, volunteer.modules_in_training).start()
                 await volunteer.run()
+        finally:
+            thread.shutdown(wait=False)  # a step may take minutes, and leaving doesn't wait for it

@@ -16,7 +16,7 @@ from dipaco.peer.planner import Planner
 from dipaco.peer.shift import Shift
 from dipaco.peer.trainer import Trainer
 from dipaco.peer.waiting import at_most
-from dipaco.run.errors import DipacoError, Invalid, Missing
+from dipaco.run.errors import DipacoError, Invalid, Missing, plain
 
 logger = logging.getLogger(__name__)
 IDLE_SECONDS = 0.5
@@ -123,7 +123,7 @@ class Volunteer:
 
     def _show(self, activity: str, training: bool) -> None:
         """Tell the volunteer what we do, and closers whether to wait for us."""
-        node = self._node
+        node, activity = self._node, plain(activity)
         if activity != node.presence.activity:
             node.presence.activity = activity
             logger.info("Now %s.", activity)
@@ -169,7 +169,7 @@ class Volunteer:
         if not (confirmed and node.roster.bootstrap_nodes()):
             logger.warning(
                 "No bootstrap node confirmed the final state. Our part of it is in %s; to serve it, run "
-                "`dipaco-peer bootstrap --state-dir %s`.",
+                "`dipaco-peer bootstrap --state-dir %s`. Others add theirs the same way, with --initial-peers.",
                 node.folder.path,
                 node.folder.path.parent.parent,
             )
