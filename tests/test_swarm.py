@@ -114,7 +114,7 @@ def test_one_peer_rotates_over_four_paths(cli, make_run, swarm, tmp_path):
 
 
 def test_six_peers_share_one_path(cli, make_run, swarm, tmp_path):
-    start = make_run("model.experts=[1,1]", "training.tokens_per_path=1000000")
+    start = make_run("model.experts=[1,1]", "training.tokens_per_path=700000")
     _, address = swarm.bootstrap(start)
     peers = [swarm.join(f"peer{number}", address) for number in range(6)]
     for peer in peers:
@@ -216,7 +216,7 @@ def test_a_node_repairs_damage_from_another_and_never_passes_the_seed_off_as_tra
 
 
 def test_demo_trains_a_swarm_and_shows_the_result(cli, tmp_path):
-    output = run("demo", "--config", "tiny", "--out", tmp_path / "out")
+    output = run("demo", "--config", "tiny", "--set", "training.tokens_per_path=51200", "--out", tmp_path / "out")
     before, after = map(float, re.search(r"perplexity: (\S+) before, (\S+) after", output).groups())
     assert after < 0.8 * before
     assert output.count(">>>") > 3 and "level1-expert1" in output
