@@ -54,9 +54,10 @@ def test_four_volunteers_finish_a_run_and_anyone_pulls_it(cli, status, make_run,
 
     cli("pull", pulled, "--initial-peers", address)
     assert digests_of(pulled) == {module["name"]: module["digest"] for module in final["modules"]}
-    for holder in (founder, *peers):
-        held = digests_of(run_folder_of(holder))
-        assert len(held) >= 2 and held.items() <= digests_of(pulled).items()
+    held = [digests_of(run_folder_of(node)) for node in (founder, *peers)]
+    for module, digest in digests_of(pulled).items():
+        copies = [digests[module] for digests in held if module in digests]
+        assert len(copies) >= 3 and set(copies) == {digest}
     assert_learned(cli, start, pulled)
     assert not digests_of(start), "bootstrap only reads its DIR"
     assert "lacks the shards" in cli("train", pulled, code=1).err
