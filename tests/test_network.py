@@ -11,7 +11,7 @@ import pytest
 import uvloop
 
 from dipaco.dht.daemon import Listening
-from dipaco.dht.library import DHTID, DHTRecord, MSGPackSerializer
+from dipaco.dht.imports import DHTID, DHTRecord, MSGPackSerializer
 from dipaco.dht.network import Network
 from dipaco.dht.records import HeartbeatValidator, heartbeats_key
 from dipaco.dht.transfer import Downloads, Uploads

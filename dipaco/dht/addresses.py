@@ -4,7 +4,7 @@ import ipaddress
 import socket
 from collections.abc import Sequence
 
-from dipaco.dht.library import Multiaddr
+from dipaco.dht.imports import Multiaddr
 from dipaco.run.errors import DipacoError
 
 _HOSTS = {"ip4", "ip6", "dns", "dns4", "dns6"}

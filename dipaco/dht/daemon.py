@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from dipaco.dht.addresses import require_free_port
-from dipaco.dht.library import P2P, Multiaddr, P2PDaemonError, PeerID
+from dipaco.dht.imports import P2P, Multiaddr, P2PDaemonError, PeerID
 from dipaco.run.errors import DipacoError, plain
 
 # In a session of its own the daemon doesn't get our Ctrl-C, so we can still say goodbye through it. It stops by

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from dipaco.dht.addresses import peer_of
 from dipaco.dht.daemon import Daemon, Listening
-from dipaco.dht.library import ControlFailure, DHTNode, P2PDaemonError, PeerID
+from dipaco.dht.imports import ControlFailure, DHTNode, P2PDaemonError, PeerID
 from dipaco.dht.records import HeartbeatValidator, heartbeats_key, open_heartbeat
 from dipaco.dht.wire import MAX_REASON_BYTES, PROTOCOL, Busy, PeerFailed, Request, Status, Stream
 from dipaco.run.errors import DipacoError

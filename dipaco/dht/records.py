@@ -3,7 +3,7 @@
 import time
 from functools import lru_cache
 
-from dipaco.dht.library import DHTID, DHTRecord, MSGPackSerializer, RecordValidatorBase
+from dipaco.dht.imports import DHTID, DHTRecord, MSGPackSerializer, RecordValidatorBase
 from dipaco.run.errors import Invalid
 from dipaco.run.messages import Heartbeat
 from dipaco.run.signed import FORMAT_VERSION, Signed, open_signed
