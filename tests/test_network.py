@@ -14,8 +14,9 @@ from dipaco.dht.daemon import Listening
 from dipaco.dht.imports import DHTID, DHTRecord, MSGPackSerializer
 from dipaco.dht.network import Network
 from dipaco.dht.records import HeartbeatValidator, heartbeats_key
+from dipaco.dht.requests import Hello, Welcome
 from dipaco.dht.transfer import Downloads, Uploads
-from dipaco.dht.wire import Busy, Hello, PeerFailed, Welcome
+from dipaco.dht.wire import Busy, PeerFailed
 from dipaco.peer.contact import meet
 from dipaco.run.errors import DipacoError
 from dipaco.run.keys import Key
@@ -70,9 +71,9 @@ def test_the_dht_carries_honest_heartbeats_and_no_forged_one(tmp_path):
             assert writer.id == author.id
             for network in (writer, reader):
                 assert await network.dial(await hub.addresses()) == [hub.id]
-            await writer.publish(honest := heartbeat(author))
-            await writer.publish(replace(heartbeat(author), signer=key(5).id))
-            assert await reader.heartbeats(RUN) == [honest]
+            await writer.directory.publish(honest := heartbeat(author))
+            await writer.directory.publish(replace(heartbeat(author), signer=key(5).id))
+            assert await reader.directory.heartbeats(RUN) == [honest]
 
     uvloop.run(scenario())
 

@@ -1,21 +1,23 @@
 """One node's connection to the swarm: a libp2p daemon and a DHT node, on the caller's event loop."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+import logging
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
 from contextlib import asynccontextmanager, suppress
 from typing import Any, Self
 
 from dipaco.dht.addresses import peer_of
 from dipaco.dht.daemon import Daemon, Listening
+from dipaco.dht.directory import Directory
 from dipaco.dht.imports import ControlFailure, DHTNode, P2PDaemonError, PeerID
-from dipaco.dht.records import HeartbeatValidator, heartbeats_key, open_heartbeat
-from dipaco.dht.wire import MAX_REASON_BYTES, PROTOCOL, Busy, PeerFailed, Request, Status, Stream
+from dipaco.dht.records import HeartbeatValidator
+from dipaco.dht.requests import Request
+from dipaco.dht.wire import MAX_REASON_BYTES, PROTOCOL, Busy, PeerFailed, Status, Stream, Traffic
 from dipaco.run.errors import DipacoError
-from dipaco.run.messages import Heartbeat
-from dipaco.run.signed import Signed
+from dipaco.run.messages import Reach
 
+logger = logging.getLogger(__name__)
 DIAL_SECONDS = 8
-DHT_SECONDS = 8
 MAX_INCOMING_STREAMS = 128
 Handler = Callable[[str, Request, Stream], Awaitable[None]]
 _NETWORK_ERRORS = (OSError, EOFError, ControlFailure, P2PDaemonError)
@@ -28,6 +30,9 @@ class Network:
         self._listening = listening
         self._handler: Handler | None = None
         self._incoming = 0
+        self.traffic = Traffic()
+        self.reach: Reach = "direct"
+        self.addresses_of: Callable[[str], Sequence[str]] = lambda peer: ()  # as its latest heartbeat gives them
 
     async def __aenter__(self) -> Self:
         self._daemon = await Daemon.start(self._listening)
@@ -45,6 +50,7 @@ class Network:
                 cache_on_store=False,
                 reuse_get_requests=False,
             )
+            self.directory = Directory(self._dht)
             if self._handler:
                 await self.serve(self._handler)
         except BaseException:
@@ -59,12 +65,13 @@ class Network:
     def has_peers(self) -> bool:
         return bool(self._dht.protocol.routing_table.uid_to_peer_id)
 
-    async def restart_if_dead(self) -> bool:
-        if self._daemon.running:
-            return False
-        await self._daemon.stop()
-        await self.__aenter__()
-        return True
+    async def upkeep(self, reachable: Sequence[str]) -> None:
+        """Call it often, with the addresses of nodes that anyone can dial, the most dependable first."""
+        if not self._daemon.running:
+            await self._daemon.stop()
+            await self.__aenter__()
+            logger.warning("The network daemon had died, and was started again.")
+            await self.dial(reachable)
 
     async def addresses(self) -> list[str]:
         with suppress(*_NETWORK_ERRORS):
@@ -77,20 +84,6 @@ class Network:
         reached = await asyncio.gather(*map(self._dial, dict.fromkeys(addresses)))
         return list(dict.fromkeys(filter(None, reached)))
 
-    async def publish(self, heartbeat: Signed[Heartbeat]) -> None:
-        key, expires = heartbeats_key(heartbeat.body.run), heartbeat.body.expires_ms / 1000
-        with suppress(TimeoutError):
-            async with asyncio.timeout(DHT_SECONDS):
-                await self._dht.store(key, heartbeat.text, expires, subkey=heartbeat.signer)
-
-    async def heartbeats(self, run: str) -> list[Signed[Heartbeat]]:
-        """What the DHT has now. A failed lookup gives few or none."""
-        found = None
-        with suppress(TimeoutError):
-            async with asyncio.timeout(DHT_SECONDS):
-                found = await self._dht.get(heartbeats_key(run), latest=True)
-        return [open_heartbeat(entry.value) for entry in found.value.values()] if found else []
-
     @asynccontextmanager
     async def ask(self, peer: str, request: Request) -> AsyncIterator[Stream]:
         try:
@@ -98,7 +91,7 @@ class Network:
                 _, reader, writer = await self._daemon.call_binary_stream_handler(PeerID.from_base58(peer), PROTOCOL)
         except _NETWORK_ERRORS:
             raise PeerFailed("it can't be reached") from None
-        stream = Stream(reader, writer)
+        stream = Stream(reader, writer, self.traffic)
         try:
             await stream.send_request(request)
             yield stream
@@ -126,7 +119,7 @@ class Network:
 
     async def _answer(self, info: Any, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         assert self._handler
-        stream = Stream(reader, writer)
+        stream = Stream(reader, writer, self.traffic)
         self._incoming += 1
         try:
             if self._incoming > MAX_INCOMING_STREAMS:

@@ -9,7 +9,8 @@ from pathlib import Path
 from weakref import WeakValueDictionary
 
 from dipaco.dht.network import Network
-from dipaco.dht.wire import Busy, GetBlob, PeerFailed, Refused, Stream
+from dipaco.dht.requests import GetBlob
+from dipaco.dht.wire import Busy, PeerFailed, Refused, Stream
 from dipaco.run.errors import Missing
 from dipaco.run.files import UNFINISHED, move_into_place
 from dipaco.run.keys import short

@@ -7,73 +7,22 @@ sender as a clean end.
 
 import asyncio
 import struct
+from dataclasses import dataclass
 from enum import IntEnum
-from typing import Annotated, Literal
+from typing import Annotated
 
 from pydantic import Field
 
+from dipaco.dht.requests import MAX_REQUEST_BYTES, Request
 from dipaco.run.errors import DipacoError, Invalid, plain
-from dipaco.run.messages import Head
-from dipaco.run.schema import Count, Hash, Name, Schema
+from dipaco.run.schema import Schema
 from dipaco.run.signed import FORMAT_VERSION
-from dipaco.run.store import Blob
 
 PROTOCOL = "dipaco"
 IDLE_SECONDS = 20
-MAX_REQUEST_BYTES = 16_384
 MAX_REASON_BYTES = 1024
 _PIECE_BYTES = 65_536
 _FRAME = struct.Struct(">BI")
-
-
-class Hello(Schema):
-    """Reply: a `Welcome`."""
-
-    kind: Literal["hello"] = "hello"
-
-
-class Welcome(Schema):
-    time_ms: Count
-    manifest: str
-
-
-class GetLog(Schema):
-    """Reply: a `LogPage` of the commits after the latest landmark that the holder shares."""
-
-    kind: Literal["log"] = "log"
-    module: Name
-    landmarks: dict[int, Hash] = Field(max_length=64)
-
-
-class LogPage(Schema):
-    commits: tuple[str, ...]
-    more: bool
-
-
-class GetBlob(Schema):
-    """Reply: the hashes of all its chunks, then a frame for each chunk from `first_chunk` on."""
-
-    kind: Literal["blob"] = "blob"
-    blob: Blob
-    first_chunk: Count
-
-
-class PutOffer(Schema):
-    """Reply: empty. The receiver fetches the payload itself."""
-
-    kind: Literal["offer"] = "offer"
-    contribution: str
-
-
-class PutHead(Schema):
-    """Reply: empty."""
-
-    kind: Literal["head"] = "head"
-    module: Name
-    head: Head
-
-
-Request = Hello | GetLog | GetBlob | PutOffer | PutHead
 
 
 class _Envelope(Schema):
@@ -98,8 +47,18 @@ class Busy(PeerFailed):
     pass
 
 
+@dataclass
+class Traffic:
+    """Frames that a node has sent and received, without the DHT's own."""
+
+    frames: int = 0
+    sent_bytes: int = 0
+    received_bytes: int = 0
+
+
 class Stream:
-    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, traffic: Traffic) -> None:
+        self._traffic = traffic
         self._reader = reader
         self._writer = writer
 
@@ -114,6 +73,8 @@ class Stream:
 
     async def send(self, content: bytes = b"", status: Status = Status.OK) -> None:
         framed = _FRAME.pack(status, len(content)) + content
+        self._traffic.frames += 1
+        self._traffic.sent_bytes += len(framed)
         try:
             for start in range(0, len(framed), _PIECE_BYTES):
                 self._writer.write(framed[start : start + _PIECE_BYTES])
@@ -127,6 +88,8 @@ class Stream:
         if length > (limit if status == Status.OK else MAX_REASON_BYTES):
             raise PeerFailed("it sent more than the limit")
         content = await self._read(length)
+        self._traffic.frames += 1
+        self._traffic.received_bytes += _FRAME.size + length
         if status == Status.BUSY:
             raise Busy("it is busy")
         if status != Status.OK:

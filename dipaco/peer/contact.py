@@ -6,7 +6,8 @@ from collections.abc import Sequence
 
 from dipaco.averaging.log import Log, beats
 from dipaco.dht.network import Network
-from dipaco.dht.wire import GetLog, Hello, LogPage, PeerFailed, Refused, Welcome
+from dipaco.dht.requests import GetLog, Hello, LogPage, Welcome
+from dipaco.dht.wire import PeerFailed, Refused
 from dipaco.peer.roster import Roster, lifetime_seconds
 from dipaco.run.errors import DipacoError, Invalid
 from dipaco.run.keys import short

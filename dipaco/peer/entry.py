@@ -46,5 +46,5 @@ async def wait_for_run(network: Network, options: NodeOptions) -> Signed[Manifes
                 return run
             logger.warning("%s Trying again in %s s.", error, pause)
         await asyncio.sleep(pause)
-        await network.restart_if_dead()
+        await network.upkeep(options.initial_peers)
         pause = min(2 * pause, LONGEST_RETRY_SECONDS)

@@ -14,7 +14,8 @@ from dipaco.averaging.group import Group
 from dipaco.averaging.holder import Holder
 from dipaco.averaging.log import Log
 from dipaco.dht.network import Network
-from dipaco.dht.wire import PeerFailed, PutHead, PutOffer
+from dipaco.dht.requests import PutHead, PutOffer
+from dipaco.dht.wire import PeerFailed
 from dipaco.peer.contact import fetch_log
 from dipaco.peer.roster import Roster
 from dipaco.peer.states import BadCommit, States

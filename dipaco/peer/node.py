@@ -83,7 +83,7 @@ class Node:
                 for task in self._tasks:
                     task.cancel()
                 self.presence.stage = "gone"
-                await at_most(GOODBYE_SECONDS, self.network.publish(self._heartbeat()))
+                await at_most(GOODBYE_SECONDS, self.network.directory.publish(self._heartbeat()))
 
     def spawn(self, work: Coroutine[Any, Any, None]) -> None:
         """Run beside the node. If it fails, so does the node."""
@@ -117,7 +117,14 @@ class Node:
         self._see([self._heartbeat()])
         self._beat_now.set()
 
+    def _reachable(self) -> list[str]:
+        others = [beat for peer, beat in self.roster.live.items() if peer != self.id and beat.reach == "direct"]
+        live = [each for beat in sorted(others, key=lambda beat: beat.role) for each in beat.addresses]
+        return list(dict.fromkeys([*live, *self._initial_peers, *self._book.addresses]))
+
     async def _start(self) -> None:
+        self.network.addresses_of = lambda peer: self.roster.live[peer].addresses if peer in self.roster.live else ()
+        await self.network.upkeep(self._reachable())
         self._addresses = for_others(await self.network.addresses())[:MAX_ADDRESSES]
         await self.network.serve(Server(self.folder, self.modules, self.file_numbers))
         for module in self.folder.topology.modules():
@@ -138,7 +145,7 @@ class Node:
             try:
                 self.file_numbers.update({blob: number for number, blob in enumerate(self.folder.files)})
             except Missing:
-                self.roster.update(time.time(), await self.network.heartbeats(self.folder.id))
+                self.roster.update(time.time(), await self.network.directory.heartbeats(self.folder.id))
                 try:
                     await self.fetch(self.folder.manifest.index, list(self.roster.live))
                 except PeerFailed as error:
@@ -151,16 +158,14 @@ class Node:
             if beats % REDIAL_EVERY_BEATS == 0:
                 self._look_for_the_absent()
             await at_most(heartbeat_seconds(self.folder.config), self._beat_now.wait())
-            if await self.network.restart_if_dead():
-                logger.warning("The network daemon had died, and was started again.")
-                self.spawn(self._dial(self._book.addresses))
+            await self.network.upkeep(self._reachable())
             await self._beat()
 
     async def _beat(self) -> None:
         self._beat_now.clear()
         self._addresses = for_others(await self.network.addresses())[:MAX_ADDRESSES]
-        await self.network.publish(self._heartbeat())
-        self._see([*await self.network.heartbeats(self.folder.id), self._heartbeat()])
+        await self.network.directory.publish(self._heartbeat())
+        self._see([*await self.network.directory.heartbeats(self.folder.id), self._heartbeat()])
         self._note_arrivals_and_departures()
 
     async def _tick_forever(self) -> None:
@@ -178,6 +183,7 @@ class Node:
             run=self.folder.id,
             expires_ms=self._expires_ms,
             addresses=tuple(self._addresses),
+            reach=self.network.reach,
             holdings={module: held.holding() for module, held in self.modules.items() if held.advertised},
             files=f"{int(bits or '0', 2):x}",
             **asdict(self.presence),

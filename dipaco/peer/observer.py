@@ -26,14 +26,15 @@ class Observer:
         self.roster = Roster()
         self.logs = {module: Log(Rules.of(run, module)) for module in run.body.topology.modules()}
         self._initial_peers = initial_peers
+        network.addresses_of = lambda peer: self.roster.live[peer].addresses if peer in self.roster.live else ()
         self._turns = asyncio.Semaphore(PARALLEL_LOGS)
 
     async def refresh(self) -> Status:
-        await self.network.restart_if_dead()
-        heartbeats = await self.network.heartbeats(self.run.id)
+        await self.network.upkeep(self._initial_peers)
+        heartbeats = await self.network.directory.heartbeats(self.run.id)
         if not heartbeats:
             await self.network.dial(self._initial_peers)
-            heartbeats = await self.network.heartbeats(self.run.id)
+            heartbeats = await self.network.directory.heartbeats(self.run.id)
         self.roster.update(time.time(), heartbeats)
         await asyncio.gather(*map(self._follow, self.logs))
         return build_status(self.run, self.logs, self.roster, time.time())

@@ -4,8 +4,9 @@ import time
 from collections.abc import Container, Mapping
 
 from dipaco.averaging.log import Log
+from dipaco.dht.requests import GetBlob, GetLog, Hello, LogPage, PutHead, PutOffer, Request, Welcome
 from dipaco.dht.transfer import Uploads
-from dipaco.dht.wire import GetBlob, GetLog, Hello, LogPage, PutHead, PutOffer, Refused, Request, Stream, Welcome
+from dipaco.dht.wire import Refused, Stream
 from dipaco.peer.held import HeldModule
 from dipaco.run.folder import RunFolder
 from dipaco.run.messages import Contribution

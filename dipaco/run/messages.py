@@ -12,6 +12,8 @@ from dipaco.run.store import Blob
 
 MAX_ADDRESSES = 8
 Line = Annotated[str, Field(max_length=400)]
+Reach = Literal["direct", "relayed", "none"]
+"""How other nodes can dial a node."""
 Author = tuple[str, int]
 """A key and its lane."""
 
@@ -86,6 +88,7 @@ class Heartbeat(Schema):
     role: Literal["volunteer", "bootstrap"]
     stage: Literal["running", "complete", "gone"] = "running"
     addresses: tuple[Line, ...] = Field(default=(), max_length=MAX_ADDRESSES)
+    reach: Reach = "direct"
     holdings: dict[Name, Holding] = Field(default_factory=dict)
     files: str = Field(default="0", pattern=r"^[0-9a-f]+$")  # a bit for each of the run's files
     keeps: bool = True

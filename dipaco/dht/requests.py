@@ -1,0 +1,61 @@
+"""What one node may ask of another."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from dipaco.run.messages import Head
+from dipaco.run.schema import Count, Hash, Name, Schema
+from dipaco.run.store import Blob
+
+MAX_REQUEST_BYTES = 16_384
+
+
+class Hello(Schema):
+    """Reply: a `Welcome`."""
+
+    kind: Literal["hello"] = "hello"
+
+
+class Welcome(Schema):
+    time_ms: Count
+    manifest: str
+
+
+class GetLog(Schema):
+    """Reply: a `LogPage` of the commits after the latest landmark that the holder shares."""
+
+    kind: Literal["log"] = "log"
+    module: Name
+    landmarks: dict[int, Hash] = Field(max_length=64)
+
+
+class LogPage(Schema):
+    commits: tuple[str, ...]
+    more: bool
+
+
+class GetBlob(Schema):
+    """Reply: the hashes of all its chunks, then a frame for each chunk from `first_chunk` on."""
+
+    kind: Literal["blob"] = "blob"
+    blob: Blob
+    first_chunk: Count
+
+
+class PutOffer(Schema):
+    """Reply: empty. The receiver fetches the payload itself."""
+
+    kind: Literal["offer"] = "offer"
+    contribution: str
+
+
+class PutHead(Schema):
+    """Reply: empty."""
+
+    kind: Literal["head"] = "head"
+    module: Name
+    head: Head
+
+
+Request = Hello | GetLog | GetBlob | PutOffer | PutHead
