@@ -1,13 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint test-install benchmark
+.PHONY: demo test test-long lint test-install benchmark
 
 demo: .venv/installed
 	$(BIN)/dipaco-peer demo $(ARGS)
 
 test: lint
 	$(BIN)/pytest $(ARGS)
+
+test-long: .venv/installed
+	$(BIN)/pytest -m long $(ARGS)
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -43,7 +43,7 @@ def compare(scratch, seed, arguments):
     run("init", start, "--config", arguments.config, "--data", *arguments.data, *settings)
     shutil.copytree(start, trained)
     train_seconds = timed(lambda: run("train", trained))
-    with Swarm(scratch) as swarm:
+    with Swarm(scratch, cold=True) as swarm:
         founder, address = swarm.bootstrap(start)
         peers = [swarm.join(f"peer{number}", address) for number in range(arguments.peers)]
         swarm_seconds = timed(lambda: [peer.finish(seconds=None) for peer in peers])

@@ -1,11 +1,14 @@
-"""Runs the real command in real processes, on loopback. The benchmarks use this too."""
+"""Runs the real command in real processes, on loopback or in network namespaces. The benchmarks use this too."""
 
 import json
 import os
 import subprocess
 import sys
 import time
+from itertools import count
 from pathlib import Path
+
+from tests.forking import Forked
 
 LOOPBACK = "/ip4/127.0.0.1/tcp/0"
 PATIENCE_SECONDS = 200
@@ -32,13 +35,25 @@ def run(*arguments):
 
 
 class Process:
-    def __init__(self, home: Path, *arguments):
+    """It has a process group of its own, so that a test can press Ctrl-C on all of it as a terminal does.
+
+    `netns` names a network namespace to run in. `cold` starts a new interpreter, as a user does, in place of a fork.
+    `prepare` is a picklable function that a forked process calls first, to plant a fault.
+    """
+
+    def __init__(self, home: Path, *arguments, netns=None, cold=False, prepare=None):
+        assert not (cold and prepare), "only a forked process can be prepared"
         home.mkdir(parents=True, exist_ok=True)
         self.home = home
-        self._log = home / "output.txt"
-        with self._log.open("w") as log:
-            # A group of its own, so that a test can press Ctrl-C on all of it as a terminal does.
-            self.popen = subprocess.Popen(command(*arguments), stdout=log, stderr=log, process_group=0)
+        logs = (home.with_name(f"{home.name}.{start}.log") for start in count(1))
+        self._log = next(log for log in logs if not log.exists())
+        self._log.touch()
+        if cold:
+            inside = ["ip", "netns", "exec", netns] if netns else []
+            with self._log.open("a") as log:
+                self.popen = subprocess.Popen([*inside, *command(*arguments)], stdout=log, stderr=log, process_group=0)
+        else:
+            self.popen = Forked([*map(str, arguments)], self._log, netns, prepare)
 
     @property
     def output(self):
@@ -65,10 +80,11 @@ class Process:
 
 
 class Swarm:
-    """Kills whatever is left when its `with` block ends."""
+    """Kills whatever is left when its `with` block ends. Its methods pass keywords on to `Process`."""
 
-    def __init__(self, folder: Path):
+    def __init__(self, folder: Path, cold=False):
         self.folder = folder
+        self.cold = cold
         self.processes = []
 
     def __enter__(self):
@@ -80,22 +96,22 @@ class Swarm:
             if kind:
                 print(f"--- {process.home.name}\n{process.output[-6000:]}")
 
-    def start(self, name, *arguments):
-        self.processes.append(Process(self.folder / name, *arguments))
+    def start(self, name, *arguments, **how):
+        self.processes.append(Process(self.folder / name, *arguments, **{"cold": self.cold, **how}))
         return self.processes[-1]
 
-    def node(self, name, *arguments, listen=LOOPBACK):
-        return self.start(name, *arguments, "--state-dir", self.folder / name, "--host-maddrs", listen)
+    def node(self, name, *arguments, listen=LOOPBACK, **how):
+        return self.start(name, *arguments, "--state-dir", self.folder / name, "--host-maddrs", listen, **how)
 
-    def bootstrap(self, *arguments, name="founder", listen=LOOPBACK):
+    def bootstrap(self, *arguments, name="founder", listen=LOOPBACK, **how):
         """Returns the process and its address."""
-        process = self.node(name, "bootstrap", *arguments, listen=listen)
+        process = self.node(name, "bootstrap", *arguments, listen=listen, **how)
         process.wait_for("dipaco-peer join --initial-peers")
         (line,) = (line for line in process.output.splitlines() if line.startswith("dipaco-peer join"))
         return process, line.split()[-1]
 
-    def join(self, name, address, *arguments):
-        return self.node(name, "join", "--initial-peers", address, "--threads", 1, *arguments)
+    def join(self, name, address, *arguments, **how):
+        return self.node(name, "join", "--initial-peers", address, "--threads", 1, *arguments, **how)
 
 
 def status(*arguments):

@@ -1,0 +1,19 @@
+"""What the fork server imports. Nothing here may compute, since torch's threads don't survive a fork."""
+
+import gc
+import importlib
+import os
+
+import numpy as np
+import torch
+
+os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # as the command does before it imports transformers
+for name in ("cli.swarm", "cli.organise", "cli.inspect", "peer.joining", "peer.founding", "peer.lock_step"):
+    importlib.import_module(f"dipaco.{name}")
+gc.freeze()  # or each process would copy all this memory at its first full collection
+
+
+def reseed():
+    """Python reseeds `random` after a fork by itself; these two would be the same in every process."""
+    np.random.seed()
+    torch.default_generator.seed()
