@@ -1,11 +1,12 @@
 """`bootstrap`, `join`, `dashboard` and `pull`."""
 
 import asyncio
+import logging
 from argparse import Namespace
 
 from dipaco.cli.dashboard import describe_progress, showing_dashboard
 from dipaco.cli.terminal import command_line, run_until_stopped, showing_progress
-from dipaco.dht.addresses import check_own_address, peer_of
+from dipaco.dht.addresses import advice_for_private, check_own_address, peer_of
 from dipaco.dht.daemon import Listening
 from dipaco.peer.bootstrap import bootstrap
 from dipaco.peer.entry import NodeOptions
@@ -17,10 +18,14 @@ from dipaco.peer.state_dir import StateDir
 from dipaco.peer.status import build_status
 from dipaco.run.folder import RunFolder
 
+logger = logging.getLogger(__name__)
+
 
 def bootstrap_command(arguments: Namespace) -> None:
     def print_join_line(addresses: list[str]) -> None:
         print(command_line("join", "--initial-peers", *addresses), flush=True)
+        if advice := advice_for_private(addresses):
+            logger.warning("%s", advice)
 
     options = _node_options(arguments)
     run_until_stopped(bootstrap(options, arguments.dir and RunFolder.open(arguments.dir), print_join_line))

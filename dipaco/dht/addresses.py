@@ -1,13 +1,27 @@
-"""Checks the addresses that people type."""
+"""Checks the addresses that people type and that peers send, and tells how far away each can be dialled from."""
 
 import ipaddress
 import socket
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from enum import IntEnum
+from functools import lru_cache
 
 from dipaco.dht.imports import Multiaddr
 from dipaco.run.errors import DipacoError
 
 _HOSTS = {"ip4", "ip6", "dns", "dns4", "dns6"}
+MAX_ADDRESS_CHARACTERS = 400
+CIRCUIT = "/p2p-circuit"
+_LOCAL_NAMES = (".local", ".lan", ".internal", ".home.arpa")
+# libp2p counts these as public. Python's answer depends on its version.
+_UNASSIGNED = ipaddress.ip_network("192.0.0.128/27")
+
+
+class Scope(IntEnum):
+    MACHINE = 0
+    PRIVATE = 1
+    PUBLIC = 2
 
 
 def peer_of(address: str) -> str:
@@ -28,33 +42,89 @@ def check_own_address(flag: str, address: str, needs_port: bool) -> None:
         raise DipacoError(f"{flag} can't be {address!r}. Give a host and {port}, as in /ip4/192.0.2.7/tcp/41337.")
 
 
-def require_free_port(address: str) -> None:
-    """The daemon would share a port with another daemon without a word, and get half of its connections."""
-    _, kind, host, transport, port, *_ = address.split("/")
-    if transport == "tcp":
-        try:
-            family = socket.AF_INET6 if kind.endswith("6") else socket.AF_INET
-            with socket.socket(family) as probe:
-                probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-                probe.bind((host, int(port)))
-        except OSError as error:
-            raise DipacoError(f"Can't listen on {address}: {error.strerror}. Give other --host-maddrs.") from None
+def with_free_port(address: str, last_time: str | None = None) -> str:
+    """The address to listen on. Port 0 becomes a real one, if possible the same as last time.
+
+    The daemon would share a port with another daemon without a word, and get half of its connections.
+    """
+    _, kind, host, transport, port, *rest = address.split("/")
+    if transport != "tcp":
+        return address
+    if last_time:
+        with suppress(DipacoError):
+            return with_free_port(last_time)
+    try:
+        with socket.socket(socket.AF_INET6 if kind.endswith("6") else socket.AF_INET) as probe:
+            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            probe.bind((host, int(port)))
+            return "/".join(["", kind, host, transport, str(probe.getsockname()[1]), *rest])
+    except OSError as error:
+        raise DipacoError(f"Can't listen on {address}: {error.strerror}. Give other --host-maddrs.") from None
 
 
 def for_others(addresses: Sequence[str]) -> list[str]:
     """Leave out loopback addresses, unless there are no others."""
-    return [address for address in addresses if not _is_loopback(address)] or list(addresses)
+    return [address for address in addresses if scope_of(address) > Scope.MACHINE] or list(addresses)
 
 
-def _is_loopback(address: str) -> bool:
-    _, kind, host, *_ = address.split("/")
-    return kind in ("ip4", "ip6") and ipaddress.ip_address(host).is_loopback
+def host_of(address: str) -> str:
+    return address.split("/")[2]
 
 
-def _protocols(address: str) -> list[str]:
+def tcp_ports(addresses: Iterable[str]) -> list[int]:
+    parts = [address.split("/") for address in addresses]
+    return list(dict.fromkeys(int(each[4]) for each in parts if each[3] == "tcp"))
+
+
+def scope_of(address: str) -> Scope:
+    """For a relayed address, the relay's."""
+    host = host_of(address)
+    try:
+        ip = ipaddress.ip_address(host)
+    except ValueError:
+        if host == "localhost":
+            return Scope.MACHINE
+        return Scope.PUBLIC if "." in host and not host.endswith(_LOCAL_NAMES) else Scope.PRIVATE
+    if ip.is_loopback:
+        return Scope.MACHINE
+    return Scope.PUBLIC if ip.is_global or ip in _UNASSIGNED else Scope.PRIVATE
+
+
+def by_peer(addresses: Iterable[str]) -> dict[str, list[str]]:
+    """Groups addresses from an untrusted source, in their order, and drops the malformed."""
+    grouped: dict[str, list[str]] = {}
+    for address in dict.fromkeys(addresses):
+        if len(address) <= MAX_ADDRESS_CHARACTERS:
+            with suppress(DipacoError):
+                grouped.setdefault(peer_of(address), []).append(address.rstrip("/"))
+    return grouped
+
+
+def first_hop(address: str) -> str:
+    """The relay's own address if this one leads through a relay, and otherwise the address itself."""
+    return address.partition(CIRCUIT)[0]
+
+
+def advice_for_private(addresses: Sequence[str]) -> str | None:
+    """What to tell someone who hands out these addresses, if no stranger can dial any."""
+    scope = max(map(scope_of, addresses), default=Scope.PUBLIC)
+    if scope == Scope.PUBLIC:
+        return None
+    port = next(iter(tcp_ports(each for each in addresses if CIRCUIT not in each)), "PORT")
+    where = "network" if scope == Scope.PRIVATE else "machine"
+    listen = "" if scope == Scope.PRIVATE else f"--host-maddrs /ip4/0.0.0.0/tcp/{port} "
+    return (
+        f"This node has only private addresses, so strangers can't use its join line: it works only on this {where}. "
+        f"To let them in, open TCP port {port} in your router and firewall, and start again with "
+        f"{listen}--announce-maddrs /ip4/YOUR_PUBLIC_IP/tcp/{port}"
+    )
+
+
+@lru_cache(maxsize=4096)  # the same addresses come with every heartbeat
+def _protocols(address: str) -> tuple[str, ...]:
     """The protocols of an address that starts with a host and a port; none for any other text."""
     try:
-        names = [protocol.name for protocol in Multiaddr(address).protocols()]
+        names = tuple(protocol.name for protocol in Multiaddr(address).protocols())
     except (ValueError, LookupError, TypeError):
-        return []
-    return names if len(names) >= 2 and names[0] in _HOSTS and names[1] in ("tcp", "udp") else []
+        return ()
+    return names if len(names) >= 2 and names[0] in _HOSTS and names[1] in ("tcp", "udp") else ()

@@ -1,19 +1,24 @@
-"""Starts hivemind's libp2p daemon. Every use of a private name of hivemind is in this file."""
+"""Runs hivemind's libp2p daemon. Every use of a private name of hivemind is in this file."""
 
 import asyncio
 import sys
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import asynccontextmanager, closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from dipaco.dht.addresses import require_free_port
+from dipaco.dht.addresses import CIRCUIT, first_hop
+from dipaco.dht.background import Background
 from dipaco.dht.imports import P2P, Multiaddr, P2PDaemonError, PeerID
+from dipaco.dht.wire import PeerFailed, Pipe
 from dipaco.run.errors import DipacoError, plain
 
+DIAL_SECONDS = 8
 # In a session of its own the daemon doesn't get our Ctrl-C, so we can still say goodbye through it. It stops by
 # itself when our connection to it closes, even if we are killed.
 _DETACH = "import os, sys; os.setsid(); os.execv(sys.argv[1], sys.argv[1:])"
+_P2P_CODE = b"\xa5\x03"
 
 
 @dataclass(frozen=True)
@@ -34,23 +39,35 @@ class _UnfinishedCalls(dict[Any, asyncio.Future[bytes]]):
 
 
 class Daemon(P2P):  # type: ignore[misc]
+    """No method hangs. Those that involve a peer raise `PeerFailed`, also when the daemon is dead."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.background = Background()  # what ends with the daemon
+
     @classmethod
-    async def start(cls, listening: Listening) -> "Daemon":
+    async def start(cls, listening: Listening, reachable: bool) -> "Daemon":
         """It starts alone. hivemind would dial initial peers one by one, and give up after a few silent ones."""
-        for address in listening.host_addresses:
-            require_free_port(address)
-        try:
-            daemon: Daemon = await cls.create(
+        starting = asyncio.ensure_future(
+            cls.create(
                 host_maddrs=list(listening.host_addresses),
                 no_listen=not listening.host_addresses,
                 announce_maddrs=list(listening.announce_addresses) or None,
-                dht_mode="server" if listening.host_addresses else "client",
+                dht_mode="server" if reachable else "client",
+                force_reachability="public" if reachable else "private",  # only a private daemon punches holes
                 identity_path=listening.identity and str(listening.identity),
                 check_if_identity_free=False,  # it only understands RSA keys; we lock the key's file instead
                 nat_port_map=listening.upnp,
                 startup_timeout=60,
             )
-        except P2PDaemonError as error:
+        )
+        try:
+            daemon: Daemon = await asyncio.shield(starting)
+        except asyncio.CancelledError:  # a half-started daemon would outlive us
+            with suppress(P2PDaemonError, OSError, EOFError):
+                await (await starting).stop()
+            raise
+        except (P2PDaemonError, OSError, EOFError) as error:
             where = " ".join(listening.host_addresses)
             remedy = f"Check that it can listen on {where}, or give other --host-maddrs." if where else ""
             raise DipacoError(f"The network daemon didn't start ({plain(str(error))}). {remedy}") from None
@@ -59,18 +76,89 @@ class Daemon(P2P):  # type: ignore[misc]
 
     @staticmethod
     def _make_process_args(*args: object, **kwargs: object) -> list[str]:
-        return [sys.executable, "-I", "-S", "-c", _DETACH, *P2P._make_process_args(*args, **kwargs)]
+        flags = P2P._make_process_args(*args, **kwargs, relayService=False)  # relay.py takes its place, and says why
+        return [sys.executable, "-I", "-S", "-c", _DETACH, *flags]
 
     @property
     def running(self) -> bool:
+        """hivemind's `is_alive` stays true after the daemon has died."""
         return self._child.returncode is None
 
-    async def connect(self, address: str) -> None:
-        location, _, peer = address.rstrip("/").rpartition("/p2p/")
-        await self._client.connect(PeerID.from_base58(peer), [Multiaddr(location)])
+    async def own_addresses(self) -> list[str]:
+        """Without the id at the end. If the daemon doesn't answer, those that it last gave."""
+        with suppress(PeerFailed):
+            async with _limited():
+                await self._ping_daemon()
+        return [text for each in self._visible_maddrs if (text := _text(each)) and CIRCUIT not in text]
+
+    async def direct_connections(self) -> dict[str, str]:
+        """The far address of each peer to which we are connected without a relay."""
+        with suppress(PeerFailed):
+            async with _limited():
+                found = [(str(each.peer_id), _text(each.addrs[0])) for each in await self.list_peers()]
+            return {peer: address for peer, address in found if address and CIRCUIT not in address}
+        return {}
+
+    async def connect(self, peer: str, addresses: Sequence[str]) -> None:
+        """Returns at once if there is a connection already. Each address ends in the peer's id."""
+        async with _limited():
+            await self._client.connect(PeerID.from_base58(peer), [_location(address) for address in addresses])
+
+    async def disconnect(self, peer: str) -> None:
+        with suppress(PeerFailed):
+            async with _limited():
+                await self._client.disconnect(PeerID.from_base58(peer))
+
+    async def open(self, peer: str, protocol: str) -> Pipe:
+        async with _limited():
+            info, reader, writer = await self.call_binary_stream_handler(PeerID.from_base58(peer), protocol)
+        return Pipe(peer, _text(info.addr), reader, writer)
+
+    async def accept(self, protocol: str, handler: Callable[[Pipe], Awaitable[None]]) -> None:
+        """The pipe is closed when the handler ends."""
+
+        async def handle(pipe: Pipe) -> None:
+            with closing(pipe), suppress(PeerFailed):
+                await handler(pipe)
+
+        async def accepted(info: Any, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+            self.background.spawn(handle(Pipe(str(info.peer_id), _text(info.addr), reader, writer)))
+
+        async with _limited():
+            await self.add_binary_stream_handler(protocol, accepted)
 
     async def stop(self) -> None:
         if self.running:
-            self._child.kill()  # it holds no state, and a polite stop waits for frozen peers
-        await self.shutdown()
-        Path(self._daemon_listen_maddr["unix"]).unlink(missing_ok=True)
+            with suppress(ProcessLookupError):
+                self._child.kill()  # it holds no state, and a polite stop waits for frozen peers
+        try:
+            await self.background.cancel()
+            await self.shutdown()
+        finally:
+            Path(self._daemon_listen_maddr["unix"]).unlink(missing_ok=True)
+
+
+@asynccontextmanager
+async def _limited() -> AsyncIterator[None]:
+    try:
+        async with asyncio.timeout(DIAL_SECONDS):
+            yield
+    except (OSError, EOFError, ValueError, RuntimeError, P2PDaemonError):  # RuntimeError: uvloop's closed socket
+        raise PeerFailed("it can't be reached") from None
+
+
+def _location(address: str) -> Any:
+    """An address without its last id. hivemind encodes a relay's id as a CID, which the daemon can't read."""
+    place, _, last_id = first_hop(address).rpartition("/p2p/")
+    if CIRCUIT not in address:
+        return Multiaddr(place)
+    relay = PeerID.from_base58(last_id).to_bytes()
+    return Multiaddr.join(place, _P2P_CODE + bytes([len(relay)]) + relay, CIRCUIT)
+
+
+def _text(address: Any) -> str:
+    """Empty for a transport that the daemon knows and hivemind doesn't."""
+    try:
+        return str(address)
+    except (ValueError, LookupError):
+        return ""

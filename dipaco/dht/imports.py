@@ -11,7 +11,7 @@ from hivemind.dht.node import DHTNode
 from hivemind.dht.routing import DHTID
 from hivemind.dht.validation import DHTRecord, RecordValidatorBase
 from hivemind.p2p import P2P, P2PDaemonError, PeerID
-from hivemind.p2p.p2p_daemon_bindings.utils import ControlFailure
+from hivemind.proto.dht_pb2 import PingRequest
 from hivemind.utils.logging import use_hivemind_log_handler
 from hivemind.utils.multiaddr import Multiaddr
 from hivemind.utils.serializer import MSGPackSerializer
@@ -19,13 +19,13 @@ from hivemind.utils.serializer import MSGPackSerializer
 __all__ = [
     "DHTID",
     "P2P",
-    "ControlFailure",
     "DHTNode",
     "DHTRecord",
     "MSGPackSerializer",
     "Multiaddr",
     "P2PDaemonError",
     "PeerID",
+    "PingRequest",
     "RecordValidatorBase",
 ]
 

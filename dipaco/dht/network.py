@@ -1,102 +1,81 @@
 """One node's connection to the swarm: a libp2p daemon and a DHT node, on the caller's event loop."""
 
-import asyncio
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
-from contextlib import asynccontextmanager, suppress
-from typing import Any, Self
+from contextlib import asynccontextmanager, closing, suppress
+from typing import Self
 
-from dipaco.dht.addresses import peer_of
-from dipaco.dht.daemon import Daemon, Listening
+from dipaco.dht.addresses import by_peer
+from dipaco.dht.background import early_results
+from dipaco.dht.daemon import Listening
 from dipaco.dht.directory import Directory
-from dipaco.dht.imports import ControlFailure, DHTNode, P2PDaemonError, PeerID
-from dipaco.dht.records import HeartbeatValidator
+from dipaco.dht.link import Link
 from dipaco.dht.requests import Request
-from dipaco.dht.wire import MAX_REASON_BYTES, PROTOCOL, Busy, PeerFailed, Status, Stream, Traffic
+from dipaco.dht.upkeep import Upkeep
+from dipaco.dht.wire import PROTOCOL, Busy, PeerFailed, Pipe, Silent, Stream, Traffic
 from dipaco.run.errors import DipacoError
-from dipaco.run.messages import Reach
+from dipaco.run.messages import MAX_ADDRESSES, Reach
 
 logger = logging.getLogger(__name__)
-DIAL_SECONDS = 8
+STRAGGLER_SECONDS = 2
 MAX_INCOMING_STREAMS = 128
 Handler = Callable[[str, Request, Stream], Awaitable[None]]
-_NETWORK_ERRORS = (OSError, EOFError, ControlFailure, P2PDaemonError)
 
 
 class Network:
     """No call hangs: each has a time limit."""
 
     def __init__(self, listening: Listening) -> None:
-        self._listening = listening
+        self._upkeep = Upkeep(listening, self._take_over)
         self._handler: Handler | None = None
         self._incoming = 0
         self.traffic = Traffic()
-        self.reach: Reach = "direct"
+        self.reach: Reach = "direct" if listening.host_addresses else "none"
+        self.trouble: str | None = None  # one sentence, with the remedy
         self.addresses_of: Callable[[str], Sequence[str]] = lambda peer: ()  # as its latest heartbeat gives them
 
     async def __aenter__(self) -> Self:
-        self._daemon = await Daemon.start(self._listening)
-        self.id = str(self._daemon.peer_id)
-        try:
-            self._dht = await DHTNode.create(
-                p2p=self._daemon,
-                client_mode=not self._listening.host_addresses,
-                record_validator=HeartbeatValidator(),
-                num_workers=16,  # with these two, frozen peers cost a call one timeout
-                wait_timeout=2,
-                backoff_rate=1,  # a peer that comes back is heard again within seconds
-                cache_locally=False,  # heartbeats change too often to cache
-                cache_nearest=0,
-                cache_on_store=False,
-                reuse_get_requests=False,
-            )
-            self.directory = Directory(self._dht)
-            if self._handler:
-                await self.serve(self._handler)
-        except BaseException:
-            await self._daemon.stop()
-            raise
+        await self._upkeep.start()
         return self
 
     async def __aexit__(self, *exception: object) -> None:
-        await self._daemon.stop()
+        await self._upkeep.stop()
 
     @property
     def has_peers(self) -> bool:
-        return bool(self._dht.protocol.routing_table.uid_to_peer_id)
+        return bool(self._upkeep.link.dht_peers())
 
     async def upkeep(self, reachable: Sequence[str]) -> None:
         """Call it often, with the addresses of nodes that anyone can dial, the most dependable first."""
-        if not self._daemon.running:
-            await self._daemon.stop()
-            await self.__aenter__()
-            logger.warning("The network daemon had died, and was started again.")
-            await self.dial(reachable)
+        await self._upkeep.tend(reachable)
+        self.reach, before, self.trouble = self._upkeep.reach, self.trouble, self._upkeep.trouble
+        if self.trouble and self.trouble != before:
+            logger.warning("%s", self.trouble)
 
     async def addresses(self) -> list[str]:
-        with suppress(*_NETWORK_ERRORS):
-            async with asyncio.timeout(DIAL_SECONDS):
-                await self._daemon.get_visible_maddrs(latest=True)
-        return [str(address) for address in await self._daemon.get_visible_maddrs()]
+        """What others should dial, the most public first. `reach` is brought up to date with them."""
+        self.reach = self._upkeep.reach
+        return await self._upkeep.addresses()
 
     async def dial(self, addresses: Iterable[str]) -> list[str]:
         """Dial all at once and enter the DHT through those that answer. Returns their ids."""
-        reached = await asyncio.gather(*map(self._dial, dict.fromkeys(addresses)))
-        return list(dict.fromkeys(filter(None, reached)))
+        dials = [self._upkeep.enter(peer, known) for peer, known in by_peer(addresses).items()]
+        return await early_results(dials, STRAGGLER_SECONDS)
 
     @asynccontextmanager
     async def ask(self, peer: str, request: Request) -> AsyncIterator[Stream]:
-        try:
-            async with asyncio.timeout(DIAL_SECONDS):
-                _, reader, writer = await self._daemon.call_binary_stream_handler(PeerID.from_base58(peer), PROTOCOL)
-        except _NETWORK_ERRORS:
-            raise PeerFailed("it can't be reached") from None
-        stream = Stream(reader, writer, self.traffic)
-        try:
-            await stream.send_request(request)
-            yield stream
-        finally:
-            stream.close()
+        daemon = self._upkeep.link.daemon
+        if addresses := by_peer(self.addresses_of(peer)[:MAX_ADDRESSES]).get(peer):
+            await daemon.connect(peer, addresses)
+        with closing(await daemon.open(peer, PROTOCOL)) as pipe:
+            stream = pipe.framed(self.traffic)
+            try:
+                await stream.send_request(request)
+                yield stream
+            except Silent:
+                if pipe.relayed:  # the relay may have vanished; the next request can then take the other one
+                    await daemon.disconnect(peer)
+                raise
 
     async def call(self, peer: str, request: Request, limit: int = 0) -> bytes:
         async with self.ask(peer, request) as stream:
@@ -105,30 +84,23 @@ class Network:
     async def serve(self, handler: Handler) -> None:
         """The handler sends the reply. Raising `Busy` or any other `DipacoError` refuses, with its words."""
         self._handler = handler
-        await self._daemon.add_binary_stream_handler(PROTOCOL, self._answer)
+        with suppress(PeerFailed):  # the daemon is dead, and the next one will serve
+            await self._upkeep.link.daemon.accept(PROTOCOL, self._answer)
 
-    async def _dial(self, address: str) -> str | None:
-        with suppress(DipacoError, *_NETWORK_ERRORS):
-            peer = peer_of(address)
-            async with asyncio.timeout(DIAL_SECONDS):
-                await self._daemon.connect(address)
-                if node := await self._dht.protocol.call_ping(PeerID.from_base58(peer)):
-                    await self._dht.protocol.update_routing_table(node, PeerID.from_base58(peer))
-                    return peer
-        return None
+    async def _take_over(self, link: Link) -> None:
+        if self._handler:
+            await link.daemon.accept(PROTOCOL, self._answer)
+        self.id, self.directory = link.id, Directory(link.dht)
 
-    async def _answer(self, info: Any, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    async def _answer(self, pipe: Pipe) -> None:
         assert self._handler
-        stream = Stream(reader, writer, self.traffic)
+        stream = pipe.framed(self.traffic)
         self._incoming += 1
         try:
             if self._incoming > MAX_INCOMING_STREAMS:
                 raise Busy
-            await self._handler(str(info.peer_id), await stream.receive_request(), stream)
+            await self._handler(pipe.peer, await stream.receive_request(), stream)
         except DipacoError as error:
-            status = Status.BUSY if isinstance(error, Busy) else Status.REFUSED
-            with suppress(PeerFailed):
-                await stream.send(str(error).encode()[:MAX_REASON_BYTES], status)
+            await stream.refuse(error)
         finally:
             self._incoming -= 1
-            stream.close()

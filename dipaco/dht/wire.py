@@ -7,12 +7,14 @@ sender as a clean end.
 
 import asyncio
 import struct
+from contextlib import suppress
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import Annotated
 
 from pydantic import Field
 
+from dipaco.dht.addresses import CIRCUIT
 from dipaco.dht.requests import MAX_REQUEST_BYTES, Request
 from dipaco.run.errors import DipacoError, Invalid, plain
 from dipaco.run.schema import Schema
@@ -44,6 +46,10 @@ class Refused(PeerFailed):
 
 
 class Busy(PeerFailed):
+    pass
+
+
+class Silent(PeerFailed):
     pass
 
 
@@ -83,6 +89,11 @@ class Stream:
         except (OSError, RuntimeError):  # uvloop raises RuntimeError for a closed socket
             raise PeerFailed("it stopped listening") from None
 
+    async def refuse(self, error: DipacoError) -> None:
+        status = Status.BUSY if isinstance(error, Busy) else Status.REFUSED
+        with suppress(PeerFailed):
+            await self.send(str(error).encode()[:MAX_REASON_BYTES], status)
+
     async def receive(self, limit: int) -> bytes:
         status, length = _FRAME.unpack(await self._read(_FRAME.size))
         if length > (limit if status == Status.OK else MAX_REASON_BYTES):
@@ -106,7 +117,27 @@ class Stream:
                 async with asyncio.timeout(IDLE_SECONDS):
                     content += await self._reader.readexactly(min(_PIECE_BYTES, count - len(content)))
         except TimeoutError:
-            raise PeerFailed(f"it was silent for {IDLE_SECONDS} s") from None
+            raise Silent(f"it was silent for {IDLE_SECONDS} s") from None
         except (OSError, EOFError):
             raise PeerFailed("it broke off") from None
         return bytes(content)
+
+
+@dataclass(frozen=True)
+class Pipe:
+    """A libp2p stream, without frames."""
+
+    peer: str
+    address: str  # of the far end, as our daemon sees it
+    reader: asyncio.StreamReader
+    writer: asyncio.StreamWriter
+
+    @property
+    def relayed(self) -> bool:
+        return CIRCUIT in self.address
+
+    def framed(self, traffic: Traffic | None = None) -> Stream:
+        return Stream(self.reader, self.writer, traffic or Traffic())
+
+    def close(self) -> None:
+        self.writer.close()

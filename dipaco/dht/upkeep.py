@@ -1,0 +1,171 @@
+"""Keeps a node on the network: a live daemon, a way into the DHT, a tested reachability, and relays if it needs them.
+
+A node counts as reachable until witnesses say otherwise, since the first node of a swarm has none.
+"""
+
+import asyncio
+import logging
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+from dipaco.dht import dialback
+from dipaco.dht.addresses import Scope, by_peer, first_hop, scope_of, tcp_ports, with_free_port
+from dipaco.dht.background import Background, early_results
+from dipaco.dht.daemon import Listening
+from dipaco.dht.leases import WANTED, Leases
+from dipaco.dht.link import Link
+from dipaco.dht.reachability import Reachability, choose_witnesses, explain, judge, remedy, to_announce
+from dipaco.dht.relay import Relay
+from dipaco.run.errors import DipacoError, plain
+from dipaco.run.messages import Reach
+
+logger = logging.getLogger(__name__)
+LONGEST_WAIT_SECONDS = 10
+CONTACT_SECONDS = 3
+REDIAL_SECONDS = 8
+MAX_CANDIDATE_ADDRESSES = 1024
+MAX_DIALS = 64
+ENOUGH_DHT_PEERS = 20
+
+
+class Upkeep:
+    link: Link
+
+    def __init__(self, listening: Listening, on_start: Callable[[Link], Awaitable[None]]) -> None:
+        self._listening = listening
+        self._on_start = on_start
+        self._hosts: list[str] = []  # with real ports in place of 0
+        self._found: list[str] = []  # what we announce because witnesses found us there
+        self._witness = dialback.Witness()
+        self._reachability = Reachability()
+        self._candidates: dict[str, list[str]] = {}
+        self._background = Background()
+        self._round: asyncio.Task[None] | None = None
+        self._start_failure = ""
+
+    async def start(self) -> None:
+        last_time = self._hosts or [None for _ in self._listening.host_addresses]
+        self._hosts = list(map(with_free_port, self._listening.host_addresses, last_time))
+        announce = self._listening.announce_addresses or self._found
+        verdict = self._reachability.verdict
+        listening = replace(self._listening, host_addresses=self._hosts, announce_addresses=announce)
+        link = await Link.start(listening, reachable=bool(self._hosts) and (not verdict or verdict.reachable))
+        try:
+            if self._hosts:
+                await link.daemon.accept(dialback.PROTOCOL, self._witness.answer)
+                await Relay(link.daemon, link.reachable).start()
+            await self._on_start(link)
+        except BaseException:
+            await link.daemon.stop()
+            raise
+        self.link, self._leases = link, Leases(link.daemon)
+        self._dialled_at: dict[str, float] = {}
+
+    async def stop(self) -> None:
+        try:
+            await self._background.cancel()
+        finally:
+            await self.link.daemon.stop()
+
+    async def tend(self, reachable: Sequence[str]) -> None:
+        """Starts a round of upkeep, and waits for it only if the next heartbeat depends on it."""
+        self._candidates = by_peer(map(first_hop, reachable[:MAX_CANDIDATE_ADDRESSES]))
+        self._candidates.pop(self.link.id, None)
+        if not self._round or self._round.done():
+            self._round = self._background.spawn(self._tend(first=not self._round))
+        if not self.link.daemon.running or (self._hosts and (not self._reachability.asked or self.reach == "none")):
+            await asyncio.wait([self._round], timeout=LONGEST_WAIT_SECONDS)
+
+    @property
+    def reach(self) -> Reach:
+        if not self.link.daemon.running:
+            return "none"
+        return "direct" if self.link.reachable else "relayed" if self._leases.held else "none"
+
+    @property
+    def trouble(self) -> str | None:
+        if not self.link.daemon.running and self._start_failure:
+            return f"The network daemon is down ({self._start_failure}); if this lasts, start dipaco-peer again."
+        if self.reach == "none" and self._hosts and self.link.daemon.running:
+            return f"Nobody can dial this node and no reachable node relays for it, so {remedy(self._listening)}."
+        return None
+
+    async def addresses(self) -> list[str]:
+        if self.reach == "direct":
+            own = sorted(await self.link.daemon.own_addresses(), key=scope_of, reverse=True)
+            return [f"{address}/p2p/{self.link.id}" for address in own]
+        return [address for each in self._leases.held.values() for address in each if self.reach == "relayed"]
+
+    def enter(self, peer: str, addresses: Sequence[str]) -> asyncio.Task[str | None]:
+        """An untested node stays out of others' routing tables, where it would be handed keys."""
+        as_server = self._reachability.asked or max(map(scope_of, addresses)) == Scope.MACHINE
+        return self.link.daemon.background.spawn(self.link.enter(peer, addresses, as_server))
+
+    async def _tend(self, first: bool) -> None:
+        if not self.link.daemon.running:
+            if not await self._restart():
+                return
+            logger.warning("The network daemon had died, and was started again.")
+        else:
+            public = any(scope_of(each) == Scope.PUBLIC for known in self._candidates.values() for each in known)
+            await self._rejoin(wait=first and public and not await self._connected())
+        if self._hosts:
+            await self._test()
+            if not self.link.reachable and len(self._leases.held) < WANTED:
+                await self._find_relays()
+
+    async def _restart(self) -> bool:
+        await self.link.daemon.stop()
+        try:
+            await self.start()
+        except DipacoError as error:
+            self._start_failure = plain(str(error), 180)
+            return False
+        self._start_failure = ""
+        await self._rejoin(wait=True)
+        return True
+
+    async def _rejoin(self, wait: bool) -> None:
+        """Also heals a node that restarted alone: it forms a swarm of its own until one from the old swarm pings it."""
+        now, known = time.monotonic(), self.link.dht_peers()
+        self._dialled_at = {peer: at for peer, at in self._dialled_at.items() if peer in self._candidates}
+        due = [peer for peer in self._candidates if now - self._dialled_at.get(peer, -REDIAL_SECONDS) >= REDIAL_SECONDS]
+        absent = sorted((peer for peer in due if peer not in known), key=lambda peer: self._dialled_at.get(peer, 0))
+        absent = absent[: MAX_DIALS if len(known) < ENOUGH_DHT_PEERS else 0]
+        self._dialled_at.update(dict.fromkeys(absent, now))
+        dials = [self.enter(peer, self._candidates[peer]) for peer in absent]
+        if wait:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(CONTACT_SECONDS):
+                    await early_results(dials, grace_seconds=0.2)
+
+    async def _connected(self) -> dict[str, str]:
+        connections = await self.link.daemon.direct_connections() if self._candidates else {}
+        return {peer: connections[peer] for peer in self._candidates if peer in connections}
+
+    async def _test(self) -> None:
+        scope, witnesses = choose_witnesses(await self._connected())
+        own = await self.link.daemon.own_addresses() if witnesses else []
+        ports = tcp_ports([*self._listening.announce_addresses, *self._hosts, *own])  # `own` has those from UPnP
+        if not (witnesses and ports and self._reachability.due(time.monotonic(), scope, own)):
+            return
+        daemon = self.link.daemon
+        asking = [daemon.background.spawn(dialback.ask_witness(daemon, each, ports)) for each in witnesses]
+        finding = judge(await early_results(asking, grace_seconds=1), scope, own, self._listening.announce_addresses)
+        before = self._reachability.verdict
+        self._reachability.record(time.monotonic(), finding, own)
+        if verdict := self._reachability.verdict:
+            if verdict != before:
+                logger.info("%s", explain(verdict, self._listening))
+            found = [] if self._listening.announce_addresses else to_announce(verdict, own, self._found)
+            if (verdict.reachable, found) != (self.link.reachable, self._found):
+                self._found = found
+                await self._restart()
+
+    async def _find_relays(self) -> None:
+        """One on our own network is of no use to strangers."""
+        scope = self._reachability.verdict.scope if self._reachability.verdict else Scope.MACHINE
+        offers = {peer: self._candidates.get(peer, []) for peer in await self._connected()}
+        await self._leases.top_up({peer: at for peer, at in offers.items() if at and max(map(scope_of, at)) >= scope})
