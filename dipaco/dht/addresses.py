@@ -1,6 +1,7 @@
 """Checks the addresses that people type and that peers send, and tells how far away each can be dialled from."""
 
 import ipaddress
+import re
 import socket
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -9,10 +10,15 @@ from functools import lru_cache
 
 from dipaco.dht.imports import Multiaddr
 from dipaco.run.errors import DipacoError
+from dipaco.run.messages import MAX_ADDRESSES
 
 _HOSTS = {"ip4", "ip6", "dns", "dns4", "dns6"}
 MAX_ADDRESS_CHARACTERS = 400
 CIRCUIT = "/p2p-circuit"
+# One address that the daemon can't parse would fail a dial to all of that peer's.
+_DIALLABLE = re.compile(
+    r"/\w+/[\w.:-]+/(tcp/\d+(/wss?)?|udp/\d+/quic(-v1)?)/p2p/\w+(/p2p-circuit/p2p/\w+)?/?", re.ASCII
+)
 _LOCAL_NAMES = (".local", ".lan", ".internal", ".home.arpa")
 # libp2p counts these as public. Python's answer depends on its version.
 _UNASSIGNED = ipaddress.ip_network("192.0.0.128/27")
@@ -94,10 +100,9 @@ def by_peer(addresses: Iterable[str]) -> dict[str, list[str]]:
     """Groups addresses from an untrusted source, in their order, and drops the malformed."""
     grouped: dict[str, list[str]] = {}
     for address in dict.fromkeys(addresses):
-        if len(address) <= MAX_ADDRESS_CHARACTERS:
-            with suppress(DipacoError):
-                grouped.setdefault(peer_of(address), []).append(address.rstrip("/"))
-    return grouped
+        if len(address) <= MAX_ADDRESS_CHARACTERS and _DIALLABLE.fullmatch(address) and _protocols(address):
+            grouped.setdefault(peer_of(address), []).append(address.rstrip("/"))
+    return {peer: known[:MAX_ADDRESSES] for peer, known in grouped.items()}
 
 
 def first_hop(address: str) -> str:
@@ -107,7 +112,7 @@ def first_hop(address: str) -> str:
 
 def advice_for_private(addresses: Sequence[str]) -> str | None:
     """What to tell someone who hands out these addresses, if no stranger can dial any."""
-    scope = max(map(scope_of, addresses), default=Scope.PUBLIC)
+    scope = max(map(scope_of, addresses), default=Scope.PRIVATE)
     if scope == Scope.PUBLIC:
         return None
     port = next(iter(tcp_ports(each for each in addresses if CIRCUIT not in each)), "PORT")

@@ -67,4 +67,5 @@ class Link:
         except Exception:  # a stranger's reply fails in hivemind and protobuf in many ways
             return False
         await protocol.update_routing_table(node, peer)
+        self.dht.blacklist.register_success(peer)  # a home with one DHT server can't afford to shun it
         return True

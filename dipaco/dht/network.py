@@ -14,7 +14,7 @@ from dipaco.dht.requests import Request
 from dipaco.dht.upkeep import Upkeep
 from dipaco.dht.wire import PROTOCOL, Busy, PeerFailed, Pipe, Silent, Stream, Traffic
 from dipaco.run.errors import DipacoError
-from dipaco.run.messages import MAX_ADDRESSES, Reach
+from dipaco.run.messages import Reach
 
 logger = logging.getLogger(__name__)
 STRAGGLER_SECONDS = 2
@@ -65,7 +65,7 @@ class Network:
     @asynccontextmanager
     async def ask(self, peer: str, request: Request) -> AsyncIterator[Stream]:
         daemon = self._upkeep.link.daemon
-        if addresses := by_peer(self.addresses_of(peer)[:MAX_ADDRESSES]).get(peer):
+        if addresses := by_peer(self.addresses_of(peer)).get(peer):
             await daemon.connect(peer, addresses)
         with closing(await daemon.open(peer, PROTOCOL)) as pipe:
             stream = pipe.framed(self.traffic)

@@ -9,6 +9,8 @@ import time
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from itertools import starmap, zip_longest
+from math import inf
 
 from dipaco.dht import dialback
 from dipaco.dht.addresses import Scope, by_peer, first_hop, scope_of, tcp_ports, with_free_port
@@ -46,8 +48,7 @@ class Upkeep:
         self._start_failure = ""
 
     async def start(self) -> None:
-        last_time = self._hosts or [None for _ in self._listening.host_addresses]
-        self._hosts = list(map(with_free_port, self._listening.host_addresses, last_time))
+        self._hosts = list(starmap(with_free_port, zip_longest(self._listening.host_addresses, self._hosts)))
         announce = self._listening.announce_addresses or self._found
         verdict = self._reachability.verdict
         listening = replace(self._listening, host_addresses=self._hosts, announce_addresses=announce)
@@ -75,7 +76,8 @@ class Upkeep:
         self._candidates.pop(self.link.id, None)
         if not self._round or self._round.done():
             self._round = self._background.spawn(self._tend(first=not self._round))
-        if not self.link.daemon.running or (self._hosts and (not self._reachability.asked or self.reach == "none")):
+        unsettled = self._hosts and (not self._reachability.asked or self.reach == "none")
+        if unsettled or not self.link.daemon.running or not self.link.dht_peers():
             await asyncio.wait([self._round], timeout=LONGEST_WAIT_SECONDS)
 
     @property
@@ -108,9 +110,11 @@ class Upkeep:
             if not await self._restart():
                 return
             logger.warning("The network daemon had died, and was started again.")
-        else:
+        elif self.link.dht_peers():
+            await self._rejoin(wait=False)
+        else:  # wait only where an answer is likely, or where a verdict is worth it
             public = any(scope_of(each) == Scope.PUBLIC for known in self._candidates.values() for each in known)
-            await self._rejoin(wait=first and public and not await self._connected())
+            await self._rejoin(wait=(first and public) or bool(await self._connected()))
         if self._hosts:
             await self._test()
             if not self.link.reachable and len(self._leases.held) < WANTED:
@@ -130,12 +134,11 @@ class Upkeep:
     async def _rejoin(self, wait: bool) -> None:
         """Also heals a node that restarted alone: it forms a swarm of its own until one from the old swarm pings it."""
         now, known = time.monotonic(), self.link.dht_peers()
-        self._dialled_at = {peer: at for peer, at in self._dialled_at.items() if peer in self._candidates}
-        due = [peer for peer in self._candidates if now - self._dialled_at.get(peer, -REDIAL_SECONDS) >= REDIAL_SECONDS]
-        absent = sorted((peer for peer in due if peer not in known), key=lambda peer: self._dialled_at.get(peer, 0))
-        absent = absent[: MAX_DIALS if len(known) < ENOUGH_DHT_PEERS else 0]
-        self._dialled_at.update(dict.fromkeys(absent, now))
-        dials = [self.enter(peer, self._candidates[peer]) for peer in absent]
+        self._dialled_at = {peer: self._dialled_at.get(peer, -inf) for peer in self._candidates if peer not in known}
+        due = [peer for peer, at in self._dialled_at.items() if now >= at + REDIAL_SECONDS]
+        chosen = sorted(due, key=self._dialled_at.__getitem__)[:MAX_DIALS] if len(known) < ENOUGH_DHT_PEERS else []
+        self._dialled_at.update(dict.fromkeys(chosen, now))
+        dials = [self.enter(peer, self._candidates[peer]) for peer in chosen]
         if wait:
             with suppress(TimeoutError):
                 async with asyncio.timeout(CONTACT_SECONDS):
@@ -167,5 +170,9 @@ class Upkeep:
     async def _find_relays(self) -> None:
         """One on our own network is of no use to strangers."""
         scope = self._reachability.verdict.scope if self._reachability.verdict else Scope.MACHINE
-        offers = {peer: self._candidates.get(peer, []) for peer in await self._connected()}
-        await self._leases.top_up({peer: at for peer, at in offers.items() if at and max(map(scope_of, at)) >= scope})
+        offers = {}
+        for peer, connected_at in (await self._connected()).items():
+            usable = [address for address in self._candidates[peer] if scope_of(address) >= scope]
+            if usable:  # first the address that is known to work
+                offers[peer] = sorted(usable, key=lambda address: not address.startswith(f"{connected_at}/"))
+        await self._leases.top_up(offers)
