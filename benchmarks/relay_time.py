@@ -7,6 +7,8 @@ import argparse
 import statistics
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
+from itertools import combinations
 from pathlib import Path
 
 from dipaco.dht.requests import Hello
@@ -61,14 +63,15 @@ def measure_punching(folder, public_nodes):
         with sealed_town(folder) as town:
             for number in range(public_nodes):
                 town.public(f"hub{number}")
-            ann, bob = (town.settle(town.internet.home(name, keeps_ports)) for name in ("ann", "bob"))
-            ann.wait_for_reach("relayed")
-            bob.wait_for_reach("relayed")
-            punched = sum(ann.punches_through_to(bob) for _ in range(3))
+            homes = [town.settle(town.internet.home(f"home{number}", keeps_ports)) for number in range(5)]
+            for home in homes:
+                home.wait_for_reach("relayed")
+            time.sleep(6)  # the daemon looks for its outside address every 5 s
+            pairs = list(combinations(homes, 2))
+            with ThreadPoolExecutor(len(pairs)) as pool:
+                punched = sum(pool.map(lambda pair: pair[0].punches_through_to(pair[1]), pairs))
             routers = "keep ports" if keeps_ports else "choose random ports"
-            print(
-                f"{public_nodes} public nodes, routers that {routers}: {punched} of 3 tries punched a hole", flush=True
-            )
+            print(f"{public_nodes} public nodes, routers that {routers}: {punched} of {len(pairs)} pairs got through")
 
 
 if __name__ == "__main__":

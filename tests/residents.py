@@ -77,8 +77,7 @@ class Resident:
         return other.id in self.run(self.link.daemon.direct_connections())
 
     def punches_through_to(self, other):
-        """One try, on a new circuit. libp2p first spends 5 s on a plain dial, and never reports a failure."""
-        self.run(self.link.daemon.disconnect(other.id))
+        """Opens a circuit, which makes the daemons try. They report no failure, so only time can end the wait."""
         self.wait_until(lambda: self.fetches_from(other), "a circuit")
         deadline = time.monotonic() + PUNCH_SECONDS
         self.wait_until(lambda: self.has_direct_connection(other) or time.monotonic() > deadline, "the try to end")

@@ -1,6 +1,7 @@
 """Nodes behind home routers, in sealed network namespaces with real masquerading."""
 
 import asyncio
+from itertools import combinations
 
 import pytest
 
@@ -155,12 +156,12 @@ def test_housemates_dial_each_other_until_strangers_come(town):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("keeps_ports", [True, False])
-def test_homes_punch_a_hole_where_their_routers_allow_it(town, keeps_ports):
+def test_homes_punch_holes_where_their_routers_allow_it_and_relay_elsewhere(town):
     for number in range(4):  # libp2p believes an outside address that four peers have seen
         town.public(f"hub{number}")
-    ann, bob = (town.settle(town.internet.home(name, keeps_ports)) for name in ("ann", "bob"))
-    ann.wait_for_reach("relayed")
-    bob.wait_for_reach("relayed")
-    assert any(ann.punches_through_to(bob) for _ in range(3 if keeps_ports else 1)) == keeps_ports
-    assert ann.fetches_from(bob)
+    homes = [town.home(name) for name in ("ann", "bob", "cat", "dan")]
+    strict = town.settle(town.internet.home("eve", keeps_ports=False))
+    for home in (*homes, strict):
+        home.wait_for_reach("relayed")
+    assert not strict.punches_through_to(homes[0]) and strict.fetches_from(homes[0])
+    assert any(one.punches_through_to(other) and one.fetches_from(other) for one, other in combinations(homes, 2))

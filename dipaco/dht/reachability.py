@@ -44,13 +44,20 @@ def judge(reports: Sequence[Report], scope: Scope, own: Sequence[str], announced
     return Verdict(False, scope) if failed else None
 
 
-def to_announce(verdict: Verdict, own: Sequence[str], so_far: list[str]) -> list[str]:
-    """Behind a forwarded port, the daemon doesn't know the address at which witnesses found it. Empty if it does."""
-    if not verdict.found_at:
+def to_announce(verdict: Verdict, own: Sequence[str], so_far: list[str], listening: Listening) -> list[str]:
+    """What the daemon should tell other daemons in place of its own guess. Empty leaves it to the daemon or the user.
+
+    An unreachable node hides its outside address: others would first dial it in vain, which spoils hole punching.
+    Behind a forwarded port it is the other way round, and the daemon doesn't know where witnesses found it.
+    """
+    inside = sorted(each for each in own if scope_of(each) < Scope.PUBLIC)
+    if listening.announce_addresses:
         return []
-    if verdict.scope < Scope.PUBLIC or verdict.found_at in own:
-        return so_far
-    return [verdict.found_at, *(each for each in own if scope_of(each) < Scope.PUBLIC)]
+    if not verdict.found_at:
+        return [] if listening.upnp else inside  # the router may yet open a port, which only the daemon would know
+    if verdict.scope < Scope.PUBLIC:
+        return [] if so_far == inside else so_far
+    return so_far if verdict.found_at in own else [verdict.found_at, *inside]
 
 
 def explain(verdict: Verdict, listening: Listening) -> str:

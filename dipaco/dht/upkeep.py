@@ -39,7 +39,7 @@ class Upkeep:
         self._listening = listening
         self._on_start = on_start
         self._hosts: list[str] = []  # with real ports in place of 0
-        self._found: list[str] = []  # what we announce because witnesses found us there
+        self._announced: list[str] = []  # by our own verdict, not by the user
         self._witness = dialback.Witness()
         self._reachability = Reachability()
         self._candidates: dict[str, list[str]] = {}
@@ -49,7 +49,7 @@ class Upkeep:
 
     async def start(self) -> None:
         self._hosts = list(starmap(with_free_port, zip_longest(self._listening.host_addresses, self._hosts)))
-        announce = self._listening.announce_addresses or self._found
+        announce = self._listening.announce_addresses or self._announced
         verdict = self._reachability.verdict
         listening = replace(self._listening, host_addresses=self._hosts, announce_addresses=announce)
         link = await Link.start(listening, reachable=bool(self._hosts) and (not verdict or verdict.reachable))
@@ -162,9 +162,9 @@ class Upkeep:
         if verdict := self._reachability.verdict:
             if verdict != before:
                 logger.info("%s", explain(verdict, self._listening))
-            found = [] if self._listening.announce_addresses else to_announce(verdict, own, self._found)
-            if (verdict.reachable, found) != (self.link.reachable, self._found):
-                self._found = found
+            announced = to_announce(verdict, own, self._announced, self._listening)
+            if (verdict.reachable, announced) != (self.link.reachable, self._announced):
+                self._announced = announced
                 await self._restart()
 
     async def _find_relays(self) -> None:
