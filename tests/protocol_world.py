@@ -165,7 +165,7 @@ class World:
         elif isinstance(action, Offer | Announce):
             other = self._reach(peer, action.peer)
             if other and isinstance(action, Offer):
-                other.holder.offer(action.contribution)
+                other.holder.offer(action.input, peer.id)
             elif other:
                 other.holder.hear(peer.id, action.head)
         else:
@@ -185,7 +185,7 @@ class World:
         if isinstance(job, FetchBlobs):
             return [self._fetch(peer, blob, job.sources) for blob in job.blobs]
         if isinstance(job, FetchPayload):
-            self._fetch(peer, job.contribution.body.payload, job.sources)
+            self._fetch(peer, job.input.body.payload, job.sources)
         return peer.states.perform(job)
 
     def _fetch(self, peer, blob, sources):

@@ -5,8 +5,9 @@ from random import Random
 
 import pytest
 
-from dipaco.peer.keeping import keepers_of, within_budget
+from dipaco.peer.keeping import Spare, duties_of, items_of, to_release, within_budget
 from dipaco.peer.path_choice import PathView, choose_path
+from dipaco.run.cells import NODES, Cell
 
 ROUND = 100
 
@@ -56,12 +57,39 @@ def test_an_idle_peer_has_a_reason(paths, reason):
     assert choice.path is None and reason in choice.reason
 
 
+def keepers(sizes, budgets, covered=()):
+    duties = {peer: duties_of(peer, sizes, budgets, covered) for peer in budgets}
+    return {item: {peer for peer in budgets if item in duties[peer]} for item in sizes}
+
+
 def test_each_item_has_three_copies_and_a_departure_moves_only_its_own():
-    peers = [f"peer {number}" for number in range(10)]
-    for item in map(str, range(100)):
-        before, after = keepers_of(item, peers, False), keepers_of(item, peers[1:], False)
-        assert len(before) == len(after) == 3 and len(keepers_of(item, peers, True)) == 2
-        assert set(before) - set(after) <= {peers[0]}
+    sizes, budgets = dict.fromkeys(map(str, range(50)), 1), {f"peer {number}": 100 for number in range(10)}
+    before, with_bootstrap = keepers(sizes, budgets), keepers(sizes, budgets, covered=sizes)
+    del budgets["peer 0"]
+    for item, after in keepers(sizes, budgets).items():
+        assert len(before[item]) == len(after) == 3 and len(with_bootstrap[item]) == 2
+        assert before[item] - after <= {"peer 0"}
+
+
+def test_a_peer_without_room_is_passed_over_and_every_item_gets_one_copy_first():
+    sizes = dict.fromkeys("abcd", 10)
+    assert all(each == {"x", "y", "z"} for each in keepers(sizes, {"small": 9, "x": 40, "y": 40, "z": 40}).values())
+    assert sorted(map(len, keepers(sizes, {"x": 20, "y": 20, "z": 10}).values())) == [1, 1, 1, 2]
+
+
+def test_cells_divide_the_items_so_that_each_has_one_cell():
+    sizes, root = dict.fromkeys(map(str, range(200)), 1), Cell(NODES)
+    able = root.children[:2]
+    shares = [items_of(root, sizes, able), *(items_of(child, sizes, ()) for child in able)]
+    assert all(shares) and sorted(item for share in shares for item in share) == sorted(sizes)
+
+
+def test_a_spare_goes_when_it_is_well_kept_or_the_disk_is_over_budget_but_the_last_copy_never():
+    spares = [Spare("module", 5, 3, True), Spare("rare module", 5, 2, True), Spare("file", 5, 3, False)]
+    spares.append(Spare("last", 5, 0, False))
+    assert to_release(spares, excess_bytes=0) == ["module"]
+    assert to_release(spares, excess_bytes=10) == ["file", "module"]
+    assert to_release(spares, excess_bytes=99) == ["file", "module", "rare module"]
 
 
 def test_a_keeper_stays_within_its_budget():

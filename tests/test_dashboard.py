@@ -7,7 +7,7 @@ from dipaco.averaging.rules import Rules
 from dipaco.cli.dashboard import render
 from dipaco.peer.roster import Roster
 from dipaco.peer.status import build_status
-from dipaco.run.messages import Heartbeat, Holding
+from dipaco.run.heartbeat import Heartbeat, Holding
 from dipaco.run.signed import sign
 from tests.protocol_world import MODULE, ROUND_SECONDS, key, small_run
 
@@ -16,8 +16,8 @@ LOGS = {module: Log(Rules.of(RUN, module)) for module in RUN.body.topology.modul
 
 
 def status_with(beats, now=0):
-    usual = {"run": RUN.id, "expires_ms": 10**9, "role": "volunteer"}
-    roster = Roster()
+    usual = {"run": RUN.id, "expires_ms": 1000 * (now + 20), "role": "volunteer", "files": "f"}
+    roster = Roster(RUN.body.config)
     roster.update(now, [sign(key(number), Heartbeat(**usual | beat)) for number, beat in enumerate(beats)])
     return build_status(RUN, LOGS, roster, now)
 

@@ -8,11 +8,12 @@ from dipaco.averaging.log import Log, beats
 from dipaco.averaging.rules import Rules
 from dipaco.averaging.state import state_size
 from dipaco.peer import logbook
+from dipaco.run.bundle import open_commit, seal
 from dipaco.run.errors import DipacoError, Invalid
 from dipaco.run.folder import RunFolder
 from dipaco.run.keys import Key
-from dipaco.run.messages import Commit, Contribution, open_commit
-from dipaco.run.signed import open_signed, sign
+from dipaco.run.messages import Commit, Contribution
+from dipaco.run.signed import open_signed
 from dipaco.run.store import Blob
 from tests.protocol_world import MODULE, ORGANISER, contribution, key, small_run
 
@@ -28,10 +29,10 @@ def offer(author=ALICE, **fields):
 
 def commit(log, *inputs, closer=ALICE, **fields):
     usual = {"run": RULES.run, "module": MODULE, "round": log.round + 1, "parent": log.head.commit}
-    usual |= {"time_ms": 10_000 * log.round, "lock_step": False, "inputs": tuple(each.text for each in inputs)}
+    usual |= {"time_ms": 10_000 * log.round, "lock_step": False, "inputs": tuple(each.id for each in inputs)}
     usual |= {"update": Blob(id="1" * 64, size=RULES.payload_size)}
     usual |= {"state": Blob(id="2" * 64, size=state_size(RULES.size))}
-    return open_commit(sign(closer, Commit(**usual | fields)).text)
+    return open_commit(seal(closer, Commit(**usual | fields), inputs).text)
 
 
 def grown(log, rounds, author=ALICE):
@@ -59,10 +60,13 @@ def test_a_signature_is_for_one_signer_kind_and_version():
 
 
 def test_a_closer_cannot_forge_an_input():
-    honest = commit(EMPTY, offer()).body
-    forged = honest.model_copy(update={"inputs": (honest.inputs[0].replace('"steps":1', '"steps":9'),)})
+    honest = commit(EMPTY, offer()).text
     with pytest.raises(Invalid, match="contribution with a wrong signature"):
-        open_commit(sign(ALICE, forged).text)
+        open_commit(honest.replace('"steps":1', '"steps":9'))
+    with pytest.raises(Invalid, match="other inputs than it names"):
+        open_commit(honest.replace(offer().text, offer(BOB).text))
+    with pytest.raises(Invalid, match="more text after it"):
+        open_commit(f"{honest}\n{offer(BOB).text}")
 
 
 def test_a_key_file_is_private_lasting_and_checked(tmp_path):
@@ -85,7 +89,7 @@ def test_a_key_file_is_private_lasting_and_checked(tmp_path):
         (lambda log: commit(log, offer(BOB, base_round=10, lane=1)), "organiser's key"),
         (lambda log: commit(log, offer(BOB, base_round=10, tokens=RULES.config.token_cap + 1)), "declares over"),
         (lambda log: commit(log, offer(BOB, base_round=10, payload=Blob.of(b"short"))), "wrong size"),
-        (lambda log: commit(log, *[offer(BOB, base_round=10)] * 2), "two by one author"),
+        (lambda log: commit(log, *[offer(BOB, base_round=10)] * 2), "two are by one author"),
         (lambda log: commit(log, offer(BOB, base_round=10, path=1), offer(key(3), base_round=10)), "out of order"),
         (lambda log: commit(log, offer(BOB, base_round=10), parent="3" * 64), "doesn't follow"),
         (lambda log: commit(log, offer(BOB, base_round=10), time_ms=90_001), "too soon"),

@@ -1,8 +1,10 @@
 """What the protocol asks of the world. A driver performs each action and, for a `Job`, reports how it went."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from dipaco.averaging.log import Log
+from dipaco.run.bundle import Input
 from dipaco.run.messages import Contribution, Head
 from dipaco.run.signed import Signed
 from dipaco.run.store import Blob
@@ -10,9 +12,9 @@ from dipaco.run.store import Blob
 
 @dataclass(frozen=True)
 class FetchPayload:
-    """Store a contribution's payload and check that it decodes."""
+    """Store an input's payload and check that it decodes."""
 
-    contribution: Signed[Contribution]
+    input: Input
     sources: tuple[str, ...]
 
 
@@ -37,13 +39,22 @@ class Merge:
     """Merge the inputs onto the log's head and store the update. The result is `Merged`."""
 
     log: Log
-    inputs: tuple[Signed[Contribution], ...]
+    inputs: tuple[Input, ...]
 
 
 @dataclass(frozen=True)
 class Merged:
     update: Blob
     state: Blob
+
+
+@dataclass(frozen=True)
+class MergePart:
+    """Merge a cell's inputs for the cell above, and store the payload. The result is its `Blob`."""
+
+    log: Log
+    inputs: tuple[Input, ...]
+    crowd_tokens: dict[int, int]
 
 
 @dataclass(frozen=True)
@@ -57,10 +68,10 @@ class Adopt:
 
 @dataclass(frozen=True)
 class Offer:
-    """Tell a peer of our contribution. It may be lost, so it is repeated."""
+    """Tell a peer of an input that we have. It may be lost, so it is repeated."""
 
     peer: str
-    contribution: Signed[Contribution]
+    input: Input
 
 
 @dataclass(frozen=True)
@@ -73,10 +84,12 @@ class Announce:
 
 @dataclass(frozen=True)
 class Say:
-    """Tell the person who runs this peer."""
+    """Tell the person who runs this peer. A text with a `trouble` also shows in `status`, in place of the last such."""
 
     text: str
+    trouble: Literal["refusal", "drop", "fork", "catch-up", "close"] | None = None
+    lost: Signed[Contribution] | None = None
 
 
-Job = FetchPayload | FetchLog | FetchBlobs | Merge | Adopt
+Job = FetchPayload | FetchLog | FetchBlobs | Merge | MergePart | Adopt
 Action = Job | Offer | Announce | Say

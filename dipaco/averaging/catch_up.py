@@ -1,9 +1,11 @@
 """Rules 5 and 7: hear of a better head, then get its log and whatever rebuilds its state."""
 
+import math
 from collections import deque
+from typing import Literal
 
 from dipaco.averaging.actions import FetchBlobs, FetchLog
-from dipaco.averaging.group import Group
+from dipaco.averaging.group import Group, preference
 from dipaco.averaging.log import Log, beats, merit
 from dipaco.averaging.rules import FUTURE_TOLERANCE_SECONDS, STALE_AFTER_COMMITS, Rules
 from dipaco.run.messages import Head
@@ -21,17 +23,24 @@ class CatchUp:
         self._claims: dict[str, Head] = {}
         self._paused_until: dict[str | None, float] = {}
         self._void: deque[str] = deque(maxlen=MAX_VOID_COMMITS)
-        self._fetching = False
+        self._stage: Literal["idle", "fetching log", "has log", "fetching blobs", "has blobs"] = "idle"
         self._second_try = False
         self._best: Head | None = None
         self.failing = False
         self.source: str | None = None
         self.target: Log | None = None
-        self.fetched = False
 
     @property
     def busy(self) -> bool:
-        return self._fetching or self.target is not None
+        return self._stage != "idle"
+
+    @property
+    def fetched_target(self) -> Log | None:
+        return self.target if self._stage == "has blobs" else None
+
+    @property
+    def wake_at(self) -> float:
+        return min(self._paused_until.values(), default=math.inf)
 
     def hear(self, peer: str, head: Head) -> None:
         known = self._claims.get(peer)
@@ -48,14 +57,14 @@ class CatchUp:
         return best is not None and beats(best, log.head) and best.round > log.round + STALE_AFTER_COMMITS
 
     def poll(self, now: float, log: Log, has_state: bool, group: Group) -> list[FetchLog | FetchBlobs]:
-        if self._fetching or self.fetched:
+        if self._stage not in ("idle", "has log") or (has_state and not self._claims and not self.target):
             return []
         if self.target is None:
             self._paused_until = {peer: until for peer, until in self._paused_until.items() if until > now}
             self._claims = {peer: head for peer, head in self._claims.items() if beats(head, log.head)}
-            if better := sorted(self._claims.keys() - self._paused_until.keys()):
-                self.source = max(better, key=lambda peer: merit(self._claims[peer]))
-                self._fetching = True
+            if better := self._claims.keys() - self._paused_until.keys():
+                self.source = max(better, key=lambda peer: (merit(self._claims[peer]), preference(self._me, peer)))
+                self._stage = "fetching log"
                 del self._claims[self.source]
                 return [FetchLog(self.source, log)]
             if has_state or None in self._paused_until:
@@ -66,12 +75,12 @@ class CatchUp:
         # Each way can fail alone: holders drop old updates, and a lost snapshot may be rebuilt only from our older one.
         replay = recent and not self._second_try if has_state else self._second_try and self.target is log
         blobs = self.target.updates_after(fork) if replay else self.target.head_blobs()
-        self._fetching = True
+        self._stage = "fetching blobs"
         return [FetchBlobs(tuple(blobs), group.sources(self._me, self.source))]
 
     def got_log(self, now: float, theirs: Log, ours: Log) -> str | None:
         """Returns why some of it must wait, if it must."""
-        self._fetching = False
+        self._stage = "idle"
         reason = None
         for entry in theirs.entries[ours.fork_round(theirs) :]:
             if entry.id in self._void:
@@ -83,16 +92,16 @@ class CatchUp:
                 theirs = theirs.prefix(entry.body.round - 1)
                 break
         if beats(theirs.head, ours.head):
-            self.target = theirs
+            self.target, self._stage = theirs, "has log"
         elif theirs.head != ours.head or reason:
             self._pause(now)
         return reason
 
     def got_blobs(self) -> None:
-        self._fetching, self.fetched = False, True
+        self._stage = "has blobs"
 
     def finish(self) -> None:
-        self.target, self.fetched, self._second_try = None, False, False
+        self.target, self._stage, self._second_try = None, "idle", False
         self.failing &= self.source is None  # restoring our own head is no sign that others can be reached
 
     @property
@@ -103,7 +112,7 @@ class CatchUp:
     def fail(self, now: float, void_commit: str | None = None) -> None:
         self._second_try = self.target is not None and not self._second_try
         self.failing = True
-        self.target, self.fetched, self._fetching = None, False, False
+        self.target, self._stage = None, "idle"
         self._pause(now)
         if void_commit:
             self._void.append(void_commit)

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from dipaco.averaging.actions import Offer, Say
 from dipaco.averaging.holder import Holder
 from dipaco.averaging.log import Log
+from dipaco.averaging.offering import Offering
 from dipaco.run.keys import Key
 from dipaco.run.messages import Contribution
 from dipaco.run.signed import Signed, sign
@@ -32,17 +33,17 @@ class Contributor:
         self._holder = holder
         self._rules = holder.log.rules
         self._lane = lane
-        self._last: Signed[Contribution] | None = None
+        self.last: Signed[Contribution] | None = None
         self._reported: bool | None = None  # whether we last told of it as merged
         self._sent_at = self._started_at = 0.0
-        self._offer_again_at: dict[str, float] = {}
-        self._offered_on = ""
+        self._sent_in_round = 0
+        self.offering = Offering(key.id, self._rules)
         self._steps_while_waiting = 0
         self.dropped = 0  # how many were refused for good
 
     @property
     def outstanding(self) -> Signed[Contribution] | None:
-        return self._last if self._last and not self._holder.log.refusal(self._last) else None
+        return self.last if self.last and not self._holder.log.refusal(self.last) else None
 
     def start(self, now: float) -> None:
         """Training of this module begins, or begins again."""
@@ -71,7 +72,7 @@ class Contributor:
             run=self._rules.run,
             module=self._rules.module,
             lane=self._lane,
-            sequence=max(merged + 1, self._last.body.sequence + 1 if self._last else 0, int(now * 1000)),
+            sequence=max(merged + 1, self.last.body.sequence + 1 if self.last else 0, int(now * 1000)),
             base=base.head.commit,
             base_round=base.round,
             path=work.path,
@@ -83,38 +84,36 @@ class Contributor:
         return sign(self._key, contribution)
 
     def send(self, now: float, contribution: Signed[Contribution]) -> None:
-        self._last, self._sent_at, self._offer_again_at = contribution, now, {}
+        self.last, self._sent_at, self._sent_in_round = contribution, now, self._holder.log.round
         self._steps_while_waiting = 0
         self._reported = self._holder.log.has_merged(contribution) or None
 
-    def abandon(self) -> None:
+    def abandon(self) -> Say:
         """The outstanding contribution's payload is lost, so nobody can merge it."""
-        self._last = None
-        self.dropped += 1
-
-    def offer_failed(self, now: float, peer: str) -> None:
-        self._offer_again_at[peer] = now + self._rules.retry_seconds
+        assert self.last
+        say, self.last = self._drop(self.last, "its file is damaged or gone. Check the disk"), None
+        return say
 
     def poll(self, now: float) -> list[Offer | Say]:
-        contribution, holder, rules = self.outstanding, self._holder, self._rules
+        contribution, holder = self.outstanding, self._holder
         if contribution is None:
             return self._report()
         self._reported = None
-        holder.offer(contribution)  # so that it is merged even if nobody else can be reached
-        if self._offered_on != holder.log.head.commit:
-            self._offered_on, self._offer_again_at = holder.log.head.commit, {}
-        missed_turns = max(0, int((now - self._sent_at - rules.round_seconds) // rules.turn_seconds))
-        closers = holder.group.ranked(rules.module, holder.log.round + 1)[: 2 + missed_turns]
-        peers = [peer for peer in closers if peer != self._key.id and now >= self._offer_again_at.get(peer, 0)]
-        self._offer_again_at.update(dict.fromkeys(peers, now + rules.turn_seconds))
-        return [Offer(peer, contribution) for peer in peers]
+        holder.offer(contribution, self._key.id)  # so that it is merged even if nobody else can be reached
+        return [*self.offering.poll(now, contribution, holder.group, holder.log)]
 
     def _report(self) -> list[Offer | Say]:
         log = self._holder.log
-        if self._last is None or self._reported == log.has_merged(self._last):
+        if self.last is None or self._reported == log.has_merged(self.last):
             return []
-        self._reported, body = log.has_merged(self._last), self._last.body
-        if self._reported:
-            return [Say(f"{body.module}: round {log.round} has our {body.tokens:,} tokens (loss {body.loss:.3f})")]
+        self._reported, body = log.has_merged(self.last), self.last.body
+        if not self._reported:
+            return [self._drop(self.last, f"{log.refusal(self.last)}. If this recurs, check this machine's connection")]
+        recent = reversed(log.entries[body.base_round :])
+        round = next((entry.body.round for entry in recent if self.last in entry.contributions), log.round)
+        late = f"; they came too late for round {round - 1}" if round > self._sent_in_round + 1 else ""
+        return [Say(f"round {round} has our {body.tokens:,} tokens (loss {body.loss:.3f}){late}")]
+
+    def _drop(self, contribution: Signed[Contribution], reason: str) -> Say:
         self.dropped += 1
-        return [Say(f"{body.module}: our {body.tokens:,} tokens were dropped, as {log.refusal(self._last)}")]
+        return Say(f"our {contribution.body.tokens:,} tokens were dropped, as {reason}", "drop", contribution)

@@ -3,15 +3,16 @@
 A `Log` never changes, and every commit in it has passed `_check`. So in any log, no contribution counts twice.
 """
 
-import copy
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from functools import cached_property
 
 from dipaco.averaging.merge import in_merge_order
 from dipaco.averaging.rules import SNAPSHOT_EVERY_COMMITS, STALE_AFTER_COMMITS, Rules
 from dipaco.averaging.state import state_size
+from dipaco.run.bundle import Bundle, Entry, Input
 from dipaco.run.errors import Invalid
-from dipaco.run.messages import Author, Contribution, Entry, Head, author_of
+from dipaco.run.messages import Author, Contribution, Head, author_of
 from dipaco.run.schema import hash_of
 from dipaco.run.signed import Signed
 from dipaco.run.store import Blob
@@ -39,10 +40,19 @@ class Log:
     def round(self) -> int:
         return len(self.entries)
 
-    @property
+    @cached_property
     def head(self) -> Head:
         commit, state = self.commit_at(self.round), self.state_at(self.round)
         return Head(commit=commit, round=self.round, tokens=self.tokens_by_path.total(), digest=state.id)
+
+    @cached_property
+    def crowds(self) -> dict[int, int]:
+        """How many trainers of each path are in the newest commit."""
+        return dict(Counter(each.body.path for each in self.newest_contributions))
+
+    @property
+    def newest_contributions(self) -> tuple[Signed[Contribution], ...]:
+        return self.entries[-1].contributions if self.entries else ()
 
     def commit_at(self, round: int) -> str:
         return self.entries[round - 1].id if round else hash_of("seed", self.rules.run, self.rules.module)
@@ -52,7 +62,8 @@ class Log:
 
     def extended(self, entries: Iterable[Entry]) -> "Log":
         log = Log(self.rules)
-        vars(log).update({name: copy.copy(value) for name, value in vars(self).items() if name != "rules"})
+        log.entries, log.sequences, log.closed_ms = self.entries.copy(), self.sequences.copy(), self.closed_ms.copy()
+        log.tokens_by_path, log.tokens_by_key = self.tokens_by_path.copy(), self.tokens_by_key.copy()
         for entry in entries:
             log._check(entry)
             log._append(entry)
@@ -77,6 +88,15 @@ class Log:
             round -= 1
         return round
 
+    def contributions_after(self, round: int) -> list[Signed[Contribution]]:
+        return [each for entry in self.entries[round:] for each in entry.contributions]
+
+    def undone_by(self, other: "Log") -> list[Signed[Contribution]]:
+        """The contributions that this log has and the other lacks."""
+        fork = self.fork_round(other)
+        theirs = set(other.contributions_after(fork)) if fork < self.round else set()
+        return [each for each in self.contributions_after(fork) if each not in theirs]
+
     def landmarks(self) -> dict[int, str]:
         """Commits at doubling distances from the head, from which another holder finds where the logs part."""
         rounds = (self.round - 2**power + 1 for power in range(self.round.bit_length()))
@@ -89,19 +109,25 @@ class Log:
     def has_merged(self, contribution: Signed[Contribution]) -> bool:
         return contribution.body.sequence <= self.sequences.get(author_of(contribution), 0)
 
-    def refusal(self, contribution: Signed[Contribution]) -> str | None:
+    def refusal(self, offered: Input) -> str | None:
         """Why the next commit can't have this input, if it can't."""
-        rules, body = self.rules, contribution.body
-        if (body.run, body.module) != (rules.run, rules.module):
+        rules, body = self.rules, offered.body
+        if body.run != rules.run or body.module != rules.module:
             return "it belongs to another run or module"
+        if body.payload.size != rules.payload_size:
+            return "its payload has the wrong size"
+        if isinstance(offered, Bundle):
+            return self._inputs_problem(offered.inputs, offered.contributions)
+        return self._contribution_refusal(offered)
+
+    def _contribution_refusal(self, contribution: Signed[Contribution]) -> str | None:
+        rules, body = self.rules, contribution.body
         if body.path not in rules.shard_tokens:
             return "its path doesn't use this module"
         if body.lane and contribution.signer != rules.organiser:
             return "only the organiser's key may stand for several trainers"
-        if body.tokens > rules.config.token_cap:
-            return f"it declares over {rules.config.token_cap:,} tokens"
-        if body.payload.size != rules.payload_size:
-            return "its payload has the wrong size"
+        if body.tokens > rules.token_cap:
+            return f"it declares over {rules.token_cap:,} tokens"
         if self.has_merged(contribution):
             return "it has been merged already"
         if abs(self.round - body.base_round) > STALE_AFTER_COMMITS:
@@ -145,19 +171,23 @@ class Log:
             return "comes too soon after its closer's last"
         if (body.update.size, body.state.size) != (rules.payload_size, state_size(rules.size)):
             return "has an update or a state of the wrong size"
-        if entry.inputs != in_merge_order({author_of(each): each for each in entry.inputs}.values()):
-            return "has inputs out of order, or two by one author"
-        refusals = filter(None, map(self.refusal, entry.inputs))
-        return next((f"has a bad input: {refusal}" for refusal in refusals), None)
+        problem = self._inputs_problem(entry.inputs, entry.contributions)
+        return problem and f"has a bad input: {problem}"
+
+    def _inputs_problem(self, inputs: tuple[Input, ...], contributions: Sequence[Signed[Contribution]]) -> str | None:
+        if inputs != in_merge_order(inputs) or len(set(map(author_of, contributions))) < len(contributions):
+            return "inputs are out of order, or two are by one author"
+        return next(filter(None, map(self.refusal, inputs)), None)
 
     def next_close_ms(self, key: str) -> int:
         return self.closed_ms[key] + self.rules.least_close_ms if key in self.closed_ms else 0
 
     def _append(self, entry: Entry) -> None:
+        """Only while a log is being built, before anything has read its cached properties."""
         self.entries.append(entry)
         if not entry.body.lock_step:
             self.closed_ms[entry.signer] = entry.body.time_ms
-        for each in entry.inputs:
+        for each in entry.contributions:
             self.tokens_by_path[each.body.path] += each.body.tokens
             self.tokens_by_key[each.signer] += each.body.tokens
             self.sequences[author_of(each)] = each.body.sequence

@@ -1,76 +1,121 @@
-"""Rule 3: the contributions that a holder could merge, and when it should."""
+"""Rule 3: the inputs that a holder could merge, and whether it has all that it expects."""
 
 import math
 from dataclasses import dataclass
 
+from dipaco.averaging.actions import FetchPayload
 from dipaco.averaging.group import Group
 from dipaco.averaging.log import Log
 from dipaco.averaging.merge import in_merge_order
+from dipaco.run.bundle import Bundle, Input, contributions_in
+from dipaco.run.cells import cell_on_route
 from dipaco.run.config import MAX_COMMIT_INPUTS
-from dipaco.run.messages import Author, Contribution, author_of
-from dipaco.run.signed import Signed
+from dipaco.run.keys import short
+from dipaco.run.messages import Author, author_of
+
+_PARTIAL_LANE = -1
 
 
 @dataclass
 class _Offered:
-    contribution: Signed[Contribution]
+    input: Input
+    sender: str
+    sequences: dict[Author, int]
     fetching: bool = False
-    arrived_at: float | None = None
+    arrived_at: float = math.inf
+
+    def covers(self, other: "_Offered") -> bool:
+        return all(self.sequences.get(author, 0) >= sequence for author, sequence in other.sequences.items())
 
 
 class Pool:
-    """At most one contribution for each author: its newest."""
+    """At most one contribution and one partial merge from each key: its newest."""
 
-    def __init__(self) -> None:
+    def __init__(self, module: str, capacity: int) -> None:
+        self._module = module
+        self._capacity = capacity
         self._offers: dict[Author, _Offered] = {}
         self._complete_since = math.inf
+        self.inputs: tuple[Input, ...] = ()  # those that have arrived, with no author in two
+        self.oldest_arrival = math.inf
+        self._authors: set[Author] = set()
 
-    def contributions(self) -> list[Signed[Contribution]]:
-        return [offer.contribution for offer in self._offers.values()]
+    def offered(self) -> list[Input]:
+        return [offer.input for offer in self._offers.values()]
 
-    def add(self, contribution: Signed[Contribution]) -> str | None:
+    def has(self, offered: Input) -> bool:
+        return self._find(offered) is not None
+
+    def add(self, offered: Input, sender: str, ours: bool) -> str | None:
         """Returns why not, if it is refused."""
-        held = self._offers.get(author_of(contribution))
-        if held is None and len(self._offers) >= MAX_COMMIT_INPUTS:
+        new = _Offered(offered, sender, {author_of(each): each.body.sequence for each in contributions_in(offered)})
+        held = self._offers.get(_slot(offered))
+        if (held and held.covers(new)) or any(
+            old.arrived_at < math.inf and old.covers(new) for old in self._offers.values()
+        ):
+            return None
+        if held is None and not ours and len(self._offers) >= self._capacity:
             return "this round is full"
-        if held is None or held.contribution.body.sequence < contribution.body.sequence:
-            self._offers[author_of(contribution)] = _Offered(contribution)
+        self._offers[_slot(offered)] = new
+        self._select()
         return None
 
-    def start_fetches(self) -> list[Signed[Contribution]]:
-        new = [offer for offer in self._offers.values() if not offer.fetching]
-        for offer in new:
-            offer.fetching = True
-        return [offer.contribution for offer in new]
+    def start_fetches(self, me: str) -> list[FetchPayload]:
+        fetches = []
+        for offer in self._offers.values():
+            if not offer.fetching:
+                offer.fetching = True
+                sources = dict.fromkeys([offer.sender, offer.input.signer])
+                fetches.append(FetchPayload(offer.input, tuple(peer for peer in sources if peer != me)))
+        return fetches
 
-    def arrived(self, now: float, contribution: Signed[Contribution]) -> None:
-        if offer := self._find(contribution):
+    def arrived(self, now: float, offered: Input) -> None:
+        if offer := self._find(offered):
             offer.arrived_at = now
+            self._select()
 
-    def drop(self, contribution: Signed[Contribution]) -> None:
-        if self._find(contribution):
-            del self._offers[author_of(contribution)]
+    def drop(self, offered: Input) -> None:
+        if self._find(offered):
+            del self._offers[_slot(offered)]
+            self._select()
 
     def open_round(self, log: Log) -> None:
-        self._offers = {author: offer for author, offer in self._offers.items() if not log.refusal(offer.contribution)}
+        self._offers = {slot: offer for slot, offer in self._offers.items() if not log.refusal(offer.input)}
         self._complete_since = math.inf
+        self._select()
 
-    def inputs(self) -> tuple[Signed[Contribution], ...]:
-        return in_merge_order(offer.contribution for offer in self._offers.values() if offer.arrived_at is not None)
-
-    def absent(self, group: Group) -> frozenset[Author]:
-        return group.trainers - {author_of(each) for each in self.inputs()}
-
-    def oldest_arrival(self) -> float:
-        arrivals = (offer.arrived_at for offer in self._offers.values() if offer.arrived_at is not None)
-        return min(arrivals, default=math.inf)
+    def absent(self, group: Group) -> list[str]:
+        """The trainers of our cell, and the cells below it, that have brought nothing yet."""
+        absent = [short(peer) for peer, _ in group.trainers - self._authors]
+        if group.below:
+            depth = len(group.digits) + 1
+            strangers = (peer for peer, _ in self._authors if peer not in group.holders)
+            heard = {cell_on_route(self._module, peer, depth).digits for peer in strangers}
+            absent += [f"cell {cell.digits}" for cell in group.below if cell.trainers and cell.digits not in heard]
+        return sorted(absent)
 
     def complete_since(self, now: float, group: Group) -> float:
-        """Since when every live trainer's contribution has been here."""
-        complete = self.inputs() and not self.absent(group)
+        """Since when nobody has been absent."""
+        complete = self.inputs and not self.absent(group)
         self._complete_since = min(self._complete_since, now) if complete else math.inf
         return self._complete_since
 
-    def _find(self, contribution: Signed[Contribution]) -> _Offered | None:
-        offer = self._offers.get(author_of(contribution))
-        return offer if offer and offer.contribution == contribution else None
+    def _select(self) -> None:
+        """Two mergers of one cell may both have answered, so the larger input goes first."""
+        arrived = [offer for offer in self._offers.values() if offer.arrived_at < math.inf]
+        chosen, self._authors = [], set()
+        for offer in sorted(arrived, key=lambda offer: -len(offer.sequences)):
+            fits = len(self._authors) + len(offer.sequences) <= MAX_COMMIT_INPUTS
+            if fits and self._authors.isdisjoint(offer.sequences):
+                chosen.append(offer)
+                self._authors.update(offer.sequences)
+        self.inputs = in_merge_order(offer.input for offer in chosen)
+        self.oldest_arrival = min((offer.arrived_at for offer in arrived), default=math.inf)
+
+    def _find(self, offered: Input) -> _Offered | None:
+        offer = self._offers.get(_slot(offered))
+        return offer if offer and offer.input.id == offered.id else None
+
+
+def _slot(offered: Input) -> Author:
+    return (offered.signer, _PARTIAL_LANE) if isinstance(offered, Bundle) else author_of(offered)

@@ -15,6 +15,7 @@ from dipaco.run.keys import short
 stdout = Console(markup=False, highlight=False, emoji=False)
 PLAIN_FRAME_SECONDS = 15
 _LINES_BESIDE_ROWS = 9
+_NOTES_ON_SCREEN = 4
 _BAR_WIDTH = 16
 _CURVE_WIDTH = 20
 
@@ -45,9 +46,15 @@ def render(status: Status, height: int | None = None) -> RenderableType:
         (["Module", ">Round", "Digest", ">Holders", ""], [_module(each) for each in status.modules]),
         (["Peer", "Path", ">Merged", ">Tok/s", "Doing"], [_peer(each) for each in peers]),
     ]
-    room = None if height is None else height - _LINES_BESIDE_ROWS - len(status.alarms)
+    notes = [*status.single_copies, *(f"{short(peer.id)}: {text}" for peer in peers for text in reversed(peer.notices))]
+    if height is not None and len(notes) > _NOTES_ON_SCREEN:
+        notes[_NOTES_ON_SCREEN - 1 :] = [
+            f"and {len(notes) - _NOTES_ON_SCREEN + 1:,} more notices; `status` has them all"
+        ]
+    room = None if height is None else height - _LINES_BESIDE_ROWS - len(status.alarms) - len(notes)
     limits = _share_out([len(rows) for _, rows in tables], room)
     parts: list[RenderableType] = [_headline(status), *(Text(alarm, "bold red") for alarm in status.alarms)]
+    parts += [Text(note, "yellow", no_wrap=height is not None, overflow="ellipsis") for note in notes]
     for (columns, rows), limit in zip(tables, limits, strict=True):
         parts += ["", _table(columns, rows, limit)] if rows else []
     return Group(*parts)
@@ -98,7 +105,8 @@ def _module(module: ModuleStatus) -> list[str]:
 
 def _peer(peer: PeerStatus) -> list[str]:
     doing = peer.activity if peer.online else "offline"
-    notes = [note for note in (peer.role if peer.role != "volunteer" else "", peer.device) if note]
+    notes = [peer.role] * (peer.role != "volunteer") + ["relayed"] * (peer.reach == "relayed")
+    notes += [f"{peer.tokens_lost:,} tokens lost"] * bool(peer.tokens_lost) + [peer.device] * bool(peer.device)
     speed = f"{peer.tokens_per_second:,}" if peer.tokens_per_second else "-"
     return [
         short(peer.id),

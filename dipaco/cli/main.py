@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from dipaco.cli.parser import build_parser
-from dipaco.run.errors import DipacoError, Missing
+from dipaco.run.errors import DipacoError, Missing, first_cause
 
 FAILED = 1
 INTERRUPTED = 130
@@ -35,14 +35,12 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
     except Exception as error:
         if arguments.debug:
             raise
-        print(f"error: {_explain(error)}", file=sys.stderr)
+        print(f"error: {_explain(first_cause(error))}", file=sys.stderr)
         sys.exit(FAILED)
     sys.exit(0)
 
 
 def _explain(error: BaseException) -> str:
-    if isinstance(error, BaseExceptionGroup):
-        return _explain(error.exceptions[0])
     if isinstance(error, Missing):
         return f"{error}. Run `dipaco-peer pull` on the folder again, or restore the file from a copy."
     if isinstance(error, DipacoError):

@@ -9,6 +9,7 @@ os.environ.setdefault(
 
 from hivemind.dht.node import DHTNode
 from hivemind.dht.routing import DHTID
+from hivemind.dht.storage import DHTLocalStorage, DictionaryDHTValue
 from hivemind.dht.validation import DHTRecord, RecordValidatorBase
 from hivemind.p2p import P2P, P2PDaemonError, PeerID
 from hivemind.p2p.p2p_daemon_bindings.utils import ControlFailure
@@ -20,8 +21,10 @@ __all__ = [
     "DHTID",
     "P2P",
     "ControlFailure",
+    "DHTLocalStorage",
     "DHTNode",
     "DHTRecord",
+    "DictionaryDHTValue",
     "MSGPackSerializer",
     "Multiaddr",
     "P2PDaemonError",

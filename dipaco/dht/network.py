@@ -14,7 +14,7 @@ from dipaco.dht.records import HeartbeatValidator
 from dipaco.dht.requests import Request
 from dipaco.dht.wire import MAX_REASON_BYTES, PROTOCOL, Busy, PeerFailed, Status, Stream, Traffic
 from dipaco.run.errors import DipacoError
-from dipaco.run.messages import Reach
+from dipaco.run.heartbeat import Reach
 
 logger = logging.getLogger(__name__)
 DIAL_SECONDS = 8
@@ -32,6 +32,7 @@ class Network:
         self._incoming = 0
         self.traffic = Traffic()
         self.reach: Reach = "direct"
+        self.trouble: str | None = None
         self.addresses_of: Callable[[str], Sequence[str]] = lambda peer: ()  # as its latest heartbeat gives them
 
     async def __aenter__(self) -> Self:

@@ -1,28 +1,78 @@
-"""Heartbeats on the DHT: one key for the run, with a subkey for each node."""
+"""Heartbeats on the DHT: one key for each cell, with a subkey for each node in it."""
 
 import time
+from collections.abc import Iterable
 from functools import lru_cache
 
-from dipaco.dht.imports import DHTID, DHTRecord, MSGPackSerializer, RecordValidatorBase
+from dipaco.dht.imports import (
+    DHTID,
+    DHTLocalStorage,
+    DHTRecord,
+    DictionaryDHTValue,
+    MSGPackSerializer,
+    RecordValidatorBase,
+)
+from dipaco.run.cells import MAX_CELL_SIZE, MAX_DEPTH, NODES, Cell, Standing, cell_on_route
 from dipaco.run.errors import Invalid
-from dipaco.run.messages import Heartbeat
+from dipaco.run.heartbeat import Heartbeat, seats_of
 from dipaco.run.signed import FORMAT_VERSION, Signed, open_signed
 
 MAX_RECORD_BYTES = 512_000
 MAX_LIFETIME_SECONDS = 600
+MAX_RECORDS_PER_KEY = 3 * MAX_CELL_SIZE  # the largest cell of nodes, and half as many on their way in or out
+MAX_BYTES_PER_KEY = 3_000_000  # over 4 MiB, hivemind returns part of a value without a word
+MAX_KEYS = 4096
 
 
-def heartbeats_key(run: str) -> str:
-    return f"dipaco/{FORMAT_VERSION}/{run}/heartbeats"
+def key_of(run: str, cell: Cell) -> str:
+    return f"dipaco/{FORMAT_VERSION}/{run}/{cell.topic}/{cell.digits}"
 
 
-@lru_cache(maxsize=256)  # every replica sends the same records
+@lru_cache(maxsize=512)  # every replica sends the same records
 def open_heartbeat(text: str) -> Signed[Heartbeat]:
     return open_signed(Heartbeat, text)
 
 
+def cells_open_to(heartbeat: Signed[Heartbeat]) -> list[Cell]:
+    """The cells on its node's routes, down to the one below its seat: those that it is in, or may have just left."""
+    body = heartbeat.body
+    depths = {NODES: body.depth} | {module: holding.depth for module, holding in body.holdings.items()}
+    return [
+        cell_on_route(topic, heartbeat.signer, depth)
+        for topic, seat in depths.items()
+        for depth in range(min(seat + 1, MAX_DEPTH) + 1)
+    ]
+
+
+def worth_storing(cell: Cell, heartbeats: Iterable[Signed[Heartbeat]]) -> list[Signed[Heartbeat]]:
+    """Those with the best claim to the cell, less the largest if they are too large together."""
+
+    def claim(heartbeat: Signed[Heartbeat]) -> tuple[bool, Standing | None]:
+        seat = seats_of(heartbeat).get(cell)
+        return seat is None, seat
+
+    kept = list(heartbeats)
+    if len(kept) > MAX_RECORDS_PER_KEY:
+        kept = sorted(kept, key=claim)[:MAX_RECORDS_PER_KEY]
+    while sum(len(each.text.encode()) for each in kept) > MAX_BYTES_PER_KEY:
+        kept.remove(max(kept, key=lambda each: len(each.text)))
+    return kept
+
+
+@lru_cache(maxsize=8192)
+def _key_bytes(run: str, cell: Cell) -> bytes:
+    return bytes(DHTID.generate(source=key_of(run, cell)).to_bytes())
+
+
+def _cell_at(key: bytes, heartbeat: Signed[Heartbeat]) -> Cell | None:
+    return next((cell for cell in cells_open_to(heartbeat) if _key_bytes(heartbeat.body.run, cell) == key), None)
+
+
 class HeartbeatValidator(RecordValidatorBase):  # type: ignore[misc]
-    """Every node runs this on what it is asked to store and on what it reads."""
+    """Every node runs this on what it is asked to store and on what it reads.
+
+    hivemind drops all that a replica sent if one record fails, so readers allow more time than storers do.
+    """
 
     def validate(self, record: DHTRecord) -> bool:
         if len(record.value) > MAX_RECORD_BYTES:
@@ -37,8 +87,32 @@ class HeartbeatValidator(RecordValidatorBase):  # type: ignore[misc]
             return False
         return bool(
             heartbeat
-            and record.key == DHTID.generate(source=heartbeats_key(heartbeat.body.run)).to_bytes()
+            and _cell_at(record.key, heartbeat)
             and record.subkey == MSGPackSerializer.dumps(heartbeat.signer)
             and record.expiration_time == heartbeat.body.expires_ms / 1000
-            and record.expiration_time <= time.time() + MAX_LIFETIME_SECONDS
+            and record.expiration_time <= time.time() + 2 * MAX_LIFETIME_SECONDS
         )
+
+
+class BoundedStorage(DHTLocalStorage):  # type: ignore[misc]
+    """hivemind's own storage has no limits, and lets a replayed record cut short the life of a newer one."""
+
+    def __init__(self) -> None:
+        super().__init__(MAX_KEYS)
+
+    def store_subkey(self, key: DHTID, subkey: str, value: bytes, expiration_time: float) -> bool:
+        found = self.get(key)
+        records = dict(found.value.items()) if found else {}
+        earliest = max(time.time(), records[subkey].expiration_time if subkey in records else 0)
+        if not earliest < expiration_time <= time.time() + MAX_LIFETIME_SECONDS:
+            return False
+        values = {peer: record.value for peer, record in records.items()} | {subkey: value}
+        heartbeats = {peer: open_heartbeat(MSGPackSerializer.loads(each)) for peer, each in values.items()}
+        cell = _cell_at(key.to_bytes(), heartbeats[subkey])
+        assert cell, "the validator has passed it"
+        kept = DictionaryDHTValue()
+        for each in worth_storing(cell, heartbeats.values()):
+            kept.store(each.signer, values[each.signer], each.body.expires_ms / 1000)
+        del self[key]
+        self.store(key, kept, kept.latest_expiration_time)
+        return subkey in kept

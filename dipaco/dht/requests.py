@@ -8,7 +8,8 @@ from dipaco.run.messages import Head
 from dipaco.run.schema import Count, Hash, Name, Schema
 from dipaco.run.store import Blob
 
-MAX_REQUEST_BYTES = 16_384
+MAX_REQUEST_BYTES = 2_500_000  # room for the largest partial merge, escaped
+SPAN_CHUNKS = 4
 
 
 class Hello(Schema):
@@ -18,8 +19,17 @@ class Hello(Schema):
 
 
 class Welcome(Schema):
-    time_ms: Count
     manifest: str
+
+
+class GetTime(Schema):
+    """Reply: a `Time`."""
+
+    kind: Literal["time"] = "time"
+
+
+class Time(Schema):
+    time_ms: Count
 
 
 class GetLog(Schema):
@@ -36,18 +46,19 @@ class LogPage(Schema):
 
 
 class GetBlob(Schema):
-    """Reply: the hashes of all its chunks, then a frame for each chunk from `first_chunk` on."""
+    """Reply: the hashes of all its chunks, then a frame for each chunk that was asked for."""
 
     kind: Literal["blob"] = "blob"
     blob: Blob
     first_chunk: Count
+    chunks: int = Field(ge=0, le=SPAN_CHUNKS)
 
 
 class PutOffer(Schema):
     """Reply: empty. The receiver fetches the payload itself."""
 
     kind: Literal["offer"] = "offer"
-    contribution: str
+    input: str
 
 
 class PutHead(Schema):
@@ -58,4 +69,4 @@ class PutHead(Schema):
     head: Head
 
 
-Request = Hello | GetLog | GetBlob | PutOffer | PutHead
+Request = Hello | GetTime | GetLog | GetBlob | PutOffer | PutHead

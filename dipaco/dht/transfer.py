@@ -1,24 +1,24 @@
-"""Moves blobs between stores in checked chunks. A download that breaks off resumes, from any source."""
+"""Moves blobs between stores in checked chunks, from several sources at once. A download resumes from any of them."""
 
 import asyncio
 import hashlib
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 from weakref import WeakValueDictionary
 
 from dipaco.dht.network import Network
-from dipaco.dht.requests import GetBlob
+from dipaco.dht.requests import SPAN_CHUNKS, GetBlob
 from dipaco.dht.wire import Busy, PeerFailed, Refused, Stream
 from dipaco.run.errors import Missing
 from dipaco.run.files import UNFINISHED, move_into_place
 from dipaco.run.keys import short
-from dipaco.run.store import CHUNK_BYTES, HASH_BYTES, Blob, Store, blob_id, hash_chunks, read_chunks
+from dipaco.run.store import CHUNK_BYTES, HASH_BYTES, Blob, Store, blob_id, hash_at, hash_chunks, read_chunks
 
 UPLOADS_PER_QUEUE = 2
 MAX_SOURCES = 16
-BUSY_PAUSES_SECONDS = (0.05, 0.1, 0.2, 0.5, 1, 2, 4, 8, 8, 8, 8)
+SOURCES_AT_ONCE = 4
+BUSY_PAUSES_SECONDS = (0.05, 0.1, 0.2, 0.5, 1, 2, 4, 4, 4, 8, 8, 8)
 
 
 class Uploads:
@@ -27,17 +27,15 @@ class Uploads:
         self._active: Counter[str] = Counter()
 
     async def send(self, request: GetBlob, stream: Stream, queue: str, limit: int = UPLOADS_PER_QUEUE) -> None:
-        if not self._store.has(request.blob):
+        if not self._store.path(request.blob).exists():
             raise Refused("it doesn't have the file")
         if self._active[queue] >= limit:
             raise Busy
         self._active[queue] += 1
         try:
-            await stream.send(await asyncio.to_thread(self._store.chunk_hashes, request.blob))
-            chunks = read_chunks(self._store.path(request.blob), min(request.first_chunk, request.blob.chunk_count))
-            for chunk in chunks:
-                await stream.send(chunk)
-        except (Missing, FileNotFoundError):
+            for frame in await asyncio.to_thread(self._store.span, request.blob, request.first_chunk, request.chunks):
+                await stream.send(frame)
+        except Missing:
             raise Refused("it no longer has the file") from None
         finally:
             self._active[queue] -= 1
@@ -47,63 +45,107 @@ class Downloads:
     def __init__(self, network: Network, store: Store) -> None:
         self._network = network
         self._store = store
-        self._locks: WeakValueDictionary[Blob, asyncio.Lock] = WeakValueDictionary()
+        self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
-    def under_way(self) -> list[Blob]:
-        return list(self._locks)
+    def under_way(self) -> set[str]:
+        """The names of the files that they write."""
+        return {name for blob in list(self._locks) for name in (blob, blob + UNFINISHED)}
 
     async def fetch(self, blob: Blob, sources: Sequence[str]) -> None:
         """Make sure that the blob is stored. Raises `PeerFailed` with what each source did."""
-        lock = self._locks.setdefault(blob, asyncio.Lock())
+        lock = self._locks.setdefault(blob.id, asyncio.Lock())
         async with lock:
-            if self._store.has(blob):
-                return
-            failures: dict[str, PeerFailed] = {}
-            waiting = list(sources[:MAX_SOURCES])
-            for pause in BUSY_PAUSES_SECONDS:
-                for peer in waiting:
-                    try:
-                        return await self._download(blob, peer)
-                    except PeerFailed as error:
-                        failures[peer] = error
-                if not (waiting := [peer for peer in waiting if isinstance(failures[peer], Busy)]):
-                    break
-                await asyncio.sleep(pause)
-        told = "; ".join(f"{short(peer)}: {error}" for peer, error in list(failures.items())[:3])
-        raise PeerFailed(f"file {blob.id[:12]} couldn't be fetched ({told or 'no live peer has it'})")
+            if not self._store.has(blob):
+                partial = self._store.folder / (blob.id + UNFINISHED)
+                await _Download(self._network, blob, partial).run(sources[:MAX_SOURCES])
+                await asyncio.to_thread(move_into_place, partial, self._store.path(blob))
 
-    async def _download(self, blob: Blob, peer: str) -> None:
-        partial = self._store.folder / (blob.id + UNFINISHED)
-        held = await asyncio.to_thread(_whole_chunk_hashes, partial)
-        first = len(held) // HASH_BYTES
-        async with self._network.ask(peer, GetBlob(blob=blob, first_chunk=first)) as stream:
+
+class _Download:
+    """Each source takes the next few chunks that nobody is fetching, so a faster one sends more."""
+
+    def __init__(self, network: Network, blob: Blob, partial: Path) -> None:
+        self._network = network
+        self._blob = blob
+        self._partial = partial
+        self._unclaimed = set(range(blob.chunk_count))
+        self._unchecked = b""  # the hashes of what an earlier try left, until a source says which are right
+        self._failures: dict[str, PeerFailed] = {}
+
+    async def run(self, sources: Sequence[str]) -> None:
+        if self._partial.exists():
+            self._unchecked = await asyncio.to_thread(hash_chunks, read_chunks(self._partial))
+        pauses = iter(BUSY_PAUSES_SECONDS)
+        while True:
+            before, line = len(self._unclaimed), deque(sources)
+            await self._from_several(line)
+            if not self._unclaimed:
+                with self._partial.open("r+b") as file:
+                    file.truncate(self._blob.size)
+                return
+            if len(self._unclaimed) < before:
+                pauses = iter(BUSY_PAUSES_SECONDS)
+            busy = any(isinstance(self._failures.get(peer), Busy) for peer in sources)
+            if not busy or (pause := next(pauses, None)) is None:
+                told = "; ".join(f"{short(peer)}: {error}" for peer, error in list(self._failures.items())[:3])
+                raise PeerFailed(f"file {self._blob.id[:12]} couldn't be fetched ({told or 'no live peer has it'})")
+            # Those that lacked it may soon have it, from the one that is busy.
+            sources = [peer for peer in sources if isinstance(self._failures.get(peer), Busy | Refused)]
+            await asyncio.sleep(pause)
+
+    async def _from_several(self, line: deque[str]) -> None:
+        if self._unchecked:
+            await self._from_each(line, only_hashes=True)
+        if len(self._unclaimed) <= SPAN_CHUNKS:
+            return await self._from_each(line)
+        workers = [asyncio.ensure_future(self._from_each(line)) for _ in range(SOURCES_AT_ONCE)]
+        try:
+            await asyncio.gather(*workers)
+        finally:
+            for worker in workers:
+                worker.cancel()
+
+    async def _from_each(self, line: deque[str], only_hashes: bool = False) -> None:
+        """A source stays at the front of the line until it fails."""
+        while line and (self._unchecked if only_hashes else self._unclaimed):
+            peer, span = line.popleft(), deque() if only_hashes else self._claim()
+            try:
+                await self._receive(peer, span)
+            except PeerFailed as error:
+                self._failures[peer] = error
+                self._unclaimed.update(span)
+            else:
+                line.appendleft(peer)
+
+    def _claim(self) -> deque[int]:
+        span = deque([min(self._unclaimed)])
+        while len(span) < SPAN_CHUNKS and span[-1] + 1 in self._unclaimed:
+            span.append(span[-1] + 1)
+        self._unclaimed.difference_update(span)
+        return span
+
+    async def _receive(self, peer: str, span: deque[int]) -> None:
+        """Takes each chunk off the span once it is checked and written."""
+        blob = self._blob
+        request = GetBlob(blob=blob, first_chunk=span[0] if span else 0, chunks=len(span))
+        async with self._network.ask(peer, request) as stream:
             hashes = await stream.receive(blob.chunk_count * HASH_BYTES)
             if blob_id(hashes) != blob.id or len(hashes) != blob.chunk_count * HASH_BYTES:
                 raise PeerFailed("it sent the wrong list of chunks")
-            if hashes.startswith(held):
-                await _receive_chunks(stream, hashes, first, partial)
-        if not hashes.startswith(held):  # what we had kept was damaged
-            partial.unlink()
-            return await self._download(blob, peer)
-        if partial.stat().st_size != blob.size:
-            partial.unlink()
-            raise PeerFailed("the file has the wrong size")
-        await asyncio.to_thread(move_into_place, partial, self._store.path(blob))
+            if held := self._unchecked:
+                self._unclaimed = {each for each in self._unclaimed if hash_at(held, each) != hash_at(hashes, each)}
+                self._unchecked = b""
+            while span:
+                start, chunk = span[0] * CHUNK_BYTES, await stream.receive(CHUNK_BYTES)
+                whole = len(chunk) == min(CHUNK_BYTES, blob.size - start)
+                if not whole or hashlib.sha256(chunk).digest() != hash_at(hashes, span[0]):
+                    raise PeerFailed("it sent a damaged chunk")
+                self._write(start, chunk)
+                span.popleft()
 
-
-def _whole_chunk_hashes(partial: Path) -> bytes:
-    with suppress(FileNotFoundError):
-        return hash_chunks(chunk for chunk in read_chunks(partial) if len(chunk) == CHUNK_BYTES)
-    return b""
-
-
-async def _receive_chunks(stream: Stream, hashes: bytes, first: int, partial: Path) -> None:
-    partial.parent.mkdir(parents=True, exist_ok=True)
-    with partial.open("ab") as file:
-        file.truncate(first * CHUNK_BYTES)
-        for start in range(first * HASH_BYTES, len(hashes), HASH_BYTES):
-            chunk = await stream.receive(CHUNK_BYTES)
-            if hashlib.sha256(chunk).digest() != hashes[start : start + HASH_BYTES]:
-                raise PeerFailed("it sent a damaged chunk")
+    def _write(self, start: int, chunk: bytes) -> None:
+        self._partial.parent.mkdir(parents=True, exist_ok=True)
+        self._partial.touch()
+        with self._partial.open("r+b") as file:
+            file.seek(start)
             file.write(chunk)
-            file.flush()

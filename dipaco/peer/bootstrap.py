@@ -6,14 +6,14 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from dipaco.averaging.log import beats
-from dipaco.dht.addresses import for_others
-from dipaco.dht.network import Network
 from dipaco.dht.wire import PeerFailed
 from dipaco.peer.contact import meet
 from dipaco.peer.entry import NodeOptions, entering, wait_for_run
+from dipaco.peer.host import Host
 from dipaco.peer.keeper import Keeper
 from dipaco.peer.logbook import load_logs, load_or_set_aside, save_log
 from dipaco.peer.node import Node, Presence
+from dipaco.peer.perseverance import take_part
 from dipaco.peer.planner import Planner
 from dipaco.peer.roster import heartbeat_seconds
 from dipaco.run.errors import DipacoError
@@ -25,38 +25,49 @@ logger = logging.getLogger(__name__)
 
 
 async def bootstrap(options: NodeOptions, source: RunFolder | None, ready: Callable[[list[str]], None]) -> None:
-    """Serves until it is stopped. `source` is only read: the node works on a copy in its state folder."""
-    async with entering(options) as (key, network):
-        folder = options.state.enter(await _find_run(network, options, source))
-        if source:
-            await asyncio.to_thread(_import_run, source, folder)
-        node = Node(key, folder, network, Presence("bootstrap", keeps=True, activity="keeping the run"))
-        if source and (absent := sum(not folder.store.has(blob) for blob in source.files)):
+    async with entering(options) as host:
+        await serve_run(host, options, source, ready)
+
+
+async def serve_run(
+    host: Host, options: NodeOptions, source: RunFolder | None, ready: Callable[[list[str]], None]
+) -> None:
+    """Until it is stopped. `source` is only read: the node works on a copy in its state folder."""
+    folder = options.state.enter(await _find_run(host, options, source))
+    if source:
+        await asyncio.to_thread(_import_run, source, folder)
+        if absent := sum(not folder.store.has(blob) for blob in source.files):
             logger.warning(
-                "%s lacks %s of the run's files. Volunteers can train only if a peer has them.",
-                source.path,
-                absent,
+                "%s lacks %s of the run's files. Volunteers can train only if a peer has them.", source.path, absent
             )
-        async with node.running(options.initial_peers):
-            Keeper(node, options.keep_bytes).start()
-            logger.info("Serving run %s from %s.", folder.id[:12], folder.path)
-            ready(for_others(await network.addresses()))
-            planner = Planner(node)
-            while not await planner.is_complete():
-                await asyncio.sleep(heartbeat_seconds(folder.config))
-            logger.info("The run is complete. This node keeps serving it for `dipaco-peer pull`.")
-            await asyncio.Future()
+    announced = False
+
+    async def keep(node: Node) -> None:
+        nonlocal announced
+        Keeper(node).start()
+        logger.info("Serving run %s from %s.", folder.id[:12], folder.path)
+        if not announced:
+            announced = True
+            ready(list(node.addresses))
+        planner = Planner(node)
+        while not await planner.is_complete():
+            await asyncio.sleep(heartbeat_seconds(folder.config))
+        logger.info("The run is complete. This node keeps serving it for `dipaco-peer pull`.")
+        await asyncio.Future()
+
+    presence = Presence("bootstrap", options.keep_bytes, activity="keeping the run")
+    await take_part(host, folder, presence, options.initial_peers, keep)
 
 
-async def _find_run(network: Network, options: NodeOptions, source: RunFolder | None) -> Signed[Manifest]:
+async def _find_run(host: Host, options: NodeOptions, source: RunFolder | None) -> Signed[Manifest]:
     if source is None and options.initial_peers:
-        return await wait_for_run(network, options)
+        return await wait_for_run(host, options)
     run = source.signed if source else options.state.last_run()
     if run is None:
         raise DipacoError(f"{options.state.path} holds no run yet. Give the DIR of a run, or --initial-peers.")
     if source and options.initial_peers:
         with suppress(PeerFailed):  # the node keeps dialling them
-            if (theirs := await meet(network, options.initial_peers)) != run:
+            if (theirs := await meet(host.network, options.initial_peers, host.clock)) != run:
                 raise DipacoError(
                     f"{source.path} holds run {run.id[:12]}, but the initial peers are in run {theirs.id[:12]}. "
                     "Leave out one or the other."

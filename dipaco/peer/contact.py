@@ -2,26 +2,50 @@
 
 import asyncio
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from dipaco.averaging.log import Log, beats
 from dipaco.dht.network import Network
-from dipaco.dht.requests import GetLog, Hello, LogPage, Welcome
+from dipaco.dht.requests import GetLog, GetTime, Hello, LogPage, Time, Welcome
 from dipaco.dht.wire import PeerFailed, Refused
 from dipaco.peer.roster import Roster, lifetime_seconds
+from dipaco.run.bundle import open_commit
+from dipaco.run.config import Config
 from dipaco.run.errors import DipacoError, Invalid
 from dipaco.run.keys import short
 from dipaco.run.manifest import Manifest
-from dipaco.run.messages import open_commit
 from dipaco.run.signed import MAX_SIGNED_CHARACTERS, Signed, open_signed
 
 MAX_REPLY_BYTES = 3 * MAX_SIGNED_CHARACTERS  # room for one signed text, escaped
+MAX_TIME_BYTES = 100
 MAX_LOG_PAGES = 4096
 MAX_CLOCK_ERROR_SECONDS = 15
 MAX_LOG_SOURCES = 5
 
 
-async def meet(network: Network, addresses: Sequence[str]) -> Signed[Manifest]:
+def clock_tolerance(config: Config) -> float:
+    """Two nodes that are each this far from a third still see each other's heartbeats."""
+    return min(MAX_CLOCK_ERROR_SECONDS, lifetime_seconds(config) / 3)
+
+
+def clock_advice(error: float, others: str) -> str:
+    return (
+        f"This machine's clock is {abs(error):.0f} s {'ahead of' if error > 0 else 'behind'} that of {others}. "
+        "Turn on automatic time in your system's settings."
+    )
+
+
+async def clock_error(network: Network, clock: Callable[[], float], peer: str) -> float | None:
+    """How far we are ahead of a peer at least, however slow the link. None if it doesn't say."""
+    asked = clock()
+    try:
+        theirs = Time.parse(await network.call(peer, GetTime(), MAX_TIME_BYTES)).time_ms / 1000
+    except (PeerFailed, Invalid):
+        return None
+    return max(asked - theirs, 0) + min(clock() - theirs, 0)
+
+
+async def meet(network: Network, addresses: Sequence[str], clock: Callable[[], float] = time.time) -> Signed[Manifest]:
     """Enter the swarm and learn its run. Raises `PeerFailed` if nobody answers, which may pass."""
     peers = [peer for peer in await network.dial(addresses) if peer != network.id]
     answers = await asyncio.gather(*(_greet(network, peer) for peer in peers))
@@ -32,27 +56,22 @@ async def meet(network: Network, addresses: Sequence[str]) -> Signed[Manifest]:
     if len(runs) > 1:
         told = ", ".join(f"{short(peer)} has run {run.id[:12]}" for run, peer in runs.items())
         raise DipacoError(f"The initial peers belong to different runs: {told}. Give those of one run.")
-    return next(iter(runs))
+    (run,) = runs
+    errors = await asyncio.gather(*(clock_error(network, clock, peer) for peer in peers))
+    heard = ((error, peer) for error, peer in zip(errors, peers, strict=True) if error is not None)
+    error, peer = min(heard, key=lambda pair: abs(pair[0]), default=(0, ""))
+    if abs(error) > clock_tolerance(run.body.config):
+        raise DipacoError(clock_advice(error, f"peer {short(peer)}"))
+    return run
 
 
 async def _greet(network: Network, peer: str) -> Signed[Manifest] | None:
-    asked = time.time()
     try:
-        welcome = Welcome.parse(await network.call(peer, Hello(), MAX_REPLY_BYTES))
-        answered = time.time()
-        run = open_signed(Manifest, welcome.manifest)
+        return open_signed(Manifest, Welcome.parse(await network.call(peer, Hello(), MAX_REPLY_BYTES)).manifest)
     except (Refused, Invalid) as error:
         raise DipacoError(f"Peer {short(peer)} can't be joined: {error}.") from None
     except PeerFailed:
         return None
-    theirs = welcome.time_ms / 1000
-    error_seconds = max(asked - theirs, theirs - answered)
-    if error_seconds > min(MAX_CLOCK_ERROR_SECONDS, lifetime_seconds(run.body.config) / 2):
-        raise DipacoError(
-            f"This machine's clock is {error_seconds:.0f} s {'ahead of' if asked > theirs else 'behind'} that of "
-            f"peer {short(peer)}. Turn on automatic time in your system's settings, then try again."
-        )
-    return run
 
 
 async def fetch_log(network: Network, peer: str, known: Log) -> Log:
@@ -73,7 +92,7 @@ def _grafted(log: Log, page: LogPage) -> Log:
 
 async def fetch_best_log(network: Network, roster: Roster, known: Log) -> Log:
     """The best log that live holders can show, or `known` if none beats it."""
-    for peer, holding in list(roster.holdings(known.rules.module).items())[:MAX_LOG_SOURCES]:
+    for peer, holding in roster.best_holdings(known.rules.module)[:MAX_LOG_SOURCES]:
         if peer != network.id and beats(holding.head, known.head):
             try:
                 theirs = await fetch_log(network, peer, known)

@@ -1,8 +1,8 @@
-"""Drives one module's protocol core over the real network, clock and disk."""
+"""Drives one module's protocol core over a node's network, clock and disk."""
 
 import asyncio
 import logging
-import time
+import math
 from collections.abc import Callable, Coroutine, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -10,35 +10,38 @@ from typing import Any
 
 from dipaco.averaging.actions import Adopt, Announce, FetchBlobs, FetchLog, FetchPayload, Job, Offer, Say
 from dipaco.averaging.contributor import Contributor, Work
-from dipaco.averaging.group import Group
 from dipaco.averaging.holder import Holder
 from dipaco.averaging.log import Log
-from dipaco.dht.network import Network
+from dipaco.averaging.rules import STALL_ROUNDS
 from dipaco.dht.requests import PutHead, PutOffer
-from dipaco.dht.wire import PeerFailed
+from dipaco.dht.wire import PeerFailed, Refused
 from dipaco.peer.contact import fetch_log
+from dipaco.peer.host import Host
+from dipaco.peer.notices import Notices
 from dipaco.peer.roster import Roster
+from dipaco.peer.seating import Seating
 from dipaco.peer.states import BadCommit, States
 from dipaco.run.errors import Invalid, Missing
 from dipaco.run.files import write_atomically
 from dipaco.run.folder import RunFolder
-from dipaco.run.keys import Key
-from dipaco.run.messages import Contribution, Holding
+from dipaco.run.heartbeat import Holding
+from dipaco.run.keys import short
+from dipaco.run.messages import Contribution
 from dipaco.run.signed import open_signed
 from dipaco.run.store import Blob
 
 logger = logging.getLogger(__name__)
-REPEAT_AFTER_SECONDS = 60
+TIMER_SLACK_SECONDS = 0.002  # timers run on another clock than the protocol does
 
 
 @dataclass(frozen=True)
 class Services:
     """What a node lends to each module that it holds."""
 
-    key: Key
+    host: Host
     folder: RunFolder
-    network: Network
     states: States
+    notices: Notices
     fetch: Callable[[Blob, Sequence[str]], Coroutine[Any, Any, None]]
     spawn: Callable[[Coroutine[Any, Any, None]], object]
     changed: asyncio.Event
@@ -47,22 +50,26 @@ class Services:
 class HeldModule:
     def __init__(self, services: Services, log: Log) -> None:
         self._services = services
+        self._clock, key, folder = services.host.clock, services.host.key, services.folder
+        self._me = key.id
         self.module = log.rules.module
-        folder = services.folder
-        self.holder = Holder(services.key, log, all(map(folder.store.has, log.head_blobs())), time.time())
-        self.contributor = Contributor(services.key, self.holder)
+        self.holder = Holder(key, log, all(map(folder.store.has, log.head_blobs())), self._clock())
+        self.contributor = Contributor(key, self.holder)
         self.training = False  # more of our contributions are to come
         self._jobs = 0
-        self._said = ("", 0.0)
-        self._outbox = folder.private / "outbox" / self.module
+        self._stopped = False
+        self._timer: asyncio.TimerHandle | None = None
+        self._timer_at = math.inf
+        self._fed_since = math.inf
+        self.outbox = folder.private / "outbox" / self.module
         with suppress(FileNotFoundError, Invalid):
-            saved = open_signed(Contribution, self._outbox.read_bytes())
-            if saved.signer == services.key.id and folder.store.has(saved.body.payload):
-                self.contributor.send(time.time(), saved)
+            saved = open_signed(Contribution, self.outbox.read_bytes())
+            if saved.signer == key.id and folder.store.has(saved.body.payload):
+                self.contributor.send(self._clock(), saved)
 
     @property
     def idle(self) -> bool:
-        return not (self._jobs or self.feeding or self.holder.cut_off(time.time()))
+        return not (self._jobs or self.feeding or self.holder.cut_off(self._clock()))
 
     @property
     def feeding(self) -> bool:
@@ -71,83 +78,139 @@ class HeldModule:
     @property
     def advertised(self) -> bool:
         """Every node may have the seed, so that alone makes no holder of a module that has a history."""
-        return self.holder.usable(time.time()) or (self.holder.has_state and self.holder.log.round > 0)
+        return self.holder.has_state and (self.holder.log.round > 0 or self.holder.usable(self._clock()))
+
+    def stop(self) -> None:
+        self._stopped = True
 
     def check_disk(self) -> None:
         if self.holder.has_state and not all(map(self._services.folder.store.has, self.holder.log.head_blobs())):
-            logger.warning("%s: part of its state on disk is damaged or gone, and will be fetched again", self.module)
+            self._services.notices.tell(
+                "damage", f"{self.module}: part of its state on disk is damaged or gone, and is fetched again."
+            )
             self.holder.lose_state()
 
-    def holding(self) -> Holding:
-        log = self.holder.log
-        return Holding(head=log.head, feeding=self.feeding, tokens_by_path=dict(log.tokens_by_path))
+    def blobs_in_use(self) -> list[Blob]:
+        last = self.contributor.last  # a switch of branch may revive it
+        return [*self.holder.blobs_in_use(), *([last.body.payload] if last else [])]
 
-    def see(self, roster: Roster) -> None:
-        me, holdings = self._services.key.id, roster.holdings(self.module)
-        feeding = {peer: holding.feeding for peer, holding in holdings.items()}
-        self.holder.see_group(Group.of(feeding | {me: self.feeding}))
-        for peer, holding in holdings.items():
-            if peer != me:
+    def holding(self, bound: bool = True, depth: int = 0) -> Holding:
+        log = self.holder.log
+        return Holding(
+            head=log.head,
+            feeding=self.feeding,
+            tokens_by_path=dict(log.tokens_by_path),
+            crowds=log.crowds if self.holder.group.height else {},
+            bound=bound,
+            depth=depth,
+            height=self.holder.group.height,
+        )
+
+    def see(self, seating: Seating, roster: Roster) -> None:
+        self.holder.see_group(seating.group(self.module, self.feeding))
+        for peer, holding in roster.holdings(self.module).items():
+            if peer != self._me:
                 self.holder.hear(peer, holding.head)
+        self._mind_stall()
         self.poll()
 
     async def contribute(self, base: Log, work: Work) -> None:
-        contribution = self.contributor.sign(time.time(), base, work)
-        await asyncio.to_thread(write_atomically, self._outbox, contribution.text.encode())
-        self.contributor.send(time.time(), contribution)
+        contribution = self.contributor.sign(self._clock(), base, work)
+        await asyncio.to_thread(write_atomically, self.outbox, contribution.text.encode())
+        self.contributor.send(self._clock(), contribution)
         self.poll()
 
     def poll(self) -> None:
-        now = time.time()
+        if self._stopped:
+            return
+        now = self._clock()
         for action in [*self.contributor.poll(now), *self.holder.poll(now)]:
             if isinstance(action, Say):
-                self._say(now, action.text)
+                self._say(action)
             elif isinstance(action, Offer | Announce):
                 self._services.spawn(self._tell(action))
             else:
                 self._jobs += 1
                 self._services.spawn(self._perform(action))
+        wake_at = min(at for at in (*self.holder.timers, self.contributor.offering.wake_at, math.inf) if at > now)
+        if wake_at < self._timer_at:
+            if self._timer:
+                self._timer.cancel()
+            self._timer_at = wake_at
+            self._timer = asyncio.get_running_loop().call_later(wake_at - now + TIMER_SLACK_SECONDS, self._wake)
+
+    def _wake(self) -> None:
+        self._timer_at = math.inf
+        self.poll()
+
+    def _mind_stall(self) -> None:
+        now, notices, topic = self._clock(), self._services.notices, f"stall {self.module}"
+        self._fed_since = min(self._fed_since, now) if self.holder.group.trainers else math.inf
+        if now - max(self._fed_since, self.holder.opened_at) > STALL_ROUNDS * self.holder.log.rules.round_seconds:
+            text = f"{self.module}: no commit for three rounds, {self.holder.waiting_for()}."
+            notices.tell(topic, f"{text} If it lasts, check this machine's connection, and `status` for the others'.")
+        else:
+            notices.show(topic, None)
 
     async def _tell(self, action: Offer | Announce) -> None:
-        network = self._services.network
-        try:
-            if isinstance(action, Announce):
+        network = self._services.host.network
+        if isinstance(action, Announce):
+            with suppress(PeerFailed):
                 await network.call(action.peer, PutHead(module=self.module, head=action.head))
-            else:
-                await network.call(action.peer, PutOffer(contribution=action.contribution.text))
+            return
+        try:
+            await network.call(action.peer, PutOffer(input=action.input.text))
         except PeerFailed as error:
             # One peer's refusal settles nothing. The log does, and the contributor reports that.
-            logger.debug("%s: %s didn't take our message: %s", self.module, action.peer, error)
-            if isinstance(action, Offer):
-                self.contributor.offer_failed(time.time(), action.peer)
+            if isinstance(error, Refused) and action.input == self.contributor.outstanding:
+                self._say(Say(f"{short(action.peer)} refused our work, as {error}. It is offered again", "refusal"))
+            for offering in (self.contributor.offering, self.holder.closing.offering):
+                offering.failed(self._clock(), action)
+            self.poll()
 
     async def _perform(self, job: Job) -> None:
         try:
             result = await self._result_of(job)
         except (PeerFailed, Invalid, Missing) as error:
-            self.holder.failed(time.time(), job, str(error), error.commit if isinstance(error, BadCommit) else None)
-            if isinstance(job, FetchPayload) and job.contribution == self.contributor.outstanding:
-                self.contributor.abandon()
+            self.holder.failed(self._clock(), job, str(error), error.commit if isinstance(error, BadCommit) else None)
+            if isinstance(job, FetchPayload) and job.input == self.contributor.outstanding:
+                self._say(self.contributor.abandon())
         else:
-            self.holder.done(time.time(), job, result)
+            self.holder.done(self._clock(), job, result)
+            if isinstance(job, Adopt):
+                self._count_losses(job.previous, job.log)
         self._jobs -= 1
-        if isinstance(job, Adopt):
+        if isinstance(job, Adopt | FetchLog):
             self._services.changed.set()
         self.poll()
 
     async def _result_of(self, job: Job) -> object:
         services = self._services
         if isinstance(job, FetchLog):
-            return await fetch_log(services.network, job.peer, job.known)
+            return await fetch_log(services.host.network, job.peer, job.known)
         if isinstance(job, FetchBlobs):
-            for blob in job.blobs:
+            for blob in reversed(job.blobs):  # a snapshot comes last, so the updates after it are fetched while fresh
                 await services.fetch(blob, job.sources)
             return None
         if isinstance(job, FetchPayload):
-            await services.fetch(job.contribution.body.payload, job.sources)
+            await services.fetch(job.input.body.payload, job.sources)
         return await asyncio.to_thread(services.states.perform, job)
 
-    def _say(self, now: float, text: str) -> None:
-        if text != self._said[0] or now > self._said[1] + REPEAT_AFTER_SECONDS:
-            self._said = (text, now)
-            logger.info("%s", text)
+    def _count_losses(self, before: Log, after: Log) -> None:
+        notices = self._services.notices
+        notices.show(f"catch-up {self.module}", None)
+        for each in before.undone_by(after):
+            if each.signer == self._me:
+                notices.lose(each)
+        if notices.tokens_lost:
+            for each in after.contributions_after(before.fork_round(after)):
+                notices.regain(each)
+
+    def _say(self, say: Say) -> None:
+        notices, text = self._services.notices, f"{self.module}: {say.text}."
+        if say.lost:
+            notices.lose(say.lost)
+        if say.trouble:
+            notices.tell(f"{say.trouble} {self.module}", text)
+        else:
+            notices.say(self.module, text)

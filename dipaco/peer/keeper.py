@@ -1,100 +1,161 @@
-"""Takes on, and lets go of, what a node keeps for others, and clears its disk of what nobody needs."""
+"""Takes on, and lets go of, what a node keeps for others, and looks after its disk."""
 
 import asyncio
 import logging
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
+from contextlib import suppress
 
 from dipaco.averaging.log import beats
 from dipaco.averaging.rules import SNAPSHOT_EVERY_COMMITS, STALE_AFTER_COMMITS, Rules
 from dipaco.averaging.state import state_size
 from dipaco.dht.wire import PeerFailed
-from dipaco.peer.keeping import keepers_of, within_budget
+from dipaco.peer.keeping import COPIES, Spare, duties_of, items_of, to_release, within_budget
 from dipaco.peer.logbook import remove_log
 from dipaco.peer.node import Node
-from dipaco.peer.roster import heartbeat_seconds
+from dipaco.peer.roster import heartbeat_seconds, lifetime_seconds
+from dipaco.run.cells import NODES, Cell
+from dipaco.run.errors import Missing
 
 logger = logging.getLogger(__name__)
 LEAST_SWEEP_SECONDS = 10
+REVIEW_EVERY_BEATS = 2
 
 
 class Keeper:
-    def __init__(self, node: Node, budget: int, in_training: Callable[[], Collection[str]] = tuple) -> None:
+    def __init__(self, node: Node, in_use: Callable[[], Collection[str]] = tuple) -> None:
+        """`in_use` names the modules and files that training needs. They don't count against the budget."""
         self._node = node
-        self._budget = budget
-        self._in_training = in_training
+        self._in_use = in_use
         folder = node.folder
         self._files = {blob.id: blob for blob in folder.files}
-        modules = {module: _room_for(Rules.of(folder.signed, module)) for module in folder.topology.modules()}
+        modules = {module: _room_for(Rules.of(folder.signed, module)) for module in folder.modules}
         self._sizes = modules | {blob.id: blob.size for blob in folder.files}
-        self._members: tuple[list[str], bool] | None = None
+        self._members: object = None
         self._duties: set[str] = set()
+        self._spare_since: dict[str, float] = {}
+        self._copying = False
 
     def start(self) -> None:
-        for work in (self._follow_duties(), self._copy_files(), self._sweep()):
-            self._node.spawn(work)
+        self._node.spawn(self._review_forever())
+        self._node.spawn(self._sweep_forever())
 
-    async def _follow_duties(self) -> None:
+    async def _review_forever(self) -> None:
         node = self._node
         while True:
-            volunteers = [peer for peer, beat in node.roster.live.items() if beat.role == "volunteer" and beat.keeps]
-            members = (volunteers, bool(node.roster.bootstrap_nodes()))
-            if members != self._members:
-                self._members, self._duties = members, await asyncio.to_thread(self._duties_among, *members)
-            for module in node.folder.topology.modules():
-                if module in node.modules:
-                    node.modules[module].check_disk()
-                if module in self._duties and node.roster.holdings(module):
-                    node.hold(module)
-                elif module in node.modules and self._can_release(module, keepers_of(module, *members)):
-                    del node.modules[module]
-                    remove_log(node.folder, module)
-                    (node.folder.private / "outbox" / module).unlink(missing_ok=True)
-            await asyncio.sleep(heartbeat_seconds(node.folder.config) / 2)
+            await self._find_duties()
+            for held in node.modules.values():
+                held.check_disk()
+            while node.folder.store.discarded:
+                name = node.folder.store.discarded.popleft()
+                text = f"File {name[:12]} was damaged on disk, and is fetched again if it is needed."
+                node.notices.tell("damage", f"{text} If this keeps happening, check the disk.")
+            self._take_on()
+            await self._let_go()
+            await asyncio.sleep(REVIEW_EVERY_BEATS * heartbeat_seconds(node.folder.config))
 
-    def _duties_among(self, volunteers: list[str], has_bootstrap: bool) -> set[str]:
-        node = self._node
-        ours = {
-            item: size
-            for item, size in self._sizes.items()
-            if node.presence.role == "bootstrap" or node.id in keepers_of(item, volunteers, has_bootstrap)
-        }
-        return set(within_budget(ours, self._budget))
+    async def _find_duties(self) -> None:
+        node, cell = self._node, self._node.seating.cell(NODES)
+        able = {child for child in cell.children if len(self._budgets_in(child, "volunteer")) >= COPIES}
+        budgets = self._budgets_in(cell, "volunteer")
+        lasting = max(self._budgets_in(cell, "bootstrap").values(), default=0)
 
-    def _can_release(self, module: str, keepers: list[str]) -> bool:
-        """Only once every one of its keepers has all that we have."""
+        def duties() -> set[str]:
+            if node.presence.role == "bootstrap":
+                return set(within_budget(self._sizes, node.presence.keep_bytes))
+            covered = set(within_budget(self._sizes, lasting))
+            return duties_of(node.id, items_of(cell, self._sizes, able), budgets, covered)
+
+        if (members := (cell, able, budgets, lasting)) != self._members:
+            self._members, self._duties = members, await asyncio.to_thread(duties)
+
+    def _budgets_in(self, cell: Cell, role: str) -> dict[str, int]:
+        seated = ((peer, self._node.roster.live[peer]) for peer in self._node.roster.seated(cell))
+        return {peer: beat.keep_bytes for peer, beat in seated if beat.role == role and beat.keep_bytes}
+
+    def _take_on(self) -> None:
         node = self._node
-        held, holdings = node.modules[module], node.roster.holdings(module)
-        if node.presence.role == "bootstrap" or module in self._in_training() or not held.idle:
-            return False
-        relief = [*keepers, *node.roster.bootstrap_nodes()[:1]]
-        return (
-            bool(relief)
-            and node.id not in relief
-            and all(peer in holdings and not beats(held.holder.log.head, holdings[peer].head) for peer in relief)
+        node.bound = self._duties | set(self._in_use())
+        for module in node.folder.modules:
+            if module in self._duties and node.roster.holdings(module):
+                node.hold(module)
+        node.sought = self._duties & node.folder.modules.keys() - node.modules.keys()
+        if not self._copying and (lacking := self._duties & self._files.keys() - node.folder.store.names()):
+            self._copying = True
+            node.spawn(self._copy(sorted(lacking)))
+
+    async def _copy(self, names: list[str]) -> None:
+        self._node.host.random.shuffle(names)  # so that keepers soon have something to give each other
+        for name in names:
+            if name in self._duties:
+                try:
+                    await self._node.fetch(self._files[name])
+                except PeerFailed as error:
+                    logger.debug("Couldn't copy a file to keep: %s", error)
+        self._copying = False
+
+    async def _let_go(self) -> None:
+        node, now = self._node, self._node.host.clock()
+        needed = {node.folder.manifest.index.id, *self._in_use()}
+        needed.update(
+            held.holder.log.rules.seed.id for held in node.modules.values() if not held.holder.log.older_snapshot_round
         )
+        extra = {*node.modules, *self._files.keys() & node.folder.store.names()} - needed
+        self._spare_since = {name: self._spare_since.get(name, now) for name in extra - node.bound}
+        # By then no heartbeat that calls us bound to it is still believed, even on a slow clock.
+        unbound_by = now - 2 * lifetime_seconds(node.folder.config)
+        names = sorted(name for name, since in self._spare_since.items() if since < unbound_by)
+        excess = sum(self._sizes[name] for name in extra) - node.presence.keep_bytes
+        files = [name for name in names if name in self._files and excess > 0]
+        modules = [name for name in names if name in node.modules and node.modules[name].idle]
+        released = to_release([self._spare(name) for name in (*modules, *files)], excess)
+        for name in released:
+            self._release(name)
+        if excess > 0 and (modules or files) and not released:
+            if files and node.seating.crowded:
+                await node.look_for_keepers(node.host.random.choice(files))
+            else:
+                text = "This node keeps more than --keep-gb, because no other node in sight has room for its copies."
+                node.notices.tell("budget", f"{text} A bootstrap node with a larger disk would relieve it.")
+        else:
+            node.notices.show("budget", None)
 
-    async def _copy_files(self) -> None:
+    def _spare(self, name: str) -> Spare:
         node = self._node
-        while True:
-            for name in sorted(self._duties & self._files.keys() - node.folder.store.names()):
-                if name in self._duties:
-                    try:
-                        await node.fetch(self._files[name])
-                    except PeerFailed as error:
-                        logger.debug("Couldn't copy a file to keep: %s", error)
-            await asyncio.sleep(heartbeat_seconds(node.folder.config) / 2)
+        if name in self._files:
+            number = node.file_numbers[name]
+            bound = (peer for peer, beat in node.roster.live.items() if int(beat.bound_files, 16) >> number & 1)
+            return Spare(name, self._sizes[name], self._copies_among(bound), costs_traffic=False)
+        head, holdings = node.modules[name].holder.log.head, node.roster.holdings(name)
+        bound = (peer for peer, holding in holdings.items() if holding.bound and not beats(head, holding.head))
+        return Spare(name, self._sizes[name], self._copies_among(bound), costs_traffic=True)
 
-    async def _sweep(self) -> None:
-        """A blob goes once it has been unused at two sweeps, so never between being stored and being named."""
+    def _copies_among(self, peers: Iterable[str]) -> int:
+        live = self._node.roster.live
+        return len({None if live[peer].role == "bootstrap" else peer for peer in peers if peer != self._node.id})
+
+    def _release(self, name: str) -> None:
+        node = self._node
+        if held := node.modules.pop(name, None):
+            held.stop()
+            remove_log(node.folder, name)
+            held.outbox.unlink(missing_ok=True)
+        else:
+            node.folder.store.remove([name])
+
+    async def _sweep_forever(self) -> None:
+        """A blob goes once it has been unused at two sweeps, so never between being stored and being named.
+
+        Each sweep also reads one blob, so that damage is found while other copies last.
+        """
         node, store = self._node, self._node.folder.store
         unused: set[str] = set()
-        pause = max(LEAST_SWEEP_SECONDS, node.folder.config.training.round_seconds)
         while True:
-            before = unused
-            in_use = (blob for held in node.modules.values() for blob in held.holder.blobs_in_use())
-            unused = store.unused([*node.folder.files, *node.downloads.under_way(), *in_use])
-            store.remove(unused & before)
-            await asyncio.sleep(pause)
+            in_use = [*node.folder.files, *(blob for held in node.modules.values() for blob in held.blobs_in_use())]
+            before, unused = unused, store.unused(in_use) - node.downloads.under_way()
+            store.remove(sorted(unused & before))
+            await asyncio.sleep(max(LEAST_SWEEP_SECONDS, node.folder.config.training.round_seconds))
+            with suppress(Missing):
+                await asyncio.to_thread(store.chunk_hashes, node.host.random.choice(in_use))
 
 
 def _room_for(rules: Rules) -> int:

@@ -1,25 +1,71 @@
-"""Which modules and files a node keeps for others: a pure function of who is live."""
+"""Which modules and files a node keeps for others, and which it may let go of: pure functions of who is in sight."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
 
+from dipaco.run.cells import NODES, Cell, cell_on_route
 from dipaco.run.schema import hash_of
 
 COPIES = 3
 
 
-def keepers_of(item: str, volunteers: Sequence[str], has_bootstrap: bool) -> list[str]:
-    """By rendezvous hash, so that one peer's coming or going moves few items.
+def items_of(cell: Cell, sizes: Mapping[str, int], able_children: Collection[Cell]) -> dict[str, int]:
+    """An item is kept by the deepest cell on its route that has enough keepers."""
+    if not cell.depth and not able_children:
+        return dict(sizes)
+    return {
+        item: size
+        for item, size in sizes.items()
+        if cell_on_route(NODES, item, cell.depth) == cell
+        and cell_on_route(NODES, item, cell.depth + 1) not in able_children
+    }
 
-    Bootstrap nodes keep everything, but count as one copy however many they are, since one person may run them all.
+
+def duties_of(me: str, sizes: Mapping[str, int], budgets: Mapping[str, int], covered: Collection[str]) -> set[str]:
+    """Our share, when a cell's volunteers divide its items by rendezvous hash, each within its budget.
+
+    Every item gets a copy before any gets another. Those that bootstrap nodes have `covered` need one less, however
+    many those nodes are, since one person may run them all.
     """
-    return sorted(volunteers, key=lambda peer: hash_of(item, peer))[: COPIES - has_bootstrap]
+    room, ours = dict(budgets), set()
+    lines = {item: sorted(budgets, key=lambda peer: hash_of(item, peer)) for item in sizes}
+    for copy in range(COPIES):
+        for item, line in lines.items():
+            if copy or item not in covered:
+                keeper = next((peer for peer in line if room[peer] >= sizes[item]), None)
+                if keeper:
+                    line.remove(keeper)
+                    room[keeper] -= sizes[item]
+                if keeper == me:
+                    ours.add(item)
+    return ours
 
 
 def within_budget(sizes: Mapping[str, int], budget: int) -> list[str]:
-    """As many items as fit, in the order given."""
+    """As many items as fit, in the order given. A bootstrap node keeps these."""
     chosen = []
     for item, size in sizes.items():
         if size <= budget:
             chosen.append(item)
             budget -= size
     return chosen
+
+
+@dataclass(frozen=True)
+class Spare:
+    """Something that we have, and have long since stopped saying that we are bound to."""
+
+    name: str
+    size: int
+    bound_copies: int  # at least as good as ours
+    costs_traffic: bool
+
+
+def to_release(spares: Collection[Spare], excess_bytes: int) -> list[str]:
+    """The last copy never goes: the nodes that we rely on say that they are bound, so they can't be relying on us."""
+    released = []
+    for spare in sorted(spares, key=lambda spare: (-spare.bound_copies, spare.name)):
+        if (spare.costs_traffic and spare.bound_copies >= COPIES) or (excess_bytes > 0 and spare.bound_copies):
+            released.append(spare.name)
+            excess_bytes -= spare.size
+    return released

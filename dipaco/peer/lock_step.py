@@ -71,7 +71,7 @@ class LockStep:
         self._done = sum(merged.values())
         for lane in lanes:
             for contribution in self._contributions(lane):
-                self.holders[contribution.body.module].offer(contribution)
+                self.holders[contribution.body.module].offer(contribution, self._key.id)
         for module, holder in self.holders.items():
             trainers = frozenset((self._key.id, lane.number) for lane in lanes if module in lane.modules)
             holder.see_group(Group(frozenset(), trainers))
@@ -88,17 +88,19 @@ class LockStep:
         saved = [open_signed(Contribution, text) for text in self._trainer.restore(file)]
         if outstanding := [each for each in saved if not self.holders[each.body.module].log.refusal(each)]:
             return outstanding
-        self._train(lane)
-        contributions = []
-        for slot, holder in enumerate(self.holders[module] for module in lane.modules):
-            try:
-                work = self._trainer.cut(slot)
-            except Diverged:
-                raise DipacoError(
-                    f"Training diverged in round {holder.log.round + 1} of {lane.modules[slot]}. The rounds before "
-                    "are kept. Make a new run with a lower training.learning_rate or outer.learning_rate."
-                ) from None
-            contributions.append(Contributor(self._key, holder, lane.number).sign(NO_CLOCK, holder.log, work))
+        holders = [self.holders[module] for module in lane.modules]
+        try:
+            self._train(lane)
+            works = [self._trainer.cut(slot) for slot in range(len(holders))]
+        except Diverged:
+            raise DipacoError(
+                f"Training diverged in round {holders[0].log.round + 1} of {lane.modules[0]}. The rounds before "
+                "are kept. Make a new run with a lower training.learning_rate or outer.learning_rate."
+            ) from None
+        contributions = [
+            Contributor(self._key, holder, lane.number).sign(NO_CLOCK, holder.log, work)
+            for holder, work in zip(holders, works, strict=True)
+        ]
         self._trainer.save(file, [each.text for each in contributions])
         return contributions
 

@@ -3,15 +3,16 @@
 import logging
 import shutil
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
 from dipaco.averaging.log import Log
 from dipaco.averaging.rules import Rules
+from dipaco.run.bundle import Entry, open_commit
 from dipaco.run.errors import Invalid, Missing
 from dipaco.run.files import write_atomically
 from dipaco.run.folder import BLOBS, RunFolder
-from dipaco.run.messages import Entry, open_commit
 from dipaco.run.store import Store
 
 logger = logging.getLogger(__name__)
@@ -37,7 +38,7 @@ def load_log(folder: RunFolder, module: str) -> Log:
         raise Invalid(f"in {place}, {error}") from None
 
 
-def load_or_set_aside(folder: RunFolder, module: str) -> Log:
+def load_or_set_aside(folder: RunFolder, module: str, tell: Callable[[str, str], None] | None = None) -> Log:
     """For those who can fetch a log again. A damaged one may be the last copy, so it is kept, with its weights."""
     try:
         return load_log(folder, module)
@@ -51,6 +52,8 @@ def load_or_set_aside(folder: RunFolder, module: str) -> Log:
         aside.mkdir(parents=True, exist_ok=True)
         place.rename(aside / module)
         logger.warning("%s. What is left of %s is in %s; delete that once another node has it.", error, module, aside)
+        if tell:
+            tell("damage", f"{module}: its log on disk was damaged, and is fetched again. Check the disk.")
         return Log(Rules.of(folder.signed, module))
 
 

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
 
 from dipaco.averaging.log import Log
@@ -13,6 +13,7 @@ from dipaco.dht.network import Network
 from dipaco.peer.contact import fetch_best_log, meet
 from dipaco.peer.roster import Roster
 from dipaco.peer.status import Status, build_status
+from dipaco.run.cells import NODES, Cell
 from dipaco.run.manifest import Manifest
 from dipaco.run.signed import Signed
 
@@ -20,24 +21,39 @@ PARALLEL_LOGS = 8
 
 
 class Observer:
-    def __init__(self, network: Network, run: Signed[Manifest], initial_peers: Sequence[str]) -> None:
+    def __init__(
+        self,
+        network: Network,
+        run: Signed[Manifest],
+        initial_peers: Sequence[str],
+        clock: Callable[[], float] = time.time,
+    ) -> None:
         self.network = network
         self.run = run
-        self.roster = Roster()
+        self.roster = Roster(run.body.config)
         self.logs = {module: Log(Rules.of(run, module)) for module in run.body.topology.modules()}
         self._initial_peers = initial_peers
-        network.addresses_of = lambda peer: self.roster.live[peer].addresses if peer in self.roster.live else ()
+        self._clock = clock
         self._turns = asyncio.Semaphore(PARALLEL_LOGS)
+        network.addresses_of = self.roster.addresses_of
 
     async def refresh(self) -> Status:
         await self.network.upkeep(self._initial_peers)
-        heartbeats = await self.network.directory.heartbeats(self.run.id)
-        if not heartbeats:
+        if not await self._read_everyone():
             await self.network.dial(self._initial_peers)
-            heartbeats = await self.network.directory.heartbeats(self.run.id)
-        self.roster.update(time.time(), heartbeats)
+            await self._read_everyone()
         await asyncio.gather(*map(self._follow, self.logs))
-        return build_status(self.run, self.logs, self.roster, time.time())
+        return build_status(self.run, self.logs, self.roster, self._clock())
+
+    async def _read_everyone(self) -> bool:
+        """Walks the tree of nodes. Returns whether anybody is in it."""
+        cells, found = [Cell(NODES)], False
+        while cells:
+            heartbeats = await self.network.directory.heartbeats(self.run.id, cells)
+            self.roster.update(self._clock(), heartbeats)
+            found |= bool(heartbeats)
+            cells = [child for cell in cells if self.roster.seated(cell) for child in cell.children]
+        return found
 
     async def _follow(self, module: str) -> None:
         async with self._turns:

@@ -14,6 +14,11 @@ class PathView:
     trainers: tuple[str, ...]  # those who came first, first
     held_share: float = 0  # of its modules, by us
     obstacle: str | None = None  # why it can't be trained now
+    unseen: int = 0  # more trainers, out of our sight in a large swarm
+
+    @property
+    def crowd(self) -> int:
+        return len(self.trainers) + self.unseen
 
 
 @dataclass(frozen=True)
@@ -26,9 +31,9 @@ def choose_path(me: str, paths: Sequence[PathView], stayed_enough: bool, round_t
     unfinished = [path for path in paths if path.tokens_left > 0]
     current = next((path for path in unfinished if me in path.trainers and not path.obstacle), None)
     others = [path for path in unfinished if me not in path.trainers and not path.obstacle]
-    vacant = [path for path in others if not path.trainers]
+    vacant = [path for path in others if not path.crowd]
     # One more trainer would only overshoot a path that its own trainers finish within two rounds.
-    needy = [path for path in others if path.tokens_left > 2 * len(path.trainers) * round_tokens]
+    needy = [path for path in others if path.tokens_left > 2 * path.crowd * round_tokens]
     if current is None:
         if vacant or needy:
             reason = "it has no trainer" if vacant else "it has the most work for each trainer"
@@ -39,14 +44,14 @@ def choose_path(me: str, paths: Sequence[PathView], stayed_enough: bool, round_t
         furthest_behind = sorted(vacant, key=lambda path: -path.tokens_left)
         return Choice(furthest_behind[surplus.index(me)].number, "it has no trainer, and ours has several")
     if stayed_enough and current.trainers[-1] == me:  # one leaves at a time, so there is no rush
-        load = current.tokens_left / len(current.trainers)
-        if behind := [path for path in (needy if me in surplus else vacant) if _load_with_us(path) > load]:
+        load = current.tokens_left / current.crowd
+        if behind := [path for path in (needy if current.crowd > 1 else vacant) if _load_with_us(path) > load]:
             return Choice(_draw(behind, load, random), "it is further behind")
     return Choice(current.number, "it still needs us")
 
 
 def _load_with_us(path: PathView) -> float:
-    return path.tokens_left / (len(path.trainers) + 1)
+    return path.tokens_left / (path.crowd + 1)
 
 
 def _draw(paths: Sequence[PathView], floor: float, random: Random) -> int:

@@ -1,15 +1,15 @@
 """Turns a node's view of the swarm into the inputs of path choice, and notices when the run is complete."""
 
-import time
 from collections import defaultdict
+from collections.abc import Mapping
 
-from dipaco.averaging.log import Log, beats
+from dipaco.averaging.log import Log, beats, merit
 from dipaco.averaging.rules import PATIENCE_ROUNDS, Rules
 from dipaco.peer.contact import fetch_best_log
 from dipaco.peer.node import Node
 from dipaco.peer.path_choice import PathView
 from dipaco.peer.roster import path_progress
-from dipaco.run.schema import hash_of
+from dipaco.run.cells import Cell
 
 
 class Planner:
@@ -17,20 +17,24 @@ class Planner:
         self._node = node
         self._topology = node.folder.topology
         self._target = node.folder.config.training.tokens_per_path
+        self._patience = PATIENCE_ROUNDS * node.folder.config.training.round_seconds
+        self._passed_over: dict[int, float] = {}
         self._data_bits = [
-            sum({1 << node.file_numbers[file.blob] for file in files}) for files in node.folder.index.paths
+            sum({1 << node.file_numbers[file.blob.id] for file in files}) for files in node.folder.index.paths
         ]
 
     def views(self) -> list[PathView]:
-        node = self._node
+        """Only while the node sees the whole run."""
+        node, now = self._node, self._node.host.clock()
         trainers = defaultdict(list)
-        for peer, beat in sorted(node.roster.live.items(), key=lambda pair: (pair[1].path_since_ms, hash_of(pair[0]))):
+        for peer, beat in sorted(node.roster.live.items(), key=lambda pair: (pair[1].path_since_ms, pair[0])):
             trainers[beat.path].append(peer)
-        files, _ = node.roster.files_held()
-        out_of_reach = {module for module in self._topology.modules() if not node.can_hold(module)}
+        files = None if node.seating.crowded else node.roster.files_held()[0]
+        out_of_reach = {module for module in node.folder.modules if not node.can_hold(module)}
         out_of_reach |= {
-            module for module, held in node.modules.items() if held.holder.cut_off(time.time()) and not held.training
+            module for module, held in node.modules.items() if held.holder.cut_off(now) and not held.training
         }
+        crowds = {module: self._crowds(module) for module in node.folder.modules}
         return [
             PathView(
                 number=number,
@@ -38,29 +42,34 @@ class Planner:
                 trainers=tuple(trainers[number]),
                 held_share=sum(module in node.modules for module in path.modules) / len(path.modules),
                 obstacle=self._obstacle(number, out_of_reach, files),
+                unseen=max(0, min(crowds[module].get(number, 0) for module in path.modules) - len(trainers[number])),
             )
             for number, (path, tokens) in enumerate(zip(self._topology.paths, self.progress(), strict=True))
         ]
 
     def progress(self) -> list[int]:
         """From our own logs, and from heartbeats where they are ahead or we hold none."""
-        node, tokens = self._node, {}
-        for module in self._topology.modules():
-            best = next(iter(node.roster.holdings(module).values()), None)
-            ours = node.modules[module].holding() if module in node.modules else None
-            if holding := best if not ours or (best and beats(best.head, ours.head)) else ours:
-                tokens[module] = holding.tokens_by_path
+        node, tokens = self._node, dict[str, Mapping[int, int]]()
+        for module in node.folder.modules:
+            best = max(node.roster.holdings(module).values(), key=lambda each: merit(each.head), default=None)
+            ours = node.modules[module].holder.log if module in node.modules else None
+            if known := best if not ours or (best and beats(best.head, ours.head)) else ours:
+                tokens[module] = known.tokens_by_path
         return path_progress(self._topology, tokens)
+
+    def pass_over(self, path: int) -> None:
+        """Its data couldn't be fetched, whatever the heartbeats say."""
+        self._passed_over[path] = self._node.host.clock() + self._patience
 
     async def is_complete(self) -> bool:
         """Heartbeats raise the question, and signed logs settle it."""
         node, tokens = self._node, {}
         if min(self.progress()) < self._target:
             return False
-        for module in self._topology.modules():
+        for module in node.folder.modules:
             held = node.modules.get(module)
             known = held.holder.log if held else Log(Rules.of(node.folder.signed, module))
-            tokens[module] = (await fetch_best_log(node.network, node.roster, known)).tokens_by_path
+            tokens[module] = (await fetch_best_log(node.host.network, node.roster, known)).tokens_by_path
         return min(path_progress(self._topology, tokens)) >= self._target
 
     def held_paths_fall_short(self) -> bool:
@@ -81,11 +90,20 @@ class Planner:
                 return False
         return True
 
-    def _obstacle(self, number: int, out_of_reach: set[str], files: int) -> str | None:
+    def _crowds(self, module: str) -> Mapping[int, int]:
+        """Each path's trainers by the module's last commit. Empty unless some sit below the root, out of sight."""
+        roster = self._node.roster
+        root = [roster.holdings(module)[peer] for peer in roster.seated(Cell(module))]
+        return max(root, key=lambda each: (each.height > 0, merit(each.head))).crowds if root else {}
+
+    def _obstacle(self, number: int, out_of_reach: set[str], files: int | None) -> str | None:
         path = self._topology.paths[number]
         if module := next((module for module in path.modules if module in out_of_reach), None):
-            seconds = PATIENCE_ROUNDS * self._node.folder.config.training.round_seconds
-            return f"no node in reach has {module}; after {seconds:.0f} s it goes on from the best state in reach"
-        if self._data_bits[number] & ~files:
+            return (
+                f"no node in reach has {module}; after {self._patience:.0f} s it goes on from the best state in reach"
+            )
+        if files is not None and self._data_bits[number] & ~files:
             return f"no live node has all the data of path {path.name}; a bootstrap node with the shards must return"
+        if self._node.host.clock() < self._passed_over.get(number, 0):
+            return f"no node in reach gave us the data of path {path.name}; check this machine's connection"
         return None

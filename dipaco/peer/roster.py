@@ -1,10 +1,12 @@
-"""Who is in the swarm, by their heartbeats. A record lasts until it expires, so a failed lookup changes nothing."""
+"""The nodes in sight, by their heartbeats. A record lasts until it expires, so a failed lookup changes nothing."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
 from dipaco.averaging.log import merit
+from dipaco.run.cells import Cell, Standing
 from dipaco.run.config import Config
-from dipaco.run.messages import Heartbeat, Holding
+from dipaco.run.heartbeat import Heartbeat, Holding, seats_of
 from dipaco.run.signed import Signed
 from dipaco.run.topology import Topology
 
@@ -19,37 +21,73 @@ def lifetime_seconds(config: Config) -> float:
 
 
 class Roster:
-    def __init__(self) -> None:
-        self._latest: dict[str, Heartbeat] = {}
-        self._files: dict[str, int] = {}
+    def __init__(self, config: Config) -> None:
+        self._longest_life_ms = 2000 * lifetime_seconds(config)  # a record that claims more is from a wrong clock
+        self._latest: dict[str, Signed[Heartbeat]] = {}
+        self._seats: defaultdict[Cell, dict[str, Standing]] = defaultdict(dict)
+        self._holdings: defaultdict[str, dict[str, Holding]] = defaultdict(dict)
         self.live: dict[str, Heartbeat] = {}
 
     def update(self, now: float, heartbeats: Iterable[Signed[Heartbeat]]) -> None:
+        now_ms = now * 1000
         for each in heartbeats:
-            known = self._latest.get(each.signer)
-            if known is None or each.body.expires_ms > known.expires_ms:
-                self._latest[each.signer] = each.body
-        self._latest = {peer: beat for peer, beat in self._latest.items() if beat.expires_ms > now * 1000}
-        self.live = {peer: beat for peer, beat in sorted(self._latest.items()) if beat.stage != "gone"}
-        self._files = {peer: int(beat.files, 16) for peer, beat in self.live.items()}
+            known, expires_ms = self._latest.get(each.signer), each.body.expires_ms
+            if (known is None or expires_ms > known.body.expires_ms) and expires_ms < now_ms + self._longest_life_ms:
+                self._replace(known, each)
+        for expired in [each for each in self._latest.values() if each.body.expires_ms <= now_ms]:
+            self._replace(expired, None)
 
-    def holdings(self, module: str) -> dict[str, Holding]:
-        """Its live holders, those with the best head first."""
-        held = [(peer, beat.holdings[module]) for peer, beat in self.live.items() if module in beat.holdings]
-        return dict(sorted(held, key=lambda pair: merit(pair[1].head), reverse=True))
+    def departed(self) -> dict[str, Heartbeat]:
+        """The last words of those who have just said goodbye."""
+        return {peer: each.body for peer, each in self._latest.items() if peer not in self.live}
+
+    def seated(self, cell: Cell) -> Mapping[str, Standing]:
+        return self._seats.get(cell, {})
+
+    def holdings(self, module: str) -> Mapping[str, Holding]:
+        return self._holdings.get(module, {})
+
+    def best_holdings(self, module: str) -> list[tuple[str, Holding]]:
+        """Those with the best head first."""
+        return sorted(self.holdings(module).items(), key=lambda pair: merit(pair[1].head), reverse=True)
+
+    def addresses_of(self, peer: str) -> list[str]:
+        return [each for each in self.live[peer].addresses if each.endswith(peer)] if peer in self.live else []
 
     def bootstrap_nodes(self) -> list[str]:
         return [peer for peer, beat in self.live.items() if beat.role == "bootstrap"]
 
     def file_holders(self, number: int) -> list[str]:
-        return [peer for peer, bits in self._files.items() if bits >> number & 1]
+        return [peer for peer, beat in self.live.items() if int(beat.files, 16) >> number & 1]
 
     def files_held(self) -> tuple[int, int]:
         """Two sets of bits: the files that at least one live node has, and those that at least two have."""
         once = twice = 0
-        for bits in self._files.values():
+        for beat in self.live.values():
+            bits = int(beat.files, 16)
             once, twice = once | bits, twice | once & bits
         return once, twice
+
+    def _replace(self, old: Signed[Heartbeat] | None, new: Signed[Heartbeat] | None) -> None:
+        if old:
+            del self._latest[old.signer]
+            if self.live.pop(old.signer, None):
+                for cell in seats_of(old):
+                    del self._seats[cell][old.signer]
+                    if not self._seats[cell]:
+                        del self._seats[cell]
+                for module in old.body.holdings:
+                    del self._holdings[module][old.signer]
+                    if not self._holdings[module]:
+                        del self._holdings[module]
+        if new:
+            self._latest[new.signer] = new
+            if new.body.stage != "gone":
+                self.live[new.signer] = new.body
+                for cell, standing in seats_of(new).items():
+                    self._seats[cell][new.signer] = standing
+                for module, holding in new.body.holdings.items():
+                    self._holdings[module][new.signer] = holding
 
 
 def path_progress(topology: Topology, tokens: Mapping[str, Mapping[int, int]]) -> list[int]:

@@ -1,24 +1,25 @@
 """A node's answers to other peers' requests."""
 
-import time
 from collections.abc import Container, Mapping
 
 from dipaco.averaging.log import Log
-from dipaco.dht.requests import GetBlob, GetLog, Hello, LogPage, PutHead, PutOffer, Request, Welcome
+from dipaco.dht.requests import GetBlob, GetLog, GetTime, Hello, LogPage, PutHead, PutOffer, Request, Time, Welcome
 from dipaco.dht.transfer import Uploads
 from dipaco.dht.wire import Refused, Stream
 from dipaco.peer.held import HeldModule
+from dipaco.peer.host import Host
+from dipaco.run.bundle import contributions_in, open_input
 from dipaco.run.folder import RunFolder
-from dipaco.run.messages import Contribution
-from dipaco.run.signed import open_signed
-from dipaco.run.store import Blob
 
 PAGE_CHARACTERS = 500_000
 OWN_PAYLOAD_UPLOADS = 16
 
 
 class Server:
-    def __init__(self, folder: RunFolder, modules: Mapping[str, HeldModule], run_files: Container[Blob]) -> None:
+    def __init__(
+        self, host: Host, folder: RunFolder, modules: Mapping[str, HeldModule], run_files: Container[str]
+    ) -> None:
+        self._clock = host.clock
         self._folder = folder
         self._modules = modules
         self._run_files = run_files
@@ -27,16 +28,18 @@ class Server:
     async def __call__(self, peer: str, request: Request, stream: Stream) -> None:
         match request:
             case Hello():
-                welcome = Welcome(time_ms=time.time_ns() // 1_000_000, manifest=self._folder.signed.text)
-                await stream.send(welcome.encode())
+                await stream.send(Welcome(manifest=self._folder.signed.text).encode())
+            case GetTime():
+                await stream.send(Time(time_ms=int(self._clock() * 1000)).encode())
             case GetLog():
                 await stream.send(_page(self._held(request.module).holder.log, request.landmarks).encode())
             case GetBlob():
                 await self._upload(request, stream)
             case PutOffer():
-                contribution = open_signed(Contribution, request.contribution)
-                held = self._held(contribution.body.module)
-                if reason := held.holder.offer(contribution):
+                offered = open_input(request.input)
+                held = self._held(offered.body.module)
+                merged = any(map(held.holder.log.has_merged, contributions_in(offered)))  # its sender will soon see
+                if not merged and (reason := held.holder.offer(offered, peer)):
                     raise Refused(reason)
                 held.poll()
                 await stream.send()
@@ -48,11 +51,12 @@ class Server:
 
     async def _upload(self, request: GetBlob, stream: Stream) -> None:
         """Three queues, so that newcomers' downloads never hold up a round."""
-        ours = (held.contributor.outstanding for held in self._modules.values())
+        modules = self._modules.values()
+        ours = (each for held in modules for each in (held.contributor.outstanding, held.holder.closing.passed))
         if any(each and each.body.payload == request.blob for each in ours):
             await self._uploads.send(request, stream, "our contributions", OWN_PAYLOAD_UPLOADS)
         else:
-            await self._uploads.send(request, stream, "files" if request.blob in self._run_files else "modules")
+            await self._uploads.send(request, stream, "files" if request.blob.id in self._run_files else "modules")
 
     def _held(self, module: str) -> HeldModule:
         if module not in self._modules:

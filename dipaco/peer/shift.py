@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-import time
+import math
 from collections.abc import Callable
 from concurrent.futures import Executor
 from functools import partial
@@ -15,13 +15,13 @@ from dipaco.data.batches import Batches
 from dipaco.dht.wire import PeerFailed
 from dipaco.peer.held import HeldModule
 from dipaco.peer.node import Node
+from dipaco.peer.roster import heartbeat_seconds
 from dipaco.peer.trainer import Trainer
 from dipaco.run.errors import Missing
 from dipaco.run.store import Blob
 
 logger = logging.getLogger(__name__)
 Result = TypeVar("Result")
-FETCH_RETRY_SECONDS = 1
 
 
 class Shift:
@@ -40,54 +40,84 @@ class Shift:
         self._thread = thread
         self._config = folder.config
         self._batches = Batches(folder.store, folder.index.paths[path], folder.config, path, node.id)
+        self._clock = node.host.clock
+        self._chosen_at = self._clock()
         self._fetching = False
+        self._failing_since = math.inf
+        self._on_hand: list[Blob] = []
         self._bases: list[Log] = []  # what each slot has taken up
         self._dropped: list[int] = []
-        self._began_at, self._began_step = float("inf"), trainer.position(path)
+        self._began_at, self._began_step = math.inf, trainer.position(path)
 
     def lacking(self) -> str | None:
-        """What it needs before it can begin."""
-        unready = (held for held in self.held if not (held.holder.current and held.holder.usable(time.time())))
+        """What it needs before it can begin. On a slow link there is always a newer commit, so that wait is limited."""
+        now = self._clock()
+        patient = now < self._chosen_at + self._config.training.round_seconds
+        unready = (held for held in self.held if not held.holder.usable(now) or (patient and not held.holder.current))
         behind = next((held.module for held in unready), None)
         return behind if self.has_data() else "its data"
 
     def has_data(self) -> bool:
         """Whether the next batch is here. Fetches it and the window after it."""
         step, store = self._trainer.position(self.path), self._node.folder.store
-        absent = [blob for blob in self._batches.files_for(step) if not store.has(blob)]
+        needed = self._batches.files_for(step)
+        if needed == self._on_hand:
+            return True
+        absent = [blob for blob in needed if not store.has(blob)]
         wanted = absent or [blob for blob in self._batches.files_after(step) if not store.has(blob)]
-        if wanted and not self._fetching:
+        if not wanted:
+            self._on_hand = needed
+        elif not self._fetching:
             self._fetching = True
             self._node.spawn(self._fetch(wanted))
         return not absent
+
+    def check_data_again(self) -> None:
+        self._on_hand = []
+
+    def starved(self) -> bool:
+        """Its data has been out of reach for a round."""
+        return self._clock() > self._failing_since + self._config.training.round_seconds and not self.has_data()
+
+    def in_use(self) -> set[str]:
+        step = self._trainer.position(self.path)
+        files = (*self._batches.files_for(step), *self._batches.files_after(step))
+        return {*(held.module for held in self.held), *(blob.id for blob in files)}
 
     async def begin(self) -> None:
         self._bases = [held.holder.log for held in self.held]
         self._dropped = [held.contributor.dropped for held in self.held]
         states = [await self._weights(held, base) for held, base in zip(self.held, self._bases, strict=True)]
         await self._compute(lambda: self._trainer.enter(self.path, self._batches, states))
-        self._began_at = time.time()
+        self._began_at = self._clock()
         for held in self.held:
             held.contributor.start(self._began_at)
 
     def stayed_enough(self) -> bool:
         training = self._config.training
-        steps, seconds = self._trainer.position(self.path) - self._began_step, time.time() - self._began_at
+        steps, seconds = self._trainer.position(self.path) - self._began_step, self._clock() - self._began_at
         return max(steps / training.inner_steps, seconds / training.round_seconds) >= training.stay_rounds
 
     def tokens_done(self) -> int:
         """The path's progress, counting what is not merged yet as if each of its trainers had done as much as we."""
-        crowd = max(1, sum(beat.path == self.path for beat in self._node.roster.live.values()))
+        in_sight = sum(beat.path == self.path for beat in self._node.roster.live.values())
         done = []
         for slot, held in enumerate(self.held):
             sent = held.contributor.outstanding
             ours = min(self._trainer.unsent_steps(slot) * self._config.step_tokens, self._config.token_cap)
             ours += sent.body.tokens if sent and sent.body.path == self.path else 0
+            crowd = max(1, in_sight, held.holder.log.crowds.get(self.path, 0) if self._node.seating.crowded else 0)
             done.append(held.holder.log.tokens_by_path[self.path] + crowd * ours)
         return min(done)
 
     def has_unsent_work(self) -> bool:
         return any(self._trainer.unsent_steps(slot) for slot in range(len(self.held)))
+
+    def drop_unsent(self, slot: int) -> int:
+        """Count a slot's unsent work as lost, and return its tokens. The caller resets the trainer."""
+        tokens = self._trainer.unsent_steps(slot) * self._config.step_tokens
+        self._node.notices.lose_unsent(slot, tokens)
+        return tokens
 
     def awaits_a_merge(self) -> HeldModule | None:
         return next((held for held in self.held if held.contributor.outstanding), None)
@@ -105,10 +135,9 @@ class Shift:
             if log is not self._bases[slot] and held.holder.has_state:
                 state = await self._weights(held, log)
                 stale = log.round - self._bases[slot].fork_round(log) > STALE_AFTER_COMMITS
-                if stale:
-                    logger.info(
-                        "%s moved on too far while we were cut off, so our unsent work is dropped.", held.module
-                    )
+                if stale and (tokens := self.drop_unsent(slot)):
+                    text = f"{held.module} moved on while we were cut off, so {tokens:,} unsent tokens are dropped."
+                    self._node.notices.tell(f"drop {held.module}", f"{text} We go on from its new state.")
                 await self._compute(partial(self._trainer.start_over if stale else self._trainer.take_up, slot, state))
                 self._bases[slot] = log
 
@@ -117,7 +146,7 @@ class Shift:
         sent = False
         for slot, held in enumerate(self.held):
             steps, contributor = self._trainer.unsent_steps(slot), held.contributor
-            if (steps and not contributor.outstanding) if everything else contributor.due(time.time(), steps):
+            if (steps and not contributor.outstanding) if everything else contributor.due(self._clock(), steps):
                 work = await self._compute(partial(self._trainer.cut, slot))
                 await held.contribute(self._bases[slot], work)
                 sent = True
@@ -137,9 +166,11 @@ class Shift:
         for blob in blobs:
             try:
                 await self._node.fetch(blob)
+                self._failing_since = math.inf
             except PeerFailed as error:
                 logger.debug("Data for path %s: %s", self.name, error)
-                await asyncio.sleep(FETCH_RETRY_SECONDS)
+                self._failing_since = min(self._failing_since, self._clock())
+                await asyncio.sleep(heartbeat_seconds(self._config))
                 break
         self._fetching = False
         self._node.changed.set()

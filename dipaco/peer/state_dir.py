@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Literal
 
 from dipaco.dht.addresses import peer_of
-from dipaco.run.errors import Invalid
+from dipaco.run.errors import DipacoError, Invalid
 from dipaco.run.files import UNFINISHED, locked, write_atomically
 from dipaco.run.folder import MANIFEST, RunFolder
 from dipaco.run.keys import Key
@@ -58,7 +58,11 @@ class StateDir:
 
     def enter(self, run: Signed[Manifest]) -> RunFolder:
         folder = RunFolder(self.path / "runs" / run.id[:32], run, discard_damaged=True)
-        folder.save_manifest()
+        try:
+            RunFolder.open(folder.path)
+            (folder.path / MANIFEST).touch()  # needs no free space
+        except DipacoError:
+            folder.save_manifest()
         for torn in [*folder.private.rglob(f"*{UNFINISHED}"), *folder.path.glob(f"modules/**/*{UNFINISHED}")]:
             torn.unlink()
         return folder

@@ -2,17 +2,19 @@
 
 import threading
 from collections import OrderedDict
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 
-from dipaco.averaging.actions import Adopt, FetchPayload, Merge, Merged
+from dipaco.averaging.actions import Adopt, FetchPayload, Merge, Merged, MergePart
 from dipaco.averaging.codec import decode
 from dipaco.averaging.log import Log
 from dipaco.averaging.merge import merge, outer_step
 from dipaco.averaging.rules import SNAPSHOT_EVERY_COMMITS, Rules
 from dipaco.averaging.state import State
 from dipaco.peer.logbook import save_log
+from dipaco.run.bundle import Entry, Input, partials_in
 from dipaco.run.errors import Invalid, Missing
 from dipaco.run.folder import RunFolder
-from dipaco.run.messages import Entry
 from dipaco.run.store import Blob, Store
 
 CACHE_BYTES = 1_500_000_000
@@ -36,16 +38,19 @@ def replay(store: Store, rules: Rules, state: State, entry: Entry) -> State:
 
 
 def recompute_merge(store: Store, rules: Rules, entry: Entry) -> bool:
-    """Check a commit's update against its inputs. Returns False, having checked nothing, if any is not stored."""
-    if not all(store.has(each.body.payload) for each in entry.inputs):
-        return False
-    try:
-        matches = Blob.of(merge(rules, entry.inputs, store.get)) == entry.body.update
-    except Invalid:
-        matches = False
-    if not matches:
+    """Check each merge in a commit whose inputs are all stored. Returns whether the commit's own was one of them."""
+
+    def recompute(inputs: Sequence[Input], result: Blob, crowd_tokens: Mapping[int, int] | None = None) -> bool:
+        if not all(store.has(each.body.payload) for each in inputs):
+            return False
+        with suppress(Invalid):
+            if Blob.of(merge(rules, inputs, store.get, crowd_tokens)) == result:
+                return True
         raise BadCommit(entry, "is not the merge of its inputs")
-    return True
+
+    for partial in partials_in(entry.inputs):
+        recompute(partial.inputs, partial.body.payload, partial.body.crowd_tokens)
+    return recompute(entry.inputs, entry.body.update)
 
 
 class States:
@@ -55,19 +60,30 @@ class States:
         self._folder = folder
         self._store = folder.store
         self._cache: OrderedDict[Blob, State] = OrderedDict()
-        self._capacity = 2 * len(folder.topology.modules())
+        self._capacity = 2 * len(folder.modules)
+        self._sizes = [slot.size for slot in folder.topology.slots]
         self._lock = threading.Lock()
+        self._saving = threading.Lock()
+        self._closed = False
 
-    def perform(self, job: FetchPayload | Merge | Adopt) -> Merged | None:
+    def perform(self, job: FetchPayload | Merge | MergePart | Adopt) -> Merged | Blob | None:
         """Of a `FetchPayload`, only the check: the driver has stored the payload."""
         if isinstance(job, Merge):
             return self._merge(job)
+        if isinstance(job, MergePart):
+            return self._store.put(merge(job.log.rules, job.inputs, self._store.get, job.crowd_tokens))
         if isinstance(job, Adopt):
             self._adopt(job)
         else:
-            rules = Rules.of(self._folder.signed, job.contribution.body.module)
-            decode(self._store.get(job.contribution.body.payload), rules.size, rules.config.outer.payload)
+            body, folder = job.input.body, self._folder
+            size = self._sizes[folder.modules[body.module]]
+            decode(self._store.get(body.payload), size, folder.config.outer.payload)
         return None
+
+    def close(self) -> None:
+        """A job that is still on a worker thread saves no log after this, so another node may take the folder."""
+        with self._saving:
+            self._closed = True
 
     def at_head(self, log: Log) -> State:
         round = log.round
@@ -99,7 +115,9 @@ class States:
         for blob in log.head_blobs():
             if not self._store.has(blob):
                 raise Missing(f"{self._store.path(blob)} is missing")
-        save_log(self._folder, log, job.previous)
+        with self._saving:
+            if not self._closed:
+                save_log(self._folder, log, job.previous)
 
     def _recall(self, log: Log, round: int) -> State | None:
         digest = log.state_at(round)

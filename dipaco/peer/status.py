@@ -1,18 +1,18 @@
 """The facts that `status` and the dashboard show. Progress, credit and loss come from the signed logs alone."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Mapping
 from typing import Literal
 
 from dipaco.averaging.log import Log
+from dipaco.peer.alarms import alarms_of, single_copies
 from dipaco.peer.roster import Roster, path_progress
 from dipaco.run.errors import plain
+from dipaco.run.heartbeat import MAX_LINE, Heartbeat, Reach
 from dipaco.run.manifest import Manifest
-from dipaco.run.messages import Heartbeat
 from dipaco.run.schema import Schema
 from dipaco.run.signed import Signed
 
-STALL_ROUNDS = 3
 LOSS_POINTS = 64
 
 
@@ -40,6 +40,12 @@ class PeerStatus(Schema):
     activity: str = ""
     device: str = ""
     tokens_per_second: int = 0
+    tokens_lost: int = 0  # since it started
+    notices: tuple[str, ...] = ()
+    reach: Reach | None = None
+    addresses: tuple[str, ...] = ()
+    sent_bytes: int = 0
+    received_bytes: int = 0
 
 
 class Status(Schema):
@@ -49,6 +55,7 @@ class Status(Schema):
     tokens_per_path: int
     loss: float | None
     single_copy: int
+    single_copies: list[str]  # the modules and files that only one live node has, in words
     alarms: list[str]
     paths: list[PathStatus]
     modules: list[ModuleStatus]
@@ -59,32 +66,33 @@ def build_status(
     run: Signed[Manifest], logs: Mapping[str, Log], roster: Roster | None = None, now: float = 0
 ) -> Status:
     """Without a roster it describes a folder, where nobody is online."""
-    alarms = _alarms(logs, roster, now) if roster else []
-    roster = roster or Roster()
+    alarms = alarms_of(run.body, logs, roster, now) if roster else []
+    roster = roster or Roster(run.body.config)
     topology, target = run.body.topology, run.body.config.training.tokens_per_path
     progress = path_progress(topology, {module: log.tokens_by_path for module, log in logs.items()})
     paths = [
         PathStatus(
             name=path.name,
             tokens_merged=progress[number],
-            trainers=[peer for peer, beat in roster.live.items() if beat.path == number],
+            trainers=sorted(peer for peer, beat in roster.live.items() if beat.path == number),
             losses=_losses(logs[path.modules[0]], number),
         )
         for number, path in enumerate(topology.paths)
     ]
     latest = [path.losses[-1] for path in paths if path.losses]
     once, twice = roster.files_held()
-    credit = _credit(run.body, logs)
+    credit, beats = _credit(run.body, logs), roster.departed() | roster.live
     return Status(
         run=run.id,
         complete=min(progress) >= target,
         tokens_per_path=target,
         loss=sum(latest) / len(latest) if latest else None,
         single_copy=(once & ~twice).bit_count(),
+        single_copies=single_copies(run.body, roster),
         alarms=alarms,
         paths=paths,
         modules=[_module(log, roster) for log in logs.values()],
-        peers=[_peer(run, peer, roster.live.get(peer), credit[peer]) for peer in sorted({*roster.live, *credit})],
+        peers=[_peer(run, peer, beats.get(peer), credit[peer]) for peer in sorted({*beats, *credit})],
     )
 
 
@@ -100,16 +108,22 @@ def _peer(run: Signed[Manifest], peer: str, beat: Heartbeat | None, tokens: int)
         return PeerStatus(
             id=peer, role="organiser" if peer == run.signer else "volunteer", online=False, tokens_merged=tokens
         )
-    paths = run.body.topology.paths
+    paths, online = run.body.topology.paths, beat.stage != "gone"
     return PeerStatus(
         id=peer,
         role=beat.role,
-        online=True,
-        path=paths[beat.path].name if beat.path is not None and beat.path < len(paths) else None,
+        online=online,
+        path=paths[beat.path].name if online and beat.path is not None and beat.path < len(paths) else None,
         tokens_merged=tokens,
         activity=plain(beat.activity),
         device=plain(beat.device, 40),
-        tokens_per_second=beat.tokens_per_second,
+        tokens_per_second=beat.tokens_per_second if online else 0,
+        tokens_lost=beat.tokens_lost,
+        notices=tuple(plain(each, MAX_LINE) for each in beat.notices),
+        reach=beat.reach,
+        addresses=tuple(plain(each, MAX_LINE) for each in beat.addresses),
+        sent_bytes=beat.sent_bytes,
+        received_bytes=beat.received_bytes,
     )
 
 
@@ -124,26 +138,8 @@ def _credit(manifest: Manifest, logs: Mapping[str, Log]) -> Counter[str]:
 def _losses(log: Log, path: int) -> list[float]:
     losses: list[float] = []
     for entry in reversed(log.entries):
-        if own := [each.body for each in entry.inputs if each.body.path == path]:
+        if own := [each.body for each in entry.contributions if each.body.path == path]:
             losses.append(sum(each.loss * each.tokens for each in own) / sum(each.tokens for each in own))
         if len(losses) == LOSS_POINTS:
             break
     return losses[::-1]
-
-
-def _alarms(logs: Mapping[str, Log], roster: Roster, now: float) -> list[str]:
-    if not roster.live:
-        return ["No node is answering. These facts are the last that were seen."]
-    by_trouble = defaultdict(list)
-    for module, log in logs.items():
-        holdings = roster.holdings(module)
-        since_ms = [roster.live[peer].path_since_ms for peer, holding in holdings.items() if holding.feeding]
-        moved_ms = max(min(since_ms, default=0), log.entries[-1].body.time_ms if log.entries else 0)
-        if not holdings:
-            by_trouble["No live node holds {}. Restart a node that did."].append(module)
-        elif since_ms and now - moved_ms / 1000 > STALL_ROUNDS * log.rules.round_seconds:
-            by_trouble["No commit for three rounds in {}, despite trainers. Check their output."].append(module)
-    return [
-        trouble.format(", ".join(modules[:4]) + (f" and {len(modules) - 4} more" if len(modules) > 4 else ""))
-        for trouble, modules in by_trouble.items()
-    ]

@@ -1,5 +1,8 @@
 """One trainer's model, optimiser and unsent work. The swarm and `train` drive the same one."""
 
+import errno
+import math
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,12 +19,13 @@ from dipaco.data.batches import Batches
 from dipaco.model.inner import InnerLoop
 from dipaco.model.path import PathModel
 from dipaco.model.schedule import learning_rate
-from dipaco.run.errors import DipacoError, Invalid
+from dipaco.run.errors import Invalid
 from dipaco.run.files import replacing
 from dipaco.run.folder import RunFolder
 from dipaco.run.schema import Schema
 
 MAX_LOSS = 1e6
+GPU_STEPS_PER_CHECK = 8  # reading the loss makes the processor wait for the GPU
 
 
 class Checkpoint(Schema):
@@ -48,6 +52,7 @@ class Trainer:
         self._config = folder.config
         self._model = PathModel(folder.config.model, folder.topology, device)
         self._inner = InnerLoop(self._model, folder.config.training)
+        self._check_every = 1 if device.type == "cpu" else GPU_STEPS_PER_CHECK
         self.reset()
 
     def reset(self) -> None:
@@ -79,6 +84,8 @@ class Trainer:
         self._positions[self._path] = self.position(self._path) + 1
         for slot in self._slots:
             slot.steps, slot.loss = slot.steps + 1, slot.loss + loss
+        if self.position(self._path) % self._check_every == 0 and not math.isfinite(loss):
+            raise Diverged
 
     def cut(self, index: int) -> Work:
         """Store a slot's unsent work as a payload. Raises `Diverged` if it is not fit to send."""
@@ -118,7 +125,8 @@ class Trainer:
                     {**self._inner.export_state(), **residuals}, scratch, {"dipaco": checkpoint.encode().decode()}
                 )
             except SafetensorError as error:
-                raise DipacoError(f"{file} couldn't be written ({error}). Is the disk full?") from None
+                code = next((code for code in (errno.ENOSPC, errno.EDQUOT) if f"os error {code}" in str(error)), None)
+                raise OSError(code or errno.EIO, os.strerror(code) if code else str(error), str(file)) from None
 
     def restore(self, file: Path) -> tuple[str, ...]:
         """Become the trainer that was saved there, or a new one if none was. Returns the saved offers."""

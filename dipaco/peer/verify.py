@@ -70,7 +70,7 @@ def _check_files(folder: RunFolder, audit: Audit, progress: Progress) -> None:
 def _check_module(folder: RunFolder, log: Log, audit: Audit) -> None:
     store, rules = folder.store, log.rules
     audit.commits += log.round
-    audit.contributions += sum(len(entry.inputs) for entry in log.entries)
+    audit.contributions += sum(len(entry.contributions) for entry in log.entries)
     in_log = {entry.id for entry in log.entries}
     for path in folder.module_folder(rules.module).glob("commits/*"):
         # A crash can leave one round's commit without its head. Only a lost head leaves later ones.

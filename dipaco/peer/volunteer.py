@@ -2,55 +2,55 @@
 
 import asyncio
 import logging
-import time
-from concurrent.futures import ThreadPoolExecutor
-from random import Random
-
-import torch
+from concurrent.futures import Executor
 
 from dipaco.averaging.anchor import Diverged
-from dipaco.model.device import describe
+from dipaco.peer.keeper import Keeper
 from dipaco.peer.node import Node
 from dipaco.peer.path_choice import choose_path
 from dipaco.peer.planner import Planner
 from dipaco.peer.shift import Shift
 from dipaco.peer.trainer import Trainer
-from dipaco.peer.waiting import at_most
 from dipaco.run.errors import DipacoError, Invalid, Missing, plain
 
 logger = logging.getLogger(__name__)
-IDLE_SECONDS = 0.5
 CONFIRM_WITHIN_ROUNDS = 2
 MAX_DIVERGENCES = 5
 SPEED_WINDOW_SECONDS = 3
 
 
-class Volunteer:
-    def __init__(self, node: Node, trainer: Trainer, thread: ThreadPoolExecutor, device: torch.device) -> None:
+async def volunteer(node: Node, trainer: Trainer, thread: Executor) -> None:
+    """Until the run is complete."""
+    worker = _Volunteer(node, trainer, thread)
+    Keeper(node, worker.in_use).start()
+    await worker.run()
+
+
+class _Volunteer:
+    def __init__(self, node: Node, trainer: Trainer, thread: Executor) -> None:
         self._node = node
+        self._clock = node.host.clock
         self._trainer = trainer
         self._thread = thread
         self._config = node.folder.config
         self._planner = Planner(node)
-        self._random = Random()
         self._checkpoint = node.folder.private / "trainer.safetensors"
         self._chosen: Shift | None = None
         self._active: Shift | None = None
         self._idle_reason = ""
         self._divergences = 0
-        self._speed = (time.time(), 0)
+        self._speed = (self._clock(), 0)
         self._feeding: set[str] = set()
-        node.presence.device = describe(device)
-        try:
-            trainer.restore(self._checkpoint)
-        except Invalid:
-            logger.warning("%s is damaged, so the optimiser starts afresh.", self._checkpoint)
 
-    def modules_in_training(self) -> set[str]:
-        return {held.module for shift in (self._chosen, self._active) if shift for held in shift.held}
+    def in_use(self) -> set[str]:
+        return {name for shift in {self._chosen, self._active} if shift for name in shift.in_use()}
 
     async def run(self) -> None:
         node = self._node
+        try:
+            await asyncio.get_running_loop().run_in_executor(self._thread, self._trainer.restore, self._checkpoint)
+        except Invalid:
+            node.notices.tell("damage", "The optimiser's saved state is damaged, so it starts afresh. Check the disk.")
         node.changed.set()
         while True:
             if node.changed.is_set():
@@ -63,19 +63,29 @@ class Volunteer:
             except Missing as error:
                 logger.warning("%s. It will be fetched again.", error)
                 waiting = "fetching a damaged file again"
+                for shift in filter(None, (self._chosen, self._active)):
+                    shift.check_data_again()
             if waiting is None:
                 continue
             self._show(waiting, training=False)
-            node.presence.tokens_per_second, self._speed = 0, (time.time(), 0)
+            node.presence.tokens_per_second, self._speed = 0, (self._clock(), 0)
             if not self._chosen and not self._active and await self._planner.is_complete() and await self._finish():
                 return
-            await at_most(IDLE_SECONDS, node.changed.wait())
+            await node.changed.wait()
 
     def _choose(self) -> None:
         node, chosen = self._node, self._chosen
+        starved = chosen is not None and chosen.starved()
+        if chosen and starved:
+            self._planner.pass_over(chosen.path)
+        if not node.pulse.sees_the_run:
+            if not chosen or starved or self._planner.progress()[chosen.path] >= self._config.training.tokens_per_path:
+                self._idle_reason = self._idle_reason or "looking for a path that needs us"
+                node.pulse.want_survey()
+            return
         stayed_enough = bool(chosen and chosen.stayed_enough())
-        choice = choose_path(node.id, self._planner.views(), stayed_enough, self._config.round_tokens, self._random)
-        self._idle_reason = choice.reason
+        choice = choose_path(node.id, self._planner.views(), stayed_enough, self._config.round_tokens, node.host.random)
+        self._idle_reason = choice.reason if choice.path is None else ""
         if choice.path == node.presence.path:
             return
         if choice.path is None:
@@ -85,8 +95,8 @@ class Volunteer:
         else:
             self._chosen = Shift(node, self._trainer, self._thread, choice.path)
             logger.info("Chose path %s: %s.", self._chosen.name, choice.reason)
-        node.presence.path, node.presence.path_since_ms = choice.path, time.time_ns() // 1_000_000
-        node.publish_soon()
+        node.presence.path, node.presence.path_since_ms = choice.path, int(self._clock() * 1000)
+        node.pulse.publish_soon()
 
     async def _advance(self) -> str | None:
         """Do the next thing. Returns what we wait for, if there is nothing."""
@@ -132,14 +142,14 @@ class Volunteer:
         feeding = {module for module, held in node.modules.items() if held.feeding}
         if feeding != self._feeding:
             self._feeding = feeding
-            node.publish_soon()
+            node.pulse.publish_soon()
 
     def _count_step(self) -> None:
         since, steps = self._speed[0], self._speed[1] + 1
         self._speed = (since, steps)
-        if (seconds := time.time() - since) >= SPEED_WINDOW_SECONDS:
+        if (seconds := self._clock() - since) >= SPEED_WINDOW_SECONDS:
             self._node.presence.tokens_per_second = int(steps * self._config.step_tokens / seconds)
-            self._speed = (time.time(), 0)
+            self._speed = (self._clock(), 0)
 
     def _roll_back(self) -> str:
         self._divergences += 1
@@ -148,9 +158,16 @@ class Volunteer:
                 f"Training gave numbers that are not finite {MAX_DIVERGENCES} times in a row; none of it was sent. "
                 "Try another --device. If other peers see the same, the run's learning rate is too high."
             )
-        logger.warning("Training gave numbers that are not finite. Nothing was sent; going back to the shared state.")
+        assert self._active
+        tokens = max(map(self._active.drop_unsent, range(len(self._active.held))))
+        self._node.notices.tell(
+            "divergence",
+            f"Training gave numbers that are not finite. None was sent; we drop {tokens:,} tokens and go back to the "
+            "shared state. If this recurs, try another --device.",
+        )
         self._trainer.roll_back()
         self._active = None
+        self._node.changed.set()
         return "starting again from the shared state"
 
     async def _finish(self) -> bool:
@@ -158,11 +175,12 @@ class Volunteer:
         node = self._node
         node.presence.stage = "complete"
         self._show("waiting for others to confirm the final state", training=False)
-        node.publish_soon()
-        deadline = time.time() + CONFIRM_WITHIN_ROUNDS * self._config.training.round_seconds
-        while not (confirmed := self._planner.heads_confirmed()) and time.time() < deadline:
+        node.pulse.publish_soon()
+        deadline = self._clock() + CONFIRM_WITHIN_ROUNDS * self._config.training.round_seconds
+        while not (confirmed := self._planner.heads_confirmed()) and self._clock() < deadline:
+            node.pulse.want_survey()
             node.changed.clear()
-            await at_most(IDLE_SECONDS, node.changed.wait())
+            await node.changed.wait()
         if self._planner.held_paths_fall_short():
             node.presence.stage = "running"
             return False

@@ -5,6 +5,7 @@ from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
+from dipaco.run.cells import MAX_CELL_SIZE
 from dipaco.run.schema import Positive, Schema
 
 ROUTING_TOKENS = 32
@@ -91,6 +92,10 @@ class OuterConfig(Schema):
     payload: Literal["4bit", "float32"] = "4bit"
 
 
+class SwarmConfig(Schema):
+    cell_size: int = Field(default=8, ge=2, le=MAX_CELL_SIZE)
+
+
 class Config(Schema):
     seed: int = Field(default=0, ge=0, lt=2**32)
     model: ModelConfig
@@ -99,6 +104,7 @@ class Config(Schema):
     router: RouterConfig = RouterConfig()
     training: TrainingConfig
     outer: OuterConfig = OuterConfig()
+    swarm: SwarmConfig = SwarmConfig()
 
     @property
     def step_tokens(self) -> int:

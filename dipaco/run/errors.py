@@ -13,6 +13,10 @@ class Missing(DipacoError):
     """A stored file is absent or damaged. Another peer may have it."""
 
 
+def first_cause(error: BaseException) -> BaseException:
+    return first_cause(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error
+
+
 def plain(text: str, limit: int = 300) -> str:
     """Make a stranger's text safe for a terminal: one bounded line without control characters."""
     shown = "".join(character if character.isprintable() else "?" for character in text[:limit])

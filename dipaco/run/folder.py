@@ -29,6 +29,7 @@ class RunFolder:
         self.manifest = signed.body
         self.config = signed.body.config
         self.topology = signed.body.topology
+        self.modules = self.topology.modules()
         self.store = Store(path / BLOBS, discard_damaged)
         self.private = path / "private"
 

@@ -1,19 +1,12 @@
-"""What peers sign: contributions, commits and heartbeats."""
-
-from dataclasses import dataclass, field
-from typing import Annotated, Literal
+"""What peers sign: contributions, partial merges and commits."""
 
 from pydantic import Field
 
 from dipaco.run.config import MAX_COMMIT_INPUTS
 from dipaco.run.schema import Count, Hash, Name, Positive, Schema
-from dipaco.run.signed import Signed, open_signed
+from dipaco.run.signed import Signed
 from dipaco.run.store import Blob
 
-MAX_ADDRESSES = 8
-Line = Annotated[str, Field(max_length=400)]
-Reach = Literal["direct", "relayed", "none"]
-"""How other nodes can dial a node."""
 Author = tuple[str, int]
 """A key and its lane."""
 
@@ -38,6 +31,16 @@ def author_of(contribution: Signed[Contribution]) -> Author:
     return contribution.signer, contribution.body.lane
 
 
+class Partial(Schema):
+    """A cell's merge of some inputs, which a merge further up takes as one."""
+
+    run: Hash
+    module: Name
+    inputs: tuple[Hash, ...] = Field(min_length=2, max_length=MAX_COMMIT_INPUTS)
+    crowd_tokens: dict[int, Count]  # what all trainers of each of its paths are expected to bring to the commit
+    payload: Blob
+
+
 class Commit(Schema):
     """One outer step of one module."""
 
@@ -47,22 +50,9 @@ class Commit(Schema):
     parent: Hash
     time_ms: Count
     lock_step: bool
-    inputs: tuple[Annotated[str, Field(max_length=1000)], ...] = Field(min_length=1, max_length=MAX_COMMIT_INPUTS)
+    inputs: tuple[Hash, ...] = Field(min_length=1, max_length=MAX_COMMIT_INPUTS)
     update: Blob
     state: Blob  # its id is the module's digest
-
-
-@dataclass(frozen=True)
-class Entry(Signed[Commit]):
-    """A commit whose inputs' signatures have been checked as well."""
-
-    inputs: tuple[Signed[Contribution], ...] = field(compare=False)
-
-
-def open_commit(raw: str | bytes) -> Entry:
-    commit = open_signed(Commit, raw)
-    inputs = tuple(open_signed(Contribution, text) for text in commit.body.inputs)
-    return Entry(commit.id, commit.signer, commit.body, commit.text, inputs)
 
 
 class Head(Schema):
@@ -72,28 +62,3 @@ class Head(Schema):
     round: Count
     tokens: Count
     digest: Hash
-
-
-class Holding(Schema):
-    head: Head
-    feeding: bool  # closers should wait for this holder's contribution
-    tokens_by_path: dict[int, Count]
-
-
-class Heartbeat(Schema):
-    """A node's record on the DHT. All of it is the node's own word; logs are the evidence."""
-
-    run: Hash
-    expires_ms: Count
-    role: Literal["volunteer", "bootstrap"]
-    stage: Literal["running", "complete", "gone"] = "running"
-    addresses: tuple[Line, ...] = Field(default=(), max_length=MAX_ADDRESSES)
-    reach: Reach = "direct"
-    holdings: dict[Name, Holding] = Field(default_factory=dict)
-    files: str = Field(default="0", pattern=r"^[0-9a-f]+$")  # a bit for each of the run's files
-    keeps: bool = True
-    path: Count | None = None
-    path_since_ms: Count = 0
-    activity: Line = ""
-    device: Line = ""
-    tokens_per_second: Count = 0

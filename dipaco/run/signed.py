@@ -1,7 +1,7 @@
 """The envelope of everything that is signed.
 
     dipaco/VERSION KIND SIGNER SIGNATURE
-    {the body, as JSON}
+    {the body, as one line of JSON}
 
 The signature covers the version, kind, signer and the body's exact text. A `Signed` exists only once it has been
 checked, and our own messages pass the same check as others'.
@@ -50,9 +50,16 @@ def open_signed(schema: type[Body], raw: str | bytes) -> Signed[Body]:
     if int(header[1]) != FORMAT_VERSION:
         raise Invalid(f"a {kind} in format {header[1]}, but this dipaco-peer reads {FORMAT_VERSION}; upgrade it")
     signer, content = header[3], text[header.end() :]
+    if "\n" in content:
+        raise Invalid(f"a {kind} of more than two lines")
     if not signed_by(signer, bytes.fromhex(header[4]), _covered(kind, signer, content)):
         raise Invalid(f"a {kind} with a wrong signature")
     return Signed(hash_of(text), signer, schema.parse(content), text)
+
+
+def kind_of(text: str) -> str | None:
+    """What it claims to be. Nothing is checked."""
+    return header[2] if (header := _HEADER.match(text)) else None
 
 
 def _covered(kind: str, signer: str, content: str) -> bytes:

@@ -2,7 +2,10 @@
 
 import hashlib
 import shutil
+from collections import deque
 from collections.abc import Iterable, Iterator
+from functools import lru_cache
+from itertools import islice
 from pathlib import Path
 
 from pydantic import Field
@@ -35,6 +38,10 @@ def hash_chunks(chunks: Iterable[bytes | memoryview]) -> bytes:
     return b"".join(hashlib.sha256(chunk).digest() for chunk in chunks)
 
 
+def hash_at(chunk_hashes: bytes, chunk: int) -> bytes:
+    return chunk_hashes[chunk * HASH_BYTES : (chunk + 1) * HASH_BYTES]
+
+
 def blob_id(chunk_hashes: bytes) -> str:
     return hashlib.sha256(b"dipaco/1 blob\n" + chunk_hashes).hexdigest()
 
@@ -52,6 +59,8 @@ class Store:
     def __init__(self, folder: Path, discard_damaged: bool = False) -> None:
         self.folder = folder
         self._discard_damaged = discard_damaged  # a node does, and fetches the blob again
+        self.discarded: deque[str] = deque(maxlen=16)  # for whoever reports it
+        self._known_hashes = lru_cache(maxsize=32)(self.chunk_hashes)
 
     def path(self, blob: Blob) -> Path:
         return self.folder / blob.id
@@ -76,8 +85,10 @@ class Store:
             content = self.path(blob).read_bytes()
         except FileNotFoundError:
             raise self._absent(blob) from None
-        if not content or Blob.of(content) != blob:
+        if not content or Blob.of(content).id != blob.id:
             raise self._damaged(blob)
+        if len(content) != blob.size:  # the file is sound, so a peer that misnames it can't make us discard it
+            raise self._absent(blob)
         return content
 
     def chunk_hashes(self, blob: Blob) -> bytes:
@@ -89,6 +100,18 @@ class Store:
         if blob_id(hashes) != blob.id:
             raise self._damaged(blob)
         return hashes
+
+    def span(self, blob: Blob, first: int, count: int) -> list[bytes]:
+        """The hashes of all its chunks, then those of these chunks that it has."""
+        hashes = self._known_hashes(blob)
+        first = min(first, len(hashes) // HASH_BYTES)
+        try:
+            chunks = list(islice(read_chunks(self.path(blob), first), count))
+        except FileNotFoundError:
+            raise self._absent(blob) from None
+        if hash_chunks(chunks) != hashes[first * HASH_BYTES : (first + count) * HASH_BYTES]:
+            raise self._damaged(blob)
+        return [hashes, *chunks]
 
     def copy_from(self, other: "Store", blob: Blob) -> None:
         other.chunk_hashes(blob)
@@ -112,4 +135,5 @@ class Store:
     def _damaged(self, blob: Blob) -> Missing:
         if self._discard_damaged:
             self.remove([blob.id])
+            self.discarded.append(blob.id)
         return Missing(f"{self.path(blob)} is damaged")

@@ -1,0 +1,67 @@
+"""A node's record on the DHT. All of it is the node's own word; logs are the evidence."""
+
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from dipaco.run.cells import MAX_DEPTH, NODES, Cell, Standing, cell_on_route, standing
+from dipaco.run.messages import Head
+from dipaco.run.schema import Count, Hash, Name, Schema
+from dipaco.run.signed import Signed
+
+MAX_ADDRESSES = 8
+MAX_NOTICES = 6
+MAX_LINE = 400
+Line = Annotated[str, Field(max_length=MAX_LINE)]
+Depth = Annotated[int, Field(ge=0, le=MAX_DEPTH)]
+Bits = Annotated[str, Field(pattern=r"^[0-9a-f]+$")]  # one for each of the run's files
+Reach = Literal["direct", "relayed", "none"]
+"""How other nodes can dial a node."""
+
+
+class Holding(Schema):
+    head: Head
+    feeding: bool  # closers should wait for this holder's contribution
+    tokens_by_path: dict[int, Count]
+    crowds: dict[int, Count] = Field(default_factory=dict)  # each path's trainers in the head commit
+    bound: bool = True  # it trains the module or must keep it, so others may let go of theirs
+    depth: Depth = 0  # of its cell in the module's tree
+    height: Depth = 0  # levels of trainers below that cell
+
+
+class Heartbeat(Schema):
+    run: Hash
+    expires_ms: Count
+    role: Literal["volunteer", "bootstrap"]
+    started_ms: Count = 0  # tells apart two processes with one key
+    stage: Literal["running", "complete", "gone"] = "running"
+    addresses: tuple[Line, ...] = Field(default=(), max_length=MAX_ADDRESSES)
+    reach: Reach = "direct"
+    depth: Depth = 0  # of its cell in the tree of all nodes
+    holdings: dict[Name, Holding] = Field(default_factory=dict)
+    files: Bits = "0"
+    bound_files: Bits = "0"
+    keep_bytes: Count = 0
+    path: Count | None = None
+    path_since_ms: Count = 0
+    activity: Line = ""
+    notices: tuple[Line, ...] = Field(default=(), max_length=MAX_NOTICES)
+    device: Line = ""
+    tokens_per_second: Count = 0
+    tokens_lost: Count = 0
+    sent_bytes: Count = 0
+    received_bytes: Count = 0
+
+
+@lru_cache(maxsize=4096)
+def seats_of(heartbeat: Signed[Heartbeat]) -> Mapping[Cell, Standing]:
+    """Where a node says that it sits. Bootstrap nodes come first among nodes, and trainers among holders."""
+    peer, body = heartbeat.signer, heartbeat.body
+    if body.stage == "gone":
+        return {}
+    seats = {cell_on_route(NODES, peer, body.depth): standing(NODES, peer, body.role == "bootstrap")}
+    for module, holding in body.holdings.items():
+        seats[cell_on_route(module, peer, holding.depth)] = standing(module, peer, holding.feeding)
+    return seats
