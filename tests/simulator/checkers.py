@@ -1,0 +1,181 @@
+"""Checks the promises from outside the nodes: from their disks, their messages, their steps and their output.
+
+A failure's message starts with the name of what went wrong.
+"""
+
+import math
+from collections import defaultdict
+
+import numpy as np
+
+from dipaco.dht.requests import PutHead, PutOffer
+from dipaco.run.bundle import Bundle, open_commit, open_input
+from dipaco.run.errors import Invalid
+from tests.simulator.history import History
+
+LONGEST_PAUSE_SECONDS = 0.5  # between two steps
+
+
+class Checkers:
+    def __init__(self, world):
+        self._world = world
+        self._run_files = {blob.id for blob in world.run.files}
+        self.history = History(world.run, self.require)
+        self.heads = defaultdict(dict)  # on each machine's disk, for each module
+        self.sent = {}  # each contribution that was offered, with the process and the holder that made it
+        self.damaged = set()
+        self.switches = []
+        self.step_seconds = defaultdict(float)
+        self._on_lost_disks = defaultdict(set)  # heads, and the run's files
+        self._vouched = defaultdict(dict)  # the last head that a machine told others of
+        self._step_ends = {}
+        self._stuck_since = {}
+        self._owed_words = []
+
+    def require(self, holds, failure):
+        if not holds:
+            self._world.errors.append(AssertionError(failure))
+
+    def excuse(self, machine):
+        """Something was done to it that rightly holds it up."""
+        self._step_ends.pop(machine.process, None)
+        self._stuck_since = {key: since for key, since in self._stuck_since.items() if key[0] is not machine.process}
+
+    def expect_words(self, machine, *choices):
+        """Its present process must soon say one of these."""
+        self._owed_words.append((machine.process, len(machine.output), self._world.now, choices))
+
+    def on_output(self, machine, text):
+        crash_damage = "damaged" in text and ("on disk" in text or "What is left" in text)
+        self.require(not crash_damage or machine in self.damaged, f"lost history: {machine} says: {text}")
+
+    def on_step(self, process, seconds):
+        now = self._world.scheduler.now
+        pause = now - self._step_ends.get(process, now)
+        excused = not process.alive or self._hindered(process.machine) or self._may_be_done()
+        self.require(excused or pause < LONGEST_PAUSE_SECONDS, f"waiting: {process} took no step for {pause:.1f} s")
+        self._step_ends[process] = now + seconds
+        self.step_seconds[process.machine] += seconds
+
+    def on_cut(self, process, sent, trained):
+        self.require(_close(sent, trained), f"double count: {process} sent other work than it did since it last sent")
+
+    def on_take_up(self, process, state, weights_less_unsent):
+        self.require(self.history.has_weights(state), f"drift: {process} trains from a state that no commit has")
+        self.require(_close(weights_less_unsent, state), f"drift: {process} isn't at the state plus its unsent work")
+
+    def on_request(self, process, peer, request):
+        if not process.alive:
+            return
+        if isinstance(request, PutHead):
+            self._vouched[process.machine][request.module] = request.head.commit
+        elif isinstance(request, PutOffer) and not isinstance(offered := open_input(request.input), Bundle):
+            self.history.note_contribution(offered)
+            if offered not in self.sent and offered.signer == process.machine.key.id:
+                self.sent[offered] = process, process.node.modules.get(offered.body.module)
+                outbox = process.machine.folder().private / "outbox" / offered.body.module
+                saved = outbox.is_file() and outbox.file().synced and outbox.read_bytes() == offered.text.encode()
+                self.require(saved or process.machine in self.damaged, f"lost history: {process} sent before it saved")
+
+    def on_publish(self, process, heartbeat):
+        self._vouched[process.machine] = {module: each.head.commit for module, each in heartbeat.body.holdings.items()}
+
+    def on_disk_change(self, machine, folder, name, file):
+        if name == "head":
+            self._on_head(machine, folder.rpartition("/")[2], file and self.history.add(open_commit(file.content)))
+        elif len(name) == 64 and folder.endswith("/blobs"):
+            if file:
+                self.history.blobs.setdefault(name, file.content)
+            elif name in self._run_files and machine not in self.damaged:
+                held = self._on_lost_disks[name] or any(self._has_file(each, name) for each in self._world.machines)
+                self.require(held, f"lost history: {machine} deleted the last copy of a file")
+        elif len(name) == 64 and file:
+            self.history.add(open_commit(file.content))
+
+    def on_death(self, machine):
+        """A power cut may undo a change that nobody has been told of, and no other."""
+        for module in self._world.run.modules:
+            try:
+                head = self.history.add(open_commit((machine.folder().module_folder(module) / "head").read_bytes()))
+            except (FileNotFoundError, Invalid):
+                head = None
+            told = self.history.commits.get(self._vouched[machine].get(module))
+            if told and module in self.heads[machine] and machine not in self.damaged:
+                self.require(head and head.merit >= told.merit, f"lost history: {machine} announced {module} unsaved")
+            self.heads[machine].pop(module, None)
+            self.heads[machine].update({module: head} if head else {})
+        self._vouched[machine] = {}
+
+    def on_disk_lost(self, machine, partly=False):
+        if hasattr(machine, "disk"):
+            for module, head in self.heads[machine].items():
+                self._on_lost_disks[module].add(head)
+            for name in self._run_files:
+                self._on_lost_disks[name].update([machine] if self._has_file(machine, name) else [])
+        self._vouched[machine] = {}
+        if partly:
+            self.damaged.add(machine)
+        else:
+            self.heads[machine] = {}
+            self.damaged.discard(machine)
+
+    def look(self):
+        """Called several times a round."""
+        for machine in self._world.machines:
+            if machine.node and not machine.process.frozen and not self._hindered(machine):
+                self._look_for_freeze(machine.process)
+        owed, self._owed_words = self._owed_words, []
+        for process, first_line, since, choices in owed:
+            lines = process.machine.output[first_line:]
+            if process.alive and not any(words in line for line in lines for words in choices):
+                since = self._world.now if process.frozen else since
+                self.require(
+                    self._world.now < since + 3 * self._world.lifetime + 2, f"silence: {process} didn't say {choices}"
+                )
+                self._owed_words.append((process, first_line, since, choices))
+
+    def _look_for_freeze(self, process):
+        """Whatever the others do, a holder with a state and a contribution gets some commit in bounded time."""
+        now, config = self._world.now, self._world.config
+        for module, held in process.node.modules.items():
+            key, log = (process, module), held.holder.log
+            head, since = self._stuck_since.pop(key, (None, now))
+            if held.contributor.outstanding and held.holder.has_state and process.node.presence.stage != "gone":
+                self._stuck_since[key] = (log.head, since if head == log.head else now)
+                limit = 2 + process.node.seating.depth(module) + config.swarm.cell_size / 4 + 1
+                self.require(
+                    head != log.head or now - since < limit, f"frozen: {module} on {process} for {limit} rounds"
+                )
+
+    def _on_head(self, machine, module, head):
+        before = self.heads[machine].pop(module, None)
+        if head:
+            self.heads[machine][module] = head
+        if not before or machine in self.damaged:
+            return
+        if head is None:
+            self._vouched[machine].pop(module, None)
+            others = [
+                *(heads[module] for heads in self.heads.values() if module in heads),
+                *self._on_lost_disks[module],
+            ]
+            kept = any(other.merit >= before.merit for other in others)
+            self.require(kept, f"lost history: {machine} let go of the best copy of {module}")
+            return
+        self.require(head.merit >= before.merit, f"lost history: {machine} went to a worse head of {module}")
+        if not head.descends_from(before):
+            self.switches.append((self._world.now, machine, module))
+            self.expect_words(machine, "switched to a better branch", "The disk is full", "clock")
+
+    def _hindered(self, machine):
+        return machine in self.damaged or machine.disk.capacity < math.inf or abs(machine.skew) > 60
+
+    def _may_be_done(self):
+        return self._world.config.training.tokens_per_path < 10**9
+
+    def _has_file(self, machine, name):
+        return (machine.folder().store.folder / name).is_file()
+
+
+def _close(one, other):
+    return bool(np.abs(one - other).max() < 1e-4)

@@ -1,0 +1,104 @@
+"""Every commit that any disk has held, on every branch, replayed by arithmetic that is written here a second time."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+import numpy as np
+
+from dipaco.averaging.codec import decode
+from dipaco.averaging.state import State
+from dipaco.run.bundle import Bundle
+from dipaco.run.store import Blob
+
+
+@dataclass(eq=False)
+class Known:
+    id: str
+    parent: "Known | None"
+    round: int
+    tokens: int
+    contributions: tuple
+    state: State
+
+    @property
+    def merit(self):
+        return self.tokens, -int(self.id, 16)
+
+    def chain(self):
+        known = self
+        while known:
+            yield known
+            known = known.parent
+
+    def descends_from(self, other):
+        return next(known for known in self.chain() if known.round <= other.round or not known.parent) is other
+
+    def merged(self):
+        return {each for known in self.chain() for each in known.contributions}
+
+
+class History:
+    def __init__(self, run, require):
+        self.commits = {}
+        self.blobs = {}
+        self._run = run
+        self._require = require
+        self._sequences = {}
+        self._merged_in = {}
+        self._seeds = [
+            State.decode(run.store.get(seed), slot.size)
+            for seed, slot in zip(run.manifest.seeds, run.topology.slots, strict=True)
+        ]
+        self._weights = {hash(seed.weights.tobytes()) for seed in self._seeds}
+
+    def has_weights(self, weights):
+        return hash(weights.tobytes()) in self._weights
+
+    def note_contribution(self, contribution):
+        body = contribution.body
+        first = self._sequences.setdefault((contribution.signer, body.module, body.sequence), contribution)
+        self._require(first == contribution, f"double count: a sequence number of {body.module} was used twice")
+
+    def add(self, entry):
+        if entry.id not in self.commits:
+            body, parent = entry.body, self.commits.get(entry.body.parent)
+            self._require(parent or body.round == 1, f"lost history: a commit of {body.module} came before its parent")
+            tokens = sum(each.body.tokens for each in entry.contributions) + (parent.tokens if parent else 0)
+            before = parent.state if parent else self._seeds[self._run.modules[body.module]]
+            known = Known(entry.id, parent, body.round, tokens, entry.contributions, self._replay(before, entry))
+            self.commits[entry.id] = known
+            for each in entry.contributions:
+                self.note_contribution(each)
+                earlier = self._merged_in.setdefault(each, [])
+                self._require(not any(map(known.descends_from, earlier)), f"double count: in {body.module}")
+                earlier.append(known)
+        return self.commits[entry.id]
+
+    def _replay(self, state, entry):
+        config, module = self._run.config, entry.body.module
+        update = self._decode(entry.body.update, state)
+        if not any(isinstance(each, Bundle) for each in entry.inputs):
+            mean = sum(weight * self._decode(each.body.payload, state) for each, weight in self._weighted(entry))
+            self._require(np.abs(update - mean).max() <= np.abs(mean).max() / 7, f"drift: {module} isn't the mean")
+        present, paths = {each.body.path for each in entry.contributions}, self._run.topology.paths_through(module)
+        momentum = np.float32(config.outer.momentum * (len(present) > config.outer.momentum_quorum * len(paths)))
+        velocity = update if state.momentum is None else state.momentum * momentum + update
+        velocity = np.where(np.abs(velocity) < 1e-30, np.float32(0), velocity)
+        after = State(state.weights + (velocity * momentum + update) * np.float32(config.outer.learning_rate), velocity)
+        self._require(Blob.of(after.encode()) == entry.body.state, f"drift: {module} has the wrong digest")
+        self._weights.add(hash(after.weights.tobytes()))
+        return after
+
+    def _weighted(self, entry):
+        tokens = Counter()
+        for each in entry.inputs:
+            tokens[each.body.path] += each.body.tokens
+        shards, full = self._run.manifest.shards, self._run.config.round_tokens
+        say = {path: shards[path].tokens * min(1, done / full) for path, done in tokens.items()}
+        total = sum(say.values())
+        return [
+            (each, say[each.body.path] / total * each.body.tokens / tokens[each.body.path]) for each in entry.inputs
+        ]
+
+    def _decode(self, blob, state):
+        return decode(self.blobs[blob.id], len(state.weights), self._run.config.outer.payload)

@@ -1,0 +1,142 @@
+"""A run of 5,000 parameters a path, and a trainer whose steps cost nothing. All else about both is the real thing."""
+
+import math
+from functools import cache
+
+import numpy as np
+
+from dipaco.averaging.codec import decode
+from dipaco.averaging.state import State
+from dipaco.data.shards import ShardWriter
+from dipaco.peer.trainer import Trainer
+from dipaco.run.folder import RunFolder
+from dipaco.run.keys import Key
+from dipaco.run.manifest import Manifest, Shard, ShardIndex
+from dipaco.run.presets import load_config
+from dipaco.run.signed import sign
+from dipaco.run.store import Store
+from dipaco.run.topology import build_topology
+from tests.simulator.disk import Disk, Mount
+
+ORGANISER = Key(bytes(32))
+SETTINGS = [
+    "model.width=8",
+    "model.mlp_width=8",
+    "model.vocabulary=257",
+    "model.context=33",
+    "data.file_tokens=2000",
+    "training.batch_size=1",
+    "training.inner_steps=3",
+    "training.warmup_steps=0",
+    "training.learning_rate=0.05",
+    "training.tokens_per_path=1000000000",
+]
+
+
+@cache
+def toy_run(*settings):
+    """As `init` leaves it, on a disk of its own."""
+    config = load_config("tiny", [*SETTINGS, *settings])
+    model, path = config.model, Mount(Disk()).root / "run"
+    block = model.width * (4 * model.width + 3 * model.mlp_width + 2)
+    shapes = {f"layers.{number}.weight": (block,) for number in range(model.blocks)}
+    shapes = {"embedding": (model.vocabulary, model.width), **shapes, "head": (model.vocabulary + 1, model.width)}
+    topology, store, numbers = build_topology(model, shapes), Store(path / "blobs"), np.random.default_rng(0)
+    writers = [ShardWriter(store, config) for _ in topology.paths]
+    for number, writer in enumerate(writers):
+        writer.add(numbers.integers(1, model.vocabulary, 3000 + 200 * (number % 4)))
+        writer.finish()
+    text = store.put(b"nodes pass this on without reading it")
+    manifest = Manifest(
+        created_ms=0,
+        config=config,
+        topology=topology,
+        seeds=tuple(store.put(State(np.zeros(slot.size, np.float32)).encode()) for slot in topology.slots),
+        index=store.put(ShardIndex(paths=tuple(tuple(writer.files) for writer in writers)).encode()),
+        shards=tuple(Shard(documents=1, tokens=writer.tokens, probe=text) for writer in writers),
+        **dict.fromkeys(["tokenizer", "router", "validation", "test"], text),
+    )
+    folder = RunFolder(path, sign(ORGANISER, manifest))
+    folder.save_manifest()
+    return folder
+
+
+@cache
+def _waves(size):
+    return np.sin(np.arange(size + 512, dtype=np.float32))
+
+
+class _Model:
+    """Each step pulls the weights toward a target that the batch picks."""
+
+    def __init__(self, topology):
+        self.weights = [np.zeros(slot.size, np.float32) for slot in topology.slots]
+        self.unsent = [np.zeros(slot.size, np.float32) for slot in topology.slots]
+        self.poisoned = False
+
+    def read(self, slot):
+        return self.weights[slot].copy()
+
+    def write(self, slot, weights):
+        self.weights[slot] = weights.copy()
+
+    def step(self, batch, rate):
+        shift = int(batch[0, 0])
+        for weights, unsent in zip(self.weights, self.unsent, strict=True):
+            change = _waves(len(weights))[shift : shift + len(weights)] + np.float32(1) - weights
+            change *= np.float32(math.nan if self.poisoned else rate)
+            weights += change
+            unsent += change
+        self.poisoned = False
+        return float(abs(self.weights[0][0] - 1))
+
+    def forget_direction(self, slot):
+        """It has no momentum."""
+
+    def restore_state(self, arrays):
+        """Nor any other state."""
+
+
+class ToyTrainer(Trainer):
+    """Also its own thread, which tells the loop how long each call took. The checkers see what it does."""
+
+    def __init__(self, folder, process, checkers):
+        self._folder, self._config = folder, folder.config
+        self._model = self._inner = self.model = _Model(folder.topology)
+        self._check_every = 1
+        self._process = process
+        self._checkers = checkers
+        self._seconds = 0
+        self.reset()
+
+    def take_seconds(self):
+        seconds, self._seconds = self._seconds, 0
+        return seconds or 0.001
+
+    def step(self, tokens_done):
+        self._seconds = self._process.machine.step_seconds()
+        self._checkers.on_step(self._process, self._seconds)
+        super().step(tokens_done)
+
+    def cut(self, index):
+        before = self._anchor(index).residual
+        work = super().cut(index)
+        sent = decode(self._folder.store.get(work.payload), len(before), self._config.outer.payload)
+        self._checkers.on_cut(self._process, sent + self._anchor(index).residual - before, self.model.unsent[index])
+        self.model.unsent[index][:] = 0
+        return work
+
+    def take_up(self, index, state):
+        super().take_up(index, state)
+        self._checkers.on_take_up(self._process, state, self.model.weights[index] - self.model.unsent[index])
+
+    def start_over(self, index, state, residual=None):
+        super().start_over(index, state, residual)
+        self.model.unsent[index][:] = 0
+        self._checkers.on_take_up(self._process, state, self.model.weights[index])
+
+    def save(self, file, offers=()):
+        """The optimiser's file is left to the tests with real processes."""
+
+    def restore(self, file):
+        self.reset()

@@ -1,0 +1,90 @@
+"""What must hold once the faults have stopped."""
+
+from dipaco.peer.keeping import COPIES
+from dipaco.peer.logbook import load_log
+from dipaco.peer.states import States
+from dipaco.run.errors import DipacoError
+from dipaco.run.store import Blob
+
+PROGRESS_WITHIN_ROUNDS = 60  # a lone peer serves the paths that are behind first
+AGREEMENT_WITHIN_ROUNDS = 25
+
+
+def best_on_disk(world, module):
+    heads = (world.checkers.heads[machine].get(module) for machine in world.up())
+    return max(filter(None, heads), key=lambda head: head.merit, default=None)
+
+
+def require_progress(world):
+    """Every module gets a commit, on top of a history as good as the best that a sound disk has now."""
+    checkers, before = world.checkers, set(world.checkers.history.commits)
+    sound = [machine for machine in world.up() if machine not in checkers.damaged]
+    floors = [(module, head) for machine in sound for module, head in checkers.heads[machine].items()]
+
+    def progressed():
+        heads = {module: best_on_disk(world, module) for module in world.run.modules}
+        fresh = all(head and head.id not in before for head in heads.values())
+        return fresh and all(heads[module].merit > floor.merit for module, floor in floors)
+
+    world.wait_until(progressed, PROGRESS_WITHIN_ROUNDS, "every module to progress")
+
+
+def require_agreement(world):
+    """Training stops. Then all that was sent is settled, and each module has one state on enough disks."""
+    for machine in world.machines:
+        machine.speed = 0
+    world.wait_until(lambda: not _disagreement(world), AGREEMENT_WITHIN_ROUNDS, lambda: _disagreement(world))
+    for module in world.run.modules:
+        best = best_on_disk(world, module)
+        for machine in world.holders(module):
+            assert not best or world.checkers.heads[machine].get(module) is best or machine in world.checkers.damaged, (
+                f"lost history: {machine} hasn't saved the best {module}"
+            )
+            _require_sound(world, machine, module, best)
+        _require_losses_told(world, module, best.merged() if best else set())
+
+
+def require_completion(world, keeper):
+    """Every volunteer exits by itself, and the bootstrap node has the whole run."""
+    volunteers = [machine for machine in world.up() if machine.role == "volunteer"]
+    world.wait_until(lambda: not any(each.up for each in volunteers), 2 * PROGRESS_WITHIN_ROUNDS, "the run's end")
+    assert {each.process.outcome for each in volunteers} <= {"complete"}, "frozen: a volunteer gave up"
+    world.wait_until(lambda: keeper.said("The run is complete"), 3, "the bootstrap node to have the run")
+
+
+def _disagreement(world):
+    up = world.up()
+    if not all(machine.node for machine in up):
+        return "every node to join"
+    # Bootstrap nodes count as one copy, and any holder as one.
+    able = [machine for machine in up if machine.keep_bytes >= 10**9]
+    copies = max(1, min(COPIES, len({None if machine.role == "bootstrap" else machine for machine in able})))
+    for module in world.run.modules:
+        logs = world.holders(module)
+        if len({log.head for log in logs.values()}) > 1:
+            return f"the holders of {module} to agree"
+        if len(logs) < copies and best_on_disk(world, module):
+            return f"{copies} copies of {module}"
+    if any(held.contributor.outstanding for machine in up for held in machine.node.modules.values()):
+        return "every contribution to be merged or dropped"
+    for blob in world.run.files:
+        if sum(machine.node.folder.store.has(blob) for machine in up) < copies:
+            return f"{copies} copies of each file"
+    return None
+
+
+def _require_sound(world, machine, module, best):
+    folder, damaged = machine.folder(), machine in world.checkers.damaged
+    try:
+        state = States(folder).at_head(load_log(folder, module))
+    except DipacoError as error:
+        assert damaged, f"lost history: {module} can't be rebuilt from the disk of {machine}: {error}"
+        return
+    assert damaged or not best or Blob.of(state.encode()) == Blob.of(best.state.encode()), f"drift: {module}"
+
+
+def _require_losses_told(world, module, merged):
+    for contribution, (process, sent_by) in world.checkers.sent.items():
+        held = process.alive and process.node.modules.get(module)
+        if contribution.body.module == module and contribution not in merged and held is sent_by:
+            assert process.node.notices.tokens_lost, f"silence: {process} lost work in {module} without a word"

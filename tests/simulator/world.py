@@ -1,0 +1,129 @@
+"""A swarm of simulated machines."""
+
+import hashlib
+from random import Random
+
+from dipaco.peer.observer import Observer
+from dipaco.peer.roster import lifetime_seconds
+from dipaco.run.keys import Key
+from tests.simulator.checkers import Checkers
+from tests.simulator.directory import FakeDirectory
+from tests.simulator.loop import ProcessLoop, Scheduler
+from tests.simulator.machine import Machine
+from tests.simulator.network import FakeNetwork, Links
+from tests.simulator.stand_ins import standing_in
+from tests.simulator.toy import toy_run
+
+START = 1_800_000_000.0
+LOOKS_PER_ROUND = 4
+
+
+class World:
+    """Use it in a `with` block. Times are in round lengths."""
+
+    def __init__(self, seed, *settings, echo=False):
+        self.seed = seed
+        self.random = Random(seed)
+        self.scheduler = Scheduler(START)
+        self.links = Links(self.random)
+        self.machines = []
+        self.errors = []
+        self.trace = hashlib.sha256()
+        self._settings = settings
+        self._echo = echo
+        self._sides = []
+
+    def __enter__(self):
+        self._stand_ins = standing_in(self.scheduler)
+        self._stand_ins.__enter__()
+        self.run = toy_run(*self._settings)
+        self.config = self.run.config
+        self.round_seconds = self.config.training.round_seconds
+        self.lifetime = lifetime_seconds(self.config) / self.round_seconds
+        self.checkers = Checkers(self)
+        return self
+
+    def __exit__(self, *exception):
+        for machine in self.up():
+            machine.process.die()
+        self.scheduler.run_until(self.scheduler.now)
+        self._stand_ins.__exit__(None, None, None)
+
+    @property
+    def now(self):
+        return (self.scheduler.now - START) / self.round_seconds
+
+    def note(self, machine, text):
+        line = f"{self.now:7.2f} {machine or '*'}: {text}"
+        self.trace.update(line.encode())
+        if machine:
+            machine.output.append(text)
+            self.checkers.on_output(machine, text)
+        if self._echo:
+            print(line)
+
+    def add(self, role="volunteer", key=None, **options):
+        name = f"{role[0]}{len(self.machines)}"
+        key = key or Key(hashlib.sha256(f"{self.seed} {name}".encode()).digest())
+        self.machines.append(Machine(self, name, key, role, **options))
+        if self._echo:
+            print(f"{name} is {key.id[-8:]} {options}")
+        return self.machines[-1]
+
+    def found(self, volunteers=0, **options):
+        """Returns a bootstrap node with the run, then that many volunteers, all started."""
+        founder = self.add("bootstrap", source=self.run).start()
+        return [founder, *(self.add(**options).start(founder) for _ in range(volunteers))]
+
+    def up(self):
+        return [machine for machine in self.machines if machine.up]
+
+    def holders(self, module):
+        """The log of each node that says that it holds the module."""
+        held = ((machine, machine.node and machine.node.modules.get(module)) for machine in self.machines)
+        return {machine: each.holder.log for machine, each in held if each and each.advertised}
+
+    def partition(self, side):
+        others = [machine for machine in self.machines if machine not in side]
+        self.links.blocked |= {pair for one in side for other in others for pair in ((one, other), (other, one))}
+        self._sides = [side, others]
+
+    def heal(self):
+        self.links.blocked.clear()
+        for side in self._sides:
+            FakeDirectory.estrange([machine.process.network.directory for machine in side if machine.up])
+        self._sides = []
+
+    def wait(self, rounds):
+        end = self.now + rounds
+        self.wait_until(lambda: self.now >= end - 1e-6, rounds, "time to pass")
+
+    def wait_until(self, condition, rounds, what):
+        end = self.scheduler.now + rounds * self.round_seconds
+        while not condition():
+            assert self.scheduler.now < end, (
+                f"frozen: waited {rounds:g} rounds for {what() if callable(what) else what}"
+            )
+            self.scheduler.run_until(min(end, self.scheduler.now + self.round_seconds / LOOKS_PER_ROUND))
+            if self.errors:
+                raise self.errors[0]
+            self.checkers.look()
+
+    def status(self, through):
+        """What `dipaco-peer status` would print."""
+        machine = Machine(self, "observer", Key(bytes([1]) * 32), "observer", behind_nat=True)
+        watcher = _Watcher(machine)
+        watcher.loop = ProcessLoop(self.scheduler, watcher, lambda: 0, self.errors.append)
+        network = FakeNetwork(self.links, watcher, lambda *request: None)
+        task = watcher.loop.create_task(Observer(network, self.run.signed, [through.address], machine.clock).refresh())
+        while not task.done():
+            self.scheduler.run_until(self.scheduler.now + 0.1)
+        return task.result()
+
+
+class _Watcher:
+    alive, frozen = True, False
+
+    def __init__(self, machine):
+        self.machine = machine
+        self.world = machine.world
