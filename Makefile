@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# Swarm tests mostly wait, so three workers suit two cores.
+PYTEST := $(BIN)/pytest --numprocesses 3 --dist worksteal
 
 .PHONY: demo test test-long lint test-install benchmark
 
@@ -7,10 +9,10 @@ demo: .venv/installed
 	$(BIN)/dipaco-peer demo $(ARGS)
 
 test: lint
-	$(BIN)/pytest $(ARGS)
+	$(PYTEST) $(ARGS)
 
 test-long: .venv/installed
-	$(BIN)/pytest -m long $(ARGS)
+	$(PYTEST) -m long $(ARGS)
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -1,3 +1,4 @@
+import json
 import os
 import shutil
 from dataclasses import dataclass
@@ -8,6 +9,9 @@ from hypothesis import settings
 from dipaco.cli.demo_text import write_python_text
 from dipaco.cli.main import main
 from tests.processes import Swarm
+from tests.slow_swarm import SlowSwarm
+
+BRIEF = ("training.inner_steps=2", "training.tokens_per_path=10240")  # ten rounds, so past the first snapshot
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=100, database=None)
 settings.load_profile("seeded")
@@ -70,12 +74,32 @@ def make_run(corpus, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def trained_run(make_run, tmp_path_factory):
-    folder = shutil.copytree(make_run(), tmp_path_factory.mktemp("trained") / "run")
+    """`BRIEF`, trained."""
+    folder = shutil.copytree(make_run(*BRIEF), tmp_path_factory.mktemp("trained") / "run")
     assert call_main("train", folder) == 0
     return folder
+
+
+@pytest.fixture
+def assert_learned(cli):
+    def check(start, pulled):
+        cli("verify", pulled)
+        assert json.loads(cli("status", pulled, "--json").out)["complete"]
+        before, after = (json.loads(cli("eval", folder, "--json").out)["perplexity"] for folder in (start, pulled))
+        assert after < 0.8 * before
+
+    return check
 
 
 @pytest.fixture
 def swarm(tmp_path):
     with Swarm(tmp_path) as swarm:
         yield swarm
+    swarm.show_output()  # pytest shows it if the test failed
+
+
+@pytest.fixture
+def slow_swarm(tmp_path):
+    with SlowSwarm(tmp_path) as swarm:
+        yield swarm
+    swarm.show_output()

@@ -2,25 +2,36 @@
 
 import json
 import os
+import socket
 import subprocess
 import sys
 import time
+from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
+
+import psutil
 
 from tests.forking import Forked
 
 LOOPBACK = "/ip4/127.0.0.1/tcp/0"
-PATIENCE_SECONDS = 200
+PATIENCE_SECONDS = 120
 
 
-def wait_until(condition, what, seconds=PATIENCE_SECONDS):
+def wait_until(condition, what, seconds=PATIENCE_SECONDS, pause=0.05):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         if time.monotonic() > deadline:
             raise TimeoutError(f"gave up waiting for {what}")
-        time.sleep(0.05)
+        time.sleep(pause)
     return result
+
+
+def free_port():
+    """An address to listen on, for a node whose port must be known or must last."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return f"/ip4/127.0.0.1/tcp/{probe.getsockname()[1]}"
 
 
 def command(*arguments):
@@ -71,6 +82,20 @@ class Process:
     def signal(self, number):
         os.killpg(self.popen.pid, number)
 
+    @contextmanager
+    def asleep(self):
+        """Like a closed laptop: its daemon stops too, and its connections stay open."""
+        itself = psutil.Process(self.popen.pid)
+        family = [itself, *itself.children()]
+        for each in family:
+            each.suspend()
+        try:
+            yield
+        finally:
+            for each in family:
+                with suppress(psutil.NoSuchProcess):
+                    each.resume()
+
     def kill(self):
         self.popen.kill()
         self.popen.wait()
@@ -93,8 +118,12 @@ class Swarm:
     def __exit__(self, kind, *_):
         for process in self.processes:
             process.kill()
-            if kind:
-                print(f"--- {process.home.name}\n{process.output[-6000:]}")
+        if kind:
+            self.show_output()
+
+    def show_output(self):
+        for process in self.processes:
+            print(f"--- {process.home.name}\n{process.output[-6000:]}")
 
     def start(self, name, *arguments, **how):
         self.processes.append(Process(self.folder / name, *arguments, **{"cold": self.cold, **how}))
@@ -112,6 +141,18 @@ class Swarm:
 
     def join(self, name, address, *arguments, **how):
         return self.node(name, "join", "--initial-peers", address, "--threads", 1, *arguments, **how)
+
+    def status(self, address, **how):
+        asker = Process(self.folder / "status", "status", "--initial-peers", address, "--json", **how)
+        try:
+            asker.finish()
+        finally:
+            asker.kill()
+        return json.loads(asker.output)
+
+    def wait_for_status(self, address, condition, what, **how):
+        """Returns the first status that meets the condition."""
+        return wait_until(lambda: condition(found := self.status(address, **how)) and found, what, pause=0.5)
 
 
 def status(*arguments):

@@ -4,6 +4,7 @@ import json
 import shutil
 import signal
 import socket
+from functools import partial
 
 import pytest
 
@@ -11,16 +12,25 @@ from dipaco.averaging.actions import Adopt
 from dipaco.peer.states import States
 from dipaco.peer.trainer import Trainer
 from dipaco.run.folder import RunFolder
+from tests.conftest import BRIEF, call_main
+from tests.hooks import slow_training
 from tests.processes import digests_of, wait_until
 from tests.protocol_world import key
 
-SHORT = "training.tokens_per_path=25600"  # two and a half rounds
+SHORT = ("training.inner_steps=4", "training.tokens_per_path=5120")  # two and a half rounds
 PEER = key(0).id
 
 
 @pytest.fixture
 def copy(tmp_path):
     return lambda folder, name="copy": shutil.copytree(folder, tmp_path / name)
+
+
+@pytest.fixture(scope="module")
+def unbroken(make_run, tmp_path_factory):
+    folder = shutil.copytree(make_run(*SHORT), tmp_path_factory.mktemp("unbroken") / "run")
+    assert call_main("train", folder) == 0
+    return folder
 
 
 def perplexity(cli, *arguments):
@@ -42,25 +52,29 @@ def test_init_shows_progress_balances_the_shards_and_ends_with_the_next_command(
     cli("verify", folder)
 
 
-def test_train_lowers_perplexity_and_eval_repeats_exactly(cli, make_run, trained_run, corpus):
-    assert perplexity(cli, trained_run) == perplexity(cli, trained_run) < 0.7 * perplexity(cli, make_run())
-    assert perplexity(cli, trained_run, "--split", "test") != perplexity(cli, trained_run)
-    assert json.loads(cli("eval", trained_run, "--data", corpus, "--json").out)["tokens"] > 400_000
-    assert len(cli("generate", trained_run, "def ", "--tokens", 20).out) > 20
+def test_train_lowers_perplexity_and_eval_repeats_exactly(cli, make_run, copy, corpus):
+    cli("train", trained := copy(make_run()))
+    score = perplexity(cli, trained)
+    assert score == perplexity(cli, trained) < 0.7 * perplexity(cli, make_run())
+    assert perplexity(cli, trained, "--split", "test") != score
+    assert json.loads(cli("eval", trained, "--data", corpus, "--json").out)["tokens"] > 400_000
+    assert len(cli("generate", trained, "def ", "--tokens", 20).out) > 20
 
 
 def test_status_of_a_folder_comes_from_its_logs(cli, make_run, trained_run):
-    before, after = (json.loads(cli("status", folder, "--json").out) for folder in (make_run(), trained_run))
+    before, after = (json.loads(cli("status", folder, "--json").out) for folder in (make_run(*BRIEF), trained_run))
     assert (before["complete"], after["complete"], before["run"]) == (False, True, after["run"])
     assert [module["round"] for module in before["modules"] + after["modules"]] == [0] * 4 + [10] * 4
-    assert [peer["tokens_merged"] for peer in after["peers"]] == [4 * 102_400]
+    assert [peer["tokens_merged"] for peer in after["peers"]] == [4 * 10_240]
     assert "level1-expert1" in cli("status", trained_run).out
 
 
 def test_train_killed_and_stopped_gives_the_digests_of_an_unbroken_run(cli, make_run, trained_run, copy, swarm):
-    folder = copy(make_run())
-    for rounds, how, code in [(2, signal.SIGKILL, -9), (5, signal.SIGINT, 130)]:
-        process = swarm.start("train", "train", folder)
+    folder = copy(make_run(*BRIEF))
+    allowance = folder.with_name("allowance")
+    allowance.write_text("30")  # steps, of 80: neither process can finish before its signal
+    for rounds, how, code in [(2, signal.SIGKILL, -9), (4, signal.SIGINT, 130)]:
+        process = swarm.start("train", "train", folder, prepare=partial(slow_training, folder, 0, allowance))
         wait_until(lambda n=rounds: len(list(folder.glob("modules/level0-expert0/commits/*"))) >= n, "commits")
         process.signal(how)
         assert process.popen.wait() == code
@@ -72,9 +86,8 @@ def test_train_killed_and_stopped_gives_the_digests_of_an_unbroken_run(cli, make
 
 
 @pytest.mark.parametrize(("owner", "step", "call"), [(Trainer, "save", 6), (States, "adopt", 6), (States, "adopt", 7)])
-def test_train_resumes_from_the_middle_of_a_round(cli, make_run, copy, monkeypatch, owner, step, call):
-    unbroken, broken = copy(make_run(SHORT), "unbroken"), copy(make_run(SHORT), "broken")
-    cli("train", unbroken)
+def test_train_resumes_from_the_middle_of_a_round(cli, make_run, unbroken, copy, monkeypatch, owner, step, call):
+    broken = copy(make_run(*SHORT))
     name = "save" if step == "save" else "perform"
     original, calls = getattr(owner, name), []
 
@@ -94,7 +107,7 @@ def test_train_resumes_from_the_middle_of_a_round(cli, make_run, copy, monkeypat
 @pytest.mark.parametrize(
     "changes",
     [
-        ["model.experts=[1]", "training.trainers_per_path=3", "training.tokens_per_path=76800"],
+        ["model.experts=[1]", "training.trainers_per_path=3", "training.tokens_per_path=38400"],
         ["model.experts=[2,1,3]", "model.blocks=3", "model.embedding=private"],
         [
             *["model.embedding=shared", "router.balance=false", "training.optimizer=adamw", "training.schedule=cosine"],
@@ -104,7 +117,7 @@ def test_train_resumes_from_the_middle_of_a_round(cli, make_run, copy, monkeypat
     ids=["plain DiLoCo", "three levels", "the paper's choices"],
 )
 def test_other_shapes_and_recipes_train(cli, make_run, copy, changes):
-    start = make_run(SHORT, *changes)
+    start = make_run("training.inner_steps=10", "training.tokens_per_path=12800", *changes)
     cli("train", folder := copy(start))
     cli("verify", folder)
     status = json.loads(cli("status", folder, "--json").out)
