@@ -1,13 +1,18 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# Swarm tests mostly wait, so three workers suit two cores.
+PYTEST := $(BIN)/pytest --numprocesses 3 --dist worksteal
 
-.PHONY: demo test lint test-install benchmark
+.PHONY: demo test test-long lint test-install benchmark
 
 demo: .venv/installed
 	$(BIN)/dipaco-peer demo $(ARGS)
 
 test: lint
-	$(BIN)/pytest $(ARGS)
+	$(PYTEST) $(ARGS)
+
+test-long: .venv/installed
+	$(PYTEST) -m long $(ARGS)
 
 lint: .venv/installed
 	$(BIN)/ruff check .
