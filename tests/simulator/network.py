@@ -5,7 +5,8 @@ import math
 from collections import deque
 from dataclasses import dataclass
 
-from dipaco.dht.network import DIAL_SECONDS, MAX_INCOMING_STREAMS
+from dipaco.dht.daemon import DIAL_SECONDS
+from dipaco.dht.network import MAX_INCOMING_STREAMS
 from dipaco.dht.wire import IDLE_SECONDS, Busy, PeerFailed, Refused, Traffic
 from dipaco.run.errors import DipacoError
 from tests.simulator.directory import FakeDirectory
