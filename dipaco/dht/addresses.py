@@ -10,7 +10,7 @@ from functools import lru_cache
 
 from dipaco.dht.imports import Multiaddr
 from dipaco.run.errors import DipacoError
-from dipaco.run.messages import MAX_ADDRESSES
+from dipaco.run.heartbeat import MAX_ADDRESSES
 
 _HOSTS = {"ip4", "ip6", "dns", "dns4", "dns6"}
 MAX_ADDRESS_CHARACTERS = 400
