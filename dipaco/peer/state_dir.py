@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Literal
 
-from dipaco.dht.addresses import peer_of
+from dipaco.dht.addresses import peer_of, with_free_port
 from dipaco.run.errors import DipacoError, Invalid
 from dipaco.run.files import UNFINISHED, locked, write_atomically
 from dipaco.run.folder import MANIFEST, RunFolder
@@ -22,6 +22,11 @@ MAX_REMEMBERED = 64
 class _Addresses(Schema):
     version: Literal[1] = 1
     addresses: tuple[str, ...]
+
+
+class _Listened(Schema):
+    version: Literal[1] = 1
+    addresses: dict[str, str]  # as given, and as used
 
 
 class AddressBook:
@@ -55,6 +60,16 @@ class StateDir:
                 if new:
                     logger.info("Made a new key in %s. Keep a copy: it is this node's name and credit.", self.identity)
                 yield key
+
+    def with_lasting_ports(self, addresses: Sequence[str]) -> list[str]:
+        """Port 0 means any. The one that we had last time lets those who remember us find us again."""
+        file, before = self.path / "listened.json", dict[str, str]()
+        with suppress(FileNotFoundError, Invalid):
+            before = _Listened.parse(file.read_bytes()).addresses
+        used = {address: with_free_port(address, before.get(address)) for address in addresses}
+        if used != before:
+            write_atomically(file, _Listened(addresses=used).encode())
+        return list(used.values())
 
     def enter(self, run: Signed[Manifest]) -> RunFolder:
         folder = RunFolder(self.path / "runs" / run.id[:32], run, discard_damaged=True)
