@@ -7,7 +7,7 @@ from typing import Literal
 from dipaco.averaging.actions import FetchBlobs, FetchLog
 from dipaco.averaging.group import Group, preference
 from dipaco.averaging.log import Log, beats, merit
-from dipaco.averaging.rules import FUTURE_TOLERANCE_SECONDS, STALE_AFTER_COMMITS, Rules
+from dipaco.averaging.rules import STALE_AFTER_COMMITS, Rules, is_future
 from dipaco.run.messages import Head
 
 MAX_CLAIMS = 1024
@@ -85,8 +85,8 @@ class CatchUp:
         for entry in theirs.entries[ours.fork_round(theirs) :]:
             if entry.id in self._void:
                 reason = "has failed its checks before"
-            elif not entry.body.lock_step and entry.body.time_ms > (now + FUTURE_TOLERANCE_SECONDS) * 1000:
-                reason = "is dated in the future, so it waits; check this machine's clock"
+            elif not entry.body.lock_step and is_future(entry.body.time_ms, now):
+                reason = "is dated in the future, so it waits; its clock or ours is wrong"
             if reason:
                 reason = f"round {entry.body.round} {reason}"
                 theirs = theirs.prefix(entry.body.round - 1)

@@ -51,7 +51,8 @@ class Closing:
         deadline = max(self.opened_at + rules.round_seconds, oldest) + (1 + group.height / 2) * rules.turn_seconds
         due = math.inf if catching_up else min(complete, deadline) + our_turn
         overdue = oldest + (OVERDUE_ROUNDS + len(group.digits)) * rules.round_seconds + our_turn
-        close_at = max(overdue if group.digits else min(due, overdue), log.next_close_ms(self._key.id) / 1000)
+        rested = min(log.next_close_ms(self._key.id) / 1000, self.opened_at + rules.least_close_ms / 1000)
+        close_at = max(overdue if group.digits else min(due, overdue), rested)
         pass_at = due if group.digits and not self.passed else math.inf
         if now >= close_at:
             return Merge(log, inputs)

@@ -4,8 +4,8 @@ Tell it what happened, then `poll` it for what to do. `poll` decides from the pr
 repeated or late message only delays things.
 
 Invariants:
-- `log` moves only to a log that beats it, and only once the driver has checked and saved it. The one exception is
-  a head whose state nobody has had for `patience_seconds`.
+- `log` moves only to a log that beats it, and only once the driver has checked and saved it. It goes back only from
+  a head whose state nobody has had for `patience_seconds`, or from our own commits that a wrong clock dated ahead.
 - At most one `Merge`, `MergePart` or `Adopt` is under way.
 - A commit is saved before it is announced.
 - Nothing that another peer says can put off a close beyond the time at which an input is overdue.
@@ -31,7 +31,7 @@ from dipaco.averaging.catch_up import CatchUp
 from dipaco.averaging.closing import Closing
 from dipaco.averaging.group import Group
 from dipaco.averaging.log import Log, beats
-from dipaco.averaging.rules import SNAPSHOT_EVERY_COMMITS
+from dipaco.averaging.rules import SNAPSHOT_EVERY_COMMITS, is_future
 from dipaco.run.bundle import Input
 from dipaco.run.keys import Key, short
 from dipaco.run.messages import Head
@@ -44,6 +44,7 @@ class Holder:
         self.has_state = has_state
         self.group = Group(frozenset([key.id]), frozenset())
         self.closing = Closing(key, log.rules, now, lock_step)
+        self._saved = log
         self._me = key.id
         self._rules = log.rules
         self._catch_up = CatchUp(log.rules, key.id)
@@ -94,6 +95,7 @@ class Holder:
         self.has_state = False
 
     def poll(self, now: float) -> list[Action]:
+        self._disown_the_future(now)
         stranded = not self.has_state or self._catch_up.far_behind(self.log)
         self._stranded_since = min(self._stranded_since, now) if stranded else math.inf
         actions: list[Action] = [
@@ -116,7 +118,7 @@ class Holder:
             case FetchBlobs(), _:
                 self._catch_up.got_blobs()
             case Merge() as merge, Merged() as merged:
-                self._job = Adopt(self.closing.with_commit(now, merge, merged), self.log, merged_here=True)
+                self._job = Adopt(self.closing.with_commit(now, merge, merged), self._saved, merged_here=True)
                 self._outbox.append(self._job)
             case MergePart() as part, Blob() as payload:
                 self._job = None
@@ -168,17 +170,28 @@ class Holder:
         """Try the round before. Further back than two snapshots, only the seed is stored anywhere."""
         if self.log.round:
             self._steps_back += 1
-            self.log = self.log.prefix(self.log.round - 1 if self._steps_back <= 2 * SNAPSHOT_EVERY_COMMITS else 0)
-            self.closing.clear()
-            text = f"nobody has had its state for a long time, so we go back to round {self.log.round}"
-            self._outbox.append(Say(f"{text}. Restart any node that held it", "fork"))
+            round = self.log.round - 1 if self._steps_back <= 2 * SNAPSHOT_EVERY_COMMITS else 0
+            self._go_back(round, "nobody has had its state for a long time", "Restart any node that held it")
+
+    def _disown_the_future(self, now: float) -> None:
+        """Holders in sight share our present time, so they would refuse such commits, and we would train apart."""
+        if self._job or not is_future(self.log.closed_ms.get(self._me, 0), now):
+            return
+        if len(self.group.holders | self.group.others) > 1:
+            first = next(entry for entry in self.log.entries if is_future(entry.body.time_ms, now))
+            self._go_back(first.body.round - 1, "this machine's clock was ahead", "Keep automatic time on")
+
+    def _go_back(self, round: int, reason: str, advice: str) -> None:
+        self.log, self.has_state = self.log.prefix(round), False
+        self.closing.clear()
+        self._outbox.append(Say(f"{reason}, so we go back to round {round}. {advice}", "fork"))
 
     def _adoption(self) -> list[Adopt]:
         target = self._catch_up.fetched_target
         if self._job or target is None:
             return []
         if beats(target.head, self.log.head) or (target.head == self.log.head and not self.has_state):
-            self._job = Adopt(target, self.log)
+            self._job = Adopt(target, self._saved)
             return [self._job]
         self._catch_up.finish()
         return []
@@ -190,9 +203,9 @@ class Holder:
         return [job] if job else []
 
     def _adopted(self, now: float, job: Adopt) -> None:
-        log, fork = job.log, self.log.fork_round(job.log)
-        if fork < self.log.round:
-            tokens = sum(each.body.tokens for each in self.log.undone_by(log))
+        log, fork = job.log, self._saved.fork_round(job.log)
+        if fork < self._saved.round:
+            tokens = sum(each.body.tokens for each in self._saved.undone_by(log))
             cost = (
                 f"{tokens:,} tokens of the old one are undone, and will be trained again"
                 if tokens
@@ -205,5 +218,5 @@ class Holder:
         if log.head != self.log.head:
             followers = self.group.followers(self._me, self._rules.module, log.round, told_by)
             self._outbox += [Announce(peer, log.head) for peer in followers]
-        self.log, self.has_state, self._job, self._steps_back = log, True, None, 0
+        self.log, self._saved, self.has_state, self._job, self._steps_back = log, log, True, None, 0
         self.closing.open_round(now, log)

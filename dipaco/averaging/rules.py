@@ -18,6 +18,10 @@ STALL_ROUNDS = 3
 FUTURE_TOLERANCE_SECONDS = 30
 
 
+def is_future(time_ms: int, now: float) -> bool:
+    return time_ms > (now + FUTURE_TOLERANCE_SECONDS) * 1000
+
+
 @dataclass(frozen=True)
 class Rules:
     run: str

@@ -77,18 +77,15 @@ class Planner:
         return any(log.tokens_by_path[path] < self._target for log in logs for path in log.rules.shard_tokens)
 
     def heads_confirmed(self) -> bool:
-        """Nothing more is on its way, and a bootstrap node has our heads or, with none, every other holder does."""
+        """Nothing more is on its way, and a bootstrap node has our heads."""
         node = self._node
         lasting = node.roster.bootstrap_nodes()
-        if not lasting and any(beat.stage != "complete" for beat in node.roster.live.values()):
-            return False  # they may need our logs to see that the run is over
         for module, held in node.modules.items():
             holdings = node.roster.holdings(module)
-            agreeing = {peer for peer, holding in holdings.items() if holding.head == held.holder.log.head}
-            confirmed = agreeing.intersection(lasting) if lasting else agreeing >= holdings.keys() - {node.id}
+            confirmed = any(peer in holdings and holdings[peer].head == held.holder.log.head for peer in lasting)
             if not confirmed or held.feeding or any(holding.feeding for holding in holdings.values()):
                 return False
-        return True
+        return bool(lasting)
 
     def _crowds(self, module: str) -> Mapping[int, int]:
         """Each path's trainers by the module's last commit. Empty unless some sit below the root, out of sight."""

@@ -9,6 +9,7 @@ from dipaco.peer.keeper import Keeper
 from dipaco.peer.node import Node
 from dipaco.peer.path_choice import choose_path
 from dipaco.peer.planner import Planner
+from dipaco.peer.roster import lifetime_seconds
 from dipaco.peer.shift import Shift
 from dipaco.peer.trainer import Trainer
 from dipaco.run.errors import DipacoError, Invalid, Missing, plain
@@ -174,9 +175,10 @@ class _Volunteer:
         """Returns False if a switch of branch has meanwhile left a path short."""
         node = self._node
         node.presence.stage = "complete"
-        self._show("waiting for others to confirm the final state", training=False)
+        self._show("waiting for a bootstrap node to confirm the final state", training=False)
         node.pulse.publish_soon()
-        deadline = self._clock() + CONFIRM_WITHIN_ROUNDS * self._config.training.round_seconds
+        round_seconds = max(self._config.training.round_seconds, lifetime_seconds(self._config))
+        deadline = self._clock() + CONFIRM_WITHIN_ROUNDS * round_seconds
         while not (confirmed := self._planner.heads_confirmed()) and self._clock() < deadline:
             node.pulse.want_survey()
             node.changed.clear()
@@ -184,7 +186,7 @@ class _Volunteer:
         if self._planner.held_paths_fall_short():
             node.presence.stage = "running"
             return False
-        if not (confirmed and node.roster.bootstrap_nodes()):
+        if not confirmed:
             logger.warning(
                 "No bootstrap node confirmed the final state. Our part of it is in %s; to serve it, run "
                 "`dipaco-peer bootstrap --state-dir %s`. Others add theirs the same way, with --initial-peers.",

@@ -1,6 +1,7 @@
 """Runs seeds of the simulator. One seed alone is replayed with all that its nodes print."""
 
 import argparse
+import gc
 import multiprocessing
 import os
 import sys
@@ -34,6 +35,7 @@ def main():
         world = simulate(arguments.first, echo=True)
         print(f"No promise was broken. Trace {world.trace.hexdigest()[:16]}.")
         return
+    gc.freeze()  # or each collection would walk all that torch imported
     started, failures = time.monotonic(), 0
     with multiprocessing.get_context("fork").Pool(arguments.processes) as pool:
         seeds = range(arguments.first, arguments.first + arguments.count)

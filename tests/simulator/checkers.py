@@ -31,10 +31,15 @@ class Checkers:
         self._step_ends = {}
         self._stuck_since = {}
         self._owed_words = []
+        self._misdated = set()
 
     def require(self, holds, failure):
         if not holds:
             self._world.errors.append(AssertionError(failure))
+
+    def misdated(self, head):
+        """It was made under a wrong clock, so it is no part of the winning history."""
+        return head in self._misdated
 
     def excuse(self, machine):
         """Something was done to it that rightly holds it up."""
@@ -151,7 +156,8 @@ class Checkers:
         before = self.heads[machine].pop(module, None)
         if head:
             self.heads[machine][module] = head
-        if not before or machine in self.damaged:
+            self._misdated.update([head] if head.latest_time > self._world.scheduler.now + 30 else [])
+        if not before or machine in self.damaged or self.misdated(before):
             return
         if head is None:
             self._vouched[machine].pop(module, None)

@@ -16,7 +16,7 @@ def simulate(seed, echo=False):
     """Raises if a promise is broken. Returns the world, for its trace."""
     choose = Random(f"settings {seed}").choice
     experts, finite = choose(["[1]", "[1,2]", *TOPOLOGIES]), choose([True, False, False, False])
-    settings = [f"model.experts={experts}", f"training.round_seconds={choose([4, 6, 6, 12, 12, 60])}"]
+    settings = [f"model.experts={experts}", f"training.round_seconds={choose([4, 4, 6, 6, 6, 12, 60])}"]
     settings += [f"swarm.cell_size={choose([2, 2, 8])}", *[f"training.tokens_per_path={TOPOLOGIES[experts]}"] * finite]
     with World(seed, *settings, echo=echo) as world:
         world.note(None, " ".join(settings))
@@ -46,15 +46,15 @@ class Storm:
 
     def blow(self):
         world, random = self._world, self._random
-        world.wait(random.uniform(0, 3))
-        end = world.now + random.uniform(3, 12)
+        world.wait(random.uniform(0, 2))
+        end = world.now + random.uniform(2, 6) * random.choice([1] * 11 + [4])
         while world.now < end:
             if up := world.up():
                 fault, machine = random.choice(self._kinds), random.choice(up)
                 world.note(None, f"{fault.__name__} ({machine})")
                 if undo := fault(machine):
                     self._undo.append((world.now + random.choice([0, 0.3, 1, 3, 10]) * random.random(), undo))
-            world.wait(random.expovariate(1) + 0.01)
+            world.wait(random.expovariate(1.5) + 0.01)
             due, self._undo = (
                 [each for each in self._undo if each[0] <= world.now],
                 [each for each in self._undo if each[0] > world.now],
@@ -72,7 +72,8 @@ class Storm:
             machine.crash_after(math.inf)
         world.wait(0.5)
         for machine in world.machines:
-            if not machine.up and machine.process.outcome != "interrupted" and random.random() < 0.7:
+            outcome = machine.process.outcome
+            if outcome == "complete" or (outcome not in (None, "interrupted") and random.random() < 0.7):
                 machine.start()
         for machine in world.up():
             if machine.process.outcome is None and not machine.node and machine is not self.founder:

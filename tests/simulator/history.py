@@ -17,6 +17,7 @@ class Known:
     parent: "Known | None"
     round: int
     tokens: int
+    latest_time: float  # of any commit up to it
     contributions: tuple
     state: State
 
@@ -65,7 +66,10 @@ class History:
             self._require(parent or body.round == 1, f"lost history: a commit of {body.module} came before its parent")
             tokens = sum(each.body.tokens for each in entry.contributions) + (parent.tokens if parent else 0)
             before = parent.state if parent else self._seeds[self._run.modules[body.module]]
-            known = Known(entry.id, parent, body.round, tokens, entry.contributions, self._replay(before, entry))
+            latest = max(body.time_ms / 1000, parent.latest_time if parent else 0)
+            known = Known(
+                entry.id, parent, body.round, tokens, latest, entry.contributions, self._replay(before, entry)
+            )
             self.commits[entry.id] = known
             for each in entry.contributions:
                 self.note_contribution(each)

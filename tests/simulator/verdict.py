@@ -21,6 +21,8 @@ def require_progress(world):
     sound = [machine for machine in world.up() if machine not in checkers.damaged]
     floors = [(module, head) for machine in sound for module, head in checkers.heads[machine].items()]
 
+    floors = [(module, head) for module, head in floors if not checkers.misdated(head)]
+
     def progressed():
         heads = {module: best_on_disk(world, module) for module in world.run.modules}
         fresh = all(head and head.id not in before for head in heads.values())
