@@ -14,7 +14,7 @@ from dipaco.dht.requests import Request
 from dipaco.dht.upkeep import Upkeep
 from dipaco.dht.wire import PROTOCOL, Busy, PeerFailed, Pipe, Silent, Stream, Traffic
 from dipaco.run.errors import DipacoError
-from dipaco.run.messages import Reach
+from dipaco.run.heartbeat import Reach
 
 logger = logging.getLogger(__name__)
 STRAGGLER_SECONDS = 2

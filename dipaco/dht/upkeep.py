@@ -21,7 +21,7 @@ from dipaco.dht.link import Link
 from dipaco.dht.reachability import Reachability, choose_witnesses, explain, judge, remedy, to_announce
 from dipaco.dht.relay import Relay
 from dipaco.run.errors import DipacoError, plain
-from dipaco.run.messages import Reach
+from dipaco.run.heartbeat import Reach
 
 logger = logging.getLogger(__name__)
 LONGEST_WAIT_SECONDS = 10
