@@ -21,7 +21,8 @@ from dipaco.dht.wire import PeerFailed
 from dipaco.run.errors import DipacoError
 from dipaco.run.keys import Key
 from tests.processes import LOOPBACK, wait_until
-from tests.test_network import RUN, heartbeat, serving
+from tests.test_network import serving
+from tests.test_records import ROOT, RUN, heartbeat
 
 
 def daemon_of(network):
@@ -55,7 +56,7 @@ def test_frozen_peers_are_waited_for_together_and_not_in_turn():
         async with AsyncExitStack() as stack:
             live, *frozen = await asyncio.gather(*(stack.enter_async_context(serving()) for _ in range(6)))
             reader = await stack.enter_async_context(Network(Listening()))
-            await live.directory.publish(beat := heartbeat(Key.generate()))
+            await live.directory.publish(beat := heartbeat(Key.generate()), ROOT)
             for each in (live, *frozen):
                 await reader.dial(await each.addresses())
             for each in frozen:
@@ -69,7 +70,7 @@ def test_frozen_peers_are_waited_for_together_and_not_in_turn():
                 return found
 
             protocol.call_find = watched_find
-            assert await reader.directory.heartbeats(RUN) == [beat]
+            assert await reader.directory.heartbeats(RUN, ROOT) == [beat]
             assert events[: events.index("gave up")].count("asked") == 6
 
     uvloop.run(scenario())
@@ -137,7 +138,7 @@ def test_a_dead_daemon_comes_back_at_its_address_even_if_the_first_try_fails(tmp
         Key.load_or_create(tmp_path / "key")
         async with serving() as hub, serving(lambda *call: call[2].send(b"here"), tmp_path / "key") as node:
             known, before = await hub.addresses(), await node.addresses()
-            await hub.directory.publish(beat := heartbeat(Key.generate()))
+            await hub.directory.publish(beat := heartbeat(Key.generate()), ROOT)
             with monkeypatch.context() as patch:
                 patch.setattr(Daemon, "start", refuse_to_start)
                 process_of(node).kill()
@@ -147,7 +148,7 @@ def test_a_dead_daemon_comes_back_at_its_address_even_if_the_first_try_fails(tmp
                     await node.call(hub.id, Hello())
             await eventually(lambda: node.has_peers and not node.trouble, lambda: node.upkeep(known))
             assert (node.reach, await node.addresses()) == ("direct", before)
-            assert await node.directory.heartbeats(RUN) == [beat]
+            assert await node.directory.heartbeats(RUN, ROOT) == [beat]
             assert await hub.call(node.id, Hello(), 4) == b"here"
 
     uvloop.run(scenario())
@@ -244,11 +245,11 @@ def test_a_node_that_restarted_alone_is_drawn_back_into_the_swarm(tmp_path, monk
                 (address,) = await founder.addresses()
                 await old.dial([address, *await other.addresses()])
             await dht_of(old).protocol.update_routing_table(None, daemon_of(founder).peer_id, responded=False)
-            await old.directory.publish(beat := heartbeat(Key.generate()))
+            await old.directory.publish(beat := heartbeat(Key.generate()), ROOT)
             async with Network(Listening(tmp_path / "key", [address.rpartition("/p2p/")[0]])) as founder:
                 assert not founder.has_peers
                 await eventually(lambda: founder.has_peers, lambda: old.upkeep([address]))
-                assert await founder.directory.heartbeats(RUN) == [beat]
+                assert await founder.directory.heartbeats(RUN, ROOT) == [beat]
 
     uvloop.run(scenario())
 

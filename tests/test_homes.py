@@ -11,7 +11,7 @@ from dipaco.dht.requests import Hello
 from dipaco.dht.wire import PeerFailed
 from dipaco.run.keys import Key
 from tests.residents import sealed_town
-from tests.test_network import RUN, heartbeat
+from tests.test_records import ROOT, RUN, heartbeat
 
 PORT = 41337
 FIXED_PORT = f"/ip4/0.0.0.0/tcp/{PORT}"
@@ -58,14 +58,14 @@ def test_homes_take_a_relay_serve_everyone_and_store_no_keys(town):
     assert ann.fetches_from(bob) and bob.fetches_from(ann) and hub.fetches_from(ann)
     assert not ann.has_direct_connection(bob)
 
-    ann.run(ann.network.directory.publish(beat := heartbeat(Key.generate())))
-    assert bob.run(bob.network.directory.heartbeats(RUN)) == [beat]
+    ann.run(ann.network.directory.publish(beat := heartbeat(Key.generate()), ROOT))
+    assert bob.run(bob.network.directory.heartbeats(RUN, ROOT)) == [beat]
     assert (len(hub.link.dht.protocol.storage), len(bob.link.dht.protocol.storage)) == (1, 0)
     assert not hub.network.has_peers
 
     observer = town.home("observer", listen=None, board={})
     assert observer.run(observer.network.dial(ann.addresses)) == [ann.id], "any member is a way in"
-    assert observer.run(observer.network.directory.heartbeats(RUN)) == [beat]
+    assert observer.run(observer.network.directory.heartbeats(RUN, ROOT)) == [beat]
     observer.board[bob.id] = town.board[bob.id]
     assert observer.fetches_from(bob)
 
