@@ -211,7 +211,9 @@ class Holder:
                 if tokens
                 else "no work was lost"
             )
-            self._outbox.append(Say(f"switched to a better branch after round {fork}; {cost}", "fork"))
+            self._outbox.append(
+                Say(f"switched to a better branch after round {fork}, ending in {log.head.commit[:8]}; {cost}", "fork")
+            )
         told_by = None if job.merged_here else self._catch_up.source
         if not job.merged_here:
             self._catch_up.finish()

@@ -2,6 +2,7 @@
 
 import asyncio
 import hashlib
+import math
 from collections import Counter, deque
 from collections.abc import Sequence
 from pathlib import Path
@@ -18,6 +19,7 @@ from dipaco.run.store import CHUNK_BYTES, HASH_BYTES, Blob, Store, blob_id, hash
 UPLOADS_PER_QUEUE = 2
 MAX_SOURCES = 16
 SOURCES_AT_ONCE = 4
+ASKS_AFTER_BUSY = 2
 BUSY_PAUSES_SECONDS = (0.05, 0.1, 0.2, 0.5, 1, 2, 4, 4, 4, 8, 8, 8)
 
 
@@ -71,6 +73,7 @@ class _Download:
         self._unclaimed = set(range(blob.chunk_count))
         self._unchecked = b""  # the hashes of what an earlier try left, until a source says which are right
         self._failures: dict[str, PeerFailed] = {}
+        self._asks_left = math.inf  # before the next pause
 
     async def run(self, sources: Sequence[str]) -> None:
         if self._partial.exists():
@@ -85,12 +88,14 @@ class _Download:
                 return
             if len(self._unclaimed) < before:
                 pauses = iter(BUSY_PAUSES_SECONDS)
-            busy = any(isinstance(self._failures.get(peer), Busy) for peer in sources)
+            tried = [peer for peer in sources if peer not in line]
+            busy = [peer for peer in tried if isinstance(self._failures.get(peer), Busy)]
             if not busy or (pause := next(pauses, None)) is None:
                 told = "; ".join(f"{short(peer)}: {error}" for peer, error in list(self._failures.items())[:3])
                 raise PeerFailed(f"file {self._blob.id[:12]} couldn't be fetched ({told or 'no live peer has it'})")
             # Those that lacked it may soon have it, from the one that is busy.
-            sources = [peer for peer in sources if isinstance(self._failures.get(peer), Busy | Refused)]
+            lacking = [peer for peer in tried if isinstance(self._failures.get(peer), Refused)]
+            sources, self._asks_left = [busy[0], *line, *busy[1:], *lacking], math.inf
             await asyncio.sleep(pause)
 
     async def _from_several(self, line: deque[str]) -> None:
@@ -107,13 +112,14 @@ class _Download:
 
     async def _from_each(self, line: deque[str], only_hashes: bool = False) -> None:
         """A source stays at the front of the line until it fails."""
-        while line and (self._unchecked if only_hashes else self._unclaimed):
+        while line and self._asks_left > 0 and (self._unchecked if only_hashes else self._unclaimed):
             peer, span = line.popleft(), deque() if only_hashes else self._claim()
             try:
                 await self._receive(peer, span)
             except PeerFailed as error:
                 self._failures[peer] = error
                 self._unclaimed.update(span)
+                self._asks_left = min(self._asks_left - 1, ASKS_AFTER_BUSY if isinstance(error, Busy) else math.inf)
             else:
                 line.appendleft(peer)
 

@@ -3,6 +3,7 @@
 import asyncio
 from dataclasses import dataclass
 
+from dipaco.dht.directory import DHT_SECONDS
 from dipaco.dht.records import MAX_LIFETIME_SECONDS, MAX_RECORDS_PER_KEY, worth_storing
 from dipaco.run.schema import hash_of
 
@@ -93,8 +94,9 @@ class FakeDirectory:
                         if len(replicas) == REPLICAS:
                             break
             located.append((cell, replicas))
-        await asyncio.sleep(2 * HOPS * self._links.delay() + SILENT_PEER_SECONDS * (not all(answers.values())))
-        return located if network.process.alive and not self.lost else []
+        seconds = 2 * HOPS * self._links.delay() + SILENT_PEER_SECONDS * (not all(answers.values()))
+        await asyncio.sleep(min(seconds, DHT_SECONDS))
+        return located if seconds < DHT_SECONDS and network.process.alive and not self.lost else []
 
     def _nearest(self, cell):
         orders, machines = self._links.replica_orders, self._links.machines

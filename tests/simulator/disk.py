@@ -8,9 +8,19 @@ import io
 import math
 import os
 from fnmatch import fnmatchcase
+from functools import lru_cache
 from types import SimpleNamespace
 
 from tests.simulator.loop import Crashed
+
+
+SHARED_FROM_BYTES = 30_000
+
+
+@lru_cache(maxsize=256)
+def _one_copy(content):
+    """A thousand disks hold the same large commits."""
+    return content
 
 
 class File:
@@ -158,6 +168,8 @@ class FakePath:
         self.mount.before_change()
         disk, file = self.mount.disk, self.file()
         room = disk.capacity - disk.used_bytes() + len(file.content) if disk.capacity < math.inf else math.inf
+        if len(content) > SHARED_FROM_BYTES:
+            content = _one_copy(content)
         file.content, file.synced = content if len(content) <= room else content[: max(0, room)], False
         if len(content) > room:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(self))

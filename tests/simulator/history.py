@@ -7,7 +7,7 @@ import numpy as np
 
 from dipaco.averaging.codec import decode
 from dipaco.averaging.state import State
-from dipaco.run.bundle import Bundle
+from dipaco.run.bundle import Bundle, partials_in
 from dipaco.run.store import Blob
 
 
@@ -42,6 +42,7 @@ class History:
     def __init__(self, run, require):
         self.commits = {}
         self.blobs = {}
+        self.most_inputs = 0
         self._run = run
         self._require = require
         self._sequences = {}
@@ -71,6 +72,9 @@ class History:
                 entry.id, parent, body.round, tokens, latest, entry.contributions, self._replay(before, entry)
             )
             self.commits[entry.id] = known
+            self.most_inputs = max(
+                self.most_inputs, *(len(each.inputs) for each in (entry, *partials_in(entry.inputs)))
+            )
             for each in entry.contributions:
                 self.note_contribution(each)
                 earlier = self._merged_in.setdefault(each, [])

@@ -66,11 +66,13 @@ class FakeNetwork:
         self.reach = "relayed" if self.machine.behind_nat else "direct"
         self.traffic = Traffic()
         self.payload_bytes = 0  # of the traffic, both ways
+        self.uploaded_payload_bytes = 0
+        self.snapshots_sent = 0
         self.largest_request = 0
         self.directory = FakeDirectory(links, self)
         self.addresses_of = None
         self.handler = None
-        self._on_request = on_request
+        self.on_request = on_request
         self._answering = {}
         self._uplink_free_at = 0
 
@@ -95,7 +97,7 @@ class FakeNetwork:
         reached = [other for other in answers.values() if other and self.converses_with(other)]
         silent = any(other and other not in reached for other in answers.values())
         if peers:
-            await asyncio.sleep(DIAL_SECONDS if silent else 4 * self.links.delay())
+            await asyncio.sleep(DIAL_SECONDS if silent else min(4 * self.links.delay(), DIAL_SECONDS))
         for other in reached:
             self.directory.meet(other.directory)
         return [other.id for other in reached]
@@ -105,7 +107,7 @@ class FakeNetwork:
         return self.process.alive and not other.process.frozen and passes(here, there) and passes(there, here)
 
     def ask(self, peer, request):
-        self._on_request(self.process, peer, request)
+        self.on_request(self.process, peer, request)
         stream, size = _Reply(self), len(request.encode()) + ENVELOPE_BYTES
         self.largest_request = max(self.largest_request, size)
         other = self.links.listener(peer) if self.process.alive else None
@@ -220,7 +222,9 @@ class _Answer:
         sent_at = self.reply.busy_until = network.transmit(asker, len(content))
         if content[:4] in (b"DPCU", b"DPCS"):
             network.payload_bytes += len(content)
+            network.uploaded_payload_bytes += len(content)
             asker.payload_bytes += len(content)
+            network.snapshots_sent += content[:8] == b"DPCS\1\0\2\0"  # with momentum, so no seed
         if sent_at > network.process.loop.time():
             await asyncio.sleep(sent_at - network.process.loop.time())
         self.end(content if network.process.alive else PeerFailed("it broke off"))

@@ -81,7 +81,7 @@ class _Model:
         self.weights[slot] = weights.copy()
 
     def step(self, batch, rate):
-        shift = int(batch[0, 0])
+        shift = int(batch[0, 0]) % 512
         for weights, unsent in zip(self.weights, self.unsent, strict=True):
             change = _waves(len(weights))[shift : shift + len(weights)] + np.float32(1) - weights
             change *= np.float32(math.nan if self.poisoned else rate)

@@ -1,0 +1,142 @@
+"""Seeds of the simulator, and proof that its checkers can fail: each rule is broken in turn."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+from dipaco.averaging import catch_up, holder
+from dipaco.averaging.anchor import Anchor
+from dipaco.averaging.closing import Closing
+from dipaco.averaging.contributor import Contributor
+from dipaco.averaging.holder import Holder
+from dipaco.averaging.log import Log
+from dipaco.averaging.state import State
+from dipaco.peer import held, keeper, states, volunteer
+from dipaco.peer.notices import Notices
+from dipaco.peer.path_choice import Choice
+from dipaco.peer.shift import Shift
+from dipaco.run import files
+from tests.simulator.faults import simulate
+
+SEEDS = 200
+SEEDS_PER_TEST = 20
+SEEDS_TO_CATCH = 300
+
+
+@pytest.mark.parametrize("first", range(0, SEEDS, SEEDS_PER_TEST))
+def test_no_seed_breaks_a_promise(first):
+    for seed in range(first, first + SEEDS_PER_TEST):
+        print(f"python -m tests.simulator {seed}")
+        assert simulate(seed).checkers.history.commits
+
+
+def test_a_seed_replays_exactly_in_another_process():
+    script = "from tests.simulator.faults import simulate; print(*(simulate(s).trace.hexdigest() for s in range(6)))"
+    other = subprocess.run(
+        [sys.executable, "-c", script], env=os.environ | {"PYTHONHASHSEED": "7"}, capture_output=True, text=True
+    )
+    traces = [simulate(seed).trace.hexdigest() for seed in range(6)]
+    assert other.stdout.split() == traces and len(set(traces)) == 6, other.stderr
+
+
+def wrapping(owner, name, change):
+    """`change` gets the true function, then the arguments."""
+    true = getattr(owner, name)
+    return owner, name, lambda *arguments, **keywords: change(true, *arguments, **keywords)
+
+
+def cut_but_keep_the_anchor(cut, anchor, weights):
+    before = anchor._anchor
+    payload, anchor._anchor = cut(anchor, weights), before
+    return payload
+
+
+def count_from_one(sign, contributor, now, base, work):
+    return sign(contributor, 0, base, work)
+
+
+def close_only_as_first_rank(next_job, closing, now, log, group, catching_up):
+    first = group.ranked(log.rules.module, log.round + 1)[0] == closing._key.id
+    return next_job(closing, now, log, group, catching_up) if first else None
+
+
+def wait_for_everyone(next_job, closing, now, log, group, catching_up):
+    return None if closing.pool.absent(group) else next_job(closing, now, log, group, catching_up)
+
+
+def step_twice(outer_step, rules, state, inputs, update):
+    return outer_step(rules, outer_step(rules, state, inputs, update), inputs, update)
+
+
+def believe_announcements(merging, self, now):
+    return (
+        merging(self, now)
+        if self._catch_up._best is None or not holder.beats(self._catch_up._best, self.log.head)
+        else []
+    )
+
+
+def drop_unsent_work(take_up, anchor, weights, state):
+    take_up(anchor, weights, state)
+    return state
+
+
+def replay_without_momentum(replay, store, rules, state, entry):
+    return states.outer_step(rules, State(state.weights), entry.inputs, store.get(entry.body.update))
+
+
+def longer_wins(head, other):
+    return (head.round, head.commit) > (other.round, other.commit)
+
+
+async def wait_for_the_merge(step, shift):
+    while shift.awaits_a_merge():
+        shift._node.changed.clear()
+        await shift._node.changed.wait()
+    await step(shift)
+
+
+def move_without_syncing(source, target):
+    source.replace(target)
+
+
+BROKEN_RULES = {
+    "1, the anchor stays after a contribution": ("double count", wrapping(Anchor, "cut", cut_but_keep_the_anchor)),
+    "1, a contribution is sent unsaved": ("lost history", (held, "write_atomically", lambda *arguments: None)),
+    "1, sequence numbers ignore the clock": ("double count", wrapping(Contributor, "sign", count_from_one)),
+    "2, only the first rank may close": ("frozen", wrapping(Closing, "next_job", close_only_as_first_rank)),
+    "3, there is no deadline": ("frozen", wrapping(Closing, "next_job", wait_for_everyone)),
+    "4, what was merged is forgotten": ("double count", (Log, "has_merged", lambda *arguments: False)),
+    "4, the outer step is taken twice": ("drift", wrapping(states, "outer_step", step_twice)),
+    "5, an announcement stops the timers": ("frozen", wrapping(Holder, "_merging", believe_announcements)),
+    "5, a commit is applied wrongly and unchecked": ("drift", wrapping(states, "replay", replay_without_momentum)),
+    "6, a take-up drops unsent work": ("drift", wrapping(Anchor, "take_up", drop_unsent_work)),
+    "7, better heads are ignored": ("frozen", (Holder, "hear", lambda *arguments: None)),
+    "the longer branch wins": ("lost history", (holder, "beats", longer_wins), (catch_up, "beats", longer_wins)),
+    "everyone takes the first path": (
+        "frozen",
+        (volunteer, "choose_path", lambda *arguments: Choice(0, "it is first")),
+    ),
+    "nobody keeps anything for others": ("frozen", (keeper, "duties_of", lambda *arguments: set())),
+    "the last copy may go": ("lost history", (keeper, "to_release", lambda spares, _: [each.name for each in spares])),
+    "files aren't synced": ("lost history", (files, "move_into_place", move_without_syncing)),
+    "trainers wait for merges": ("waiting", wrapping(Shift, "step", wait_for_the_merge)),
+    "troubles aren't told": ("silence", (Notices, "tell", lambda *arguments: None)),
+}
+
+
+@pytest.mark.parametrize("rule", BROKEN_RULES)
+def test_the_checkers_catch_a_broken_rule(rule, monkeypatch):
+    failure, *changes = BROKEN_RULES[rule]
+    for change in changes:
+        monkeypatch.setattr(*change)
+    for seed in range(SEEDS_TO_CATCH):
+        try:
+            simulate(seed)
+        except AssertionError as error:
+            if str(error).startswith(failure):
+                print(f"seed {seed}: {error}")
+                return
+    pytest.fail(f"no seed showed {failure}")
