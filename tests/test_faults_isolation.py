@@ -5,7 +5,6 @@ import re
 
 import pytest
 
-from dipaco.averaging.rules import STALE_AFTER_COMMITS
 from dipaco.run.keys import short
 from tests.namespaces import sealed_internet
 from tests.slow_swarm import (
@@ -19,6 +18,7 @@ from tests.slow_swarm import (
     wait_for_merges,
 )
 
+MANY_ROUNDS = 20  # past staleness and past both snapshots
 SWITCHED = "switched to a better branch"
 
 
@@ -36,7 +36,7 @@ def test_07_a_peer_that_slept_says_so_and_rejoins(make_run, slow_swarm):
         printed = [len(each.output) for each in others]
         for each in others:
             each.wait_for(f"Gone: {short(id_of(sleeper))}")
-        wait_for_agreement([founder, *others], round_of(sleeper) + STALE_AFTER_COMMITS + 2)
+        wait_for_agreement([founder, *others], round_of(sleeper) + MANY_ROUNDS)
         assert not any("Now waiting" in each.output[start:] for each, start in zip(others, printed, strict=True))
         history = logs_of(founder)
 

@@ -11,7 +11,7 @@ import pytest
 
 from dipaco.run.files import locked
 from dipaco.run.keys import short
-from tests.processes import LOOPBACK, free_port, wait_until
+from tests.processes import LOOPBACK, PATIENCE_SECONDS, free_port, wait_until
 from tests.slow_swarm import (
     MERGED,
     ONE_PATH,
@@ -76,8 +76,7 @@ def test_01_with_nobody_up_a_newcomer_retries_and_a_member_carries_on(make_run, 
     founder, address = slow_swarm.bootstrap(make_run(*ONE_PATH))
     member = slow_swarm.join("member", address)
     wait_for_merges([member], founder)
-    founder.signal(signal.SIGTERM)
-    founder.finish()
+    founder.kill()
     newcomer = slow_swarm.join("newcomer", address)
     newcomer.wait_for("Trying again", times=2)
     assert f"Nobody answered at {address}" in newcomer.output
@@ -100,13 +99,13 @@ def test_16_a_restored_key_restores_the_credit_and_serves_one_process(make_run, 
     )
     same_key = slow_swarm.join("elsewhere", address, "--identity-path", key)
     for twin, used, remedy in [(same_folder, peer.home, "--state-dir"), (same_key, key, "--identity-path")]:
-        assert twin.popen.wait(60) == 1
+        assert twin.popen.wait(PATIENCE_SECONDS) == 1
         (line,) = twin.output.splitlines()
         assert f"Another dipaco-peer process is using {used}." in line and remedy in line
     wait_for_merges([peer], founder)
 
     peer.signal(signal.SIGINT)
-    peer.popen.wait(60)
+    peer.popen.wait(PATIENCE_SECONDS)
     credit, earned = entry_of(peer, slow_swarm.status(address))["tokens_merged"], logs_of(founder)
     backup = shutil.copy(key, tmp_path / "backup")
     shutil.rmtree(peer.home)
@@ -120,6 +119,16 @@ def test_16_a_restored_key_restores_the_credit_and_serves_one_process(make_run, 
     assert len(final["peers"]) == 2 and "Made a new key" not in peer.output and "dropped" not in peer.output
     for module, log in logs_of(founder).items():
         assert {each.id for each in inputs_of(earned[module])} <= {each.id for each in inputs_of(log, peer)}
+
+
+def test_16_a_second_process_with_a_copy_of_the_key_is_refused(make_run, slow_swarm, tmp_path):
+    founder, address = slow_swarm.bootstrap(make_run(*ONE_PATH))
+    peer = slow_swarm.join("peer", address)
+    wait_for_merges([peer], founder)
+    twin = slow_swarm.join("twin", address, "--identity-path", shutil.copy(peer.home / "identity.key", tmp_path))
+    assert twin.popen.wait(PATIENCE_SECONDS) == 1
+    assert "with the same key" in twin.output.splitlines()[-1] and "Traceback" not in twin.output
+    wait_for_merges([peer], founder)
 
 
 def test_18_a_node_whose_daemon_dies_starts_another(make_run, slow_swarm):
@@ -166,7 +175,7 @@ def press_ctrl_c(process, code):
     family = [psutil.Process(process.popen.pid), daemon_of(process)]
     sockets = socket_files(*family)
     process.signal(signal.SIGINT)
-    assert process.popen.wait(60) == code
+    assert process.popen.wait(PATIENCE_SECONDS) == code
     assert process.output.splitlines()[-1].startswith("Left the swarm." if code else "Stopped.")
     assert "Traceback" not in process.output
     assert not any(map(alive, family)) and not any(map(Path.exists, sockets))
