@@ -9,6 +9,7 @@ os.environ.setdefault(
 
 from hivemind.dht.node import DHTNode
 from hivemind.dht.routing import DHTID
+from hivemind.dht.storage import DHTLocalStorage, DictionaryDHTValue
 from hivemind.dht.validation import DHTRecord, RecordValidatorBase
 from hivemind.p2p import P2P, P2PDaemonError, PeerID
 from hivemind.proto.dht_pb2 import PingRequest
@@ -19,8 +20,10 @@ from hivemind.utils.serializer import MSGPackSerializer
 __all__ = [
     "DHTID",
     "P2P",
+    "DHTLocalStorage",
     "DHTNode",
     "DHTRecord",
+    "DictionaryDHTValue",
     "MSGPackSerializer",
     "Multiaddr",
     "P2PDaemonError",
