@@ -3,11 +3,12 @@
 import json
 import math
 from contextlib import suppress
-from functools import partial
+from functools import lru_cache, partial
 
 import psutil
 
-from dipaco.peer.logbook import load_logs, read_commit
+from dipaco.peer.logbook import load_logs
+from dipaco.run.bundle import open_commit
 from dipaco.run.errors import Missing
 from dipaco.run.files import write_atomically
 from dipaco.run.folder import RunFolder
@@ -21,6 +22,7 @@ MERGED = "has our"
 STEP_SECONDS = 0.3
 ENDLESS = ("training.tokens_per_path=1000000000", "training.inner_steps=3", "training.batch_size=2")
 ONE_PATH = ("model.experts=[1,1]", *ENDLESS)
+_open_head = lru_cache(open_commit)  # tests poll, and signatures are slow to check
 
 
 class SlowSwarm(Swarm):
@@ -47,7 +49,9 @@ class SlowSwarm(Swarm):
         self.allow_steps(0)
         wait_until(lambda: all(beside(each.home, "still").exists() for each in volunteers), "training to stand still")
         for each in volunteers:
-            wait_until(partial(_has_nothing_outstanding, each), f"the last work of {each.home.name} to be merged")
+            wait_until(
+                partial(_has_nothing_outstanding, each), f"the last work of {each.home.name} to be merged", pause=0.5
+            )
 
 
 def id_of(process):
@@ -85,11 +89,11 @@ def logs_of(process):
         with suppress(Missing):  # a running node is switching branch
             return load_logs(RunFolder.open(run_folder_of(process)))
 
-    return wait_until(load, f"whole logs in {process.home.name}", seconds=20)
+    return wait_until(load, f"whole logs in {process.home.name}", seconds=20, pause=0.2)
 
 
 def heads_of(process):
-    return {file.parent.name: read_commit(file) for file in process.home.glob("runs/*/modules/*/head")}
+    return {file.parent.name: _open_head(file.read_bytes()) for file in process.home.glob("runs/*/modules/*/head")}
 
 
 def round_of(process):

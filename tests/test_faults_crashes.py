@@ -1,6 +1,5 @@
 """SIGKILL at the worst moments, in real processes. The numbers are those of docs/faults.md."""
 
-import json
 import signal
 from functools import partial
 
@@ -66,7 +65,6 @@ def test_06_a_download_outlives_its_donor_and_keeps_its_chunks(make_run, slow_sw
     start, journal = RunFolder.open(make_run(*WIDE)), tmp_path / "chunks"
     (state,) = start.manifest.seeds
     chunks = [Blob.of(chunk).id for chunk in read_chunks(start.store.path(state)) if len(chunk) == CHUNK_BYTES]
-    slow_swarm.allow_steps(0)
 
     def donor(name, *arguments):
         hook = partial(hooks.die_half_way_through_an_upload, tmp_path / name, journal, tmp_path / "joiner")
@@ -77,7 +75,8 @@ def test_06_a_download_outlives_its_donor_and_keeps_its_chunks(make_run, slow_sw
     address_of(second, known_to=first)
     for each in (first, second):
         arm(each)
-    joiner = slow_swarm.node("joiner", "join", "--initial-peers", address, second_address, "--threads", 1)
+    slow_swarm.allow_steps(0)
+    joiner = slow_swarm.join("joiner", address, "--initial-peers", address, second_address)
     joiner.wait_for("Now training")
     (dead,) = (each for each in (first, second) if each.popen.poll() == -signal.SIGKILL)
     sent = [line.split() for line in journal.read_text().splitlines()]
@@ -128,7 +127,7 @@ def test_12_a_peer_that_is_killed_again_and_again_loses_only_its_unsent_work(mak
     [("peer1", "peer0", "founder"), pytest.param(("founder", "peer0", "peer1"), marks=pytest.mark.long)],
     ids="-".join,
 )
-def test_12_after_every_process_is_killed_the_run_resumes_from_any_state_folder(cli, make_run, slow_swarm, order):
+def test_12_after_every_process_is_killed_the_run_resumes_from_any_state_folder(make_run, slow_swarm, order):
     founder, address = slow_swarm.bootstrap(make_run("model.experts=[1,2]", *ENDLESS))
     peers = [slow_swarm.join(f"peer{number}", address) for number in range(2)]
     wait_for_merges(peers, founder)
@@ -140,7 +139,7 @@ def test_12_after_every_process_is_killed_the_run_resumes_from_any_state_folder(
     on_disk = [logs_of(node) for node in (founder, *peers)]
     best = {module: max((logs[module] for logs in on_disk), key=lambda log: log.head.tokens) for module in on_disk[0]}
 
-    # Every node has a new port, so the others know only the address of the first that is up.
+    # Volunteers come back on new ports, and each node is given only the address of the first that is up.
     nodes, entry = {}, address
     for name in order:
         if name == "founder":
@@ -161,5 +160,5 @@ def test_12_after_every_process_is_killed_the_run_resumes_from_any_state_folder(
     for module, log in logs_of(nodes["founder"]).items():
         assert log.fork_round(best[module]) >= best[module].round - 1
         assert len({each.body.payload for each in inputs_of(log)}) == len(inputs_of(log))
-    assert not json.loads(cli("status", "--initial-peers", entry, "--json").out)["alarms"]
+    assert not slow_swarm.status(entry)["alarms"]
     assert not any("damaged" in node.output for node in nodes.values())

@@ -94,7 +94,7 @@ def test_20_a_volunteer_fetches_again_what_was_cut_short_or_altered(make_run, sl
     for blob in (altered[0], *cut):
         wait_until(lambda blob=blob: is_whole(folder.store, blob), f"{blob.id} to be fetched again")
     assert any(is_whole(folder.store, blob) for blob in token_files)
-    for name in (altered[0].id, "trainer.safetensors"):
+    for name in (altered[0].id, "optimiser"):
         assert any(name in line and "damaged" in line for line in peer.output.splitlines())
     wait_for_agreement([founder, peer])
     assert all(log.fork_round(history[module]) == history[module].round for module, log in logs_of(peer).items())

@@ -80,14 +80,14 @@ def test_10_a_split_network_heals_into_one_history(make_run, internet, slow_swar
             said = re.findall(rf"{module}: {SWITCHED}\D*\d+\D*([\d,]+) tokens", peer.output)
             assert 0 < int(said[-1].replace(",", "")) <= sum(each.body.tokens for each in undone)
 
-    slow_swarm.allow_steps(math.inf)
-    wait_for_merges(peers, founder)
     losers = [peer for peer in peers if lost[peer]]
 
     def reported(status):
         return all(has_said(peer, SWITCHED, status) and entry_of(peer, status)["tokens_lost"] for peer in losers)
 
     slow_swarm.wait_for_status(address, reported, "the losses to be reported", netns=hosts[0].netns)
+    slow_swarm.allow_steps(math.inf)
+    wait_for_merges(peers, founder)
 
 
 def has_said(process, words, status):
