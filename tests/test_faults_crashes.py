@@ -71,12 +71,12 @@ def test_06_a_download_outlives_its_donor_and_keeps_its_chunks(make_run, slow_sw
         return slow_swarm.bootstrap(start.path, *arguments, name=name, prepare=hook)
 
     first, address = donor("first")
-    second, second_address = donor("second", "--initial-peers", address)
+    second, _ = donor("second", "--initial-peers", address)
     address_of(second, known_to=first)
     for each in (first, second):
         arm(each)
     slow_swarm.allow_steps(0)
-    joiner = slow_swarm.join("joiner", address, "--initial-peers", address, second_address)
+    joiner = slow_swarm.join("joiner", address)
     joiner.wait_for("Now training")
     (dead,) = (each for each in (first, second) if each.popen.poll() == -signal.SIGKILL)
     sent = [line.split() for line in journal.read_text().splitlines()]

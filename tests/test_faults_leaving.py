@@ -11,7 +11,7 @@ import pytest
 
 from dipaco.run.files import locked
 from dipaco.run.keys import short
-from tests.processes import LOOPBACK, PATIENCE_SECONDS, free_port, wait_until
+from tests.processes import LOOPBACK, PATIENCE_SECONDS, wait_until
 from tests.slow_swarm import (
     MERGED,
     ONE_PATH,
@@ -132,16 +132,18 @@ def test_16_a_second_process_with_a_copy_of_the_key_is_refused(make_run, slow_sw
 
 
 def test_18_a_node_whose_daemon_dies_starts_another(make_run, slow_swarm):
-    founder, address = slow_swarm.bootstrap(make_run(*ONE_PATH), listen=free_port())
+    founder, address = slow_swarm.bootstrap(make_run(*ONE_PATH))
     peer = slow_swarm.join("peer", address)
     wait_for_merges([peer], founder)
-    for node, times in [(peer, 1), (founder, 1), (peer, 2)]:
-        daemon = daemon_of(node)
-        sockets = socket_files(daemon)
-        daemon.kill()
-        node.wait_for("was started again", times)
+    for deaths in ({peer: 1}, {peer: 2, founder: 1}):  # when both die, only their old addresses can join them
+        daemons = list(map(daemon_of, deaths))
+        sockets = socket_files(*daemons)
+        for daemon in daemons:
+            daemon.kill()
+        for node, times in deaths.items():
+            node.wait_for("was started again", times)
         wait_for_merges([peer], founder)
-        assert daemon_of(node).pid != daemon.pid and not any(map(Path.exists, sockets))
+        assert not any(map(Path.exists, sockets))
     assert "Traceback" not in peer.output + founder.output
 
 
