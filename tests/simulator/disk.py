@@ -13,7 +13,6 @@ from types import SimpleNamespace
 
 from tests.simulator.loop import Crashed
 
-
 SHARED_FROM_BYTES = 30_000
 
 
