@@ -52,6 +52,7 @@ class Holder:
         self._outbox: list[Action] = []
         self._stranded_since = math.inf
         self._steps_back = 0
+        self._latest_ms = 0
 
     @property
     def opened_at(self) -> float:
@@ -175,7 +176,9 @@ class Holder:
 
     def _disown_the_future(self, now: float) -> None:
         """Holders in sight share our present time, so they would refuse such commits, and we would train apart."""
-        if self._job or not is_future(self.log.closed_ms.get(self._me, 0), now):
+        self._latest_ms = max(self._latest_ms, int(now * 1000))
+        set_back = is_future(self._latest_ms, now)  # so those in sight were seen at another time
+        if self._job or set_back or not is_future(self.log.closed_ms.get(self._me, 0), now):
             return
         if len(self.group.holders | self.group.others) > 1:
             first = next(entry for entry in self.log.entries if is_future(entry.body.time_ms, now))

@@ -16,7 +16,7 @@ from dipaco.peer.node import Node, Presence
 from dipaco.peer.perseverance import take_part
 from dipaco.peer.planner import Planner
 from dipaco.peer.roster import heartbeat_seconds
-from dipaco.run.errors import DipacoError
+from dipaco.run.errors import DipacoError, Missing
 from dipaco.run.folder import RunFolder
 from dipaco.run.manifest import Manifest
 from dipaco.run.signed import Signed
@@ -45,6 +45,8 @@ async def serve_run(
     async def keep(node: Node) -> None:
         nonlocal announced
         Keeper(node).start()
+        if source:
+            node.spawn(_restore_forever(source, node))
         logger.info("Serving run %s from %s.", folder.id[:12], folder.path)
         if not announced:
             announced = True
@@ -73,6 +75,18 @@ async def _find_run(host: Host, options: NodeOptions, source: RunFolder | None) 
                     "Leave out one or the other."
                 )
     return run
+
+
+async def _restore_forever(source: RunFolder, node: Node) -> None:
+    """A copy that was damaged may have been the swarm's only one."""
+    store = node.folder.store
+    while True:
+        await asyncio.sleep(node.folder.config.training.round_seconds)
+        lacking = node.bound - store.names()
+        for blob in source.files:
+            if blob.id in lacking:
+                with suppress(Missing):
+                    await asyncio.to_thread(store.copy_from, source.store, blob)
 
 
 def _import_run(source: RunFolder, folder: RunFolder) -> None:

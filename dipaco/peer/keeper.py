@@ -154,6 +154,7 @@ class Keeper:
             before, unused = unused, store.unused(in_use) - node.downloads.under_way()
             store.remove(sorted(unused & before))
             await asyncio.sleep(max(LEAST_SWEEP_SECONDS, node.folder.config.training.round_seconds))
+            await asyncio.to_thread(store.discard_cut_short, node.folder.files)
             with suppress(Missing):
                 await asyncio.to_thread(store.chunk_hashes, node.host.random.choice(in_use))
 

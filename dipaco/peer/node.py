@@ -185,8 +185,7 @@ class Node:
                 self.modules[module] = HeldModule(self._services, log)
         await self.host.network.serve(Server(self.host, self.folder, self.modules, self.file_numbers))
         await self._read_index()
-        store = self.folder.store
-        store.remove(blob.id for blob in self.folder.files if not store.has(blob))  # one cut short is no copy
+        self.folder.store.discard_cut_short(self.folder.files)
         await self.pulse.beat()
         self.spawn(self.pulse.run())
 

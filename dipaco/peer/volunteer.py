@@ -121,6 +121,9 @@ class _Volunteer:
                 self._divergences = 0
             if leaving and not active.has_unsent_work():
                 self._active = None
+                if chosen:  # at once, since by the next look it may have a newer commit to wait for
+                    await chosen.begin()
+                    self._active = chosen
                 return None
         if reached or not active.has_data():
             held = active.awaits_a_merge()

@@ -4,6 +4,7 @@ import hashlib
 import shutil
 from collections import deque
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from functools import lru_cache
 from itertools import islice
 from pathlib import Path
@@ -120,6 +121,14 @@ class Store:
                 scratch.hardlink_to(other.path(blob))
             except OSError:
                 shutil.copyfile(other.path(blob), scratch)
+
+    def discard_cut_short(self, blobs: Iterable[Blob]) -> None:
+        """Finds the damage that shows without reading every file."""
+        names = self.names()
+        for blob in blobs:
+            if blob.id in names and not self.has(blob):
+                with suppress(Missing):
+                    self.chunk_hashes(blob)
 
     def unused(self, keep: Iterable[Blob]) -> set[str]:
         """The names that are neither one of these blobs nor a download of one."""

@@ -24,6 +24,7 @@ class Checkers:
         self.heads = defaultdict(dict)  # on each machine's disk, for each module
         self.sent = {}  # each contribution that was offered, with the process and the holder that made it
         self.damaged = set()
+        self.unwell = set()  # machines that have had a wrong clock or a full disk, so may start afresh
         self.switches = []
         self.step_seconds = defaultdict(float)
         self._on_lost_disks = defaultdict(set)  # heads, and the run's files
@@ -53,6 +54,9 @@ class Checkers:
     def on_output(self, machine, text):
         crash_damage = "damaged" in text and ("on disk" in text or "What is left" in text)
         self.require(not crash_damage or machine in self.damaged, f"lost history: {machine} says: {text}")
+        outvoted = "that of the other nodes" in text and len(self.unwell) > 1  # by wrong clocks
+        if "Trying again in" in text and (machine in self.unwell or outvoted):
+            self.excuse(machine)
 
     def on_step(self, process, seconds):
         now = self._world.scheduler.now

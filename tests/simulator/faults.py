@@ -172,6 +172,7 @@ class Storm:
         if abs(usual) > 60:
             return None
         machine.skew += self._random.choice([-300, 300])
+        self._world.checkers.unwell.add(machine)
 
         def mend():
             machine.skew = usual
@@ -182,6 +183,7 @@ class Storm:
     def fault_full_disk(self, machine):
         disk = machine.disk
         disk.capacity = disk.used_bytes() + self._random.randrange(5000)
+        self._world.checkers.unwell.add(machine)
 
         def free():
             disk.capacity = math.inf
