@@ -4,8 +4,10 @@ from collections import Counter
 from random import Random
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
-from dipaco.peer.keeping import Spare, duties_of, items_of, to_release, within_budget
+from dipaco.peer.keeping import Spare, duties_of, has_room, items_of, to_release, within_budget
 from dipaco.peer.path_choice import PathView, choose_path
 from dipaco.run.cells import NODES, Cell
 
@@ -82,6 +84,15 @@ def test_cells_divide_the_items_so_that_each_has_one_cell():
     able = root.children[:2]
     shares = [items_of(root, sizes, able), *(items_of(child, sizes, ()) for child in able)]
     assert all(shares) and sorted(item for share in shares for item in share) == sorted(sizes)
+
+
+@given(st.lists(st.integers(1, 9), max_size=8), st.lists(st.integers(0, 40), max_size=8))
+def test_keepers_who_are_said_to_have_room_do_give_each_item_three_copies(sizes, budgets):
+    copies = keepers(
+        {str(at): size for at, size in enumerate(sizes)}, {str(at): room for at, room in enumerate(budgets)}
+    )
+    assert not has_room(sizes, budgets) or all(len(each) == 3 for each in copies.values())
+    assert has_room(sizes, [*budgets, 72, 72, 72])
 
 
 def test_a_spare_goes_when_it_is_well_kept_or_the_disk_is_over_budget_but_the_last_copy_never():

@@ -71,4 +71,4 @@ def _node_options(arguments: Namespace) -> NodeOptions:
         check_own_address("--announce-maddrs", address, needs_port=True)
     state = StateDir(arguments.state_dir, arguments.identity_path)
     listening = Listening(state.identity, arguments.host_maddrs, arguments.announce_maddrs, arguments.upnp)
-    return NodeOptions(state, listening, arguments.initial_peers, int(arguments.keep_gb * 1e9))
+    return NodeOptions(state, listening, arguments.initial_peers, int(min(arguments.keep_gb, 1e9) * 1e9))

@@ -89,7 +89,7 @@ class Company:
                 raise DipacoError(f"{text}. Each node needs its own: give another --identity-path.")
             self._notices.tell("key", f"{text}. It started later, so it should stop by itself.")
 
-    def observe(self, crowded: bool) -> None:
+    def observe(self, crowded: bool, at_root: bool) -> None:
         """After each lookup. In a crowded swarm, nodes pass in and out of sight all the time."""
         others = self._others()
         arrived, left = sorted(set(others) - self._known), sorted(self._known.difference(others))
@@ -101,14 +101,14 @@ class Company:
                 logger.info("%s: %s%s.", verb, ", ".join(map(short, peers[:8])), more)
         self._beats += 1
         routine = self._beats % CLOCK_EVERY_BEATS == 0
-        if (arrived and not crowded) or routine or self._beats == 1:
+        if (arrived and (not crowded or self._beats < CLOCK_EVERY_BEATS)) or routine or self._beats == 1:
             self._book.remember([*self._initial_peers, *self.reachable()])
         if arrived and not crowded:
             self._spawn(self._dial([each for peer in arrived for each in self._roster.addresses_of(peer)]))
         if routine or (arrived and len(arrived) == len(others)):
             self._spawn(self._compare_clocks(others))
-        if routine if crowded else self._beats % REDIAL_EVERY_BEATS == 1:
-            self._spawn(self._look_for_the_absent(1 if crowded else DIALS_AT_ONCE))
+        if self._beats % REDIAL_EVERY_BEATS == 1 if at_root else routine:
+            self._spawn(self._look_for_the_absent(DIALS_AT_ONCE if at_root else 1, crowded))
 
     def _mind_isolation(self, in_company: bool) -> None:
         now = self._host.clock()
@@ -132,11 +132,11 @@ class Company:
                 "check this machine's connection: work done apart may be undone.",
             )
 
-    async def _look_for_the_absent(self, most: int) -> None:
+    async def _look_for_the_absent(self, most: int, crowded: bool) -> None:
         """A node that restarts alone forms a swarm of its own until someone from the old one pings it."""
         absent = [each for each in self._remembered() if each.rpartition("/")[2] not in self._roster.live]
         reached = await self._host.network.dial(self._host.random.sample(absent, min(len(absent), most)))
-        if reached and most > 1:  # one that answers but has no heartbeat may disagree with us about the time
+        if reached and not crowded:  # one that answers but has no heartbeat may disagree with us about the time
             await self._compare_clocks([*reached, *self._others()])
 
     async def _dial(self, addresses: Sequence[str]) -> None:

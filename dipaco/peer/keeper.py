@@ -9,10 +9,11 @@ from dipaco.averaging.log import beats
 from dipaco.averaging.rules import SNAPSHOT_EVERY_COMMITS, STALE_AFTER_COMMITS, Rules
 from dipaco.averaging.state import state_size
 from dipaco.dht.wire import PeerFailed
-from dipaco.peer.keeping import COPIES, Spare, duties_of, items_of, to_release, within_budget
+from dipaco.peer.keeping import Spare, duties_of, has_room, items_of, to_release, within_budget
 from dipaco.peer.logbook import remove_log
 from dipaco.peer.node import Node
 from dipaco.peer.roster import heartbeat_seconds, lifetime_seconds
+from dipaco.peer.seating import capacity_of
 from dipaco.run.cells import NODES, Cell
 from dipaco.run.errors import Missing
 
@@ -55,17 +56,24 @@ class Keeper:
 
     async def _find_duties(self) -> None:
         node, cell = self._node, self._node.seating.cell(NODES)
-        able = {child for child in cell.children if len(self._budgets_in(child, "volunteer")) >= COPIES}
+        below = {child: self._budgets_in(child, "volunteer") for child in cell.children}
         budgets = self._budgets_in(cell, "volunteer")
         lasting = max(self._budgets_in(cell, "bootstrap").values(), default=0)
+
+        def is_able(child: Cell) -> bool:
+            """A full cell may have more below it, which we can't see."""
+            full = len(below[child]) >= capacity_of(NODES, node.folder.config)
+            return full or (
+                bool(below[child]) and has_room(items_of(child, self._sizes, ()).values(), below[child].values())
+            )
 
         def duties() -> set[str]:
             if node.presence.role == "bootstrap":
                 return set(within_budget(self._sizes, node.presence.keep_bytes))
             covered = set(within_budget(self._sizes, lasting))
-            return duties_of(node.id, items_of(cell, self._sizes, able), budgets, covered)
+            return duties_of(node.id, items_of(cell, self._sizes, set(filter(is_able, below))), budgets, covered)
 
-        if (members := (cell, able, budgets, lasting)) != self._members:
+        if (members := (cell, below, budgets, lasting)) != self._members:
             self._members, self._duties = members, await asyncio.to_thread(duties)
 
     def _budgets_in(self, cell: Cell, role: str) -> dict[str, int]:

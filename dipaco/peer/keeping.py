@@ -10,7 +10,7 @@ COPIES = 3
 
 
 def items_of(cell: Cell, sizes: Mapping[str, int], able_children: Collection[Cell]) -> dict[str, int]:
-    """An item is kept by the deepest cell on its route that has enough keepers."""
+    """An item is kept by the deepest cell on its route that has enough room."""
     if not cell.depth and not able_children:
         return dict(sizes)
     return {
@@ -19,6 +19,12 @@ def items_of(cell: Cell, sizes: Mapping[str, int], able_children: Collection[Cel
         if cell_on_route(NODES, item, cell.depth) == cell
         and cell_on_route(NODES, item, cell.depth + 1) not in able_children
     }
+
+
+def has_room(sizes: Collection[int], budgets: Collection[int]) -> bool:
+    """Whether keepers with these budgets can surely give each item all its copies."""
+    total, largest = sum(sizes), max(sizes, default=0)
+    return sum(total if budget >= total else max(0, budget - largest) for budget in budgets) >= COPIES * total
 
 
 def duties_of(me: str, sizes: Mapping[str, int], budgets: Mapping[str, int], covered: Collection[str]) -> set[str]:

@@ -24,7 +24,7 @@ from dipaco.peer.waiting import at_most
 from dipaco.run.cells import MAX_DEPTH, NODES, Cell, cell_on_route
 from dipaco.run.errors import Missing
 from dipaco.run.folder import RunFolder
-from dipaco.run.heartbeat import MAX_ADDRESSES, Heartbeat
+from dipaco.run.heartbeat import MAX_ADDRESSES, Heartbeat, node_priority
 from dipaco.run.store import Blob
 
 GOODBYE_SECONDS = 1.5
@@ -127,8 +127,9 @@ class Node:
         depths = range(min(self.seating.depth(NODES) + 4, MAX_DEPTH) + 1)
         await self.pulse.read([cell_on_route(NODES, file, depth) for depth in depths])
 
-    def topics(self) -> dict[str, bool]:
-        return {NODES: self.presence.role == "bootstrap"} | {name: held.feeding for name, held in self.modules.items()}
+    def topics(self) -> dict[str, int]:
+        priority = node_priority(self.presence.role, self.presence.keep_bytes)
+        return {NODES: priority, **{name: held.feeding for name, held in self.modules.items()}}
 
     def describe(self, expires_ms: int) -> Heartbeat:
         network, stored = self.host.network, self.folder.store.names()

@@ -26,7 +26,7 @@ class Notices:
         self._lost_by_slot: Counter[int] = Counter()
 
     def say(self, topic: str, text: str, level: int = logging.INFO) -> None:
-        """Print it, unless it was this topic's last line a moment ago. Retries count as one line, whatever the cause."""
+        """Print it, unless it was the topic's last line a moment ago. Retries count as one, whatever their cause."""
         now, (last, last_at) = self._clock(), self._printed.get(topic, ("", 0))
         gist = text.partition(" try again: ")[0]
         if gist != last or not 0 <= now - last_at < REPEAT_AFTER_SECONDS:

@@ -26,8 +26,8 @@ class Beating(Protocol):
     sought: set[str]
     """Modules that it wants to hold, once it finds a holder."""
 
-    def topics(self) -> Mapping[str, bool]:
-        """The trees that it sits in, and whether it is favoured there."""
+    def topics(self) -> Mapping[str, int]:
+        """The trees that it sits in, and its priority in each."""
 
     def describe(self, expires_ms: int) -> Heartbeat: ...
 
@@ -96,7 +96,7 @@ class Pulse:
         if moved or not news:
             await node.company.mind_the_clock()
             node.spawn(self.publish(self._sign()))
-        node.company.observe(node.seating.crowded)
+        node.company.observe(node.seating.crowded, at_root=not node.seating.depth(NODES))
         node.see()
 
     async def publish(self, heartbeat: Signed[Heartbeat] | None = None) -> None:

@@ -45,9 +45,10 @@ class Seating:
             cells += [cell, cell.parent, *(cell.children if self._has_more(cell) else ())]
         return list(dict.fromkeys(cells))
 
-    def move(self, favoured: Mapping[str, bool]) -> bool:
+    def move(self, priorities: Mapping[str, int]) -> bool:
         """Take one step in each of these topics, if one is due, and leave all others. Returns whether any was."""
-        before, self._depths = self._depths, {topic: self._next_depth(topic, each) for topic, each in favoured.items()}
+        before = self._depths
+        self._depths = {topic: self._next_depth(topic, priority) for topic, priority in priorities.items()}
         return any(depth != before.get(topic, 0) for topic, depth in self._depths.items())
 
     def group(self, module: str, feeding: bool) -> Group:
@@ -76,8 +77,8 @@ class Seating:
         full = len(self._roster.seated(cell)) >= capacity_of(cell.topic, self._config)
         return full or any(map(self._roster.seated, cell.children))
 
-    def _next_depth(self, topic: str, favoured: bool) -> int:
-        cell, ours, capacity = self.cell(topic), standing(topic, self._me, favoured), capacity_of(topic, self._config)
+    def _next_depth(self, topic: str, priority: int) -> int:
+        cell, ours, capacity = self.cell(topic), standing(topic, self._me, priority), capacity_of(topic, self._config)
 
         def ahead_in(cell: Cell) -> int:
             return sum(theirs < ours for peer, theirs in self._roster.seated(cell).items() if peer != self._me)

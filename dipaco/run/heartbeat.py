@@ -55,13 +55,18 @@ class Heartbeat(Schema):
     received_bytes: Count = 0
 
 
+def node_priority(role: str, keep_bytes: int) -> int:
+    """Bootstrap nodes, then the largest budgets: what no cell below has room for is left to those above."""
+    return keep_bytes + (1 << 64) * (role == "bootstrap")
+
+
 @lru_cache(maxsize=4096)
 def seats_of(heartbeat: Signed[Heartbeat]) -> Mapping[Cell, Standing]:
-    """Where a node says that it sits. Bootstrap nodes come first among nodes, and trainers among holders."""
+    """Where a node says that it sits. Among holders, trainers come first."""
     peer, body = heartbeat.signer, heartbeat.body
     if body.stage == "gone":
         return {}
-    seats = {cell_on_route(NODES, peer, body.depth): standing(NODES, peer, body.role == "bootstrap")}
+    seats = {cell_on_route(NODES, peer, body.depth): standing(NODES, peer, node_priority(body.role, body.keep_bytes))}
     for module, holding in body.holdings.items():
         seats[cell_on_route(module, peer, holding.depth)] = standing(module, peer, holding.feeding)
     return seats

@@ -17,6 +17,7 @@ class DhtLoad:
     keys_read: int = 0
     keys_written: int = 0
     read_bytes: int = 0
+    written_bytes: int = 0
     served_bytes: int = 0
     largest_value: int = 0
 
@@ -56,6 +57,7 @@ class FakeDirectory:
         for cell, replicas in await self._find(cells):
             for replica in replicas:
                 replica._store(cell, heartbeat)
+                self.load.written_bytes += len(heartbeat.text) * (replica is not self)
 
     async def heartbeats(self, run, cells):
         self.load.keys_read += len(cells)
