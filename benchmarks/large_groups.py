@@ -18,7 +18,9 @@ from tests.simulator.world import World
 ARRIVAL_ROUNDS = 1
 SETTLING_ROUNDS = 2.5
 LOOKS_PER_ROUND = 4
-PRESETS = ("demo", "consumer")
+PRESETS = {
+    name: payload_size(load_config(name, []).model.path_parameters // 2, "4bit") for name in ("demo", "consumer")
+}
 
 
 @dataclass
@@ -30,9 +32,8 @@ class Load:
     other_bytes: float
     messages: float
 
-    def bytes_at(self, preset):
-        model = load_config(preset, []).model
-        return self.payloads * payload_size(model.path_parameters // 2, "4bit") + self.other_bytes
+    def bytes_at(self, payload_bytes):
+        return self.payloads * payload_bytes + self.other_bytes
 
 
 def main():
@@ -84,12 +85,15 @@ def measure(peers, experts, rounds, round_seconds, *settings):
             "payloads": max(each.payloads for each in ours),
             "payloads uploaded": max(each.uploads for each in ours),
             "other kB": max(each.other_bytes for each in ours) / 1e3,
-            **{f"MB at {preset}": max(ours, key=_pricing(preset)).bytes_at(preset) / 1e6 for preset in PRESETS},
+            "kB": max(each.bytes_at(size) for each in ours) / 1e3,
+            **{f"MB at {name}": max(each.bytes_at(price) for each in ours) / 1e6 for name, price in PRESETS.items()},
             "messages": max(each.messages for each in ours),
             "mean payloads": sum(each.payloads for each in ours) / peers,
+            "mean kB": sum(each.bytes_at(size) for each in ours) / peers / 1e3,
             "mean messages": sum(each.messages for each in ours) / peers,
             "bootstrap node: payloads": loads[founder].payloads,
             "bootstrap node: messages": loads[founder].messages,
+            "mean DHT MB in a round length": sum(map(_dht_bytes, spent.values())) / peers / rounds / 1e6,
             "DHT keys read in a round length": max(spent[each]["keys_read"] for each in volunteers) / rounds,
             "DHT MB read in a round length": max(spent[each]["read_bytes"] for each in volunteers) / rounds / 1e6,
             "DHT MB served in a round length": max(spent[each]["served_bytes"] for each in volunteers) / rounds / 1e6,
@@ -103,9 +107,8 @@ def measure(peers, experts, rounds, round_seconds, *settings):
         }
 
 
-def _pricing(preset):
-    each_payload = Load(1, 0, 0, 0).bytes_at(preset)
-    return lambda load: load.payloads * each_payload + load.other_bytes
+def _dht_bytes(spent):
+    return spent["read_bytes"] + spent["written_bytes"]
 
 
 def _heads(world):

@@ -13,7 +13,16 @@ from dipaco.dht.addresses import Scope, by_peer, scope_of, tcp_ports
 from dipaco.dht.daemon import Listening
 from dipaco.dht.dialback import Report, ask_witness
 from dipaco.dht.network import Network
-from dipaco.dht.reachability import RETEST_SECONDS, RETRY_SECONDS, Reachability, Verdict, choose_witnesses, judge
+from dipaco.dht.reachability import (
+    RETEST_SECONDS,
+    RETRY_SECONDS,
+    SETTLED_SECONDS,
+    Reachability,
+    Verdict,
+    choose_witnesses,
+    for_the_swarm,
+    judge,
+)
 from dipaco.dht.requests import Hello
 from dipaco.dht.wire import Busy, PeerFailed, Refused
 from dipaco.run.keys import Key
@@ -83,6 +92,23 @@ def test_one_failed_test_does_not_unseat_a_reachable_node():
         state.record(0, finding, [PRIVATE])
         seen.append(state.verdict.reachable)
     assert seen == [True, True, True, True, True, False, True]
+
+
+def test_a_founder_that_served_untested_gets_a_second_test_and_serves_again_when_its_witness_is_gone():
+    newcomer, founder, late = Reachability(), Reachability(), SETTLED_SECONDS + 1
+    newcomer.record(1, UNREACHED, [PRIVATE])
+    founder.record(late, UNREACHED, [PUBLIC])
+    assert (newcomer.verdict, founder.verdict) == (UNREACHED, None)
+    assert founder.due(late + RETRY_SECONDS, Scope.PUBLIC, [PUBLIC])
+    founder.record(late, UNREACHED, [PUBLIC])
+    assert founder.verdict == UNREACHED and not founder.lapsed(late + 1)
+    assert founder.lapsed(late + RETEST_SECONDS + 1) and not newcomer.lapsed(late + RETEST_SECONDS + 1)
+
+
+def test_a_node_that_only_housemates_reach_takes_a_relay_in_a_swarm_that_strangers_can_join():
+    at_home = Verdict(True, Scope.PRIVATE, PRIVATE)
+    assert for_the_swarm(at_home, [PRIVATE], [PRIVATE]) == for_the_swarm(at_home, [PUBLIC], [PUBLIC]) == at_home
+    assert not for_the_swarm(at_home, [PRIVATE], [PRIVATE, PUBLIC]).reachable
 
 
 def test_a_node_tests_again_soon_only_if_something_has_changed():

@@ -6,8 +6,8 @@ from typing import Literal
 
 from dipaco.averaging.actions import FetchBlobs, FetchLog
 from dipaco.averaging.group import Group, preference
-from dipaco.averaging.log import Log, beats, merit
-from dipaco.averaging.rules import STALE_AFTER_COMMITS, Rules, is_future
+from dipaco.averaging.log import Log, beats, is_early, merit
+from dipaco.averaging.rules import STALE_AFTER_COMMITS, Rules
 from dipaco.run.messages import Head
 
 MAX_CLAIMS = 1024
@@ -85,7 +85,7 @@ class CatchUp:
         for entry in theirs.entries[ours.fork_round(theirs) :]:
             if entry.id in self._void:
                 reason = "has failed its checks before"
-            elif not entry.body.lock_step and is_future(entry.body.time_ms, now):
+            elif is_early(entry, now):
                 reason = "is dated in the future, so it waits; its clock or ours is wrong"
             if reason:
                 reason = f"round {entry.body.round} {reason}"

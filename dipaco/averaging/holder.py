@@ -5,7 +5,7 @@ repeated or late message only delays things.
 
 Invariants:
 - `log` moves only to a log that beats it, and only once the driver has checked and saved it. It goes back only from
-  a head whose state nobody has had for `patience_seconds`, or from our own commits that a wrong clock dated ahead.
+  a head whose state nobody has had for `patience_seconds`, or from commits that a wrong clock dated ahead.
 - At most one `Merge`, `MergePart` or `Adopt` is under way.
 - A commit is saved before it is announced.
 - Nothing that another peer says can put off a close beyond the time at which an input is overdue.
@@ -30,7 +30,7 @@ from dipaco.averaging.actions import (
 from dipaco.averaging.catch_up import CatchUp
 from dipaco.averaging.closing import Closing
 from dipaco.averaging.group import Group
-from dipaco.averaging.log import Log, beats
+from dipaco.averaging.log import Log, beats, is_early
 from dipaco.averaging.rules import SNAPSHOT_EVERY_COMMITS, is_future
 from dipaco.run.bundle import Input
 from dipaco.run.keys import Key, short
@@ -178,10 +178,10 @@ class Holder:
         """Holders in sight share our present time, so they would refuse such commits, and we would train apart."""
         self._latest_ms = max(self._latest_ms, int(now * 1000))
         set_back = is_future(self._latest_ms, now)  # so those in sight were seen at another time
-        if self._job or set_back or not is_future(self.log.closed_ms.get(self._me, 0), now):
+        if self._job or set_back or not is_future(self.log.latest_ms, now):
             return
         if len(self.group.holders | self.group.others) > 1:
-            first = next(entry for entry in self.log.entries if is_future(entry.body.time_ms, now))
+            first = next(entry for entry in self.log.entries if is_early(entry, now))
             self._go_back(first.body.round - 1, "this machine's clock was ahead", "Keep automatic time on")
 
     def _go_back(self, round: int, reason: str, advice: str) -> None:

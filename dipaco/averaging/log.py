@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from functools import cached_property
 
 from dipaco.averaging.merge import in_merge_order
-from dipaco.averaging.rules import SNAPSHOT_EVERY_COMMITS, STALE_AFTER_COMMITS, Rules
+from dipaco.averaging.rules import SNAPSHOT_EVERY_COMMITS, STALE_AFTER_COMMITS, Rules, is_future
 from dipaco.averaging.state import state_size
 from dipaco.run.bundle import Bundle, Entry, Input
 from dipaco.run.errors import Invalid
@@ -25,6 +25,10 @@ def merit(head: Head) -> tuple[int, int]:
 
 def beats(head: Head, other: Head) -> bool:
     return merit(head) > merit(other)
+
+
+def is_early(entry: Entry, now: float) -> bool:
+    return not entry.body.lock_step and is_future(entry.body.time_ms, now)
 
 
 class Log:
@@ -44,6 +48,10 @@ class Log:
     def head(self) -> Head:
         commit, state = self.commit_at(self.round), self.state_at(self.round)
         return Head(commit=commit, round=self.round, tokens=self.tokens_by_path.total(), digest=state.id)
+
+    @cached_property
+    def latest_ms(self) -> int:
+        return max(self.closed_ms.values(), default=0)
 
     @cached_property
     def crowds(self) -> dict[int, int]:

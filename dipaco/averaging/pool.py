@@ -7,13 +7,14 @@ from dipaco.averaging.actions import FetchPayload
 from dipaco.averaging.group import Group
 from dipaco.averaging.log import Log
 from dipaco.averaging.merge import in_merge_order
-from dipaco.run.bundle import Bundle, Input, contributions_in
+from dipaco.run.bundle import MAX_BUNDLE_CHARACTERS, Bundle, Input, contributions_in
 from dipaco.run.cells import cell_on_route
 from dipaco.run.config import MAX_COMMIT_INPUTS
 from dipaco.run.keys import short
 from dipaco.run.messages import Author, author_of
 
 _PARTIAL_LANE = -1
+_OWN_CHARACTERS = 120_000  # the most that a merge's own message takes
 
 
 @dataclass
@@ -103,11 +104,12 @@ class Pool:
     def _select(self) -> None:
         """Two mergers of one cell may both have answered, so the larger input goes first."""
         arrived = [offer for offer in self._offers.values() if offer.arrived_at < math.inf]
-        chosen, self._authors = [], set()
+        chosen, self._authors, room = [], set(), MAX_BUNDLE_CHARACTERS - _OWN_CHARACTERS
         for offer in sorted(arrived, key=lambda offer: -len(offer.sequences)):
-            fits = len(self._authors) + len(offer.sequences) <= MAX_COMMIT_INPUTS
+            fits = len(self._authors) + len(offer.sequences) <= MAX_COMMIT_INPUTS and len(offer.input.text) < room
             if fits and self._authors.isdisjoint(offer.sequences):
                 chosen.append(offer)
+                room -= len(offer.input.text) + 1
                 self._authors.update(offer.sequences)
         self.inputs = in_merge_order(offer.input for offer in chosen)
         self.oldest_arrival = min((offer.arrived_at for offer in arrived), default=math.inf)

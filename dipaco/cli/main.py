@@ -26,9 +26,10 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
         sys.stdout.flush()
     except KeyboardInterrupt:
         print(arguments.stopped, file=sys.stderr, flush=True)
-        if arguments.command == "join":
-            os._exit(INTERRUPTED)  # a normal exit would wait for the training thread; all on disk is whole
-        sys.exit(0 if arguments.command in ("bootstrap", "dashboard") else INTERRUPTED)
+        code = 0 if arguments.command in ("bootstrap", "dashboard") else INTERRUPTED
+        if arguments.command in ("join", "bootstrap", "pull"):
+            os._exit(code)  # a normal exit would wait for their threads; all on disk is whole
+        sys.exit(code)
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(128 + signal.SIGPIPE)

@@ -5,6 +5,7 @@ import shlex
 import signal
 import time
 from collections.abc import Coroutine, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
@@ -53,11 +54,19 @@ class _PlainProgress:
             stderr.print(f"{stage}: {done:,}" + (f" of {total:,}" if total else ""))
 
 
+class _Workers(ThreadPoolExecutor):
+    """A merge or a copy may take minutes, and leaving doesn't wait for it."""
+
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        super().shutdown(wait=False, cancel_futures=True)
+
+
 def run_until_stopped(work: Coroutine[Any, Any, Result]) -> Result:
     """Ctrl-C or SIGTERM cancels the work, lets it clean up, and then raises `KeyboardInterrupt`."""
 
     async def supervised() -> Result:
         loop, task = asyncio.get_running_loop(), asyncio.ensure_future(work)
+        loop.set_default_executor(_Workers())
         for number in (signal.SIGINT, signal.SIGTERM):
             loop.add_signal_handler(number, lambda: task.cancelling() or task.cancel())
         return await task

@@ -12,6 +12,7 @@ from dipaco.dht.dialback import Report
 WITNESSES = 3
 RETEST_SECONDS = 120
 RETRY_SECONDS = 10
+SETTLED_SECONDS = 60
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,12 @@ def judge(reports: Sequence[Report], scope: Scope, own: Sequence[str], announced
     if len(found) > len(failed):
         return Verdict(True, scope, Counter(found).most_common(1)[0][0])
     return Verdict(False, scope) if failed else None
+
+
+def for_the_swarm(verdict: Verdict, own: Sequence[str], others: Sequence[str]) -> Verdict:
+    """That housemates reach us is not enough, once strangers may be in the swarm."""
+    hidden = verdict.scope < Scope.PUBLIC and Scope.PUBLIC not in map(scope_of, own)
+    return Verdict(False, verdict.scope) if hidden and Scope.PUBLIC in map(scope_of, others) else verdict
 
 
 def to_announce(verdict: Verdict, own: Sequence[str], so_far: list[str], listening: Listening) -> list[str]:
@@ -75,12 +82,14 @@ def remedy(listening: Listening) -> str:
 
 
 class Reachability:
-    def __init__(self) -> None:
+    def __init__(self, now: float = 0) -> None:
         self.verdict: Verdict | None = None
         self.asked = False
         self._own: set[str] = set()
         self._tested_at = 0.0
         self._unsure = False
+        self._started_at = now
+        self._has_served = False
 
     def due(self, now: float, scope: Scope, own: Sequence[str]) -> bool:
         """Sooner if the last test left doubt, if witnesses farther away have come, or if this machine has moved."""
@@ -90,11 +99,17 @@ class Reachability:
         return now >= self._tested_at + (RETRY_SECONDS if soon else RETEST_SECONDS)
 
     def record(self, now: float, verdict: Verdict | None, own: Sequence[str]) -> None:
-        """A node that was reached must fail twice running: others depend on it, and packets get lost."""
+        """A node that was reached, or has long served untested, must fail twice running: others depend on it."""
         self.asked, self._tested_at, self._own = True, now, set(own)
         if verdict:
             old = self.verdict
-            setback = old is not None and old.reachable and not verdict.reachable and verdict.scope <= old.scope
-            self._unsure = setback and not self._unsure
+            serving = old.reachable and verdict.scope <= old.scope if old else now > self._started_at + SETTLED_SECONDS
+            self._has_served |= serving
+            self._unsure = serving and not verdict.reachable and not self._unsure
             if not self._unsure:
                 self.verdict = verdict
+
+    def lapsed(self, now: float) -> bool:
+        """Ask when there is no witness. A node that served may be the only way in, and its last witness was wrong."""
+        unseated = self._has_served and self.verdict is not None and not self.verdict.reachable
+        return unseated and now > self._tested_at + RETEST_SECONDS

@@ -65,6 +65,7 @@ class PutHead(Schema):
     """Reply: empty."""
 
     kind: Literal["head"] = "head"
+    run: Hash
     module: Name
     head: Head
 

@@ -10,7 +10,7 @@ from weakref import WeakValueDictionary
 
 from dipaco.dht.network import Network
 from dipaco.dht.requests import SPAN_CHUNKS, GetBlob
-from dipaco.dht.wire import Busy, PeerFailed, Refused, Stream
+from dipaco.dht.wire import BrokeOff, Busy, PeerFailed, Refused, Stream
 from dipaco.run.errors import Missing
 from dipaco.run.files import UNFINISHED, move_into_place
 from dipaco.run.keys import short
@@ -73,6 +73,7 @@ class _Download:
         self._unclaimed = set(range(blob.chunk_count))
         self._unchecked = b""  # the hashes of what an earlier try left, until a source says which are right
         self._failures: dict[str, PeerFailed] = {}
+        self._delivering: set[str] = set()  # since they last failed
         self._asks_left = math.inf  # before the next pause
 
     async def run(self, sources: Sequence[str]) -> None:
@@ -111,7 +112,7 @@ class _Download:
                 worker.cancel()
 
     async def _from_each(self, line: deque[str], only_hashes: bool = False) -> None:
-        """A source stays at the front of the line until it fails."""
+        """A source stays at the front of the line until it fails. Relays cut old circuits, so it may get another go."""
         while line and self._asks_left > 0 and (self._unchecked if only_hashes else self._unclaimed):
             peer, span = line.popleft(), deque() if only_hashes else self._claim()
             try:
@@ -120,6 +121,9 @@ class _Download:
                 self._failures[peer] = error
                 self._unclaimed.update(span)
                 self._asks_left = min(self._asks_left - 1, ASKS_AFTER_BUSY if isinstance(error, Busy) else math.inf)
+                if peer in self._delivering and isinstance(error, BrokeOff):
+                    line.append(peer)
+                self._delivering.discard(peer)
             else:
                 line.appendleft(peer)
 
@@ -148,6 +152,7 @@ class _Download:
                     raise PeerFailed("it sent a damaged chunk")
                 self._write(start, chunk)
                 span.popleft()
+                self._delivering.add(peer)
 
     def _write(self, start: int, chunk: bytes) -> None:
         self._partial.parent.mkdir(parents=True, exist_ok=True)

@@ -18,7 +18,7 @@ from dipaco.dht.background import Background, early_results
 from dipaco.dht.daemon import Listening
 from dipaco.dht.leases import WANTED, Leases
 from dipaco.dht.link import Link
-from dipaco.dht.reachability import Reachability, choose_witnesses, explain, judge, remedy, to_announce
+from dipaco.dht.reachability import Reachability, choose_witnesses, explain, for_the_swarm, judge, remedy, to_announce
 from dipaco.dht.relay import Relay
 from dipaco.run.errors import DipacoError, plain
 from dipaco.run.heartbeat import Reach
@@ -41,7 +41,7 @@ class Upkeep:
         self._hosts: list[str] = []  # with real ports in place of 0
         self._announced: list[str] = []  # by our own verdict, not by the user
         self._witness = dialback.Witness()
-        self._reachability = Reachability()
+        self._reachability = Reachability(time.monotonic())
         self._candidates: dict[str, list[str]] = {}
         self._background = Background()
         self._round: asyncio.Task[None] | None = None
@@ -150,6 +150,9 @@ class Upkeep:
 
     async def _test(self) -> None:
         scope, witnesses = choose_witnesses(await self._connected())
+        if not witnesses and self.reach == "none" and self._reachability.lapsed(time.monotonic()):
+            self._reachability, self._announced = Reachability(time.monotonic()), []
+            await self._restart()
         own = await self.link.daemon.own_addresses() if witnesses else []
         ports = tcp_ports([*self._listening.announce_addresses, *self._hosts, *own])  # `own` has those from UPnP
         if not (witnesses and ports and self._reachability.due(time.monotonic(), scope, own)):
@@ -157,6 +160,8 @@ class Upkeep:
         daemon = self.link.daemon
         asking = [daemon.background.spawn(dialback.ask_witness(daemon, each, ports)) for each in witnesses]
         finding = judge(await early_results(asking, grace_seconds=1), scope, own, self._listening.announce_addresses)
+        if finding and not self._listening.announce_addresses:
+            finding = for_the_swarm(finding, own, [each for known in self._candidates.values() for each in known])
         before = self._reachability.verdict
         self._reachability.record(time.monotonic(), finding, own)
         if verdict := self._reachability.verdict:

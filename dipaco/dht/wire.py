@@ -49,6 +49,10 @@ class Busy(PeerFailed):
     pass
 
 
+class BrokeOff(PeerFailed):
+    pass
+
+
 class Silent(PeerFailed):
     pass
 
@@ -119,7 +123,7 @@ class Stream:
         except TimeoutError:
             raise Silent(f"it was silent for {IDLE_SECONDS} s") from None
         except (OSError, EOFError):
-            raise PeerFailed("it broke off") from None
+            raise BrokeOff("it broke off") from None
         return bytes(content)
 
 

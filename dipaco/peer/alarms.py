@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from statistics import median_high
 
 from dipaco.averaging.log import Log
 from dipaco.averaging.rules import STALL_ROUNDS
@@ -32,7 +33,8 @@ def alarms_of(manifest: Manifest, logs: Mapping[str, Log], roster: Roster, now: 
             by_trouble[_FORKED].append(module)
     alarms = [trouble.format(_listed(modules)) for trouble, modules in by_trouble.items()]
     held, _ = roster.files_held()
-    if lost := _files_in_words(manifest, ~held & (1 << max(held.bit_length(), len(manifest.base_files()))) - 1):
+    count = median_high(beat.file_count for beat in roster.live.values())
+    if lost := _files_in_words(manifest, ~held & (1 << count) - 1):
         alarms.append(f"No live node has {_listed(lost)}. Run `dipaco-peer bootstrap` on the run's folder.")
     return alarms
 

@@ -40,11 +40,12 @@ async def serve_run(
             logger.warning(
                 "%s lacks %s of the run's files. Volunteers can train only if a peer has them.", source.path, absent
             )
+    founded = {blob.id for blob in source.files} if source else set()  # kept whatever the budget
     announced = False
 
     async def keep(node: Node) -> None:
         nonlocal announced
-        Keeper(node).start()
+        Keeper(node, lambda: founded).start()
         if source:
             node.spawn(_restore_forever(source, node))
         logger.info("Serving run %s from %s.", folder.id[:12], folder.path)
@@ -82,9 +83,9 @@ async def _restore_forever(source: RunFolder, node: Node) -> None:
     store = node.folder.store
     while True:
         await asyncio.sleep(node.folder.config.training.round_seconds)
-        lacking = node.bound - store.names()
+        stored = store.names()
         for blob in source.files:
-            if blob.id in lacking:
+            if blob.id not in stored:
                 with suppress(Missing):
                     await asyncio.to_thread(store.copy_from, source.store, blob)
 

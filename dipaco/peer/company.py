@@ -7,7 +7,7 @@ from collections.abc import Callable, Coroutine, Iterable, Sequence
 from statistics import median
 from typing import Any
 
-from dipaco.peer.contact import clock_advice, clock_error, clock_tolerance
+from dipaco.peer.contact import clock_advice, clock_error, clock_tolerance, greet
 from dipaco.peer.host import Host
 from dipaco.peer.notices import Notices
 from dipaco.peer.roster import Roster, lifetime_seconds
@@ -41,6 +41,7 @@ class Company:
     ) -> None:
         self._host = host
         self._me = host.key.id
+        self._run = folder.id
         self._config = folder.config
         self._roster = roster
         self._notices = notices
@@ -138,6 +139,18 @@ class Company:
         reached = await self._host.network.dial(self._host.random.sample(absent, min(len(absent), most)))
         if reached and not crowded:  # one that answers but has no heartbeat may disagree with us about the time
             await self._compare_clocks([*reached, *self._others()])
+        for peer in reached:
+            if any(each.endswith(peer) for each in self._initial_peers) and peer not in self._roster.live:
+                await self._compare_runs(peer)
+
+    async def _compare_runs(self, peer: str) -> None:
+        try:
+            theirs = await greet(self._host.network, peer)
+        except DipacoError as error:
+            return self._notices.tell("run", str(error))
+        if theirs and theirs.id != self._run:
+            text = f"Initial peer {short(peer)} now serves another run, {theirs.id[:12]}. We carry on with ours."
+            self._notices.tell("run", f"{text} To join the new one, stop this node and start it again.")
 
     async def _dial(self, addresses: Sequence[str]) -> None:
         await self._host.network.dial(addresses[:DIALS_AT_ONCE])

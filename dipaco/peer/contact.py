@@ -48,7 +48,7 @@ async def clock_error(network: Network, clock: Callable[[], float], peer: str) -
 async def meet(network: Network, addresses: Sequence[str], clock: Callable[[], float] = time.time) -> Signed[Manifest]:
     """Enter the swarm and learn its run. Raises `PeerFailed` if nobody answers, which may pass."""
     peers = [peer for peer in await network.dial(addresses) if peer != network.id]
-    answers = await asyncio.gather(*(_greet(network, peer) for peer in peers))
+    answers = await asyncio.gather(*(greet(network, peer) for peer in peers))
     runs = {run: peer for peer, run in zip(peers, answers, strict=True) if run}
     if not runs:
         more = f" or {len(addresses) - 1} more" if len(addresses) > 1 else ""
@@ -65,7 +65,7 @@ async def meet(network: Network, addresses: Sequence[str], clock: Callable[[], f
     return run
 
 
-async def _greet(network: Network, peer: str) -> Signed[Manifest] | None:
+async def greet(network: Network, peer: str) -> Signed[Manifest] | None:
     try:
         return open_signed(Manifest, Welcome.parse(await network.call(peer, Hello(), MAX_REPLY_BYTES)).manifest)
     except (Refused, Invalid) as error:

@@ -5,7 +5,7 @@ import logging
 import math
 from collections.abc import Callable, Coroutine, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from dipaco.averaging.actions import Adopt, Announce, FetchBlobs, FetchLog, FetchPayload, Job, Offer, Say
@@ -45,6 +45,7 @@ class Services:
     fetch: Callable[[Blob, Sequence[str]], Coroutine[Any, Any, None]]
     spawn: Callable[[Coroutine[Any, Any, None]], object]
     changed: asyncio.Event
+    computing: asyncio.Lock = field(default_factory=asyncio.Lock)  # a replay takes three times a state's memory
 
 
 class HeldModule:
@@ -156,7 +157,9 @@ class HeldModule:
         network = self._services.host.network
         if isinstance(action, Announce):
             with suppress(PeerFailed):
-                await network.call(action.peer, PutHead(module=self.module, head=action.head))
+                await network.call(
+                    action.peer, PutHead(run=self._services.folder.id, module=self.module, head=action.head)
+                )
             return
         try:
             await network.call(action.peer, PutOffer(input=action.input.text))
@@ -194,7 +197,8 @@ class HeldModule:
             return None
         if isinstance(job, FetchPayload):
             await services.fetch(job.input.body.payload, job.sources)
-        return await asyncio.to_thread(services.states.perform, job)
+        async with services.computing:
+            return await asyncio.to_thread(services.states.perform, job)
 
     def _count_losses(self, before: Log, after: Log) -> None:
         notices = self._services.notices

@@ -24,7 +24,7 @@ REVIEW_EVERY_BEATS = 2
 
 class Keeper:
     def __init__(self, node: Node, in_use: Callable[[], Collection[str]] = tuple) -> None:
-        """`in_use` names the modules and files that training needs. They don't count against the budget."""
+        """`in_use` names what training needs, or a founder brought. That doesn't count against the budget."""
         self._node = node
         self._in_use = in_use
         folder = node.folder

@@ -146,6 +146,7 @@ class Node:
                 for module, held in self.modules.items()
                 if held.advertised
             },
+            file_count=len(self.file_numbers),
             files=self._bits(stored),
             bound_files=self._bits(stored & self.bound),
             notices=self.notices.current(),

@@ -107,10 +107,12 @@ class Pulse:
         self._written = cells
         await self._host.network.directory.publish(heartbeat, list(dict.fromkeys([*cells, *left])))
 
-    async def read(self, cells: Sequence[Cell]) -> None:
+    async def read(self, cells: Sequence[Cell]) -> bool:
+        """Returns whether it found anybody. A lookup that fails finds nobody."""
         heartbeats = await self._host.network.directory.heartbeats(self._node.folder.id, cells)
         self._node.company.mind_our_key(heartbeats)
         self._node.roster.update(self._clock(), (each for each in heartbeats if each.signer != self._host.key.id))
+        return any(each.signer != self._host.key.id for each in heartbeats)
 
     async def _look_around(self) -> bool:
         """Returns whether we changed seats."""
@@ -120,8 +122,8 @@ class Pulse:
             surveying = crowded and self._survey_is_due()
             cells = node.seating.cells_to_read(topic for topic in topics if topic != NODES)
             extra = self._roots if surveying else [Cell(module) for module in sorted(node.sought) if crowded]
-            await self.read(list(dict.fromkeys([*cells, *extra])))
-            if surveying:
+            found = await self.read(list(dict.fromkeys([*cells, *extra])))
+            if surveying and found:
                 self._surveyed_at, self._survey_wanted = self._clock(), False
             stepped = node.seating.move(topics)
             moved |= stepped

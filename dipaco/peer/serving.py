@@ -43,6 +43,8 @@ class Server:
                     raise Refused(reason)
                 held.poll()
                 await stream.send()
+            case PutHead(run=run) if run != self._folder.id:
+                raise Refused("it is in another run")
             case PutHead():
                 held = self._held(request.module)
                 held.holder.hear(peer, request.head)
@@ -50,13 +52,15 @@ class Server:
                 await stream.send()
 
     async def _upload(self, request: GetBlob, stream: Stream) -> None:
-        """Three queues, so that newcomers' downloads never hold up a round."""
+        """Four queues, so that newcomers' downloads never hold up a round."""
         modules = self._modules.values()
         ours = (each for held in modules for each in (held.contributor.outstanding, held.holder.closing.passed))
         if any(each and each.body.payload == request.blob for each in ours):
             await self._uploads.send(request, stream, "our contributions", OWN_PAYLOAD_UPLOADS)
+        elif any(held.holder.log.rules.payload_size == request.blob.size for held in modules):
+            await self._uploads.send(request, stream, "updates")
         else:
-            await self._uploads.send(request, stream, "files" if request.blob.id in self._run_files else "modules")
+            await self._uploads.send(request, stream, "files" if request.blob.id in self._run_files else "snapshots")
 
     def _held(self, module: str) -> HeldModule:
         if module not in self._modules:

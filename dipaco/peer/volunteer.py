@@ -38,6 +38,7 @@ class _Volunteer:
         self._checkpoint = node.folder.private / "trainer.safetensors"
         self._chosen: Shift | None = None
         self._active: Shift | None = None
+        self._rolled_back: Shift | None = None
         self._idle_reason = ""
         self._divergences = 0
         self._speed = (self._clock(), 0)
@@ -48,6 +49,8 @@ class _Volunteer:
 
     async def run(self) -> None:
         node = self._node
+        for slot in range(len(node.folder.topology.slots)):  # from before the node started afresh
+            node.notices.lose_unsent(slot, self._trainer.unsent_steps(slot) * self._config.step_tokens)
         try:
             await asyncio.get_running_loop().run_in_executor(self._thread, self._trainer.restore, self._checkpoint)
         except Invalid:
@@ -60,7 +63,8 @@ class _Volunteer:
             try:
                 waiting = await self._advance()
             except Diverged:
-                waiting = self._roll_back()
+                self._roll_back()
+                continue
             except Missing as error:
                 logger.warning("%s. It will be fetched again.", error)
                 waiting = "fetching a damaged file again"
@@ -101,6 +105,9 @@ class _Volunteer:
 
     async def _advance(self) -> str | None:
         """Do the next thing. Returns what we wait for, if there is nothing."""
+        if again := self._rolled_back:
+            self._rolled_back = None
+            await self._begin(again)
         chosen, active = self._chosen, self._active
         lacking = chosen.lacking() if chosen and chosen is not active else None
         if active is None:
@@ -108,8 +115,7 @@ class _Volunteer:
                 return f"waiting: {self._idle_reason}"
             if lacking:
                 return f"fetching {lacking} for path {chosen.name}"
-            await chosen.begin()
-            self._active = chosen
+            await self._begin(chosen)
             return None
         await active.take_up()
         reached = active.tokens_done() >= self._config.training.tokens_per_path
@@ -122,8 +128,7 @@ class _Volunteer:
             if leaving and not active.has_unsent_work():
                 self._active = None
                 if chosen:  # at once, since by the next look it may have a newer commit to wait for
-                    await chosen.begin()
-                    self._active = chosen
+                    await self._begin(chosen)
                 return None
         if reached or not active.has_data():
             held = active.awaits_a_merge()
@@ -134,6 +139,10 @@ class _Volunteer:
         await active.step()
         self._count_step()
         return None
+
+    async def _begin(self, shift: Shift) -> None:
+        await shift.begin()
+        self._active = shift
 
     def _show(self, activity: str, training: bool) -> None:
         """Tell the volunteer what we do, and closers whether to wait for us."""
@@ -155,7 +164,7 @@ class _Volunteer:
             self._node.presence.tokens_per_second = int(steps * self._config.step_tokens / seconds)
             self._speed = (self._clock(), 0)
 
-    def _roll_back(self) -> str:
+    def _roll_back(self) -> None:
         self._divergences += 1
         if self._divergences >= MAX_DIVERGENCES:
             raise DipacoError(
@@ -170,9 +179,7 @@ class _Volunteer:
             "shared state. If this recurs, try another --device.",
         )
         self._trainer.roll_back()
-        self._active = None
-        self._node.changed.set()
-        return "starting again from the shared state"
+        self._active, self._rolled_back = None, self._active
 
     async def _finish(self) -> bool:
         """Returns False if a switch of branch has meanwhile left a path short."""

@@ -7,6 +7,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from dipaco.run.cells import MAX_DEPTH, NODES, Cell, Standing, cell_on_route, standing
+from dipaco.run.manifest import MAX_SHARD_FILES
 from dipaco.run.messages import Head
 from dipaco.run.schema import Count, Hash, Name, Schema
 from dipaco.run.signed import Signed
@@ -41,6 +42,7 @@ class Heartbeat(Schema):
     reach: Reach = "direct"
     depth: Depth = 0  # of its cell in the tree of all nodes
     holdings: dict[Name, Holding] = Field(default_factory=dict)
+    file_count: int = Field(default=0, ge=0, le=2 * MAX_SHARD_FILES)  # of the run
     files: Bits = "0"
     bound_files: Bits = "0"
     keep_bytes: Count = 0

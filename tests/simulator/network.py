@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from dipaco.dht.daemon import DIAL_SECONDS
 from dipaco.dht.network import MAX_INCOMING_STREAMS
-from dipaco.dht.wire import IDLE_SECONDS, Busy, PeerFailed, Refused, Traffic
+from dipaco.dht.wire import IDLE_SECONDS, BrokeOff, Busy, PeerFailed, Refused, Traffic
 from dipaco.run.errors import DipacoError
 from tests.simulator.directory import FakeDirectory
 
@@ -146,7 +146,7 @@ class FakeNetwork:
             self._answering[task] = None
             task.add_done_callback(self._answering.pop)
         else:
-            _Answer(self, reply).end(PeerFailed("it broke off"))
+            _Answer(self, reply).end(BrokeOff("it broke off"))
 
     def close(self):
         for task in self._answering:
@@ -161,7 +161,7 @@ class FakeNetwork:
             self.transmit(answer.reply.network, len(str(error)))
             answer.end(Busy("it is busy") if isinstance(error, Busy) else Refused(str(error)))
         except asyncio.CancelledError:
-            answer.end(PeerFailed("it broke off"))
+            answer.end(BrokeOff("it broke off"))
 
 
 class _Reply:
@@ -227,7 +227,7 @@ class _Answer:
             network.snapshots_sent += content[:8] == b"DPCS\1\0\2\0"  # with momentum, so no seed
         if sent_at > network.process.loop.time():
             await asyncio.sleep(sent_at - network.process.loop.time())
-        self.end(content if network.process.alive else PeerFailed("it broke off"))
+        self.end(content if network.process.alive else BrokeOff("it broke off"))
 
     def end(self, frame):
         links, asker = self._network.links, self.reply.network
