@@ -52,3 +52,14 @@ def test_a_module_with_trainers_and_no_commits_raises_an_alarm():
     (alarm,) = status_with([{"holdings": holdings}], now=4 * ROUND_SECONDS).alarms
     assert f"No commit for three rounds in {MODULE}," in alarm
     assert "No live node holds" in status_with([{}]).alarms[0]
+
+
+def test_data_that_no_live_node_has_raises_an_alarm():
+    base = len(RUN.body.base_files())
+    beat = {"files": f"{(1 << base) - 1:x}", "file_count": base + 3}
+    assert "No live node has 3 of the data files" in status_with([beat]).alarms[-1]
+
+
+def test_notices_lost_tokens_and_single_copies_are_on_the_screen():
+    shown = screen(status_with([{"notices": ("The disk is\x1b full.",), "tokens_lost": 1234}]))
+    assert "The disk is? full." in shown and "Only " in shown and "1,234" in shown

@@ -77,7 +77,7 @@ def test_10_a_split_network_heals_into_one_history(make_run, internet, slow_swar
         undone = [each for each in inputs_of(loser) if not winner.has_merged(each)]
         for peer in sides[logs.index(loser)]:
             lost[peer] += sum(each.body.tokens for each in undone if each.signer == id_of(peer))
-            said = re.findall(rf"{module}: {SWITCHED}\D*\d+\D*([\d,]+) tokens", peer.output)
+            said = re.findall(rf"{module}: {SWITCHED}.*; ([\d,]+) tokens", peer.output)
             assert 0 < int(said[-1].replace(",", "")) <= sum(each.body.tokens for each in undone)
 
     losers = [peer for peer in peers if lost[peer]]

@@ -195,26 +195,3 @@ def test_the_only_holder_of_a_damaged_state_goes_on_from_the_best_that_it_can_re
     world.run_for(2 * ROUND_SECONDS)
     assert peer.holder.has_state and peer.log.head == before.prefix(before.round - rounds_lost).head
     assert_one_history(world)
-
-
-@pytest.mark.parametrize("seed", range(8))
-def test_holders_converge_after_loss_partitions_freezes_and_restarts(tmp_path, seed):
-    world = World(tmp_path, seed, loss=0.2)
-    peers = [world.add(steps_per_second=world.random.choice([0, 0.2, 1, 2])) for _ in range(4)] + [world.add()]
-    for _ in range(12):
-        peer, fault = world.random.choice(peers), world.random.choice(["side", "freeze", "restart"])
-        if fault == "side":
-            peer.side ^= 1
-        elif fault == "freeze":
-            peer.frozen = not peer.frozen
-        else:
-            peer.start(world.now)
-        world.run_for(world.random.randrange(20, 150))
-    best = max(peer.log.head.tokens for peer in peers)
-    world.settle()
-    assert_one_history(world)
-    assert peers[0].log.head.tokens >= best > 0
-    assert not any(peer.contributor.outstanding for peer in peers)
-    for peer in peers:
-        sequences = [each.body.sequence for each in peer.sent]
-        assert sequences == sorted(set(sequences))

@@ -134,7 +134,8 @@ def test_a_trainer_that_diverged_sends_nothing_and_can_go_on(folder, tmp_path):
     trainer = Trainer(scratch := RunFolder(tmp_path, folder.signed), CPU)
     enter(trainer, folder, 0)
     trainer.take_up(1, np.full(folder.topology.slots[1].size, np.nan, np.float32))
-    trainer.step(0)
+    with pytest.raises(Diverged):
+        trainer.step(0)
     with pytest.raises(Diverged):
         trainer.cut(0)
     assert not scratch.store.names()

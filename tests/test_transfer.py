@@ -60,8 +60,10 @@ def test_a_download_keeps_its_good_chunks_and_goes_on_elsewhere(stores):
     from_honest = []
 
     def faulty(last_words):
+        chunks = iter([1])
+
         async def answer(peer, request, stream):
-            for frame in [*source.span(blob, request.first_chunk, 1), *last_words]:
+            for frame in [*source.span(blob, request.first_chunk, next(chunks, 0)), *last_words]:
                 await stream.send(frame)
 
         return answer
@@ -84,6 +86,17 @@ def test_a_download_keeps_its_good_chunks_and_goes_on_elsewhere(stores):
         assert target.names() == {blob.id} and target.get(blob) == CONTENT
 
     download(target, [faulty([]), faulty([bytes(CHUNK_BYTES)]), busy_at_first], scenario)
+
+
+def test_a_sole_source_is_asked_again_when_a_stream_that_was_delivering_is_cut(stores):
+    source, target, blob = stores
+
+    async def cut_after_two_chunks(peer, request, stream):
+        for frame in source.span(blob, request.first_chunk, min(2, request.chunks)):
+            await stream.send(frame)
+
+    download(target, [cut_after_two_chunks], lambda downloads, donors: downloads.fetch(blob, donors))
+    assert target.get(blob) == CONTENT
 
 
 def test_a_donor_finds_damage_in_what_it_serves_and_passes_none_on(stores):

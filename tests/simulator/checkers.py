@@ -163,6 +163,8 @@ class Checkers:
             self._misdated.update([head] if head.latest_time > self._world.scheduler.now + 30 else [])
         if not before or machine in self.damaged or self.misdated(before):
             return
+        if machine.skew < -60 and sum(each.skew < -60 for each in self._world.machines) > 1:
+            return  # two clocks that agree are believed, so true commits may seem misdated; docs/faults.md says so
         if head is None:
             self._vouched[machine].pop(module, None)
             others = [

@@ -3,6 +3,7 @@
 import hashlib
 from random import Random
 
+from dipaco.peer.node import GOODBYE_SECONDS
 from dipaco.peer.observer import Observer
 from dipaco.peer.roster import lifetime_seconds
 from dipaco.run.keys import Key
@@ -46,7 +47,7 @@ class World:
     def __exit__(self, *exception):
         for machine in self.up():
             machine.process.die()
-        self.scheduler.run_until(self.scheduler.now)
+        self.scheduler.run_until(self.scheduler.now + 2 * GOODBYE_SECONDS)
         self._stand_ins.__exit__(None, None, None)
 
     @property
