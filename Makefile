@@ -3,7 +3,7 @@ BIN := .venv/bin
 # Swarm tests mostly wait, so three workers suit two cores.
 PYTEST := $(BIN)/pytest --numprocesses 3 --dist worksteal
 
-.PHONY: demo test test-long lint test-install benchmark
+.PHONY: demo test test-long simulate lint test-install benchmark
 
 demo: .venv/installed
 	$(BIN)/dipaco-peer demo $(ARGS)
@@ -13,6 +13,9 @@ test: lint
 
 test-long: .venv/installed
 	$(PYTEST) -m long $(ARGS)
+
+simulate: .venv/installed
+	$(BIN)/python -m tests.simulator $(or $(ARGS),0 10000)
 
 lint: .venv/installed
 	$(BIN)/ruff check .
@@ -24,7 +27,7 @@ test-install:
 	PYTHON=$(PYTHON) tests/install_check.sh $(ARGS)
 
 benchmark: .venv/installed
-	$(BIN)/python -m benchmarks.swarm_vs_train $(ARGS)
+	$(BIN)/python -m benchmarks.$(or $(NAME),swarm_vs_train) $(ARGS)
 
 .venv/installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: make PYTHON=python3.11")'

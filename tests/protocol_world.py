@@ -99,16 +99,15 @@ class Peer:
 
 
 class World:
-    def __init__(self, folder, seed=0, loss=0.0):
+    def __init__(self, folder):
         self.folder = folder
         self.run = small_run()
         self.rules = Rules.of(self.run, MODULE)
-        self.random = Random(seed)
-        self.loss = loss
+        self.random = Random(0)
         self.now = 1000.0
         self.peers = {}
         self.listed = set()  # absent peers whose heartbeats have not expired
-        self._numbers = np.random.default_rng(seed)
+        self._numbers = np.random.default_rng(0)
         self._queue = []
         self._order = count()
 
@@ -130,7 +129,6 @@ class World:
 
     def settle(self):
         """Training stops, faults end, and every contribution has time to land."""
-        self.loss = 0
         for peer in self.peers.values():
             peer.steps_per_second, peer.steps, peer.side, peer.frozen = 0, 0, 0, False
         self.run_for(4 * ROUND_SECONDS)
@@ -157,7 +155,7 @@ class World:
 
     def _reach(self, peer, other_id):
         other = self.peers[other_id]
-        return other if self._linked(peer, other) and self.random.random() >= self.loss else None
+        return other if self._linked(peer, other) else None
 
     def _perform(self, peer, action):
         if isinstance(action, Say):

@@ -33,6 +33,7 @@ class Checkers:
         self._stuck_since = {}
         self._owed_words = []
         self._misdated = set()
+        self._saved_offers = set()
 
     def require(self, holds, failure):
         if not holds:
@@ -82,8 +83,7 @@ class Checkers:
             self.history.note_contribution(offered)
             if offered not in self.sent and offered.signer == process.machine.key.id:
                 self.sent[offered] = process, process.node.modules.get(offered.body.module)
-                outbox = process.machine.folder().private / "outbox" / offered.body.module
-                saved = outbox.is_file() and outbox.file().synced and outbox.read_bytes() == offered.text.encode()
+                saved = offered.text.encode() in self._saved_offers
                 self.require(saved or process.machine in self.damaged, f"lost history: {process} sent before it saved")
 
     def on_publish(self, process, heartbeat):
@@ -92,6 +92,8 @@ class Checkers:
     def on_disk_change(self, machine, folder, name, file):
         if name == "head":
             self._on_head(machine, folder.rpartition("/")[2], file and self.history.add(open_commit(file.content)))
+        elif folder.endswith("/outbox"):
+            self._saved_offers.update([file.content] if file and file.synced else [])
         elif len(name) == 64 and folder.endswith("/blobs"):
             if file:
                 self.history.blobs.setdefault(name, file.content)
