@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dipaco.averaging.log import Log, beats
+from dipaco.averaging.log import PACKED_AT_ONCE, PARSED_COMMITS, Log, beats
 from dipaco.averaging.rules import Rules
 from dipaco.averaging.state import state_size
 from dipaco.peer import logbook
@@ -141,3 +141,18 @@ def test_a_crash_while_switching_branch_leaves_the_old_log_whole(tmp_path, monke
     assert logbook.load_log(folder, MODULE).head == old.head
     logbook.save_log(folder, new, old)
     assert logbook.load_log(folder, MODULE).head == new.head
+
+
+def test_a_long_log_packs_its_old_commits_and_reads_as_before():
+    logs = [EMPTY]
+    while len(logs) < 2 * PARSED_COMMITS:
+        logs.append(grown(logs[-1], 1, (ALICE, BOB)[len(logs) % 3 == 0]))
+    long, commits = logs[-1], [log.entries[-1] for log in logs[1:]]
+    assert len(long.entries.recent) < PARSED_COMMITS + PACKED_AT_ONCE < long.round
+    assert [vars(entry) for entry in long.entries] == [vars(entry) for entry in commits]
+    for round in (0, 5, len(long.entries.packed) - 1, len(long.entries.packed), 100, long.round - 1):
+        cut, was = long.prefix(round), logs[round]
+        assert (cut.head, cut.sequences, cut.tokens_by_key) == (was.head, was.sequences, was.tokens_by_key)
+        assert list(long.after(was.landmarks())) == commits[round:]
+        again = cut.extended(commits[round:])
+        assert again.head == long.head and again.prefix(90).tokens_by_key == logs[90].tokens_by_key

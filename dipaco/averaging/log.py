@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 
+from dipaco.averaging.entries import Entries
 from dipaco.averaging.merge import in_merge_order
 from dipaco.averaging.rules import SNAPSHOT_EVERY_COMMITS, STALE_AFTER_COMMITS, Rules, is_future
 from dipaco.averaging.state import state_size
@@ -16,6 +17,9 @@ from dipaco.run.messages import Author, Contribution, Head, author_of
 from dipaco.run.schema import hash_of
 from dipaco.run.signed import Signed
 from dipaco.run.store import Blob
+
+PARSED_COMMITS = 64
+PACKED_AT_ONCE = 16
 
 
 def merit(head: Head) -> tuple[int, int]:
@@ -34,7 +38,8 @@ def is_early(entry: Entry, now: float) -> bool:
 class Log:
     def __init__(self, rules: Rules) -> None:
         self.rules = rules
-        self.entries: list[Entry] = []
+        self.entries = Entries()
+        self._base: Log | None = None  # as it was when its packed commits were all that it had
         self.tokens_by_path: Counter[int] = Counter()
         self.tokens_by_key: Counter[str] = Counter()
         self.sequences: dict[Author, int] = {}
@@ -63,15 +68,13 @@ class Log:
         return self.entries[-1].contributions if self.entries else ()
 
     def commit_at(self, round: int) -> str:
-        return self.entries[round - 1].id if round else hash_of("seed", self.rules.run, self.rules.module)
+        return self.entries.id_at(round - 1) if round else hash_of("seed", self.rules.run, self.rules.module)
 
     def state_at(self, round: int) -> Blob:
         return self.entries[round - 1].body.state if round else self.rules.seed
 
     def extended(self, entries: Iterable[Entry]) -> "Log":
-        log = Log(self.rules)
-        log.entries, log.sequences, log.closed_ms = self.entries.copy(), self.sequences.copy(), self.closed_ms.copy()
-        log.tokens_by_path, log.tokens_by_key = self.tokens_by_path.copy(), self.tokens_by_key.copy()
+        log = self._copy()
         for entry in entries:
             log._check(entry)
             log._append(entry)
@@ -81,7 +84,10 @@ class Log:
         if round == self.round:
             return self
         log = Log(self.rules)
-        for entry in self.entries[:round]:
+        if self._base and self._base.round <= round:
+            log = self._base._copy()
+            log._base = self._base
+        for entry in self.entries[log.round : round]:
             log._append(entry)
         return log
 
@@ -110,7 +116,7 @@ class Log:
         rounds = (self.round - 2**power + 1 for power in range(self.round.bit_length()))
         return {round: self.commit_at(round) for round in rounds}
 
-    def after(self, landmarks: dict[int, str]) -> list[Entry]:
+    def after(self, landmarks: dict[int, str]) -> Entries:
         shared = (at for at, commit in landmarks.items() if 0 <= at <= self.round and self.commit_at(at) == commit)
         return self.entries[max(shared, default=0) :]
 
@@ -192,10 +198,21 @@ class Log:
 
     def _append(self, entry: Entry) -> None:
         """Only while a log is being built, before anything has read its cached properties."""
-        self.entries.append(entry)
+        self.entries.recent.append(entry)
         if not entry.body.lock_step:
             self.closed_ms[entry.signer] = entry.body.time_ms
         for each in entry.contributions:
             self.tokens_by_path[each.body.path] += each.body.tokens
             self.tokens_by_key[each.signer] += each.body.tokens
             self.sequences[author_of(each)] = each.body.sequence
+        if len(self.entries.recent) >= PARSED_COMMITS + PACKED_AT_ONCE:
+            self._base = self.prefix(len(self.entries.packed) + PACKED_AT_ONCE)
+            self.entries, self._base._base = self.entries.packing(PACKED_AT_ONCE), None
+            self._base.entries = Entries(self.entries.packed)
+
+    def _copy(self) -> "Log":
+        log = Log(self.rules)
+        log.entries, log._base = self.entries[:], self._base
+        log.sequences, log.closed_ms = self.sequences.copy(), self.closed_ms.copy()
+        log.tokens_by_path, log.tokens_by_key = self.tokens_by_path.copy(), self.tokens_by_key.copy()
+        return log

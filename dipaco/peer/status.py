@@ -137,9 +137,9 @@ def _credit(manifest: Manifest, logs: Mapping[str, Log]) -> Counter[str]:
 
 def _losses(log: Log, path: int) -> list[float]:
     losses: list[float] = []
-    for entry in reversed(log.entries):
+    for entry in reversed(log.entries if log.tokens_by_path[path] else ()):
         if own := [each.body for each in entry.contributions if each.body.path == path]:
             losses.append(sum(each.loss * each.tokens for each in own) / sum(each.tokens for each in own))
-        if len(losses) == LOSS_POINTS:
+        if losses and entry.body.round <= log.round - LOSS_POINTS + 1:
             break
     return losses[::-1]

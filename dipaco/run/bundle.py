@@ -14,7 +14,7 @@ from dipaco.run.config import MAX_COMMIT_INPUTS
 from dipaco.run.errors import Invalid
 from dipaco.run.keys import Key
 from dipaco.run.messages import Commit, Contribution, Partial
-from dipaco.run.signed import Signed, kind_of, open_signed, sign
+from dipaco.run.signed import Signed, kind_of, open_signed, reopen_signed, sign
 
 MAX_HEADER_CHARACTERS = 1000  # of a contribution
 MAX_BUNDLE_CHARACTERS = 2_000_000
@@ -66,6 +66,12 @@ def _open_commit(text: str) -> Entry:
     return entry
 
 
+def reopen_commit(text: str) -> Entry:
+    """Only for the text of an `Entry` that has never left this process's memory."""
+    messages = _messages(text)
+    return _read_bundle(Commit, messages.pop(), messages, 0, checked=True)
+
+
 @lru_cache(maxsize=64)  # offers are repeated
 def open_input(text: str) -> Input:
     messages = _messages(text)
@@ -82,22 +88,24 @@ def _messages(text: str) -> list[str]:
     return ["\n".join(lines[start : start + 2]) for start in range(0, len(lines), 2)][::-1]
 
 
-def _read_input(messages: list[str], depth: int) -> Input:
+def _read_input(messages: list[str], depth: int, checked: bool = False) -> Input:
     if not messages:
         raise Invalid("a merge without all of its inputs")
     text = messages.pop()
     if kind_of(text) == "partial":
-        return _read_bundle(Partial, text, messages, depth)
+        return _read_bundle(Partial, text, messages, depth, checked)
     if len(text) > MAX_HEADER_CHARACTERS:
         raise Invalid(f"a contribution of over {MAX_HEADER_CHARACTERS:,} characters")
-    return open_signed(Contribution, text)
+    return (reopen_signed if checked else open_signed)(Contribution, text)
 
 
-def _read_bundle(schema: type[Merging], text: str, messages: list[str], depth: int) -> Bundle[Merging]:
+def _read_bundle(
+    schema: type[Merging], text: str, messages: list[str], depth: int, checked: bool = False
+) -> Bundle[Merging]:
     if depth > 2 * MAX_DEPTH:
         raise Invalid("a merge that is nested too deeply")
-    signed = open_signed(schema, text)
-    return _bundle(signed, tuple(_read_input(messages, depth + 1) for _ in signed.body.inputs))
+    signed = (reopen_signed if checked else open_signed)(schema, text)
+    return _bundle(signed, tuple(_read_input(messages, depth + 1, checked) for _ in signed.body.inputs))
 
 
 def _bundle(signed: Signed[Merging], inputs: tuple[Input, ...]) -> Bundle[Merging]:

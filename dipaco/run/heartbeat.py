@@ -1,8 +1,8 @@
 """A node's record on the DHT. All of it is the node's own word; logs are the evidence."""
 
 from collections.abc import Mapping
-from functools import lru_cache
 from typing import Annotated, Literal
+from weakref import WeakKeyDictionary
 
 from pydantic import Field
 
@@ -62,9 +62,17 @@ def node_priority(role: str, keep_bytes: int) -> int:
     return keep_bytes + (1 << 64) * (role == "bootstrap")
 
 
-@lru_cache(maxsize=4096)
+_seats: WeakKeyDictionary[Signed[Heartbeat], Mapping[Cell, Standing]] = WeakKeyDictionary()
+
+
 def seats_of(heartbeat: Signed[Heartbeat]) -> Mapping[Cell, Standing]:
     """Where a node says that it sits. Among holders, trainers come first."""
+    if (seats := _seats.get(heartbeat)) is None:
+        seats = _seats[heartbeat] = _find_seats(heartbeat)
+    return seats
+
+
+def _find_seats(heartbeat: Signed[Heartbeat]) -> Mapping[Cell, Standing]:
     peer, body = heartbeat.signer, heartbeat.body
     if body.stage == "gone":
         return {}

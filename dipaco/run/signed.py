@@ -57,6 +57,12 @@ def open_signed(schema: type[Body], raw: str | bytes) -> Signed[Body]:
     return Signed(hash_of(text), signer, schema.parse(content), text)
 
 
+def reopen_signed(schema: type[Body], text: str) -> Signed[Body]:
+    """Only for the text of a `Signed` that has never left this process's memory."""
+    header, _, content = text.partition("\n")
+    return Signed(hash_of(text), header.split()[2], schema.parse(content), text)
+
+
 def kind_of(text: str) -> str | None:
     """What it claims to be. Nothing is checked."""
     return header[2] if (header := _HEADER.match(text)) else None
