@@ -90,6 +90,7 @@ def _group(peer, seed, folder):
             ours, theirs = _context.Pipe()
             process = _context.Process(target=peer, args=(theirs, number, seed, folder / str(number), addresses))
             process.start()
+            theirs.close()
             group.append((ours, psutil.Process(process.pid)))
             addresses = addresses or _answers([ours])[0]
         _answers([pipe for pipe, _ in group[1:]])
@@ -130,7 +131,7 @@ def their_peer(pipe, number, seed, folder, addresses):
         prefix="benchmark",
         target_group_size=PEERS,
         next_chunk_timeout=TIMEOUT_SECONDS,
-        compression=hivemind.Float16Compression(),  # its 8-bit codecs fail on NumPy 2.4
+        compression=hivemind.compression.Float16Compression(),  # its 8-bit codecs fail on NumPy 2.4
     )
     pipe.send([str(each) for each in dht.get_visible_maddrs()])
     while round := pipe.recv():

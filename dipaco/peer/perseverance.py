@@ -37,6 +37,8 @@ async def take_part(
         except Exception as error:
             if (trouble := _passing_trouble(first_cause(error), folder)) is None:
                 raise
+        if (task := asyncio.current_task()) and task.cancelling():
+            raise asyncio.CancelledError  # a task group drops a Ctrl-C that comes together with an error
         if loop.time() - started > LONGEST_PAUSE_BEATS * interval:
             pause = FIRST_PAUSE_BEATS
         logger.warning("%s Trying again in %.0f s.", trouble, pause * interval)
