@@ -2,13 +2,17 @@ PYTHON ?= python3
 BIN := .venv/bin
 # Swarm tests mostly wait, so three workers suit two cores.
 PYTEST := $(BIN)/pytest --numprocesses 3 --dist worksteal
+# Compiling only what is imported makes the install a minute shorter, but needs the cache.
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-long simulate lint test-install benchmark
+.PHONY: demo test pytest test-long simulate lint test-install benchmark
 
 demo: .venv/installed
 	$(BIN)/dipaco-peer demo $(ARGS)
 
-test: lint
+test: lint pytest
+
+pytest: .venv/installed
 	$(PYTEST) $(ARGS)
 
 test-long: .venv/installed
@@ -32,5 +36,5 @@ benchmark: .venv/installed
 .venv/installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: make PYTHON=python3.11")'
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/python -m pip install --no-compile --constraint constraints.txt --editable '.[dev]'
 	touch $@

@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import shutil
@@ -15,6 +16,10 @@ BRIEF = ("training.inner_steps=2", "training.tokens_per_path=10240")  # ten roun
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=100, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would walk all that torch imported
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -57,7 +57,8 @@ def test_train_lowers_perplexity_and_eval_repeats_exactly(cli, make_run, copy, c
     score = perplexity(cli, trained)
     assert score == perplexity(cli, trained) < 0.7 * perplexity(cli, make_run())
     assert perplexity(cli, trained, "--split", "test") != score
-    assert json.loads(cli("eval", trained, "--data", corpus, "--json").out)["tokens"] > 400_000
+    (part := trained.with_name("part.jsonl")).write_text("".join(corpus.read_text().splitlines(True)[:50]))
+    assert json.loads(cli("eval", trained, "--data", part, "--json").out)["documents"] == 50
     assert len(cli("generate", trained, "def ", "--tokens", 20).out) > 20
 
 

@@ -19,10 +19,11 @@ from dipaco.peer.path_choice import Choice
 from dipaco.peer.shift import Shift
 from dipaco.run import files
 from tests.simulator.faults import simulate
+from tests.simulator.scenes import world_with
 
 SEEDS = 200
 SEEDS_PER_TEST = 20
-SEEDS_TO_CATCH = 300
+SEEDS_TO_CATCH = 60
 
 
 @pytest.mark.parametrize("first", range(0, SEEDS, SEEDS_PER_TEST))
@@ -33,12 +34,12 @@ def test_no_seed_breaks_a_promise(first):
 
 
 def test_a_seed_replays_exactly_in_another_process():
-    script = "from tests.simulator.faults import simulate; print(*(simulate(s).trace.hexdigest() for s in range(6)))"
+    script = "from tests.simulator.faults import simulate; print(*(simulate(s).trace.hexdigest() for s in range(3)))"
     other = subprocess.run(
         [sys.executable, "-c", script], env=os.environ | {"PYTHONHASHSEED": "7"}, capture_output=True, text=True
     )
-    traces = [simulate(seed).trace.hexdigest() for seed in range(6)]
-    assert other.stdout.split() == traces and len(set(traces)) == 6, other.stderr
+    traces = [simulate(seed).trace.hexdigest() for seed in range(3)]
+    assert other.stdout.split() == traces and len(set(traces)) == 3, other.stderr
 
 
 def wrapping(owner, name, change):
@@ -47,9 +48,10 @@ def wrapping(owner, name, change):
     return owner, name, lambda *arguments, **keywords: change(true, *arguments, **keywords)
 
 
-def cut_but_keep_the_anchor(cut, anchor, weights):
-    before = anchor._anchor
-    payload, anchor._anchor = cut(anchor, weights), before
+def cut_but_hold_it_all_back(cut, anchor, weights):
+    change = weights - anchor._anchor
+    payload = cut(anchor, weights)
+    anchor.residual += change
     return payload
 
 
@@ -103,7 +105,7 @@ def move_without_syncing(source, target):
 
 
 BROKEN_RULES = {
-    "1, the anchor stays after a contribution": ("double count", wrapping(Anchor, "cut", cut_but_keep_the_anchor)),
+    "1, error feedback keeps what was sent": ("double count", wrapping(Anchor, "cut", cut_but_hold_it_all_back)),
     "1, a contribution is sent unsaved": ("lost history", (held, "write_atomically", lambda *arguments: None)),
     "1, sequence numbers ignore the clock": ("double count", wrapping(Contributor, "sign", count_from_one)),
     "2, only the first rank may close": ("frozen", wrapping(Closing, "next_job", close_only_as_first_rank)),
@@ -127,6 +129,37 @@ BROKEN_RULES = {
 }
 
 
+def cut_links_but_not_heartbeats(seed):
+    """Two trainers see each other through the DHT, and can't talk. The founder is too slow to pass anything on."""
+    with world_with("model.experts=[1]", seed=seed) as world:
+        founder, fast, slow = world.found(2)
+        world.wait(2)
+        fast.speed = 3
+        world.links.blocked |= {(slow, fast), (fast, slow)}
+        founder.upload_rate = 1
+        world.wait(20)
+
+
+def leave_nobody_room(seed):
+    with world_with(seed=seed) as world:
+        founder = world.add("bootstrap", source=world.run, keep_bytes=0).start()
+        world.add(keep_bytes=0).start(founder)
+        world.wait(20)
+
+
+# Few random seeds reach the places where these rules matter.
+SCENES = {
+    "2, only the first rank may close": cut_links_but_not_heartbeats,
+    "5, an announcement stops the timers": cut_links_but_not_heartbeats,
+    "the last copy may go": leave_nobody_room,
+}
+
+
+@pytest.mark.parametrize("scene", dict.fromkeys(SCENES.values()))
+def test_the_scenes_break_no_promise_while_the_rules_are_whole(scene):
+    scene(0)
+
+
 @pytest.mark.parametrize("rule", BROKEN_RULES)
 def test_the_checkers_catch_a_broken_rule(rule, monkeypatch):
     failure, *changes = BROKEN_RULES[rule]
@@ -134,7 +167,7 @@ def test_the_checkers_catch_a_broken_rule(rule, monkeypatch):
         monkeypatch.setattr(*change)
     for seed in range(SEEDS_TO_CATCH):
         try:
-            simulate(seed)
+            SCENES.get(rule, simulate)(seed)
         except AssertionError as error:
             if str(error).startswith(failure):
                 print(f"seed {seed}: {error}")

@@ -4,6 +4,8 @@ import math
 import re
 import shutil
 
+import pytest
+
 from dipaco.peer.logbook import load_logs
 from dipaco.run.folder import RunFolder
 from tests.conftest import BRIEF
@@ -62,6 +64,7 @@ def test_one_peer_rotates_over_four_paths(cli, assert_learned, make_run, swarm, 
     assert_learned(start, tmp_path / "pulled")
 
 
+@pytest.mark.long
 def test_six_peers_share_one_path(cli, assert_learned, make_run, slow_swarm, tmp_path):
     start = make_run("model.experts=[1,1]", "training.inner_steps=10", "training.tokens_per_path=307200")
     _, address = slow_swarm.bootstrap(start)
@@ -79,9 +82,9 @@ def test_six_peers_share_one_path(cli, assert_learned, make_run, slow_swarm, tmp
     assert all(digests_of(run_folder_of(peer)).items() <= digests_of(tmp_path / "pulled").items() for peer in peers)
 
 
-def test_demo_trains_a_swarm_and_shows_the_result(cli, swarm, tmp_path):
+def test_demo_trains_a_swarm_and_shows_the_result(cli, corpus, swarm, tmp_path):
     arguments = ["--config", "tiny", "--set", "training.tokens_per_path=51200", "--out", tmp_path / "out"]
-    demo = swarm.start("demo", "demo", *arguments)
+    demo = swarm.start("demo", "demo", *arguments, "--data", corpus)
     demo.finish(seconds=280)  # it starts five interpreters
     output = demo.output
     before, after = map(float, re.search(r"perplexity: (\S+) before, (\S+) after", output).groups())
