@@ -203,6 +203,20 @@ def test_20_a_full_disk_pauses_a_peer_and_damage_is_repaired():
         assert peer.said("damaged")
 
 
+def test_20_a_peer_with_a_damaged_manifest_waits_for_someone_who_has_it():
+    with world_with() as world:
+        founder, peer = world.found(1)
+        world.wait(2)
+        for machine in world.machines:
+            machine.kill()
+        manifest = peer.folder().path / "manifest"
+        manifest.write_bytes(manifest.read_bytes()[:-1])
+        peer.start()
+        world.wait(1)
+        founder.start()
+        wait_for_merges(world, peer)
+
+
 def test_21_a_goodbye_is_heard_at_once():
     with world_with() as world:
         founder, leaver, _ = world.found(2)

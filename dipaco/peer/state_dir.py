@@ -89,7 +89,9 @@ class StateDir:
         """The latest run that we were in with any of these peers."""
         peers = tuple(map(peer_of, initial_peers))
         shared = (path for path in self._runs() if any(each.endswith(peers) for each in AddressBook(path).addresses))
-        return next((RunFolder.open(path).signed for path in shared), None)
+        with suppress(DipacoError):  # a damaged manifest is fetched again, once someone answers
+            return next((RunFolder.open(path).signed for path in shared), None)
+        return None
 
     def _runs(self) -> list[Path]:
         manifests = sorted(self.path.glob(f"runs/*/{MANIFEST}"), key=lambda file: -file.stat().st_mtime_ns)
