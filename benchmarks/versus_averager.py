@@ -5,6 +5,7 @@ run it in a network namespace of its own. Exits non-zero if our survivors ever d
 """
 
 import asyncio
+import math
 import multiprocessing
 import sys
 import tempfile
@@ -42,12 +43,14 @@ _context = multiprocessing.get_context("forkserver")
 def main():
     parser = parser_for(__doc__)
     parser.add_argument("--trials", type=int, default=3)
+    parser.add_argument("--faults", nargs="+", choices=FAULTS, default=list(FAULTS))
     arguments = parser.parse_args()
     with new_run(arguments, *SETTINGS) as scratch:
         print(f"{RunFolder.open(scratch / 'seed').topology.slots[0].size:,} values\n")
         print_header("Fault", "System", "Seconds", "Slowest", "MB", "Survivors agree", "Largest difference")
         disagreed = False
-        for fault, strike in FAULTS.items():
+        for fault in arguments.faults:
+            strike = FAULTS[fault]
             for system, peer in {"dipaco-peer": our_peer, "averager, float16": their_peer}.items():
                 seconds, sizes, gaps = zip(
                     *(trial(scratch, peer, strike) for _ in range(arguments.trials)), strict=True
@@ -60,7 +63,10 @@ def main():
 
 
 def trial(scratch, peer, strike):
-    """A calm round, then the one that counts. Returns its seconds and bytes, and how far apart the survivors end."""
+    """A calm round, then the one that counts. Returns its seconds and bytes, and how far apart the survivors end.
+
+    A round that some survivor never ends takes infinitely long.
+    """
     with tempfile.TemporaryDirectory(dir=scratch) as folder, _group(peer, scratch / "seed", Path(folder)) as group:
         pipes, (_, victim) = [pipe for pipe, _ in group], group[-1]
         before = loopback_bytes()
@@ -75,7 +81,10 @@ def trial(scratch, peer, strike):
             for each in family:
                 strike(each)
             pipes.pop()
-        _answers(pipes)
+        try:
+            _answers(pipes)
+        except TimeoutError:
+            return math.inf, loopback_bytes() - before, math.inf
         seconds, size = time.monotonic() - started, loopback_bytes() - before
         _begin(pipes, None)
         results = np.stack(_answers(pipes))
@@ -108,7 +117,8 @@ def _begin(pipes, round):
 
 
 def _answers(pipes):
-    assert all(pipe.poll(GIVE_UP_SECONDS) for pipe in pipes), "a peer hangs"
+    if not all(pipe.poll(GIVE_UP_SECONDS) for pipe in pipes):
+        raise TimeoutError("a peer hangs")
     return [pipe.recv() for pipe in pipes]
 
 
