@@ -112,6 +112,8 @@ class Pulse:
         heartbeats = await self._host.network.directory.heartbeats(self._node.folder.id, cells)
         self._node.company.mind_our_key(heartbeats)
         self._node.roster.update(self._clock(), (each for each in heartbeats if each.signer != self._host.key.id))
+        if self._expires_ms and self._host.key.id not in self._node.roster.live:
+            self._sign()  # a slow lookup outlasted our own record, and we would take ourselves for absent
         return any(each.signer != self._host.key.id for each in heartbeats)
 
     async def _look_around(self) -> bool:
