@@ -125,7 +125,7 @@ BROKEN_RULES = {
     "the last copy may go": ("lost history", (keeper, "to_release", lambda spares, _: [each.name for each in spares])),
     "files aren't synced": ("lost history", (files, "move_into_place", move_without_syncing)),
     "trainers wait for merges": ("waiting", wrapping(Shift, "step", wait_for_the_merge)),
-    "troubles aren't told": ("silence", (Notices, "tell", lambda *arguments: None)),
+    "troubles aren't told": ("silence", (Notices, "tell", lambda *arguments, **keywords: None)),
 }
 
 

@@ -215,6 +215,6 @@ class HeldModule:
         if say.lost:
             notices.lose(say.lost)
         if say.trouble:
-            notices.tell(f"{say.trouble} {self.module}", text)
+            notices.tell(f"{say.trouble} {self.module}", text, recurring=say.trouble in ("refusal", "catch-up"))
         else:
             notices.say(self.module, text)

@@ -11,7 +11,7 @@ from dipaco.averaging.log import Log
 from dipaco.averaging.rules import Rules
 from dipaco.run.bundle import Entry, open_commit
 from dipaco.run.errors import Invalid, Missing
-from dipaco.run.files import write_atomically
+from dipaco.run.files import remove_for_good, write_atomically
 from dipaco.run.folder import BLOBS, RunFolder
 from dipaco.run.store import Store
 
@@ -81,11 +81,11 @@ def save_log(folder: RunFolder, log: Log, previous: Log) -> None:
     if log.entries:
         write_atomically(place / "head", log.entries[-1].text.encode())
     else:
-        (place / "head").unlink(missing_ok=True)
+        remove_for_good(place / "head")
     for entry in previous.entries[fork:]:
         (place / "commits" / entry.id).unlink(missing_ok=True)
 
 
 def remove_log(folder: RunFolder, module: str) -> None:
-    (folder.module_folder(module) / "head").unlink(missing_ok=True)
+    remove_for_good(folder.module_folder(module) / "head")
     shutil.rmtree(folder.module_folder(module), ignore_errors=True)

@@ -25,17 +25,17 @@ class Notices:
         self._unmerged: dict[str, tuple[int, int]] = {}  # each lost contribution's slot and tokens
         self._lost_by_slot: Counter[int] = Counter()
 
-    def say(self, topic: str, text: str, level: int = logging.INFO) -> None:
-        """Print it, unless it was the topic's last line a moment ago. Retries count as one, whatever their cause."""
-        now, (last, last_at) = self._clock(), self._printed.get(topic, ("", 0))
-        gist = text.partition(" try again: ")[0]
+    def say(self, topic: str, text: str, level: int = logging.INFO, recurring: bool = False) -> None:
+        """Print it, unless it was the topic's last line a moment ago. `recurring` lines count as the same."""
+        now, (last, last_at) = self._clock(), self._printed.get(topic, (None, 0))
+        gist = "" if recurring else text
         if gist != last or not 0 <= now - last_at < REPEAT_AFTER_SECONDS:
             self._printed[topic] = (gist, now)
             logger.log(level, "%s", text)
 
-    def tell(self, topic: str, text: str) -> None:
+    def tell(self, topic: str, text: str, recurring: bool = False) -> None:
         """Print it, and show it in place of the topic's last notice."""
-        self.say(topic, text, logging.WARNING)
+        self.say(topic, text, logging.WARNING, recurring)
         self.show(topic, text)
 
     def show(self, topic: str, text: str | None) -> None:

@@ -36,6 +36,13 @@ def move_into_place(source: Path, target: Path) -> None:
     sync(target.parent)
 
 
+def remove_for_good(path: Path) -> None:
+    """Once it returns, no power cut brings the file back."""
+    if path.exists():
+        path.unlink()
+        sync(path.parent)
+
+
 def sync(path: Path) -> None:
     """Returns once the file or folder would outlast a power cut."""
     descriptor = os.open(path, os.O_RDONLY)
