@@ -22,9 +22,9 @@ SETTLING_ROUNDS = 3
 
 def main():
     parser = parser_for(__doc__)
-    parser.add_argument("--peers", type=int, default=20)
+    parser.add_argument("--peers", type=int, default=16)
     parser.add_argument("--experts", default="[2,2]")
-    parser.add_argument("--rounds", type=float, default=6, help="round lengths to measure over")
+    parser.add_argument("--rounds", type=float, default=4, help="round lengths to measure over")
     parser.add_argument("--round-seconds", type=float, default=60)
     arguments = parser.parse_args()
     real = measure_real(arguments)

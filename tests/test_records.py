@@ -10,7 +10,7 @@ import uvloop
 from dipaco.dht.daemon import Listening
 from dipaco.dht.imports import DHTID, DHTRecord, MSGPackSerializer
 from dipaco.dht.network import Network
-from dipaco.dht.records import MAX_RECORDS_PER_KEY, HeartbeatValidator, key_of
+from dipaco.dht.records import MAX_RECORDS_PER_KEY, BoundedStorage, HeartbeatValidator, key_of
 from dipaco.run.cells import NODES, Cell, cell_on_route
 from dipaco.run.heartbeat import Heartbeat
 from dipaco.run.keys import Key
@@ -108,3 +108,16 @@ def test_a_goodbye_replaces_a_record_and_a_replay_does_not():
         assert await reader.heartbeats(RUN, ROOT) == [goodbye]
 
     with_three_nodes(scenario)
+
+
+def test_a_record_from_when_the_clock_was_ahead_hides_no_later_one(monkeypatch):
+    storage, true_time = BoundedStorage(), time.time
+
+    def store():
+        record = record_of(beat := heartbeat(key(1), lifetime=20))
+        return storage.store_subkey(DHTID.from_bytes(record.key), beat.signer, record.value, record.expiration_time)
+
+    with monkeypatch.context() as ahead:
+        ahead.setattr(time, "time", lambda: true_time() + 300)
+        assert store()
+    assert store()

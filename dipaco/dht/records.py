@@ -18,7 +18,7 @@ from dipaco.run.heartbeat import Heartbeat, seats_of
 from dipaco.run.signed import FORMAT_VERSION, Signed, open_signed
 
 MAX_RECORD_BYTES = 512_000
-MAX_LIFETIME_SECONDS = 600
+MAX_LIFETIME_SECONDS = 200  # twice that of the slowest heartbeat
 MAX_RECORDS_PER_KEY = 3 * MAX_CELL_SIZE  # the largest cell of nodes, and half as many on their way in or out
 MAX_BYTES_PER_KEY = 3_000_000  # over 4 MiB, hivemind returns part of a value without a word
 MAX_KEYS = 4096
@@ -101,10 +101,13 @@ class BoundedStorage(DHTLocalStorage):  # type: ignore[misc]
         super().__init__(MAX_KEYS)
 
     def store_subkey(self, key: DHTID, subkey: str, value: bytes, expiration_time: float) -> bool:
-        found = self.get(key)
-        records = dict(found.value.items()) if found else {}
+        found, latest = self.get(key), time.time() + MAX_LIFETIME_SECONDS
+        # One that was stored while our clock was ahead would hide its node's newer ones.
+        records = {
+            peer: each for peer, each in (found.value.items() if found else ()) if each.expiration_time <= latest
+        }
         earliest = max(time.time(), records[subkey].expiration_time if subkey in records else 0)
-        if not earliest < expiration_time <= time.time() + MAX_LIFETIME_SECONDS:
+        if not earliest < expiration_time <= latest:
             return False
         values = {peer: record.value for peer, record in records.items()} | {subkey: value}
         heartbeats = {peer: open_heartbeat(MSGPackSerializer.loads(each)) for peer, each in values.items()}

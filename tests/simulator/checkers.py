@@ -111,7 +111,7 @@ class Checkers:
             except (FileNotFoundError, Invalid):
                 head = None
             told = self.history.commits.get(self._vouched[machine].get(module))
-            if told and module in self.heads[machine] and machine not in self.damaged:
+            if told and not self.misdated(told) and module in self.heads[machine] and machine not in self.damaged:
                 self.require(head and head.merit >= told.merit, f"lost history: {machine} announced {module} unsaved")
             self.heads[machine].pop(module, None)
             self.heads[machine].update({module: head} if head else {})

@@ -109,8 +109,11 @@ class FakeDirectory:
 
     def _store(self, cell, heartbeat):
         records, now = self.records.setdefault(cell, {}), self._network.machine.clock()
+        latest_ms = (now + MAX_LIFETIME_SECONDS) * 1000
+        for each in [each for each in records.values() if each.body.expires_ms > latest_ms]:
+            del records[each.signer]
         known, expires_ms = records.get(heartbeat.signer), heartbeat.body.expires_ms
-        if now < expires_ms / 1000 <= now + MAX_LIFETIME_SECONDS and (not known or known.body.expires_ms < expires_ms):
+        if now * 1000 < expires_ms <= latest_ms and (not known or known.body.expires_ms < expires_ms):
             records[heartbeat.signer] = heartbeat
             if len(records) > MAX_RECORDS_PER_KEY:
                 live = (each for each in records.values() if each.body.expires_ms > now * 1000)
