@@ -48,7 +48,8 @@ def test_07_a_peer_that_slept_says_so_and_rejoins(make_run, slow_swarm):
     assert not any(has_said(each, "was isolated", status) for each in others)
 
 
-@pytest.mark.parametrize("left", [3, pytest.param(2, marks=pytest.mark.long)], ids=["three and three", "two and four"])
+@pytest.mark.long
+@pytest.mark.parametrize("left", [3, 2], ids=["three and three", "two and four"])
 def test_10_a_split_network_heals_into_one_history(make_run, internet, slow_swarm, left):
     hosts = [internet.public(f"host{number}") for number in range(7)]
     inside = [{"netns": host.netns, "listen": f"/ip4/{host.ip}/tcp/41337"} for host in hosts]

@@ -53,6 +53,7 @@ def test_pull_never_overwrites_what_train_made(cli, make_run, trained_run, swarm
     assert digests_of(trained) == digests_of(trained_run)
 
 
+@pytest.mark.long
 def test_one_peer_rotates_over_four_paths(cli, assert_learned, make_run, swarm, tmp_path):
     start = make_run("training.inner_steps=10", "training.tokens_per_path=51200")
     _, address = swarm.bootstrap(start)
@@ -82,6 +83,7 @@ def test_six_peers_share_one_path(cli, assert_learned, make_run, slow_swarm, tmp
     assert all(digests_of(run_folder_of(peer)).items() <= digests_of(tmp_path / "pulled").items() for peer in peers)
 
 
+@pytest.mark.long
 def test_demo_trains_a_swarm_and_shows_the_result(cli, corpus, swarm, tmp_path):
     arguments = ["--config", "tiny", "--set", "training.tokens_per_path=51200", "--out", tmp_path / "out"]
     demo = swarm.start("demo", "demo", *arguments, "--data", corpus)

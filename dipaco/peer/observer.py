@@ -3,13 +3,14 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 
 from dipaco.averaging.log import Log
 from dipaco.averaging.rules import Rules
 from dipaco.dht.addresses import peer_of
 from dipaco.dht.daemon import Listening
 from dipaco.dht.network import Network
+from dipaco.dht.wire import PeerFailed
 from dipaco.peer.contact import fetch_best_log, meet
 from dipaco.peer.roster import Roster
 from dipaco.peer.status import Status, build_status
@@ -18,6 +19,7 @@ from dipaco.run.manifest import Manifest
 from dipaco.run.signed import Signed
 
 PARALLEL_LOGS = 8
+RETRY_SECONDS = (1, 5)  # libp2p won't dial an address again within five seconds
 
 
 class Observer:
@@ -65,4 +67,12 @@ async def observing(initial_peers: Sequence[str]) -> AsyncIterator[Observer]:
     for address in initial_peers:
         peer_of(address)
     async with Network(Listening()) as network:
-        yield Observer(network, await meet(network, initial_peers), initial_peers)
+        yield Observer(network, await _meet_with_retries(network, initial_peers), initial_peers)
+
+
+async def _meet_with_retries(network: Network, initial_peers: Sequence[str]) -> Signed[Manifest]:
+    for pause in RETRY_SECONDS:
+        with suppress(PeerFailed):
+            return await meet(network, initial_peers)
+        await asyncio.sleep(pause)
+    return await meet(network, initial_peers)
