@@ -22,15 +22,19 @@ def parser_for(description):
     return parser
 
 
+def text_for(arguments, scratch):
+    if not arguments.data:
+        write_python_text(scratch / "python.jsonl", DEMO_TEXT_BYTES)
+    return [str(Path(each).resolve()) for each in arguments.data or [scratch / "python.jsonl"]]
+
+
 @contextmanager
 def new_run(arguments, *settings, preset="tiny"):
     """Yields a scratch folder, with a run from `init` in `seed`."""
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
         os.environ["XDG_CONFIG_HOME"] = name
-        data = [Path(each).resolve() for each in arguments.data or [scratch / "python.jsonl"]]
-        if not arguments.data:
-            write_python_text(data[0], DEMO_TEXT_BYTES)
+        data = text_for(arguments, scratch)
         changes = [word for setting in [*settings, *arguments.set] for word in ("--set", setting)]
         output_of(scratch, "init", scratch / "seed", "--config", preset, "--data", *data, *changes)
         yield scratch

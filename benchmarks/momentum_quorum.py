@@ -4,12 +4,12 @@ A 1x4 model shares its first level among four paths. Each round, only the paths 
 peers rotate. Every arm runs with momentum in the shared level and without it.
 """
 
-import argparse
 import tempfile
 from pathlib import Path
 
 import torch
 
+from benchmarks.common import parser_for, print_header, print_row, text_for
 from dipaco.data.sources import Sources
 from dipaco.peer.founding import found_run
 from dipaco.peer.lock_step import LockStep
@@ -25,19 +25,17 @@ ALWAYS, ONLY_WITH_ALL = 0.0, 0.99
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", nargs="+", required=True)
+    parser = parser_for(__doc__)
     parser.add_argument("--config", default="demo")
-    parser.add_argument("--set", action="append", default=[])
     arguments = parser.parse_args()
     config, key = load_config(arguments.config, ["model.experts=[1,4]", *arguments.set]), Key.generate()
-    print("| Paths present, of 4 | Perplexity with momentum | Without | Ratio |\n|--:|--:|--:|--:|")
+    print_header("Paths present, of 4", "Perplexity with momentum", "Without", "Ratio")
     with tempfile.TemporaryDirectory() as scratch:
-        sources = Sources(arguments.data, config.data.text_field)
+        sources = Sources(text_for(arguments, Path(scratch)), config.data.text_field)
         start = found_run(Path(scratch) / "seed", config, sources, key, CPU, silent).folder
         for present in (1, 2, 3):
             on, off = (perplexity(start, key, present, quorum) for quorum in (ALWAYS, ONLY_WITH_ALL))
-            print(f"| {present} | {on:.2f} | {off:.2f} | {on / off:.3f} |", flush=True)
+            print_row(present, f"{on:.2f}", f"{off:.2f}", f"{on / off:.3f}")
 
 
 def perplexity(start, key, present, quorum):

@@ -4,43 +4,34 @@ For each seed: `init`, then `train` on a copy, then a bootstrap node and `join` 
 if holders disagree, `verify` fails, or the swarm is further from `train` than --tolerance.
 """
 
-import argparse
 import json
-import os
 import shutil
 import sys
-import tempfile
 import time
-from pathlib import Path
 
+from benchmarks.common import new_run, parser_for, print_header, print_row
 from tests.processes import Swarm, digests_of, run, run_folder_of, status
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", nargs="+", required=True, help="training files")
+    parser = parser_for(__doc__)
     parser.add_argument("--eval-data", nargs="+", help="held-out files (default: the run's validation split)")
     parser.add_argument("--config", default="demo")
-    parser.add_argument("--set", action="append", default=[])
     parser.add_argument("--seeds", nargs="+", type=int, default=[1, 2, 3])
     parser.add_argument("--peers", type=int, default=4)
     parser.add_argument("--tolerance", type=float, default=0.02)
     arguments = parser.parse_args()
-    print("| Seed | Seed model | `train` | Swarm | Perplexity, swarm / `train` | Tokens | Time |")
-    print("|--:|--:|--:|--:|--:|--:|--:|")
+    print_header("Seed", "Seed model", "`train`", "Swarm", "Perplexity, swarm / `train`", "Tokens", "Time")
     ratios = []
     for seed in arguments.seeds:
-        with tempfile.TemporaryDirectory() as scratch:
-            os.environ["XDG_CONFIG_HOME"] = scratch
-            ratios.append(compare(Path(scratch), seed, arguments))
+        with new_run(arguments, f"seed={seed}", preset=arguments.config) as scratch:
+            ratios.append(compare(scratch, seed, arguments))
     if any(abs(ratio - 1) > arguments.tolerance for ratio in ratios):
         sys.exit(f"The swarm is not within {arguments.tolerance:.0%} of `train` on every seed.")
 
 
 def compare(scratch, seed, arguments):
     start, trained, pulled = scratch / "seed", scratch / "trained", scratch / "pulled"
-    settings = [word for setting in [*arguments.set, f"seed={seed}"] for word in ("--set", setting)]
-    run("init", start, "--config", arguments.config, "--data", *arguments.data, *settings)
     shutil.copytree(start, trained)
     train_seconds = timed(lambda: run("train", trained))
     with Swarm(scratch, cold=True) as swarm:
@@ -56,8 +47,7 @@ def compare(scratch, seed, arguments):
         json.loads(run("eval", folder, "--json", *data))["perplexity"] for folder in (start, trained, pulled)
     )
     ratios = [together / alone, tokens(pulled) / tokens(trained), swarm_seconds / train_seconds]
-    cells = [seed, *(f"{value:.2f}" for value in (before, alone, together)), *(f"{value:.3f}" for value in ratios)]
-    print("|", " | ".join(map(str, cells)), "|", flush=True)
+    print_row(seed, *(f"{value:.2f}" for value in (before, alone, together)), *(f"{value:.3f}" for value in ratios))
     return together / alone
 
 

@@ -59,6 +59,12 @@ def test_an_idle_peer_has_a_reason(paths, reason):
     assert choice.path is None and reason in choice.reason
 
 
+def test_a_peer_trains_on_where_it_is_while_the_other_paths_are_out_of_reach():
+    finished, unreachable = (0, ()), (1000, (), 0, "nobody has its data")
+    assert choose("a", (1000, (), 0, "nobody has its module", 0, True), unreachable).path == 0
+    assert choose("a", (ROUND, ("b",), 0, None, 0, True), finished).path is None
+
+
 def keepers(sizes, budgets, covered=()):
     duties = {peer: duties_of(peer, sizes, budgets, covered) for peer in budgets}
     return {item: {peer for peer in budgets if item in duties[peer]} for item in sizes}

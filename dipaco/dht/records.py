@@ -44,7 +44,7 @@ def cells_open_to(heartbeat: Signed[Heartbeat]) -> list[Cell]:
     ]
 
 
-def worth_storing(cell: Cell, heartbeats: Iterable[Signed[Heartbeat]]) -> list[Signed[Heartbeat]]:
+def _worth_storing(cell: Cell, heartbeats: Iterable[Signed[Heartbeat]]) -> list[Signed[Heartbeat]]:
     """Those with the best claim to the cell, less the largest if they are too large together."""
 
     def claim(heartbeat: Signed[Heartbeat]) -> tuple[bool, Standing | None]:
@@ -57,6 +57,19 @@ def worth_storing(cell: Cell, heartbeats: Iterable[Signed[Heartbeat]]) -> list[S
     while sum(len(each.text.encode()) for each in kept) > MAX_BYTES_PER_KEY:
         kept.remove(max(kept, key=lambda each: len(each.text)))
     return kept
+
+
+def after_storing(
+    cell: Cell, stored: Iterable[Signed[Heartbeat]], new: Signed[Heartbeat], now: float
+) -> dict[str, Signed[Heartbeat]] | None:
+    """A key's records, by node, once it has a new one. None if that is expired, replayed or dated too far ahead."""
+    earliest_ms, latest_ms = now * 1000, (now + MAX_LIFETIME_SECONDS) * 1000
+    # One that was stored while our clock was ahead would hide its node's newer ones.
+    records = {each.signer: each for each in stored if earliest_ms < each.body.expires_ms <= latest_ms}
+    known = records.get(new.signer)
+    if not (known.body.expires_ms if known else earliest_ms) < new.body.expires_ms <= latest_ms:
+        return None
+    return {each.signer: each for each in _worth_storing(cell, (records | {new.signer: new}).values())}
 
 
 @lru_cache(maxsize=8192)
@@ -101,21 +114,17 @@ class BoundedStorage(DHTLocalStorage):  # type: ignore[misc]
         super().__init__(MAX_KEYS)
 
     def store_subkey(self, key: DHTID, subkey: str, value: bytes, expiration_time: float) -> bool:
-        found, latest = self.get(key), time.time() + MAX_LIFETIME_SECONDS
-        # One that was stored while our clock was ahead would hide its node's newer ones.
-        records = {
-            peer: each for peer, each in (found.value.items() if found else ()) if each.expiration_time <= latest
-        }
-        earliest = max(time.time(), records[subkey].expiration_time if subkey in records else 0)
-        if not earliest < expiration_time <= latest:
-            return False
-        values = {peer: record.value for peer, record in records.items()} | {subkey: value}
-        heartbeats = {peer: open_heartbeat(MSGPackSerializer.loads(each)) for peer, each in values.items()}
-        cell = _cell_at(key.to_bytes(), heartbeats[subkey])
+        found, new = self.get(key), open_heartbeat(MSGPackSerializer.loads(value))
+        stored = (
+            (open_heartbeat(MSGPackSerializer.loads(each.value)) for _, each in found.value.items()) if found else ()
+        )
+        cell = _cell_at(key.to_bytes(), new)
         assert cell, "the validator has passed it"
+        if (records := after_storing(cell, stored, new, time.time())) is None:
+            return False
         kept = DictionaryDHTValue()
-        for each in worth_storing(cell, heartbeats.values()):
-            kept.store(each.signer, values[each.signer], each.body.expires_ms / 1000)
+        for peer, each in records.items():
+            kept.store(peer, MSGPackSerializer.dumps(each.text), each.body.expires_ms / 1000)
         del self[key]
         self.store(key, kept, kept.latest_expiration_time)
         return subkey in kept

@@ -15,6 +15,7 @@ class PathView:
     held_share: float = 0  # of its modules, by us
     obstacle: str | None = None  # why it can't be trained now
     unseen: int = 0  # more trainers, out of our sight in a large swarm
+    under_way: bool = False  # we train it now, and have its next batch
 
     @property
     def crowd(self) -> int:
@@ -38,6 +39,9 @@ def choose_path(me: str, paths: Sequence[PathView], stayed_enough: bool, round_t
         if vacant or needy:
             reason = "it has no trainer" if vacant else "it has the most work for each trainer"
             return Choice(_draw(vacant or needy, 0, random), reason)
+        ours = next((path for path in unfinished if path.under_way), None)
+        if ours and any(path.obstacle for path in unfinished):
+            return Choice(ours.number, "nothing else is in reach")
         return Choice(None, _why_idle(unfinished))
     surplus = sorted((peer for path in unfinished for peer in path.trainers[1:]), key=hash_of)
     if me in surplus[: len(vacant)]:

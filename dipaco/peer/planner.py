@@ -23,7 +23,7 @@ class Planner:
             sum({1 << node.file_numbers[file.blob.id] for file in files}) for files in node.folder.index.paths
         ]
 
-    def views(self) -> list[PathView]:
+    def views(self, under_way: int | None) -> list[PathView]:
         """Only while the node sees the whole run."""
         node, now = self._node, self._node.host.clock()
         trainers = defaultdict(list)
@@ -43,6 +43,7 @@ class Planner:
                 held_share=sum(module in node.modules for module in path.modules) / len(path.modules),
                 obstacle=self._obstacle(number, out_of_reach, files),
                 unseen=max(0, min(crowds[module].get(number, 0) for module in path.modules) - len(trainers[number])),
+                under_way=number == under_way,
             )
             for number, (path, tokens) in enumerate(zip(self._topology.paths, self.progress(), strict=True))
         ]

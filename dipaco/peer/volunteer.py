@@ -7,7 +7,7 @@ from concurrent.futures import Executor
 from dipaco.averaging.anchor import Diverged
 from dipaco.peer.keeper import Keeper
 from dipaco.peer.node import Node
-from dipaco.peer.path_choice import Choice, choose_path
+from dipaco.peer.path_choice import choose_path
 from dipaco.peer.planner import Planner
 from dipaco.peer.roster import lifetime_seconds
 from dipaco.peer.shift import Shift
@@ -89,11 +89,9 @@ class _Volunteer:
                 node.pulse.want_survey()
             return
         stayed_enough = bool(chosen and chosen.stayed_enough())
-        views, active = self._planner.views(), self._active
+        under_way = self._active.path if self._active and self._active.has_data() else None
+        views = self._planner.views(under_way)
         choice = choose_path(node.id, views, stayed_enough, self._config.round_tokens, node.host.random)
-        if choice.path is None and active and views[active.path].tokens_left > 0:
-            hindered = any(view.obstacle and view.tokens_left > 0 for view in views)
-            choice = Choice(active.path, "nothing else is in reach") if hindered and active.has_data() else choice
         self._idle_reason = choice.reason if choice.path is None else ""
         if choice.path == node.presence.path:
             return

@@ -123,12 +123,11 @@ class Store:
                 shutil.copyfile(other.path(blob), scratch)
 
     def discard_cut_short(self, blobs: Iterable[Blob]) -> None:
-        """Finds the damage that shows without reading every file."""
-        names = self.names()
+        """Finds the damage that shows without reading any file. The sizes must be the organiser's word."""
         for blob in blobs:
-            if blob.id in names and not self.has(blob):
-                with suppress(Missing):
-                    self.chunk_hashes(blob)
+            with suppress(FileNotFoundError):
+                if self.path(blob).stat().st_size != blob.size:
+                    self._damaged(blob)
 
     def unused(self, keep: Iterable[Blob]) -> set[str]:
         """The names that are neither one of these blobs nor a download of one."""

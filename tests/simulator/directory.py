@@ -4,7 +4,7 @@ import asyncio
 from dataclasses import dataclass
 
 from dipaco.dht.directory import DHT_SECONDS
-from dipaco.dht.records import MAX_LIFETIME_SECONDS, MAX_RECORDS_PER_KEY, worth_storing
+from dipaco.dht.records import after_storing
 from dipaco.run.schema import hash_of
 
 REPLICAS = 5
@@ -108,13 +108,6 @@ class FakeDirectory:
         return orders[cell]
 
     def _store(self, cell, heartbeat):
-        records, now = self.records.setdefault(cell, {}), self._network.machine.clock()
-        latest_ms = (now + MAX_LIFETIME_SECONDS) * 1000
-        for each in [each for each in records.values() if each.body.expires_ms > latest_ms]:
-            del records[each.signer]
-        known, expires_ms = records.get(heartbeat.signer), heartbeat.body.expires_ms
-        if now * 1000 < expires_ms <= latest_ms and (not known or known.body.expires_ms < expires_ms):
-            records[heartbeat.signer] = heartbeat
-            if len(records) > MAX_RECORDS_PER_KEY:
-                live = (each for each in records.values() if each.body.expires_ms > now * 1000)
-                self.records[cell] = {each.signer: each for each in worth_storing(cell, live)}
+        stored = self.records.get(cell, {}).values()
+        if records := after_storing(cell, stored, heartbeat, self._network.machine.clock()):
+            self.records[cell] = records
