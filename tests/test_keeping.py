@@ -56,3 +56,17 @@ def test_newcomers_who_download_snapshots_slowly_hold_up_no_round():
         for _ in range(8):
             world.wait(0.5)
             assert log_of(founder).round >= log_of(trainer).round - 1
+
+
+def test_a_finished_volunteer_waits_for_a_bootstrap_node_that_returns_at_the_last_moment():
+    with world_with("training.tokens_per_path=600") as world:
+        founder, trainer = world.found(1)
+        wait_for_merges(world, trainer)
+        world.wait_until(lambda: kept_files(world, trainer) == set(world.run.files), 6, "the files to spread")
+        founder.kill()
+        world.wait_until(lambda: trainer.said("to confirm the final state"), 30, "the end of training")
+        world.wait(1.5)
+        trainer.upload_rate = 70_000 / world.round_seconds
+        founder.start(trainer)
+        world.wait_until(lambda: not trainer.up, 8, "the volunteer to leave")
+        assert founder.said("The run is complete") and not trainer.said("No bootstrap node confirmed")

@@ -16,6 +16,7 @@ from dipaco.run.errors import DipacoError, Invalid, Missing, plain
 
 logger = logging.getLogger(__name__)
 CONFIRM_WITHIN_ROUNDS = 2
+MAX_CONFIRM_WAITS = 3
 MAX_DIVERGENCES = 5
 SPEED_WINDOW_SECONDS = 3
 
@@ -189,12 +190,7 @@ class _Volunteer:
         node.presence.stage = "complete"
         self._show("waiting for a bootstrap node to confirm the final state", training=False)
         node.pulse.publish_soon()
-        round_seconds = max(self._config.training.round_seconds, lifetime_seconds(self._config))
-        deadline = self._clock() + CONFIRM_WITHIN_ROUNDS * round_seconds
-        while not (confirmed := self._planner.heads_confirmed()) and self._clock() < deadline:
-            node.pulse.want_survey()
-            node.changed.clear()
-            await node.changed.wait()
+        confirmed = await self._await_confirmation()
         if self._planner.held_paths_fall_short():
             node.presence.stage = "running"
             return False
@@ -205,4 +201,20 @@ class _Volunteer:
                 node.folder.path,
                 node.folder.path.parent.parent,
             )
+        return True
+
+    async def _await_confirmation(self) -> bool:
+        """A bootstrap node that comes into sight, or starts again, gets the full time to fetch our heads."""
+        node, seen = self._node, set[tuple[str, int]]()
+        seconds = CONFIRM_WITHIN_ROUNDS * max(self._config.training.round_seconds, lifetime_seconds(self._config))
+        deadline, last_deadline = self._clock() + seconds, self._clock() + MAX_CONFIRM_WAITS * seconds
+        while not self._planner.heads_confirmed():
+            before, seen = seen, {(peer, node.roster.live[peer].started_ms) for peer in node.roster.bootstrap_nodes()}
+            if seen - before:
+                deadline = min(self._clock() + seconds, last_deadline)
+            if self._clock() >= deadline:
+                return False
+            node.pulse.want_survey()
+            node.changed.clear()
+            await node.changed.wait()
         return True

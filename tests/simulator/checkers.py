@@ -33,6 +33,7 @@ class Checkers:
         self._stuck_since = {}
         self._owed_words = []
         self._misdated = set()
+        self._behind_alike = set()  # machines whose clock is behind, and that another wrong clock has agreed with
         self._saved_offers = set()
 
     def require(self, holds, failure):
@@ -132,6 +133,8 @@ class Checkers:
 
     def look(self):
         """Called several times a round."""
+        behind = self._behind()
+        self._behind_alike = behind if len(behind) > 1 else self._behind_alike & behind
         for machine in self._world.machines:
             if machine.node and not machine.process.frozen and not self._hindered(machine):
                 self._look_for_freeze(machine.process)
@@ -165,7 +168,7 @@ class Checkers:
             self._misdated.update([head] if head.latest_time > self._world.scheduler.now + 30 else [])
         if not before or machine in self.damaged or self.misdated(before):
             return
-        if machine.skew < -60 and sum(each.skew < -60 for each in self._world.machines) > 1:
+        if machine in self._behind_alike or (machine.skew < -60 and len(self._behind()) > 1):
             return  # two clocks that agree are believed, so true commits may seem misdated; docs/faults.md says so
         if head is None:
             self._vouched[machine].pop(module, None)
@@ -180,6 +183,9 @@ class Checkers:
         if not head.descends_from(before):
             self.switches.append((self._world.now, machine, module))
             self.expect_words(machine, "switched to a better branch", "The disk is full", "clock")
+
+    def _behind(self):
+        return {machine for machine in self._world.machines if machine.skew < -60}
 
     def _hindered(self, machine):
         return machine in self.damaged or machine.disk.capacity < math.inf or abs(machine.skew) > 60
