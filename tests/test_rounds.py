@@ -5,6 +5,7 @@ import pytest
 
 from dipaco.averaging.actions import Merge, Merged
 from dipaco.averaging.codec import encode
+from dipaco.averaging.contributor import Contributor, Work
 from dipaco.averaging.merge import outer_step
 from dipaco.peer.logbook import load_log
 from dipaco.peer.states import States
@@ -195,3 +196,12 @@ def test_the_only_holder_of_a_damaged_state_goes_on_from_the_best_that_it_can_re
     world.run_for(2 * ROUND_SECONDS)
     assert peer.holder.has_state and peer.log.head == before.prefix(before.round - rounds_lost).head
     assert_one_history(world)
+
+
+def test_a_node_that_lost_its_disk_and_whose_clock_was_ahead_reuses_no_sequence_number(tmp_path):
+    world = World(tmp_path)
+    peer = world.add()
+    world.run_for(ROUND_SECONDS)
+    works = [Work(0, 1, 1.0, Blob.of(payload)) for payload in (b"before", b"after")]
+    before, after = (Contributor(peer.key, peer.holder).sign(0, peer.log, work).body.sequence for work in works)
+    assert before != after and min(before, after) > peer.log.sequences[peer.id, 0]

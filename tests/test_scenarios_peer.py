@@ -181,6 +181,19 @@ def test_19_a_wrong_clock_is_named_and_harms_nobody(skew):
         recover(world)
 
 
+def test_a_clock_that_jumps_ahead_and_back_between_two_beats_leaves_no_timer_in_the_future():
+    with world_with() as world:
+        _, peer = world.found(1)
+        wait_for_merges(world, peer)
+        peer.skew = 300
+        world.checkers.unwell.add(peer)
+        peer.process.loop.call_soon(peer.node.modules[SHARED].poll)
+        peer.process.loop.call_soon(setattr, peer, "skew", 0)
+        world.wait(1)
+        assert peer.said("set back by 300 s")
+        wait_for_merges(world, peer)
+
+
 def test_20_a_full_disk_pauses_a_peer_and_damage_is_repaired():
     with world_with() as world:
         founder, peer, _ = world.found(2)

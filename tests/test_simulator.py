@@ -55,8 +55,9 @@ def cut_but_hold_it_all_back(cut, anchor, weights):
     return payload
 
 
-def count_from_one(sign, contributor, now, base, work):
-    return sign(contributor, 0, base, work)
+def count_from_one(contributor, now, work):
+    merged = contributor._holder.log.sequences.get((contributor._key.id, 0), 0)
+    return 1 + max(merged, contributor.last.body.sequence if contributor.last else 0)
 
 
 def close_only_as_first_rank(next_job, closing, now, log, group, catching_up):
@@ -107,7 +108,7 @@ def move_without_syncing(source, target):
 BROKEN_RULES = {
     "1, error feedback keeps what was sent": ("double count", wrapping(Anchor, "cut", cut_but_hold_it_all_back)),
     "1, a contribution is sent unsaved": ("lost history", (held, "write_atomically", lambda *arguments: None)),
-    "1, sequence numbers ignore the clock": ("double count", wrapping(Contributor, "sign", count_from_one)),
+    "1, sequence numbers ignore the clock": ("double count", (Contributor, "_next_sequence", count_from_one)),
     "2, only the first rank may close": ("frozen", wrapping(Closing, "next_job", close_only_as_first_rank)),
     "3, there is no deadline": ("frozen", wrapping(Closing, "next_job", wait_for_everyone)),
     "4, what was merged is forgotten": ("double count", (Log, "has_merged", lambda *arguments: False)),

@@ -17,6 +17,7 @@ from dipaco.run.signed import Signed, sign
 from dipaco.run.store import Blob
 
 TOLERATED_LEAD = 0.05  # of a round
+SEQUENCE_SPREAD = 1000
 
 
 @dataclass(frozen=True)
@@ -67,12 +68,11 @@ class Contributor:
     def sign(self, now: float, base: Log, work: Work) -> Signed[Contribution]:
         """The caller saves the result, then calls `send`."""
         config = self._rules.config
-        merged = self._holder.log.sequences.get((self._key.id, self._lane), 0)
         contribution = Contribution(
             run=self._rules.run,
             module=self._rules.module,
             lane=self._lane,
-            sequence=max(merged + 1, self.last.body.sequence + 1 if self.last else 0, int(now * 1000)),
+            sequence=self._next_sequence(now, work),
             base=base.head.commit,
             base_round=base.round,
             path=work.path,
@@ -101,6 +101,14 @@ class Contributor:
         self._reported = None
         holder.offer(contribution, self._key.id)  # so that it is merged even if nobody else can be reached
         return [*self.offering.poll(now, contribution, holder.group, holder.log)]
+
+    def _next_sequence(self, now: float, work: Work) -> int:
+        merged = self._holder.log.sequences.get((self._key.id, self._lane), 0)
+        used, now_ms = max(merged, self.last.body.sequence if self.last else 0), int(now * 1000)
+        if now_ms > used or self._lane:
+            return max(now_ms, used + 1)
+        # A clock was wrong, so the numbers after `used` may have been signed before a disk was lost.
+        return used + 1 + int(work.payload.id, 16) % SEQUENCE_SPREAD
 
     def _report(self) -> list[Offer | Say]:
         log = self._holder.log

@@ -50,7 +50,8 @@ class Company:
         self._book = AddressBook(folder.path)
         self._known: set[str] = set()
         self._beats = 0
-        self._clock_offset = self._offset()
+        self._steady_clock = asyncio.get_running_loop().time
+        self._clock_offset = self._highest_offset = self._offset()
         self._in_touch_at = host.clock()
         self._has_been_alone = False
         self._twin: Heartbeat | None = None
@@ -66,12 +67,18 @@ class Company:
         addresses = [each for _, peer in peers[:DIALS_AT_ONCE] for each in self._roster.addresses_of(peer)]
         return list(dict.fromkeys([*addresses, *self._remembered()]))
 
+    def clock(self) -> float:
+        """For whoever sets timers by it. A jump ahead and back between two beats would leave them in the future."""
+        self._highest_offset = max(self._highest_offset, self._offset())
+        return self._host.clock()
+
     async def mind_the_clock(self) -> None:
         """Before anything is published. A clock also seems to jump ahead when a laptop wakes."""
         offset = self._offset()
         jump, self._clock_offset = offset - self._clock_offset, offset
-        if jump < -clock_tolerance(self._config):
-            raise WrongClock(f"This machine's clock was set back by {-jump:.0f} s, so the node starts afresh.")
+        set_back, self._highest_offset = self._highest_offset - offset, offset
+        if set_back > clock_tolerance(self._config):
+            raise WrongClock(f"This machine's clock was set back by {set_back:.0f} s, so the node starts afresh.")
         if jump > clock_tolerance(self._config):
             await self._compare_clocks(self._others())
 
@@ -181,4 +188,4 @@ class Company:
         ]
 
     def _offset(self) -> float:
-        return self._host.clock() - asyncio.get_running_loop().time()
+        return self._host.clock() - self._steady_clock()

@@ -39,6 +39,7 @@ class Services:
     """What a node lends to each module that it holds."""
 
     host: Host
+    clock: Callable[[], float]
     folder: RunFolder
     states: States
     notices: Notices
@@ -51,7 +52,7 @@ class Services:
 class HeldModule:
     def __init__(self, services: Services, log: Log) -> None:
         self._services = services
-        self._clock, key, folder = services.host.clock, services.host.key, services.folder
+        self._clock, key, folder = services.clock, services.host.key, services.folder
         self._me = key.id
         self.module = log.rules.module
         self.holder = Holder(key, log, all(map(folder.store.has, log.head_blobs())), self._clock())

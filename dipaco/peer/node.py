@@ -65,7 +65,9 @@ class Node:
         self.bound: set[str] = set()  # the modules and files that it must not let go of
         self.sought: set[str] = set()
         self.addresses: tuple[str, ...] = ()
-        self._services = Services(host, folder, self.states, notices, self.fetch, self.spawn, self.changed)
+        self._services = Services(
+            host, self.company.clock, folder, self.states, notices, self.fetch, self.spawn, self.changed
+        )
         self._tasks: dict[asyncio.Task[None], None] = {}
         self._unheld_since: dict[str, float] = {}
 
