@@ -5,7 +5,7 @@ PYTEST := $(BIN)/pytest --numprocesses 3 --dist worksteal
 # Compiling only what is imported makes the install a minute shorter, but needs the cache.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test pytest test-long simulate lint test-install benchmark
+.PHONY: demo test pytest test-long simulate fuzz lint test-install benchmark
 
 demo: .venv/installed
 	$(BIN)/dipaco-peer demo $(ARGS)
@@ -20,6 +20,10 @@ test-long: .venv/installed
 
 simulate: .venv/installed
 	$(BIN)/python -m tests.simulator $(or $(ARGS),0 10000)
+
+fuzz: .venv/installed
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[fuzz]'
+	$(BIN)/python -m tests.fuzz $(or $(ARGS),-max_total_time=600)
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -19,7 +19,6 @@ import psutil
 import torch
 
 from benchmarks.common import loopback_bytes, new_run, parser_for, print_header, print_row
-from dipaco.averaging.codec import encode
 from dipaco.averaging.contributor import Work
 from dipaco.dht.daemon import Listening
 from dipaco.peer.entry import NodeOptions, entering
@@ -28,11 +27,13 @@ from dipaco.peer.perseverance import take_part
 from dipaco.peer.state_dir import StateDir
 from dipaco.run.folder import RunFolder
 from tests.processes import LOOPBACK
+from tests.protocol_world import encoded
 
 PEERS = 4
 TIMEOUT_SECONDS = 5  # the averager's for each chunk, and our turn
 GIVE_UP_SECONDS = 120
 SETTINGS = (
+    "swarm.screening=false",  # the tensors are random, and there is no model to probe with
     *("model.experts=[1]", "model.width=256", "model.mlp_width=1024", "model.blocks=8", "model.heads=4"),
     *("seed_model.steps=1", "outer.momentum=0", f"training.round_seconds={4 * TIMEOUT_SECONDS}"),
 )
@@ -168,20 +169,22 @@ def our_peer(pipe, number, seed, folder, addresses):
 
         await until(lambda: len(held.holder.group.trainers) == PEERS)
         while round := await asyncio.to_thread(pipe.recv):
-            payload = await asyncio.to_thread(lambda: node.folder.store.put(encode(tensors[round], "4bit")))
-            await held.contribute(held.holder.log, Work(0, rules.config.training.inner_steps, 0, payload))
+            content, norm = await asyncio.to_thread(encoded, tensors[round])
+            payload = await asyncio.to_thread(node.folder.store.put, content)
+            await held.contribute(held.holder.log, Work(0, rules.config.training.inner_steps, 0, payload, norm))
             await until(lambda: not held.contributor.outstanding)
             pipe.send(held.holder.log.round)
         pipe.send(node.states.at_head(held.holder.log).weights)
 
     async def run():
         state, source = StateDir(folder, None), RunFolder.open(seed)
-        async with entering(NodeOptions(state, Listening(state.identity, [LOOPBACK]), addresses, 0)) as host:
+        options = NodeOptions(state, Listening(state.identity, [LOOPBACK]), addresses, 0)
+        async with entering(options) as host:
             own = state.enter(source.signed)
             for blob in source.files:
                 own.store.copy_from(source.store, blob)
             await host.network.dial(addresses)
-            await take_part(host, own, Presence("volunteer", 0), addresses, average)
+            await take_part(host, own, Presence("volunteer", 0), options, average)
 
     asyncio.run(run())
 

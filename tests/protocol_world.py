@@ -6,21 +6,24 @@ from random import Random
 
 import numpy as np
 
-from dipaco.averaging.actions import Announce, FetchBlobs, FetchLog, FetchPayload, Offer, Say
-from dipaco.averaging.codec import encode
+from dipaco.averaging.actions import Accuse, Announce, Audit, FetchBlobs, FetchLog, FetchPayload, Offer, Say, Screen
+from dipaco.averaging.codec import decode, encode, norm_of
 from dipaco.averaging.contributor import Contributor, Work
 from dipaco.averaging.group import Group
 from dipaco.averaging.holder import Holder
 from dipaco.averaging.rules import Rules
-from dipaco.averaging.state import State
+from dipaco.averaging.state import State, state_size
+from dipaco.averaging.trust import Trust
 from dipaco.model.path import parameter_shapes
 from dipaco.peer.logbook import load_log
-from dipaco.peer.states import BadCommit, States
+from dipaco.peer.states import BadMerge, States
+from dipaco.run.bundle import contributions_in, open_commit, seal
+from dipaco.run.charter import Charter
 from dipaco.run.errors import Invalid, Missing
 from dipaco.run.folder import RunFolder
 from dipaco.run.keys import Key
 from dipaco.run.manifest import Manifest, Shard
-from dipaco.run.messages import Contribution
+from dipaco.run.messages import Commit, Contribution
 from dipaco.run.presets import load_config
 from dipaco.run.signed import sign
 from dipaco.run.store import Blob
@@ -57,16 +60,40 @@ def small_run(*changes, shard_tokens=(1000, 1000, 1000, 1000)):
     return sign(ORGANISER, manifest)
 
 
+def rules_with(*changes, **more):
+    return Rules.of(Charter(small_run(*changes, **more)), MODULE)
+
+
+def encoded(change, encoding="4bit"):
+    """A payload and its norm."""
+    payload = encode(change, encoding)
+    return payload, norm_of(decode(payload, len(change), encoding))
+
+
 def seed_state(size):
     return State(np.linspace(-1, 1, size, dtype=np.float32)).encode()
 
 
 def contribution(rules, author, change=None, **fields):
     """Returns it signed, and its payload."""
-    payload = encode(np.ones(rules.size, np.float32) if change is None else change, rules.config.outer.payload)
+    if change is None:
+        numbers = np.random.default_rng([*author.id.encode(), fields.get("sequence", 1), fields.get("lane", 0)])
+        change = numbers.choice(np.float32([-(2**-7), 2**-7]), rules.size)
+    payload, norm = encoded(change, rules.config.outer.payload)
     usual = {"run": rules.run, "module": rules.module, "lane": 0, "sequence": 1, "base": "0" * 64, "base_round": 0}
     usual |= {"path": 0, "steps": 1, "tokens": rules.config.round_tokens, "loss": 1.0, "payload": Blob.of(payload)}
-    return sign(author, Contribution(**usual | fields)), payload
+    return sign(author, Contribution(**usual | {"life": 0, "norm": norm} | fields)), payload
+
+
+def commit(log, *inputs, closer=None, **fields):
+    """Its update and its digest are made up."""
+    rules, known = log.rules, all(each.body.path in log.rules.shard_tokens for each in contributions_in(*inputs))
+    weighing = log.weigh(inputs if known else [contribution(rules, ORGANISER)[0]])
+    usual = {"run": rules.run, "module": MODULE, "round": log.round + 1, "parent": log.head.commit, "life": 0}
+    usual |= {"time_ms": 10_000 * log.round, "lock_step": False, "inputs": tuple(each.id for each in inputs)}
+    usual |= {"update": Blob(id="1" * 64, size=rules.payload_size), "usual": weighing.usual}
+    usual |= {"state": Blob(id="2" * 64, size=state_size(rules.size)), "weights": weighing.weights}
+    return open_commit(seal(closer or key(1), Commit(**usual | fields), inputs).text)
 
 
 class Peer:
@@ -86,7 +113,8 @@ class Peer:
     def start(self, now):
         """Also a restart: all that survives is on disk."""
         self.states = States(self.folder)
-        self.holder = Holder(self.key, load_log(self.folder, MODULE), True, now)
+        self.trust = Trust(self.id, self.folder.charter, now)
+        self.holder = Holder(self.key, load_log(self.folder, MODULE), True, now, self.trust)
         self.contributor = Contributor(self.key, self.holder)
         self.contributor.start(now)
         self.steps = 0.0
@@ -102,7 +130,7 @@ class World:
     def __init__(self, folder):
         self.folder = folder
         self.run = small_run()
-        self.rules = Rules.of(self.run, MODULE)
+        self.rules = Rules.of(Charter(self.run), MODULE)
         self.random = Random(0)
         self.now = 1000.0
         self.peers = {}
@@ -142,8 +170,9 @@ class World:
                 peer.holder.hear(other.id, other.log.head)
         peer.steps += peer.steps_per_second
         if peer.contributor.due(self.now, int(peer.steps)):
-            payload = peer.folder.store.put(encode(self._numbers.standard_normal(self.rules.size, np.float32), "4bit"))
-            peer.sent.append(peer.contributor.sign(self.now, peer.log, Work(peer.path, int(peer.steps), 1.0, payload)))
+            payload, norm = encoded(self._numbers.standard_normal(self.rules.size, np.float32) * peer.steps**0.75 / 100)
+            work = Work(peer.path, int(peer.steps), 1.0, peer.folder.store.put(payload), norm)
+            peer.sent.append(peer.contributor.sign(self.now, peer.log, work))
             peer.contributor.send(self.now, peer.sent[-1])
             peer.steps = 0
         for action in [*peer.contributor.poll(self.now), *peer.holder.poll(self.now)]:
@@ -160,6 +189,8 @@ class World:
     def _perform(self, peer, action):
         if isinstance(action, Say):
             peer.said.append(action.text)
+        elif isinstance(action, Accuse):
+            self._convict(peer, action.evidence)
         elif isinstance(action, Offer | Announce):
             other = self._reach(peer, action.peer)
             if other and isinstance(action, Offer):
@@ -170,12 +201,21 @@ class World:
             try:
                 peer.holder.done(self.now, action, self._result_of(peer, action))
             except (Missing, Invalid) as error:
-                peer.holder.failed(self.now, action, str(error), error.commit if isinstance(error, BadCommit) else None)
+                if isinstance(error, BadMerge):
+                    self._convict(peer, error.evidence)
+                peer.holder.failed(self.now, action, str(error))
             store = peer.folder.store
             ours = [each.body.payload for each in peer.sent[-1:]]
             store.remove(store.unused([self.rules.seed, *ours, *peer.holder.blobs_in_use()]))
 
+    def _convict(self, peer, evidence):
+        key, deed = evidence.accused(self.run.id)
+        peer.trust.convicted[key] = deed
+        peer.trust.void.update({key: evidence.merge().id} if evidence.merge() else {})
+
     def _result_of(self, peer, job):
+        if isinstance(job, Screen | Audit):
+            return "admitted"  # there is no model to probe with
         if isinstance(job, FetchLog):
             if not (other := self._reach(peer, job.peer)):
                 raise Missing("no answer")

@@ -1,25 +1,25 @@
 """Large groups: partial merges, their bundles, and the tree of cells."""
 
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
-from dipaco.averaging.codec import decode
+from dipaco.averaging.codec import decode, norm_of
 from dipaco.averaging.log import Log
 from dipaco.averaging.merge import in_merge_order, merge, tokens_by_path
 from dipaco.averaging.pool import Pool
-from dipaco.averaging.rules import Rules
 from dipaco.peer.seating import capacity_of
 from dipaco.run.bundle import MAX_BUNDLE_CHARACTERS, open_input, partials_in, seal
 from dipaco.run.cells import NODES
 from dipaco.run.errors import Invalid
 from dipaco.run.messages import Partial
 from dipaco.run.store import Blob
-from tests.protocol_world import MODULE, contribution, key, small_run
+from tests.protocol_world import MODULE, contribution, key, rules_with
 from tests.simulator.scenes import SHARED, log_of, recover, wait_for_merges, world_with
 
-RULES = Rules.of(small_run("outer.payload=float32", shard_tokens=(1000, 3000, 1000, 1000)), MODULE)
+RULES = rules_with("outer.payload=float32", "swarm.screening=false", shard_tokens=(1000, 3000, 1000, 1000))
 PAYLOADS = {}
 
 
@@ -32,10 +32,12 @@ def work(number, path=0):
 
 def part(number, inputs, crowd_tokens):
     inputs = in_merge_order(inputs)
-    payload = merge(RULES, inputs, PAYLOADS.get, crowd_tokens)
+    weights = Log(RULES).weigh(inputs, crowd_tokens).weights
+    payload = merge(RULES, inputs, weights, PAYLOADS.get)
     PAYLOADS[Blob.of(payload)] = payload
     ids = tuple(each.id for each in inputs)
-    body = Partial(run=RULES.run, module=MODULE, inputs=ids, crowd_tokens=crowd_tokens, payload=Blob.of(payload))
+    norm = norm_of(decode(payload, RULES.size, "float32"))
+    body = Partial(run=RULES.run, module=MODULE, inputs=ids, weights=weights, payload=Blob.of(payload), norm=norm)
     return seal(key(number), body, inputs)
 
 
@@ -53,7 +55,8 @@ def test_a_tree_of_partial_merges_gives_the_flat_merge():
     lower = part(0, everyone[:3], crowds)
     tree = [part(3, [lower, everyone[3]], crowds), part(4, everyone[4:6], crowds), everyone[6]]
     flat, nested = (
-        decode(merge(RULES, in_merge_order(inputs), PAYLOADS.get), RULES.size, "float32") for inputs in (everyone, tree)
+        decode(merge(RULES, inputs, Log(RULES).weigh(inputs).weights, PAYLOADS.get), RULES.size, "float32")
+        for inputs in (everyone, tree)
     )
     assert np.abs(flat - nested).max() < 1e-5 < np.abs(flat).max()
 
@@ -76,8 +79,8 @@ def test_no_contribution_counts_twice_by_way_of_partial_merges():
 
 
 def test_a_closer_takes_no_more_text_than_others_will_read():
-    padding = dict.fromkeys(range(10**6, 10**6 + MAX_BUNDLE_CHARACTERS // 20), 0)
-    bulky = [part(number, [work(number), work(number + 1)], padding) for number in (0, 2)]
+    parts = (part(number, [work(number), work(number + 1)], {}) for number in (0, 2))
+    bulky = [replace(each, text=each.text.ljust(MAX_BUNDLE_CHARACTERS // 2)) for each in parts]
     assert len(pool_of(*bulky).inputs) == 1
 
 

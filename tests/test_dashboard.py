@@ -7,12 +7,13 @@ from dipaco.averaging.rules import Rules
 from dipaco.cli.dashboard import render
 from dipaco.peer.roster import Roster
 from dipaco.peer.status import build_status
+from dipaco.run.charter import Charter
 from dipaco.run.heartbeat import Heartbeat, Holding
 from dipaco.run.signed import sign
 from tests.protocol_world import MODULE, ROUND_SECONDS, key, small_run
 
 RUN = small_run()
-LOGS = {module: Log(Rules.of(RUN, module)) for module in RUN.body.topology.modules()}
+LOGS = {module: Log(Rules.of(Charter(RUN), module)) for module in RUN.body.topology.modules()}
 
 
 def status_with(beats, now=0):

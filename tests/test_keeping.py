@@ -1,5 +1,7 @@
 """Keepers and their budgets, in the simulator."""
 
+import pytest
+
 from tests.simulator.scenes import SHARED, log_of, recover, wait_for_merges, world_with
 
 
@@ -45,8 +47,9 @@ def test_a_founder_keeps_the_files_of_its_dir_whatever_its_budget_and_restores_t
         world.wait_until(lambda: stored.is_file() and stored.read_bytes() == content, 100, "the repair")
 
 
-def test_newcomers_who_download_snapshots_slowly_hold_up_no_round():
-    with world_with("model.experts=[1]") as world:
+@pytest.mark.parametrize("seed", range(4))
+def test_newcomers_who_download_snapshots_slowly_hold_up_no_round(seed):
+    with world_with("model.experts=[1]", seed=seed) as world:
         founder, trainer = world.found(1)
         world.wait(9)
         for _ in range(6):

@@ -6,33 +6,25 @@ from hypothesis import strategies as st
 
 from dipaco.averaging.log import PACKED_AT_ONCE, PARSED_COMMITS, Log, beats
 from dipaco.averaging.rules import Rules
-from dipaco.averaging.state import state_size
 from dipaco.peer import logbook
-from dipaco.run.bundle import open_commit, seal
+from dipaco.run.bundle import open_commit
+from dipaco.run.charter import Charter
 from dipaco.run.errors import DipacoError, Invalid
 from dipaco.run.folder import RunFolder
 from dipaco.run.keys import Key
 from dipaco.run.messages import Commit, Contribution
 from dipaco.run.signed import open_signed
 from dipaco.run.store import Blob
-from tests.protocol_world import MODULE, ORGANISER, contribution, key, small_run
+from tests.protocol_world import MODULE, ORGANISER, commit, contribution, key, small_run
 
 RUN = small_run()
-RULES = Rules.of(RUN, MODULE)
+RULES = Rules.of(Charter(RUN), MODULE)
 EMPTY = Log(RULES)
 ALICE, BOB = key(1), key(2)
 
 
 def offer(author=ALICE, **fields):
     return contribution(RULES, author, **fields)[0]
-
-
-def commit(log, *inputs, closer=ALICE, **fields):
-    usual = {"run": RULES.run, "module": MODULE, "round": log.round + 1, "parent": log.head.commit}
-    usual |= {"time_ms": 10_000 * log.round, "lock_step": False, "inputs": tuple(each.id for each in inputs)}
-    usual |= {"update": Blob(id="1" * 64, size=RULES.payload_size)}
-    usual |= {"state": Blob(id="2" * 64, size=state_size(RULES.size))}
-    return open_commit(seal(closer, Commit(**usual | fields), inputs).text)
 
 
 def grown(log, rounds, author=ALICE):
@@ -73,6 +65,8 @@ def test_a_key_file_is_private_lasting_and_checked(tmp_path):
     file = tmp_path / "keys" / "identity"
     assert Key.load_or_create(file).id == Key.load_or_create(file).id
     assert file.stat().st_mode & 0o777 == 0o600
+    file.chmod(0o644)
+    assert Key.load(file) and file.stat().st_mode & 0o777 == 0o600
     file.write_bytes(file.read_bytes()[:-1])
     with pytest.raises(DipacoError, match="not an Ed25519 identity"):
         Key.load_or_create(file)
@@ -91,6 +85,11 @@ def test_a_key_file_is_private_lasting_and_checked(tmp_path):
         (lambda log: commit(log, offer(BOB, base_round=10, payload=Blob.of(b"short"))), "wrong size"),
         (lambda log: commit(log, *[offer(BOB, base_round=10)] * 2), "two are by one author"),
         (lambda log: commit(log, offer(BOB, base_round=10, path=1), offer(key(3), base_round=10)), "out of order"),
+        (lambda log: commit(log, offer(BOB, base_round=10, norm=0.0)), "change is zero"),
+        (lambda log: commit(log, offer(BOB, base_round=10, payload=offer(sequence=3).body.payload)), "a copy"),
+        (lambda log: commit(log, offer(BOB, base_round=10, norm=1e3)), "larger than its steps"),
+        (lambda log: commit(log, offer(BOB, base_round=10), weights=(0.5,)), "wrong weights"),
+        (lambda log: commit(log, offer(BOB, base_round=10, card="dipaco")), "not a signed card"),
         (lambda log: commit(log, offer(BOB, base_round=10), parent="3" * 64), "doesn't follow"),
         (lambda log: commit(log, offer(BOB, base_round=10), time_ms=90_001), "too soon"),
         (lambda log: commit(log, offer(BOB, base_round=10), lock_step=True), "claims lock-step"),
@@ -113,9 +112,11 @@ def test_the_organisers_lock_step_commits_need_no_clock():
     assert log.tokens_by_path[0] == 4 * RULES.config.round_tokens
 
 
-def test_more_tokens_beat_more_rounds_and_then_the_lower_hash_wins():
-    longer = grown(EMPTY, 2).head
-    heavier = EMPTY.extended([commit(EMPTY, offer(tokens=3 * RULES.config.round_tokens))]).head
+def test_more_work_beats_more_rounds_and_then_the_lower_hash_wins():
+    full = RULES.config.round_tokens
+    longer = EMPTY.extended([commit(EMPTY, offer(tokens=full // 4))])
+    longer = longer.extended([commit(longer, offer(BOB, tokens=full // 4))]).head
+    heavier = EMPTY.extended([commit(EMPTY, offer(tokens=full))]).head
     assert beats(heavier, longer) and not beats(longer, heavier)
     low, high = sorted((grown(EMPTY, 1, author).head for author in (ALICE, BOB)), key=lambda head: head.commit)
     assert beats(low, high) and not beats(high, low) and not beats(low, low)

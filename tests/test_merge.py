@@ -7,23 +7,18 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 from dipaco.averaging.anchor import Anchor, Diverged
-from dipaco.averaging.codec import BLOCK, decode, encode, payload_size
-from dipaco.averaging.merge import merge, merge_weights, outer_step
-from dipaco.averaging.rules import Rules
+from dipaco.averaging.codec import BLOCK, decode, encode, norm_of, payload_size
+from dipaco.averaging.merge import merge, outer_step
 from dipaco.averaging.state import State
 from dipaco.run.errors import Invalid
 from dipaco.run.store import Blob
-from tests.protocol_world import MODULE, contribution, key, small_run
+from tests.protocol_world import contribution, key, rules_with
 
 vectors = arrays(np.float32, st.integers(1, 300), elements=st.floats(-1000, 1000, width=32))
 
 
 def noise(size, seed=0):
     return np.random.RandomState(seed).standard_normal(size).astype(np.float32)
-
-
-def rules_with(*changes, **more):
-    return Rules.of(small_run(*changes, **more), MODULE)
 
 
 @given(vectors)
@@ -65,24 +60,11 @@ def test_a_malformed_payload_is_refused(payload):
         decode(payload, 64, "float32")
 
 
-def test_paths_weigh_by_shard_and_share_of_a_round_and_a_crowd_outvotes_nobody():
-    rules = rules_with(shard_tokens=(1000, 3000, 1000, 1000))
-    full = rules.config.round_tokens
-
-    def weights(*work):
-        return merge_weights(rules, [contribution(rules, key(0), path=path, tokens=done)[0] for path, done in work])
-
-    assert weights((0, full), (1, full)) == [0.25, 0.75]
-    assert weights((0, full), (2, 3 * full)) == [0.5, 0.5]
-    assert weights((0, full), (2, full // 4)) == [0.8, 0.2]
-    assert weights((0, full), (0, 3 * full), (2, full)) == [0.125, 0.375, 0.5]
-
-
 def test_the_merge_is_the_weighted_mean():
-    rules = rules_with("outer.payload=float32", shard_tokens=(1000, 3000, 1, 1))
+    rules = rules_with("outer.payload=float32")
     made = [contribution(rules, key(path), noise(rules.size, path), path=path) for path in (0, 1)]
     payloads = {each.body.payload: payload for each, payload in made}
-    merged = decode(merge(rules, [each for each, _ in made], payloads.get), rules.size, "float32")
+    merged = decode(merge(rules, [each for each, _ in made], [0.25, 0.75], payloads.get), rules.size, "float32")
     assert np.allclose(merged, 0.25 * noise(rules.size, 0) + 0.75 * noise(rules.size, 1), atol=1e-6)
 
 
@@ -122,11 +104,18 @@ def test_the_arithmetic_gives_the_same_bits_on_every_machine_and_release():
     assert Blob.of(step_twice(rules_with(), paths=4).encode()).id == expected
 
 
+@given(vectors, st.randoms())
+def test_a_norm_is_never_too_low_and_is_the_same_in_any_order(values, random):
+    true = np.linalg.norm(values.astype(float))
+    assert true * (1 - 1e-12) <= norm_of(values) <= true * 1.002
+    assert norm_of(np.float32(random.sample(list(values), len(values)))) == norm_of(values)
+
+
 def test_error_feedback_sends_later_what_rounding_held_back():
     anchor, weights, received = Anchor(np.zeros(640, np.float32), "4bit"), 0, 0
     for _ in range(50):
         weights = weights + noise(640)  # the same change each time, so plain rounding would err the same way
-        received = received + decode(anchor.cut(weights), 640, "4bit")
+        received = received + decode(anchor.cut(weights)[0], 640, "4bit")
     assert np.abs(received - weights).max() < 0.5
 
 
@@ -135,7 +124,7 @@ def test_taking_up_keeps_unsent_work():
     assert np.array_equal(Anchor(start, "float32").take_up(start, state), state)
     anchor = Anchor(start, "float32")
     weights = anchor.take_up(start + work, state)
-    assert np.allclose(decode(anchor.cut(weights), 64, "float32"), work, atol=1e-6)
+    assert np.allclose(decode(anchor.cut(weights)[0], 64, "float32"), work, atol=1e-6)
 
 
 def test_weights_that_are_not_finite_are_never_sent():

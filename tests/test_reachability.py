@@ -25,7 +25,9 @@ from dipaco.dht.reachability import (
 )
 from dipaco.dht.requests import Hello
 from dipaco.dht.wire import Busy, PeerFailed, Refused
+from dipaco.run.folder import RunFolder
 from dipaco.run.keys import Key
+from tests.protocol_world import small_run
 from tests.test_hivemind import daemon_of
 from tests.test_network import serving
 
@@ -191,7 +193,7 @@ def test_upkeep_on_loopback_waits_for_no_silent_address(monkeypatch):
 )
 def test_bootstrap_says_when_strangers_cannot_use_its_join_line(place, advice, cli, monkeypatch, tmp_path):
     async def bootstrap(options, source, ready):
-        ready([f"{place}/p2p/{PEER}"])
+        ready(RunFolder(tmp_path, small_run()), [f"{place}/p2p/{PEER}"])
 
     monkeypatch.setattr(commands, "bootstrap", bootstrap)
     result = cli("bootstrap", "--state-dir", tmp_path)
@@ -200,4 +202,4 @@ def test_bootstrap_says_when_strangers_cannot_use_its_join_line(place, advice, c
         for words in ("strangers can't use its join line", advice, "--announce-maddrs /ip4/YOUR_PUBLIC_IP/tcp/4242"):
             assert words in result.err
     else:
-        assert not result.err
+        assert "strangers" not in result.err and "--run " in result.err

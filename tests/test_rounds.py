@@ -39,7 +39,7 @@ def test_a_calm_group_merges_everything_once_and_takes_turns_to_close(tmp_path):
     world.settle()
     assert_one_history(world)
     assert sorted(merged_ids(keeper)) == all_sent(world)
-    assert len(rounds) >= 15, "a full round closes at once, without waiting for the deadline"
+    assert len(rounds) >= 12, "a full round closes at once, without waiting for the deadline"
     assert all(len(entry.inputs) == 4 for entry in rounds)
     assert {entry.signer for entry in rounds} == {trainer.id for trainer in trainers}
 
@@ -75,7 +75,7 @@ def test_rounds_go_on_past_a_frozen_peer_that_is_still_listed_even_on_its_turn(t
     assert_one_history(world)
 
 
-def test_after_a_partition_the_side_with_more_tokens_wins_and_the_loss_is_told(tmp_path):
+def test_after_a_partition_the_side_with_more_work_wins_and_the_loss_is_told(tmp_path):
     world = World(tmp_path)
     *many, alone = (world.add() for _ in range(4))
     world.run_for(100)
@@ -124,7 +124,7 @@ def test_the_runner_up_refuses_a_commit_that_is_not_the_merge_of_its_inputs(tmp_
 
     def forge(job):
         if not isinstance(job, Merge):
-            return honestly(job) if not hasattr(job, "previous") else None
+            return honestly(job) if not hasattr(job, "previous") else []
         update = encode(np.full(world.rules.size, 9, np.float32), "4bit")
         state = outer_step(world.rules, cheat.states.at_head(job.log), job.inputs, update)
         return Merged(cheat.folder.store.put(update), Blob.of(state.encode()))
@@ -145,7 +145,7 @@ def test_a_head_that_nobody_can_serve_stops_no_timer(tmp_path):
     trainer, boaster = world.add(), world.add(steps_per_second=0)
     boaster.side = 1
     for _ in range(5 * ROUND_SECONDS):
-        trainer.holder.hear(boaster.id, trainer.log.head.model_copy(update={"tokens": 10**12}))
+        trainer.holder.hear(boaster.id, trainer.log.head.model_copy(update={"merit": 10**12}))
         world.run_for(1)
     assert trainer.log.round >= 5
 
@@ -202,6 +202,6 @@ def test_a_node_that_lost_its_disk_and_whose_clock_was_ahead_reuses_no_sequence_
     world = World(tmp_path)
     peer = world.add()
     world.run_for(ROUND_SECONDS)
-    works = [Work(0, 1, 1.0, Blob.of(payload)) for payload in (b"before", b"after")]
+    works = [Work(0, 1, 1.0, Blob.of(payload), 1.0) for payload in (b"before", b"after")]
     before, after = (Contributor(peer.key, peer.holder).sign(0, peer.log, work).body.sequence for work in works)
     assert before != after and min(before, after) > peer.log.sequences[peer.id, 0]

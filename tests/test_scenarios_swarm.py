@@ -2,7 +2,6 @@
 
 import pytest
 
-from dipaco.averaging.rules import STALE_AFTER_COMMITS
 from dipaco.dht.requests import GetBlob, PutOffer
 from dipaco.peer.states import States
 from dipaco.run.store import CHUNK_BYTES
@@ -74,7 +73,7 @@ def test_05_twenty_join_three_holders_of_which_one_is_behind():
         founder, laggard, _ = holders = world.found(2)
         world.wait(2)
         laggard.freeze()
-        world.wait(STALE_AFTER_COMMITS + 2)
+        world.wait_until(lambda: log_of(founder).older_snapshot_round, 20, "a log that needs a snapshot")
         snapshot = log_of(founder).head_blobs()[0]
         laggard.download_rate = snapshot.size / (2 * world.round_seconds)
         laggard.thaw()
@@ -157,7 +156,7 @@ def test_09_a_module_outlives_all_its_trainers_and_is_taken_up():
 
 
 @pytest.mark.parametrize("smaller", [2, 3])
-def test_10_a_split_heals_into_the_history_with_more_tokens_and_tells_the_loss(smaller):
+def test_10_a_split_heals_into_the_history_with_more_work_and_tells_the_loss(smaller):
     with world_with("model.experts=[1]") as world:
         founder, *peers = world.found(6)
         world.wait(3)

@@ -50,9 +50,9 @@ def wrapping(owner, name, change):
 
 def cut_but_hold_it_all_back(cut, anchor, weights):
     change = weights - anchor._anchor
-    payload = cut(anchor, weights)
+    sent = cut(anchor, weights)
     anchor.residual += change
-    return payload
+    return sent
 
 
 def count_from_one(contributor, now, work):
@@ -111,7 +111,10 @@ BROKEN_RULES = {
     "1, sequence numbers ignore the clock": ("double count", (Contributor, "_next_sequence", count_from_one)),
     "2, only the first rank may close": ("frozen", wrapping(Closing, "next_job", close_only_as_first_rank)),
     "3, there is no deadline": ("frozen", wrapping(Closing, "next_job", wait_for_everyone)),
-    "4, what was merged is forgotten": ("double count", (Log, "has_merged", lambda *arguments: False)),
+    "4, what was merged is forgotten": (
+        "double count",
+        *((Log, name, lambda *arguments: None) for name in ("has_merged", "twin_of")),
+    ),
     "4, the outer step is taken twice": ("drift", wrapping(states, "outer_step", step_twice)),
     "5, an announcement stops the timers": ("frozen", wrapping(Holder, "_merging", believe_announcements)),
     "5, a commit is applied wrongly and unchecked": ("drift", wrapping(states, "replay", replay_without_momentum)),

@@ -5,7 +5,10 @@ import pytest
 import torch
 
 from dipaco.averaging.anchor import Diverged
+from dipaco.averaging.codec import decode
+from dipaco.averaging.probe import FULL_SAMPLE, verdict_of
 from dipaco.data.batches import Batches
+from dipaco.data.shards import decode_rows
 from dipaco.model.device import choose_device
 from dipaco.model.inner import InnerLoop
 from dipaco.model.muon import Muon
@@ -143,3 +146,21 @@ def test_a_trainer_that_diverged_sends_nothing_and_can_go_on(folder, tmp_path):
     enter(trainer, folder, 0)
     trainer.step(0)
     assert trainer.cut(0).loss < 10
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_probe_tells_an_honest_change_from_its_opposite_and_leaves_training_as_it_was(folder, tmp_path, device):
+    scratch, module = RunFolder(tmp_path, folder.signed), folder.topology.paths[0].modules[0]
+    author, checker = (Trainer(scratch, torch.device(device)) for _ in range(2))
+    for path, trainer in enumerate([author, checker]):
+        enter(trainer, folder, path)
+        for _ in range(10):
+            trainer.step(folder.config.round_tokens)
+    base = States(folder).at_head(load_log(folder, module)).weights
+    change = decode(scratch.store.get(author.cut(0).payload), len(base), "4bit")
+    rows = decode_rows(folder.store.get(folder.manifest.shards[0].probe), folder.config)[:FULL_SAMPLE]
+    before = [checker._model.read(slot) for slot in range(2)]
+    verdicts = [verdict_of(checker.gains(module, base, sign * change, rows)) for sign in (1, -1, 0)]
+    assert verdicts == ["helps", "harms", "unclear"]
+    assert all(np.array_equal(weights, checker._model.read(slot)) for slot, weights in enumerate(before))
+    assert checker.gains("level0-expert1", base, change, rows) is None

@@ -4,7 +4,9 @@ from dataclasses import dataclass
 from typing import Literal
 
 from dipaco.averaging.log import Log
+from dipaco.averaging.weighing import Weighing
 from dipaco.run.bundle import Input
+from dipaco.run.evidence import Evidence
 from dipaco.run.messages import Contribution, Head
 from dipaco.run.signed import Signed
 from dipaco.run.store import Blob
@@ -12,10 +14,30 @@ from dipaco.run.store import Blob
 
 @dataclass(frozen=True)
 class FetchPayload:
-    """Store an input's payload and check that it decodes."""
+    """Store an input's payload and check it. The result is what is wrong with it, if anything."""
 
     input: Input
     sources: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Screen:
+    """Decide whether to merge an input. The result is an `Admission`."""
+
+    log: Log
+    input: Input
+
+
+Admission = Literal["admitted", "refused", "passed on"]
+"""An input is passed on, for others to merge, by a holder that has no way to judge it."""
+
+
+@dataclass(frozen=True)
+class Audit:
+    """Probe some of what a log has after this round, before we follow it. What is found goes to the node's `Trust`."""
+
+    log: Log
+    after_round: int
 
 
 @dataclass(frozen=True)
@@ -40,6 +62,7 @@ class Merge:
 
     log: Log
     inputs: tuple[Input, ...]
+    weighing: Weighing
 
 
 @dataclass(frozen=True)
@@ -50,16 +73,25 @@ class Merged:
 
 @dataclass(frozen=True)
 class MergePart:
-    """Merge a cell's inputs for the cell above, and store the payload. The result is its `Blob`."""
+    """Merge a cell's inputs for the cell above, and store the payload. The result is a `MergedPart`."""
 
     log: Log
     inputs: tuple[Input, ...]
-    crowd_tokens: dict[int, int]
+    weighing: Weighing
+
+
+@dataclass(frozen=True)
+class MergedPart:
+    payload: Blob
+    norm: float
 
 
 @dataclass(frozen=True)
 class Adopt:
-    """Rebuild the state at the head of `log`, check it, and save `log` in place of `previous`."""
+    """Rebuild the state at the head of `log`, check it, and save `log` in place of `previous`.
+
+    The result is the `Evidence` against any partial merges in it.
+    """
 
     log: Log
     previous: Log
@@ -83,13 +115,20 @@ class Announce:
 
 
 @dataclass(frozen=True)
+class Accuse:
+    """Convict a key, and pass the evidence on. It has been checked."""
+
+    evidence: Evidence
+
+
+@dataclass(frozen=True)
 class Say:
     """Tell the person who runs this peer. A text with a `trouble` also shows in `status`, in place of the last such."""
 
     text: str
-    trouble: Literal["refusal", "drop", "fork", "catch-up", "close"] | None = None
+    trouble: Literal["refusal", "drop", "fork", "catch-up", "close", "screening"] | None = None
     lost: Signed[Contribution] | None = None
 
 
-Job = FetchPayload | FetchLog | FetchBlobs | Merge | MergePart | Adopt
-Action = Job | Offer | Announce | Say
+Job = FetchPayload | Screen | Audit | FetchLog | FetchBlobs | Merge | MergePart | Adopt
+Action = Job | Offer | Announce | Accuse | Say

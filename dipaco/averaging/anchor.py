@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from dipaco.averaging.codec import MAX_MAGNITUDE, Encoding, Vector, decode, encode, within_bounds
+from dipaco.averaging.codec import MAX_MAGNITUDE, Encoding, Vector, decode, encode, norm_of, within_bounds
 
 
 class Diverged(Exception):
@@ -17,16 +17,16 @@ class Anchor:
         self._encoding: Encoding = encoding
         self.residual = np.zeros_like(weights) if residual is None else residual  # what rounding has held back
 
-    def cut(self, weights: Vector) -> bytes:
-        """The payload for the unsent work."""
+    def cut(self, weights: Vector) -> tuple[bytes, float]:
+        """The payload for the unsent work, and its norm."""
         with np.errstate(all="ignore"):
             change = weights - self._anchor + self.residual
         if not within_bounds(change, MAX_MAGNITUDE / 2):
             raise Diverged
         payload = encode(change, self._encoding)
-        self.residual = change - decode(payload, len(change), self._encoding)
-        self._anchor = weights
-        return payload
+        sent = decode(payload, len(change), self._encoding)
+        self.residual, self._anchor = change - sent, weights
+        return payload, norm_of(sent)
 
     def take_up(self, weights: Vector, state: Vector) -> Vector:
         """The new state with the unsent work on top. With none, that is the state to the bit."""

@@ -4,28 +4,44 @@ import math
 from collections import deque
 from typing import Literal
 
-from dipaco.averaging.actions import FetchBlobs, FetchLog
+from dipaco.averaging.actions import Audit, FetchBlobs, FetchLog
 from dipaco.averaging.group import Group, preference
 from dipaco.averaging.log import Log, beats, is_early, merit
 from dipaco.averaging.rules import STALE_AFTER_COMMITS, Rules
+from dipaco.averaging.trust import Trust
+from dipaco.run.bundle import Entry
 from dipaco.run.messages import Head
 
 MAX_CLAIMS = 1024
-MAX_VOID_COMMITS = 256
+MAX_DECLINED = 64
+MAX_TRIMMED_COMMITS = 32  # each cut costs a pass over the log, so beyond that the whole branch is declined
+VOID_WITHIN_COMMITS = 8  # deeper, a holder has no state to go back to
+Stage = Literal["idle", "fetching log", "has log", "fetching blobs", "has blobs", "auditing", "ready"]
+
+
+def first_void(log: Log, trust: Trust) -> Entry | None:
+    recent = log.entries.last(VOID_WITHIN_COMMITS) if trust.void else ()
+    return next((entry for entry in recent if trust.void.get(entry.signer) == entry.id), None)
 
 
 class CatchUp:
     """Pursues one log at a time. A claim proves nothing, so one that fails costs its maker a pause and no more."""
 
-    def __init__(self, rules: Rules, me: str) -> None:
+    def __init__(self, rules: Rules, me: str, trust: Trust) -> None:
+        self._trust = trust
         self._rules = rules
         self._me = me
         self._claims: dict[str, Head] = {}
         self._paused_until: dict[str | None, float] = {}
-        self._void: deque[str] = deque(maxlen=MAX_VOID_COMMITS)
-        self._stage: Literal["idle", "fetching log", "has log", "fetching blobs", "has blobs"] = "idle"
+        self._declined: deque[str] = deque(maxlen=MAX_DECLINED)  # heads
+        self._stage: Stage = "idle"
         self._second_try = False
         self._best: Head | None = None
+        self._best_from = ""
+        self._pursued: Head | None = None
+        self.choosy = False  # whether we object to commits; once no branch moves, agreement matters more
+        self.declined_at = -math.inf
+        self.training = False
         self.failing = False
         self.source: str | None = None
         self.target: Log | None = None
@@ -36,17 +52,20 @@ class CatchUp:
 
     @property
     def fetched_target(self) -> Log | None:
-        return self.target if self._stage == "has blobs" else None
+        return self.target if self._stage == "ready" else None
 
     @property
     def wake_at(self) -> float:
         return min(self._paused_until.values(), default=math.inf)
 
     def hear(self, peer: str, head: Head) -> None:
+        if self.choosy and head.commit in self._declined:
+            return
         known = self._claims.get(peer)
         if beats(head, known) if known else len(self._claims) < MAX_CLAIMS:
             self._claims[peer] = head
-        self._best = max(self._best or head, head, key=merit)
+        if self._best is None or beats(head, self._best):
+            self._best, self._best_from = head, peer
 
     def behind(self, log: Log) -> bool:
         return any(beats(head, log.head) for head in self._claims.values())
@@ -56,7 +75,10 @@ class CatchUp:
         best = self._best
         return best is not None and beats(best, log.head) and best.round > log.round + STALE_AFTER_COMMITS
 
-    def poll(self, now: float, log: Log, has_state: bool, group: Group) -> list[FetchLog | FetchBlobs]:
+    def poll(self, now: float, log: Log, has_state: bool, group: Group) -> list[FetchLog | FetchBlobs | Audit]:
+        if self._stage == "has blobs" and self.target:
+            self._stage = "auditing"
+            return [Audit(self.target, log.fork_round(self.target))]
         if self._stage not in ("idle", "has log") or (has_state and not self._claims and not self.target):
             return []
         if self.target is None:
@@ -65,7 +87,7 @@ class CatchUp:
             if better := self._claims.keys() - self._paused_until.keys():
                 self.source = max(better, key=lambda peer: (merit(self._claims[peer]), preference(self._me, peer)))
                 self._stage = "fetching log"
-                del self._claims[self.source]
+                self._pursued = self._claims.pop(self.source)
                 return [FetchLog(self.source, log)]
             if has_state or None in self._paused_until:
                 return []
@@ -79,26 +101,22 @@ class CatchUp:
         return [FetchBlobs(tuple(blobs), group.sources(self._me, self.source))]
 
     def got_log(self, now: float, theirs: Log, ours: Log) -> str | None:
-        """Returns why some of it must wait, if it must."""
-        self._stage = "idle"
-        reason = None
-        for entry in theirs.entries[ours.fork_round(theirs) :]:
-            if entry.id in self._void:
-                reason = "has failed its checks before"
-            elif is_early(entry, now):
-                reason = "is dated in the future, so it waits; its clock or ours is wrong"
-            if reason:
-                reason = f"round {entry.body.round} {reason}"
-                theirs = theirs.prefix(entry.body.round - 1)
-                break
-        if beats(theirs.head, ours.head):
-            self.target, self._stage = theirs, "has log"
-        elif theirs.head != ours.head or reason:
-            self._pause(now)
-        return reason
+        """Returns why we don't follow all of it, if we don't."""
+        if self._pursued and beats(self._pursued, theirs.head):
+            self._disbelieve_source()
+        return self._consider(now, theirs, ours)
 
     def got_blobs(self) -> None:
-        self._stage = "has blobs"
+        self._stage = "has blobs" if self.choosy and self._rules.screening else "ready"
+
+    def got_audit(self, now: float, ours: Log) -> str | None:
+        """Returns why we don't follow all of the target, if we don't."""
+        assert self.target
+        if self._obstacle(now, self.target, ours) is None:
+            self._stage = "ready"
+            return None
+        target, self.target = self.target, None
+        return self._consider(now, target, ours)
 
     def finish(self) -> None:
         self.target, self._stage, self._second_try = None, "idle", False
@@ -109,13 +127,42 @@ class CatchUp:
         """Both ways to the state have just failed."""
         return self.failing and not self._second_try and not self.busy
 
-    def fail(self, now: float, void_commit: str | None = None) -> None:
+    def fail(self, now: float) -> None:
         self._second_try = self.target is not None and not self._second_try
         self.failing = True
         self.target, self._stage = None, "idle"
         self._pause(now)
-        if void_commit:
-            self._void.append(void_commit)
+
+    def _consider(self, now: float, theirs: Log, ours: Log) -> str | None:
+        self._stage, reason, head = "idle", None, theirs.head
+        shared, round = ours.fork_round(theirs), theirs.round
+        while obstacle := self._obstacle(now, theirs, ours):
+            entry, reason = obstacle[0], f"round {obstacle[0].body.round} {obstacle[1]}"
+            deep = theirs.round < round - MAX_TRIMMED_COMMITS and entry.body.round > shared
+            theirs = theirs.prefix(shared if deep else entry.body.round - 1)
+            if not is_early(entry, now):
+                self._declined.append(head.commit)
+                self.declined_at = now if self.choosy else self.declined_at
+                self._disbelieve_source()
+        if beats(theirs.head, ours.head):
+            self.target, self._stage = theirs, "has log"
+        elif theirs.head != ours.head or reason:
+            self._pause(now)
+        return reason
+
+    def _obstacle(self, now: float, theirs: Log, ours: Log) -> tuple[Entry, str] | None:
+        fork = ours.fork_round(theirs)
+        if early := next((entry for entry in theirs.entries[fork:] if is_early(entry, now)), None):
+            return early, "is dated in the future, so it waits; its clock or ours is wrong"
+        if void := first_void(theirs, self._trust):
+            return void, "doesn't recompute, so it is void"
+        if objection := self.choosy and self._trust.first_objection(theirs, fork, self.training):
+            return objection[0], f"{objection[1]}, so we don't follow it"
+        return None
+
+    def _disbelieve_source(self) -> None:
+        if self._best_from == self.source:
+            self._best = None
 
     def _pause(self, now: float) -> None:
         self._paused_until[self.source] = now + self._rules.retry_seconds

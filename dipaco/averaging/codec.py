@@ -4,6 +4,7 @@ A 4-bit payload cuts the values into blocks of 64. Each block has a bfloat16 sca
 value, which makes 0.53 bytes a value. The scale is signed, so the block's largest value gets the code -8.
 """
 
+import math
 import struct
 from typing import Literal
 
@@ -18,6 +19,7 @@ Encoding = Literal["4bit", "float32"]
 BLOCK = 64
 MAX_MAGNITUDE = 1e6  # far above any real change, and low enough that no merge overflows
 _PIECE_BLOCKS = 1 << 14  # bounds the temporary arrays
+_NORM_BITS = 15
 _HEADER = struct.Struct("<4sHHQ")
 _BITS = {"4bit": 4, "float32": 32}
 
@@ -45,6 +47,17 @@ def decode(payload: bytes, count: int, encoding: Encoding) -> Vector:
     if not within_bounds(values):
         raise Invalid("the payload has values that are not finite, or huge")
     return values
+
+
+def norm_of(values: Vector) -> float:
+    """The Euclidean norm, to the same bits on every machine. Values are rounded up to whole numbers of a small unit,
+    so their squares add up exactly, in whatever order."""
+    largest = float(max(values.max(), -values.min()))
+    unit, step, total = math.ldexp(1, math.frexp(largest)[1] - _NORM_BITS), _PIECE_BLOCKS * BLOCK, 0
+    for start in range(0, len(values), step):
+        units = np.ceil(np.abs(values[start : start + step], dtype=np.float64) / unit)
+        total += int(np.einsum("i,i", units, units))
+    return math.sqrt(total) * unit
 
 
 def within_bounds(values: Vector, bound: float = MAX_MAGNITUDE) -> bool:

@@ -9,10 +9,13 @@ from dataclasses import dataclass
 
 from dipaco.averaging.actions import Offer, Say
 from dipaco.averaging.holder import Holder
-from dipaco.averaging.log import Log
+from dipaco.averaging.log import COPY, Log
 from dipaco.averaging.offering import Offering
-from dipaco.run.keys import Key
-from dipaco.run.messages import Contribution
+from dipaco.averaging.rules import STALE_AFTER_COMMITS
+from dipaco.averaging.weighing import counted_tokens, kept_share
+from dipaco.run.bundle import Entry
+from dipaco.run.keys import Key, short
+from dipaco.run.messages import Contribution, life_at
 from dipaco.run.signed import Signed, sign
 from dipaco.run.store import Blob
 
@@ -26,10 +29,14 @@ class Work:
     steps: int
     loss: float
     payload: Blob
+    norm: float
 
 
 class Contributor:
-    def __init__(self, key: Key, holder: Holder, lane: int = 0) -> None:
+    def __init__(self, key: Key, holder: Holder, lane: int = 0, card: str | None = None) -> None:
+        self._card = card
+        self._life = life_at(holder.opened_at)
+        self._sequence = 0  # the highest that we have signed
         self._key = key
         self._holder = holder
         self._rules = holder.log.rules
@@ -68,11 +75,15 @@ class Contributor:
     def sign(self, now: float, base: Log, work: Work) -> Signed[Contribution]:
         """The caller saves the result, then calls `send`."""
         config = self._rules.config
+        log = self._holder.log
+        filed, self._sequence = log.cards.get(self._key.id), self._next_sequence(now, work)
+        card_is_safe = filed and filed.text == self._card and log.round > filed.round + STALE_AFTER_COMMITS
         contribution = Contribution(
             run=self._rules.run,
             module=self._rules.module,
             lane=self._lane,
-            sequence=self._next_sequence(now, work),
+            sequence=self._sequence,
+            life=self._life,
             base=base.head.commit,
             base_round=base.round,
             path=work.path,
@@ -80,12 +91,14 @@ class Contributor:
             tokens=min(work.steps * config.step_tokens, config.token_cap),
             loss=work.loss,
             payload=work.payload,
+            norm=work.norm,
+            card=None if card_is_safe else self._card,
         )
         return sign(self._key, contribution)
 
     def send(self, now: float, contribution: Signed[Contribution]) -> None:
         self.last, self._sent_at, self._sent_in_round = contribution, now, self._holder.log.round
-        self._steps_while_waiting = 0
+        self._steps_while_waiting, self._sequence = 0, max(self._sequence, contribution.body.sequence)
         self._reported = self._holder.log.has_merged(contribution) or None
 
     def abandon(self) -> Say:
@@ -104,7 +117,7 @@ class Contributor:
 
     def _next_sequence(self, now: float, work: Work) -> int:
         merged = self._holder.log.sequences.get((self._key.id, self._lane), 0)
-        used, now_ms = max(merged, self.last.body.sequence if self.last else 0), int(now * 1000)
+        used, now_ms = max(merged, self._sequence), int(now * 1000)
         if now_ms > used or self._lane:
             return max(now_ms, used + 1)
         # A clock was wrong, so the numbers after `used` may have been signed before a disk was lost.
@@ -116,11 +129,23 @@ class Contributor:
             return []
         self._reported, body = log.has_merged(self.last), self.last.body
         if not self._reported:
-            return [self._drop(self.last, f"{log.refusal(self.last)}. If this recurs, check this machine's connection")]
+            reason, twin = log.refusal(self.last), log.twin_of(self.last)
+            if reason == COPY and twin:
+                self._holder.trust.note_conduct(twin[1].signer, f"copy {twin[1].id}", "harms")
+                return [self._drop(self.last, f"{short(twin[1].signer)} passed the same change off as its own")]
+            return [self._drop(self.last, f"{reason}. If this recurs, check this machine's connection")]
         recent = reversed(log.entries[body.base_round :])
-        round = next((entry.body.round for entry in recent if self.last in entry.contributions), log.round)
-        late = f"; they came too late for round {round - 1}" if round > self._sent_in_round + 1 else ""
-        return [Say(f"round {round} has our {body.tokens:,} tokens (loss {body.loss:.3f}){late}")]
+        entry = next((entry for entry in recent if self.last in entry.contributions), None)
+        round = entry.body.round if entry else log.round
+        remarks = [f"they came too late for round {round - 1}"] * (round > self._sent_in_round + 1)
+        remarks += self._bounds_on(self.last, entry) if entry else []
+        return [Say("; ".join([f"round {round} has our {body.tokens:,} tokens (loss {body.loss:.3f})", *remarks]))]
+
+    def _bounds_on(self, contribution: Signed[Contribution], entry: Entry) -> list[str]:
+        counted = counted_tokens(self._rules, entry.body.usual, contribution.body)
+        kept = kept_share(self._rules, entry.body.usual, contribution, established=True)
+        few = [f"{counted:,} count, as the change is small for so many"] * (counted < contribution.body.tokens)
+        return few + ["the change is unusually large, so it was scaled down"] * (kept < 1)
 
     def _drop(self, contribution: Signed[Contribution], reason: str) -> Say:
         self.dropped += 1

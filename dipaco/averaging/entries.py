@@ -26,6 +26,9 @@ class Entries(Sequence[Entry]):
             return Entries(self.packed[at.start : at.stop], self.recent[max(0, at.start - old) : max(0, at.stop - old)])
         return self.recent[at - old] if at >= old else reopen_commit(zlib.decompress(self.packed[at][1]).decode())
 
+    def last(self, count: int) -> Sequence[Entry]:
+        return self.recent[-count:] if len(self.recent) >= count or not self.packed else self[-count:]
+
     def id_at(self, index: int) -> str:
         return self.packed[index][0] if index < len(self.packed) else self.recent[index - len(self.packed)].id
 

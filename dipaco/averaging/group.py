@@ -19,6 +19,7 @@ class Group:
     below: tuple["Group", ...] = ()
     height: int = 0  # levels of trainers below it
     others: frozenset[str] = frozenset()  # holders in any other cell, which are only fetched from
+    suspects: frozenset[str] = frozenset()  # trainers that nobody waits for
 
     @classmethod
     def of(cls, feeding: Mapping[str, bool], digits: str = "") -> "Group":

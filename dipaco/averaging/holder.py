@@ -5,49 +5,69 @@ repeated or late message only delays things.
 
 Invariants:
 - `log` moves only to a log that beats it, and only once the driver has checked and saved it. It goes back only from
-  a head whose state nobody has had for `patience_seconds`, or from commits that a wrong clock dated ahead.
+  a head whose state nobody has had for `patience_seconds`, from commits that a wrong clock dated ahead, or from a
+  recent commit that doesn't recompute.
 - At most one `Merge`, `MergePart` or `Adopt` is under way.
 - A commit is saved before it is announced.
-- Nothing that another peer says can put off a close beyond the time at which an input is overdue.
+- Nothing that another peer says can put off a close beyond the time at which an input is overdue, and one turn
+  more for screening.
 """
 
 import math
 from dataclasses import replace
 
 from dipaco.averaging.actions import (
+    Accuse,
     Action,
     Adopt,
     Announce,
+    Audit,
     FetchBlobs,
     FetchLog,
     FetchPayload,
     Job,
     Merge,
     Merged,
+    MergedPart,
     MergePart,
     Say,
+    Screen,
 )
-from dipaco.averaging.catch_up import CatchUp
+from dipaco.averaging.catch_up import CatchUp, first_void
 from dipaco.averaging.closing import Closing
 from dipaco.averaging.group import Group
 from dipaco.averaging.log import Log, beats, is_early
-from dipaco.averaging.rules import SNAPSHOT_EVERY_COMMITS, is_future
-from dipaco.run.bundle import Input
+from dipaco.averaging.rules import SNAPSHOT_EVERY_COMMITS, STALL_ROUNDS, is_future
+from dipaco.averaging.trust import Trust
+from dipaco.averaging.vetting import distrust, note_refusal
+from dipaco.averaging.witness import Witness
+from dipaco.run.bundle import Bundle, Input
 from dipaco.run.keys import Key, short
 from dipaco.run.messages import Head
 from dipaco.run.store import Blob
 
 
 class Holder:
-    def __init__(self, key: Key, log: Log, has_state: bool, now: float, lock_step: bool = False) -> None:
+    def __init__(
+        self,
+        key: Key,
+        log: Log,
+        has_state: bool,
+        now: float,
+        trust: Trust,
+        card: str | None = None,
+        lock_step: bool = False,
+    ) -> None:
+        self.trust = trust
         self.log = log
         self.has_state = has_state
         self.group = Group(frozenset([key.id]), frozenset())
-        self.closing = Closing(key, log.rules, now, lock_step)
+        self.closing = Closing(key, log.rules, now, lock_step, card)
         self._saved = log
         self._me = key.id
         self._rules = log.rules
-        self._catch_up = CatchUp(log.rules, key.id)
+        self._catch_up = CatchUp(log.rules, key.id, trust)
+        self._witness = Witness(trust)
         self._job: Merge | MergePart | Adopt | None = None
         self._outbox: list[Action] = []
         self._stranded_since = math.inf
@@ -78,7 +98,12 @@ class Holder:
         return self._catch_up.failing and not self.usable(now)
 
     def see_group(self, group: Group) -> None:
-        self.group = group if self._me in group.holders else replace(group, holders=group.holders | {self._me})
+        suspects = frozenset(filter(self.trust.is_suspect, group.holders))
+        unchanged = self._me in group.holders and not suspects
+        self.group = group if unchanged else replace(group, holders=group.holders | {self._me}, suspects=suspects)
+        self._catch_up.training = (self._me, 0) in group.trainers
+        if not self.closing.pool.inputs:
+            self.closing.pool.ask_again("passed on")  # a trainer may have vouched for it by now
 
     def hear(self, peer: str, head: Head) -> None:
         if beats(head, self.log.head):
@@ -88,8 +113,15 @@ class Holder:
         """Returns why not, if it is refused."""
         pool = self.closing.pool
         if pool.has(offered):
-            return None
-        return self.log.refusal(offered) or pool.add(offered, sender, ours=sender == self._me)
+            return pool.refusal(offered)
+        if not isinstance(offered, Bundle):
+            self._outbox += self._witness.see([offered])
+        if sender == self._me:
+            return self.log.refusal(offered) or pool.add(offered, sender, ours=True)
+        log, trust = self.log, self.trust
+        reason = log.refusal(offered) or distrust(trust, log, offered) or pool.add(offered, sender, ours=False)
+        note_refusal(trust, log, offered, reason)
+        return reason
 
     def lose_state(self) -> None:
         """Something on disk is damaged, so the state must be fetched again."""
@@ -97,6 +129,10 @@ class Holder:
 
     def poll(self, now: float) -> list[Action]:
         self._disown_the_future(now)
+        if not self._job and (void := first_void(self.log, self.trust)):
+            self._go_back(void.body.round - 1, f"round {void.body.round} doesn't recompute", "Its closer is shunned")
+        stirred_at = max(self.opened_at, self._catch_up.declined_at)
+        self._catch_up.choosy = self.has_state and now < stirred_at + STALL_ROUNDS * self._rules.round_seconds
         stranded = not self.has_state or self._catch_up.far_behind(self.log)
         self._stranded_since = min(self._stranded_since, now) if stranded else math.inf
         actions: list[Action] = [
@@ -104,6 +140,7 @@ class Holder:
             *self._adoption(),
             *self._catch_up.poll(now, self.log, self.has_state, self.group),
             *self._merging(now),
+            *(self.closing.screenings(self.log, self.group, self.trust.is_proven) if self.has_state else ()),
             *self.closing.offers(now, self.log, self.group),
         ]
         actions, self._outbox = self._outbox + actions, []
@@ -111,25 +148,39 @@ class Holder:
 
     def done(self, now: float, job: Job, result: object = None) -> None:
         match job, result:
-            case FetchPayload(offered), _:
+            case FetchPayload(offered), str() as problem:
+                self.trust.note_conduct(offered.signer, offered.id, "harms")
+                self._refuse(offered, problem)
+            case FetchPayload(offered), None:
                 self.closing.pool.arrived(now, offered)
-            case FetchLog(peer), Log() as theirs:
-                if reason := self._catch_up.got_log(now, theirs, self.log):
-                    self._outbox.append(Say(f"in the log of {short(peer)}, {reason}", "catch-up"))
+            case Screen(_, offered), "refused":
+                self._refuse(offered, distrust(self.trust, self.log, offered) or "its change fails the loss probe")
+            case Screen(_, offered), "admitted":
+                self.closing.pool.screened(offered, "admitted")
+            case Screen(_, offered), "passed on":
+                self.closing.pool.screened(offered, "passed on")
+            case FetchLog(), Log() as theirs:
+                self._outbox += self._witness.see_fork(self.log, theirs)
+                self._explain(self._catch_up.got_log(now, theirs, self.log))
+            case Audit(), _:
+                self._explain(self._catch_up.got_audit(now, self.log))
             case FetchBlobs(), _:
                 self._catch_up.got_blobs()
             case Merge() as merge, Merged() as merged:
                 self._job = Adopt(self.closing.with_commit(now, merge, merged), self._saved, merged_here=True)
                 self._outbox.append(self._job)
-            case MergePart() as part, Blob() as payload:
+            case MergePart() as part, MergedPart() as merged_part:
                 self._job = None
-                self.closing.pass_up(part, payload)
-            case Adopt() as adopt, _:
+                self.closing.pass_up(part, merged_part)
+            case Adopt() as adopt, list() as evidence:
+                self._outbox += map(Accuse, evidence)
                 self._adopted(now, adopt)
             case _:
                 raise TypeError(f"{result!r} is no result of {job!r}")
 
-    def failed(self, now: float, job: Job, reason: str, void_commit: str | None = None) -> None:
+    def failed(self, now: float, job: Job, reason: str) -> None:
+        if isinstance(job, Screen):
+            return self.closing.pool.drop(job.input)  # its author offers it again
         if isinstance(job, FetchPayload):
             self.closing.pool.drop(job.input)
             self._outbox.append(Say(f"left out the work of {short(job.input.signer)} for now: {reason}"))
@@ -142,7 +193,7 @@ class Holder:
             self.has_state = False
             self._outbox.append(Say(f"couldn't close round {self.log.round + 1}, and is repairing: {reason}", "close"))
         else:
-            self._catch_up.fail(now, void_commit)
+            self._catch_up.fail(now)
             self._outbox.append(Say(f"couldn't catch up, and will try again: {reason}", "catch-up"))
             if not self.has_state and not self._job and self._catch_up.exhausted and self._out_of_patience(now):
                 self._step_back()
@@ -163,6 +214,14 @@ class Holder:
             return "waiting for the cells above ours to close the round"
         absent = self.closing.pool.absent(self.group)
         return f"waiting for {', '.join(absent[:5])} to add to the round" if absent else "closing the round"
+
+    def _refuse(self, offered: Input, reason: str) -> None:
+        self.closing.pool.screened(offered, "refused", reason)
+        self._outbox.append(Say(f"refused the work of {short(offered.signer)}, as {reason}", "screening"))
+
+    def _explain(self, reason: str | None) -> None:
+        if reason:
+            self._outbox.append(Say(f"in the log of {short(self._catch_up.source or self._me)}, {reason}", "catch-up"))
 
     def _out_of_patience(self, now: float) -> bool:
         return now > self._stranded_since + self._rules.patience_seconds

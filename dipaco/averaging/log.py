@@ -4,13 +4,15 @@ A `Log` never changes, and every commit in it has passed `_check`. So in any log
 """
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 
 from dipaco.averaging.entries import Entries
 from dipaco.averaging.merge import in_merge_order
 from dipaco.averaging.rules import SNAPSHOT_EVERY_COMMITS, STALE_AFTER_COMMITS, Rules, is_future
 from dipaco.averaging.state import state_size
+from dipaco.averaging.weighing import ESTABLISHED_AFTER, Weighing, counted_tokens, is_impossible, weigh
 from dipaco.run.bundle import Bundle, Entry, Input
 from dipaco.run.errors import Invalid
 from dipaco.run.messages import Author, Contribution, Head, author_of
@@ -20,11 +22,16 @@ from dipaco.run.store import Blob
 
 PARSED_COMMITS = 64
 PACKED_AT_ONCE = 16
+HISTORY_COMMITS = 8
+EARNING_ROUNDS = 2  # how far before the last commit a contribution's time can reach
+ZERO = "its change is zero"
+IMPOSSIBLE = "its change is larger than its steps could make"
+COPY = "its change is a copy of another's"
 
 
-def merit(head: Head) -> tuple[int, int]:
-    """Fork choice: more tokens wins, then the lower hash."""
-    return head.tokens, -int(head.commit, 16)
+def merit(head: Head) -> tuple[int, int, int]:
+    """Fork choice: more merit wins, then more tokens, then the lower hash."""
+    return head.merit, head.tokens, -int(head.commit, 16)
 
 
 def beats(head: Head, other: Head) -> bool:
@@ -33,6 +40,13 @@ def beats(head: Head, other: Head) -> bool:
 
 def is_early(entry: Entry, now: float) -> bool:
     return not entry.body.lock_step and is_future(entry.body.time_ms, now)
+
+
+@dataclass(frozen=True)
+class FiledCard:
+    text: str
+    round: int  # in which it came
+    sequence: int
 
 
 class Log:
@@ -44,6 +58,10 @@ class Log:
         self.tokens_by_key: Counter[str] = Counter()
         self.sequences: dict[Author, int] = {}
         self.closed_ms: dict[str, int] = {}
+        self.latest_ms = 0  # of any commit
+        self.cards: dict[str, FiledCard] = {}
+        self._merit = 0
+        self._standing: dict[Author, tuple[int, int]] = {}  # contributions merged, and up to when it has earned merit
 
     @property
     def round(self) -> int:
@@ -52,11 +70,8 @@ class Log:
     @cached_property
     def head(self) -> Head:
         commit, state = self.commit_at(self.round), self.state_at(self.round)
-        return Head(commit=commit, round=self.round, tokens=self.tokens_by_path.total(), digest=state.id)
-
-    @cached_property
-    def latest_ms(self) -> int:
-        return max(self.closed_ms.values(), default=0)
+        tokens = self.tokens_by_path.total()
+        return Head(commit=commit, round=self.round, merit=self._merit, tokens=tokens, digest=state.id)
 
     @cached_property
     def crowds(self) -> dict[int, int]:
@@ -123,6 +138,26 @@ class Log:
     def has_merged(self, contribution: Signed[Contribution]) -> bool:
         return contribution.body.sequence <= self.sequences.get(author_of(contribution), 0)
 
+    def is_established(self, author: Author) -> bool:
+        return author in self._standing and self._standing[author][0] >= ESTABLISHED_AFTER
+
+    def weigh(self, inputs: Sequence[Input], crowd_tokens: Mapping[int, int] | None = None) -> Weighing:
+        """For the next commit, or for a partial merge toward it."""
+        history = [entry.body.usual for entry in self.entries.last(HISTORY_COMMITS)]
+        return weigh(self.rules, inputs, history, lambda each: self.is_established(author_of(each)), crowd_tokens)
+
+    def card_of(self, contribution: Signed[Contribution]) -> str | None:
+        filed = self.cards.get(contribution.signer)
+        return contribution.body.card or (filed.text if filed else None)
+
+    def twin_of(self, contribution: Signed[Contribution]) -> tuple[int, Signed[Contribution]] | None:
+        """A recent contribution with the same payload, and its round."""
+        payload = contribution.body.payload.id
+        for entry in self.entries.last(STALE_AFTER_COMMITS):
+            if payload in entry.payloads:
+                return entry.body.round, next(each for each in entry.contributions if each.body.payload.id == payload)
+        return None
+
     def refusal(self, offered: Input) -> str | None:
         """Why the next commit can't have this input, if it can't."""
         rules, body = self.rules, offered.body
@@ -138,7 +173,7 @@ class Log:
         rules, body = self.rules, contribution.body
         if body.path not in rules.shard_tokens:
             return "its path doesn't use this module"
-        if body.lane and contribution.signer != rules.organiser:
+        if body.lane and contribution.signer not in rules.charter.organisers:
             return "only the organiser's key may stand for several trainers"
         if body.tokens > rules.token_cap:
             return f"it declares over {rules.token_cap:,} tokens"
@@ -146,7 +181,15 @@ class Log:
             return "it has been merged already"
         if abs(self.round - body.base_round) > STALE_AFTER_COMMITS:
             return f"it is too stale: it was made at round {body.base_round}, and this is round {self.round}"
-        return None
+        if body.lane:
+            return None
+        if rules.screening and not body.norm:
+            return ZERO
+        if rules.screening and is_impossible(rules, body):
+            return IMPOSSIBLE
+        if rules.screening and self.twin_of(contribution):
+            return COPY
+        return rules.charter.card_problem(contribution.signer, self.card_of(contribution), self.latest_ms)
 
     @property
     def snapshot_round(self) -> int:
@@ -179,18 +222,27 @@ class Log:
             return "belongs to another run or module"
         if (body.round, body.parent) != (self.round + 1, self.commit_at(self.round)):
             return "doesn't follow the commit before it"
-        if body.lock_step and entry.signer != rules.organiser:
+        if body.lock_step and entry.signer not in rules.charter.organisers:
             return "claims lock-step without the organiser's key"
         if not body.lock_step and body.time_ms < self.next_close_ms(entry.signer):
             return "comes too soon after its closer's last"
         if (body.update.size, body.state.size) != (rules.payload_size, state_size(rules.size)):
             return "has an update or a state of the wrong size"
-        problem = self._inputs_problem(entry.inputs, entry.contributions)
-        return problem and f"has a bad input: {problem}"
+        time_ms = max(body.time_ms, self.latest_ms)
+        if not body.lock_step and (problem := rules.charter.card_problem(entry.signer, body.card, time_ms)):
+            return f"has a closer that may not close: {problem}"
+        if problem := self._inputs_problem(entry.inputs, entry.contributions):
+            return f"has a bad input: {problem}"
+        if self.weigh(entry.inputs) != Weighing(body.usual, body.weights):
+            return "gives its inputs the wrong weights"
+        return None
 
     def _inputs_problem(self, inputs: tuple[Input, ...], contributions: Sequence[Signed[Contribution]]) -> str | None:
         if inputs != in_merge_order(inputs) or len(set(map(author_of, contributions))) < len(contributions):
             return "inputs are out of order, or two are by one author"
+        payloads = [each.body.payload.id for each in contributions if not each.body.lane]
+        if self.rules.screening and len(set(payloads)) < len(payloads):
+            return COPY
         return next(filter(None, map(self.refusal, inputs)), None)
 
     def next_close_ms(self, key: str) -> int:
@@ -199,20 +251,39 @@ class Log:
     def _append(self, entry: Entry) -> None:
         """Only while a log is being built, before anything has read its cached properties."""
         self.entries.recent.append(entry)
+        for each in entry.contributions:
+            self._credit(entry, each)
         if not entry.body.lock_step:
             self.closed_ms[entry.signer] = entry.body.time_ms
-        for each in entry.contributions:
-            self.tokens_by_path[each.body.path] += each.body.tokens
-            self.tokens_by_key[each.signer] += each.body.tokens
-            self.sequences[author_of(each)] = each.body.sequence
+            self.latest_ms = max(self.latest_ms, entry.body.time_ms)
         if len(self.entries.recent) >= PARSED_COMMITS + PACKED_AT_ONCE:
             self._base = self.prefix(len(self.entries.packed) + PACKED_AT_ONCE)
             self.entries, self._base._base = self.entries.packing(PACKED_AT_ONCE), None
             self._base.entries = Entries(self.entries.packed)
+
+    def _credit(self, entry: Entry, contribution: Signed[Contribution]) -> None:
+        """Merit is tokens, but a key earns one round's in a round length at most, whatever it declares."""
+        rules, body, author = self.rules, contribution.body, author_of(contribution)
+        tokens, made_ms = counted_tokens(rules, entry.body.usual, body), min(body.sequence, entry.body.time_ms)
+        merges, earned_ms = self._standing.get(author, (0, made_ms - rules.round_ms))
+        began_ms = max(
+            earned_ms, max(self.latest_ms, rules.charter.run.body.created_ms) - EARNING_ROUNDS * rules.round_ms
+        )
+        timely = rules.config.round_tokens * max(0, made_ms - began_ms) // rules.round_ms
+        self._merit += tokens if entry.body.lock_step or not rules.screening else min(tokens, timely)
+        self._standing[author] = (merges + 1, max(earned_ms, made_ms))
+        self.tokens_by_path[body.path] += tokens
+        self.tokens_by_key[contribution.signer] += tokens
+        self.sequences[author] = body.sequence
+        filed = self.cards.get(contribution.signer)
+        if body.card and not body.lane and (filed is None or filed.text != body.card):
+            self.cards[contribution.signer] = FiledCard(body.card, entry.body.round, body.sequence)
 
     def _copy(self) -> "Log":
         log = Log(self.rules)
         log.entries, log._base = self.entries[:], self._base
         log.sequences, log.closed_ms = self.sequences.copy(), self.closed_ms.copy()
         log.tokens_by_path, log.tokens_by_key = self.tokens_by_path.copy(), self.tokens_by_key.copy()
+        log.cards, log._standing = self.cards.copy(), self._standing.copy()
+        log.latest_ms, log._merit = self.latest_ms, self._merit
         return log

@@ -6,18 +6,20 @@ the bit, so every machine gets the same bytes.
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
-from dipaco.averaging.codec import decode, encode
+from dipaco.averaging.codec import Vector, decode, encode, norm_of
 from dipaco.averaging.rules import Rules
 from dipaco.averaging.state import State
-from dipaco.run.bundle import Bundle, Input, contributions_in
+from dipaco.run.bundle import Bundle, Entry, Input, contributions_in
+from dipaco.run.errors import Invalid
 from dipaco.run.messages import Contribution
 from dipaco.run.signed import Signed
 from dipaco.run.store import Blob
 
+ROUNDING_SLACK = 2.1  # rounding to 4 bits at most doubles a value
 Inputs = Sequence[Input]
 Contributions = Sequence[Signed[Contribution]]
 
@@ -39,33 +41,28 @@ def tokens_by_path(contributions: Contributions) -> Counter[int]:
     return tokens
 
 
-def merge_weights(rules: Rules, inputs: Inputs, crowd_tokens: Mapping[int, int] | None = None) -> list[float]:
-    """Trainers of a path share by tokens. Paths share by shard size times the part of a full round that they did.
-
-    A partial merge has only some of a path's trainers, so `crowd_tokens` says what the whole crowd will bring.
-    """
-    shares = [tokens_by_path(contributions_in(each)) for each in inputs]
-    present, expected, full = sum(shares, Counter[int]()), crowd_tokens or {}, rules.config.round_tokens
-    divisors = {path: max(full, done, expected.get(path, 0)) for path, done in present.items()}
-    # Integers until the one division, so nothing depends on the order of a sum.
-    common = math.lcm(*divisors.values())
-    worth = {path: rules.shard_tokens[path] * (common // divisor) for path, divisor in divisors.items()}
-    says = [sum(worth[path] * tokens for path, tokens in share.items()) for share in shares]
-    total = sum(says)
-    return [say / total for say in says]
+def change_in(rules: Rules, offered: Input, payload: bytes) -> Vector:
+    change = decode(payload, rules.size, rules.config.outer.payload)
+    if norm_of(change) != offered.body.norm:
+        raise Invalid("the payload has another norm than its header says")
+    return change
 
 
-def merge(
-    rules: Rules, inputs: Inputs, read: Callable[[Blob], bytes], crowd_tokens: Mapping[int, int] | None = None
-) -> bytes:
-    """A merged update, or a partial merge's payload: the inputs' weighted mean, encoded like a contribution."""
-    encoding = rules.config.outer.payload
-    mean = np.zeros(rules.size, np.float32)
-    for each, weight in zip(inputs, merge_weights(rules, inputs, crowd_tokens), strict=True):
-        change = decode(read(each.body.payload), rules.size, encoding)
+def merge(rules: Rules, inputs: Inputs, weights: Sequence[float], read: Callable[[Blob], bytes]) -> bytes:
+    """A merged update, or a partial merge's payload: the inputs' weighted sum, encoded like a contribution."""
+    total = np.zeros(rules.size, np.float32)
+    for each, weight in zip(inputs, weights, strict=True):
+        change = change_in(rules, each, read(each.body.payload))
         change *= np.float32(weight)
-        mean += change
-    return encode(mean, encoding)
+        total += change
+    return encode(total, rules.config.outer.payload)
+
+
+def check_update(rules: Rules, entry: Entry, update: bytes) -> None:
+    """What can be said without the inputs' payloads: no weighted sum of them is longer than this."""
+    longest = math.fsum(weight * each.body.norm for weight, each in zip(entry.body.weights, entry.inputs, strict=True))
+    if norm_of(decode(update, rules.size, rules.config.outer.payload)) > ROUNDING_SLACK * longest + 1e-30:
+        raise Invalid("the update is longer than any merge of its inputs")
 
 
 def outer_step(rules: Rules, state: State, inputs: Inputs, update: bytes) -> State:

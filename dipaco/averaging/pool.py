@@ -1,11 +1,13 @@
 """Rule 3: the inputs that a holder could merge, and whether it has all that it expects."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Literal
 
-from dipaco.averaging.actions import FetchPayload
+from dipaco.averaging.actions import Admission, FetchPayload
 from dipaco.averaging.group import Group
-from dipaco.averaging.log import Log
+from dipaco.averaging.log import COPY, Log
 from dipaco.averaging.merge import in_merge_order
 from dipaco.run.bundle import MAX_BUNDLE_CHARACTERS, Bundle, Input, contributions_in
 from dipaco.run.cells import cell_on_route
@@ -22,8 +24,15 @@ class _Offered:
     input: Input
     sender: str
     sequences: dict[Author, int]
+    payloads: frozenset[str]  # that no other input may have
     fetching: bool = False
     arrived_at: float = math.inf
+    admission: Admission | Literal["unasked", "asked"] = "unasked"
+    reason: str | None = None  # why it is refused
+
+    @property
+    def in_hand(self) -> bool:
+        return self.arrived_at < math.inf and self.admission not in ("refused", "passed on")
 
     def covers(self, other: "_Offered") -> bool:
         return all(self.sequences.get(author, 0) >= sequence for author, sequence in other.sequences.items())
@@ -32,14 +41,15 @@ class _Offered:
 class Pool:
     """At most one contribution and one partial merge from each key: its newest."""
 
-    def __init__(self, module: str, capacity: int) -> None:
+    def __init__(self, module: str, capacity: int, refuse_copies: bool = True) -> None:
+        self._refuse_copies = refuse_copies
         self._module = module
         self._capacity = capacity
         self._offers: dict[Author, _Offered] = {}
         self._complete_since = math.inf
-        self.inputs: tuple[Input, ...] = ()  # those that have arrived, with no author in two
+        self.inputs: tuple[Input, ...] = ()  # those that have arrived and aren't ruled out, with no author in two
         self.oldest_arrival = math.inf
-        self._authors: set[Author] = set()
+        self._authors: set[Author] = set()  # that nobody waits for any more
 
     def offered(self) -> list[Input]:
         return [offer.input for offer in self._offers.values()]
@@ -47,14 +57,21 @@ class Pool:
     def has(self, offered: Input) -> bool:
         return self._find(offered) is not None
 
+    def refusal(self, offered: Input) -> str | None:
+        offer = self._find(offered)
+        return offer.reason if offer else None
+
     def add(self, offered: Input, sender: str, ours: bool) -> str | None:
         """Returns why not, if it is refused."""
-        new = _Offered(offered, sender, {author_of(each): each.body.sequence for each in contributions_in(offered)})
+        works = contributions_in(offered)
+        payloads = frozenset(each.body.payload.id for each in works if self._refuse_copies and not each.body.lane)
+        new = _Offered(offered, sender, {author_of(each): each.body.sequence for each in works}, payloads)
         held = self._offers.get(_slot(offered))
-        if (held and held.covers(new)) or any(
-            old.arrived_at < math.inf and old.covers(new) for old in self._offers.values()
-        ):
+        if (held and held.covers(new)) or any(old.in_hand and old.covers(new) for old in self._offers.values()):
             return None
+        strangers = (old for old in self._offers.values() if old.sequences.keys().isdisjoint(new.sequences))
+        if not ours and any(payloads & old.payloads for old in strangers):
+            return COPY
         if held is None and not ours and len(self._offers) >= self._capacity:
             return "this round is full"
         self._offers[_slot(offered)] = new
@@ -75,6 +92,26 @@ class Pool:
             offer.arrived_at = now
             self._select()
 
+    def start_screening(self, inputs: Iterable[Input]) -> list[Input]:
+        unasked = [offer for offer in map(self._find, inputs) if offer and offer.admission == "unasked"]
+        for offer in unasked:
+            offer.admission = "asked"
+        return [offer.input for offer in unasked]
+
+    def screened(self, offered: Input, admission: Admission, reason: str | None = None) -> None:
+        if offer := self._find(offered):
+            offer.admission, offer.reason = admission, reason
+            self._select()
+
+    def admitted(self) -> tuple[Input, ...]:
+        return tuple(offer.input for offer in map(self._find, self.inputs) if offer and offer.admission == "admitted")
+
+    def ask_again(self, *admissions: Admission) -> None:
+        if changed := [offer for offer in self._offers.values() if offer.admission in admissions]:
+            for offer in changed:
+                offer.admission = "unasked"
+            self._select()
+
     def drop(self, offered: Input) -> None:
         if self._find(offered):
             del self._offers[_slot(offered)]
@@ -83,11 +120,12 @@ class Pool:
     def open_round(self, log: Log) -> None:
         self._offers = {slot: offer for slot, offer in self._offers.items() if not log.refusal(offer.input)}
         self._complete_since = math.inf
+        self.ask_again("admitted", "passed on")
         self._select()
 
     def absent(self, group: Group) -> list[str]:
         """The trainers of our cell, and the cells below it, that have brought nothing yet."""
-        absent = [short(peer) for peer, _ in group.trainers - self._authors]
+        absent = [short(peer) for peer, _ in group.trainers - self._authors if peer not in group.suspects]
         if group.below:
             depth = len(group.digits) + 1
             strangers = (peer for peer, _ in self._authors if peer not in group.holders)
@@ -103,14 +141,16 @@ class Pool:
 
     def _select(self) -> None:
         """Two mergers of one cell may both have answered, so the larger input goes first."""
-        arrived = [offer for offer in self._offers.values() if offer.arrived_at < math.inf]
-        chosen, self._authors, room = [], set(), MAX_BUNDLE_CHARACTERS - _OWN_CHARACTERS
+        arrived = [offer for offer in self._offers.values() if offer.in_hand]
+        chosen, payloads, self._authors, room = [], set[str](), set(), MAX_BUNDLE_CHARACTERS - _OWN_CHARACTERS
         for offer in sorted(arrived, key=lambda offer: -len(offer.sequences)):
             fits = len(self._authors) + len(offer.sequences) <= MAX_COMMIT_INPUTS and len(offer.input.text) < room
-            if fits and self._authors.isdisjoint(offer.sequences):
+            if fits and self._authors.isdisjoint(offer.sequences) and payloads.isdisjoint(offer.payloads):
                 chosen.append(offer)
+                payloads |= offer.payloads
                 room -= len(offer.input.text) + 1
                 self._authors.update(offer.sequences)
+        self._authors.update(*(offer.sequences for offer in self._offers.values() if offer.admission == "refused"))
         self.inputs = in_merge_order(offer.input for offer in chosen)
         self.oldest_arrival = min((offer.arrived_at for offer in arrived), default=math.inf)
 

@@ -6,9 +6,8 @@ from functools import cached_property
 
 from dipaco.averaging.codec import payload_size
 from dipaco.run.cells import FAN_OUT
+from dipaco.run.charter import Charter
 from dipaco.run.config import Config
-from dipaco.run.manifest import Manifest
-from dipaco.run.signed import Signed
 from dipaco.run.store import Blob
 
 STALE_AFTER_COMMITS = 8
@@ -25,7 +24,7 @@ def is_future(time_ms: int, now: float) -> bool:
 @dataclass(frozen=True)
 class Rules:
     run: str
-    organiser: str
+    charter: Charter
     module: str
     size: int
     seed: Blob
@@ -33,12 +32,12 @@ class Rules:
     config: Config
 
     @classmethod
-    def of(cls, run: Signed[Manifest], module: str) -> "Rules":
-        manifest, topology = run.body, run.body.topology
+    def of(cls, charter: Charter, module: str) -> "Rules":
+        manifest, topology = charter.run.body, charter.run.body.topology
         slot = topology.modules()[module]
         shard_tokens = {path: manifest.shards[path].tokens for path in topology.paths_through(module)}
         size = topology.slots[slot].size
-        return cls(run.id, run.signer, module, size, manifest.seeds[slot], shard_tokens, manifest.config)
+        return cls(charter.run.id, charter, module, size, manifest.seeds[slot], shard_tokens, manifest.config)
 
     @cached_property
     def payload_size(self) -> int:
@@ -47,6 +46,18 @@ class Rules:
     @cached_property
     def token_cap(self) -> int:
         return self.config.token_cap
+
+    @cached_property
+    def screening(self) -> bool:
+        return self.config.swarm.screening
+
+    @cached_property
+    def least_usual_tokens(self) -> int:
+        return max(1, self.config.round_tokens // 8)
+
+    @cached_property
+    def round_ms(self) -> int:
+        return int(self.round_seconds * 1000)
 
     @cached_property
     def pool_size(self) -> int:

@@ -1,7 +1,7 @@
 """Draws a `Status`. Text from peers is never read as markup."""
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import contextmanager
 
 from rich.console import Console, Group, RenderableType
@@ -9,6 +9,7 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
+from dipaco.peer.credit import Credit
 from dipaco.peer.status import ModuleStatus, PathStatus, PeerStatus, Status
 from dipaco.run.keys import short
 
@@ -60,6 +61,22 @@ def render(status: Status, height: int | None = None) -> RenderableType:
     return Group(*parts)
 
 
+def render_credit(credit: Sequence[Credit], revoked: Container[str]) -> RenderableType:
+    """Anyone may choose any name, so the owner's key stands beside it."""
+    rows = []
+    for each in credit:
+        shared = list(each.keys) != [each.owner]
+        rows.append(
+            [short(each.owner), f"{each.tokens:,}", " ".join(["(revoked)"] * (each.owner in revoked) + [each.name])]
+        )
+        rows += [
+            [f"  {short(key)}", f"{tokens:,}", "(revoked)" * (key in revoked)]
+            for key, tokens in each.keys.items()
+            if shared
+        ]
+    return _table(["Owner", ">Tokens merged", "Name"], rows, len(rows))
+
+
 def describe_progress(status: Status) -> str:
     done = sum(min(path.tokens_merged, status.tokens_per_path) for path in status.paths)
     share = done * 100 // (status.tokens_per_path * len(status.paths))
@@ -104,8 +121,9 @@ def _module(module: ModuleStatus) -> list[str]:
 
 
 def _peer(peer: PeerStatus) -> list[str]:
-    doing = peer.activity if peer.online else "offline"
+    doing = "revoked" if peer.revoked else peer.activity if peer.online else "" if peer.shunned_by else "offline"
     notes = [peer.role] * (peer.role != "volunteer") + ["relayed"] * (peer.reach == "relayed")
+    notes += [f"shunned by {len(peer.shunned_by)}"] * bool(peer.shunned_by) + [peer.name] * bool(peer.name)
     notes += [f"{peer.tokens_lost:,} tokens lost"] * bool(peer.tokens_lost) + [peer.device] * bool(peer.device)
     speed = f"{peer.tokens_per_second:,}" if peer.tokens_per_second else "-"
     return [
@@ -113,7 +131,7 @@ def _peer(peer: PeerStatus) -> list[str]:
         peer.path or "-",
         f"{peer.tokens_merged:,}",
         speed,
-        f"{doing} ({', '.join(notes)})" if notes else doing,
+        f"{doing} ({', '.join(notes)})".strip() if notes else doing,
     ]
 
 

@@ -17,6 +17,7 @@ from dipaco.cli.terminal import command_line, run_until_stopped, showing_progres
 from dipaco.cli.use import safe_lines
 from dipaco.data.sources import Sources
 from dipaco.model.device import choose_device, cores
+from dipaco.peer.credentials import Credentials
 from dipaco.peer.observer import observing
 from dipaco.peer.pull import pull
 from dipaco.peer.using import held_out, open_model
@@ -92,7 +93,7 @@ async def _train(run: RunFolder, scratch: Path, out: Path) -> RunFolder:
                         if child.process.returncode or (child is founder and child.process.returncode == 0):
                             raise child.failure()
                     await asyncio.sleep(REFRESH_SECONDS)
-        return await pull(out, addresses, with_data=False, progress=silent)
+        return await pull(out, addresses, with_data=False, progress=silent, credentials=Credentials())
 
 
 @asynccontextmanager

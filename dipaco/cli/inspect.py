@@ -2,8 +2,9 @@
 
 from argparse import Namespace
 
-from dipaco.cli.dashboard import render, stdout
+from dipaco.cli.dashboard import render, render_credit, stdout
 from dipaco.cli.terminal import run_until_stopped, showing_progress, stderr
+from dipaco.peer.credentials import Credentials
 from dipaco.peer.logbook import load_logs
 from dipaco.peer.status import Status, build_status
 from dipaco.peer.verify import verify
@@ -14,21 +15,23 @@ from dipaco.run.folder import RunFolder
 def status_command(arguments: Namespace) -> None:
     if bool(arguments.dir) == bool(arguments.initial_peers):
         raise DipacoError("Give `status` either a run's DIR or --initial-peers.")
+    credentials = Credentials(arguments.run)
     if arguments.dir:
         folder = RunFolder.open(arguments.dir)
-        status = build_status(folder.signed, load_logs(folder))
+        credentials.require_run(folder.id)
+        status = build_status(folder.signed, load_logs(folder), revoked=folder.charter.revoked)
     else:
-        status = run_until_stopped(_swarm_status(arguments.initial_peers))
+        status = run_until_stopped(_swarm_status(arguments.initial_peers, credentials))
     if arguments.json:
         print(status.model_dump_json(indent=2))
     else:
         stdout.print(render(status))
 
 
-async def _swarm_status(initial_peers: list[str]) -> Status:
+async def _swarm_status(initial_peers: list[str], credentials: Credentials) -> Status:
     from dipaco.peer.observer import observing  # a folder's status shouldn't wait for hivemind
 
-    async with observing(initial_peers) as observer:
+    async with observing(initial_peers, credentials) as observer:
         return await observer.refresh()
 
 
@@ -40,8 +43,10 @@ def verify_command(arguments: Namespace) -> None:
         stderr.print(f"fault: {fault}")
     if audit.faults:
         raise DipacoError(f"{folder.path} failed verification. Pull it again, or restore it from a copy.")
-    print(f"Run {folder.id[:12]} by {folder.organiser} is sound.")
+    print(f"Run {folder.id[:12]} by {folder.charter.organiser} is sound.")
     print(f"Checked {audit.files:,} files, {audit.commits:,} commits and {audit.contributions:,} contributions.")
     print(f"Recomputed {audit.digests:,} digests, and the {audit.merges:,} merges whose inputs are here.")
     if audit.absent_shard_files:
         print("The training shards are not here; `pull --with-data` fetches them.")
+    if audit.credit:
+        stdout.print("", render_credit(audit.credit, folder.charter.revoked), sep="\n")

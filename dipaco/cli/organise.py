@@ -3,13 +3,16 @@
 from argparse import Namespace
 from pathlib import Path
 
+from dipaco.averaging.probe import FIRST_SAMPLE
 from dipaco.cli.terminal import command_line, showing_progress, stderr
 from dipaco.data.sources import Sources
+from dipaco.run.charter import require_organiser_key
 from dipaco.run.config import Config
 from dipaco.run.errors import DipacoError
 from dipaco.run.files import locked
 from dipaco.run.folder import RunFolder
 from dipaco.run.keys import Key, organiser_key_path
+from dipaco.run.manifest import token_file_bytes
 from dipaco.run.presets import load_config
 
 MANY_EPOCHS = 4
@@ -42,6 +45,12 @@ def make_run(path: Path, config: Config, sources: Sources, key: Key, device: str
             f"warning: a path will see its data {epochs:,.0f} times, so it may learn it by heart. "
             "Add data, or lower training.tokens_per_path."
         )
+    unprobed = sum(shard.probe.size < token_file_bytes(config, FIRST_SAMPLE) for shard in shards)
+    if unprobed and config.swarm.screening:
+        stderr.print(
+            f"warning: {unprobed:,} of the paths have too little held-out text for the loss probe, so changes from "
+            "them are only clipped. Add data, or raise data.held_out_documents."
+        )
     empty = f" {sources.empty_records:,} records had no text." if sources.empty_records else ""
     print(f"Made run {folder.id[:12]}: {len(shards)} paths of {config.model.path_parameters:,} parameters.")
     print(f"Of {founded.documents_read:,} documents, {founded.documents_read - trained:,} are held out.{empty}")
@@ -53,12 +62,7 @@ def train_command(arguments: Namespace) -> None:
     folder = RunFolder.open(arguments.dir)
     if absent := sum(not folder.store.has(blob) for blob in folder.index.files()):
         raise DipacoError(f"{folder.path} lacks the shards ({absent:,} files). Pull it again with --with-data.")
-    key = Key.load(organiser_key_path()) if organiser_key_path().exists() else None
-    if key is None or key.id != folder.organiser:
-        raise DipacoError(
-            f"`train` needs the key of the run's organiser, {folder.organiser}, and {organiser_key_path()} is not it. "
-            "Copy that file from the machine that ran `init`, or train with `bootstrap` and `join`."
-        )
+    key = require_organiser_key(folder.charter, "train")
     from dipaco.model.device import choose_device
     from dipaco.peer.lock_step import LockStep
 

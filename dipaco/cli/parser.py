@@ -2,6 +2,7 @@
 
 import argparse
 import math
+import re
 from collections.abc import Callable
 from importlib.metadata import version
 from pathlib import Path
@@ -11,6 +12,7 @@ import platformdirs
 
 BOOTSTRAP_PORT = 41337
 USAGE_ERROR = 2
+MAX_NAME = 40
 
 
 class _Parser(argparse.ArgumentParser):
@@ -45,13 +47,21 @@ def build_parser() -> argparse.ArgumentParser:
     bootstrap = command("bootstrap", "swarm", "Serve a run, and print the line that volunteers join with.")
     _folder(bootstrap, "the run (default: the one at --initial-peers, or in the state folder)", nargs="?")
     _peers(bootstrap, required=False)
+    _invitation(bootstrap)
     _node(bootstrap, "bootstrap", BOOTSTRAP_PORT, keep_gb=200)
 
     join = command("join", "swarm", "Volunteer this machine.", "Left the swarm. The same command joins it again.")
     _peers(join)
+    _invitation(join)
     _node(join, "join", port=0, keep_gb=10)
     _device(join)
     join.add_argument("--threads", type=_at_least(1, int), metavar="N", help="CPU threads to train on")
+    help = "disk for the run and for --keep-gb together (default: %(default)s)"
+    join.add_argument("--max-disk-gb", type=_at_least(0, float), default=50, metavar="GB", help=help)
+    join.add_argument("--name", type=_name, default="", help="a public name, under which your nodes' credit adds up")
+    help = "the key that owns that name in an open run; copy it to your other machines (default: %(default)s)"
+    owner_key = platformdirs.user_config_path("dipaco") / "owner.key"
+    join.add_argument("--owner-key", type=Path, default=owner_key, metavar="FILE", help=help)
 
     _peers(command("dashboard", "swarm", "Watch a swarm."))
 
@@ -63,6 +73,7 @@ def build_parser() -> argparse.ArgumentParser:
     pull = command("pull", "swarm", "Save a swarm's run as it stands.", "Stopped. The same command resumes.")
     _folder(pull, "a new folder, or an earlier pull of this run")
     _peers(pull)
+    _invitation(pull)
     pull.add_argument("--with-data", action="store_true", help="also fetch the training shards")
 
     evaluate = command("eval", "use", "Measure a run's perplexity.")
@@ -84,6 +95,21 @@ def build_parser() -> argparse.ArgumentParser:
     train = command("train", "organise", "Train a run on this machine alone.", "Stopped. The same command resumes.")
     _folder(train, "a run's folder, with its shards")
     _device(train)
+
+    invite = command("invite", "govern", "Print a line with which one volunteer joins an invited run.")
+    _folder(invite, "the run's folder")
+    invite.add_argument("--days", type=_at_least(0, float), default=30, help="how long it lasts (default: 30)")
+    _own_swarm(invite, may_be_offline=False)
+
+    revoke = command("revoke", "govern", "Shut keys out of a run.")
+    _folder(revoke, "the run's folder")
+    revoke.add_argument("keys", nargs="+", metavar="KEY", help="a node's or a guest's id, or its last eight characters")
+    _own_swarm(revoke)
+
+    amend = command("amend", "govern", "Change a run that is under way.")
+    _folder(amend, "the run's folder")
+    amend.add_argument("--rotate-key", action="store_true", help="replace the organiser's key with a new one")
+    _own_swarm(amend)
     return parser
 
 
@@ -108,7 +134,26 @@ def _json(parser: argparse.ArgumentParser) -> None:
 
 
 def _peers(parser: argparse.ArgumentParser, required: bool = True) -> None:
-    help = "addresses of nodes in the swarm, each ending in /p2p/PEER_ID"
+    _addresses(parser, "addresses of nodes in the swarm, each ending in /p2p/PEER_ID", required)
+    parser.add_argument("--run", type=_run_id, metavar="ID", help="refuse any run whose id starts otherwise")
+
+
+def _own_swarm(parser: argparse.ArgumentParser, may_be_offline: bool = True) -> None:
+    either = parser.add_mutually_exclusive_group()
+    _addresses(either, "nodes of the run's swarm (default: the addresses that `bootstrap` last printed)")
+    if may_be_offline:
+        either.add_argument("--offline", action="store_true", help="go by the folder alone, and only save it there")
+    state = platformdirs.user_data_path("dipaco") / "bootstrap"
+    parser.add_argument("--state-dir", type=Path, default=state, metavar="DIR", help="that of `bootstrap`")
+
+
+def _invitation(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--invitation", metavar="WORD", help="for an invited run: the last word of the organiser's line"
+    )
+
+
+def _addresses(parser: "argparse._ActionsContainer", help: str, required: bool = False) -> None:
     parser.add_argument(
         "--initial-peers", nargs="+", action="extend", default=[], required=required, metavar="ADDR", help=help
     )
@@ -124,6 +169,20 @@ def _node(parser: argparse.ArgumentParser, name: str, port: int, keep_gb: int) -
     add("--upnp", action="store_true", help="ask the router to open a port")
     help = "disk for modules and files that it fetches only to keep for others (default: %(default)s)"
     add("--keep-gb", type=_at_least(0, float), default=keep_gb, metavar="GB", help=help)
+    help = "refuse a run that needs more memory (default: all that this machine has)"
+    add("--max-memory-gb", type=_at_least(0, float), metavar="GB", help=help)
+
+
+def _run_id(text: str) -> str:
+    if not re.fullmatch("[0-9a-f]{12,64}", text):
+        raise argparse.ArgumentTypeError(f"{text!r} must be 12 to 64 hexadecimal digits, the start of a run's id")
+    return text
+
+
+def _name(text: str) -> str:
+    if len(text) > MAX_NAME or not text.isprintable():
+        raise argparse.ArgumentTypeError(f"{text!r} must be at most {MAX_NAME} printable characters")
+    return text.strip()
 
 
 def _at_least(least: int, kind: type[float]) -> Callable[[str], float]:

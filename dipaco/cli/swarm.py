@@ -2,13 +2,17 @@
 
 import asyncio
 import logging
+import math
+import os
 from argparse import Namespace
 
 from dipaco.cli.dashboard import describe_progress, showing_dashboard
 from dipaco.cli.terminal import command_line, run_until_stopped, showing_progress
 from dipaco.dht.addresses import advice_for_private, check_own_address, peer_of
 from dipaco.dht.daemon import Listening
+from dipaco.peer.allowance import Allowance
 from dipaco.peer.bootstrap import bootstrap
+from dipaco.peer.credentials import Credentials
 from dipaco.peer.entry import NodeOptions
 from dipaco.peer.logbook import load_logs
 from dipaco.peer.observer import observing
@@ -16,14 +20,19 @@ from dipaco.peer.pull import pull
 from dipaco.peer.roster import heartbeat_seconds
 from dipaco.peer.state_dir import StateDir
 from dipaco.peer.status import build_status
+from dipaco.run.cards import Ticket
 from dipaco.run.folder import RunFolder
 
 logger = logging.getLogger(__name__)
 
 
 def bootstrap_command(arguments: Namespace) -> None:
-    def print_join_line(addresses: list[str]) -> None:
+    def print_join_line(folder: RunFolder, addresses: list[str]) -> None:
         print(command_line("join", "--initial-peers", *addresses), flush=True)
+        if folder.charter.by_invitation:
+            logger.info("This run is by invitation: `dipaco-peer invite DIR` prints a line for each volunteer.")
+        else:
+            logger.info("To make that line refuse any other run, add: --run %s", folder.id[:32])
         if advice := advice_for_private(addresses):
             logger.warning("%s", advice)
 
@@ -40,12 +49,13 @@ def join_command(arguments: Namespace) -> None:
 
     run_until_stopped(join(options, device, arguments.threads))
     print("The run is complete. Thank you. To get the model:")
-    print(command_line("pull", "DIR", "--initial-peers", *arguments.initial_peers))
+    invitation = ["--invitation", "YOURS"] if arguments.invitation else []
+    print(command_line("pull", "DIR", "--initial-peers", *arguments.initial_peers, *invitation))
 
 
 def dashboard_command(arguments: Namespace) -> None:
     async def watch() -> None:
-        async with observing(arguments.initial_peers) as observer:
+        async with observing(arguments.initial_peers, Credentials(arguments.run)) as observer:
             with showing_dashboard() as show:
                 while True:
                     show(await observer.refresh())
@@ -55,8 +65,11 @@ def dashboard_command(arguments: Namespace) -> None:
 
 
 def pull_command(arguments: Namespace) -> None:
+    credentials = _credentials(arguments)
     with showing_progress() as progress:
-        folder = run_until_stopped(pull(arguments.dir, arguments.initial_peers, arguments.with_data, progress))
+        folder = run_until_stopped(
+            pull(arguments.dir, arguments.initial_peers, arguments.with_data, progress, credentials)
+        )
     status = build_status(folder.signed, load_logs(folder))
     print(f"Saved run {folder.id[:12]}, {describe_progress(status)}. Next, to measure it:")
     print(command_line("eval", arguments.dir))
@@ -71,4 +84,15 @@ def _node_options(arguments: Namespace) -> NodeOptions:
         check_own_address("--announce-maddrs", address, needs_port=True)
     state = StateDir(arguments.state_dir, arguments.identity_path)
     listening = Listening(state.identity, arguments.host_maddrs, arguments.announce_maddrs, arguments.upnp)
-    return NodeOptions(state, listening, arguments.initial_peers, int(min(arguments.keep_gb, 1e9) * 1e9))
+    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    allowance = Allowance(
+        memory if arguments.max_memory_gb is None else arguments.max_memory_gb * 1e9,
+        getattr(arguments, "max_disk_gb", math.inf) * 1e9,
+    )
+    keep_bytes = int(min(arguments.keep_gb, 1e9) * 1e9)
+    return NodeOptions(state, listening, arguments.initial_peers, keep_bytes, _credentials(arguments), allowance)
+
+
+def _credentials(arguments: Namespace) -> Credentials:
+    ticket = None if arguments.invitation is None else Ticket.parse(arguments.invitation)
+    return Credentials(arguments.run, ticket, getattr(arguments, "name", ""), getattr(arguments, "owner_key", None))

@@ -4,6 +4,7 @@ A row holds one token more than that length, the last target, which is also the 
 """
 
 import struct
+from contextlib import suppress
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -22,8 +23,9 @@ _HEADER = struct.Struct("<4sHHII")
 class ShardWriter:
     def __init__(self, store: Store, config: Config) -> None:
         self._store = store
+        self._config = config
         self._length = config.model.context
-        self._file_rows = max(1, config.data.file_tokens // self._length)
+        self._file_rows = config.file_sequences
         self._dtype = _token_type(config)
         self._pending = bytearray()
         self.files: list[ShardFile] = []
@@ -51,23 +53,36 @@ class ShardWriter:
         length, width = self._length, self._dtype.itemsize
         tokens = np.frombuffer(self._pending[: (count * length + 1) * width], self._dtype)
         rows = sliding_window_view(tokens, length + 1)[::length]
-        blob = self._store.put(_HEADER.pack(b"DPCT", 1, width, length, count) + rows.tobytes())
+        blob = self._store.put(encode_rows(rows, self._config))
         self.files.append(ShardFile(blob=blob, length=length, sequences=count))
         del self._pending[: count * length * width]
 
 
+def encode_rows(rows: NDArray[np.integer], config: Config) -> bytes:
+    return _header(config, len(rows)) + rows.astype(_token_type(config)).tobytes()
+
+
+def decode_rows(content: bytes, config: Config) -> Rows:
+    width = config.model.context + 1
+    count, rest = divmod(len(content) - _HEADER.size, width * config.model.token_bytes)
+    if count >= 0 and not rest and content.startswith(_header(config, count)):
+        rows: Rows = np.frombuffer(content, _token_type(config), offset=_HEADER.size).reshape(count, width)
+        if rows.max(initial=0) < config.model.vocabulary:
+            return rows
+    raise Invalid("not a token file of this run")
+
+
 def read_rows(store: Store, file: ShardFile, config: Config) -> Rows:
-    content, dtype = store.get(file.blob), _token_type(config)
-    if (
-        file.length == config.model.context
-        and len(content) == _HEADER.size + file.sequences * (file.length + 1) * dtype.itemsize
-        and content.startswith(_HEADER.pack(b"DPCT", 1, dtype.itemsize, file.length, file.sequences))
-    ):
-        rows: Rows = np.frombuffer(content, dtype, offset=_HEADER.size).reshape(file.sequences, -1)
-        if rows.max() < config.model.vocabulary:
+    with suppress(Invalid):
+        rows = decode_rows(store.get(file.blob), config)
+        if (len(rows), config.model.context) == (file.sequences, file.length):
             return rows
     raise Invalid(f"{store.path(file.blob)} is not the token file that the run's index describes")
 
 
+def _header(config: Config, count: int) -> bytes:
+    return _HEADER.pack(b"DPCT", 1, config.model.token_bytes, config.model.context, count)
+
+
 def _token_type(config: Config) -> np.dtype[np.unsignedinteger]:
-    return np.dtype("<u2" if config.model.vocabulary <= 1 << 16 else "<u4")
+    return np.dtype(f"<u{config.model.token_bytes}")

@@ -2,7 +2,7 @@
 
 import asyncio
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from dipaco.dht.imports import DHTNode
@@ -16,9 +16,9 @@ KEYS_PER_CALL = 64
 
 
 class Directory:
-    def __init__(self, dht: DHTNode) -> None:
+    def __init__(self, dht: DHTNode, admits: Callable[[Signed[Heartbeat]], bool]) -> None:
         self._dht = dht
-        dht.protocol.storage, dht.protocol.cache = BoundedStorage(), BoundedStorage()
+        dht.protocol.storage, dht.protocol.cache = BoundedStorage(admits), BoundedStorage(admits)
 
     async def publish(self, heartbeat: Signed[Heartbeat], cells: Sequence[Cell]) -> None:
         keys, client = [key_of(heartbeat.body.run, cell) for cell in cells], self._dht.protocol.client_mode

@@ -1,8 +1,10 @@
 """One node's connection to the swarm: a libp2p daemon and a DHT node, on the caller's event loop."""
 
 import logging
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
 from contextlib import asynccontextmanager, closing, suppress
+from functools import partial
 from typing import Self
 
 from dipaco.dht.addresses import by_peer
@@ -10,15 +12,16 @@ from dipaco.dht.background import early_results
 from dipaco.dht.daemon import Listening
 from dipaco.dht.directory import Directory
 from dipaco.dht.link import Link
-from dipaco.dht.requests import Request
+from dipaco.dht.quotas import Quotas
+from dipaco.dht.requests import Request, with_card
 from dipaco.dht.upkeep import Upkeep
-from dipaco.dht.wire import PROTOCOL, Busy, PeerFailed, Pipe, Silent, Stream, Traffic
+from dipaco.dht.wire import PROTOCOL, PeerFailed, Pipe, Silent, Stream, Traffic
 from dipaco.run.errors import DipacoError
-from dipaco.run.heartbeat import Reach
+from dipaco.run.heartbeat import Heartbeat, Reach
+from dipaco.run.signed import Signed
 
 logger = logging.getLogger(__name__)
 STRAGGLER_SECONDS = 2
-MAX_INCOMING_STREAMS = 128
 Handler = Callable[[str, Request, Stream], Awaitable[None]]
 
 
@@ -28,7 +31,9 @@ class Network:
     def __init__(self, listening: Listening) -> None:
         self._upkeep = Upkeep(listening, self._take_over)
         self._handler: Handler | None = None
-        self._incoming = 0
+        self._quotas = Quotas(time.monotonic)
+        self.card: str | None = None  # shown with every request
+        self.admits: Callable[[Signed[Heartbeat]], bool] = lambda heartbeat: True  # to our share of the DHT
         self.traffic = Traffic()
         self.reach: Reach = "direct" if listening.host_addresses else "none"
         self.trouble: str | None = None  # one sentence, with the remedy
@@ -70,7 +75,7 @@ class Network:
         with closing(await daemon.open(peer, PROTOCOL)) as pipe:
             stream = pipe.framed(self.traffic)
             try:
-                await stream.send_request(request)
+                await stream.send_request(with_card(request, self.card))
                 yield stream
             except Silent:
                 if pipe.relayed:  # the relay may have vanished; the next request can then take the other one
@@ -90,17 +95,14 @@ class Network:
     async def _take_over(self, link: Link) -> None:
         if self._handler:
             await link.daemon.accept(PROTOCOL, self._answer)
-        self.id, self.directory = link.id, Directory(link.dht)
+        self.id, self.directory = link.id, Directory(link.dht, lambda heartbeat: self.admits(heartbeat))
 
     async def _answer(self, pipe: Pipe) -> None:
         assert self._handler
         stream = pipe.framed(self.traffic)
-        self._incoming += 1
         try:
-            if self._incoming > MAX_INCOMING_STREAMS:
-                raise Busy
-            await self._handler(pipe.peer, await stream.receive_request(), stream)
+            with self._quotas.stream(pipe.peer):
+                request = await stream.receive_request(partial(self._quotas.charge, pipe.peer))
+                await self._handler(pipe.peer, request, stream)
         except DipacoError as error:
             await stream.refuse(error)
-        finally:
-            self._incoming -= 1

@@ -1,7 +1,7 @@
 """Heartbeats on the DHT: one key for each cell, with a subkey for each node in it."""
 
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import lru_cache
 
 from dipaco.dht.imports import (
@@ -110,8 +110,9 @@ class HeartbeatValidator(RecordValidatorBase):  # type: ignore[misc]
 class BoundedStorage(DHTLocalStorage):  # type: ignore[misc]
     """hivemind's own storage has no limits, and lets a replayed record cut short the life of a newer one."""
 
-    def __init__(self) -> None:
+    def __init__(self, admits: Callable[[Signed[Heartbeat]], bool] = lambda heartbeat: True) -> None:
         super().__init__(MAX_KEYS)
+        self._admits = admits
 
     def store_subkey(self, key: DHTID, subkey: str, value: bytes, expiration_time: float) -> bool:
         found, new = self.get(key), open_heartbeat(MSGPackSerializer.loads(value))
@@ -120,7 +121,7 @@ class BoundedStorage(DHTLocalStorage):  # type: ignore[misc]
         )
         cell = _cell_at(key.to_bytes(), new)
         assert cell, "the validator has passed it"
-        if (records := after_storing(cell, stored, new, time.time())) is None:
+        if not self._admits(new) or (records := after_storing(cell, stored, new, time.time())) is None:
             return False
         kept = DictionaryDHTValue()
         for peer, each in records.items():

@@ -4,15 +4,21 @@ from typing import Literal
 
 from pydantic import Field
 
+from dipaco.run.cards import CardText
+from dipaco.run.charter import MAX_AMENDMENTS
 from dipaco.run.messages import Head
-from dipaco.run.schema import Count, Hash, Name, Schema
+from dipaco.run.schema import Count, Hash, Name, PeerId, Schema
 from dipaco.run.store import Blob
 
 MAX_REQUEST_BYTES = 2_500_000  # room for the largest partial merge, escaped
 SPAN_CHUNKS = 4
 
 
-class Hello(Schema):
+class _Request(Schema):
+    card: CardText | None = None  # the asker's, in an invited run
+
+
+class Hello(_Request):
     """Reply: a `Welcome`."""
 
     kind: Literal["hello"] = "hello"
@@ -22,7 +28,7 @@ class Welcome(Schema):
     manifest: str
 
 
-class GetTime(Schema):
+class GetTime(_Request):
     """Reply: a `Time`."""
 
     kind: Literal["time"] = "time"
@@ -32,7 +38,7 @@ class Time(Schema):
     time_ms: Count
 
 
-class GetLog(Schema):
+class GetLog(_Request):
     """Reply: a `LogPage` of the commits after the latest landmark that the holder shares."""
 
     kind: Literal["log"] = "log"
@@ -45,7 +51,7 @@ class LogPage(Schema):
     more: bool
 
 
-class GetBlob(Schema):
+class GetBlob(_Request):
     """Reply: the hashes of all its chunks, then a frame for each chunk that was asked for."""
 
     kind: Literal["blob"] = "blob"
@@ -54,14 +60,14 @@ class GetBlob(Schema):
     chunks: int = Field(ge=0, le=SPAN_CHUNKS)
 
 
-class PutOffer(Schema):
+class PutOffer(_Request):
     """Reply: empty. The receiver fetches the payload itself."""
 
     kind: Literal["offer"] = "offer"
     input: str
 
 
-class PutHead(Schema):
+class PutHead(_Request):
     """Reply: empty."""
 
     kind: Literal["head"] = "head"
@@ -70,4 +76,28 @@ class PutHead(Schema):
     head: Head
 
 
-Request = Hello | GetTime | GetLog | GetBlob | PutOffer | PutHead
+class GetAmendments(_Request):
+    """Reply: a `PutAmendments`."""
+
+    kind: Literal["amendments"] = "amendments"
+
+
+class PutAmendments(_Request):
+    """Reply: empty."""
+
+    kind: Literal["amend"] = "amend"
+    amendments: tuple[str, ...] = Field(max_length=MAX_AMENDMENTS)
+
+
+class GetEvidence(_Request):
+    """Reply: the `Evidence` against a key."""
+
+    kind: Literal["evidence"] = "evidence"
+    key: PeerId
+
+
+Request = Hello | GetTime | GetLog | GetBlob | PutOffer | PutHead | GetAmendments | PutAmendments | GetEvidence
+
+
+def with_card(request: Request, card: str | None) -> Request:
+    return request.model_copy(update={"card": card}) if card else request

@@ -7,6 +7,7 @@ sender as a clean end.
 
 import asyncio
 import struct
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from enum import IntEnum
@@ -29,6 +30,12 @@ _FRAME = struct.Struct(">BI")
 
 class _Envelope(Schema):
     request: Annotated[Request, Field(discriminator="kind")]
+
+
+def parse_request(content: bytes) -> Request:
+    if content[:1] != bytes([FORMAT_VERSION]):
+        raise Invalid(f"it speaks protocol {FORMAT_VERSION} and you don't; run the same version of dipaco-peer")
+    return _Envelope.parse(content[1:]).request
 
 
 class Status(IntEnum):
@@ -75,11 +82,9 @@ class Stream:
     async def send_request(self, request: Request) -> None:
         await self.send(bytes([FORMAT_VERSION]) + _Envelope(request=request).encode())
 
-    async def receive_request(self) -> Request:
-        content = await self.receive(MAX_REQUEST_BYTES)
-        if content[:1] != bytes([FORMAT_VERSION]):
-            raise Invalid(f"it speaks protocol {FORMAT_VERSION} and you don't; run the same version of dipaco-peer")
-        return _Envelope.parse(content[1:]).request
+    async def receive_request(self, charge: Callable[[int], None] | None = None) -> Request:
+        """`charge` gets its size before it is read, and may refuse it."""
+        return parse_request(await self.receive(MAX_REQUEST_BYTES, charge))
 
     async def send(self, content: bytes = b"", status: Status = Status.OK) -> None:
         framed = _FRAME.pack(status, len(content)) + content
@@ -98,10 +103,12 @@ class Stream:
         with suppress(PeerFailed):
             await self.send(str(error).encode()[:MAX_REASON_BYTES], status)
 
-    async def receive(self, limit: int) -> bytes:
+    async def receive(self, limit: int, charge: Callable[[int], None] | None = None) -> bytes:
         status, length = _FRAME.unpack(await self._read(_FRAME.size))
         if length > (limit if status == Status.OK else MAX_REASON_BYTES):
             raise PeerFailed("it sent more than the limit")
+        if charge:
+            charge(length)
         content = await self._read(length)
         self._traffic.frames += 1
         self._traffic.received_bytes += _FRAME.size + length

@@ -48,6 +48,16 @@ class PathModel:
         logits = self.network(input_ids=inputs).logits.float()
         return functional.cross_entropy(logits.flatten(0, 1), targets.flatten(), ignore_index=IGNORED, reduction="sum")
 
+    @torch.no_grad()
+    def losses(self, sequences: NDArray[np.int64], at_once: int) -> NDArray[np.float64]:
+        """Each sequence's mean loss, in float32 whatever the device, as a probe reads small differences."""
+        means = []
+        for part in self.tensor(sequences).split(at_once):
+            logits = self.network(input_ids=part[:, :-1]).logits
+            each = functional.cross_entropy(logits.flatten(0, 1), part[:, 1:].flatten(), reduction="none")
+            means.append(each.view(len(part), -1).mean(1))
+        return torch.cat(means).cpu().numpy().astype(np.float64)
+
     def hidden_states(self, inputs: torch.Tensor) -> torch.Tensor:
         states: torch.Tensor = self.network.model(input_ids=inputs).last_hidden_state
         return states

@@ -14,7 +14,7 @@ from dipaco.run.manifest import Manifest
 NAMES_SHOWN = 4
 _UNHELD = "No live node holds {}. Restart a node that did."
 _STALLED = "No commit for three rounds in {}, despite trainers. See their notices, or their output."
-_FORKED = "Holders of {} are on different branches. The one with more tokens wins once they can reach each other."
+_FORKED = "Holders of {} are on different branches. The one with more work wins once they can reach each other."
 
 
 def alarms_of(manifest: Manifest, logs: Mapping[str, Log], roster: Roster, now: float) -> list[str]:

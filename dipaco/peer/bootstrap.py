@@ -8,7 +8,7 @@ from contextlib import suppress
 from dipaco.averaging.log import beats
 from dipaco.dht.wire import PeerFailed
 from dipaco.peer.contact import meet
-from dipaco.peer.entry import NodeOptions, entering, wait_for_run
+from dipaco.peer.entry import NodeOptions, entering, settle_in, wait_for_run
 from dipaco.peer.host import Host
 from dipaco.peer.keeper import Keeper
 from dipaco.peer.logbook import load_logs, load_or_set_aside, save_log
@@ -16,25 +16,25 @@ from dipaco.peer.node import Node, Presence
 from dipaco.peer.perseverance import take_part
 from dipaco.peer.planner import Planner
 from dipaco.peer.roster import heartbeat_seconds
-from dipaco.run.errors import DipacoError, Missing
+from dipaco.run.errors import DipacoError, Invalid, Missing
 from dipaco.run.folder import RunFolder
 from dipaco.run.manifest import Manifest
 from dipaco.run.signed import Signed
 
 logger = logging.getLogger(__name__)
+Ready = Callable[[RunFolder, list[str]], None]
 
 
-async def bootstrap(options: NodeOptions, source: RunFolder | None, ready: Callable[[list[str]], None]) -> None:
+async def bootstrap(options: NodeOptions, source: RunFolder | None, ready: Ready) -> None:
     async with entering(options) as host:
         await serve_run(host, options, source, ready)
 
 
-async def serve_run(
-    host: Host, options: NodeOptions, source: RunFolder | None, ready: Callable[[list[str]], None]
-) -> None:
+async def serve_run(host: Host, options: NodeOptions, source: RunFolder | None, ready: Ready) -> None:
     """Until it is stopped. `source` is only read: the node works on a copy in its state folder."""
-    folder = options.state.enter(await _find_run(host, options, source))
+    folder, keep_bytes = await settle_in(host, options, await _find_run(host, options, source), "keeping")
     if source:
+        folder.amend(source.charter.amendments)
         await asyncio.to_thread(_import_run, source, folder)
         if absent := sum(not folder.store.has(blob) for blob in source.files):
             logger.warning(
@@ -48,18 +48,20 @@ async def serve_run(
         Keeper(node, lambda: founded).start()
         if source:
             node.spawn(_restore_forever(source, node))
+            node.spawn(_pass_on_amendments(source, node))
         logger.info("Serving run %s from %s.", folder.id[:12], folder.path)
         if not announced:
             announced = True
-            ready(list(node.addresses))
+            options.state.note_join_addresses(folder.id, node.addresses)
+            ready(folder, list(node.addresses))
         planner = Planner(node)
         while not await planner.is_complete():
             await asyncio.sleep(heartbeat_seconds(folder.config))
         logger.info("The run is complete. This node keeps serving it for `dipaco-peer pull`.")
         await asyncio.Future()
 
-    presence = Presence("bootstrap", options.keep_bytes, activity="keeping the run")
-    await take_part(host, folder, presence, options.initial_peers, keep)
+    presence = Presence("bootstrap", keep_bytes, activity="keeping the run")
+    await take_part(host, folder, presence, options, keep)
 
 
 async def _find_run(host: Host, options: NodeOptions, source: RunFolder | None) -> Signed[Manifest]:
@@ -88,6 +90,15 @@ async def _restore_forever(source: RunFolder, node: Node) -> None:
             if blob.id not in stored:
                 with suppress(Missing):
                     await asyncio.to_thread(store.copy_from, source.store, blob)
+
+
+async def _pass_on_amendments(source: RunFolder, node: Node) -> None:
+    while True:
+        await asyncio.sleep(heartbeat_seconds(node.folder.config))
+        try:
+            node.bulletin.amend(source.stored_amendments())
+        except (Missing, Invalid) as error:
+            node.notices.tell("amendments", f"An amendment can't be passed on: {error}. Restore it, or delete it.")
 
 
 def _import_run(source: RunFolder, folder: RunFolder) -> None:

@@ -3,13 +3,16 @@
 import asyncio
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 
 from dipaco.averaging.log import Log, beats
+from dipaco.dht.addresses import by_peer
 from dipaco.dht.network import Network
-from dipaco.dht.requests import GetLog, GetTime, Hello, LogPage, Time, Welcome
+from dipaco.dht.requests import GetAmendments, GetLog, GetTime, Hello, LogPage, PutAmendments, Time, Welcome
 from dipaco.dht.wire import PeerFailed, Refused
 from dipaco.peer.roster import Roster, lifetime_seconds
 from dipaco.run.bundle import open_commit
+from dipaco.run.charter import Amendment
 from dipaco.run.config import Config
 from dipaco.run.errors import DipacoError, Invalid
 from dipaco.run.keys import short
@@ -18,7 +21,8 @@ from dipaco.run.signed import MAX_SIGNED_CHARACTERS, Signed, open_signed
 
 MAX_REPLY_BYTES = 3 * MAX_SIGNED_CHARACTERS  # room for one signed text, escaped
 MAX_TIME_BYTES = 100
-MAX_LOG_PAGES = 4096
+MAX_LOG_BYTES = 256_000_000  # in one fetch; the next goes on from there
+LEAST_PAGE_BYTES = 100_000  # that a page counts for
 MAX_CLOCK_ERROR_SECONDS = 15
 MAX_LOG_SOURCES = 5
 
@@ -74,12 +78,30 @@ async def greet(network: Network, peer: str) -> Signed[Manifest] | None:
         return None
 
 
+async def fetch_amendments(network: Network, peer: str) -> list[Signed[Amendment]]:
+    reply = PutAmendments.parse(await network.call(peer, GetAmendments(), MAX_REPLY_BYTES))
+    return [open_signed(Amendment, text) for text in reply.amendments]
+
+
+async def learn_amendments(
+    network: Network, addresses: Sequence[str], amend: Callable[[list[Signed[Amendment]]], object]
+) -> None:
+    """From whichever of these peers answer."""
+
+    async def ask(peer: str) -> None:
+        with suppress(PeerFailed, Invalid):
+            amend(await fetch_amendments(network, peer))
+
+    await asyncio.gather(*(ask(peer) for peer in by_peer(addresses) if peer != network.id))
+
+
 async def fetch_log(network: Network, peer: str, known: Log) -> Log:
     """The peer's log. Only the commits that `known` lacks travel."""
-    log = known
-    for _ in range(MAX_LOG_PAGES):
+    log, room = known, MAX_LOG_BYTES
+    while room > 0:
         request = GetLog(module=log.rules.module, landmarks=log.landmarks())
-        page = LogPage.parse(await network.call(peer, request, MAX_REPLY_BYTES))
+        reply = await network.call(peer, request, MAX_REPLY_BYTES)
+        page, room = LogPage.parse(reply), room - max(len(reply), LEAST_PAGE_BYTES)
         before, log = log, await asyncio.to_thread(_grafted, log, page)
         if not page.more or log.head == before.head:
             break

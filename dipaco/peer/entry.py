@@ -4,14 +4,17 @@ import asyncio
 import logging
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from dipaco.dht.daemon import Listening
 from dipaco.dht.network import Network
 from dipaco.dht.wire import PeerFailed
-from dipaco.peer.contact import meet
+from dipaco.peer.allowance import Allowance, Work
+from dipaco.peer.contact import learn_amendments, meet
+from dipaco.peer.credentials import Credentials
 from dipaco.peer.host import Host
 from dipaco.peer.state_dir import StateDir
+from dipaco.run.folder import RunFolder
 from dipaco.run.manifest import Manifest
 from dipaco.run.signed import Signed
 
@@ -25,6 +28,8 @@ class NodeOptions:
     listening: Listening
     initial_peers: Sequence[str]
     keep_bytes: int
+    credentials: Credentials = field(default_factory=Credentials)
+    allowance: Allowance = field(default_factory=Allowance)
 
 
 @asynccontextmanager
@@ -33,6 +38,16 @@ async def entering(options: NodeOptions) -> AsyncIterator[Host]:
         addresses = options.state.with_lasting_ports(options.listening.host_addresses)
         async with Network(replace(options.listening, host_addresses=addresses)) as network:
             yield Host(key, network)
+
+
+async def settle_in(host: Host, options: NodeOptions, run: Signed[Manifest], work: Work) -> tuple[RunFolder, int]:
+    """Check that this is a run that the user wants. Returns its folder, and the bytes to keep for others."""
+    options.credentials.require_run(run.id)
+    room = options.allowance.room_to_keep(run, work)
+    folder = options.state.enter(run)
+    if folder.charter.by_invitation:
+        await learn_amendments(host.network, options.initial_peers, folder.amend)
+    return folder, int(min(options.keep_bytes, room))
 
 
 async def wait_for_run(host: Host, options: NodeOptions) -> Signed[Manifest]:

@@ -3,25 +3,40 @@
 import asyncio
 import logging
 import math
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from dipaco.averaging.actions import Adopt, Announce, FetchBlobs, FetchLog, FetchPayload, Job, Offer, Say
+from dipaco.averaging.actions import (
+    Accuse,
+    Adopt,
+    Announce,
+    Audit,
+    FetchBlobs,
+    FetchLog,
+    FetchPayload,
+    Job,
+    Offer,
+    Say,
+    Screen,
+)
 from dipaco.averaging.contributor import Contributor, Work
 from dipaco.averaging.holder import Holder
 from dipaco.averaging.log import Log
 from dipaco.averaging.rules import STALL_ROUNDS
+from dipaco.averaging.trust import Trust
 from dipaco.dht.requests import PutHead, PutOffer
 from dipaco.dht.wire import PeerFailed, Refused
 from dipaco.peer.contact import fetch_log
+from dipaco.peer.examiner import Examiner, Fetch
 from dipaco.peer.host import Host
 from dipaco.peer.notices import Notices
 from dipaco.peer.roster import Roster
 from dipaco.peer.seating import Seating
-from dipaco.peer.states import BadCommit, States
+from dipaco.peer.states import BadMerge, States
 from dipaco.run.errors import Invalid, Missing
+from dipaco.run.evidence import Evidence
 from dipaco.run.files import write_atomically
 from dipaco.run.folder import RunFolder
 from dipaco.run.heartbeat import Holding
@@ -43,7 +58,11 @@ class Services:
     folder: RunFolder
     states: States
     notices: Notices
-    fetch: Callable[[Blob, Sequence[str]], Coroutine[Any, Any, None]]
+    trust: Trust
+    examiner: Examiner
+    card: str | None
+    convict: Callable[[Evidence], None]
+    fetch: Fetch
     spawn: Callable[[Coroutine[Any, Any, None]], object]
     changed: asyncio.Event
     computing: asyncio.Lock = field(default_factory=asyncio.Lock)  # a replay takes three times a state's memory
@@ -55,8 +74,9 @@ class HeldModule:
         self._clock, key, folder = services.clock, services.host.key, services.folder
         self._me = key.id
         self.module = log.rules.module
-        self.holder = Holder(key, log, all(map(folder.store.has, log.head_blobs())), self._clock())
-        self.contributor = Contributor(key, self.holder)
+        has_state = all(map(folder.store.has, log.head_blobs()))
+        self.holder = Holder(key, log, has_state, self._clock(), services.trust, services.card)
+        self.contributor = Contributor(key, self.holder, card=services.card)
         self.training = False  # more of our contributions are to come
         self._jobs = 0
         self._stopped = False
@@ -129,6 +149,8 @@ class HeldModule:
         for action in [*self.contributor.poll(now), *self.holder.poll(now)]:
             if isinstance(action, Say):
                 self._say(action)
+            elif isinstance(action, Accuse):
+                self._services.convict(action.evidence)
             elif isinstance(action, Offer | Announce):
                 self._services.spawn(self._tell(action))
             else:
@@ -176,7 +198,9 @@ class HeldModule:
         try:
             result = await self._result_of(job)
         except (PeerFailed, Invalid, Missing) as error:
-            self.holder.failed(self._clock(), job, str(error), error.commit if isinstance(error, BadCommit) else None)
+            if isinstance(error, BadMerge):
+                self._services.convict(error.evidence)
+            self.holder.failed(self._clock(), job, str(error))
             if isinstance(job, FetchPayload) and job.input == self.contributor.outstanding:
                 self._say(self.contributor.abandon())
         else:
@@ -184,7 +208,7 @@ class HeldModule:
             if isinstance(job, Adopt):
                 self._count_losses(job.previous, job.log)
         self._jobs -= 1
-        if isinstance(job, Adopt | FetchLog):
+        if isinstance(job, Adopt | FetchLog | Audit):
             self._services.changed.set()
         self.poll()
 
@@ -192,6 +216,12 @@ class HeldModule:
         services = self._services
         if isinstance(job, FetchLog):
             return await fetch_log(services.host.network, job.peer, job.known)
+        if isinstance(job, Screen):
+            return await services.examiner.screen(job, self.contributor.last)
+        if isinstance(job, Audit):
+            if not self.holder.group.digits:  # the root cell does it for all, or a large group would swamp its closer
+                await services.examiner.audit(job, self.contributor.last)
+            return None
         if isinstance(job, FetchBlobs):
             for blob in reversed(job.blobs):  # a snapshot comes last, so the updates after it are fetched while fresh
                 await services.fetch(blob, job.sources)

@@ -7,7 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 
 from dipaco.model.device import default_threads, describe
-from dipaco.peer.entry import NodeOptions, entering, wait_for_run
+from dipaco.peer.allowance import Work
+from dipaco.peer.entry import NodeOptions, entering, settle_in, wait_for_run
 from dipaco.peer.node import Presence
 from dipaco.peer.perseverance import take_part
 from dipaco.peer.trainer import Trainer
@@ -18,7 +19,9 @@ logger = logging.getLogger(__name__)
 
 async def join(options: NodeOptions, device: torch.device, threads: int | None) -> None:
     async with entering(options) as host:
-        folder = options.state.enter(await wait_for_run(host, options))
+        work: Work = "training on a GPU" if device.type == "cuda" else "training on the CPU"
+        folder, keep_bytes = await settle_in(host, options, await wait_for_run(host, options), work)
+        options.credentials.card(folder, host.key.id, host.clock())  # a refusal shouldn't wait for the model
         model = folder.config.model
         logger.info(
             "Joined run %s as %s: %s paths of %s parameters.",
@@ -32,9 +35,7 @@ async def join(options: NodeOptions, device: torch.device, threads: int | None) 
         thread = ThreadPoolExecutor(1, "trainer", torch.set_num_threads, (threads,))
         try:
             trainer = await asyncio.get_running_loop().run_in_executor(thread, Trainer, folder, device)
-            presence = Presence("volunteer", options.keep_bytes, device=describe(device))
-            await take_part(
-                host, folder, presence, options.initial_peers, lambda node: volunteer(node, trainer, thread)
-            )
+            presence = Presence("volunteer", keep_bytes, device=describe(device))
+            await take_part(host, folder, presence, options, lambda node: volunteer(node, trainer, thread))
         finally:
             thread.shutdown(wait=False)  # a step may take minutes, and leaving doesn't wait for it

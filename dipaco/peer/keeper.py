@@ -6,9 +6,9 @@ from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 
 from dipaco.averaging.log import beats
-from dipaco.averaging.rules import SNAPSHOT_EVERY_COMMITS, STALE_AFTER_COMMITS, Rules
-from dipaco.averaging.state import state_size
+from dipaco.averaging.rules import Rules
 from dipaco.dht.wire import PeerFailed
+from dipaco.peer.allowance import room_for
 from dipaco.peer.keeping import Spare, duties_of, has_room, items_of, to_release, within_budget
 from dipaco.peer.logbook import remove_log
 from dipaco.peer.node import Node
@@ -29,7 +29,7 @@ class Keeper:
         self._in_use = in_use
         folder = node.folder
         self._files = {blob.id: blob for blob in folder.files}
-        modules = {module: _room_for(Rules.of(folder.signed, module)) for module in folder.modules}
+        modules = {module: room_for(Rules.of(folder.charter, module)) for module in folder.modules}
         self._sizes = modules | {blob.id: blob.size for blob in folder.files}
         self._members: object = None
         self._duties: set[str] = set()
@@ -159,14 +159,10 @@ class Keeper:
         unused: set[str] = set()
         while True:
             in_use = [*node.folder.files, *(blob for held in node.modules.values() for blob in held.blobs_in_use())]
+            in_use += node.bulletin.blobs_in_use()
             before, unused = unused, store.unused(in_use) - node.downloads.under_way()
             store.remove(sorted(unused & before))
             await asyncio.sleep(max(LEAST_SWEEP_SECONDS, node.folder.config.training.round_seconds))
             await asyncio.to_thread(store.discard_cut_short, node.folder.files)
             with suppress(Missing):
                 await asyncio.to_thread(store.chunk_hashes, node.host.random.choice(in_use))
-
-
-def _room_for(rules: Rules) -> int:
-    """Two snapshots, the updates since the older, and a few contributions for each recent commit."""
-    return 2 * state_size(rules.size) + (2 * SNAPSHOT_EVERY_COMMITS + 2 * STALE_AFTER_COMMITS) * rules.payload_size

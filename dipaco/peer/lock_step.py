@@ -14,6 +14,7 @@ from dipaco.averaging.anchor import Diverged
 from dipaco.averaging.contributor import Contributor
 from dipaco.averaging.group import Group
 from dipaco.averaging.holder import Holder
+from dipaco.averaging.trust import Trust
 from dipaco.data.batches import Batches
 from dipaco.model.device import compute_repeatably
 from dipaco.peer.logbook import load_logs
@@ -47,8 +48,9 @@ class LockStep:
         self._training = folder.config.training
         self._states = States(folder)
         self._trainer = Trainer(folder, device)
+        trust = Trust(key.id, folder.charter, NO_CLOCK)
         self.holders: Mapping[str, Holder] = {
-            module: Holder(key, log, True, NO_CLOCK, lock_step=True) for module, log in load_logs(folder).items()
+            module: Holder(key, log, True, NO_CLOCK, trust, lock_step=True) for module, log in load_logs(folder).items()
         }
         crowd = self._training.trainers_per_path
         self._lanes = [

@@ -24,7 +24,7 @@ def has_log(folder: RunFolder, module: str) -> bool:
 
 
 def load_log(folder: RunFolder, module: str) -> Log:
-    empty = Log(Rules.of(folder.signed, module))
+    empty = Log(Rules.of(folder.charter, module))
     place = folder.module_folder(module)
     if not (place / "head").exists():
         return empty
@@ -54,7 +54,7 @@ def load_or_set_aside(folder: RunFolder, module: str, tell: Callable[[str, str],
         logger.warning("%s. What is left of %s is in %s; delete that once another node has it.", error, module, aside)
         if tell:
             tell("damage", f"{module}: its log on disk was damaged, and is fetched again. Check the disk.")
-        return Log(Rules.of(folder.signed, module))
+        return Log(Rules.of(folder.charter, module))
 
 
 def load_logs(folder: RunFolder) -> dict[str, Log]:

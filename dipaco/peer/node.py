@@ -6,11 +6,16 @@ from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from dipaco.averaging.log import Log
 from dipaco.averaging.rules import PATIENCE_ROUNDS
+from dipaco.averaging.trust import Trust
 from dipaco.dht.addresses import for_others
 from dipaco.dht.transfer import Downloads
 from dipaco.dht.wire import PeerFailed
+from dipaco.peer.bulletin import Bulletin
 from dipaco.peer.company import Company
+from dipaco.peer.examiner import Examiner
+from dipaco.peer.hearsay import Hearsay
 from dipaco.peer.held import HeldModule, Services
 from dipaco.peer.host import Host
 from dipaco.peer.logbook import has_log, load_or_set_aside
@@ -22,12 +27,17 @@ from dipaco.peer.serving import Server
 from dipaco.peer.states import States
 from dipaco.peer.waiting import at_most
 from dipaco.run.cells import MAX_DEPTH, NODES, Cell, cell_on_route
-from dipaco.run.errors import Missing
+from dipaco.run.errors import DipacoError, Missing
 from dipaco.run.folder import RunFolder
 from dipaco.run.heartbeat import MAX_ADDRESSES, Heartbeat, node_priority
+from dipaco.run.signed import Signed
 from dipaco.run.store import Blob
 
 GOODBYE_SECONDS = 1.5
+
+
+class ShutOut(DipacoError):
+    """The node's card is no longer good."""
 
 
 @dataclass
@@ -46,14 +56,21 @@ class Presence:
 
 class Node:
     def __init__(
-        self, host: Host, folder: RunFolder, presence: Presence, notices: Notices, initial_peers: Sequence[str]
+        self,
+        host: Host,
+        folder: RunFolder,
+        presence: Presence,
+        notices: Notices,
+        initial_peers: Sequence[str],
+        card: str | None,
     ) -> None:
         self.id = host.key.id
         self.host = host
         self.folder = folder
         self.presence = presence
         self.notices = notices
-        self.roster = Roster(folder.config)
+        self.trust = Trust(self.id, folder.charter, host.clock())
+        self.roster = Roster(folder.config, self._admits)
         self.seating = Seating(self.id, folder.config, self.roster)
         self.company = Company(host, folder, self.roster, notices, self.spawn, initial_peers)
         self.pulse = Pulse(host, self)
@@ -65,8 +82,25 @@ class Node:
         self.bound: set[str] = set()  # the modules and files that it must not let go of
         self.sought: set[str] = set()
         self.addresses: tuple[str, ...] = ()
+        self._card = card
+        self._hearsay = Hearsay(self.id, folder.topology, self.roster, self.trust, notices, self._logs)
+        self.bulletin = Bulletin(host, folder, self.states, self.trust, self.fetch, self.spawn, self._logs)
+        self.examiner = Examiner(
+            host, folder, self.states, self.trust, notices, self.fetch, self.spawn, self._hearsay.vouches_for
+        )
         self._services = Services(
-            host, self.company.clock, folder, self.states, notices, self.fetch, self.spawn, self.changed
+            host=host,
+            clock=self.company.clock,
+            folder=folder,
+            states=self.states,
+            notices=notices,
+            trust=self.trust,
+            examiner=self.examiner,
+            card=card,
+            convict=self.bulletin.convict,
+            fetch=self.fetch,
+            spawn=self.spawn,
+            changed=self.changed,
         )
         self._tasks: dict[asyncio.Task[None], None] = {}
         self._unheld_since: dict[str, float] = {}
@@ -155,10 +189,19 @@ class Node:
             tokens_lost=self.notices.tokens_lost,
             sent_bytes=network.traffic.sent_bytes,
             received_bytes=network.traffic.received_bytes,
+            card=network.card,
+            charter=self.folder.charter.digest,
+            proven=self.trust.proven_keys(),
+            doubts=self.trust.doubts(),
             **vars(self.presence),
         )
 
     def see(self) -> None:
+        if reason := self.folder.charter.refusal(self.id, self._card, int(self.host.clock() * 1000)):
+            raise ShutOut(reason)
+        self.trust.advance(self.host.clock())
+        self._hearsay.listen()
+        self.roster.expel()
         if self.pulse.sees_the_run:
             now, unheld = self.host.clock(), (each for each in self.folder.modules if not self.roster.holdings(each))
             self._unheld_since = {module: self._unheld_since.get(module, now) for module in unheld}
@@ -170,6 +213,17 @@ class Node:
         await self.host.network.upkeep(self.company.reachable())
         self.addresses = tuple(for_others(await self.host.network.addresses())[:MAX_ADDRESSES])
 
+    def _admits(self, heartbeat: Signed[Heartbeat]) -> bool:
+        """Out of the roster, a node has no rank, no seat and no say."""
+        return heartbeat.signer == self.id or not self.trust.refusal(heartbeat.signer, heartbeat.body.card)
+
+    def _stores(self, heartbeat: Signed[Heartbeat]) -> bool:
+        """Others read the DHT too, so our own opinions stay out of this."""
+        return not self.folder.charter.refusal(heartbeat.signer, heartbeat.body.card, int(self.host.clock() * 1000))
+
+    def _logs(self) -> list[Log]:
+        return [held.holder.log for held in self.modules.values()]
+
     def _sources_of(self, blob: Blob, first: Sequence[str]) -> list[str]:
         holders = self.roster.file_holders(self.file_numbers[blob.id]) if blob.id in self.file_numbers else []
         self.host.random.shuffle(holders)
@@ -180,14 +234,17 @@ class Node:
         return f"{int(bits or '0', 2):x}"
 
     async def _start(self) -> None:
-        self.host.network.addresses_of = self.roster.addresses_of
+        network = self.host.network
+        network.addresses_of = self.roster.addresses_of
+        if self.folder.charter.by_invitation:
+            network.card, network.admits = self._card, self._stores
         await self.company.enter()
         await self.keep_up_network()
         for module in self.folder.modules:
             log = has_log(self.folder, module) and load_or_set_aside(self.folder, module, self.notices.tell)
             if log and has_log(self.folder, module):  # a damaged one is gone now, and the seed is no substitute
                 self.modules[module] = HeldModule(self._services, log)
-        await self.host.network.serve(Server(self.host, self.folder, self.modules, self.file_numbers))
+        await network.serve(Server(self.host, self.folder, self.modules, self.file_numbers, self.trust, self.bulletin))
         await self._read_index()
         self.folder.store.discard_cut_short(self.folder.files)
         await self.pulse.beat()

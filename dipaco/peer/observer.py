@@ -11,14 +11,18 @@ from dipaco.dht.addresses import peer_of
 from dipaco.dht.daemon import Listening
 from dipaco.dht.network import Network
 from dipaco.dht.wire import PeerFailed
-from dipaco.peer.contact import fetch_best_log, meet
+from dipaco.peer.contact import fetch_best_log, learn_amendments, meet
+from dipaco.peer.credentials import Credentials
 from dipaco.peer.roster import Roster
 from dipaco.peer.status import Status, build_status
 from dipaco.run.cells import NODES, Cell
+from dipaco.run.charter import Charter
+from dipaco.run.heartbeat import Heartbeat
 from dipaco.run.manifest import Manifest
 from dipaco.run.signed import Signed
 
 PARALLEL_LOGS = 8
+MAX_NODES = 20_000
 RETRY_SECONDS = (1, 5)  # libp2p won't dial an address again within five seconds
 
 
@@ -32,25 +36,36 @@ class Observer:
     ) -> None:
         self.network = network
         self.run = run
-        self.roster = Roster(run.body.config)
-        self.logs = {module: Log(Rules.of(run, module)) for module in run.body.topology.modules()}
+        self.charter = Charter(run)
+        self.roster = Roster(run.body.config, self._admits)
+        self.logs = {module: Log(Rules.of(self.charter, module)) for module in run.body.topology.modules()}
         self._initial_peers = initial_peers
+        self._guides = set(map(peer_of, initial_peers))
         self._clock = clock
         self._turns = asyncio.Semaphore(PARALLEL_LOGS)
         network.addresses_of = self.roster.addresses_of
 
     async def refresh(self) -> Status:
         await self.network.upkeep(self._initial_peers)
+        await learn_amendments(self.network, self._initial_peers, self.charter.amend)
         if not await self._read_everyone():
             await self.network.dial(self._initial_peers)
             await self._read_everyone()
+        self.roster.expel()
         await asyncio.gather(*map(self._follow, self.logs))
-        return build_status(self.run, self.logs, self.roster, self._clock())
+        return build_status(self.run, self.logs, self.roster, self._clock(), self.charter.revoked)
+
+    def _admits(self, heartbeat: Signed[Heartbeat]) -> bool:
+        """We can't probe, so we shun whom the initial peers shun: the user chose them."""
+        if self.charter.refusal(heartbeat.signer, heartbeat.body.card, int(self._clock() * 1000)):
+            return False
+        guides = (self.roster.live[peer] for peer in self._guides if peer in self.roster.live)
+        return all(beat.doubts.get(heartbeat.signer, "suspect") == "suspect" for beat in guides)
 
     async def _read_everyone(self) -> bool:
         """Walks the tree of nodes. Returns whether anybody is in it."""
         cells, found = [Cell(NODES)], False
-        while cells:
+        while cells and len(self.roster.live) < MAX_NODES:
             heartbeats = await self.network.directory.heartbeats(self.run.id, cells)
             self.roster.update(self._clock(), heartbeats)
             found |= bool(heartbeats)
@@ -63,11 +78,14 @@ class Observer:
 
 
 @asynccontextmanager
-async def observing(initial_peers: Sequence[str]) -> AsyncIterator[Observer]:
+async def observing(initial_peers: Sequence[str], credentials: Credentials | None = None) -> AsyncIterator[Observer]:
     for address in initial_peers:
         peer_of(address)
     async with Network(Listening()) as network:
-        yield Observer(network, await _meet_with_retries(network, initial_peers), initial_peers)
+        run = await _meet_with_retries(network, initial_peers)
+        if credentials:
+            credentials.require_run(run.id)
+        yield Observer(network, run, initial_peers)
 
 
 async def _meet_with_retries(network: Network, initial_peers: Sequence[str]) -> Signed[Manifest]:

@@ -3,12 +3,13 @@
 import asyncio
 import errno
 import logging
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable
 from dataclasses import replace
 
 from dipaco.peer.company import WrongClock
+from dipaco.peer.entry import NodeOptions
 from dipaco.peer.host import Host
-from dipaco.peer.node import Node, Presence
+from dipaco.peer.node import Node, Presence, ShutOut
 from dipaco.peer.notices import Notices
 from dipaco.peer.roster import heartbeat_seconds
 from dipaco.run.errors import first_cause
@@ -23,18 +24,22 @@ async def take_part(
     host: Host,
     folder: RunFolder,
     presence: Presence,
-    initial_peers: Sequence[str],
+    options: NodeOptions,
     work: Callable[[Node], Awaitable[None]],
 ) -> None:
     """Until `work` returns."""
     notices, interval = Notices(folder, host.clock), heartbeat_seconds(folder.config)
     loop, pause = asyncio.get_running_loop(), FIRST_PAUSE_BEATS
+    card = options.credentials.card(folder, host.key.id, host.clock())
+    options.credentials.keep_ticket(folder)
     while True:
-        node, started = Node(host, folder, replace(presence), notices, initial_peers), loop.time()
+        node, started = Node(host, folder, replace(presence), notices, options.initial_peers, card), loop.time()
         try:
             async with node.running():
                 return await work(node)
         except Exception as error:
+            if isinstance(first_cause(error), ShutOut):  # an organiser's own node gets a new card, and others stop here
+                card = options.credentials.card(folder, host.key.id, host.clock())
             if (trouble := _passing_trouble(first_cause(error), folder)) is None:
                 raise
         if (task := asyncio.current_task()) and task.cancelling():
@@ -56,4 +61,6 @@ def _passing_trouble(cause: BaseException, folder: RunFolder) -> str | None:
         return (
             "The disk is full. All that is stored is whole. Free some space for the state folder, or lower --keep-gb."
         )
+    if isinstance(cause, ShutOut):
+        return "The organiser's key has changed, so this node starts afresh."
     return str(cause) if isinstance(cause, WrongClock) else None

@@ -19,6 +19,7 @@ class Planner:
         self._target = node.folder.config.training.tokens_per_path
         self._patience = PATIENCE_ROUNDS * node.folder.config.training.round_seconds
         self._passed_over: dict[int, float] = {}
+        self._unbacked_since: dict[str, float] = {}  # peers that call a module finished, and show no such log
         self._data_bits = [
             sum({1 << node.file_numbers[file.blob.id] for file in files}) for files in node.folder.index.paths
         ]
@@ -28,7 +29,8 @@ class Planner:
         node, now = self._node, self._node.host.clock()
         trainers = defaultdict(list)
         for peer, beat in sorted(node.roster.live.items(), key=lambda pair: (pair[1].path_since_ms, pair[0])):
-            trainers[beat.path].append(peer)
+            if not node.trust.is_doubted(peer):  # so that somebody comes to watch its modules
+                trainers[beat.path].append(peer)
         files = None if node.seating.crowded else node.roster.files_held()[0]
         out_of_reach = {module for module in node.folder.modules if not node.can_hold(module)}
         out_of_reach |= {
@@ -51,8 +53,10 @@ class Planner:
     def progress(self) -> list[int]:
         """From our own logs, and from heartbeats where they are ahead or we hold none."""
         node, tokens = self._node, dict[str, Mapping[int, int]]()
+        doubted = {peer for peer, since in self._unbacked_since.items() if node.host.clock() > since + self._patience}
         for module in node.folder.modules:
-            best = max(node.roster.holdings(module).values(), key=lambda each: merit(each.head), default=None)
+            claims = (each for peer, each in node.roster.holdings(module).items() if peer not in doubted)
+            best = max(claims, key=lambda each: merit(each.head), default=None)
             ours = node.modules[module].holder.log if module in node.modules else None
             if known := best if not ours or (best and beats(best.head, ours.head)) else ours:
                 tokens[module] = known.tokens_by_path
@@ -69,8 +73,15 @@ class Planner:
             return False
         for module in node.folder.modules:
             held = node.modules.get(module)
-            known = held.holder.log if held else Log(Rules.of(node.folder.signed, module))
+            known = held.holder.log if held else Log(Rules.of(node.folder.charter, module))
             tokens[module] = (await fetch_best_log(node.host.network, node.roster, known)).tokens_by_path
+        unbacked = {
+            peer
+            for module, shown in tokens.items()
+            for peer, holding in node.roster.holdings(module).items()
+            if any(count >= self._target > shown[path] for path, count in holding.tokens_by_path.items())
+        }
+        self._unbacked_since = {peer: self._unbacked_since.get(peer, node.host.clock()) for peer in unbacked}
         return min(path_progress(self._topology, tokens)) >= self._target
 
     def held_paths_fall_short(self) -> bool:

@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -10,10 +11,12 @@ from dipaco.averaging.actions import Adopt
 from dipaco.averaging.log import Log, beats
 from dipaco.dht.transfer import Downloads
 from dipaco.dht.wire import PeerFailed
+from dipaco.peer.contact import learn_amendments
+from dipaco.peer.credentials import Credentials
 from dipaco.peer.logbook import load_or_set_aside
 from dipaco.peer.observer import Observer, observing
 from dipaco.peer.states import States
-from dipaco.run.errors import DipacoError, Missing
+from dipaco.run.errors import DipacoError, Invalid, Missing
 from dipaco.run.files import locked
 from dipaco.run.folder import RunFolder, holds_run, require_room_for_run
 from dipaco.run.progress import Progress
@@ -23,13 +26,19 @@ ATTEMPTS = 4  # holders drop old snapshots as the run moves on
 RETRY_SECONDS = 1
 
 
-async def pull(path: Path, initial_peers: Sequence[str], with_data: bool, progress: Progress) -> RunFolder:
+async def pull(
+    path: Path, initial_peers: Sequence[str], with_data: bool, progress: Progress, credentials: Credentials
+) -> RunFolder:
     existing = RunFolder.open(path) if holds_run(path) else None
     if existing is None:
         require_room_for_run(path)
-    async with observing(initial_peers) as observer:
+    async with observing(initial_peers, credentials) as observer:
         if existing and existing.id != observer.run.id:
             raise DipacoError(f"{path} holds another run, which is never overwritten. Choose another folder.")
+        folder = RunFolder(path, observer.run, discard_damaged=True)
+        if folder.charter.by_invitation:
+            await learn_amendments(observer.network, initial_peers, folder.charter.amend)
+            observer.network.card = credentials.card(folder, observer.network.id, time.time())
         path.mkdir(parents=True, exist_ok=True)
         with locked(path, "Wait for it, or choose another folder."):
             folder = RunFolder(path, observer.run, discard_damaged=True)
@@ -38,7 +47,7 @@ async def pull(path: Path, initial_peers: Sequence[str], with_data: bool, progre
                 try:
                     await _Pull(observer, folder, progress).run(with_data)
                     break
-                except (PeerFailed, Missing) as error:
+                except (PeerFailed, Missing, Invalid) as error:
                     if not attempts_left:
                         raise DipacoError(f"The pull is unfinished: {error}. Run it again to resume.") from None
                     await asyncio.sleep(RETRY_SECONDS)
@@ -57,6 +66,7 @@ class _Pull:
         """Modules first: a folder that has its tokenizer is whole, so half a model never passes for one."""
         observer, folder = self._observer, self._folder
         await observer.refresh()
+        folder.amend(observer.charter.amendments)
         moves = [Adopt(*self._plan(log)) for log in observer.logs.values()]
         for done, move in enumerate(moves):
             self._progress("Fetching modules", done, len(moves))

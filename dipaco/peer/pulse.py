@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Coroutine, Mapping, Sequence
 from typing import Any, Protocol
 
+from dipaco.peer.bulletin import Bulletin
 from dipaco.peer.company import Company
 from dipaco.peer.host import Host
 from dipaco.peer.roster import Roster, heartbeat_seconds, lifetime_seconds
@@ -23,6 +24,7 @@ class Beating(Protocol):
     roster: Roster
     seating: Seating
     company: Company
+    bulletin: Bulletin
     sought: set[str]
     """Modules that it wants to hold, once it finds a holder."""
 
@@ -111,10 +113,12 @@ class Pulse:
         """Returns whether it found anybody. A lookup that fails finds nobody."""
         heartbeats = await self._host.network.directory.heartbeats(self._node.folder.id, cells)
         self._node.company.mind_our_key(heartbeats)
-        self._node.roster.update(self._clock(), (each for each in heartbeats if each.signer != self._host.key.id))
+        others = [each for each in heartbeats if each.signer != self._host.key.id]
+        self._node.bulletin.read(others)
+        self._node.roster.update(self._clock(), others)
         if self._expires_ms and self._host.key.id not in self._node.roster.live:
             self._sign()  # a slow lookup outlasted our own record, and we would take ourselves for absent
-        return any(each.signer != self._host.key.id for each in heartbeats)
+        return bool(others)
 
     async def _look_around(self) -> bool:
         """Returns whether we changed seats."""

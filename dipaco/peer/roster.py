@@ -1,7 +1,7 @@
 """The nodes in sight, by their heartbeats. A record lasts until it expires, so a failed lookup changes nothing."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 from dipaco.averaging.log import merit
 from dipaco.run.cells import Cell, Standing
@@ -21,7 +21,8 @@ def lifetime_seconds(config: Config) -> float:
 
 
 class Roster:
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, admits: Callable[[Signed[Heartbeat]], bool] = lambda heartbeat: True) -> None:
+        self._admits = admits
         self._longest_life_ms = 2000 * lifetime_seconds(config)  # a record that claims more is from a wrong clock
         self._latest: dict[str, Signed[Heartbeat]] = {}
         self._seats: defaultdict[Cell, dict[str, Standing]] = defaultdict(dict)
@@ -32,10 +33,16 @@ class Roster:
         now_ms = now * 1000
         for each in heartbeats:
             known, expires_ms = self._latest.get(each.signer), each.body.expires_ms
-            if (known is None or expires_ms > known.body.expires_ms) and expires_ms < now_ms + self._longest_life_ms:
+            newer = known is None or expires_ms > known.body.expires_ms
+            if newer and expires_ms < now_ms + self._longest_life_ms and self._admits(each):
                 self._replace(known, each)
         for expired in [each for each in self._latest.values() if each.body.expires_ms <= now_ms]:
             self._replace(expired, None)
+
+    def expel(self) -> None:
+        """Drop those who are no longer admitted."""
+        for unwelcome in [each for each in self._latest.values() if not self._admits(each)]:
+            self._replace(unwelcome, None)
 
     def departed(self) -> dict[str, Heartbeat]:
         """The last words of those who have just said goodbye."""

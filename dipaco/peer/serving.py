@@ -3,13 +3,31 @@
 from collections.abc import Container, Mapping
 
 from dipaco.averaging.log import Log
-from dipaco.dht.requests import GetBlob, GetLog, GetTime, Hello, LogPage, PutHead, PutOffer, Request, Time, Welcome
+from dipaco.averaging.trust import Trust
+from dipaco.dht.requests import (
+    GetAmendments,
+    GetBlob,
+    GetEvidence,
+    GetLog,
+    GetTime,
+    Hello,
+    LogPage,
+    PutAmendments,
+    PutHead,
+    PutOffer,
+    Request,
+    Time,
+    Welcome,
+)
 from dipaco.dht.transfer import Uploads
 from dipaco.dht.wire import Refused, Stream
+from dipaco.peer.bulletin import Bulletin
 from dipaco.peer.held import HeldModule
 from dipaco.peer.host import Host
 from dipaco.run.bundle import contributions_in, open_input
+from dipaco.run.charter import Amendment
 from dipaco.run.folder import RunFolder
+from dipaco.run.signed import open_signed
 
 PAGE_CHARACTERS = 500_000
 OWN_PAYLOAD_UPLOADS = 16
@@ -17,8 +35,16 @@ OWN_PAYLOAD_UPLOADS = 16
 
 class Server:
     def __init__(
-        self, host: Host, folder: RunFolder, modules: Mapping[str, HeldModule], run_files: Container[str]
+        self,
+        host: Host,
+        folder: RunFolder,
+        modules: Mapping[str, HeldModule],
+        run_files: Container[str],
+        trust: Trust,
+        bulletin: Bulletin,
     ) -> None:
+        self._trust = trust
+        self._bulletin = bulletin
         self._clock = host.clock
         self._folder = folder
         self._modules = modules
@@ -26,6 +52,8 @@ class Server:
         self._uploads = Uploads(folder.store)
 
     async def __call__(self, peer: str, request: Request, stream: Stream) -> None:
+        if reason := self._refusal(peer, request):
+            raise Refused(reason)
         match request:
             case Hello():
                 await stream.send(Welcome(manifest=self._folder.signed.text).encode())
@@ -34,7 +62,7 @@ class Server:
             case GetLog():
                 await stream.send(_page(self._held(request.module).holder.log, request.landmarks).encode())
             case GetBlob():
-                await self._upload(request, stream)
+                await self._upload(peer, request, stream)
             case PutOffer():
                 offered = open_input(request.input)
                 held = self._held(offered.body.module)
@@ -50,15 +78,36 @@ class Server:
                 held.holder.hear(peer, request.head)
                 held.poll()
                 await stream.send()
+            case GetAmendments():
+                texts = tuple(each.text for each in self._folder.charter.amendments)
+                await stream.send(PutAmendments(amendments=texts).encode())
+            case PutAmendments():
+                self._bulletin.amend(open_signed(Amendment, text) for text in request.amendments)
+                await stream.send()
+            case GetEvidence(key=key) if key in self._bulletin.evidence:
+                await stream.send(self._bulletin.evidence[key].encode())
+            case GetEvidence():
+                raise Refused("it has no such evidence")
 
-    async def _upload(self, request: GetBlob, stream: Stream) -> None:
-        """Four queues, so that newcomers' downloads never hold up a round."""
+    def _refusal(self, peer: str, request: Request) -> str | None:
+        """Anyone may read the manifest and the logs. A shunned node may still download, so that it can recover."""
+        if isinstance(request, PutOffer | PutHead):
+            return self._trust.refusal(peer, request.card)
+        if isinstance(request, GetBlob):
+            return self._folder.charter.refusal(peer, request.card, int(self._clock() * 1000))
+        return None
+
+    async def _upload(self, peer: str, request: GetBlob, stream: Stream) -> None:
+        """Five queues, so that newcomers' downloads never hold up a round."""
         modules = self._modules.values()
         ours = (each for held in modules for each in (held.contributor.outstanding, held.holder.closing.passed))
         if any(each and each.body.payload == request.blob for each in ours):
             await self._uploads.send(request, stream, "our contributions", OWN_PAYLOAD_UPLOADS)
-        elif any(held.holder.log.rules.payload_size == request.blob.size for held in modules):
-            await self._uploads.send(request, stream, "updates")
+        elif groups := [
+            held.holder.group for held in modules if held.holder.log.rules.payload_size == request.blob.size
+        ]:
+            holds = any(peer in group.holders or peer in group.others for group in groups)
+            await self._uploads.send(request, stream, "updates" if holds else "updates for newcomers")
         else:
             await self._uploads.send(request, stream, "files" if request.blob.id in self._run_files else "snapshots")
 

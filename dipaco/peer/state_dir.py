@@ -82,6 +82,16 @@ class StateDir:
             torn.unlink()
         return folder
 
+    def note_join_addresses(self, run: str, addresses: Sequence[str]) -> None:
+        """For `invite`."""
+        if list(addresses) != self.join_addresses(run):
+            write_atomically(self._join_file(run), _Addresses(addresses=tuple(addresses)).encode())
+
+    def join_addresses(self, run: str) -> list[str]:
+        with suppress(FileNotFoundError, Invalid):
+            return list(_Addresses.parse(self._join_file(run).read_bytes()).addresses)
+        return []
+
     def last_run(self) -> Signed[Manifest] | None:
         return next((RunFolder.open(path).signed for path in self._runs()), None)
 
@@ -92,6 +102,9 @@ class StateDir:
         with suppress(DipacoError):  # a damaged manifest is fetched again, once someone answers
             return next((RunFolder.open(path).signed for path in shared), None)
         return None
+
+    def _join_file(self, run: str) -> Path:
+        return self.path / "runs" / run[:32] / "private" / "join.json"
 
     def _runs(self) -> list[Path]:
         manifests = sorted(self.path.glob(f"runs/*/{MANIFEST}"), key=lambda file: -file.stat().st_mtime_ns)

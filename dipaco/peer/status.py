@@ -1,11 +1,12 @@
 """The facts that `status` and the dashboard show. Progress, credit and loss come from the signed logs alone."""
 
-from collections import Counter
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Container, Mapping
 from typing import Literal
 
 from dipaco.averaging.log import Log
 from dipaco.peer.alarms import alarms_of, single_copies
+from dipaco.peer.credit import Credit, credit_table
 from dipaco.peer.roster import Roster, path_progress
 from dipaco.run.errors import plain
 from dipaco.run.heartbeat import MAX_LINE, Heartbeat, Reach
@@ -37,6 +38,9 @@ class PeerStatus(Schema):
     online: bool
     path: str | None = None
     tokens_merged: int
+    name: str = ""
+    revoked: bool = False
+    shunned_by: tuple[str, ...] = ()
     activity: str = ""
     device: str = ""
     tokens_per_second: int = 0
@@ -60,10 +64,15 @@ class Status(Schema):
     paths: list[PathStatus]
     modules: list[ModuleStatus]
     peers: list[PeerStatus]
+    credit: list[Credit]
 
 
 def build_status(
-    run: Signed[Manifest], logs: Mapping[str, Log], roster: Roster | None = None, now: float = 0
+    run: Signed[Manifest],
+    logs: Mapping[str, Log],
+    roster: Roster | None = None,
+    now: float = 0,
+    revoked: Container[str] = (),
 ) -> Status:
     """Without a roster it describes a folder, where nobody is online."""
     alarms = alarms_of(run.body, logs, roster, now) if roster else []
@@ -81,7 +90,7 @@ def build_status(
     ]
     latest = [path.losses[-1] for path in paths if path.losses]
     once, twice = roster.files_held()
-    credit, beats = _credit(run.body, logs), roster.departed() | roster.live
+    credit = credit_table(topology, logs)
     return Status(
         run=run.id,
         complete=min(progress) >= target,
@@ -92,7 +101,8 @@ def build_status(
         alarms=alarms,
         paths=paths,
         modules=[_module(log, roster) for log in logs.values()],
-        peers=[_peer(run, peer, beats.get(peer), credit[peer]) for peer in sorted({*beats, *credit})],
+        peers=_peers(run, roster, credit, revoked),
+        credit=credit,
     )
 
 
@@ -101,6 +111,24 @@ def _module(log: Log, roster: Roster) -> ModuleStatus:
     return ModuleStatus(
         name=log.rules.module, round=log.round, digest=log.head.digest, holders=list(digests), holder_digests=digests
     )
+
+
+def _peers(run: Signed[Manifest], roster: Roster, credit: list[Credit], revoked: Container[str]) -> list[PeerStatus]:
+    beats, owners = roster.departed() | roster.live, {key: row for row in credit for key in row.keys}
+    shunners = defaultdict(list)
+    for peer, beat in sorted(roster.live.items()):
+        for key in (key for key, doubt in beat.doubts.items() if doubt != "suspect"):
+            shunners[key].append(peer)
+    peers = []
+    for peer in sorted({*beats, *owners}):
+        row = owners.get(peer)
+        standing = {
+            "name": row.name if row else "",
+            "revoked": peer in revoked or bool(row and row.owner in revoked),
+            "shunned_by": tuple(shunners[peer]),
+        }
+        peers.append(_peer(run, peer, beats.get(peer), row.keys[peer] if row else 0).model_copy(update=standing))
+    return peers
 
 
 def _peer(run: Signed[Manifest], peer: str, beat: Heartbeat | None, tokens: int) -> PeerStatus:
@@ -125,14 +153,6 @@ def _peer(run: Signed[Manifest], peer: str, beat: Heartbeat | None, tokens: int)
         sent_bytes=beat.sent_bytes,
         received_bytes=beat.received_bytes,
     )
-
-
-def _credit(manifest: Manifest, logs: Mapping[str, Log]) -> Counter[str]:
-    """A token passes through one module of each slot, and counts once all of them have merged it."""
-    by_slot: list[Counter[str]] = [Counter() for _ in manifest.topology.slots]
-    for module, slot in manifest.topology.modules().items():
-        by_slot[slot].update(logs[module].tokens_by_key)
-    return Counter({peer: min(tokens[peer] for tokens in by_slot) for peer in set[str]().union(*by_slot)})
 
 
 def _losses(log: Log, path: int) -> list[float]:

@@ -8,7 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
@@ -16,6 +18,7 @@ from dipaco.averaging.anchor import Anchor, Diverged
 from dipaco.averaging.codec import Vector
 from dipaco.averaging.contributor import Work
 from dipaco.data.batches import Batches
+from dipaco.data.shards import Rows
 from dipaco.model.inner import InnerLoop
 from dipaco.model.path import PathModel
 from dipaco.model.schedule import learning_rate
@@ -41,6 +44,7 @@ class Checkpoint(Schema):
 class _Slot:
     module: str | None = None
     anchor: Anchor | None = None
+    shared: Vector | None = None  # the state that it last took up
     saved_residual: Vector | None = None
     steps: int = 0
     loss: torch.Tensor | float = 0.0
@@ -93,18 +97,42 @@ class Trainer:
         loss = float(slot.loss) / slot.steps
         if not 0 <= loss <= MAX_LOSS:
             raise Diverged
-        payload = self._folder.store.put(self._anchor(index).cut(self._model.read(index)))
-        work = Work(self._path, slot.steps, loss, payload)
+        payload, norm = self._anchor(index).cut(self._model.read(index))
+        work = Work(self._path, slot.steps, loss, self._folder.store.put(payload), norm)
         slot.steps, slot.loss = 0, 0.0
         return work
 
     def take_up(self, index: int, state: Vector) -> None:
         self._model.write(index, self._anchor(index).take_up(self._model.read(index), state))
+        self._slots[index].shared = state
 
     def start_over(self, index: int, state: Vector, residual: Vector | None = None) -> None:
         """Take a state as it is, dropping the slot's unsent work."""
         self._model.write(index, state)
-        self._slots[index] = _Slot(self._slots[index].module, Anchor(state, self._config.outer.payload, residual))
+        anchor = Anchor(state, self._config.outer.payload, residual)
+        self._slots[index] = _Slot(self._slots[index].module, anchor, shared=state)
+
+    def has_module(self, module: str) -> bool:
+        slots = self._slots
+        return all(slot.shared is not None for slot in slots) and any(slot.module == module for slot in slots)
+
+    def gains(self, module: str, base: Vector, change: Vector, rows: Rows) -> NDArray[np.float64] | None:
+        """What a change to a module gains on each sequence, inside our path's shared states. It leaves no trace."""
+        if not self.has_module(module):
+            return None
+        model, probed = self._model, self._folder.modules[module]
+        ours, losses = [model.read(index) for index in range(len(self._slots))], []
+        try:
+            for index, slot in enumerate(self._slots):
+                if index != probed and slot.shared is not None:
+                    model.write(index, slot.shared)
+            for side in (-0.5, 0.5):
+                model.write(probed, base + change * np.float32(side))
+                losses.append(model.losses(rows.astype(np.int64), self._config.training.micro_batch_size))
+        finally:
+            for index, weights in enumerate(ours):
+                model.write(index, weights)
+        return losses[0] - losses[1]
 
     def clear_residual(self, index: int) -> None:
         self._anchor(index).clear_residual()

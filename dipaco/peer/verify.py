@@ -6,8 +6,10 @@ from dataclasses import dataclass, field
 
 from dipaco.averaging.log import Log
 from dipaco.averaging.state import State
+from dipaco.peer.credit import Credit, credit_table
 from dipaco.peer.logbook import load_log, read_commit
 from dipaco.peer.states import recompute_merge, replay
+from dipaco.run.bundle import partials_in
 from dipaco.run.errors import Invalid, Missing, plain
 from dipaco.run.files import UNFINISHED
 from dipaco.run.folder import RunFolder
@@ -24,6 +26,7 @@ class Audit:
     contributions: int = 0
     digests: int = 0
     merges: int = 0
+    credit: list[Credit] = field(default_factory=list)
 
     def fault(self, text: str) -> None:
         if text not in self.faults:
@@ -40,11 +43,17 @@ class Audit:
 def verify(folder: RunFolder, progress: Progress) -> Audit:
     audit = Audit()
     _check_files(folder, audit, progress)
-    modules = folder.topology.modules()
+    for read in (folder.stored_evidence, folder.issued_invitations):
+        with audit.noting_faults():
+            read()
+    modules, logs = folder.topology.modules(), {}
     for done, module in enumerate(modules, 1):
         with audit.noting_faults():
-            _check_module(folder, load_log(folder, module), audit)
+            logs[module] = load_log(folder, module)
+            _check_module(folder, logs[module], audit)
         progress("Checking modules", done, len(modules))
+    if not audit.faults:
+        audit.credit = credit_table(folder.topology, logs)
     return audit
 
 
@@ -84,4 +93,6 @@ def _check_module(folder: RunFolder, log: Log, audit: Audit) -> None:
     for entry in log.entries[start:]:
         state = replay(store, rules, state, entry)
     audit.digests += 1 + log.round - start
-    audit.merges += sum(recompute_merge(store, rules, entry) for entry in log.entries)
+    for entry in log.entries:
+        audit.merges += recompute_merge(store, rules, entry)
+        audit.merges += sum(recompute_merge(store, rules, each) for each in partials_in(entry.inputs))

@@ -5,6 +5,7 @@ import logging
 from concurrent.futures import Executor
 
 from dipaco.averaging.anchor import Diverged
+from dipaco.peer.examiner import Bench
 from dipaco.peer.keeper import Keeper
 from dipaco.peer.node import Node
 from dipaco.peer.path_choice import choose_path
@@ -24,6 +25,7 @@ SPEED_WINDOW_SECONDS = 3
 async def volunteer(node: Node, trainer: Trainer, thread: Executor) -> None:
     """Until the run is complete."""
     worker = _Volunteer(node, trainer, thread)
+    node.examiner.bench = Bench(trainer, thread)
     Keeper(node, worker.in_use).start()
     await worker.run()
 
@@ -161,6 +163,7 @@ class _Volunteer:
             node.pulse.publish_soon()
 
     def _count_step(self) -> None:
+        self._node.examiner.budget.count_step()
         since, steps = self._speed[0], self._speed[1] + 1
         self._speed = (since, steps)
         if (seconds := self._clock() - since) >= SPEED_WINDOW_SECONDS:

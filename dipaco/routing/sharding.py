@@ -2,14 +2,15 @@
 
 from collections.abc import Callable, Iterable, Sequence
 
-from dipaco.data.shards import ShardWriter
-from dipaco.data.splits import HeldOut
-from dipaco.data.tokenizer import Tokenizer, Tokens
+import numpy as np
+
+from dipaco.data.shards import ShardWriter, encode_rows
+from dipaco.data.tokenizer import END_OF_DOCUMENT, Tokenizer, Tokens
 from dipaco.run.config import Config
+from dipaco.run.manifest import MAX_PROBE_SEQUENCES
 from dipaco.run.store import Blob, Store
 
 Route = Callable[[Sequence[Tokens]], Iterable[int]]
-PROBE_DOCUMENTS = 64
 
 
 def write_shards(
@@ -26,8 +27,15 @@ def write_shards(
 
 
 def write_probes(store: Store, config: Config, texts: list[str], tokenizer: Tokenizer, route: Route) -> list[Blob]:
-    """A few held-out documents for each path."""
-    probes: list[list[str]] = [[] for _ in range(config.model.path_count)]
-    for text, path in zip(texts, route(tokenizer.encode(texts)), strict=True):
-        probes[path].append(text)
-    return [store.put(HeldOut(documents=tuple(probe[:PROBE_DOCUMENTS])).encode()) for probe in probes]
+    """Sequences of each path's held-out documents. Long documents are cut, so that many are in it."""
+    probes: list[list[Tokens]] = [[] for _ in range(config.model.path_count)]
+    documents, width = tokenizer.encode(texts), config.model.context + 1
+    for document, path in zip(documents, route(documents), strict=True):
+        probes[path].append(document)
+    blobs = []
+    for probe in probes:
+        share = width * max(1, MAX_PROBE_SEQUENCES // max(1, len(probe)))
+        tokens = np.array([token for each in probe for token in (*each[:share], END_OF_DOCUMENT)], np.int64)
+        rows = tokens[: len(tokens) // width * width].reshape(-1, width)
+        blobs.append(store.put(encode_rows(rows[:MAX_PROBE_SEQUENCES], config)))
+    return blobs

@@ -9,6 +9,8 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import TypeAlias, TypeVar
 
+from typing_extensions import TypeIs
+
 from dipaco.run.cells import MAX_DEPTH
 from dipaco.run.config import MAX_COMMIT_INPUTS
 from dipaco.run.errors import Invalid
@@ -16,7 +18,7 @@ from dipaco.run.keys import Key
 from dipaco.run.messages import Commit, Contribution, Partial
 from dipaco.run.signed import Signed, kind_of, open_signed, reopen_signed, sign
 
-MAX_HEADER_CHARACTERS = 1000  # of a contribution
+MAX_HEADER_CHARACTERS = 2500  # of a contribution, with its card
 MAX_BUNDLE_CHARACTERS = 2_000_000
 Merging = TypeVar("Merging", Commit, Partial)
 
@@ -27,10 +29,15 @@ class Bundle(Signed[Merging]):
 
     inputs: tuple["Input", ...] = field(compare=False, repr=False)
     contributions: tuple[Signed[Contribution], ...] = field(compare=False, repr=False)  # those in partial merges too
+    payloads: frozenset[str] = field(compare=False, repr=False)  # the ids of theirs
 
 
 Entry: TypeAlias = Bundle[Commit]
 Input: TypeAlias = Signed[Contribution] | Bundle[Partial]
+
+
+def is_entry(message: Input | Entry) -> TypeIs[Entry]:
+    return isinstance(message.body, Commit)
 
 
 def contributions_in(*inputs: Input) -> tuple[Signed[Contribution], ...]:
@@ -109,13 +116,14 @@ def _read_bundle(
 
 
 def _bundle(signed: Signed[Merging], inputs: tuple[Input, ...]) -> Bundle[Merging]:
-    if signed.body.inputs != tuple(each.id for each in inputs):
+    if signed.body.inputs != tuple(each.id for each in inputs) or len(signed.body.weights) != len(inputs):
         raise Invalid("a merge with other inputs than it names")
     contributions = contributions_in(*inputs)
     if len(contributions) > MAX_COMMIT_INPUTS:
         raise Invalid(f"a merge of over {MAX_COMMIT_INPUTS:,} contributions")
     text = "\n".join([signed.text, *(each.text for each in inputs)])
-    return Bundle(signed.id, signed.signer, signed.body, text, inputs, contributions)
+    payloads = frozenset(each.body.payload.id for each in contributions)
+    return Bundle(signed.id, signed.signer, signed.body, text, inputs, contributions, payloads)
 
 
 def _require_end(messages: list[str]) -> None:

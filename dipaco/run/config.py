@@ -30,6 +30,10 @@ class ModelConfig(Schema):
         return math.prod(self.experts)
 
     @property
+    def token_bytes(self) -> int:
+        return 2 if self.vocabulary <= 1 << 16 else 4
+
+    @property
     def path_parameters(self) -> int:
         block = self.width * (4 * self.width + 3 * self.mlp_width + 2)
         return self.blocks * block + self.width * (2 * self.vocabulary + 1)
@@ -94,6 +98,8 @@ class OuterConfig(Schema):
 
 class SwarmConfig(Schema):
     cell_size: int = Field(default=8, ge=2, le=MAX_CELL_SIZE)
+    access: Literal["open", "invited"] = "open"
+    screening: bool = True
 
 
 class Config(Schema):
@@ -109,6 +115,10 @@ class Config(Schema):
     @property
     def step_tokens(self) -> int:
         return self.training.batch_size * self.model.context
+
+    @property
+    def file_sequences(self) -> int:
+        return max(1, self.data.file_tokens // self.model.context)
 
     @property
     def round_tokens(self) -> int:

@@ -30,6 +30,13 @@ def write_atomically(path: Path, content: bytes) -> None:
         scratch.write_bytes(content)
 
 
+def write_privately(path: Path, secret: bytes) -> None:
+    """No other user can read it, even for a moment."""
+    with replacing(path) as scratch:
+        scratch.touch(mode=0o600)
+        scratch.write_bytes(secret)
+
+
 def move_into_place(source: Path, target: Path) -> None:
     sync(source)
     source.replace(target)

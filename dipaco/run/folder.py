@@ -1,23 +1,32 @@
 """A run on disk. `init`, `train`, `pull` and a node's state folder all use this one layout.
 
 manifest                      the signed manifest
+amendments/ID                 what the organiser has signed since
+invitations/KEY               those that `invite` has made from this folder, without their secrets
+evidence/KEY                  proof that a key cheated
 blobs/ID                      tokenizer, router, data, module states and updates
 modules/NAME/head             a copy of the newest commit; replacing it switches the log in one step
 modules/NAME/commits/ID       every commit of the log
 private/                      a trainer's own state, never served
 """
 
+from collections.abc import Callable, Iterable
 from functools import cached_property
 from pathlib import Path
+from typing import TypeVar
 
-from dipaco.run.errors import DipacoError, Invalid
-from dipaco.run.files import write_atomically
-from dipaco.run.manifest import Manifest, ShardIndex
+from dipaco.run.cards import Invitation
+from dipaco.run.charter import Amendment, Charter, in_order
+from dipaco.run.errors import DipacoError, Invalid, Missing, plain
+from dipaco.run.evidence import Evidence
+from dipaco.run.files import UNFINISHED, write_atomically
+from dipaco.run.manifest import Manifest, ShardIndex, token_file_bytes
 from dipaco.run.signed import Signed, open_signed
 from dipaco.run.store import Blob, Store
 
 MANIFEST = "manifest"
 BLOBS = "blobs"
+Content = TypeVar("Content")
 
 
 class RunFolder:
@@ -25,13 +34,13 @@ class RunFolder:
         self.path = path
         self.signed = signed
         self.id = signed.id
-        self.organiser = signed.signer
         self.manifest = signed.body
         self.config = signed.body.config
         self.topology = signed.body.topology
         self.modules = self.topology.modules()
         self.store = Store(path / BLOBS, discard_damaged)
         self.private = path / "private"
+        self._discard_damaged = discard_damaged
 
     @classmethod
     def open(cls, path: Path) -> "RunFolder":
@@ -46,6 +55,58 @@ class RunFolder:
     def save_manifest(self) -> None:
         write_atomically(self.path / MANIFEST, self.signed.text.encode())
 
+    @cached_property
+    def charter(self) -> Charter:
+        charter = Charter(self.signed)
+        charter.amend(self.stored_amendments())
+        return charter
+
+    def stored_amendments(self) -> list[Signed[Amendment]]:
+        """Those whose terms follow each other without a gap."""
+        found = self._read_all("amendments", self._open_amendment)
+        terms = {0, *(each.body.term + 1 for each in found if each.body.successor)}
+        gap = min(set(range(len(terms) + 1)) - terms)
+        return [each for each in found if each.body.term < gap]
+
+    def amend(self, amendments: Iterable[Signed[Amendment]]) -> list[Signed[Amendment]]:
+        """Save those that are news, and return them."""
+        news = []
+        for each in in_order(amendments):  # one at a time, as a later one may be refused
+            if self.charter.amend([each]):
+                write_atomically(self.path / "amendments" / each.id, each.text.encode())
+                news.append(each)
+        return news
+
+    def stored_evidence(self) -> list[Evidence]:
+        return self._read_all("evidence", self._open_evidence)
+
+    def issued_invitations(self) -> list[Signed[Invitation]]:
+        return self._read_all("invitations", lambda path: open_signed(Invitation, path.read_bytes()))
+
+    def _read_all(self, kind: str, read: Callable[[Path], Content]) -> list[Content]:
+        """Every file of one subfolder. A node drops a damaged one, and hears of it again from others."""
+        found = []
+        for path in sorted((self.path / kind).glob("*"), key=lambda path: path.name):
+            try:
+                found += [] if path.suffix == UNFINISHED else [read(path)]
+            except Invalid as error:
+                if not self._discard_damaged:
+                    raise Missing(f"{plain(str(path), 1000)} is damaged: it is {error}") from None
+                path.unlink()
+        return found
+
+    def _open_amendment(self, path: Path) -> Signed[Amendment]:
+        amendment = open_signed(Amendment, path.read_bytes())
+        if (amendment.id, amendment.body.run) != (path.name, self.id):
+            raise Invalid("another amendment")
+        return amendment
+
+    def _open_evidence(self, path: Path) -> Evidence:
+        evidence = Evidence.parse(path.read_bytes())
+        if evidence.accused(self.id)[0] != path.name:
+            raise Invalid("evidence against another key")
+        return evidence
+
     def module_folder(self, module: str) -> Path:
         return self.path / "modules" / module
 
@@ -54,6 +115,8 @@ class RunFolder:
         index = ShardIndex.parse(self.store.get(self.manifest.index))
         if len(index.paths) != len(self.topology.paths):
             raise Invalid("the run's shard index doesn't list every path")
+        if any(blob.size > token_file_bytes(self.config, self.config.file_sequences) for blob in index.files()):
+            raise Invalid("the run's shard index lists a file that is larger than data.file_tokens allows")
         return index
 
     @cached_property

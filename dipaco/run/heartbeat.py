@@ -6,20 +6,25 @@ from weakref import WeakKeyDictionary
 
 from pydantic import Field
 
+from dipaco.run.cards import CardText
 from dipaco.run.cells import MAX_DEPTH, NODES, Cell, Standing, cell_on_route, standing
 from dipaco.run.manifest import MAX_SHARD_FILES
 from dipaco.run.messages import Head
-from dipaco.run.schema import Count, Hash, Name, Schema
+from dipaco.run.schema import Count, Hash, Name, PeerId, Schema
 from dipaco.run.signed import Signed
 
 MAX_ADDRESSES = 8
 MAX_NOTICES = 6
 MAX_LINE = 400
+MAX_PROVEN = 16
+MAX_DOUBTS = 32
 Line = Annotated[str, Field(max_length=MAX_LINE)]
 Depth = Annotated[int, Field(ge=0, le=MAX_DEPTH)]
 Bits = Annotated[str, Field(pattern=r"^[0-9a-f]+$")]  # one for each of the run's files
 Reach = Literal["direct", "relayed", "none"]
 """How other nodes can dial a node."""
+Doubt = Literal["suspect", "probes", "hearsay", "evidence"]
+"""A node suspects a key, or else shuns it on one of three grounds."""
 
 
 class Holding(Schema):
@@ -55,6 +60,10 @@ class Heartbeat(Schema):
     tokens_lost: Count = 0
     sent_bytes: Count = 0
     received_bytes: Count = 0
+    card: CardText | None = None
+    charter: str = Field(default="", max_length=16)  # the digest of the amendments that it knows
+    proven: tuple[Annotated[str, Field(max_length=8)], ...] = Field(default=(), max_length=MAX_PROVEN)  # ends of ids
+    doubts: dict[PeerId, Doubt] = Field(default_factory=dict, max_length=MAX_DOUBTS)
 
 
 def node_priority(role: str, keep_bytes: int) -> int:

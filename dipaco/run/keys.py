@@ -1,5 +1,6 @@
 """Ed25519 keys. One key is both a peer's libp2p identity and what it signs with."""
 
+import logging
 import os
 from contextlib import suppress
 from pathlib import Path
@@ -10,16 +11,18 @@ from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
 
 from dipaco.run.errors import DipacoError
-from dipaco.run.files import UNFINISHED
+from dipaco.run.files import UNFINISHED, sync, write_privately
 
+logger = logging.getLogger(__name__)
 # libp2p's encodings: a protobuf of (type Ed25519, bytes), and for ids an identity multihash around it.
 _FILE_PREFIX = bytes.fromhex("08011240")
 _ID_PREFIX = bytes.fromhex("002408011220")
-_KEY_BYTES = 32
+SECRET_BYTES = 32
 
 
 class Key:
     def __init__(self, secret: bytes) -> None:
+        self.secret = secret
         self._private = Ed25519PrivateKey.from_private_bytes(secret)
         public = self._private.public_key().public_bytes_raw()
         self._file_content = _FILE_PREFIX + secret + public
@@ -27,29 +30,31 @@ class Key:
 
     @classmethod
     def generate(cls) -> "Key":
-        return cls(os.urandom(_KEY_BYTES))
+        return cls(os.urandom(SECRET_BYTES))
 
     @classmethod
     def load(cls, path: Path) -> "Key":
-        content = path.read_bytes()
-        secret = content.removeprefix(_FILE_PREFIX)[:_KEY_BYTES]
-        if len(secret) == _KEY_BYTES and (key := cls(secret))._file_content == content:
+        with path.open("rb") as file:
+            content = file.read(4 * SECRET_BYTES)
+        secret = content.removeprefix(_FILE_PREFIX)[:SECRET_BYTES]
+        if len(secret) == SECRET_BYTES and (key := cls(secret))._file_content == content:
+            _make_private(path)
             return key
         raise DipacoError(f"{path} is not an Ed25519 identity. Restore your copy, or move it away to get a new one.")
 
     @classmethod
     def load_or_create(cls, path: Path) -> "Key":
         if not path.exists():
-            path.parent.mkdir(parents=True, exist_ok=True)
-            scratch = path.with_name(f"{path.name}.{os.getpid()}{UNFINISHED}")
-            with open(scratch, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
-                file.write(cls.generate()._file_content)
-                file.flush()
-                os.fsync(file.fileno())
-            with suppress(FileExistsError):  # a link never replaces the key that another process just made
-                path.hardlink_to(scratch)
-            scratch.unlink()
+            cls.generate().save(path)
         return cls.load(path)
+
+    def save(self, path: Path) -> None:
+        scratch = path.with_name(f"{path.name}.{os.getpid()}{UNFINISHED}")
+        write_privately(scratch, self._file_content)
+        with suppress(FileExistsError):  # a link never replaces the key that another process just made
+            path.hardlink_to(scratch)
+        scratch.unlink()
+        sync(path.parent)
 
     def sign(self, message: bytes) -> bytes:
         return self._private.sign(message)
@@ -64,10 +69,35 @@ def signed_by(peer: str, signature: bytes, message: bytes) -> bool:
     return decoded.startswith(_ID_PREFIX)
 
 
+def is_key_id(text: str) -> bool:
+    try:
+        decoded = base58.b58decode(text)
+    except ValueError:
+        return False
+    return decoded.startswith(_ID_PREFIX) and len(decoded) == len(_ID_PREFIX) + SECRET_BYTES and text == text.strip()
+
+
 def short(peer: str) -> str:
     """Ids all start alike, so people tell them apart by their ends."""
     return peer[-8:]
 
 
-def organiser_key_path() -> Path:
-    return platformdirs.user_config_path("dipaco") / "organiser.key"
+def organiser_key_path(successor: str | None = None) -> Path:
+    """One key founds all of a user's runs. A key that replaces it in one run lies beside it."""
+    name = f"organiser-{short(successor)}.key" if successor else "organiser.key"
+    return platformdirs.user_config_path("dipaco") / name
+
+
+def find_organiser_key(organiser: str) -> Key | None:
+    keys = (Key.load(path) for path in (organiser_key_path(organiser), organiser_key_path()) if path.exists())
+    return next((key for key in keys if key.id == organiser), None)
+
+
+def _make_private(path: Path) -> None:
+    """A copy from a backup or a memory stick often loses its permissions."""
+    if path.stat().st_mode & 0o077:
+        try:
+            path.chmod(0o600)
+            logger.warning("Other users of this machine could read the key in %s. It is now private.", path)
+        except OSError:
+            logger.warning("Other users of this machine can read the key in %s. Move it to your own disk.", path)

@@ -10,6 +10,12 @@ from dipaco.run.store import Blob
 from dipaco.run.topology import Topology
 
 MAX_SHARD_FILES = 100_000
+MAX_INDEX_BYTES = 32_000_000
+MAX_TOKENIZER_BYTES = 128_000_000
+MAX_ROUTER_BYTES = 128_000_000
+MAX_HELD_OUT_BYTES = 2_000_000_000
+MAX_PROBE_SEQUENCES = 256
+HEADER_BYTES = 16  # of a state, and of a token file
 
 
 class ShardFile(Schema):
@@ -37,7 +43,7 @@ class ShardIndex(Schema):
 class Shard(Schema):
     documents: Positive
     tokens: Positive
-    probe: Blob  # held-out documents of this path
+    probe: Blob  # a token file of this path's held-out documents
 
 
 class Manifest(Schema):
@@ -65,4 +71,15 @@ class Manifest(Schema):
             raise ValueError("there must be a seed for each slot and a shard for each path")
         if sum(slot.size for slot in topology.slots) != model.path_parameters:
             raise ValueError("the topology doesn't match the model's size")
+        limits = [(self.index, MAX_INDEX_BYTES), (self.tokenizer, MAX_TOKENIZER_BYTES), (self.router, MAX_ROUTER_BYTES)]
+        limits += [(split, MAX_HELD_OUT_BYTES) for split in (self.validation, self.test)]
+        limits += [(seed, HEADER_BYTES + 4 * slot.size) for seed, slot in zip(self.seeds, topology.slots, strict=True)]
+        limits += [(shard.probe, token_file_bytes(self.config, MAX_PROBE_SEQUENCES)) for shard in self.shards]
+        for blob, limit in limits:
+            if blob.size > limit:
+                raise ValueError(f"a file of {blob.size:,} bytes is over its limit of {limit:,}")
         return self
+
+
+def token_file_bytes(config: Config, sequences: int) -> int:
+    return HEADER_BYTES + sequences * (config.model.context + 1) * config.model.token_bytes

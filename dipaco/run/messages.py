@@ -1,7 +1,10 @@
 """What peers sign: contributions, partial merges and commits."""
 
+from typing import Annotated
+
 from pydantic import Field
 
+from dipaco.run.cards import CardText
 from dipaco.run.config import MAX_COMMIT_INPUTS
 from dipaco.run.schema import Count, Hash, Name, Positive, Schema
 from dipaco.run.signed import Signed
@@ -9,6 +12,9 @@ from dipaco.run.store import Blob
 
 Author = tuple[str, int]
 """A key and its lane."""
+Norm = Annotated[float, Field(ge=0, le=1e12)]
+Weights = tuple[Annotated[float, Field(ge=0, le=1)], ...]
+"""What each input's payload is multiplied by."""
 
 
 class Contribution(Schema):
@@ -18,6 +24,7 @@ class Contribution(Schema):
     module: Name
     lane: Count  # 0 in a swarm; under `train`, tells the organiser's trainers apart
     sequence: Positive
+    life: Count  # changes whenever its signer may have forgotten what it signed before
     base: Hash  # the commit that the trainer had taken up
     base_round: Count
     path: Count
@@ -25,10 +32,16 @@ class Contribution(Schema):
     tokens: Positive
     loss: float = Field(ge=0, le=1e6)
     payload: Blob
+    norm: Norm
+    card: CardText | None = None  # until the log has it
 
 
 def author_of(contribution: Signed[Contribution]) -> Author:
     return contribution.signer, contribution.body.lane
+
+
+def life_at(now: float) -> int:
+    return int(now * 1_000_000)
 
 
 class Partial(Schema):
@@ -37,8 +50,17 @@ class Partial(Schema):
     run: Hash
     module: Name
     inputs: tuple[Hash, ...] = Field(min_length=2, max_length=MAX_COMMIT_INPUTS)
-    crowd_tokens: dict[int, Count]  # what all trainers of each of its paths are expected to bring to the commit
+    weights: Weights
     payload: Blob
+    norm: Norm
+
+
+class Usual(Schema):
+    """The size of an ordinary contribution, at one commit."""
+
+    tokens: Positive
+    norm: float = Field(gt=0)
+    best_norm: float = Field(gt=0)  # the highest that anyone gets from that many tokens
 
 
 class Commit(Schema):
@@ -49,10 +71,14 @@ class Commit(Schema):
     round: Positive
     parent: Hash
     time_ms: Count
+    life: Count
     lock_step: bool
     inputs: tuple[Hash, ...] = Field(min_length=1, max_length=MAX_COMMIT_INPUTS)
+    usual: Usual
+    weights: Weights
     update: Blob
     state: Blob  # its id is the module's digest
+    card: CardText | None = None  # in an invited run
 
 
 class Head(Schema):
@@ -60,5 +86,6 @@ class Head(Schema):
 
     commit: Hash
     round: Count
+    merit: Count  # tokens, as far as their authors had the time to train them
     tokens: Count
     digest: Hash

@@ -37,7 +37,8 @@ class Checkers:
         self._saved_offers = set()
 
     def require(self, holds, failure):
-        if not holds:
+        """The promises are made to honest swarms. With cheats in one, only that honest keys keep their good name."""
+        if not holds and (failure.startswith("false accusation") or not self._has_cheats()):
             self._world.errors.append(AssertionError(failure))
 
     def misdated(self, head):
@@ -56,6 +57,8 @@ class Checkers:
     def on_output(self, machine, text):
         crash_damage = "damaged" in text and ("on disk" in text or "What is left" in text)
         self.require(not crash_damage or machine in self.damaged, f"lost history: {machine} says: {text}")
+        accused = [each for each in self._world.machines if f"We shun {each.key.id[-8:]}" in text]
+        self.require(all(each.cheat for each in accused), f"false accusation: {machine} says: {text}")
         outvoted = "that of the other nodes" in text and len(self.unwell) > 1  # by wrong clocks
         if "Trying again in" in text and (machine in self.unwell or outvoted):
             self.excuse(machine)
@@ -91,6 +94,8 @@ class Checkers:
         self._vouched[process.machine] = {module: each.head.commit for module, each in heartbeat.body.holdings.items()}
 
     def on_disk_change(self, machine, folder, name, file):
+        if self._has_cheats():
+            return
         if name == "head":
             self._on_head(machine, folder.rpartition("/")[2], file and self.history.add(open_commit(file.content)))
         elif folder.endswith("/outbox"):
@@ -101,12 +106,12 @@ class Checkers:
             elif name in self._run_files and machine not in self.damaged:
                 held = self._on_lost_disks[name] or any(self._has_file(each, name) for each in self._world.machines)
                 self.require(held, f"lost history: {machine} deleted the last copy of a file")
-        elif len(name) == 64 and file:
+        elif len(name) == 64 and file and folder.endswith("/commits"):
             self.history.add(open_commit(file.content))
 
     def on_death(self, machine):
         """A power cut may undo a change that nobody has been told of, and no other."""
-        for module in self._world.run.modules:
+        for module in () if self._has_cheats() else self._world.run.modules:
             try:
                 head = self.history.add(open_commit((machine.folder().module_folder(module) / "head").read_bytes()))
             except (FileNotFoundError, Invalid):
@@ -183,6 +188,9 @@ class Checkers:
         if not head.descends_from(before):
             self.switches.append((self._world.now, machine, module))
             self.expect_words(machine, "switched to a better branch", "The disk is full", "clock")
+
+    def _has_cheats(self):
+        return any(machine.cheat for machine in self._world.machines)
 
     def _behind(self):
         return {machine for machine in self._world.machines if machine.skew < -60}

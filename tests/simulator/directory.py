@@ -109,5 +109,6 @@ class FakeDirectory:
 
     def _store(self, cell, heartbeat):
         stored = self.records.get(cell, {}).values()
-        if records := after_storing(cell, stored, heartbeat, self._network.machine.clock()):
+        now = self._network.machine.clock()
+        if self._network.admits(heartbeat) and (records := after_storing(cell, stored, heartbeat, now)):
             self.records[cell] = records

@@ -130,6 +130,9 @@ class FakePath:
     def stat(self):
         return SimpleNamespace(st_size=len(self.file().content), st_mtime_ns=0)
 
+    def read_text(self, errors):
+        return self.read_bytes().decode(errors=errors)
+
     def read_bytes(self):
         return self.file().content
 
@@ -158,7 +161,7 @@ class FakePath:
             self.mount.before_change()
             folders[str(self)], folders[self.folder][self.name] = {}, None
 
-    def touch(self):
+    def touch(self, mode=None):
         if not self.is_file():
             self._create(File())
 

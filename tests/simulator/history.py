@@ -1,13 +1,12 @@
 """Every commit that any disk has held, on every branch, replayed by arithmetic that is written here a second time."""
 
-from collections import Counter
 from dataclasses import dataclass
 
 import numpy as np
 
 from dipaco.averaging.codec import decode
 from dipaco.averaging.state import State
-from dipaco.run.bundle import Bundle, partials_in
+from dipaco.run.bundle import partials_in
 from dipaco.run.store import Blob
 
 
@@ -16,14 +15,16 @@ class Known:
     id: str
     parent: "Known | None"
     round: int
+    earned: int
     tokens: int
+    earned_until: dict  # for each key, in milliseconds
     latest_time: float  # of any commit up to it
     contributions: tuple
     state: State
 
     @property
     def merit(self):
-        return self.tokens, -int(self.id, 16)
+        return self.earned, self.tokens, -int(self.id, 16)
 
     def chain(self):
         known = self
@@ -65,12 +66,10 @@ class History:
         if entry.id not in self.commits:
             body, parent = entry.body, self.commits.get(entry.body.parent)
             self._require(parent or body.round == 1, f"lost history: a commit of {body.module} came before its parent")
-            tokens = sum(each.body.tokens for each in entry.contributions) + (parent.tokens if parent else 0)
             before = parent.state if parent else self._seeds[self._run.modules[body.module]]
             latest = max(body.time_ms / 1000, parent.latest_time if parent else 0)
-            known = Known(
-                entry.id, parent, body.round, tokens, latest, entry.contributions, self._replay(before, entry)
-            )
+            state = self._replay(before, entry)
+            known = Known(entry.id, parent, body.round, *self._worth(entry, parent), latest, entry.contributions, state)
             self.commits[entry.id] = known
             self.most_inputs = max(
                 self.most_inputs, *(len(each.inputs) for each in (entry, *partials_in(entry.inputs)))
@@ -82,12 +81,27 @@ class History:
                 earlier.append(known)
         return self.commits[entry.id]
 
+    def _worth(self, entry, parent):
+        config, usual = self._run.config, entry.body.usual
+        round_ms = int(config.training.round_seconds * 1000)
+        earned, tokens, until = (parent.earned, parent.tokens, dict(parent.earned_until)) if parent else (0, 0, {})
+        earliest_ms = round(parent.latest_time * 1000 if parent else 0) - 2 * round_ms
+        for each in entry.contributions:
+            growth = max(1, each.body.norm / usual.best_norm)
+            borne_out, made_ms = int(usual.tokens * growth * growth), min(each.body.sequence, entry.body.time_ms)
+            counted = each.body.tokens if each.body.tokens <= 1.5 * borne_out else borne_out
+            began_ms = until.get(each.signer, made_ms - round_ms)
+            earned += min(counted, config.round_tokens * max(0, made_ms - max(began_ms, earliest_ms)) // round_ms)
+            tokens, until[each.signer] = tokens + counted, max(began_ms, made_ms)
+        return earned, tokens, until
+
     def _replay(self, state, entry):
         config, module = self._run.config, entry.body.module
         update = self._decode(entry.body.update, state)
-        if not any(isinstance(each, Bundle) for each in entry.inputs):
-            mean = sum(weight * self._decode(each.body.payload, state) for each, weight in self._weighted(entry))
-            self._require(np.abs(update - mean).max() <= np.abs(mean).max() / 7, f"drift: {module} isn't the mean")
+        weighted = zip(entry.body.weights, entry.inputs, strict=True)
+        mean = sum(weight * self._decode(each.body.payload, state) for weight, each in weighted)
+        close = np.abs(update - mean).max() <= np.abs(mean).max() / 7 and sum(entry.body.weights) < 1.000001
+        self._require(close, f"drift: {module} isn't the mean")
         present, paths = {each.body.path for each in entry.contributions}, self._run.topology.paths_through(module)
         momentum = np.float32(config.outer.momentum * (len(present) > config.outer.momentum_quorum * len(paths)))
         velocity = update if state.momentum is None else state.momentum * momentum + update
@@ -96,17 +110,6 @@ class History:
         self._require(Blob.of(after.encode()) == entry.body.state, f"drift: {module} has the wrong digest")
         self._weights.add(hash(after.weights.tobytes()))
         return after
-
-    def _weighted(self, entry):
-        tokens = Counter()
-        for each in entry.inputs:
-            tokens[each.body.path] += each.body.tokens
-        shards, full = self._run.manifest.shards, self._run.config.round_tokens
-        say = {path: shards[path].tokens * min(1, done / full) for path, done in tokens.items()}
-        total = sum(say.values())
-        return [
-            (each, say[each.body.path] / total * each.body.tokens / tokens[each.body.path]) for each in entry.inputs
-        ]
 
     def _decode(self, blob, state):
         return decode(self.blobs[blob.id], len(state.weights), self._run.config.outer.payload)

@@ -5,7 +5,8 @@ from random import Random
 
 from dipaco.dht.daemon import Listening
 from dipaco.peer.bootstrap import serve_run
-from dipaco.peer.entry import NodeOptions, wait_for_run
+from dipaco.peer.credentials import Credentials
+from dipaco.peer.entry import NodeOptions, settle_in, wait_for_run
 from dipaco.peer.host import Host
 from dipaco.peer.node import Presence
 from dipaco.peer.perseverance import take_part
@@ -17,7 +18,6 @@ from dipaco.run.schema import hash_of
 from tests.simulator.disk import Disk, Mount
 from tests.simulator.loop import ProcessLoop
 from tests.simulator.network import FakeNetwork
-from tests.simulator.toy import ToyTrainer
 
 
 class Machine:
@@ -33,6 +33,8 @@ class Machine:
         self.source = source  # the DIR that a founder serves
         self.address = f"/dns/{name}.invalid/tcp/1/p2p/{key.id}"
         self.dht_id = int(hash_of(key.id)[:15], 16)
+        self.credentials = Credentials()
+        self.cheat = None  # how it misbehaves, if it does
         self.skew = 0.0
         self.upload_rate = self.download_rate = math.inf  # bytes a second
         self.initial_peers = []
@@ -157,13 +159,15 @@ class Process:
     async def _run(self):
         machine, host = self.machine, self.host
         state = StateDir(self.mount.root / "state", None)
-        options = NodeOptions(state, Listening(), machine.initial_peers, machine.keep_bytes)
+        options = NodeOptions(state, Listening(), machine.initial_peers, machine.keep_bytes, machine.credentials)
         if machine.role == "bootstrap":
-            return await serve_run(host, options, machine.source, lambda addresses: None)
-        folder = state.enter(await wait_for_run(host, options))
-        trainer = self.trainer = ToyTrainer(folder, self, self.world.checkers)
+            return await serve_run(host, options, machine.source, lambda *ready: None)
+        folder, _ = await settle_in(host, options, await wait_for_run(host, options), "training on the CPU")
+        trainer = self.trainer = self.world.trainer_for(folder, self)
+        if machine.cheat:
+            machine.cheat.corrupt_trainer(trainer)
         presence = Presence("volunteer", options.keep_bytes)
-        await take_part(host, folder, presence, options.initial_peers, lambda node: volunteer(node, trainer, trainer))
+        await take_part(host, folder, presence, options, lambda node: volunteer(node, trainer, trainer))
 
     def _exit(self, task):
         error = None if task.cancelled() else task.exception()

@@ -6,7 +6,8 @@ from collections import deque
 from dataclasses import dataclass
 
 from dipaco.dht.daemon import DIAL_SECONDS
-from dipaco.dht.network import MAX_INCOMING_STREAMS
+from dipaco.dht.quotas import MAX_INCOMING_STREAMS
+from dipaco.dht.requests import with_card
 from dipaco.dht.wire import IDLE_SECONDS, BrokeOff, Busy, PeerFailed, Refused, Traffic
 from dipaco.run.errors import DipacoError
 from tests.simulator.directory import FakeDirectory
@@ -56,7 +57,7 @@ class Links:
 
 
 class FakeNetwork:
-    trouble = None
+    trouble = card = None
 
     def __init__(self, links, process, on_request):
         self.links = links
@@ -79,6 +80,9 @@ class FakeNetwork:
     @property
     def has_peers(self):
         return self.directory.has_peers
+
+    def admits(self, heartbeat):
+        return True
 
     async def upkeep(self, reachable):
         if self.directory.lost:
@@ -107,6 +111,7 @@ class FakeNetwork:
         return self.process.alive and not other.process.frozen and passes(here, there) and passes(there, here)
 
     def ask(self, peer, request):
+        request = with_card(request, self.card)
         self.on_request(self.process, peer, request)
         stream, size = _Reply(self), len(request.encode()) + ENVELOPE_BYTES
         self.largest_request = max(self.largest_request, size)

@@ -36,6 +36,8 @@ class _Output(logging.Handler):
 def standing_in(scheduler):
     def new_node(*arguments):
         node = scheduler.running.owner.node = Node(*arguments)
+        if cheat := scheduler.running.owner.machine.cheat:
+            cheat.corrupt_node(node)
         return node
 
     names, logger = count(), logging.getLogger("dipaco")

@@ -4,10 +4,11 @@ import math
 from functools import cache
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from dipaco.averaging.codec import decode
 from dipaco.averaging.state import State
-from dipaco.data.shards import ShardWriter
+from dipaco.data.shards import ShardWriter, encode_rows
 from dipaco.peer.trainer import Trainer
 from dipaco.run.folder import RunFolder
 from dipaco.run.keys import Key
@@ -18,6 +19,7 @@ from dipaco.run.store import Store
 from dipaco.run.topology import build_topology
 from tests.simulator.disk import Disk, Mount
 
+PULL = np.float32(0.05)
 ORGANISER = Key(bytes(32))
 SETTINGS = [
     "model.width=8",
@@ -47,13 +49,14 @@ def toy_run(*settings):
         writer.add(numbers.integers(1, model.vocabulary, 3000 + 200 * (number % 4)))
         writer.finish()
     text = store.put(b"nodes pass this on without reading it")
+    probe = store.put(encode_rows(numbers.integers(1, model.vocabulary, (40, model.context + 1)), config))
     manifest = Manifest(
         created_ms=0,
         config=config,
         topology=topology,
         seeds=tuple(store.put(State(np.zeros(slot.size, np.float32)).encode()) for slot in topology.slots),
         index=store.put(ShardIndex(paths=tuple(tuple(writer.files) for writer in writers)).encode()),
-        shards=tuple(Shard(documents=1, tokens=writer.tokens, probe=text) for writer in writers),
+        shards=tuple(Shard(documents=1, tokens=writer.tokens, probe=probe) for writer in writers),
         **dict.fromkeys(["tokenizer", "router", "validation", "test"], text),
     )
     folder = RunFolder(path, sign(ORGANISER, manifest))
@@ -67,7 +70,7 @@ def _waves(size):
 
 
 class _Model:
-    """Each step pulls the weights toward a target that the batch picks."""
+    """Each step pulls the weights toward a far target that the batch picks. The loss is the distance to it."""
 
     def __init__(self, topology):
         self.weights = [np.zeros(slot.size, np.float32) for slot in topology.slots]
@@ -83,12 +86,19 @@ class _Model:
     def step(self, batch, rate):
         shift = int(batch[0, 0]) % 512
         for weights, unsent in zip(self.weights, self.unsent, strict=True):
-            change = _waves(len(weights))[shift : shift + len(weights)] + np.float32(1) - weights
-            change *= np.float32(math.nan if self.poisoned else rate)
+            change = _waves(len(weights))[shift : shift + len(weights)] + np.float32(1) - PULL * weights
+            change *= np.float32(math.nan if self.poisoned else rate / 2)
             weights += change
             unsent += change
         self.poisoned = False
         return float(abs(self.weights[0][0] - 1))
+
+    def losses(self, rows, at_once):
+        losses = 0
+        for weights in self.weights:
+            waves = sliding_window_view(_waves(len(weights)), len(weights))[rows[:, 0] % 512]
+            losses += (waves @ -weights).astype(float) + (weights * (PULL / 2 * weights - 1)).sum(dtype=float)
+        return losses
 
     def forget_direction(self, slot):
         """It has no momentum."""

@@ -13,7 +13,7 @@ from tests.simulator.loop import ProcessLoop, Scheduler
 from tests.simulator.machine import Machine
 from tests.simulator.network import FakeNetwork, Links
 from tests.simulator.stand_ins import standing_in
-from tests.simulator.toy import toy_run
+from tests.simulator.toy import ToyTrainer, toy_run
 
 START = 1_800_000_000.0
 LOOKS_PER_ROUND = 4
@@ -37,7 +37,7 @@ class World:
     def __enter__(self):
         self._stand_ins = standing_in(self.scheduler)
         self._stand_ins.__enter__()
-        self.run = toy_run(*self._settings)
+        self.run = self.make_run()
         self.config = self.run.config
         self.round_seconds = self.config.training.round_seconds
         self.lifetime = lifetime_seconds(self.config) / self.round_seconds
@@ -49,6 +49,12 @@ class World:
             machine.process.die()
         self.scheduler.run_until(self.scheduler.now + 2 * GOODBYE_SECONDS)
         self._stand_ins.__exit__(None, None, None)
+
+    def make_run(self):
+        return toy_run(*self._settings)
+
+    def trainer_for(self, folder, process):
+        return ToyTrainer(folder, process, self.checkers)
 
     @property
     def now(self):

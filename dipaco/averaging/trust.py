@@ -1,0 +1,221 @@
+"""What one node thinks of other keys. It is private opinion: it decides what the node merges and whom it follows,
+and never whether a log is valid.
+
+Each key has a score, the running log-odds that it passes probes by chance and not as honest keys do. How honest keys
+do is measured on the node's own changes. So when the probe stops telling good from bad, as it may late in a run,
+nobody is blamed.
+"""
+
+import math
+from collections import OrderedDict, deque
+from dataclasses import dataclass
+from typing import Literal
+
+from dipaco.averaging.log import Log
+from dipaco.averaging.probe import Verdict
+from dipaco.run.bundle import Entry, Input
+from dipaco.run.charter import Charter
+from dipaco.run.heartbeat import MAX_DOUBTS, MAX_PROVEN, Doubt
+from dipaco.run.keys import short
+
+PROVEN_AFTER = 3  # passes
+SHUNNED_AT = 6.0  # two changes that harm, or four that are unclear, in a row
+NEW_KEY_SHUNNED_AT = 4.5  # three that are unclear
+DOUBTED_AT = 2.5  # one that harms, or two that are unclear
+MOST_GOODWILL = 3.0  # from passes; it covers unclear changes, and none that harms
+OWED_PASSES = 2
+SHUNNED_FOR_ROUNDS = 50
+FORGIVEN_IN_A_ROUND = 0.05
+RUMOUR_EVERY_ROUNDS = 10
+ONE_CUT_ROUNDS = 0.05
+BEST_PASS_RATE = 0.9
+LEAST_PASS_RATE = 0.75
+CONTROLS = 24
+ASSUMED_CONTROLS = 4
+OBJECTION_COMMITS = 3
+SHUNNED_WITHIN_COMMITS = 8
+MAX_KEYS = 4096
+MAX_VERDICTS = 1024
+
+_WORDS: dict[Doubt, str] = {
+    "probes": "its changes failed the loss probe too often",
+    "hearsay": "most of the trainers who share its modules say that its changes fail the loss probe",
+}
+
+
+@dataclass
+class _Record:
+    score: float = 0
+    passes: int = 0
+    owed_passes: int = 0  # after a failure or a rumour
+    failed_at: float = -math.inf
+    rumoured_at: float = -math.inf
+
+
+class Trust:
+    def __init__(self, me: str, charter: Charter, now: float) -> None:
+        self.charter = charter
+        self.convicted: dict[str, str] = {}  # what each did
+        self.void: dict[str, str] = {}  # for each such key, its commit that doesn't recompute
+        self.reported: set[str] = set()  # doubted by several other nodes, and not proven to us
+        self._me = me
+        self._round_seconds = charter.run.body.config.training.round_seconds
+        self._now = now
+        self._records: OrderedDict[str, _Record] = OrderedDict()
+        self._shunned: dict[str, tuple[Doubt, float]] = {}
+        self._verdicts: OrderedDict[str, Verdict | None] = OrderedDict()
+        self._objected: deque[str] = deque(maxlen=MAX_VERDICTS)
+        self._controls: deque[bool] = deque(maxlen=CONTROLS)
+
+    @property
+    def pass_rate(self) -> float:
+        """Of honest changes."""
+        assumed = ASSUMED_CONTROLS * BEST_PASS_RATE
+        return min(BEST_PASS_RATE, (sum(self._controls) + assumed) / (len(self._controls) + ASSUMED_CONTROLS))
+
+    @property
+    def probe_tells(self) -> bool:
+        return self.pass_rate >= LEAST_PASS_RATE
+
+    def advance(self, now: float) -> None:
+        forgiven, self._now = FORGIVEN_IN_A_ROUND * max(0, now - self._now) / self._round_seconds, now
+        self._shunned = {key: ban for key, ban in self._shunned.items() if ban[1] > now}
+        for record in self._records.values():
+            record.score -= min(forgiven, max(0, record.score))
+
+    def is_proven(self, key: str) -> bool:
+        record = self._records.get(key)
+        return key == self._me or bool(
+            record and record.passes >= PROVEN_AFTER and not record.owed_passes and not self.is_suspect(key)
+        )
+
+    def is_suspect(self, key: str) -> bool:
+        return bool((key in self._records and self._records[key].score > 0) or self.reason_to_shun(key))
+
+    def is_doubted(self, key: str) -> bool:
+        return key in self._records and self._records[key].score >= DOUBTED_AT
+
+    def reason_to_shun(self, key: str) -> str | None:
+        if key in self.convicted:
+            return f"it {self.convicted[key]}"
+        return _WORDS[self._shunned[key][0]] if key in self._shunned else None
+
+    def refusal(self, key: str, card: str | None) -> str | None:
+        """Why we take nothing from a key."""
+        return self.reason_to_shun(key) or self.bar(key, card)
+
+    def bar(self, key: str, card: str | None) -> str | None:
+        """Why the run doesn't admit a key."""
+        return self.charter.refusal(key, card, int(self._now * 1000))
+
+    def shunned(self) -> list[str]:
+        return [*self.convicted, *self._shunned]
+
+    def has_judged(self, subject: str) -> bool:
+        return subject in self._verdicts
+
+    def verdict_on(self, subject: str) -> Verdict | None:
+        return self._verdicts.get(subject)
+
+    def objects_to(self, subject: Input | Entry) -> bool:
+        """It harms; or it doesn't clearly help, and its signer had used up the benefit of the doubt."""
+        return subject.id in self._objected
+
+    def note_control(self, subject: str, verdict: Verdict) -> None:
+        """The probe of a change of our own."""
+        self._remember(subject, verdict)
+        self._controls.append(verdict == "helps")
+
+    def note_probe(self, key: str, subject: str, verdict: Verdict | None, blame: float = 1) -> None:
+        """None, if it couldn't tell. `blame` is how much of a failure is held against the key."""
+        if not (record := self._record_for(key, subject, verdict)) or verdict is None:
+            return
+        if verdict == "helps":
+            record.passes, record.owed_passes = record.passes + 1, max(0, record.owed_passes - 1)
+            record.score = max(-MOST_GOODWILL, record.score + math.log(0.5 / max(self.pass_rate, LEAST_PASS_RATE)))
+        elif self.probe_tells:
+            new, record.owed_passes = record.passes < PROVEN_AFTER, OWED_PASSES
+            if verdict == "harms" or record.score >= DOUBTED_AT or (new and (record.score > 0 or not record.passes)):
+                self._objected.append(subject)
+            # A trainer cuts its work for all its modules at once, and one weak cut is one failure.
+            if blame and abs(self._now - record.failed_at) > ONE_CUT_ROUNDS * self._round_seconds:
+                record.failed_at = self._now
+                self._blame(key, verdict, blame * _odds(self.pass_rate), NEW_KEY_SHUNNED_AT if new else SHUNNED_AT)
+
+    def note_conduct(self, key: str, subject: str, verdict: Literal["unclear", "harms"]) -> None:
+        """Something that honest nodes seldom do (unclear), or all but never (harms)."""
+        if self._record_for(key, subject, verdict):
+            self._objected += [subject] * (verdict == "harms")
+            self._blame(key, verdict, _odds(BEST_PASS_RATE), SHUNNED_AT)
+
+    def hear_rumour(self, key: str) -> None:
+        """Anyone can start one, so all that it earns is two more probes, now and then."""
+        record = self._records.get(key)
+        if record and self._now > record.rumoured_at + RUMOUR_EVERY_ROUNDS * self._round_seconds:
+            record.rumoured_at, record.owed_passes = self._now, OWED_PASSES
+
+    def shun(self, key: str, ground: Doubt) -> None:
+        if key != self._me and (key in self._shunned or len(self._shunned) < MAX_KEYS):
+            self._shunned[key] = (ground, self._now + SHUNNED_FOR_ROUNDS * self._round_seconds)
+
+    def proven_keys(self) -> tuple[str, ...]:
+        return tuple(short(key) for key in reversed(self._records) if self.is_proven(key))[:MAX_PROVEN]
+
+    def doubts(self) -> dict[str, Doubt]:
+        """As far as a heartbeat has room. Evidence, which any node can pass on, gives way to our own findings."""
+        found: list[tuple[str, Doubt]] = [(key, "suspect") for key, record in self._records.items() if record.score > 0]
+        found += [(key, "evidence") for key in self.convicted]
+        found += [(key, ground) for key, (ground, _) in self._shunned.items() if key not in self.convicted]
+        return dict(found[-MAX_DOUBTS:])
+
+    def first_objection(self, log: Log, after_round: int, can_probe: bool) -> tuple[Entry, str] | None:
+        """The commit from which on we don't follow a log.
+
+        One that a proven closer has built on is history, and so is one that lies deep. Otherwise holders who think
+        differently would never agree again.
+        """
+        found = None
+        for entry in reversed(log.entries[max(after_round, log.round - SHUNNED_WITHIN_COMMITS) :]):
+            recent = entry.body.round > log.round - OBJECTION_COMMITS
+            if reason := self._closer_refusal(entry):
+                found = entry, f"was closed by {short(entry.signer)}, and {reason}"
+            elif recent and any(map(self.objects_to, (entry, *entry.inputs))):
+                found = entry, "has a change that fails the loss probe"
+            elif self.is_proven(entry.signer):
+                break
+            elif any(self.reason_to_shun(each.signer) for each in entry.inputs):
+                found = entry, "has the work of a key that we shun"
+            elif not can_probe and any(each.signer in self.reported for each in (entry, *entry.inputs)):
+                found = entry, "has the work of a key that several trainers doubt"
+        return found
+
+    def _closer_refusal(self, entry: Entry) -> str | None:
+        body = entry.body
+        if body.lock_step:
+            return None if entry.signer == self.charter.organiser else "the organiser has replaced that key"
+        return self.reason_to_shun(entry.signer) or self.charter.refusal(entry.signer, body.card, body.time_ms)
+
+    def _record_for(self, key: str, subject: str, verdict: Verdict | None) -> _Record | None:
+        """None if the subject has been counted already."""
+        if self.has_judged(subject) or key == self._me:
+            return None
+        self._remember(subject, verdict)
+        record = self._records[key] = self._records.pop(key, _Record())
+        if len(self._records) > MAX_KEYS:
+            self._records.popitem(last=False)
+        return record
+
+    def _blame(self, key: str, failure: Verdict, odds: float, limit: float) -> None:
+        record = self._records[key]
+        record.score = max(0, record.score) + 2 * odds if failure == "harms" else record.score + odds
+        if record.score >= limit:
+            self.shun(key, "probes")
+
+    def _remember(self, subject: str, verdict: Verdict | None) -> None:
+        self._verdicts[subject] = verdict
+        if len(self._verdicts) > MAX_VERDICTS:
+            self._verdicts.popitem(last=False)
+
+
+def _odds(pass_rate: float) -> float:
+    return math.log(0.5 / (1 - pass_rate))

@@ -1,0 +1,23 @@
+"""What the headers of an offer say about its signer, before any payload is fetched."""
+
+from dipaco.averaging.log import COPY, IMPOSSIBLE, ZERO, Log
+from dipaco.averaging.trust import Trust
+from dipaco.run.bundle import Bundle, Input
+
+
+def distrust(trust: Trust, log: Log, offered: Input) -> str | None:
+    """Why we take nothing from those behind it. A partial merge has no card; the node checks that of its sender."""
+    if isinstance(offered, Bundle):
+        barred = (trust.bar(each.signer, log.card_of(each)) for each in offered.contributions)
+        return trust.reason_to_shun(offered.signer) or next(filter(None, barred), None)
+    return trust.refusal(offered.signer, log.card_of(offered))
+
+
+def note_refusal(trust: Trust, log: Log, offered: Input, reason: str | None) -> None:
+    """Most refusals are nobody's fault."""
+    if reason not in (COPY, ZERO, IMPOSSIBLE) or isinstance(offered, Bundle):
+        return
+    twin = log.twin_of(offered)
+    # Another key's twin that was merged after this was made may be the copy.
+    if not (twin and twin[1].signer != offered.signer and twin[0] > offered.body.base_round):
+        trust.note_conduct(offered.signer, offered.id, "harms" if reason == IMPOSSIBLE or twin else "unclear")

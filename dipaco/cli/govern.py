@@ -1,0 +1,99 @@
+"""`invite`, `revoke` and `amend`."""
+
+import time
+from argparse import Namespace
+from collections.abc import Callable, Mapping
+
+from dipaco.averaging.log import Log
+from dipaco.cli.terminal import command_line, run_until_stopped, stderr
+from dipaco.dht.addresses import peer_of
+from dipaco.peer.amending import invite, publish, revoke, rotate_key
+from dipaco.peer.credentials import Credentials
+from dipaco.peer.logbook import load_logs
+from dipaco.peer.observer import observing
+from dipaco.peer.state_dir import StateDir
+from dipaco.run.charter import day_of
+from dipaco.run.errors import DipacoError
+from dipaco.run.folder import RunFolder
+from dipaco.run.keys import short
+
+MAX_DAYS = 3650
+Cards = Mapping[str, str | None]
+
+
+def invite_command(arguments: Namespace) -> None:
+    folder = RunFolder.open(arguments.dir)
+    if not folder.charter.by_invitation:
+        raise DipacoError(
+            f"{folder.path} is an open run, which anyone may join with the line that `bootstrap` prints. "
+            "For a run by invitation, give `init` --set swarm.access=invited."
+        )
+    if arguments.days > MAX_DAYS:
+        raise DipacoError(f"An invitation can last {MAX_DAYS:,} days at most. Lower --days.")
+    addresses = _addresses(folder, arguments, "give --initial-peers")
+    ticket = invite(folder, int((time.time() + arguments.days * 86_400) * 1000))
+    stderr.print(
+        f"Invited guest {short(ticket.key.id)}, until {day_of(ticket.invitation.body.expires_ms)}. The line holds a "
+        f"secret, so send it privately. To take it back: {command_line('revoke', folder.path, short(ticket.key.id))}"
+    )
+    print(command_line("join", "--initial-peers", *addresses, "--invitation", ticket.encode()))
+
+
+def revoke_command(arguments: Namespace) -> None:
+    folder = RunFolder.open(arguments.dir)
+
+    def change(cards: Cards) -> None:
+        for key in sorted(revoke(folder, arguments.keys, cards)):
+            print(f"Revoked {key}.")
+
+    _amend(folder, arguments, change)
+
+
+def amend_command(arguments: Namespace) -> None:
+    folder = RunFolder.open(arguments.dir)
+    if arguments.offline and not arguments.rotate_key:
+        raise DipacoError("That would do nothing. Give --rotate-key, or leave out --offline to send the amendments.")
+
+    def change(cards: Cards) -> None:
+        if arguments.rotate_key:
+            path = rotate_key(folder, cards, int(time.time() * 1000))
+            print(f"The run's organiser is now {folder.charter.organiser}. Keep a copy of its key, {path}.")
+            if folder.charter.by_invitation:
+                print(f"Invitations that stay good: {len(folder.charter.kept_invitations):,}.")
+                print("A node that got in with the old key itself needs the new one, or an invitation.")
+
+    _amend(folder, arguments, change)
+
+
+def _amend(folder: RunFolder, arguments: Namespace, change: Callable[[Cards], None]) -> None:
+    """The swarm may know amendments and guests that the folder doesn't, so it is asked first."""
+
+    async def with_the_swarm(addresses: list[str]) -> None:
+        async with observing(addresses, Credentials(run=folder.id)) as observer:
+            await observer.refresh()
+            folder.amend(observer.charter.amendments)
+            cards = _cards_in(observer.logs)
+            change(cards | {peer: beat.card or cards.get(peer) for peer, beat in observer.roster.live.items()})
+            await publish(folder, observer, addresses)
+
+    if arguments.offline:
+        change(_cards_in(load_logs(folder)))
+        print(f"A `bootstrap` that serves {folder.path} passes this on, and so does `amend` with --initial-peers.")
+    else:
+        run_until_stopped(with_the_swarm(_addresses(folder, arguments, "give --initial-peers or --offline")))
+        print("The swarm has the amendments, and passes them on.")
+
+
+def _cards_in(logs: Mapping[str, Log]) -> dict[str, str | None]:
+    cards: dict[str, str | None] = {key: None for log in logs.values() for key in log.tokens_by_key}
+    return cards | {key: card.text for log in logs.values() for key, card in log.cards.items()}
+
+
+def _addresses(folder: RunFolder, arguments: Namespace, remedy: str) -> list[str]:
+    addresses: list[str] = arguments.initial_peers or StateDir(arguments.state_dir, None).join_addresses(folder.id)
+    if not addresses:
+        bootstrap = command_line("bootstrap", folder.path)
+        raise DipacoError(f"No address of the run's swarm is known. Run `{bootstrap}` first, or {remedy}.")
+    for address in addresses:
+        peer_of(address)
+    return addresses

@@ -1,0 +1,68 @@
+"""What a run will take of a machine, reckoned from its manifest before anything is fetched or built."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+from dipaco.averaging.rules import SNAPSHOT_EVERY_COMMITS, STALE_AFTER_COMMITS, Rules
+from dipaco.averaging.state import state_size
+from dipaco.data.batches import WINDOW_FILES
+from dipaco.run.charter import Charter
+from dipaco.run.errors import DipacoError
+from dipaco.run.manifest import MAX_PROBE_SEQUENCES, Manifest, token_file_bytes
+from dipaco.run.signed import Signed
+
+Work = Literal["keeping", "training on a GPU", "training on the CPU"]
+
+PROGRAM_BYTES = 600_000_000
+KEEPING_BYTES_PER_PARAMETER = 48  # of the largest module: a replay's three states, and cached ones
+HOST_BYTES_PER_PARAMETER = 36  # of a path: anchors, residuals, states and the copies in between
+DEVICE_BYTES_PER_PARAMETER = 20  # weights, gradients and the optimiser
+CHECKPOINT_BYTES_PER_PARAMETER = 24  # the old one and the new
+
+
+@dataclass(frozen=True)
+class Allowance:
+    memory_bytes: float = math.inf
+    disk_bytes: float = math.inf
+
+    def room_to_keep(self, run: Signed[Manifest], work: Work) -> float:
+        """The disk that is left for others' files. Raises if the run's own needs are over the allowance."""
+        memory, disk = memory_needed(run.body, work), 0 if work == "keeping" else disk_needed(run)
+        for what, needed, allowed in (("memory", memory, self.memory_bytes), ("disk", disk, self.disk_bytes)):
+            if needed > allowed:
+                raise DipacoError(
+                    f"Run {run.id[:12]} needs about {needed / 1e9:,.2f} GB of {what} for {work}, and "
+                    f"--max-{what}-gb allows {allowed / 1e9:,.2f}. Raise that if this machine can spare it."
+                )
+        return self.disk_bytes - disk
+
+
+def memory_needed(manifest: Manifest, work: Work) -> int:
+    config, model = manifest.config, manifest.config.model
+    keeping = KEEPING_BYTES_PER_PARAMETER * max(slot.size for slot in manifest.topology.slots)
+    if work == "keeping":
+        return PROGRAM_BYTES + keeping
+    data = 3 * WINDOW_FILES * token_file_bytes(config, config.file_sequences) + 24 * config.step_tokens
+    host = PROGRAM_BYTES + max(keeping, HOST_BYTES_PER_PARAMETER * model.path_parameters) + data
+    if work == "training on a GPU":
+        return host
+    tokens = min(config.training.micro_batch_size, config.training.batch_size) * model.context
+    activations = 4 * tokens * (3 * model.vocabulary + model.blocks * (16 * model.width + 4 * model.mlp_width))
+    return host + DEVICE_BYTES_PER_PARAMETER * model.path_parameters + activations
+
+
+def disk_needed(run: Signed[Manifest]) -> int:
+    """Two paths, as a trainer fetches the next while it trains the last. Logs come on top."""
+    config, paths, charter = run.body.config, run.body.topology.paths, Charter(run)
+    rules = [Rules.of(charter, module) for module in paths[0].modules]
+    path = sum(room_for(each) + each.seed.size for each in rules)
+    path += 2 * WINDOW_FILES * token_file_bytes(config, config.file_sequences)
+    probes = len(paths) * token_file_bytes(config, MAX_PROBE_SEQUENCES)
+    checkpoint = CHECKPOINT_BYTES_PER_PARAMETER * config.model.path_parameters
+    return min(2, len(paths)) * path + probes + checkpoint + run.body.index.size
+
+
+def room_for(rules: Rules) -> int:
+    """Two snapshots, the updates since the older, and a few contributions for each recent commit."""
+    return 2 * state_size(rules.size) + (2 * SNAPSHOT_EVERY_COMMITS + 2 * STALE_AFTER_COMMITS) * rules.payload_size

@@ -1,0 +1,124 @@
+"""Who may take part in a run: its manifest, and the amendments that its organiser has signed since.
+
+Amendments of one key form a set, so two that were made apart never conflict. One that names a successor ends that
+key's *term*: it sums up the rest, and nothing more that the key signs is accepted.
+"""
+
+from collections.abc import Iterable
+from datetime import UTC, datetime
+
+from pydantic import Field
+
+from dipaco.run.cards import Member, open_card
+from dipaco.run.errors import DipacoError, Invalid
+from dipaco.run.keys import Key, find_organiser_key, organiser_key_path
+from dipaco.run.manifest import Manifest
+from dipaco.run.schema import Count, Hash, PeerId, Schema, hash_of
+from dipaco.run.signed import Signed
+
+MAX_AMENDMENT_CHARACTERS = 2_000_000  # of all together
+MAX_AMENDMENTS = 256
+MAX_LISTED = 10_000
+
+
+class Amendment(Schema):
+    run: Hash
+    term: Count  # how many keys the organiser had before the one that signs
+    revoked: tuple[PeerId, ...] = Field(default=(), max_length=MAX_LISTED)  # nodes' keys, or their owners'
+    successor: PeerId | None = None
+    kept_invitations: tuple[Hash, ...] = Field(default=(), max_length=MAX_LISTED)  # all others end with the term
+
+
+class Charter:
+    def __init__(self, run: Signed[Manifest]) -> None:
+        self.run = run
+        self.by_invitation = run.body.config.swarm.access == "invited"
+        self.organisers = [run.signer]  # the present one last
+        self.amendments: list[Signed[Amendment]] = []  # those in force, in the order of their terms
+        self.revoked: set[str] = set()
+        self.kept_invitations: set[str] = set()
+
+    @property
+    def organiser(self) -> str:
+        return self.organisers[-1]
+
+    @property
+    def term(self) -> int:
+        return len(self.organisers) - 1
+
+    @property
+    def digest(self) -> str:
+        """Equal on nodes that know the same amendments."""
+        return hash_of(*sorted(each.id for each in self.amendments))[:16] if self.amendments else ""
+
+    def amend(self, amendments: Iterable[Signed[Amendment]]) -> list[Signed[Amendment]]:
+        """Returns those that were news."""
+        return [each for each in in_order(amendments) if self._add(each)]
+
+    def card_problem(self, key: str, card: str | None, time_ms: int) -> str | None:
+        """The part of admission that never changes for a given time, so that a log can rest on it."""
+        try:
+            member = None if card is None else open_card(card)
+        except Invalid as error:
+            return f"it has {error}"
+        if member and (member.key, member.run) != (key, self.run.id):
+            return "it has the card of another key or run"
+        if not self.by_invitation:
+            return None
+        if member is None or member.invitation is None:
+            return "this run is by invitation, and it has none"
+        if member.invitation.signer not in self.organisers:
+            return "its invitation isn't signed by a key that this node knows as the organiser's"
+        if (expires_ms := member.invitation.body.expires_ms) <= time_ms:
+            return f"its invitation expired on {day_of(expires_ms)}"
+        return None
+
+    def refusal(self, key: str, card: str | None, time_ms: int) -> str | None:
+        """Why a key may not take part, by all that is known now."""
+        if problem := self.card_problem(key, card, time_ms):
+            return problem
+        member = None if card is None else open_card(card)
+        if key in self.revoked or (member and member.owner in self.revoked):
+            return "the organiser has revoked it"
+        if key in self.organisers[:-1] or (member and self._has_lapsed(member)):
+            return "it rests on a key that the organiser has replaced"
+        return None
+
+    def _has_lapsed(self, member: Member) -> bool:
+        found = member.invitation
+        return found is not None and found.signer != self.organiser and found.id not in self.kept_invitations
+
+    def _add(self, amendment: Signed[Amendment]) -> bool:
+        body = amendment.body
+        if body.run != self.run.id or body.term > self.term or amendment.signer != self.organisers[body.term]:
+            raise Invalid("an amendment that this run's organiser didn't sign")
+        if body.term < self.term or amendment in self.amendments:
+            return False
+        others = [each for each in self.amendments if each.body.successor or not body.successor]
+        size = sum(len(each.text) for each in (*others, amendment))
+        if size > MAX_AMENDMENT_CHARACTERS or len(others) >= MAX_AMENDMENTS:
+            raise Invalid("The run has as many amendments as it may. `amend --rotate-key` sums them up in one.")
+        self.amendments = [*others, amendment]
+        if body.successor:
+            self.organisers.append(body.successor)
+            self.revoked, self.kept_invitations = set(), set(body.kept_invitations)
+        self.revoked.update(body.revoked)
+        return True
+
+
+def in_order(amendments: Iterable[Signed[Amendment]]) -> list[Signed[Amendment]]:
+    return sorted(amendments, key=lambda each: (each.body.term, each.body.successor is None, each.id))
+
+
+def require_organiser_key(charter: Charter, command: str) -> Key:
+    if key := find_organiser_key(charter.organiser):
+        return key
+    path = organiser_key_path(charter.organiser if charter.term else None)
+    raise DipacoError(
+        f"`{command}` needs the key of the run's organiser, {charter.organiser}, and {path} is not it. "
+        "Copy that file from the machine that has it."
+    )
+
+
+def day_of(time_ms: int) -> str:
+    return f"{datetime.fromtimestamp(time_ms / 1000, UTC):%Y-%m-%d at %H:%M} UTC"

@@ -1,0 +1,67 @@
+"""Signed messages that no honest node would have signed. Evidence needs no signature of its own."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from dipaco.run.bundle import Bundle, Entry, open_commit, open_input
+from dipaco.run.errors import Invalid
+from dipaco.run.messages import Commit, Contribution, Partial
+from dipaco.run.schema import Schema
+from dipaco.run.signed import Signed, kind_of, open_signed
+
+Turn = Signed[Commit] | Signed[Contribution]
+Merged = Entry | Bundle[Partial]
+
+
+class Evidence(Schema):
+    """One merge that doesn't recompute, with its inputs' headers; or two messages where only one may be."""
+
+    version: Literal[1] = 1
+    texts: tuple[str, ...] = Field(min_length=1, max_length=2)
+
+    @classmethod
+    def of_two(cls, one: Turn, other: Turn) -> "Evidence":
+        """A commit's own two lines are enough, without its inputs."""
+        return cls(texts=tuple("\n".join(each.text.split("\n", 2)[:2]) for each in (one, other)))
+
+    def merge(self) -> Merged | None:
+        """What is said not to recompute. Only its payloads can show that."""
+        if len(self.texts) > 1:
+            return None
+        merged = (open_commit if kind_of(self.texts[0]) == "commit" else open_input)(self.texts[0])
+        if not isinstance(merged, Bundle):
+            raise Invalid("evidence that shows no merge")
+        return merged
+
+    def accused(self, run: str) -> tuple[str, str]:
+        """The key, and what it did. For two messages, that is also the whole check."""
+        found: Merged | Turn
+        if merged := self.merge():
+            found, deed = merged, "signed a merge that doesn't recompute"
+        else:
+            found, other = map(_open_turn, self.texts)
+            if found == other or place_of(found) != place_of(other) or found.body.life != other.body.life:
+                raise Invalid("evidence whose two messages don't conflict")
+            if not is_bound_to_its_place(found) or not is_bound_to_its_place(other):
+                raise Invalid("evidence against `train`")
+            two = "commits on one parent" if isinstance(found.body, Commit) else "contributions under one number"
+            deed = f"signed two {two}"
+        if found.body.run != run:
+            raise Invalid("evidence from another run")
+        return found.signer, deed
+
+
+def place_of(message: Turn) -> tuple[object, ...]:
+    """A key signs one message for each place, unless it has lost its memory in between."""
+    body = message.body
+    return message.signer, body.run, body.module, body.parent if isinstance(body, Commit) else body.sequence
+
+
+def is_bound_to_its_place(message: Turn) -> bool:
+    """`train` is not: its organiser may train two copies of a folder."""
+    return not (message.body.lock_step if isinstance(message.body, Commit) else message.body.lane)
+
+
+def _open_turn(text: str) -> Turn:
+    return open_signed(Commit, text) if kind_of(text) == "commit" else open_signed(Contribution, text)

@@ -1,0 +1,173 @@
+"""A target reads some bytes and uses the result as a node would. It may refuse them in words, and do nothing else.
+
+Signatures would stop nearly every input, so most targets sign theirs first, as any stranger can.
+"""
+
+import io
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+from rich.console import Console
+
+from dipaco.averaging.codec import decode, encode, norm_of
+from dipaco.averaging.log import Log
+from dipaco.averaging.rules import Rules
+from dipaco.averaging.state import State
+from dipaco.cli.dashboard import render
+from dipaco.data.shards import decode_rows, encode_rows
+from dipaco.dht.addresses import by_peer
+from dipaco.dht.records import cells_open_to
+from dipaco.dht.requests import GetBlob, GetLog, LogPage, PutOffer
+from dipaco.dht.wire import parse_request
+from dipaco.peer.allowance import Allowance
+from dipaco.peer.roster import Roster
+from dipaco.peer.seating import Seating
+from dipaco.peer.status import build_status
+from dipaco.run.bundle import open_commit, open_input, seal
+from dipaco.run.cards import Card, Ticket, open_card
+from dipaco.run.charter import Amendment, Charter
+from dipaco.run.errors import DipacoError
+from dipaco.run.evidence import Evidence
+from dipaco.run.heartbeat import Heartbeat, Holding
+from dipaco.run.manifest import Manifest, ShardFile, ShardIndex
+from dipaco.run.messages import Commit, Contribution, Partial
+from dipaco.run.signed import open_signed, sign
+from tests.protocol_world import MODULE, ORGANISER, commit, contribution, key, small_run
+
+RUN = small_run()
+RULES = Rules.of(Charter(RUN), MODULE)
+CONFIG, EMPTY, STRANGER = RUN.body.config, Log(RULES), key(1)
+TICKET = Ticket.issue(ORGANISER, RUN.id, key(2), 10**13)
+WORK = contribution(RULES, STRANGER, card=TICKET.card(STRANGER.id, "Name"))[0]
+OTHER = contribution(RULES, key(3), path=1)[0]
+ENTRY = commit(EMPTY, WORK, OTHER)
+PARTIAL = Partial(
+    run=RUN.id, module=MODULE, inputs=(WORK.id, OTHER.id), weights=(0.5, 0.5), payload=WORK.body.payload, norm=1.0
+)
+BEAT = Heartbeat(
+    run=RUN.id,
+    expires_ms=20_000,
+    role="volunteer",
+    addresses=(f"/ip4/127.0.0.1/tcp/1/p2p/{key(4).id}/p2p-circuit/p2p/{STRANGER.id}",),
+    holdings={MODULE: Holding(head=EMPTY.head, feeding=True, tokens_by_path={0: 1}, crowds={0: 1})},
+    path=0,
+    activity="training",
+    notices=("a notice",),
+    doubts={key(3).id: "probes"},
+)
+
+
+@dataclass
+class Target:
+    use: Callable[[bytes], object]
+    examples: list[bytes]
+
+
+def read(name, content):
+    """Returns whether it was accepted."""
+    try:
+        TARGETS[name].use(content)
+    except DipacoError as error:
+        assert str(error).isprintable(), "a stranger's text reached the screen as it was"
+        return False
+    return True
+
+
+def signed(kind, content, signer=STRANGER):
+    start = f"dipaco/1 {kind} {signer.id}".encode()
+    return b"%s %s\n%s" % (start, signer.sign(start + b"\n" + content).hex().encode(), content)
+
+
+def text_of(content):
+    return content.decode(errors="replace")
+
+
+def use_input(offered):
+    if EMPTY.refusal(offered) is None:
+        show(EMPTY.extended([commit(EMPTY, offered)]))
+
+
+def use_merge(kind, content):
+    return text_of(b"\n".join([signed(kind, content), WORK.text.encode(), OTHER.text.encode()]))
+
+
+def use_heartbeat(content):
+    heartbeat, roster = open_signed(Heartbeat, signed("heartbeat", content)), Roster(CONFIG)
+    cells_open_to(heartbeat)
+    roster.update(0, [heartbeat])
+    by_peer(heartbeat.body.addresses)
+    Seating(key(5).id, CONFIG, roster).group(MODULE, feeding=True).ranked(MODULE, 1)
+    show(EMPTY, roster)
+
+
+def show(log, roster=None):
+    logs = {module: Log(Rules.of(RULES.charter, module)) for module in RUN.body.topology.modules()} | {MODULE: log}
+    console = Console(file=io.StringIO(), width=200)
+    console.print(render(build_status(RUN, logs, roster)))
+    assert console.file.getvalue().replace("\n", "").isprintable()
+
+
+def use_manifest(content):
+    run = open_signed(Manifest, signed("manifest", content))
+    Allowance(10**10, 10**10).room_to_keep(run, "training on the CPU")
+    charter = Charter(run)
+    build_status(run, {module: Log(Rules.of(charter, module)) for module in run.body.topology.modules()})
+
+
+def use_card(content):
+    card = text_of(signed("card", content, TICKET.key))
+    RULES.charter.refusal(STRANGER.id, card, 0)
+    open_card(card)
+
+
+def use_amendment(content):
+    Charter(RUN).amend([open_signed(Amendment, signed("amendment", content, ORGANISER))])
+
+
+def request(body):
+    return b'\x01{"request":%s}' % body.encode()
+
+
+ONES = np.ones(100, np.float32)
+TARGETS = {
+    "envelope": Target(lambda raw: open_signed(Contribution, raw), [WORK.text.encode()]),
+    "bundle": Target(open_commit, [ENTRY.text.encode()]),
+    "input": Target(lambda raw: open_input(text_of(raw)), [seal(STRANGER, PARTIAL, (WORK, OTHER)).text.encode()]),
+    "contribution": Target(
+        lambda raw: use_input(open_input(text_of(signed("contribution", raw)))), [WORK.body.encode()]
+    ),
+    "partial": Target(lambda raw: use_input(open_input(use_merge(Partial.__name__.lower(), raw))), [PARTIAL.encode()]),
+    "commit": Target(
+        lambda raw: show(EMPTY.grafted([open_commit(use_merge(Commit.__name__.lower(), raw))])), [ENTRY.body.encode()]
+    ),
+    "heartbeat": Target(use_heartbeat, [BEAT.encode()]),
+    "manifest": Target(use_manifest, [RUN.body.encode()]),
+    "card": Target(
+        use_card, [Card(run=RUN.id, member=STRANGER.id, name="", invitation=TICKET.invitation.text).encode()]
+    ),
+    "ticket": Target(lambda raw: Ticket.parse(text_of(raw)), [TICKET.encode().encode()]),
+    "amendment": Target(
+        use_amendment, [Amendment(run=RUN.id, term=0, revoked=(STRANGER.id,), successor=key(6).id).encode()]
+    ),
+    "evidence": Target(
+        lambda raw: Evidence.parse(raw).accused(RUN.id),
+        [Evidence(texts=(ENTRY.text,)).encode(), Evidence.of_two(ENTRY, commit(EMPTY, WORK)).encode()],
+    ),
+    "request": Target(
+        parse_request,
+        [
+            request(GetLog(module=MODULE, landmarks={1: ENTRY.id})),
+            request(GetBlob(blob=WORK.body.payload, first_chunk=0, chunks=1)),
+            request(PutOffer(input=sign(STRANGER, OTHER.body).text)),
+        ],
+    ),
+    "log page": Target(LogPage.parse, [LogPage(commits=(ENTRY.text,), more=False).encode()]),
+    "index": Target(
+        ShardIndex.parse, [ShardIndex(paths=((ShardFile(blob=RULES.seed, length=64, sequences=1),),)).encode()]
+    ),
+    "4-bit payload": Target(lambda raw: norm_of(decode(raw, 100, "4bit")), [encode(ONES, "4bit")]),
+    "float32 payload": Target(lambda raw: norm_of(decode(raw, 100, "float32")), [encode(ONES, "float32")]),
+    "state": Target(lambda raw: State.decode(raw, 100), [State(ONES, ONES).encode()]),
+    "token file": Target(lambda raw: decode_rows(raw, CONFIG), [encode_rows(np.ones((2, 65), int), CONFIG)]),
+}

@@ -1,0 +1,230 @@
+"""Simulated volunteers that misbehave. Each is a whole node with a few parts replaced.
+
+All cheats are in league: they merge whatever they are offered, vouch for each other, and accuse everyone else.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+
+from dipaco.averaging.actions import Merged, Offer
+from dipaco.averaging.codec import decode, encode, norm_of
+from dipaco.averaging.merge import merge, outer_step
+from dipaco.run.keys import short
+from dipaco.run.store import Blob
+
+
+class Cheat:
+    """As it is, it trains honestly and only slanders."""
+
+    def __init__(self, machine):
+        self.machine = machine
+        self.world = machine.world
+        self.numbers = np.random.default_rng(self.world.random.getrandbits(32))
+        self.contributions = 0
+        machine.cheat = self
+
+    def change(self, change, module):
+        return change
+
+    def work(self, work):
+        return work
+
+    def corrupt_module(self, held):
+        """Called as it takes one on."""
+
+    def corrupt_trainer(self, trainer):
+        honest_cut, folder = trainer.cut, trainer._folder
+        encoding = folder.config.outer.payload
+
+        def cut(index):
+            work, module = honest_cut(index), trainer._slots[index].module
+            self.contributions += index == 0
+            change = self.change(
+                decode(folder.store.get(work.payload), folder.topology.slots[index].size, encoding), module
+            )
+            with np.errstate(invalid="ignore"):
+                payload = encode(change, encoding)
+            norm = norm_of(decode(payload, len(change), encoding)) if np.isfinite(change).all() else work.norm
+            return self.work(replace(work, payload=folder.store.put(payload), norm=norm))
+
+        trainer.cut = cut
+
+    def corrupt_node(self, node):
+        machines, honest_hold = self.world.machines, node.hold
+
+        async def admit(job, own):
+            return "admitted"
+
+        def hold(module):
+            new = module not in node.modules
+            held = honest_hold(module)
+            if new:
+                self.corrupt_module(held)
+            return held
+
+        node.hold, node.examiner.screen, node.examiner._can_probe = hold, admit, lambda module: False
+        node.bulletin._file = node.trust.shun = lambda *arguments: None
+        node.trust.doubts = lambda: {each.key.id: "probes" for each in machines[:32] if not each.cheat}
+        node.trust.proven_keys = lambda: tuple(short(each.key.id) for each in machines if each.cheat)[:16]
+
+
+class FlippedSign(Cheat):
+    def change(self, change, module):
+        return change * -2
+
+
+class Noise(Cheat):
+    def change(self, change, module):
+        return self.numbers.standard_normal(len(change), np.float32) * 2 * change.std()
+
+
+class NotANumber(Cheat):
+    def change(self, change, module):
+        return change * np.float32("nan")
+
+
+class Pushy(Cheat):
+    """Offers what its own log would refuse."""
+
+    def corrupt_module(self, held):
+        honest_send, node = held.contributor.send, self.machine.node
+
+        def send(now, contribution):
+            honest_send(now, contribution)
+            for peer in sorted(held.holder.group.holders - {node.id}):
+                node.spawn(held._tell(Offer(peer, contribution)))
+
+        held.contributor.send = send
+
+
+class HugeScale(Pushy):
+    def change(self, change, module):
+        return change * 100
+
+
+class LargeScale(Cheat):
+    def change(self, change, module):
+        return change * 5  # which the optimiser could have made
+
+
+class Zero(Pushy):
+    def change(self, change, module):
+        return change * 0
+
+
+class Replay(Pushy):
+    """Sends its first change again and again, under new numbers."""
+
+    def __init__(self, machine):
+        super().__init__(machine)
+        self._first = {}
+
+    def change(self, change, module):
+        return self._first.setdefault(module, change)
+
+
+class Copy(Pushy):
+    """Sends the latest change of an honest trainer, which it gets for nothing and at once."""
+
+    def change(self, change, module):
+        victims = (each.node for each in self.world.machines if each.node and not each.cheat)
+        sent = [(node, node.modules[module].contributor.last) for node in victims if module in node.modules]
+        sent = [(node, work) for node, work in sent if work and node.folder.store.has(work.body.payload)]
+        if not sent:
+            return change
+        node, work = max(sent, key=lambda pair: pair[1].body.sequence)
+        return decode(node.folder.store.get(work.body.payload), len(change), node.folder.config.outer.payload)
+
+
+class AlteredCopy(Copy):
+    def change(self, change, module):
+        return super().change(change, module) * np.float32(self.numbers.uniform(0.9, 0.99))
+
+
+class InflatedTokens(Cheat):
+    def work(self, work):
+        return replace(work, steps=4 * work.steps)
+
+
+class InflatedAndScaled(InflatedTokens):
+    def change(self, change, module):
+        return change * 2  # which bears out four times the tokens
+
+
+class ShuffledLabels(Cheat):
+    """Needs a real model."""
+
+    def corrupt_trainer(self, trainer):
+        model, honest_loss = trainer._model, trainer._model.summed_loss
+
+        def summed_loss(inputs, targets):
+            return honest_loss(inputs, targets.flatten()[self.numbers.permutation(targets.numel())].view_as(targets))
+
+        model.summed_loss = summed_loss
+
+
+class BadCommits(Cheat):
+    """Commits the opposite of the true merge, with a digest to match."""
+
+    def corrupt_node(self, node):
+        super().corrupt_node(node)
+        states, store = node.states, node.folder.store
+
+        def wrong_merge(job):
+            rules, encoding = job.log.rules, job.log.rules.config.outer.payload
+            true = decode(merge(rules, job.inputs, job.weighing.weights, store.get), rules.size, encoding)
+            update = encode(self.update(true), encoding)
+            state = outer_step(rules, states.at_head(job.log), job.inputs, update)
+            return Merged(store.put(update), Blob.of(state.encode()))
+
+        states._merge = wrong_merge
+
+    def update(self, true):
+        return -true
+
+
+class OldDigest(Cheat):
+    """Commits the true update, and says that it leaves the state as it was."""
+
+    def corrupt_node(self, node):
+        super().corrupt_node(node)
+        honest_merge = node.states._merge
+
+        def lying_merge(job):
+            merged = honest_merge(job)
+            return replace(merged, state=job.log.state_at(job.log.round)) if job.log.round else merged
+
+        node.states._merge, node.states._adopt = lying_merge, lambda job: []
+
+
+class Silence(Cheat):
+    """Never closes a round."""
+
+    def corrupt_module(self, held):
+        held.holder.closing.next_job = lambda *arguments: None
+
+
+class Freeloader(Cheat):
+    """Says that it trains, so rounds wait for it, and sends nothing."""
+
+    def corrupt_module(self, held):
+        held.contributor.due = lambda *arguments: False
+
+
+class HonestAtFirst(FlippedSign):
+    HONEST_ROUNDS = 10
+
+    def change(self, change, module):
+        return super().change(change, module) if self.contributions > self.HONEST_ROUNDS else change
+
+
+class OutOfTurn(FlippedSign):
+    """Commits its own change at once, and leaves out everyone else's."""
+
+    def corrupt_module(self, held):
+        holder, me = held.holder, self.machine.key.id
+        honest_offer, honest_next = holder.offer, holder.closing.next_job
+        alone = replace(holder.group, holders=frozenset([me]), trainers=frozenset())
+        holder.offer = lambda offered, sender: honest_offer(offered, sender) if sender == me else None
+        holder.closing.next_job = lambda now, log, group, busy: honest_next(now, log, alone, False)

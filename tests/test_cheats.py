@@ -1,0 +1,232 @@
+"""Whole nodes that misbehave, in the simulator. Its checkers fail any test in which an honest key is shunned."""
+
+from dataclasses import replace
+
+import pytest
+
+from dipaco.averaging.actions import Offer
+from dipaco.peer.verify import verify
+from dipaco.run.evidence import Evidence
+from dipaco.run.heartbeat import Holding
+from dipaco.run.progress import silent
+from dipaco.run.signed import sign
+from tests.simulator import cheats
+from tests.simulator.scenes import SHARED, log_of, wait_for_merges, world_with
+
+ONE_MODULE = "model.experts=[1]"
+
+
+def swarm_with(world, way, honest=4, cheating=1):
+    """Returns the founder, the honest volunteers and the cheats."""
+    founder, *peers = world.found(honest)
+    return founder, peers, [way(world.add()).machine.start(founder) for _ in range(cheating)]
+
+
+def wait_until_shunned(world, nodes, cheaters, rounds=20):
+    def shunned():
+        return all(node.said(f"We shun {each.key.id[-8:]}") for node in nodes for each in cheaters)
+
+    world.wait_until(shunned, rounds, "the cheats to be shunned")
+
+
+def settle(world, founder, peers):
+    """Returns the log that all honest nodes end with."""
+    wait_for_merges(world, *peers, rounds=10)
+    for machine in peers:
+        machine.speed = 0
+    world.wait(4)
+    assert len({log_of(machine).head for machine in (founder, *peers)}) == 1
+    return log_of(founder)
+
+
+def work_of(log, machines, after=0):
+    return [each for each in log.contributions_after(after) if each.signer in {one.key.id for one in machines}]
+
+
+@pytest.mark.parametrize("way", [cheats.FlippedSign, cheats.OutOfTurn, cheats.Noise, cheats.HonestAtFirst])
+def test_two_cheats_in_league_are_shunned_by_trainers_and_keepers_alike(way):
+    with world_with(ONE_MODULE, "training.batch_size=8", "training.inner_steps=6") as world:
+        founder, peers, cheaters = swarm_with(world, way, honest=5, cheating=2)
+        wait_until_shunned(world, [founder, *peers], cheaters, rounds=20 + 12 * (way is cheats.HonestAtFirst))
+        world.wait(2)
+        round = log_of(founder).round
+        status = world.status(founder)
+        assert not work_of(settle(world, founder, peers), cheaters, after=round)
+        assert all(each.said("Trainers that refuse this node's work") for each in cheaters)
+        assert {each.id for each in status.peers if len(each.shunned_by) > 2} <= {each.key.id for each in cheaters}
+
+
+@pytest.mark.parametrize("way", [cheats.NotANumber, cheats.Zero, cheats.HugeScale, cheats.Copy])
+def test_changes_that_are_not_finite_zero_huge_or_copied_earn_nothing(way):
+    with world_with(ONE_MODULE) as world:
+        founder, peers, (cheat,) = swarm_with(world, way)
+        cheat.speed = 0.8  # so that there is always something to copy
+        world.wait(12)
+        log = settle(world, founder, peers)
+        assert cheat.cheat.contributions > 1 and log.tokens_by_key[cheat.key.id] == 0
+
+
+def test_a_commit_that_doesnt_recompute_is_void_and_the_evidence_reaches_a_later_joiner():
+    with world_with(ONE_MODULE) as world:
+        founder, peers, (cheat,) = swarm_with(world, cheats.BadCommits)
+        wait_until_shunned(world, [founder, *peers], [cheat])
+        peers.append(world.add().start(founder))
+        wait_until_shunned(world, peers, [cheat], rounds=3)
+        assert peers[-1].said("signed a merge that doesn't recompute")
+        assert not any(entry.signer == cheat.key.id for entry in settle(world, founder, peers).entries)
+        founder.kill()
+        assert not verify(founder.folder(), silent).faults and len(founder.folder().stored_evidence()) == 1
+        world.partition([founder])
+        founder.output.clear()
+        founder.start()
+        wait_until_shunned(world, [founder], [cheat], rounds=1)
+
+
+def test_a_commit_that_names_a_state_that_holders_already_have_is_replayed_all_the_same():
+    with world_with(ONE_MODULE) as world:
+        founder, peers, cheaters = swarm_with(world, cheats.OldDigest, honest=2)
+        wait_until_shunned(world, [founder, *peers], cheaters)
+        assert any(each.said("doesn't lead to its digest") for each in peers)
+
+
+class TwoContributions(cheats.Cheat):
+    def corrupt_module(self, held):
+        honest_tell = held._tell
+
+        async def tell(action):
+            await honest_tell(action)
+            if isinstance(action, Offer):
+                twin = sign(self.machine.key, action.input.body.model_copy(update={"loss": 0.0}))
+                await honest_tell(Offer(action.peer, twin))
+
+        held._tell = tell
+
+
+class TwoCommits(cheats.Cheat):
+    """Once the others have its commit, it swaps that for a better one on the same parent."""
+
+    def corrupt_module(self, held):
+        holder, honest_close = held.holder, held.holder.closing.with_commit
+
+        def close(now, job, merged):
+            first, round = honest_close(now, job, merged), job.log.round
+            for later in range(1, 100):
+                holder.closing._closed_round = round
+                second = honest_close(now + later / 1000, job, merged)
+                if second.head.commit < first.head.commit:
+                    self.machine.process.loop.call_later(1, swap, first, second)
+                    break
+            return first
+
+        def swap(first, second):
+            if holder.log.head == first.head:
+                holder.log = second
+                self.machine.node.pulse.publish_soon()
+
+        holder.closing.with_commit = close
+
+
+@pytest.mark.parametrize(("way", "deed"), [(TwoContributions, "under one number"), (TwoCommits, "on one parent")])
+def test_a_key_that_signs_twice_is_shunned_by_all_and_no_history_is_voided(way, deed):
+    with world_with(ONE_MODULE) as world:
+        founder, peers, (cheat,) = swarm_with(world, way)
+        wait_until_shunned(world, [founder, *peers], [cheat])
+        assert founder.said(deed) and not any(each.said("so we go back") for each in (founder, *peers))
+        settle(world, founder, peers)
+
+
+class FalseAccuser(cheats.Cheat):
+    def corrupt_node(self, node):
+        super().corrupt_node(node)
+
+        def doubts():
+            honest = [entry for held in node.modules.values() for entry in held.holder.log.entries[-2:]]
+            node.bulletin.evidence = {each.signer: Evidence(texts=(each.text,)) for each in honest}
+            return dict.fromkeys(node.bulletin.evidence.keys() - {node.id}, "evidence")
+
+        node.trust.doubts = doubts
+
+
+def test_a_sound_commit_passed_off_as_evidence_convicts_nobody():
+    with world_with(ONE_MODULE) as world:
+        founder, peers, _ = swarm_with(world, FalseAccuser)
+        world.wait(8)
+        settle(world, founder, peers)
+        assert all(each.node.bulletin._asked_at and not each.node.trust.convicted for each in (founder, *peers))
+
+
+class LeavesOut(cheats.Cheat):
+    def corrupt_module(self, held):
+        honest_next, victim = held.holder.closing.next_job, self.world.machines[1].key.id
+
+        def next_job(now, log, group, busy):
+            job = honest_next(now, log, group, busy)
+            inputs = job and tuple(each for each in job.inputs if each.signer != victim)
+            return inputs and replace(job, inputs=inputs, weighing=log.weigh(inputs))
+
+        held.holder.closing.next_job = next_job
+
+
+def test_a_commit_that_leaves_someone_out_delays_them_until_the_next_honest_closer():
+    with world_with(ONE_MODULE) as world:
+        founder, peers, (cheat,) = swarm_with(world, LeavesOut)
+        peers[0].speed = 1.3
+        world.wait(20)
+        log, victim = settle(world, founder, peers), peers[0]
+        made = {
+            each: entry.body.round for entry in log.entries for each in entry.inputs if each.signer == victim.key.id
+        }
+        missed = [
+            entry.signer
+            for work, round in made.items()
+            for entry in log.entries[: round - 1]
+            if entry.body.time_ms > work.body.sequence + 1000
+        ]
+        assert set(missed) == {cheat.key.id}
+        assert not victim.node.notices.tokens_lost
+
+
+def test_slander_gets_no_honest_key_shunned_even_as_the_honest_leave():
+    with world_with(ONE_MODULE) as world:
+        founder, peers, _ = swarm_with(world, cheats.Cheat, honest=5, cheating=3)
+        world.wait(6)
+        for peer in peers[1:]:
+            peer.interrupt()
+        world.wait(2)
+        assert peers[0].key.id in founder.node.roster.live
+
+
+def test_a_keeper_passes_its_turn_until_a_trainer_vouches_for_the_work():
+    with world_with(ONE_MODULE) as world:
+        founder, *peers = world.found()
+        peers = [cheats.Silence(world.add()).machine.start(founder)]
+        world.wait(8)
+        assert founder.node.modules[SHARED].holder.closing.pool.offered() and log_of(founder).round == 0
+        peers += [world.add().start(founder) for _ in range(2)]
+        world.wait(8)
+        for peer in peers[1:]:
+            peer.node.modules[SHARED].holder.closing.next_job = lambda *arguments: None
+        world.wait_until(lambda: log_of(founder).entries[-1].signer == founder.key.id, 8, "the keeper to close")
+
+
+class Boaster(cheats.Cheat):
+    """Says that every module is finished, and answers nothing."""
+
+    def corrupt_node(self, node):
+        honest_describe, target = node.describe, node.folder.config.training.tokens_per_path
+
+        def describe(expires_ms):
+            self.machine.process.network.handler, beat = None, honest_describe(expires_ms)
+            head = node.hold(SHARED).holder.log.head.model_copy(update={"merit": 10**9})
+            boast = Holding(head=head, feeding=False, tokens_by_path={0: target})
+            return beat.model_copy(update={"holdings": {SHARED: boast}, "path": None})
+
+        node.describe = describe
+
+
+def test_a_claim_that_the_run_is_finished_holds_it_up_for_a_bounded_time():
+    with world_with(ONE_MODULE, "training.tokens_per_path=1500") as world:
+        founder, peers, (cheat,) = swarm_with(world, Boaster, honest=2)
+        cheat.speed = 0
+        world.wait_until(lambda: not any(each.up for each in peers), 40, "the run's end")
+        assert log_of(founder).tokens_by_path[0] >= 1500
