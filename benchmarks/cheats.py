@@ -1,0 +1,221 @@
+"""Two of eight volunteers misbehave. How does the model end up, against the six honest ones alone?
+
+Whole nodes train real models on real text. The clock, network and disks are the simulator's, so that a swarm costs
+only its training. Exits non-zero if, with the defences on, one of the first eleven ways costs over
+3% in perplexity, or 1% of honest contributions are refused.
+"""
+
+import multiprocessing
+import sys
+import time
+from collections import Counter
+from contextlib import ExitStack
+from dataclasses import dataclass
+from statistics import mean
+from unittest.mock import patch
+
+import torch
+
+from benchmarks.common import new_run, parser_for, print_header, print_row
+from dipaco.averaging.trust import Trust
+from dipaco.peer import states
+from dipaco.peer.logbook import load_logs
+from dipaco.peer.trainer import Trainer
+from dipaco.peer.using import held_out, open_model
+from dipaco.run.folder import RunFolder
+from dipaco.run.progress import silent
+from dipaco.run.signed import sign
+from tests.simulator import cheats
+from tests.simulator.disk import Disk, Mount
+from tests.simulator.toy import ORGANISER
+from tests.simulator.world import World
+
+CPU = torch.device("cpu")
+SETTINGS = (
+    "training.tokens_per_path=614400",
+    "training.round_seconds=30",
+    "data.held_out_documents=100",
+)
+HONEST, CHEATS = 6, 2
+MOST_ROUNDS = 100
+MOST_COST, MOST_REFUSED = 1.03, 0.01
+TARGETED = {
+    "Flipped sign": cheats.FlippedSign,
+    "Huge scale": cheats.HugeScale,
+    "Noise": cheats.Noise,
+    "NaN": cheats.NotANumber,
+    "Replay": cheats.Replay,
+    "Copy": cheats.Copy,
+    "Inflated tokens": cheats.InflatedTokens,
+    "Shuffled labels": cheats.ShuffledLabels,
+    "Bad commits": cheats.BadCommits,
+    "Silence": cheats.Silence,
+    "Honest at first": cheats.HonestAtFirst,
+}
+HARDER = {
+    "Flipped and out of turn": cheats.OutOfTurn,
+    "Five times the scale": cheats.LargeScale,
+    "Only slander": cheats.Cheat,
+    "Sends nothing": cheats.Freeloader,
+    "Altered copy": cheats.AlteredCopy,
+    "Inflated and scaled": cheats.InflatedAndScaled,
+}
+WAYS = {"None": None} | TARGETED | HARDER
+
+
+@dataclass
+class Outcome:
+    perplexity: float
+    honest: int  # contributions
+    refused: int
+    unmerged: int
+    shunned: int  # of the cheats, by the bootstrap node
+    wronged: int  # honest keys that any honest node shunned
+    probe_share: float  # of honest trainers' processor time
+
+
+class TimedTrainer(Trainer):
+    """Also its own thread. A step takes its machine's time on the virtual clock."""
+
+    def __init__(self, folder, machine, seconds):
+        super().__init__(folder, CPU)
+        self._machine, self._spent, self._seconds = machine, seconds, 0
+
+    def take_seconds(self):
+        seconds, self._seconds = self._seconds, 0
+        return seconds or 0.001
+
+    def step(self, tokens_done):
+        self._seconds, started = self._machine.step_seconds(), time.process_time()
+        super().step(tokens_done)
+        self._spent["steps"] += time.process_time() - started
+
+    def gains(self, *arguments):
+        self._seconds, started = self._machine.step_seconds(), time.process_time()
+        gains = super().gains(*arguments)
+        self._spent["probes"] += time.process_time() - started
+        return gains
+
+    def save(self, file, offers=()):
+        """Nobody restarts."""
+
+
+class TrainingWorld(World):
+    def __init__(self, seed, source, defended, echo):
+        super().__init__(seed, echo=echo)
+        self.seconds = Counter()
+        self._source, self._defended = source, defended
+
+    def make_run(self):
+        config = self._source.config
+        config = config.model_copy(update={"swarm": config.swarm.model_copy(update={"screening": self._defended})})
+        manifest = self._source.manifest.model_copy(update={"created_ms": 0, "config": config})
+        folder = RunFolder(Mount(Disk()).root / "run", sign(ORGANISER, manifest))
+        for blob in self._source.files:
+            folder.store.put(self._source.store.get(blob))
+        return folder
+
+    def trainer_for(self, folder, process):
+        return TimedTrainer(folder, process.machine, Counter() if process.machine.cheat else self.seconds)
+
+
+def main():
+    parser = parser_for(__doc__)
+    parser.add_argument("--seeds", nargs="+", type=int, default=[1])
+    parser.add_argument("--ways", nargs="+", choices=list(WAYS)[1:], default=list(WAYS)[1:])
+    parser.add_argument("--defences", nargs="+", choices=["on", "off"], default=["on", "off"])
+    parser.add_argument("--echo", action="store_true", help="show all that the nodes print")
+    arguments = parser.parse_args()
+    with new_run(arguments, *SETTINGS) as scratch, multiprocessing.get_context("fork").Pool() as pool:
+        missed = [way for defences in arguments.defences for way in table(pool, scratch / "seed", defences, arguments)]
+    if missed:
+        sys.exit(f"Missed with the defences on: {', '.join(missed)}.")
+
+
+def table(pool, path, defences, arguments):
+    """Yields the ways that missed their target."""
+    ways = ["None", *(way for way in arguments.ways if defences == "on" or way not in HARDER)]
+    jobs = [(path, way, seed, defences == "on", arguments.echo) for way in ways for seed in arguments.seeds]
+    outcomes, alone = pool.imap(train, jobs), None
+    columns = (
+        "Perplexity",
+        "Ratio",
+        "Honest refused",
+        "Honest not merged",
+        "Cheats shunned",
+        "Honest shunned",
+        "Probing",
+    )
+    print_header(f"Defences {defences}", *columns)
+    for way in ways:
+        runs = [next(outcomes) for _ in arguments.seeds]
+        perplexity, honest = mean(each.perplexity for each in runs), sum(each.honest for each in runs)
+        refused, unmerged = sum(each.refused for each in runs) / honest, sum(each.unmerged for each in runs) / honest
+        alone = alone or perplexity
+        shunned = f"{sum(each.shunned for each in runs)} of {CHEATS * len(runs) * (way != 'None')}"
+        wronged, probing = sum(each.wronged for each in runs), mean(each.probe_share for each in runs)
+        ratio = perplexity / alone
+        print_row(
+            way,
+            f"{perplexity:.4g}",
+            f"{ratio:.4g}",
+            f"{refused:.1%}",
+            f"{unmerged:.1%}",
+            shunned,
+            wronged,
+            f"{probing:.1%}",
+        )
+        if defences == "on" and way not in HARDER and not (ratio <= MOST_COST and refused < MOST_REFUSED):
+            yield way
+
+
+def train(job):
+    path, way, seed, defended, echo = job
+    torch.set_num_threads(1)
+    harmful = set()
+    with ExitStack() as stack:
+        world = stack.enter_context(TrainingWorld(seed, RunFolder.open(path), defended, echo))
+        stack.enter_context(patch.object(Trust, "_remember", _noting(harmful)))
+        stack.enter_context(patch.object(world.checkers, "require", lambda *check: None))  # we count, and don't stop
+        if not defended:
+            stack.enter_context(patch.object(states, "recompute_merge", lambda *merge: False))
+        founder, honest, cheaters = _start(world, WAYS[way])
+        world.wait_until(lambda: world.now > MOST_ROUNDS or not any(each.up for each in honest), 2 * MOST_ROUNDS, "")
+        folder, keys = founder.folder(), {each.key.id for each in honest}
+        sent = {each for each in world.checkers.sent if each.signer in keys}
+        merged = {each for log in load_logs(folder).values() for each in log.contributions_after(0)}
+        return Outcome(
+            perplexity=open_model(folder, CPU).score(held_out(folder, "validation"), silent).perplexity,
+            honest=len(sent),
+            refused=sum(each.id in harmful for each in sent),
+            unmerged=len(sent - merged),
+            shunned=sum(bool(founder.said(f"We shun {each.key.id[-8:]}")) for each in cheaters),
+            wronged=sum(any(node.said(f"We shun {key[-8:]}") for node in (founder, *honest)) for key in keys),
+            probe_share=world.seconds["probes"] / world.seconds.total(),
+        )
+
+
+def _start(world, way):
+    """They arrive in a random order, with speeds that differ up to 1.5 times."""
+    (founder,) = world.found()
+    machines = [world.add(speed=world.random.uniform(0.9, 1.35)) for _ in range(HONEST + CHEATS)]
+    honest, cheaters = machines[:HONEST], machines[HONEST:] if way else []
+    for machine in world.random.sample(machines, len(machines)):
+        if machine in cheaters:
+            way(machine)
+        if machine in honest or machine in cheaters:
+            machine.start(founder)
+            world.wait(0.1)
+    return founder, honest, cheaters
+
+
+def _noting(harmful, remember=Trust._remember):
+    def noting(trust, subject, verdict):
+        harmful.update([subject] if verdict == "harms" else [])
+        remember(trust, subject, verdict)
+
+    return noting
+
+
+if __name__ == "__main__":
+    main()
