@@ -50,8 +50,9 @@ class Downloads:
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
     def under_way(self) -> set[str]:
-        """The names of the files that they write."""
-        return {name for blob in list(self._locks) for name in (blob, blob + UNFINISHED)}
+        """The names of the files that they write. A failed one's lock may linger until it is collected."""
+        blobs = (blob for blob, lock in list(self._locks.items()) if lock.locked())
+        return {name for blob in blobs for name in (blob, blob + UNFINISHED)}
 
     async def fetch(self, blob: Blob, sources: Sequence[str]) -> None:
         """Make sure that the blob is stored. Raises `PeerFailed` with what each source did."""

@@ -33,6 +33,7 @@ from dipaco.run.store import Blob
 PROBES_PER_AUDIT = 3
 MAX_UNDER_WAY = 32
 MAX_SAMPLED_PATHS = 4
+LEAST_ROUND_SEQUENCES = 32  # in shorter rounds, honest changes fail too often for a control to show it
 Fetch = Callable[[Blob, Sequence[str]], Coroutine[Any, Any, None]]
 
 
@@ -159,6 +160,9 @@ class Examiner:
         """What a verdict is worth, and how far its signer is to blame."""
         if verdict in (None, "helps"):
             return verdict, 0
+        training = self._folder.config.training
+        if training.inner_steps * training.batch_size < LEAST_ROUND_SEQUENCES:
+            return None, 0
         if own and not self._trust.has_judged(own.id) and (control := await self._probe(log, own, log.round)):
             self._trust.note_control(own.id, control)
         control = self._trust.verdict_on(own.id) if own else None
