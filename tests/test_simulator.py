@@ -38,7 +38,8 @@ def test_a_seed_replays_exactly_in_another_process():
     other = subprocess.run(
         [sys.executable, "-c", script], env=os.environ | {"PYTHONHASHSEED": "7"}, capture_output=True, text=True
     )
-    traces = [simulate(seed).trace.hexdigest() for seed in range(3)]
+    for _ in range(2):  # the second time, with warm caches
+        traces = [simulate(seed).trace.hexdigest() for seed in range(3)]
     assert other.stdout.split() == traces and len(set(traces)) == 3, other.stderr
 
 

@@ -35,9 +35,10 @@ class World:
         self._sides = []
 
     def __enter__(self):
+        with standing_in(self.scheduler):  # apart, or a run that isn't cached yet would use up scratch names
+            self.run = self.make_run()
         self._stand_ins = standing_in(self.scheduler)
         self._stand_ins.__enter__()
-        self.run = self.make_run()
         self.config = self.run.config
         self.round_seconds = self.config.training.round_seconds
         self.lifetime = lifetime_seconds(self.config) / self.round_seconds
