@@ -12,6 +12,7 @@ import sys
 import time
 from itertools import count
 
+from dipaco.averaging.codec import decode, encode, norm_of
 from dipaco.peer.logbook import read_commit
 from dipaco.run.keys import Key
 from dipaco.run.messages import Contribution
@@ -68,6 +69,17 @@ def slow_training(home, seconds, allowance):
         return loss
 
     wrap(STEP, step)
+
+
+def flip_changes(home):
+    """It sends the opposite of its work, and probes nothing."""
+    wrap("dipaco.averaging.anchor.Anchor.cut", lambda call, _, weights: _flipped(call()[0], len(weights)))
+    wrap("dipaco.peer.examiner.Examiner._can_probe", lambda *_: False)
+
+
+def _flipped(payload, size):
+    payload = encode(-decode(payload, size, "4bit"), "4bit")
+    return payload, norm_of(decode(payload, size, "4bit"))
 
 
 def die_sending_a_contribution(home):

@@ -8,8 +8,9 @@ import pytest
 
 from dipaco.averaging.codec import decode, norm_of
 from dipaco.averaging.log import Log
-from dipaco.averaging.merge import in_merge_order, merge, tokens_by_path
+from dipaco.averaging.merge import in_merge_order, merge
 from dipaco.averaging.pool import Pool
+from dipaco.averaging.weighing import tokens_by_path
 from dipaco.peer.seating import capacity_of
 from dipaco.run.bundle import MAX_BUNDLE_CHARACTERS, open_input, partials_in, seal
 from dipaco.run.cells import NODES
@@ -51,7 +52,7 @@ def pool_of(*inputs):
 
 def test_a_tree_of_partial_merges_gives_the_flat_merge():
     everyone = [work(number, path) for number, path in enumerate([0, 1, 0, 0, 2, 0, 1])]
-    crowds = dict(tokens_by_path(everyone))
+    crowds = dict(tokens_by_path({each: each.body.tokens for each in everyone}))
     lower = part(0, everyone[:3], crowds)
     tree = [part(3, [lower, everyone[3]], crowds), part(4, everyone[4:6], crowds), everyone[6]]
     flat, nested = (

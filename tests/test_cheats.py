@@ -4,7 +4,8 @@ from dataclasses import replace
 
 import pytest
 
-from dipaco.averaging.actions import Offer
+from dipaco.averaging.actions import MergedPart, MergePart, Offer
+from dipaco.averaging.codec import decode, encode, norm_of
 from dipaco.peer.verify import verify
 from dipaco.run.evidence import Evidence
 from dipaco.run.heartbeat import Holding
@@ -89,6 +90,36 @@ def test_a_commit_that_names_a_state_that_holders_already_have_is_replayed_all_t
         assert any(each.said("doesn't lead to its digest") for each in peers)
 
 
+class BadPartials(cheats.Cheat):
+    """Passes up the opposite of its cell's merge."""
+
+    def corrupt_node(self, node):
+        super().corrupt_node(node)
+        honest_perform, store = node.states.perform, node.folder.store
+
+        def perform(job):
+            result = honest_perform(job)
+            if not isinstance(job, MergePart):
+                return result
+            wrong = encode(-decode(store.get(result.payload), job.log.rules.size, "4bit"), "4bit")
+            return MergedPart(store.put(wrong), norm_of(decode(wrong, job.log.rules.size, "4bit")))
+
+        node.states.perform = perform
+
+
+def test_a_partial_merge_that_doesnt_recompute_convicts_its_merger_and_voids_nothing():
+    with world_with(ONE_MODULE, "swarm.cell_size=2") as world:
+        founder, *peers = world.found(8)
+        world.wait(3)
+        groups = {each: each.node.modules[SHARED].holder.group for each in peers}
+        cheat = next(each for each, group in groups.items() if group.digits and len(group.trainers) > 1)
+        BadPartials(cheat).corrupt_node(cheat.node)
+        peers.remove(cheat)
+        wait_until_shunned(world, [founder, *peers], [cheat])
+        assert founder.said("doesn't recompute") and not any(each.said("so we go back") for each in (founder, *peers))
+        wait_for_merges(world, *peers)
+
+
 class TwoContributions(cheats.Cheat):
     def corrupt_module(self, held):
         honest_tell = held._tell
@@ -167,7 +198,7 @@ class LeavesOut(cheats.Cheat):
         held.holder.closing.next_job = next_job
 
 
-def test_a_commit_that_leaves_someone_out_delays_them_until_the_next_honest_closer():
+def test_a_commit_that_leaves_someone_out_delays_them_a_round_and_no_more():
     with world_with(ONE_MODULE) as world:
         founder, peers, (cheat,) = swarm_with(world, LeavesOut)
         peers[0].speed = 1.3
@@ -176,14 +207,21 @@ def test_a_commit_that_leaves_someone_out_delays_them_until_the_next_honest_clos
         made = {
             each: entry.body.round for entry in log.entries for each in entry.inputs if each.signer == victim.key.id
         }
-        missed = [
-            entry.signer
+        missed = {
+            tuple(entry.signer for entry in log.entries[: round - 1] if entry.body.time_ms > work.body.sequence + 1000)
             for work, round in made.items()
-            for entry in log.entries[: round - 1]
-            if entry.body.time_ms > work.body.sequence + 1000
-        ]
-        assert set(missed) == {cheat.key.id}
+        }
+        assert missed == {(), (cheat.key.id,)}
         assert not victim.node.notices.tokens_lost
+
+
+def test_a_silent_closer_soon_costs_no_more_turns():
+    with world_with(ONE_MODULE) as world:
+        founder, _, _ = swarm_with(world, cheats.Silence, honest=2)
+        world.wait(24)
+        entries, turn_ms = log_of(founder).entries, world.round_seconds * 250
+        late = [each for each in entries if each.body.time_ms > max(w.body.sequence for w in each.inputs) + turn_ms]
+        assert len(entries) > 20 and 1 <= len(late) <= 3
 
 
 def test_slander_gets_no_honest_key_shunned_even_as_the_honest_leave():

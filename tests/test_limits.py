@@ -40,6 +40,13 @@ def test_one_peer_can_take_only_some_of_the_streams():
             assert others == MAX_INCOMING_STREAMS - MAX_STREAMS_PER_PEER
 
 
+def test_a_dozen_greedy_keys_leave_streams_for_others():
+    quotas = Quotas(lambda: 0)
+    with ExitStack() as streams:
+        granted(lambda number: streams.enter_context(quotas.stream(f"greedy {number // 100}")), 1200)
+        assert granted(lambda _: streams.enter_context(quotas.stream("modest")), 4) == 4
+
+
 def test_each_peer_has_its_own_rate_and_long_requests_count_for_more():
     now = [0]
     quotas = Quotas(lambda: now[0])

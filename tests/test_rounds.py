@@ -68,7 +68,7 @@ def test_rounds_go_on_past_a_frozen_peer_that_is_still_listed_even_on_its_turn(t
     first, _, frozen = (world.add() for _ in range(3))
     frozen.frozen, world.listed = True, {frozen.id}
     world.run_for(15 * ROUND_SECONDS)
-    turns = [first.holder.group.ranked(MODULE, round)[0] for round in range(1, first.log.round + 1)]
+    turns = [first.holder.group.ranked(first.log.prefix(round))[0] for round in range(first.log.round)]
     assert frozen.id in turns
     assert first.log.round >= 9
     world.settle()
@@ -119,7 +119,7 @@ def test_the_runner_up_refuses_a_commit_that_is_not_the_merge_of_its_inputs(tmp_
     world = World(tmp_path)
     peers = [world.add(), world.add()]
     world.run_for(1)
-    cheat, honest = (world.peers[peer] for peer in peers[0].holder.group.ranked(MODULE, 1))
+    cheat, honest = (world.peers[peer] for peer in peers[0].holder.group.ranked(peers[0].log))
     honestly = cheat.states.perform
 
     def forge(job):

@@ -30,7 +30,7 @@ SEEDS_TO_CATCH = 60
 def test_no_seed_breaks_a_promise(first):
     for seed in range(first, first + SEEDS_PER_TEST):
         print(f"python -m tests.simulator {seed}")
-        assert simulate(seed).checkers.history.commits
+        assert simulate(seed).checkers.sent
 
 
 def test_a_seed_replays_exactly_in_another_process():
@@ -62,7 +62,7 @@ def count_from_one(contributor, now, work):
 
 
 def close_only_as_first_rank(next_job, closing, now, log, group, catching_up):
-    first = group.ranked(log.rules.module, log.round + 1)[0] == closing._key.id
+    first = group.ranked(log)[0] == closing._key.id
     return next_job(closing, now, log, group, catching_up) if first else None
 
 

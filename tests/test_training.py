@@ -6,7 +6,7 @@ import torch
 
 from dipaco.averaging.anchor import Diverged
 from dipaco.averaging.codec import decode
-from dipaco.averaging.probe import FULL_SAMPLE, verdict_of
+from dipaco.averaging.probe import SAMPLES, Reading
 from dipaco.data.batches import Batches
 from dipaco.data.shards import decode_rows
 from dipaco.model.device import choose_device
@@ -158,9 +158,13 @@ def test_a_probe_tells_an_honest_change_from_its_opposite_and_leaves_training_as
             trainer.step(folder.config.round_tokens)
     base = States(folder).at_head(load_log(folder, module)).weights
     change = decode(scratch.store.get(author.cut(0).payload), len(base), "4bit")
-    rows = decode_rows(folder.store.get(folder.manifest.shards[0].probe), folder.config)[:FULL_SAMPLE]
+    rows = decode_rows(folder.store.get(folder.manifest.shards[0].probe), folder.config)[: SAMPLES[-1]]
     before = [checker._model.read(slot) for slot in range(2)]
-    verdicts = [verdict_of(checker.gains(module, base, sign * change, rows)) for sign in (1, -1, 0)]
-    assert verdicts == ["helps", "harms", "unclear"]
+    shuffled = [np.random.default_rng(seed).permutation(change) for seed in range(10)]
+    readings = [
+        Reading.of(checker.gains(module, base, each, rows), 1) for each in (change, -change, 0 * change, *shuffled)
+    ]
+    verdicts = [each.verdict(readings[0].slope) for each in readings]
+    assert verdicts[:3] == ["helps", "harms", "unclear"] and "helps" not in verdicts[3:]
     assert all(np.array_equal(weights, checker._model.read(slot)) for slot, weights in enumerate(before))
     assert checker.gains("level0-expert1", base, change, rows) is None

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dipaco.averaging.probe import FIRST_SAMPLE, FULL_SAMPLE, verdict_of
+from dipaco.averaging.probe import SAMPLES, Reading, Yardstick
 from dipaco.averaging.trust import SHUNNED_FOR_ROUNDS, Trust
 from dipaco.averaging.witness import Witness
 from dipaco.peer.probe_budget import MOST_NEEDED_AT_ONCE, ProbeBudget
@@ -15,6 +15,8 @@ from dipaco.run.errors import Invalid
 from dipaco.run.evidence import Evidence
 from tests.protocol_world import ORGANISER, ROUND_SECONDS, commit
 from tests.test_log import ALICE, BOB, EMPTY, RULES, offer
+
+WORK = offer().body
 
 
 def trust_after(verdicts, controls=()):
@@ -24,16 +26,48 @@ def trust_after(verdicts, controls=()):
         trust.advance(round * ROUND_SECONDS)
         if controls:
             trust.note_control(f"own {round}", controls[round])
-        trust.note_probe(ALICE.id, str(round), verdict)
+        trust.note_probe(ALICE.id, str(round), WORK, verdict)
         if trust.reason_to_shun(ALICE.id):
             break
     return trust
 
 
 def test_a_probe_reads_the_gain_against_its_own_noise():
-    noise = np.resize([1.0, -1.0], FULL_SAMPLE)
-    verdicts = [verdict_of(gains) for gains in (noise + 0.5, noise, noise - 0.5, 0 * noise, noise * np.nan)]
-    assert verdicts == ["helps", "unclear", "harms", "unclear", "harms"]
+    noise = np.resize([1.0, -1.0], SAMPLES[-1])
+    readings = [Reading.of(gains, 1) for gains in (noise + 0.5, noise, noise - 0.5, 0 * noise, noise * np.nan)]
+    assert [each.verdict(0) for each in readings] == ["helps", "unclear", "harms", "unclear", "harms"]
+
+
+def test_a_gain_that_is_small_for_the_changes_length_helps_only_if_it_is_beyond_doubt():
+    assert [Reading(3, error).verdict(usual_slope=20) for error in (1, 0.5)] == ["unclear", "helps"]
+    assert Reading(3, 1).verdict(usual_slope=10) == "helps"
+
+
+def test_a_probe_stops_early_only_when_the_verdict_is_plain():
+    assert all(Reading(*each).is_enough(usual_slope=20) for each in [(20, 5), (-30, 5), (0, 3)])
+    assert not any(Reading(*each).is_enough(usual_slope=20) for each in [(6, 5), (-15, 5), (0, 8), (4, 2)])
+
+
+def test_others_can_lower_the_usual_slope_and_never_raise_it():
+    yardstick = Yardstick()
+    yardstick.others.extend([900] * 9)
+    assert yardstick.slope == 0
+    yardstick.own.append(20)
+    assert yardstick.slope == 20
+    yardstick.others.extend([5] * 3)
+    assert yardstick.slope == 5
+
+
+def test_repeating_a_rumour_earns_no_more_probes_and_doesnt_drown_another():
+    trust, proven = trust_after(["helps"] * 3), []
+    for round in range(10, 30):
+        trust.advance(round * ROUND_SECONDS)
+        trust.hear_rumour(ALICE.id, "slanderer")
+        if round == 20:
+            trust.hear_rumour(ALICE.id, "witness")
+        proven.append(trust.is_proven(ALICE.id))
+        trust.note_probe(ALICE.id, str(round), WORK, "helps")
+    assert [round for round, each in enumerate(proven, 10) if not each] == [10, 11, 20, 21]
 
 
 @given(st.permutations(["helps", "unclear"] * 10))
@@ -54,6 +88,17 @@ def test_a_key_that_does_as_well_as_our_own_changes_is_not_shunned(pass_rate):
     assert not trust_after(["helps"] * 3 + draws[:1997], controls=draws[2000:]).reason_to_shun(ALICE.id)
 
 
+@pytest.mark.parametrize(
+    ("changes", "shunned"),
+    [({"module": "level1-expert0"}, False), ({}, True), ({"module": "level1-expert0", "sequence": 10**6}, True)],
+)
+def test_one_cut_that_fails_in_two_modules_is_one_failure(changes, shunned):
+    trust = trust_after(["harms"])
+    trust.advance(ROUND_SECONDS)
+    trust.note_probe(ALICE.id, "second", offer(**changes).body, "harms")
+    assert bool(trust.reason_to_shun(ALICE.id)) == shunned
+
+
 def test_a_shunned_key_gets_another_chance():
     trust = trust_after(["harms", "harms"])
     assert trust.doubts() == {ALICE.id: "probes"}
@@ -61,13 +106,22 @@ def test_a_shunned_key_gets_another_chance():
     assert trust.doubts() == {ALICE.id: "suspect"}
 
 
-def test_samples_stay_within_their_share_and_a_flood_of_new_keys_has_a_limit():
-    budget, batch, probed = ProbeBudget(RULES.config, lambda: 0, Random(0)), RULES.config.training.batch_size, 0
-    assert sum(budget.allows(needed=True) for _ in range(1000)) == MOST_NEEDED_AT_ONCE
+@pytest.mark.parametrize(("needed_share", "sampled_share"), [(0, 0.04), (0.02, 0.02), (0.1, 0.01)])
+def test_samples_get_what_needed_probes_leave_and_never_nothing(needed_share, sampled_share):
+    budget, sampled = ProbeBudget(RULES.config, lambda: 0, Random(0)), 0
+    steps = 2 * SAMPLES[0] / (3 * RULES.config.training.batch_size)
     for _ in range(10_000):
         budget.count_step()
-        probed += budget.allows(needed=False)
-    assert 0.02 < probed * 2 * FIRST_SAMPLE / (3 * batch) / 10_000 < 0.03
+        budget.count_probe(SAMPLES[0] * needed_share / steps)
+        if budget.allows(needed=False):
+            budget.count_probe(SAMPLES[0])
+            sampled += steps
+    assert sampled / 10_000 == pytest.approx(sampled_share, rel=0.1)
+
+
+def test_a_flood_of_new_keys_has_a_limit():
+    budget = ProbeBudget(RULES.config, lambda: 0, Random(0))
+    assert sum(budget.allows(needed=True) for _ in range(1000)) == MOST_NEEDED_AT_ONCE
 
 
 @pytest.mark.parametrize(

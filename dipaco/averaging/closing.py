@@ -6,10 +6,10 @@ from collections.abc import Callable
 from dipaco.averaging.actions import Merge, Merged, MergedPart, MergePart, Offer, Screen
 from dipaco.averaging.group import Group
 from dipaco.averaging.log import Log
-from dipaco.averaging.merge import tokens_by_path
 from dipaco.averaging.offering import Offering
 from dipaco.averaging.pool import Pool
 from dipaco.averaging.rules import Rules
+from dipaco.averaging.weighing import tokens_by_path
 from dipaco.run.bundle import Input, seal
 from dipaco.run.config import MAX_COMMIT_INPUTS
 from dipaco.run.keys import Key
@@ -52,7 +52,7 @@ class Closing:
         complete = self.pool.complete_since(now, group)
         if self._lock_step or not inputs:
             return Merge(log, inputs, log.weigh(inputs)) if now >= complete else None
-        our_turn = group.ranked(rules.module, log.round + 1).index(self._key.id) * rules.turn_seconds
+        our_turn = group.ranked(log).index(self._key.id) * rules.turn_seconds
         deadline = max(self.opened_at + rules.round_seconds, oldest) + (1 + group.height / 2) * rules.turn_seconds
         due = math.inf if catching_up else min(complete, deadline) + our_turn
         overdue = oldest + (OVERDUE_ROUNDS + len(group.digits)) * rules.round_seconds + our_turn
@@ -68,7 +68,7 @@ class Closing:
         if now >= close_at:
             return Merge(log, inputs, log.weigh(inputs))
         if now >= pass_at and len(inputs) > 1:
-            expected = tokens_by_path(log.newest_contributions)
+            expected = tokens_by_path({each: each.body.tokens for each in log.newest_contributions})
             return MergePart(log, inputs, log.weigh(inputs, expected))
         if now >= pass_at:
             self.passed, pass_at = inputs[0], math.inf
@@ -79,9 +79,7 @@ class Closing:
         """Probes cost training time. So later ranks screen the work of proven keys only when their turn comes."""
         if self._lock_step or not self.pool.inputs:
             return []
-        our_turn = (
-            self._screening_since < math.inf or group.ranked(self._rules.module, log.round + 1)[0] == self._key.id
-        )
+        our_turn = self._screening_since < math.inf or group.ranked(log)[0] == self._key.id
         due = (each for each in self.pool.inputs if our_turn or not is_proven(each.signer))
         return [Screen(log, each) for each in self.pool.start_screening(due)]
 

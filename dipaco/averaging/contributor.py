@@ -12,10 +12,10 @@ from dipaco.averaging.holder import Holder
 from dipaco.averaging.log import COPY, Log
 from dipaco.averaging.offering import Offering
 from dipaco.averaging.rules import STALE_AFTER_COMMITS
-from dipaco.averaging.weighing import counted_tokens, kept_share
+from dipaco.averaging.weighing import ESTABLISHED_AFTER, counted_tokens, kept_share
 from dipaco.run.bundle import Entry
 from dipaco.run.keys import Key, short
-from dipaco.run.messages import Contribution, life_at
+from dipaco.run.messages import Contribution, author_of, life_at
 from dipaco.run.signed import Signed, sign
 from dipaco.run.store import Blob
 
@@ -143,7 +143,8 @@ class Contributor:
 
     def _bounds_on(self, contribution: Signed[Contribution], entry: Entry) -> list[str]:
         counted = counted_tokens(self._rules, entry.body.usual, contribution.body)
-        kept = kept_share(self._rules, entry.body.usual, contribution, established=True)
+        before = self._holder.log.merges_of(author_of(contribution)) - 1
+        kept = kept_share(self._rules, entry.body.usual, contribution, established=before >= ESTABLISHED_AFTER)
         few = [f"{counted:,} count, as the change is small for so many"] * (counted < contribution.body.tokens)
         return few + ["the change is unusually large, so it was scaled down"] * (kept < 1)
 

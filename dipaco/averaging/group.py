@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 
+from dipaco.averaging.log import Log
+from dipaco.averaging.turns import Turns
 from dipaco.run.messages import Author
 from dipaco.run.schema import hash_of
 
@@ -25,9 +27,9 @@ class Group:
     def of(cls, feeding: Mapping[str, bool], digits: str = "") -> "Group":
         return cls(frozenset(feeding), frozenset((peer, 0) for peer, feeds in feeding.items() if feeds), digits)
 
-    def ranked(self, module: str, round: int) -> tuple[str, ...]:
-        """Trainers before keepers, each in an order that changes every round."""
-        return _ranked(self.holders, self.trainers, module, round)
+    def ranked(self, log: Log) -> tuple[str, ...]:
+        """For the log's next round. Trainers come before keepers."""
+        return _ranked(self.holders, self.trainers, log.turns)
 
     def sources(self, me: str, first: str | None = None) -> tuple[str, ...]:
         """Whom to fetch from: one that surely has it, our cell, then the rest. Each peer's order is its own."""
@@ -36,12 +38,12 @@ class Group:
         )
         return tuple(rest) if first in (None, me) else (str(first), *rest)
 
-    def followers(self, me: str, module: str, round: int, told_by: str | None) -> list[str]:
+    def followers(self, me: str, log: Log, told_by: str | None) -> list[str]:
         """Who hears of a commit from us. The first in a cell to have it tells the rest, and they share those below."""
-        ranked = self.ranked(module, round)
+        ranked = self.ranked(log)
         mates = [] if told_by in self.holders else [peer for peer in ranked if peer != me]
         ours = (cell for place, cell in enumerate(self.below, 1) if ranked[place % len(ranked)] == me)
-        return [*mates, *(cell.ranked(module, round)[0] for cell in ours)]
+        return [*mates, *(cell.ranked(log)[0] for cell in ours)]
 
 
 @lru_cache(maxsize=4096)
@@ -50,6 +52,6 @@ def preference(me: str, peer: str) -> str:
 
 
 @lru_cache(maxsize=1024)
-def _ranked(holders: frozenset[str], trainers: frozenset[Author], module: str, round: int) -> tuple[str, ...]:
+def _ranked(holders: frozenset[str], trainers: frozenset[Author], turns: Turns) -> tuple[str, ...]:
     keys = {peer for peer, _ in trainers}
-    return tuple(sorted(holders, key=lambda peer: (peer not in keys, hash_of(module, round, peer))))
+    return tuple(sorted(holders, key=lambda peer: (peer not in keys, turns.place(peer))))

@@ -207,7 +207,7 @@ class Holder:
         """Why the round is still open, in words."""
         if not self.current:
             return "fetching a newer state"
-        first = self.group.ranked(self._rules.module, self.log.round + 1)[0]
+        first = self.group.ranked(self.log)[0]
         if first != self._me:
             return f"waiting for {short(first)} to close the round"
         if self.closing.passed:
@@ -280,7 +280,7 @@ class Holder:
         if not job.merged_here:
             self._catch_up.finish()
         if log.head != self.log.head:
-            followers = self.group.followers(self._me, self._rules.module, log.round, told_by)
+            followers = self.group.followers(self._me, log, told_by)
             self._outbox += [Announce(peer, log.head) for peer in followers]
         self.log, self._saved, self.has_state, self._job, self._steps_back = log, log, True, None, 0
         self.closing.open_round(now, log)

@@ -12,6 +12,7 @@ from dipaco.averaging.entries import Entries
 from dipaco.averaging.merge import in_merge_order
 from dipaco.averaging.rules import SNAPSHOT_EVERY_COMMITS, STALE_AFTER_COMMITS, Rules, is_future
 from dipaco.averaging.state import state_size
+from dipaco.averaging.turns import Turns
 from dipaco.averaging.weighing import ESTABLISHED_AFTER, Weighing, counted_tokens, is_impossible, weigh
 from dipaco.run.bundle import Bundle, Entry, Input
 from dipaco.run.errors import Invalid
@@ -60,6 +61,7 @@ class Log:
         self.closed_ms: dict[str, int] = {}
         self.latest_ms = 0  # of any commit
         self.cards: dict[str, FiledCard] = {}
+        self.turns = Turns(rules.module)
         self._merit = 0
         self._standing: dict[Author, tuple[int, int]] = {}  # contributions merged, and up to when it has earned merit
 
@@ -138,8 +140,11 @@ class Log:
     def has_merged(self, contribution: Signed[Contribution]) -> bool:
         return contribution.body.sequence <= self.sequences.get(author_of(contribution), 0)
 
+    def merges_of(self, author: Author) -> int:
+        return self._standing[author][0] if author in self._standing else 0
+
     def is_established(self, author: Author) -> bool:
-        return author in self._standing and self._standing[author][0] >= ESTABLISHED_AFTER
+        return self.merges_of(author) >= ESTABLISHED_AFTER
 
     def weigh(self, inputs: Sequence[Input], crowd_tokens: Mapping[int, int] | None = None) -> Weighing:
         """For the next commit, or for a partial merge toward it."""
@@ -251,6 +256,7 @@ class Log:
     def _append(self, entry: Entry) -> None:
         """Only while a log is being built, before anything has read its cached properties."""
         self.entries.recent.append(entry)
+        self.turns = self.turns.after(entry)
         for each in entry.contributions:
             self._credit(entry, each)
         if not entry.body.lock_step:
@@ -285,5 +291,5 @@ class Log:
         log.sequences, log.closed_ms = self.sequences.copy(), self.closed_ms.copy()
         log.tokens_by_path, log.tokens_by_key = self.tokens_by_path.copy(), self.tokens_by_key.copy()
         log.cards, log._standing = self.cards.copy(), self._standing.copy()
-        log.latest_ms, log._merit = self.latest_ms, self._merit
+        log.latest_ms, log.turns, log._merit = self.latest_ms, self.turns, self._merit
         return log

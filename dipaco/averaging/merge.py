@@ -5,7 +5,6 @@ the bit, so every machine gets the same bytes.
 """
 
 import math
-from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
@@ -15,13 +14,10 @@ from dipaco.averaging.rules import Rules
 from dipaco.averaging.state import State
 from dipaco.run.bundle import Bundle, Entry, Input, contributions_in
 from dipaco.run.errors import Invalid
-from dipaco.run.messages import Contribution
-from dipaco.run.signed import Signed
 from dipaco.run.store import Blob
 
 ROUNDING_SLACK = 2.1  # rounding to 4 bits at most doubles a value
 Inputs = Sequence[Input]
-Contributions = Sequence[Signed[Contribution]]
 
 
 def in_merge_order(inputs: Iterable[Input]) -> tuple[Input, ...]:
@@ -32,13 +28,6 @@ def in_merge_order(inputs: Iterable[Input]) -> tuple[Input, ...]:
         return first.body.path, first.body.lane, first.signer
 
     return tuple(sorted(inputs, key=place))
-
-
-def tokens_by_path(contributions: Contributions) -> Counter[int]:
-    tokens: Counter[int] = Counter()
-    for each in contributions:
-        tokens[each.body.path] += each.body.tokens
-    return tokens
 
 
 def change_in(rules: Rules, offered: Input, payload: bytes) -> Vector:

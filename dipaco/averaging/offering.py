@@ -34,7 +34,7 @@ class Offering:
         if self._head != log.head.commit:
             self._head, self._again_at = log.head.commit, {}
         missed_turns = max(0, int((now - self._since - rules.round_seconds) // rules.turn_seconds))
-        ranks = cell.ranked(rules.module, log.round + 1)[: FIRST_RANKS + missed_turns]
+        ranks = cell.ranked(log)[: FIRST_RANKS + missed_turns]
         peers = [peer for peer in ranks if peer != self._me]
         due = [peer for peer in peers if now >= self._again_at.get(peer, 0)]
         self._again_at.update(dict.fromkeys(due, now + rules.turn_seconds))

@@ -1,31 +1,65 @@
-"""Reads a loss probe. A sequence's *gain* is `loss(base - change/2) - loss(base + change/2)`."""
+"""Reads a loss probe. A sequence's *gain* is `loss(base - change/2) - loss(base + change/2)`.
+
+A random direction gains or loses a little, and often by more than the sample's error. So a change must also gain about
+as much for its length as honest ones do. That *slope* hardly moves over a run, whatever the learning rate.
+"""
 
 import math
-from typing import Literal
+from collections import deque
+from dataclasses import dataclass
+from statistics import median_low
+from typing import Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 Verdict = Literal["helps", "unclear", "harms"]
 
-FIRST_SAMPLE = 8  # sequences; most honest changes need no more
-FULL_SAMPLE = 32
-# In standard errors of the mean gain. Noise passes about one time in five.
-HELPS_AT_ONCE_ABOVE = 1.5
-HELPS_ABOVE = 1.0
-HARMS_BELOW = -2.5
+SAMPLES = (8, 16, 32)  # sequences so far; most honest changes need only the first
+LEAST_SHARE_OF_USUAL_SLOPE = 0.25
+OWN_SLOPES, OTHER_SLOPES = 2, 5
+# In standard errors of the mean gain.
+HELPS_ABOVE, HELPS_EARLY_ABOVE = 1.0, 1.5
+HARMS_BELOW, HARMS_EARLY_BELOW = -2.5, -5.0
+CERTAIN_ABOVE = 4.0
+FLAT_EARLY_BY = 2.5  # under half of the usual slope
 
 
-def helps_at_once(gains: NDArray[np.float64]) -> bool:
-    return _score(gains) > HELPS_AT_ONCE_ABOVE
+@dataclass(frozen=True)
+class Reading:
+    slope: float
+    error: float
+
+    @classmethod
+    def of(cls, gains: NDArray[np.float64], norm: float) -> Self:
+        if not np.isfinite(gains).all():
+            return cls(-math.inf, 1)
+        slopes = gains / max(norm, 1e-30)
+        return cls(float(slopes.mean()), max(float(slopes.std(ddof=1)) / math.sqrt(len(slopes)), 1e-12))
+
+    def verdict(self, usual_slope: float) -> Verdict:
+        if self._helps(usual_slope, HELPS_ABOVE):
+            return "helps"
+        return "harms" if self.slope < HARMS_BELOW * self.error else "unclear"
+
+    def is_enough(self, usual_slope: float) -> bool:
+        """More sequences would hardly change the verdict."""
+        flat = abs(self.slope) < HELPS_EARLY_ABOVE * self.error < usual_slope
+        flat &= self.slope + FLAT_EARLY_BY * self.error < usual_slope / 2
+        return flat or self._helps(usual_slope, HELPS_EARLY_ABOVE) or self.slope < HARMS_EARLY_BELOW * self.error
+
+    def _helps(self, usual_slope: float, errors: float) -> bool:
+        needed = min(LEAST_SHARE_OF_USUAL_SLOPE * usual_slope, CERTAIN_ABOVE * self.error)
+        return self.slope > max(errors * self.error, needed)
 
 
-def verdict_of(gains: NDArray[np.float64]) -> Verdict:
-    score = _score(gains)
-    return "helps" if score > HELPS_ABOVE else "harms" if score < HARMS_BELOW else "unclear"
+class Yardstick:
+    """The usual slope of one module's changes. Others can only lower it, and only with changes that help."""
 
+    def __init__(self) -> None:
+        self.own: deque[float] = deque(maxlen=OWN_SLOPES)
+        self.others: deque[float] = deque(maxlen=OTHER_SLOPES)
 
-def _score(gains: NDArray[np.float64]) -> float:
-    if not np.isfinite(gains).all():
-        return -math.inf
-    return float(gains.mean() * math.sqrt(len(gains)) / max(gains.std(ddof=1), 1e-12))
+    @property
+    def slope(self) -> float:
+        return max(0, min(*self.own, median_low(self.others or self.own))) if self.own else 0

@@ -17,6 +17,7 @@ from dipaco.run.bundle import Entry, Input
 from dipaco.run.charter import Charter
 from dipaco.run.heartbeat import MAX_DOUBTS, MAX_PROVEN, Doubt
 from dipaco.run.keys import short
+from dipaco.run.messages import Contribution
 
 PROVEN_AFTER = 3  # passes
 SHUNNED_AT = 6.0  # two changes that harm, or four that are unclear, in a row
@@ -26,8 +27,10 @@ MOST_GOODWILL = 3.0  # from passes; it covers unclear changes, and none that har
 OWED_PASSES = 2
 SHUNNED_FOR_ROUNDS = 50
 FORGIVEN_IN_A_ROUND = 0.05
-RUMOUR_EVERY_ROUNDS = 10
-ONE_CUT_ROUNDS = 0.05
+RUMOUR_EVERY_ROUNDS = 3
+SAME_RUMOUR_EVERY_ROUNDS = 50
+ONE_CUT_ROUNDS = 0.25
+ONE_LOOK_ROUNDS = 0.05
 BEST_PASS_RATE = 0.9
 LEAST_PASS_RATE = 0.75
 CONTROLS = 24
@@ -49,7 +52,8 @@ class _Record:
     passes: int = 0
     owed_passes: int = 0  # after a failure or a rumour
     failed_at: float = -math.inf
-    rumoured_at: float = -math.inf
+    failed: tuple[Contribution, ...] = ()  # of its latest cut that did
+    rumoured_at: float = -math.inf  # in round lengths
 
 
 class Trust:
@@ -64,6 +68,7 @@ class Trust:
         self._records: OrderedDict[str, _Record] = OrderedDict()
         self._shunned: dict[str, tuple[Doubt, float]] = {}
         self._verdicts: OrderedDict[str, Verdict | None] = OrderedDict()
+        self._rumours: OrderedDict[tuple[str, str], float] = OrderedDict()
         self._objected: deque[str] = deque(maxlen=MAX_VERDICTS)
         self._controls: deque[bool] = deque(maxlen=CONTROLS)
 
@@ -126,7 +131,7 @@ class Trust:
         self._remember(subject, verdict)
         self._controls.append(verdict == "helps")
 
-    def note_probe(self, key: str, subject: str, verdict: Verdict | None, blame: float = 1) -> None:
+    def note_probe(self, key: str, subject: str, work: Contribution, verdict: Verdict | None, blame: float = 1) -> None:
         """None, if it couldn't tell. `blame` is how much of a failure is held against the key."""
         if not (record := self._record_for(key, subject, verdict)) or verdict is None:
             return
@@ -137,9 +142,7 @@ class Trust:
             new, record.owed_passes = record.passes < PROVEN_AFTER, OWED_PASSES
             if verdict == "harms" or record.score >= DOUBTED_AT or (new and (record.score > 0 or not record.passes)):
                 self._objected.append(subject)
-            # A trainer cuts its work for all its modules at once, and one weak cut is one failure.
-            if blame and abs(self._now - record.failed_at) > ONE_CUT_ROUNDS * self._round_seconds:
-                record.failed_at = self._now
+            if blame and self._is_new_failure(record, work):
                 self._blame(key, verdict, blame * _odds(self.pass_rate), NEW_KEY_SHUNNED_AT if new else SHUNNED_AT)
 
     def note_conduct(self, key: str, subject: str, verdict: Literal["unclear", "harms"]) -> None:
@@ -148,11 +151,16 @@ class Trust:
             self._objected += [subject] * (verdict == "harms")
             self._blame(key, verdict, _odds(BEST_PASS_RATE), SHUNNED_AT)
 
-    def hear_rumour(self, key: str) -> None:
-        """Anyone can start one, so all that it earns is two more probes, now and then."""
-        record = self._records.get(key)
-        if record and self._now > record.rumoured_at + RUMOUR_EVERY_ROUNDS * self._round_seconds:
-            record.rumoured_at, record.owed_passes = self._now, OWED_PASSES
+    def hear_rumour(self, key: str, source: str) -> None:
+        """Anyone can start one, so all that it earns is two more probes, and repeating it earns nothing for long."""
+        record, rounds = self._records.get(key), self._now / self._round_seconds
+        if record is None or rounds < self._rumours.get((key, source), -math.inf) + SAME_RUMOUR_EVERY_ROUNDS:
+            return
+        self._rumours[key, source] = rounds
+        if len(self._rumours) > MAX_KEYS:
+            self._rumours.popitem(last=False)
+        if rounds > record.rumoured_at + RUMOUR_EVERY_ROUNDS:
+            record.rumoured_at, record.owed_passes = rounds, OWED_PASSES
 
     def shun(self, key: str, ground: Doubt) -> None:
         if key != self._me and (key in self._shunned or len(self._shunned) < MAX_KEYS):
@@ -204,6 +212,17 @@ class Trust:
         if len(self._records) > MAX_KEYS:
             self._records.popitem(last=False)
         return record
+
+    def _is_new_failure(self, record: _Record, work: Contribution) -> bool:
+        """One weak cut is one failure, though it is sent to several modules. So is all that one audit finds."""
+        apart_ms = ONE_CUT_ROUNDS * self._round_seconds * 1000
+        same_cut = bool(record.failed) and abs(work.sequence - record.failed[0].sequence) <= apart_ms
+        same_cut &= all(each.module != work.module for each in record.failed)
+        record.failed = (*record.failed, work) if same_cut else (work,)
+        if same_cut or abs(self._now - record.failed_at) <= ONE_LOOK_ROUNDS * self._round_seconds:
+            return False
+        record.failed_at = self._now
+        return True
 
     def _blame(self, key: str, failure: Verdict, odds: float, limit: float) -> None:
         record = self._records[key]

@@ -127,9 +127,9 @@ def _reach(rules: Rules, steps: float) -> float:
 
 def _limit_newcomers(rules: Rules, tokens: Mapping[Work, int], established: Sequence[Work]) -> dict[Work, int]:
     """On each path, new keys together weigh no more than the others, or than one full round if that is more."""
-    old = _by_path({each: tokens[each] for each in established})
+    old = tokens_by_path({each: tokens[each] for each in established})
     newcomers = {each: tokens[each] for each in tokens.keys() - set(established)}
-    new = _by_path(newcomers)
+    new = tokens_by_path(newcomers)
     allowed = {path: min(new[path], max(old[path], rules.config.round_tokens)) for path in new}
     return {each: max(1, count * allowed[each.body.path] // new[each.body.path]) for each, count in newcomers.items()}
 
@@ -139,7 +139,7 @@ def _shares(
 ) -> list[float]:
     """Trainers of a path share by tokens. Paths share by shard size times the part of a full round that they did."""
     full = rules.config.round_tokens
-    divisors = {path: max(full, done, crowds.get(path, 0)) for path, done in _by_path(tokens).items()}
+    divisors = {path: max(full, done, crowds.get(path, 0)) for path, done in tokens_by_path(tokens).items()}
     # Integers until the one division, so nothing depends on the order of a sum.
     common = math.lcm(*divisors.values())
     worth = {path: rules.shard_tokens[path] * (common // divisor) for path, divisor in divisors.items()}
@@ -148,7 +148,7 @@ def _shares(
     return [say / total for say in says]
 
 
-def _by_path(tokens: Mapping[Work, int]) -> Counter[int]:
+def tokens_by_path(tokens: Mapping[Work, int]) -> Counter[int]:
     sums: Counter[int] = Counter()
     for work, count in tokens.items():
         sums[work.body.path] += count

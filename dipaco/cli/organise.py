@@ -3,7 +3,7 @@
 from argparse import Namespace
 from pathlib import Path
 
-from dipaco.averaging.probe import FIRST_SAMPLE
+from dipaco.averaging.probe import SAMPLES
 from dipaco.cli.terminal import command_line, showing_progress, stderr
 from dipaco.data.sources import Sources
 from dipaco.run.charter import require_organiser_key
@@ -45,14 +45,15 @@ def make_run(path: Path, config: Config, sources: Sources, key: Key, device: str
             f"warning: a path will see its data {epochs:,.0f} times, so it may learn it by heart. "
             "Add data, or lower training.tokens_per_path."
         )
-    unprobed = sum(shard.probe.size < token_file_bytes(config, FIRST_SAMPLE) for shard in shards)
+    unprobed = sum(shard.probe.size < token_file_bytes(config, SAMPLES[0]) for shard in shards)
     if unprobed and config.swarm.screening:
         stderr.print(
             f"warning: {unprobed:,} of the paths have too little held-out text for the loss probe, so changes from "
             "them are only clipped. Add data, or raise data.held_out_documents."
         )
     empty = f" {sources.empty_records:,} records had no text." if sources.empty_records else ""
-    print(f"Made run {folder.id[:12]}: {len(shards)} paths of {config.model.path_parameters:,} parameters.")
+    paths = "1 path" if len(shards) == 1 else f"{len(shards)} paths"
+    print(f"Made run {folder.id[:12]}: {paths} of {config.model.path_parameters:,} parameters.")
     print(f"Of {founded.documents_read:,} documents, {founded.documents_read - trained:,} are held out.{empty}")
     print(f"Shards have {sizes[0]:,} to {sizes[-1]:,} tokens. Each path trains on {config.training.tokens_per_path:,}.")
     return folder

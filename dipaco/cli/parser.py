@@ -12,7 +12,6 @@ import platformdirs
 
 BOOTSTRAP_PORT = 41337
 USAGE_ERROR = 2
-MAX_NAME = 40
 
 
 class _Parser(argparse.ArgumentParser):
@@ -180,6 +179,8 @@ def _run_id(text: str) -> str:
 
 
 def _name(text: str) -> str:
+    from dipaco.run.cards import MAX_NAME  # here, so that --help stays quick
+
     if len(text) > MAX_NAME or not text.isprintable():
         raise argparse.ArgumentTypeError(f"{text!r} must be at most {MAX_NAME} printable characters")
     return text.strip()

@@ -8,6 +8,7 @@ from dipaco.dht.wire import Busy
 
 MAX_INCOMING_STREAMS = 128
 MAX_STREAMS_PER_PEER = 48
+MAX_STREAMS_PER_PEER_WHEN_CROWDED = 4  # once half are taken, so that a few keys can't take them all
 REQUESTS_PER_SECOND = 200
 REQUEST_UNIT_BYTES = 20_000  # a longer request counts as several
 BURST_SECONDS = 10
@@ -24,7 +25,9 @@ class Quotas:
 
     @contextmanager
     def stream(self, peer: str) -> Iterator[None]:
-        if self._streams.total() >= MAX_INCOMING_STREAMS or self._streams[peer] >= MAX_STREAMS_PER_PEER:
+        taken = self._streams.total()
+        share = MAX_STREAMS_PER_PEER if 2 * taken < MAX_INCOMING_STREAMS else MAX_STREAMS_PER_PEER_WHEN_CROWDED
+        if taken >= MAX_INCOMING_STREAMS or self._streams[peer] >= share:
             raise Busy
         self._streams[peer] += 1
         try:

@@ -17,8 +17,8 @@ from dipaco.averaging.trust import Trust
 from dipaco.dht.requests import GetEvidence
 from dipaco.dht.wire import PeerFailed
 from dipaco.peer.contact import MAX_REPLY_BYTES, fetch_amendments
-from dipaco.peer.examiner import Fetch
 from dipaco.peer.host import Host
+from dipaco.peer.probing import Fetch
 from dipaco.peer.states import States
 from dipaco.run.bundle import is_entry
 from dipaco.run.charter import Amendment

@@ -97,10 +97,10 @@ class Company:
                 raise DipacoError(f"{text}. Each node needs its own: give another --identity-path.")
             self._notices.tell("key", f"{text}. It started later, so it should stop by itself.")
 
-    def observe(self, crowded: bool, at_root: bool) -> None:
+    def observe(self, crowded: bool, at_root: bool, shunned: Sequence[str]) -> None:
         """After each lookup. In a crowded swarm, nodes pass in and out of sight all the time."""
         others = self._others()
-        arrived, left = sorted(set(others) - self._known), sorted(self._known.difference(others))
+        arrived, left = sorted(set(others) - self._known), sorted(self._known.difference(others, shunned))
         self._mind_isolation(bool(others))
         self._known = set(others)
         for peers, verb in ((arrived, "Here now"), (left, "Gone")):

@@ -1,54 +1,31 @@
-"""Runs loss probes between a trainer's steps: on what it is about to merge, and on commits it is about to follow."""
+"""Chooses and judges a trainer's loss probes: of what it is about to merge, and of commits it is about to follow."""
 
 import asyncio
-from collections.abc import Callable, Coroutine, Sequence
-from concurrent.futures import Executor
+from collections import defaultdict
+from collections.abc import Callable, Coroutine
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import partial
-from typing import Any, Protocol
-
-import numpy as np
-from numpy.typing import NDArray
+from typing import Any
 
 from dipaco.averaging.actions import Admission, Audit, Screen
-from dipaco.averaging.codec import Vector, decode
 from dipaco.averaging.log import Log
-from dipaco.averaging.merge import change_in
-from dipaco.averaging.probe import FIRST_SAMPLE, FULL_SAMPLE, Verdict, helps_at_once, verdict_of
+from dipaco.averaging.probe import Reading, Verdict, Yardstick
 from dipaco.averaging.rules import STALE_AFTER_COMMITS
 from dipaco.averaging.trust import Trust
-from dipaco.data.shards import Rows, decode_rows
 from dipaco.dht.wire import PeerFailed
 from dipaco.peer.host import Host
 from dipaco.peer.notices import Notices
 from dipaco.peer.probe_budget import ProbeBudget
+from dipaco.peer.probing import Bench, Fetch, Probing, typical_work
 from dipaco.peer.states import BadMerge, States
 from dipaco.peer.waiting import at_most
-from dipaco.run.bundle import Bundle, Entry, Input, is_entry
-from dipaco.run.errors import Invalid, Missing
+from dipaco.run.bundle import Bundle, Entry, Input
+from dipaco.run.errors import Invalid
 from dipaco.run.folder import RunFolder
-from dipaco.run.store import Blob
 
 PROBES_PER_AUDIT = 3
 MAX_UNDER_WAY = 32
-MAX_SAMPLED_PATHS = 4
 LEAST_ROUND_SEQUENCES = 32  # in shorter rounds, honest changes fail too often for a control to show it
-Fetch = Callable[[Blob, Sequence[str]], Coroutine[Any, Any, None]]
-
-
-class Prober(Protocol):
-    def has_module(self, module: str) -> bool: ...
-
-    def gains(self, module: str, base: Vector, change: Vector, rows: Rows) -> NDArray[np.float64] | None: ...
-
-
-@dataclass(frozen=True)
-class Bench:
-    """A trainer, and the thread on which alone it may be used."""
-
-    trainer: Prober
-    thread: Executor
 
 
 class Examiner:
@@ -69,7 +46,8 @@ class Examiner:
         self.budget = ProbeBudget(folder.config, host.clock, host.random)
         self._host = host
         self._folder = folder
-        self._states = states
+        self._probing = Probing(folder, states, fetch, self.budget, host.random)
+        self._yardsticks = defaultdict[str, Yardstick](Yardstick)
         self._trust = trust
         self._notices = notices
         self._fetch = fetch
@@ -142,76 +120,49 @@ class Examiner:
             if trust.has_judged(subject.id):
                 return
             try:
-                verdict = await self._probe(log, subject, within.body.round - 1 if within else log.round)
+                verdict, blame = await self._verdict(log, subject, own, within.body.round - 1 if within else log.round)
             except BadMerge:
                 raise
             except Invalid:  # a closer checks each payload, so this one is to blame
                 return trust.note_conduct((within or subject).signer, (within or subject).id, "harms")
-            verdict, blame = await self._weigh(log, subject, verdict, own)
-            trust.note_probe(subject.signer, subject.id, verdict, blame)
+            trust.note_probe(subject.signer, subject.id, typical_work(subject), verdict, blame)
             if within and trust.objects_to(subject):
-                trust.hear_rumour(within.signer)  # its closer may be in league with it
+                trust.hear_rumour(within.signer, subject.id)  # its closer may be in league with it
         text = "The loss probe fails this node's own changes too often, so for now it only clips others' work."
         self._notices.show("probe", None if trust.probe_tells else text)
 
-    async def _weigh(
-        self, log: Log, subject: Input | Entry, verdict: Verdict | None, own: Input | None
+    async def _verdict(
+        self, log: Log, subject: Input | Entry, own: Input | None, latest_round: int
     ) -> tuple[Verdict | None, float]:
-        """What a verdict is worth, and how far its signer is to blame."""
-        if verdict in (None, "helps"):
+        """None, if the probe can't tell; and how far the signer is to blame."""
+        yardstick, work = self._yardsticks[log.rules.module], typical_work(subject)
+        if not yardstick.own:
+            await self._control(log, own)
+        if (reading := await self._read(log, subject, latest_round)) is None:
+            return None, 0
+        control = None if reading.verdict(yardstick.slope) == "helps" else await self._control(log, own)
+        if (verdict := reading.verdict(yardstick.slope)) == "helps":
+            yardstick.others.extend([] if isinstance(subject, Bundle) else [reading.slope])
             return verdict, 0
         training = self._folder.config.training
         if training.inner_steps * training.batch_size < LEAST_ROUND_SEQUENCES:
             return None, 0
-        if own and not self._trust.has_judged(own.id) and (control := await self._probe(log, own, log.round)):
-            self._trust.note_control(own.id, control)
-        control = self._trust.verdict_on(own.id) if own else None
+        if work.base_round > latest_round or work.base != log.commit_at(work.base_round):
+            verdict = "unclear"  # it was made on another branch
         # A mean of several changes, or a few steps' work, often shows no clear gain.
-        faint = isinstance(subject, Bundle) or subject.body.tokens < log.rules.least_usual_tokens
+        faint = isinstance(subject, Bundle) or work.tokens < log.rules.least_usual_tokens
         if control in ("unclear", "harms") or (verdict == "unclear" and (faint or control is None)):
             return None, 0
         return verdict, 0 if control is None else 0.5 if faint else 1
 
-    async def _probe(self, log: Log, subject: Input | Entry, latest_round: int) -> Verdict | None:
-        """At the state that the change was made from: one commit later, an honest change seems to harm."""
-        works = subject.contributions if isinstance(subject, Bundle) else (subject,)
-        work = sorted(works, key=lambda each: each.body.base_round)[len(works) // 2].body
-        try:
-            rows = await self._sample_of(sorted({each.body.path for each in works}))
-            base, change = await asyncio.to_thread(self._load, log, subject, min(work.base_round, latest_round))
-        except (PeerFailed, Missing):
-            return None
-        if len(rows) < FIRST_SAMPLE or (gains := await self._gains(log, base, change, rows[:FIRST_SAMPLE])) is None:
-            return None
-        if helps_at_once(gains):
-            return "helps"
-        more = await self._gains(log, base, change, rows[FIRST_SAMPLE:]) if len(rows) > FIRST_SAMPLE else gains[:0]
-        verdict = None if more is None else verdict_of(np.concatenate([gains, more]))
-        on_our_branch = work.base_round <= latest_round and work.base == log.commit_at(work.base_round)
-        return "unclear" if verdict == "harms" and not on_our_branch else verdict
+    async def _control(self, log: Log, own: Input | None) -> Verdict | None:
+        trust, yardstick = self._trust, self._yardsticks[log.rules.module]
+        if own and not trust.has_judged(own.id) and (reading := await self._read(log, own, log.round)):
+            trust.note_control(own.id, reading.verdict(yardstick.slope))
+            yardstick.own.append(reading.slope)
+        return trust.verdict_on(own.id) if own else None
 
-    async def _sample_of(self, paths: list[int]) -> Rows:
-        random, folder = self._host.random, self._folder
-        files = [
-            folder.manifest.shards[path].probe for path in random.sample(paths, min(len(paths), MAX_SAMPLED_PATHS))
-        ]
-        for file in files:
-            await self._fetch(file, ())
-        try:
-            rows = np.concatenate([decode_rows(folder.store.get(file), folder.config) for file in files])
-        except Invalid as error:  # the organiser's fault, and no peer's
-            raise Missing(str(error)) from None
-        return rows[random.sample(range(len(rows)), min(len(rows), FULL_SAMPLE))]
-
-    def _load(self, log: Log, subject: Input | Entry, round: int) -> tuple[Vector, Vector]:
-        rules, store = log.rules, self._folder.store
-        if is_entry(subject):
-            change = decode(store.get(subject.body.update), rules.size, rules.config.outer.payload)
-        else:
-            change = change_in(rules, subject, store.get(subject.body.payload))
-        return self._states.at(log, round).weights, change
-
-    async def _gains(self, log: Log, base: Vector, change: Vector, rows: Rows) -> NDArray[np.float64] | None:
+    async def _read(self, log: Log, subject: Input | Entry, latest_round: int) -> Reading | None:
         assert self.bench
-        loop, trainer = asyncio.get_running_loop(), self.bench.trainer
-        return await loop.run_in_executor(self.bench.thread, trainer.gains, log.rules.module, base, change, rows)
+        usual_slope = self._yardsticks[log.rules.module].slope
+        return await self._probing.read(self.bench, log, subject, latest_round, usual_slope)

@@ -46,7 +46,7 @@ class Hearsay:
         for peer, beat in live.items():
             if beat.doubts and peer != self._me and self._is_established(peer):
                 for key, doubt in beat.doubts.items():
-                    trust.hear_rumour(key)
+                    trust.hear_rumour(key, f"{peer} {doubt}")
                     accusers[key].update({peer: doubt} if doubt in ("probes", "hearsay") else {})
         doubters = Counter(key for peer, beat in live.items() if peer != self._me for key in beat.doubts)
         trust.reported = {

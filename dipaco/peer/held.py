@@ -29,9 +29,10 @@ from dipaco.averaging.trust import Trust
 from dipaco.dht.requests import PutHead, PutOffer
 from dipaco.dht.wire import PeerFailed, Refused
 from dipaco.peer.contact import fetch_log
-from dipaco.peer.examiner import Examiner, Fetch
+from dipaco.peer.examiner import Examiner
 from dipaco.peer.host import Host
 from dipaco.peer.notices import Notices
+from dipaco.peer.probing import Fetch
 from dipaco.peer.roster import Roster
 from dipaco.peer.seating import Seating
 from dipaco.peer.states import BadMerge, States

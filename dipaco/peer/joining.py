@@ -24,10 +24,10 @@ async def join(options: NodeOptions, device: torch.device, threads: int | None) 
         options.credentials.card(folder, host.key.id, host.clock())  # a refusal shouldn't wait for the model
         model = folder.config.model
         logger.info(
-            "Joined run %s as %s: %s paths of %s parameters.",
+            "Joined run %s as %s: %s of %s parameters.",
             folder.id[:12],
             host.key.id,
-            model.path_count,
+            "1 path" if model.path_count == 1 else f"{model.path_count} paths",
             f"{model.path_parameters:,}",
         )
         threads = threads or default_threads(model)

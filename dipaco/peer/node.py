@@ -197,9 +197,9 @@ class Node:
         )
 
     def see(self) -> None:
-        if reason := self.folder.charter.refusal(self.id, self._card, int(self.host.clock() * 1000)):
-            raise ShutOut(reason)
         self.trust.advance(self.host.clock())
+        if reason := self.trust.bar(self.id, self._card):
+            raise ShutOut(reason)
         self._hearsay.listen()
         self.roster.expel()
         if self.pulse.sees_the_run:
@@ -219,7 +219,7 @@ class Node:
 
     def _stores(self, heartbeat: Signed[Heartbeat]) -> bool:
         """Others read the DHT too, so our own opinions stay out of this."""
-        return not self.folder.charter.refusal(heartbeat.signer, heartbeat.body.card, int(self.host.clock() * 1000))
+        return not self.trust.bar(heartbeat.signer, heartbeat.body.card)
 
     def _logs(self) -> list[Log]:
         return [held.holder.log for held in self.modules.values()]

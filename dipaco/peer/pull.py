@@ -35,10 +35,8 @@ async def pull(
     async with observing(initial_peers, credentials) as observer:
         if existing and existing.id != observer.run.id:
             raise DipacoError(f"{path} holds another run, which is never overwritten. Choose another folder.")
-        folder = RunFolder(path, observer.run, discard_damaged=True)
-        if folder.charter.by_invitation:
-            await learn_amendments(observer.network, initial_peers, folder.charter.amend)
-            observer.network.card = credentials.card(folder, observer.network.id, time.time())
+        if observer.charter.by_invitation:
+            observer.network.card = await _card(observer, path, initial_peers, credentials)
         path.mkdir(parents=True, exist_ok=True)
         with locked(path, "Wait for it, or choose another folder."):
             folder = RunFolder(path, observer.run, discard_damaged=True)
@@ -52,6 +50,13 @@ async def pull(
                         raise DipacoError(f"The pull is unfinished: {error}. Run it again to resume.") from None
                     await asyncio.sleep(RETRY_SECONDS)
     return folder
+
+
+async def _card(observer: Observer, path: Path, initial_peers: Sequence[str], credentials: Credentials) -> str | None:
+    """It saves nothing: a refusal leaves no folder, and a folder that is passed on has no invitation."""
+    unsaved = RunFolder(path, observer.run, discard_damaged=True)
+    await learn_amendments(observer.network, initial_peers, unsaved.charter.amend)
+    return credentials.card(unsaved, observer.network.id, time.time())
 
 
 class _Pull:

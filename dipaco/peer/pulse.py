@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Coroutine, Mapping, Sequence
 from typing import Any, Protocol
 
+from dipaco.averaging.trust import Trust
 from dipaco.peer.bulletin import Bulletin
 from dipaco.peer.company import Company
 from dipaco.peer.host import Host
@@ -23,6 +24,7 @@ class Beating(Protocol):
     folder: RunFolder
     roster: Roster
     seating: Seating
+    trust: Trust
     company: Company
     bulletin: Bulletin
     sought: set[str]
@@ -98,7 +100,7 @@ class Pulse:
         if moved or not news:
             await node.company.mind_the_clock()
             node.spawn(self.publish(self._sign()))
-        node.company.observe(node.seating.crowded, at_root=not node.seating.depth(NODES))
+        node.company.observe(node.seating.crowded, at_root=not node.seating.depth(NODES), shunned=node.trust.shunned())
         node.see()
 
     async def publish(self, heartbeat: Signed[Heartbeat] | None = None) -> None:

@@ -94,7 +94,7 @@ class Server:
         if isinstance(request, PutOffer | PutHead):
             return self._trust.refusal(peer, request.card)
         if isinstance(request, GetBlob):
-            return self._folder.charter.refusal(peer, request.card, int(self._clock() * 1000))
+            return self._trust.bar(peer, request.card)
         return None
 
     async def _upload(self, peer: str, request: GetBlob, stream: Stream) -> None:

@@ -46,6 +46,7 @@ class Shift:
         self._failing_since = math.inf
         self._on_hand: list[Blob] = []
         self._bases: list[Log] = []  # what each slot has taken up
+        self._steps_before_base = [0] * len(self.held)  # unsent ones, when it took that up
         self._dropped: list[int] = []
         self._began_at, self._began_step = math.inf, trainer.position(path)
 
@@ -86,6 +87,7 @@ class Shift:
 
     async def begin(self) -> None:
         self._bases = [held.holder.log for held in self.held]
+        self._steps_before_base = [0] * len(self.held)
         self._dropped = [held.contributor.dropped for held in self.held]
         states = [await self._weights(held, base) for held, base in zip(self.held, self._bases, strict=True)]
         await self._compute(lambda: self._trainer.enter(self.path, self._batches, states))
@@ -139,7 +141,7 @@ class Shift:
                     text = f"{held.module} moved on while we were cut off, so {tokens:,} unsent tokens are dropped."
                     self._node.notices.tell(f"drop {held.module}", f"{text} We go on from its new state.")
                 await self._compute(partial(self._trainer.start_over if stale else self._trainer.take_up, slot, state))
-                self._bases[slot] = log
+                self._bases[slot], self._steps_before_base[slot] = log, self._trainer.unsent_steps(slot)
 
     async def contribute(self, everything: bool) -> bool:
         """Send what is due, or all that can go now. Returns whether anything went."""
@@ -148,7 +150,10 @@ class Shift:
             steps, contributor = self._trainer.unsent_steps(slot), held.contributor
             if (steps and not contributor.outstanding) if everything else contributor.due(self._clock(), steps):
                 work = await self._compute(partial(self._trainer.cut, slot))
-                await held.contribute(self._bases[slot], work)
+                base, mostly_before = self._bases[slot], 2 * self._steps_before_base[slot] > steps
+                self._steps_before_base[slot] = 0
+                # Others probe it at its base, and a commit after most of its steps it would seem to harm.
+                await held.contribute(base.prefix(max(0, base.round - mostly_before)), work)
                 sent = True
         return sent
 

@@ -120,7 +120,8 @@ def _peers(run: Signed[Manifest], roster: Roster, credit: list[Credit], revoked:
         for key in (key for key, doubt in beat.doubts.items() if doubt != "suspect"):
             shunners[key].append(peer)
     peers = []
-    for peer in sorted({*beats, *owners}):
+    outcasts = {key for key, nodes in shunners.items() if len(nodes) > 1}  # one node alone could list any number
+    for peer in sorted({*beats, *owners, *outcasts}):
         row = owners.get(peer)
         standing = {
             "name": row.name if row else "",

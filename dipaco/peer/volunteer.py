@@ -5,11 +5,11 @@ import logging
 from concurrent.futures import Executor
 
 from dipaco.averaging.anchor import Diverged
-from dipaco.peer.examiner import Bench
 from dipaco.peer.keeper import Keeper
 from dipaco.peer.node import Node
 from dipaco.peer.path_choice import choose_path
 from dipaco.peer.planner import Planner
+from dipaco.peer.probing import Bench
 from dipaco.peer.roster import lifetime_seconds
 from dipaco.peer.shift import Shift
 from dipaco.peer.trainer import Trainer

@@ -97,7 +97,7 @@ def use_heartbeat(content):
     cells_open_to(heartbeat)
     roster.update(0, [heartbeat])
     by_peer(heartbeat.body.addresses)
-    Seating(key(5).id, CONFIG, roster).group(MODULE, feeding=True).ranked(MODULE, 1)
+    Seating(key(5).id, CONFIG, roster).group(MODULE, feeding=True).ranked(EMPTY)
     show(EMPTY, roster)
 
 
