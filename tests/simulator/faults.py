@@ -4,12 +4,20 @@ import math
 from random import Random
 
 from dipaco.peer.contact import clock_tolerance
+from dipaco.peer.credentials import Credentials
+from dipaco.run.cards import Ticket
+from tests.simulator import cheats
 from tests.simulator.network import Weather
-from tests.simulator.verdict import require_agreement, require_completion, require_progress
+from tests.simulator.toy import ORGANISER
+from tests.simulator.verdict import require_agreement, require_completion, require_honest_recovery, require_progress
 from tests.simulator.world import World
 
 TOPOLOGIES = {"[1]": 2400, "[2]": 1200, "[1,2]": 1200, "[2,2]": 600}  # with the tokens for each path of a finite run
 MOST_MACHINES = 8
+CHEATS_EVERY_SEEDS = 20
+PROBED = ("training.batch_size=8", "training.inner_steps=4")  # rounds long enough for a failed probe to count
+WAYS = [cheats.FlippedSign, cheats.Noise, cheats.NotANumber, cheats.HugeScale, cheats.Replay, cheats.Copy]
+WAYS += [cheats.InflatedAndScaled, cheats.BadCommits, cheats.OldDigest, cheats.Silence, cheats.OutOfTurn]
 
 
 def simulate(seed, echo=False):
@@ -18,12 +26,17 @@ def simulate(seed, echo=False):
     experts, finite = choose(["[1]", "[1,2]", *TOPOLOGIES]), choose([True, False, False, False])
     settings = [f"model.experts={experts}", f"training.round_seconds={choose([4, 4, 6, 6, 6, 12, 60])}"]
     settings += [f"swarm.cell_size={choose([2, 2, 8])}", *[f"training.tokens_per_path={TOPOLOGIES[experts]}"] * finite]
+    settings += [f"swarm.access={choose(['open'] * 9 + ['invited'])}"]
+    way = seed % CHEATS_EVERY_SEEDS == CHEATS_EVERY_SEEDS - 1 and choose(WAYS)
+    settings += [*PROBED, "training.tokens_per_path=1000000000"] if way else []
     with World(seed, *settings, echo=echo) as world:
-        world.note(None, " ".join(settings))
-        storm = Storm(world)
+        world.note(None, " ".join([*settings, way.__name__] if way else settings))
+        storm = Storm(world, way)
         storm.blow()
         storm.calm(keep_founder=finite)
-        if finite:
+        if way:
+            require_honest_recovery(world)
+        elif finite:
             require_completion(world, storm.founder)
         else:
             require_progress(world)
@@ -34,12 +47,14 @@ def simulate(seed, echo=False):
 class Storm:
     """Each seed has only some kinds of fault, so that one kind doesn't always hide another."""
 
-    def __init__(self, world):
+    def __init__(self, world, way):
         self._world = world
         self._random = random = world.random
-        (self.founder,) = world.found()
-        for _ in range(random.choice([1, 2, 2, 3, 3, 4, 5])):
+        self.founder = self._add("bootstrap", source=world.run).start()
+        for _ in range(4 if way else random.choice([1, 2, 2, 3, 3, 4, 5])):
             self._arrive()
+        for _ in range(random.randint(1, 2) if way else 0):
+            way(self._add()).machine.start(self.founder)
         kinds = [getattr(self, name) for name in sorted(vars(Storm)) if name.startswith("fault_")]
         self._kinds = random.sample(kinds, random.randint(1, 6))
         self._undo = []
@@ -69,9 +84,9 @@ class Storm:
         for _, undo in self._undo:
             undo()
         for machine in world.up():
-            machine.crash_after(math.inf)
+            machine.kill() if machine.cheat else machine.crash_after(math.inf)
         world.wait(0.5)
-        for machine in world.machines:
+        for machine in (each for each in world.machines if not each.cheat):
             outcome = machine.process.outcome
             if outcome == "complete" or (outcome not in (None, "interrupted") and random.random() < 0.7):
                 machine.start()
@@ -106,9 +121,15 @@ class Storm:
         options = {"speed": random.choice([1, 1, 1, 0.3, 3]), "behind_nat": random.random() < 0.2}
         options["keep_bytes"] = random.choice([10**9, 10**9, 10**9, 200_000, 0])
         entries = [machine for machine in world.up() if not machine.behind_nat] or [self.founder]
-        machine = world.add(**options)
+        machine = self._add(**options)
         machine.skew = random.uniform(-0.45, 0.45) * clock_tolerance(world.config)
         machine.start(random.choice(entries))
+
+    def _add(self, *role, **options):
+        world, machine = self._world, self._world.add(*role, **options)
+        if world.run.charter.by_invitation:
+            machine.credentials = Credentials(ticket=Ticket.issue(ORGANISER, world.run.id, machine.key, 10**13))
+        return machine
 
     def _restart(self, machine):
         return lambda: machine.up or machine.start()

@@ -54,6 +54,22 @@ def require_completion(world, keeper):
     world.wait_until(lambda: keeper.said("The run is complete"), 3, "the bootstrap node to have the run")
 
 
+def require_honest_recovery(world):
+    """The cheats have left. Whatever they did, every volunteer's work is merged again, and holders end up alike."""
+    said = {machine: len(machine.output) for machine in world.up() if machine.role == "volunteer"}
+
+    def merged():
+        return all(any("has our" in line for line in machine.output[count:]) for machine, count in said.items())
+
+    def agreed():
+        return all(len({log.head for log in world.holders(each).values()}) <= 1 for each in world.run.modules)
+
+    world.wait_until(merged, PROGRESS_WITHIN_ROUNDS, "every volunteer's work to be merged")
+    for machine in world.machines:
+        machine.speed = 0
+    world.wait_until(agreed, AGREEMENT_WITHIN_ROUNDS, "the honest holders to agree")
+
+
 def _disagreement(world):
     up = world.up()
     if not all(machine.node for machine in up):
