@@ -2,7 +2,7 @@
 
 Whole nodes train real models on real text. The clock, network and disks are the simulator's, so that a swarm costs
 only its training. Exits non-zero if, with the defences on, one of the first eleven ways costs over
-3% in perplexity, or 1% of honest contributions are refused.
+3% in perplexity or 5% of a trainer's time in probes, or 1% of honest contributions are refused.
 """
 
 import multiprocessing
@@ -38,7 +38,7 @@ SETTINGS = (
 )
 HONEST, CHEATS = 6, 2
 MOST_ROUNDS = 100
-MOST_COST, MOST_REFUSED = 1.03, 0.01
+MOST_COST, MOST_REFUSED, MOST_PROBING = 1.03, 0.01, 0.05
 TARGETED = {
     "Flipped sign": cheats.FlippedSign,
     "Huge scale": cheats.HugeScale,
@@ -66,6 +66,7 @@ WAYS = {"None": None} | TARGETED | HARDER
 @dataclass
 class Outcome:
     perplexity: float
+    round_lengths: float  # until the last honest volunteer left
     honest: int  # contributions
     refused: int
     unmerged: int
@@ -121,7 +122,7 @@ class TrainingWorld(World):
 
 def main():
     parser = parser_for(__doc__)
-    parser.add_argument("--seeds", nargs="+", type=int, default=[1])
+    parser.add_argument("--seeds", nargs="+", type=int, default=[4, 5, 6])
     parser.add_argument("--ways", nargs="+", choices=list(WAYS)[1:], default=list(WAYS)[1:])
     parser.add_argument("--defences", nargs="+", choices=["on", "off"], default=["on", "off"])
     parser.add_argument("--echo", action="store_true", help="show all that the nodes print")
@@ -137,35 +138,28 @@ def table(pool, path, defences, arguments):
     ways = ["None", *(way for way in arguments.ways if defences == "on" or way not in HARDER)]
     jobs = [(path, way, seed, defences == "on", arguments.echo) for way in ways for seed in arguments.seeds]
     outcomes, alone = pool.imap(train, jobs), None
-    columns = (
-        "Perplexity",
-        "Ratio",
-        "Honest refused",
-        "Honest not merged",
-        "Cheats shunned",
-        "Honest shunned",
-        "Probing",
-    )
-    print_header(f"Defences {defences}", *columns)
+    columns = ["Perplexity", "Ratio", "By seed", "Time", "Honest refused", "Honest not merged"]
+    print_header(f"Defences {defences}", *columns, "Cheats shunned", "Honest shunned", "Probing")
     for way in ways:
         runs = [next(outcomes) for _ in arguments.seeds]
-        perplexity, honest = mean(each.perplexity for each in runs), sum(each.honest for each in runs)
+        alone = alone or runs
+        ratios = [each.perplexity / base.perplexity for each, base in zip(runs, alone, strict=True)]
+        honest, probing = sum(each.honest for each in runs), mean(each.probe_share for each in runs)
         refused, unmerged = sum(each.refused for each in runs) / honest, sum(each.unmerged for each in runs) / honest
-        alone = alone or perplexity
-        shunned = f"{sum(each.shunned for each in runs)} of {CHEATS * len(runs) * (way != 'None')}"
-        wronged, probing = sum(each.wronged for each in runs), mean(each.probe_share for each in runs)
-        ratio = perplexity / alone
         print_row(
             way,
-            f"{perplexity:.4g}",
-            f"{ratio:.4g}",
+            f"{mean(each.perplexity for each in runs):.4g}",
+            f"{mean(ratios):.4g}",
+            " ".join(f"{each:.4g}" for each in ratios),
+            f"{sum(each.round_lengths for each in runs) / sum(each.round_lengths for each in alone):.2f}",
             f"{refused:.1%}",
             f"{unmerged:.1%}",
-            shunned,
-            wronged,
+            f"{sum(each.shunned for each in runs)} of {CHEATS * len(runs) * (way != 'None')}",
+            sum(each.wronged for each in runs),
             f"{probing:.1%}",
         )
-        if defences == "on" and way not in HARDER and not (ratio <= MOST_COST and refused < MOST_REFUSED):
+        met = mean(ratios) <= MOST_COST and refused < MOST_REFUSED and probing <= MOST_PROBING
+        if defences == "on" and way not in HARDER and not met:
             yield way
 
 
@@ -186,6 +180,7 @@ def train(job):
         merged = {each for log in load_logs(folder).values() for each in log.contributions_after(0)}
         return Outcome(
             perplexity=open_model(folder, CPU).score(held_out(folder, "validation"), silent).perplexity,
+            round_lengths=world.now,
             honest=len(sent),
             refused=sum(each.id in harmful for each in sent),
             unmerged=len(sent - merged),

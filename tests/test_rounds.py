@@ -65,11 +65,11 @@ def test_a_slightly_faster_trainer_stays_in_step_instead_of_running_ever_further
 
 def test_rounds_go_on_past_a_frozen_peer_that_is_still_listed_even_on_its_turn(tmp_path):
     world = World(tmp_path)
-    first, _, frozen = (world.add() for _ in range(3))
+    peers = [world.add() for _ in range(3)]
+    world.run_for(1)
+    frozen, first, _ = (world.peers[peer] for peer in peers[0].holder.group.ranked(peers[0].log))
     frozen.frozen, world.listed = True, {frozen.id}
     world.run_for(15 * ROUND_SECONDS)
-    turns = [first.holder.group.ranked(first.log.prefix(round))[0] for round in range(first.log.round)]
-    assert frozen.id in turns
     assert first.log.round >= 9
     world.settle()
     assert_one_history(world)

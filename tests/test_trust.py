@@ -7,12 +7,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from dipaco.averaging.log import COPY
 from dipaco.averaging.probe import SAMPLES, Reading, Yardstick
 from dipaco.averaging.trust import SHUNNED_FOR_ROUNDS, Trust
+from dipaco.averaging.vetting import note_refusal
 from dipaco.averaging.witness import Witness
 from dipaco.peer.probe_budget import MOST_NEEDED_AT_ONCE, ProbeBudget
 from dipaco.run.errors import Invalid
 from dipaco.run.evidence import Evidence
+from dipaco.run.signed import sign
 from tests.protocol_world import ORGANISER, ROUND_SECONDS, commit
 from tests.test_log import ALICE, BOB, EMPTY, RULES, offer
 
@@ -48,14 +51,20 @@ def test_a_probe_stops_early_only_when_the_verdict_is_plain():
     assert not any(Reading(*each).is_enough(usual_slope=20) for each in [(6, 5), (-15, 5), (0, 8), (4, 2)])
 
 
-def test_others_can_lower_the_usual_slope_and_never_raise_it():
+def test_others_can_lower_the_usual_slope_only_so_far_and_never_raise_it():
     yardstick = Yardstick()
-    yardstick.others.extend([900] * 9)
+    yardstick.note_help("steep", 900)
     assert yardstick.slope == 0
     yardstick.own.append(20)
     assert yardstick.slope == 20
-    yardstick.others.extend([5] * 3)
-    assert yardstick.slope == 5
+    for _ in range(9):
+        yardstick.note_help("flat", 0.1)
+    assert yardstick.slope == 20, "one key has one voice"
+    yardstick.note_help("another", 10)
+    assert yardstick.slope == 10
+    for number in range(9):
+        yardstick.note_help(str(number), 0.1)
+    assert yardstick.slope == pytest.approx(20 / 3)
 
 
 def test_repeating_a_rumour_earns_no_more_probes_and_doesnt_drown_another():
@@ -63,11 +72,11 @@ def test_repeating_a_rumour_earns_no_more_probes_and_doesnt_drown_another():
     for round in range(10, 30):
         trust.advance(round * ROUND_SECONDS)
         trust.hear_rumour(ALICE.id, "slanderer")
-        if round == 20:
+        if round >= 12:
             trust.hear_rumour(ALICE.id, "witness")
         proven.append(trust.is_proven(ALICE.id))
         trust.note_probe(ALICE.id, str(round), WORK, "helps")
-    assert [round for round, each in enumerate(proven, 10) if not each] == [10, 11, 20, 21]
+    assert [round for round, each in enumerate(proven, 10) if not each] == [10, 14]
 
 
 @given(st.permutations(["helps", "unclear"] * 10))
@@ -99,6 +108,23 @@ def test_one_cut_that_fails_in_two_modules_is_one_failure(changes, shunned):
     assert bool(trust.reason_to_shun(ALICE.id)) == shunned
 
 
+@pytest.mark.parametrize(("base_round", "blamed"), [(0, False), (1, True)])
+def test_the_same_change_again_is_a_replay_unless_it_is_from_the_same_state(base_round, blamed):
+    first, trust = offer(base=EMPTY.head.commit), Trust(BOB.id, RULES.charter, 0)
+    log = EMPTY.extended([commit(EMPTY, first)])
+    again = {"sequence": 2, "life": 1, "base_round": base_round, "base": log.commit_at(base_round)}
+    second = sign(ALICE, first.body.model_copy(update=again))
+    note_refusal(trust, log, second, log.refusal(second))
+    assert log.refusal(second) == COPY and trust.is_suspect(ALICE.id) == blamed
+
+
+def test_a_key_cant_pass_off_failures_in_many_rounds_as_one_cut():
+    trust = trust_after(["harms"])
+    trust.advance(3 * ROUND_SECONDS)
+    trust.note_probe(ALICE.id, "second", offer(module="level1-expert0").body, "harms")
+    assert trust.reason_to_shun(ALICE.id)
+
+
 def test_a_shunned_key_gets_another_chance():
     trust = trust_after(["harms", "harms"])
     assert trust.doubts() == {ALICE.id: "probes"}
@@ -114,13 +140,14 @@ def test_samples_get_what_needed_probes_leave_and_never_nothing(needed_share, sa
         budget.count_step()
         budget.count_probe(SAMPLES[0] * needed_share / steps)
         if budget.allows(needed=False):
-            budget.count_probe(SAMPLES[0])
             sampled += steps
     assert sampled / 10_000 == pytest.approx(sampled_share, rel=0.1)
 
 
-def test_a_flood_of_new_keys_has_a_limit():
+def test_a_flood_of_offers_has_a_limit():
     budget = ProbeBudget(RULES.config, lambda: 0, Random(0))
+    budget.count_step()
+    assert sum(budget.allows(needed=False) for _ in range(1000)) == 1
     assert sum(budget.allows(needed=True) for _ in range(1000)) == MOST_NEEDED_AT_ONCE
 
 

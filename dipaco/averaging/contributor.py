@@ -130,6 +130,8 @@ class Contributor:
         self._reported, body = log.has_merged(self.last), self.last.body
         if not self._reported:
             reason, twin = log.refusal(self.last), log.twin_of(self.last)
+            if reason == COPY and twin and twin[1].signer == self._key.id:
+                return [self._drop(self.last, "this key has sent the same change before")]
             if reason == COPY and twin:
                 self._holder.trust.note_conduct(twin[1].signer, f"copy {twin[1].id}", "harms")
                 return [self._drop(self.last, f"{short(twin[1].signer)} passed the same change off as its own")]

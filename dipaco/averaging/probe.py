@@ -5,9 +5,9 @@ as much for its length as honest ones do. That *slope* hardly moves over a run, 
 """
 
 import math
-from collections import deque
+from collections import OrderedDict, deque
 from dataclasses import dataclass
-from statistics import median_low
+from statistics import median
 from typing import Literal, Self
 
 import numpy as np
@@ -17,7 +17,8 @@ Verdict = Literal["helps", "unclear", "harms"]
 
 SAMPLES = (8, 16, 32)  # sequences so far; most honest changes need only the first
 LEAST_SHARE_OF_USUAL_SLOPE = 0.25
-OWN_SLOPES, OTHER_SLOPES = 2, 5
+LEAST_SHARE_OF_OWN_SLOPE = 1 / 3
+OWN_SLOPES, OTHER_KEYS = 2, 8
 # In standard errors of the mean gain.
 HELPS_ABOVE, HELPS_EARLY_ABOVE = 1.0, 1.5
 HARMS_BELOW, HARMS_EARLY_BELOW = -2.5, -5.0
@@ -54,12 +55,19 @@ class Reading:
 
 
 class Yardstick:
-    """The usual slope of one module's changes. Others can only lower it, and only with changes that help."""
+    """The usual slope of one module's changes. It comes from our own, and other keys can only lower it, so far."""
 
     def __init__(self) -> None:
         self.own: deque[float] = deque(maxlen=OWN_SLOPES)
-        self.others: deque[float] = deque(maxlen=OTHER_SLOPES)
+        self._others: OrderedDict[str, float] = OrderedDict()
 
     @property
     def slope(self) -> float:
-        return max(0, min(*self.own, median_low(self.others or self.own))) if self.own else 0
+        own = max(0, min(self.own, default=0))
+        return min(own, max(median(self._others.values() or [own]), own * LEAST_SHARE_OF_OWN_SLOPE))
+
+    def note_help(self, key: str, slope: float) -> None:
+        self._others[key] = slope
+        self._others.move_to_end(key)
+        if len(self._others) > OTHER_KEYS:
+            self._others.popitem(last=False)

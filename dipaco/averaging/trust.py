@@ -24,7 +24,7 @@ SHUNNED_AT = 6.0  # two changes that harm, or four that are unclear, in a row
 NEW_KEY_SHUNNED_AT = 4.5  # three that are unclear
 DOUBTED_AT = 2.5  # one that harms, or two that are unclear
 MOST_GOODWILL = 3.0  # from passes; it covers unclear changes, and none that harms
-OWED_PASSES = 2
+OWED_PASSES = 2  # after a failure
 SHUNNED_FOR_ROUNDS = 50
 FORGIVEN_IN_A_ROUND = 0.05
 RUMOUR_EVERY_ROUNDS = 3
@@ -41,7 +41,7 @@ MAX_KEYS = 4096
 MAX_VERDICTS = 1024
 
 _WORDS: dict[Doubt, str] = {
-    "probes": "its changes failed the loss probe too often",
+    "probes": "too many of its changes failed the loss probe or broke a rule",
     "hearsay": "most of the trainers who share its modules say that its changes fail the loss probe",
 }
 
@@ -152,15 +152,14 @@ class Trust:
             self._blame(key, verdict, _odds(BEST_PASS_RATE), SHUNNED_AT)
 
     def hear_rumour(self, key: str, source: str) -> None:
-        """Anyone can start one, so all that it earns is two more probes, and repeating it earns nothing for long."""
+        """Anyone can start one, so all that it earns is one more probe, and repeating it earns nothing for long."""
         record, rounds = self._records.get(key), self._now / self._round_seconds
-        if record is None or rounds < self._rumours.get((key, source), -math.inf) + SAME_RUMOUR_EVERY_ROUNDS:
-            return
-        self._rumours[key, source] = rounds
-        if len(self._rumours) > MAX_KEYS:
-            self._rumours.popitem(last=False)
-        if rounds > record.rumoured_at + RUMOUR_EVERY_ROUNDS:
-            record.rumoured_at, record.owed_passes = rounds, OWED_PASSES
+        repeated = rounds < self._rumours.get((key, source), -math.inf) + SAME_RUMOUR_EVERY_ROUNDS
+        if record and not repeated and (record.owed_passes or rounds > record.rumoured_at + RUMOUR_EVERY_ROUNDS):
+            record.rumoured_at, record.owed_passes = rounds, record.owed_passes or 1
+            self._rumours[key, source] = rounds
+            if len(self._rumours) > MAX_KEYS:
+                self._rumours.popitem(last=False)
 
     def shun(self, key: str, ground: Doubt) -> None:
         if key != self._me and (key in self._shunned or len(self._shunned) < MAX_KEYS):
@@ -218,6 +217,7 @@ class Trust:
         apart_ms = ONE_CUT_ROUNDS * self._round_seconds * 1000
         same_cut = bool(record.failed) and abs(work.sequence - record.failed[0].sequence) <= apart_ms
         same_cut &= all(each.module != work.module for each in record.failed)
+        same_cut &= self._now <= record.failed_at + 2 * self._round_seconds  # the signer chooses its numbers
         record.failed = (*record.failed, work) if same_cut else (work,)
         if same_cut or abs(self._now - record.failed_at) <= ONE_LOOK_ROUNDS * self._round_seconds:
             return False

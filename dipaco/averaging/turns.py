@@ -18,24 +18,30 @@ class _Miss(NamedTuple):
 
 @dataclass(frozen=True)
 class Turns:
-    """A new order for every round. The last closer comes after the others, and those who missed a turn come last."""
+    """A new order for every round. The last commit's authors come first, and those who missed a turn come last."""
 
     module: str
     round: int = 1
-    last_closer: str = ""
+    favoured: frozenset[str] = frozenset()  # not its closer, so that nobody can leave a key out twice in a row
     misses: tuple[_Miss, ...] = ()
 
     def place(self, key: str) -> tuple[bool, bool, str]:
-        paused = any(miss.key == key and self.round <= miss.round + miss.pause for miss in self.misses)
-        return paused, key == self.last_closer, hash_of(self.module, self.round, key)
+        return self._is_paused(key), key not in self.favoured, hash_of(self.module, self.round, key)
 
     def after(self, entry: Entry) -> "Turns":
-        """The first in order of a commit's closer and authors has missed its turn, unless it is the closer."""
+        """The first in order of a commit's closer and authors has missed its turn, unless it is the closer.
+
+        A key that closes out of turn makes it look so too. So no more than half of them are paused.
+        """
         present = {entry.signer, *(each.signer for each in entry.inputs if not isinstance(each, Bundle))}
         first = min(present, key=self.place)
-        remembered = (miss for miss in self.misses if self.round < miss.round + 2 * miss.pause)
-        misses = [miss for miss in remembered if miss.key not in (first, entry.signer)]
-        if first != entry.signer:
-            pause = next((2 * miss.pause for miss in self.misses if miss.key == first), FIRST_PAUSE_COMMITS)
-            misses.append(_Miss(first, self.round, min(pause, LONGEST_PAUSE_COMMITS)))
-        return Turns(self.module, self.round + 1, entry.signer, tuple(misses))
+        misses = {each.key: each for each in self.misses if self.round < each.round + 2 * each.pause}
+        misses.pop(entry.signer, None)
+        if first != entry.signer and 2 * (sum(map(self._is_paused, present)) + 1) <= len(present):
+            pause = 2 * misses[first].pause if first in misses else FIRST_PAUSE_COMMITS
+            misses[first] = _Miss(first, self.round, min(pause, LONGEST_PAUSE_COMMITS))
+        authors = frozenset(each.signer for each in entry.contributions)
+        return Turns(self.module, self.round + 1, authors - {entry.signer}, tuple(misses.values()))
+
+    def _is_paused(self, key: str) -> bool:
+        return any(each.key == key and self.round <= each.round + each.pause for each in self.misses)

@@ -17,7 +17,12 @@ def note_refusal(trust: Trust, log: Log, offered: Input, reason: str | None) -> 
     """Most refusals are nobody's fault."""
     if reason not in (COPY, ZERO, IMPOSSIBLE) or isinstance(offered, Bundle):
         return
-    twin = log.twin_of(offered)
-    # Another key's twin that was merged after this was made may be the copy.
-    if not (twin and twin[1].signer != offered.signer and twin[0] > offered.body.base_round):
-        trust.note_conduct(offered.signer, offered.id, "harms" if reason == IMPOSSIBLE or twin else "unclear")
+    if reason != COPY or not (twin := log.twin_of(offered)):
+        return trust.note_conduct(offered.signer, offered.id, "harms" if reason == IMPOSSIBLE else "unclear")
+    merged_in, other = twin
+    if other.signer == offered.signer:
+        innocent = other.body.base == offered.body.base  # a reinstall takes the same steps from the same state
+    else:
+        innocent = merged_in > offered.body.base_round  # so that one may be the copy
+    if not innocent:
+        trust.note_conduct(offered.signer, offered.id, "harms")

@@ -9,9 +9,10 @@ from typing import Any
 
 from dipaco.averaging.actions import Admission, Audit, Screen
 from dipaco.averaging.log import Log
-from dipaco.averaging.probe import Reading, Verdict, Yardstick
-from dipaco.averaging.rules import STALE_AFTER_COMMITS
+from dipaco.averaging.probe import SAMPLES, Reading, Verdict, Yardstick
+from dipaco.averaging.rules import STALE_AFTER_COMMITS, Rules
 from dipaco.averaging.trust import Trust
+from dipaco.averaging.weighing import kept_share
 from dipaco.dht.wire import PeerFailed
 from dipaco.peer.host import Host
 from dipaco.peer.notices import Notices
@@ -63,7 +64,8 @@ class Examiner:
         if not rules.screening or offered.signer == self._host.key.id:
             return "admitted"
         proven, able = trust.is_proven(offered.signer), self._can_probe(rules.module)
-        if able and not trust.has_judged(offered.id) and self.budget.allows(needed=not proven):
+        needed = not proven or any(_is_oversized(rules, entry, offered) for entry in job.log.entries.last(1))
+        if able and not trust.has_judged(offered.id) and self.budget.allows(needed):
             await self._await(rules.turn_seconds, offered.id, partial(self._judge, job.log, offered, own))
         if trust.has_judged(offered.id):
             return "refused" if trust.objects_to(offered) else "admitted"
@@ -104,7 +106,8 @@ class Examiner:
         for entry in job.log.entries[max(job.after_round, job.log.round - STALE_AFTER_COMMITS) :]:
             for each in entry.inputs if entry.signer != me and not entry.body.lock_step else ():
                 unproven = not trust.is_proven(each.signer) and not trust.is_proven(entry.signer)
-                grounds = trust.is_suspect(each.signer), unproven, each.signer == entry.signer
+                suspect = trust.is_suspect(each.signer) or _is_oversized(job.log.rules, entry, each)
+                grounds = suspect, unproven, each.signer == entry.signer
                 if any(grounds) and each.signer != me and not trust.has_judged(each.id):
                     ranked.append((grounds, self._host.random.random(), entry, each))
         ranked.sort(key=lambda found: found[:2], reverse=True)
@@ -138,11 +141,15 @@ class Examiner:
         yardstick, work = self._yardsticks[log.rules.module], typical_work(subject)
         if not yardstick.own:
             await self._control(log, own)
-        if (reading := await self._read(log, subject, latest_round)) is None:
+        reading, usual_slope, control = await self._read(log, subject, latest_round), yardstick.slope, None
+        if reading and reading.verdict(usual_slope) != "helps":
+            control = await self._control(log, own)
+            if reading.is_enough(usual_slope) and not reading.is_enough(yardstick.slope):
+                reading = await self._read(log, subject, latest_round)
+        if reading is None:
             return None, 0
-        control = None if reading.verdict(yardstick.slope) == "helps" else await self._control(log, own)
         if (verdict := reading.verdict(yardstick.slope)) == "helps":
-            yardstick.others.extend([] if isinstance(subject, Bundle) else [reading.slope])
+            yardstick.note_help(subject.signer, reading.slope)
             return verdict, 0
         training = self._folder.config.training
         if training.inner_steps * training.batch_size < LEAST_ROUND_SEQUENCES:
@@ -158,6 +165,7 @@ class Examiner:
     async def _control(self, log: Log, own: Input | None) -> Verdict | None:
         trust, yardstick = self._trust, self._yardsticks[log.rules.module]
         if own and not trust.has_judged(own.id) and (reading := await self._read(log, own, log.round)):
+            self.budget.count_probe(SAMPLES[0])
             trust.note_control(own.id, reading.verdict(yardstick.slope))
             yardstick.own.append(reading.slope)
         return trust.verdict_on(own.id) if own else None
@@ -166,3 +174,8 @@ class Examiner:
         assert self.bench
         usual_slope = self._yardsticks[log.rules.module].slope
         return await self._probing.read(self.bench, log, subject, latest_round, usual_slope)
+
+
+def _is_oversized(rules: Rules, entry: Entry, offered: Input) -> bool:
+    """Honest changes seldom are, and these can do the most harm."""
+    return kept_share(rules, entry.body.usual, offered, established=True) < 1

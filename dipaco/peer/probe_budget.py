@@ -36,10 +36,17 @@ class ProbeBudget:
         self._balance = max(-most_debt, self._balance - self._steps_for(sequences))
 
     def allows(self, needed: bool) -> bool:
-        if not needed:
-            allowed = max(self._balance, self._reserve) > 0 and self._random.random() < SAMPLE_CHANCE
-            self._reserve -= (allowed and self._reserve > 0) * self._steps_for(SAMPLES[0])
-            return allowed
+        """It counts the probe's first sample at once, as several may be asked for together."""
+        allowed = self._allows_needed() if needed else self._allows_sample()
+        self.count_probe(allowed * SAMPLES[0])
+        return allowed
+
+    def _allows_sample(self) -> bool:
+        allowed = max(self._balance, self._reserve) > 0 and self._random.random() < SAMPLE_CHANCE
+        self._reserve -= (allowed and self._reserve > 0) * self._steps_for(SAMPLES[0])
+        return allowed
+
+    def _allows_needed(self) -> bool:
         now = self._clock()
         rounds, self._counted_at = max(0, now - self._counted_at) / self._training.round_seconds, now
         self._needed = min(MOST_NEEDED_AT_ONCE, self._needed + NEEDED_IN_A_ROUND * rounds)

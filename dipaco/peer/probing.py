@@ -68,7 +68,7 @@ class Probing:
         gains, reading, loop = np.zeros(0), None, asyncio.get_running_loop()
         for count in SAMPLES if len(rows) >= SAMPLES[0] else ():
             part = rows[len(gains) : count]
-            self.budget.count_probe(len(part))
+            self.budget.count_probe(len(part) if len(gains) else 0)  # the first sample is counted beforehand
             more = await loop.run_in_executor(bench.thread, bench.trainer.gains, log.rules.module, base, change, part)
             if more is None:
                 return None
