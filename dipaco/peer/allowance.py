@@ -7,6 +7,7 @@ from typing import Literal
 from dipaco.averaging.rules import SNAPSHOT_EVERY_COMMITS, STALE_AFTER_COMMITS, Rules
 from dipaco.averaging.state import state_size
 from dipaco.data.batches import WINDOW_FILES
+from dipaco.peer.states import CACHE_BYTES, CACHED_PER_MODULE
 from dipaco.run.charter import Charter
 from dipaco.run.errors import DipacoError
 from dipaco.run.manifest import MAX_PROBE_SEQUENCES, Manifest, token_file_bytes
@@ -15,7 +16,7 @@ from dipaco.run.signed import Signed
 Work = Literal["keeping", "training on a GPU", "training on the CPU"]
 
 PROGRAM_BYTES = 600_000_000
-KEEPING_BYTES_PER_PARAMETER = 48  # of the largest module: a replay's three states, and cached ones
+KEEPING_BYTES_PER_PARAMETER = 48  # of the largest module: a replay's three states, and their encodings
 HOST_BYTES_PER_PARAMETER = 36  # of a path: anchors, residuals, states and the copies in between
 DEVICE_BYTES_PER_PARAMETER = 20  # weights, gradients and the optimiser
 CHECKPOINT_BYTES_PER_PARAMETER = 24  # the old one and the new
@@ -40,11 +41,13 @@ class Allowance:
 
 def memory_needed(manifest: Manifest, work: Work) -> int:
     config, model = manifest.config, manifest.config.model
-    keeping = KEEPING_BYTES_PER_PARAMETER * max(slot.size for slot in manifest.topology.slots)
+    largest = max(slot.size for slot in manifest.topology.slots)
+    keeping = KEEPING_BYTES_PER_PARAMETER * largest
+    fixed = PROGRAM_BYTES + min(CACHE_BYTES, CACHED_PER_MODULE * len(manifest.topology.modules()) * state_size(largest))
     if work == "keeping":
-        return PROGRAM_BYTES + keeping
+        return fixed + keeping
     data = 3 * WINDOW_FILES * token_file_bytes(config, config.file_sequences) + 24 * config.step_tokens
-    host = PROGRAM_BYTES + max(keeping, HOST_BYTES_PER_PARAMETER * model.path_parameters) + data
+    host = fixed + max(keeping, HOST_BYTES_PER_PARAMETER * model.path_parameters) + data
     if work == "training on a GPU":
         return host
     tokens = min(config.training.micro_batch_size, config.training.batch_size) * model.context

@@ -21,6 +21,7 @@ from dipaco.run.messages import Partial
 from dipaco.run.store import Blob, Store
 
 CACHE_BYTES = 1_500_000_000
+CACHED_PER_MODULE = 2
 Step = tuple[str, tuple[str, ...], Blob, Blob]
 """A parent, inputs, an update and the digest that they were found to give. A digest alone is only a claim."""
 
@@ -65,7 +66,7 @@ class States:
         self._folder = folder
         self._store = folder.store
         self._cache: OrderedDict[Step, State] = OrderedDict()
-        self._capacity = 2 * len(folder.modules)
+        self._capacity = CACHED_PER_MODULE * len(folder.modules)
         self._rules = cache(lambda module: Rules.of(folder.charter, module))
         self._lock = threading.Lock()
         self._saving = threading.Lock()
