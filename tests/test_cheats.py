@@ -234,6 +234,34 @@ def test_slander_gets_no_honest_key_shunned_even_as_the_honest_leave():
         assert peers[0].key.id in founder.node.roster.live
 
 
+def accuse(accusers, victim):
+    for each in accusers:
+        each.node.trust.doubts = lambda: {victim.key.id: "suspect"}
+
+
+def test_a_keeper_follows_the_work_of_a_key_that_as_many_vouch_for_as_doubt():
+    with world_with(ONE_MODULE) as world:
+        founder, victim, *peers = world.found(8)
+        world.wait(10)
+        accuse(peers[:3], victim)
+        world.wait(4)
+        founder.output.clear()
+        world.wait(4)
+        assert not founder.said("several trainers doubt") and log_of(founder).round >= log_of(victim).round - 1
+
+
+def test_a_keeper_that_declined_a_runs_last_commits_has_them_before_the_volunteers_leave():
+    with world_with(ONE_MODULE, "training.tokens_per_path=4000") as world:
+        founder, victim, *peers = world.found(4)
+        world.wait(4)
+        for each in peers:
+            each.node.trust.proven_keys = tuple
+        accuse(peers, victim)
+        world.wait_until(lambda: not any(each.up for each in (victim, *peers)), 30, "the run's end")
+        assert founder.said("several trainers doubt") and not victim.said("No bootstrap node confirmed")
+        assert log_of(founder).tokens_by_path[0] >= 4000
+
+
 def test_a_keeper_passes_its_turn_until_a_trainer_vouches_for_the_work():
     with world_with(ONE_MODULE) as world:
         founder, *peers = world.found()

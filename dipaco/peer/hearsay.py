@@ -37,20 +37,21 @@ class Hearsay:
         self._shunned: set[str] = set()
 
     def vouches_for(self, key: str) -> bool:
-        live = self._roster.live
-        vouchers = (peer for peer, beat in live.items() if peer not in (key, self._me) and short(key) in beat.proven)
-        return not self._trust.is_suspect(key) and any(map(self._is_established, vouchers))
+        return not self._trust.is_suspect(key) and bool(self._vouchers(key))
 
     def listen(self) -> None:
         trust, live, accusers = self._trust, self._roster.live, defaultdict[str, dict[str, Doubt]](dict)
-        for peer, beat in live.items():
-            if beat.doubts and peer != self._me and self._is_established(peer):
+        credible = {peer: beat for peer, beat in live.items() if peer != self._me and not _blames_most(beat, live)}
+        for peer, beat in credible.items():
+            if beat.doubts and self._is_established(peer):
                 for key, doubt in beat.doubts.items():
                     trust.hear_rumour(key, f"{peer} {doubt}")
                     accusers[key].update({peer: doubt} if doubt in ("probes", "hearsay") else {})
-        doubters = Counter(key for peer, beat in live.items() if peer != self._me for key in beat.doubts)
+        doubters = Counter(key for beat in credible.values() for key in beat.doubts)
         trust.reported = {
-            key for key, count in doubters.items() if count >= LEAST_ACCUSERS and not trust.is_proven(key)
+            key
+            for key, count in doubters.items()
+            if count >= LEAST_ACCUSERS and not trust.is_proven(key) and count > len(self._vouchers(key))
         }
         for key, peers in accusers.items():
             if key in live and not trust.is_proven(key) and not trust.reason_to_shun(key) and self._agree(key, peers):
@@ -72,6 +73,10 @@ class Hearsay:
         others = (_voice(peer, card) for peer, card in cards.items() if peer != key and peer not in self._shunned)
         return 2 * len(voices) > len(voices.union(others))
 
+    def _vouchers(self, key: str) -> list[str]:
+        others = ((peer, beat) for peer, beat in self._roster.live.items() if peer not in (key, self._me))
+        return [peer for peer, beat in others if short(key) in beat.proven and self._is_established(peer)]
+
     def _is_established(self, key: str) -> bool:
         return any(log.is_established((key, 0)) for log in self._logs())
 
@@ -89,6 +94,10 @@ class Hearsay:
                 f"Trainers that refuse this node's work, as it fails their loss probe: {our_accusers}. They give it "
                 "another chance later. If this lasts, try another --device; the hardware may be faulty.",
             )
+
+
+def _blames_most(beat: Heartbeat, live: Mapping[str, Heartbeat]) -> bool:
+    return 2 * sum(key in live for key in beat.doubts) > len(live)
 
 
 def _voice(peer: str, card: str | None) -> str:

@@ -207,14 +207,17 @@ class _Volunteer:
         return True
 
     async def _await_confirmation(self) -> bool:
-        """A bootstrap node that comes into sight, or starts again, gets the full time to fetch our heads."""
+        """A bootstrap node that comes into sight, or starts again, gets twice the time to fetch our heads.
+
+        That is long enough for one that has declined our last commits to give way.
+        """
         node, seen = self._node, set[tuple[str, int]]()
         seconds = CONFIRM_WITHIN_ROUNDS * max(self._config.training.round_seconds, lifetime_seconds(self._config))
         deadline, last_deadline = self._clock() + seconds, self._clock() + MAX_CONFIRM_WAITS * seconds
         while not self._planner.heads_confirmed():
             before, seen = seen, {(peer, node.roster.live[peer].started_ms) for peer in node.roster.bootstrap_nodes()}
             if seen - before:
-                deadline = min(self._clock() + seconds, last_deadline)
+                deadline = min(self._clock() + 2 * seconds, last_deadline)
             if self._clock() >= deadline:
                 return False
             node.pulse.want_survey()
