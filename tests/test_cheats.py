@@ -6,6 +6,7 @@ import pytest
 
 from dipaco.averaging.actions import MergedPart, MergePart, Offer
 from dipaco.averaging.codec import decode, encode, norm_of
+from dipaco.averaging.pool import Pool
 from dipaco.peer.verify import verify
 from dipaco.run.evidence import Evidence
 from dipaco.run.heartbeat import Holding
@@ -232,6 +233,29 @@ def test_slander_gets_no_honest_key_shunned_even_as_the_honest_leave():
             peer.interrupt()
         world.wait(2)
         assert peers[0].key.id in founder.node.roster.live
+
+
+def test_work_that_was_mostly_done_before_a_commit_names_the_state_before_it(monkeypatch):
+    monkeypatch.setattr(Pool, "absent", lambda *arguments: [])  # so commits come at any point of a slow round
+    with world_with(ONE_MODULE, "training.inner_steps=9") as world:
+        _, _, slow = world.found(2)
+        slow.speed, rounds, lags = 0.9, [0], []
+        world.wait(1)
+        trainer, held = slow.process.trainer, slow.node.modules[SHARED]
+        step, sign_work = trainer.step, held.contributor.sign
+
+        def noting_step(tokens):
+            rounds.append(held.holder.log.round)
+            step(tokens)
+
+        def noting_sign(now, base, work):
+            steps = rounds[-work.steps :]
+            lags.append((steps[len(steps) // 2] - base.round, held.holder.log.round - base.round))
+            return sign_work(now, base, work)
+
+        trainer.step, held.contributor.sign = noting_step, noting_sign
+        world.wait(20)
+        assert {middle for middle, _ in lags[1:]} == {0} and {head for _, head in lags} == {0, 1}
 
 
 def accuse(accusers, victim):
