@@ -30,7 +30,7 @@ def test_a_volunteer_with_no_budget_keeps_only_its_own_path():
         path = frugal.node.presence.path
         assert set(frugal.node.modules) == set(world.run.topology.paths[path].modules)
         data = set(world.run.index.files())
-        assert kept_files(world, frugal) & data == {file.blob for file in world.run.index.paths[path]}
+        assert kept_files(world, frugal) & data == set(world.run.index.files_of(path))
 
 
 def test_a_founder_keeps_the_files_of_its_dir_whatever_its_budget_and_restores_them():

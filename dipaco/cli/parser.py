@@ -73,6 +73,7 @@ def build_parser() -> argparse.ArgumentParser:
     _folder(pull, "a new folder, or an earlier pull of this run")
     _peers(pull)
     _invitation(pull)
+    _mirrors(pull)
     pull.add_argument("--with-data", action="store_true", help="also fetch the training shards")
 
     evaluate = command("eval", "use", "Measure a run's perplexity.")
@@ -108,7 +109,15 @@ def build_parser() -> argparse.ArgumentParser:
     amend = command("amend", "govern", "Change a run that is under way.")
     _folder(amend, "the run's folder")
     amend.add_argument("--rotate-key", action="store_true", help="replace the organiser's key with a new one")
+    help = "replace the run's list of mirrors; with no URL, empty it"
+    amend.add_argument("--mirrors", nargs="*", metavar="URL", help=help)
     _own_swarm(amend)
+
+    summary = "Copy a run's files to a mirror, and name that mirror in the run."
+    publish = command("publish", "publishing", summary, "Stopped. The same command resumes.")
+    _folder(publish, "the run's folder, with its shards")
+    publish.add_argument("url", metavar="URL", help="a folder, s3://BUCKET/PREFIX, or any other target of fsspec")
+    publish.add_argument("--public-url", metavar="URL", help="where peers read it, over HTTP(S) or S3, if not at URL")
     return parser
 
 
@@ -170,6 +179,15 @@ def _node(parser: argparse.ArgumentParser, name: str, port: int, keep_gb: int) -
     add("--keep-gb", type=_at_least(0, float), default=keep_gb, metavar="GB", help=help)
     help = "refuse a run that needs more memory (default: all that this machine has)"
     add("--max-memory-gb", type=_at_least(0, float), metavar="GB", help=help)
+    _mirrors(parser)
+
+
+def _mirrors(parser: argparse.ArgumentParser) -> None:
+    for flag, help in [
+        ("--mirror", "also fetch the run's files from here, where `publish` put them"),
+        ("--allow-mirror", "use the run's own mirrors at this URL or host, even at a private address"),
+    ]:
+        parser.add_argument(flag, nargs="+", action="extend", default=[], metavar="URL", help=help)
 
 
 def _run_id(text: str) -> str:

@@ -21,7 +21,8 @@ class Planner:
         self._passed_over: dict[int, float] = {}
         self._unbacked_since: dict[str, float] = {}  # peers that call a module finished, and show no such log
         self._data_bits = [
-            sum({1 << node.file_numbers[file.blob.id] for file in files}) for files in node.folder.index.paths
+            sum({1 << node.file_numbers[blob.id] for blob in node.folder.index.files_of(path)})
+            for path in range(len(self._topology.paths))
         ]
 
     def views(self, under_way: int | None) -> list[PathView]:

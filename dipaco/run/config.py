@@ -58,7 +58,10 @@ class ModelConfig(Schema):
 
 
 class DataConfig(Schema):
-    text_field: str = Field(default="text", min_length=1, max_length=200)
+    text_field: str | None = Field(default=None, min_length=1, max_length=200)
+    encoding: str | None = Field(default=None, min_length=1, max_length=40)
+    skip_bad_records: bool = False
+    tokenizer: str = Field(default="bpe", min_length=1, max_length=1000)
     held_out_documents: int = Field(ge=1, le=100_000)
     sample_mb: Positive
     file_tokens: int = Field(ge=1000, le=64_000_000)

@@ -30,8 +30,11 @@ class ShardIndex(Schema):
     version: Literal[1] = 1
     paths: tuple[tuple[ShardFile, ...], ...]
 
+    def files_of(self, path: int) -> list[Blob]:
+        return [file.blob for file in self.paths[path]]
+
     def files(self) -> list[Blob]:
-        return [file.blob for path in self.paths for file in path]
+        return [blob for path in range(len(self.paths)) for blob in self.files_of(path)]
 
     @model_validator(mode="after")
     def _check(self) -> Self:
