@@ -54,10 +54,10 @@ def demo_command(arguments: Namespace) -> None:
     with tempfile.TemporaryDirectory(prefix="dipaco-demo-") as name:
         scratch = Path(name)
         if arguments.data:
-            sources = Sources(arguments.data, config.data.text_field)
+            sources = Sources(arguments.data, config.data)
         else:
             write_python_text(scratch / "python.jsonl", TEXT_CHARACTERS)
-            sources = Sources([str(scratch / "python.jsonl")], "text")
+            sources = Sources([str(scratch / "python.jsonl")], config.data)
         stderr.print(f"1. Making a run from {'your text' if arguments.data else 'the source and help of Python'}.")
         run = make_run(scratch / "run", config, sources, Key.generate(), "auto")
         stderr.print(f"\n2. Training it with a bootstrap node and {VOLUNTEERS} volunteers, each its own process.")

@@ -1,10 +1,13 @@
 """`status` and `verify`."""
 
+import json
 from argparse import Namespace
 
 from dipaco.cli.dashboard import render, render_credit, stdout
+from dipaco.cli.data_report import render_data
 from dipaco.cli.terminal import run_until_stopped, showing_progress, stderr
 from dipaco.peer.credentials import Credentials
+from dipaco.peer.data_status import data_status
 from dipaco.peer.logbook import load_logs
 from dipaco.peer.status import Status, build_status
 from dipaco.peer.verify import verify
@@ -16,16 +19,23 @@ def status_command(arguments: Namespace) -> None:
     if bool(arguments.dir) == bool(arguments.initial_peers):
         raise DipacoError("Give `status` either a run's DIR or --initial-peers.")
     credentials = Credentials(arguments.run)
+    data = None
     if arguments.dir:
         folder = RunFolder.open(arguments.dir)
         credentials.require_run(folder.id)
         status = build_status(folder.signed, load_logs(folder), revoked=folder.charter.revoked)
+        data = data_status(folder)
     else:
         status = run_until_stopped(_swarm_status(arguments.initial_peers, credentials))
     if arguments.json:
-        print(status.model_dump_json(indent=2))
-    else:
+        print(json.dumps(status.model_dump() | (data.model_dump() if data else {}), indent=2))
+        return
+    if data is None or data.prepared:
         stdout.print(render(status))
+    else:
+        stdout.print(f"{arguments.dir} has its tokenizer, seed model and router, and no signed index yet.")
+    if data:
+        stdout.print(render_data(data))
 
 
 async def _swarm_status(initial_peers: list[str], credentials: Credentials) -> Status:
@@ -46,6 +56,8 @@ def verify_command(arguments: Namespace) -> None:
     print(f"Run {folder.id[:12]} by {folder.charter.organiser} is sound.")
     print(f"Checked {audit.files:,} files, {audit.commits:,} commits and {audit.contributions:,} contributions.")
     print(f"Recomputed {audit.digests:,} digests, and the {audit.merges:,} merges whose inputs are here.")
+    if not folder.manifest.prepared:
+        print("Its index isn't signed yet; `status` shows how far `prepare` has come.")
     if audit.absent_shard_files:
         print("The training shards are not here; `pull --with-data` fetches them.")
     if audit.credit:

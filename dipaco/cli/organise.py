@@ -3,8 +3,9 @@
 from argparse import Namespace
 from pathlib import Path
 
-from dipaco.averaging.probe import SAMPLES
-from dipaco.cli.terminal import command_line, showing_progress, stderr
+from dipaco.cli.data_report import describe_shards, describe_tally, show_notes
+from dipaco.cli.prepare import open_prepared
+from dipaco.cli.terminal import command_line, showing_progress
 from dipaco.data.sources import Sources
 from dipaco.run.charter import require_organiser_key
 from dipaco.run.config import Config
@@ -12,55 +13,47 @@ from dipaco.run.errors import DipacoError
 from dipaco.run.files import locked
 from dipaco.run.folder import RunFolder
 from dipaco.run.keys import Key, organiser_key_path
-from dipaco.run.manifest import token_file_bytes
 from dipaco.run.presets import load_config
-
-MANY_EPOCHS = 4
 
 
 def init_command(arguments: Namespace) -> None:
     config = load_config(arguments.config, arguments.set)
-    sources = Sources(arguments.data, config.data.text_field)
-    make_run(arguments.dir, config, sources, Key.load_or_create(organiser_key_path()), arguments.device)
+    sources, key = Sources(arguments.data, config.data), Key.load_or_create(organiser_key_path())
+    make_run(arguments.dir, config, sources, key, arguments.device, prepare=not arguments.no_prepare)
+    if arguments.no_prepare:
+        print("Next, to write the shards here, or with --num-shards N --shard-id I in each of N jobs:")
+        print(command_line("prepare", arguments.dir))
+        return
     print(f"It is signed with your key, {organiser_key_path()}.")
     print(f"To train it on this machine alone: {command_line('train', arguments.dir)}")
     print("Next, to open it to volunteers:")
     print(command_line("bootstrap", arguments.dir))
 
 
-def make_run(path: Path, config: Config, sources: Sources, key: Key, device: str) -> RunFolder:
+def make_run(path: Path, config: Config, sources: Sources, key: Key, device: str, prepare: bool = True) -> RunFolder:
     from dipaco.model.device import choose_device
     from dipaco.peer.founding import found_run
 
     with showing_progress() as progress:
-        founded = found_run(path, config, sources, key, choose_device(device), progress)
-    folder, shards = founded.folder, founded.folder.manifest.shards
-    trained = sum(shard.documents for shard in shards)
-    sizes = sorted(shard.tokens for shard in shards)
-    if sources.skipped_files:
-        count, first = len(sources.skipped_files), sources.skipped_files[0]
-        stderr.print(f"warning: {count:,} files, such as {first}, are not JSON Lines or text and were not read.")
-    if (epochs := config.training.tokens_per_path / sizes[0]) > MANY_EPOCHS:
-        stderr.print(
-            f"warning: a path will see its data {epochs:,.0f} times, so it may learn it by heart. "
-            "Add data, or lower training.tokens_per_path."
-        )
-    unprobed = sum(shard.probe.size < token_file_bytes(config, SAMPLES[0]) for shard in shards)
-    if unprobed and config.swarm.screening:
-        stderr.print(
-            f"warning: {unprobed:,} of the paths have too little held-out text for the loss probe, so changes from "
-            "them are only clipped. Add data, or raise data.held_out_documents."
-        )
-    empty = f" {sources.empty_records:,} records had no text." if sources.empty_records else ""
-    paths = "1 path" if len(shards) == 1 else f"{len(shards)} paths"
-    print(f"Made run {folder.id[:12]}: {paths} of {config.model.path_parameters:,} parameters.")
-    print(f"Of {founded.documents_read:,} documents, {founded.documents_read - trained:,} are held out.{empty}")
-    print(f"Shards have {sizes[0]:,} to {sizes[-1]:,} tokens. Each path trains on {config.training.tokens_per_path:,}.")
+        founded = found_run(path, config, sources, key, choose_device(device), progress, prepare)
+    folder, survey, model = founded.folder, founded.survey, founded.folder.config.model
+    show_notes(sources.notes)
+    paths = "1 path" if model.path_count == 1 else f"{model.path_count} paths"
+    made = f"Made run {folder.id[:12]}" if prepare else "Made the tokenizer, seed model and router of a run"
+    print(f"{made}: {paths} of {model.path_parameters:,} parameters.")
+    if survey.capped:
+        cap = "data.max_documents" if survey.tally.kept == config.data.max_documents else "data.max_tokens"
+        print(f"Reading stopped at {cap}, in file {len(survey.extents):,} of {len(sources.parts):,}.")
+    elif len(survey.extents) < len(sources.parts):
+        print(f"The sample is from {len(survey.extents):,} of the {len(sources.parts):,} files (data.scan_mb).")
+    print(describe_tally(founded.tally))
+    if prepare:
+        print(describe_shards(folder, founded.tally))
     return folder
 
 
 def train_command(arguments: Namespace) -> None:
-    folder = RunFolder.open(arguments.dir)
+    folder = open_prepared(arguments.dir, "train")
     if absent := sum(not folder.store.has(blob) for blob in folder.index.files()):
         raise DipacoError(f"{folder.path} lacks the shards ({absent:,} files). Pull it again with --with-data.")
     key = require_organiser_key(folder.charter, "train")

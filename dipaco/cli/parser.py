@@ -39,9 +39,19 @@ def build_parser() -> argparse.ArgumentParser:
     init = command("init", "organise", "Make a run from text.", "Stopped. No run was made.")
     _folder(init, "a new or empty folder")
     init.add_argument("--config", required=True, metavar="FILE-OR-PRESET", help="tiny, demo, consumer, paper, or TOML")
-    _data(init, "files or folders of JSON Lines or text, plain or gzipped", required=True)
+    _data(init, "files, folders or patterns of text, JSON, tables, Parquet or Arrow; hf://OWNER/NAME; c4", required=True)
     _overrides(init)
+    init.add_argument("--no-prepare", action="store_true", help="stop before the shards, which `prepare` then writes")
     _device(init)
+
+    summary = "Write one slice of a run's shards, or all that are missing."
+    prepare = command("prepare", "prepare", summary, "Stopped. The same command resumes.")
+    _folder(prepare, "a folder from `init --no-prepare`")
+    prepare.add_argument("--num-shards", type=_at_least(1, int), metavar="N", help="how many slices there are")
+    help = "this job's slice, from 0 (default: $SLURM_ARRAY_TASK_ID or $SLURM_PROCID)"
+    prepare.add_argument("--shard-id", type=_at_least(0, int), metavar="I", help=help)
+    _data(prepare, "where the sources that `init` read are on this machine, if elsewhere")
+    _device(prepare)
 
     bootstrap = command("bootstrap", "swarm", "Serve a run, and print the line that volunteers join with.")
     _folder(bootstrap, "the run (default: the one at --initial-peers, or in the state folder)", nargs="?")
@@ -79,8 +89,9 @@ def build_parser() -> argparse.ArgumentParser:
     evaluate = command("eval", "use", "Measure a run's perplexity.")
     _folder(evaluate, "a run's folder")
     either = evaluate.add_mutually_exclusive_group()
-    _data(either, "score these files instead")
+    _data(either, "score these sources instead")
     either.add_argument("--split", choices=["validation", "test"], help="(default: validation)")
+    _overrides(evaluate, "change how --data is read, as in data.max_documents=1000")
     _json(evaluate)
     _device(evaluate)
 
@@ -129,8 +140,8 @@ def _data(parser: "argparse._ActionsContainer", help: str, required: bool = Fals
     parser.add_argument("--data", nargs="+", action="extend", required=required, metavar="SOURCE", help=help)
 
 
-def _overrides(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="change one setting")
+def _overrides(parser: argparse.ArgumentParser, help: str = "change one setting") -> None:
+    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help=help)
 
 
 def _device(parser: argparse.ArgumentParser) -> None:

@@ -15,9 +15,25 @@ from dipaco.run.folder import RunFolder
 def eval_command(arguments: Namespace) -> None:
     folder = RunFolder.open(arguments.dir)
     split: Split = arguments.split or "validation"
-    texts = Sources(arguments.data, folder.config.data.text_field) if arguments.data else held_out(folder, split)
+    if arguments.set and not arguments.data:
+        raise DipacoError("--set says how to read --data. Give both, or neither.")
+    reading = _reading_settings(arguments.set)
+    sources = Sources(arguments.data, reading) if arguments.data else None
+    model = open_model(folder, choose_device(arguments.device))
     with showing_progress() as progress:
-        score = open_model(folder, choose_device(arguments.device)).score(texts, progress)
+        if sources:
+            most = reading.max_documents or math.inf
+            if reading.max_tokens:
+                counting = Survey(sources.parts, silent, most)
+                most = min(most, documents_within(reading.max_tokens, counting, model.tokenizer))
+            survey = Survey(sources.parts, silent, most)
+        score = model.score(survey if sources else held_out(folder, split), progress)
+    if sources:
+        show_notes(sources.notes)
+        if short := survey.tally.kept - score.documents:
+            survey.tally.kept -= short
+            survey.tally.left_out[f"have no more than the {ROUTING_TOKENS} tokens that the router sees"] = short
+        stderr.print(describe_tally(survey.tally))
     if arguments.json:
         print(json.dumps({"version": 1, **asdict(score)}))
     else:

@@ -1,88 +1,74 @@
-"""The order of training data: a function of (seed, path, stream, step), so a restart resumes in place.
+"""A trainer's batches of one path. They follow from (seed, path, stream, place, progress), so a restart resumes."""
 
-Each epoch shuffles the files, takes them a few at a time, and shuffles the sequences of each such *window*. A
-trainer therefore needs only a window or two on hand, however large the shard.
-"""
+from collections.abc import Mapping, Sequence, Set
+from functools import lru_cache, partial
+from itertools import zip_longest
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from functools import lru_cache
-from itertools import islice
-
-import numpy as np
-
-from dipaco.data.shards import Rows, read_rows
+from dipaco.data.bucket import Bucket
+from dipaco.data.curriculum import Curriculum
+from dipaco.data.token_files import Stored, decode_tokens
 from dipaco.data.tokenizer import Tokens
 from dipaco.run.config import Config
-from dipaco.run.manifest import ShardFile
-from dipaco.run.schema import hash_of
+from dipaco.run.errors import Invalid, Missing
+from dipaco.run.schema import Count, Schema, hash_of
 from dipaco.run.store import Blob, Store
+from dipaco.run.token_layout import Layout, bucket_tokens, layout_of
 
-WINDOW_FILES = 8
+CACHED_FILES = 4
 
 
-@dataclass(frozen=True)
-class _Window:
-    start: int  # its first sequence's place in the endless stream
-    files: tuple[ShardFile, ...]
+class Place(Schema):
+    """How far a trainer has read in one path."""
 
-    @property
-    def end(self) -> int:
-        return self.start + sum(file.sequences for file in self.files)
+    steps: Count = 0
+    positions: dict[int, Count] = {}  # in each bucket
 
 
 class Batches:
-    def __init__(self, store: Store, files: Sequence[ShardFile], config: Config, path: int, stream: str) -> None:
-        self._store = store
-        self._files = files
-        self._config = config
-        self._name = (config.seed, path, stream)
-        self._epoch_rows = sum(file.sequences for file in files)
-        self._epoch = lru_cache(2)(self._plan_epoch)
-        self._rows = lru_cache(1)(self._load)
+    def __init__(
+        self, store: Store, files: Mapping[int, Sequence[Blob]], config: Config, path: int, stream: str
+    ) -> None:
+        self.absent: Set[Blob] = frozenset()  # those of `files_ahead` that a volunteer has yet to fetch
+        name, read = hash_of(config.seed, path, stream), lru_cache(CACHED_FILES)(partial(_read, store, config))
+        self._first_draw = int(name[:8], 16)
+        self._curriculum = Curriculum(config, bucket_tokens(config, files))
+        self._buckets = {
+            length: Bucket(files[length], layout_of(config, length), config.step_tokens // length, name, read)
+            for length in self._curriculum.lengths
+        }
 
-    def batch(self, step: int) -> Tokens:
-        first, end = self._span(step)
-        parts = [self._rows(each)[max(0, first - each.start) : end - each.start] for each in self._windows(step)]
-        return np.concatenate(parts).astype(np.int64)
+    def take(self, place: Place, tokens_done: int) -> tuple[Tokens, Place]:
+        """Sequences of one length, with as many tokens as every batch has, and the place after them."""
+        length = self._length(place, tokens_done)
+        picked = self._buckets[length].pick(place.positions.get(length, 0), self.absent)
+        if picked is None:
+            raise Missing("A token file has yet to arrive")
+        after = Place(steps=place.steps + 1, positions=place.positions | {length: picked[1]})
+        return self._buckets[length].load(picked[0]), after
 
-    def files_for(self, step: int) -> list[Blob]:
-        return [file.blob for window in self._windows(step) for file in window.files]
+    def is_ready(self, place: Place, tokens_done: int) -> bool:
+        length = self._length(place, tokens_done)
+        return not self.absent or bool(self._buckets[length].pick(place.positions.get(length, 0), self.absent))
 
-    def files_after(self, step: int) -> list[Blob]:
-        """The window to fetch ahead."""
-        (following,) = islice(self._windows_from(self._span(step)[1] - 1), 1, 2)
-        return [file.blob for file in following.files]
+    def files_ahead(self, place: Place) -> list[Blob]:
+        """All that the next steps may read."""
+        return [file for files in self._ahead(place).values() for file in files]
 
-    def _span(self, step: int) -> tuple[int, int]:
-        size = self._config.training.batch_size
-        return step * size, (step + 1) * size
+    def by_urgency(self, place: Place, tokens_done: int) -> list[Blob]:
+        """The same files: one for the next step, then one for each other bucket, and so on."""
+        ahead = self._ahead(place)
+        in_turn = zip_longest(ahead.pop(self._length(place, tokens_done)), *ahead.values())
+        return [file for files in in_turn for file in files if file]
 
-    def _windows(self, step: int) -> Iterator[_Window]:
-        first, end = self._span(step)
-        for window in self._windows_from(first):
-            yield window
-            if window.end >= end:
-                return
+    def _ahead(self, place: Place) -> dict[int, list[Blob]]:
+        return {length: each.files_ahead(place.positions.get(length, 0)) for length, each in self._buckets.items()}
 
-    def _windows_from(self, row: int) -> Iterator[_Window]:
-        epoch = row // self._epoch_rows
-        while True:
-            yield from (window for window in self._epoch(epoch) if window.end > row)
-            epoch += 1
+    def _length(self, place: Place, tokens_done: int) -> int:
+        return self._curriculum.length_at(tokens_done, self._first_draw + place.steps)
 
-    def _plan_epoch(self, epoch: int) -> list[_Window]:
-        order = self._shuffled(len(self._files), "epoch", epoch)
-        windows: list[_Window] = []
-        for chosen in np.array_split(order, -(-len(order) // WINDOW_FILES)):
-            start = windows[-1].end if windows else epoch * self._epoch_rows
-            windows.append(_Window(start, tuple(self._files[index] for index in chosen)))
-        return windows
 
-    def _load(self, window: _Window) -> Rows:
-        rows = np.concatenate([read_rows(self._store, file, self._config) for file in window.files])
-        return rows[self._shuffled(len(rows), "window", window.start)]
-
-    def _shuffled(self, count: int, *purpose: object) -> Tokens:
-        # NumPy keeps RandomState's sequences the same in every release.
-        return np.random.RandomState(int(hash_of(*self._name, *purpose)[:8], 16)).permutation(count)
+def _read(store: Store, config: Config, file: Blob, layout: Layout) -> Stored:
+    try:
+        return decode_tokens(store.get(file), layout, config.model.vocabulary)
+    except Invalid:
+        raise Invalid(f"{store.path(file)} is not the token file that the run's index describes") from None

@@ -39,8 +39,9 @@ class InnerLoop:
         """Train on one batch. The loss stays on the device, so that a step needn't wait for it."""
         model = self._model
         loss = torch.zeros((), device=model.device)
+        at_once = self._config.micro_batch_size * model.config.context // (sequences.shape[1] - 1)
         try:
-            for part in model.tensor(sequences).split(self._config.micro_batch_size):
+            for part in model.tensor(sequences).split(at_once):
                 with torch.autocast(model.device.type, torch.bfloat16, enabled=self._bfloat16):
                     share = model.summed_loss(part[:, :-1], part[:, 1:]) / sequences[:, 1:].size
                 share.backward()

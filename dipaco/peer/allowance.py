@@ -6,12 +6,15 @@ from typing import Literal
 
 from dipaco.averaging.rules import SNAPSHOT_EVERY_COMMITS, STALE_AFTER_COMMITS, Rules
 from dipaco.averaging.state import state_size
-from dipaco.data.batches import WINDOW_FILES
+from dipaco.data.batches import CACHED_FILES
+from dipaco.data.bucket import LANES, STRETCHES_PER_FILE
 from dipaco.peer.states import CACHE_BYTES, CACHED_PER_MODULE
 from dipaco.run.charter import Charter
+from dipaco.run.config import Config
 from dipaco.run.errors import DipacoError
-from dipaco.run.manifest import MAX_PROBE_SEQUENCES, Manifest, token_file_bytes
+from dipaco.run.manifest import MAX_PROBE_SEQUENCES, Manifest
 from dipaco.run.signed import Signed
+from dipaco.run.token_layout import layout_of, probe_layout
 
 Work = Literal["keeping", "training on a GPU", "training on the CPU"]
 
@@ -46,7 +49,8 @@ def memory_needed(manifest: Manifest, work: Work) -> int:
     fixed = PROGRAM_BYTES + min(CACHE_BYTES, CACHED_PER_MODULE * len(manifest.topology.modules()) * state_size(largest))
     if work == "keeping":
         return fixed + keeping
-    data = 3 * WINDOW_FILES * token_file_bytes(config, config.file_sequences) + 24 * config.step_tokens
+    stretches = 2 * LANES * len(config.buckets) * _stretch_bytes(config)
+    data = 2 * (stretches + CACHED_FILES * _file_bytes(config)) + 24 * config.step_tokens
     host = fixed + max(keeping, HOST_BYTES_PER_PARAMETER * model.path_parameters) + data
     if work == "training on a GPU":
         return host
@@ -60,10 +64,20 @@ def disk_needed(run: Signed[Manifest]) -> int:
     config, paths, charter = run.body.config, run.body.topology.paths, Charter(run)
     rules = [Rules.of(charter, module) for module in paths[0].modules]
     path = sum(room_for(each) + each.seed.size for each in rules)
-    path += 2 * WINDOW_FILES * token_file_bytes(config, config.file_sequences)
-    probes = len(paths) * token_file_bytes(config, MAX_PROBE_SEQUENCES)
+    ahead = LANES * len(config.buckets) * (2 * _file_bytes(config) + 4 * _stretch_bytes(config))
+    path += min(ahead, 2 * config.model.token_bytes * max(shard.tokens for shard in run.body.shards))
+    probes = len(paths) * probe_layout(config).size_of(MAX_PROBE_SEQUENCES)
     checkpoint = CHECKPOINT_BYTES_PER_PARAMETER * config.model.path_parameters
     return min(2, len(paths)) * path + probes + checkpoint + run.body.index.size
+
+
+def _file_bytes(config: Config) -> int:
+    return max(layout_of(config, length).file_bytes for length in config.buckets)
+
+
+def _stretch_bytes(config: Config) -> int:
+    """The least that a stretch has; it may have twice that."""
+    return max(_file_bytes(config) // STRETCHES_PER_FILE, config.step_tokens * config.model.token_bytes)
 
 
 def room_for(rules: Rules) -> int:

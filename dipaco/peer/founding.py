@@ -1,63 +1,82 @@
-"""`init`: from text to a signed run."""
+"""`init`: from text to a signed run, or to one whose shards `prepare` has yet to write."""
 
+import math
 import shutil
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from itertools import chain
+from functools import partial
 from pathlib import Path
 
-import numpy as np
 import torch
 
 from dipaco.averaging.state import State
-from dipaco.data.batches import Batches
-from dipaco.data.shards import ShardWriter
+from dipaco.data.plan import Plan
+from dipaco.data.preparation import Preparation
 from dipaco.data.sources import Sources
 from dipaco.data.splits import HeldOut, Splits, choose_splits
-from dipaco.data.tokenizer import Tokenizer, Tokens
+from dipaco.data.survey import Survey, documents_within
+from dipaco.data.tally import Tally
+from dipaco.data.tokenizer import TRAINABLE, Tokenizer, Tokens
 from dipaco.model.device import compute_repeatably
-from dipaco.model.inner import InnerLoop
 from dipaco.model.path import PathModel, parameter_shapes
-from dipaco.model.schedule import learning_rate
+from dipaco.peer.fitting import Fitted, fit, train_seed
+from dipaco.peer.preparing import Preparer
+from dipaco.peer.sealing import check_file_count, seal, too_few_for
 from dipaco.routing.features import featurise
-from dipaco.routing.kmeans import Router, fit_router
-from dipaco.routing.sharding import write_probes, write_shards
-from dipaco.run.config import ROUTING_TOKENS, Config
-from dipaco.run.errors import DipacoError
+from dipaco.routing.sharding import probe_files
+from dipaco.run.config import LEAST_VOCABULARY, Config
+from dipaco.run.errors import DipacoError, Invalid, plain
 from dipaco.run.files import UNFINISHED, locked
-from dipaco.run.folder import BLOBS, RunFolder, require_room_for_run
+from dipaco.run.folder import BLOBS, MANIFEST, RunFolder, require_room_for_run
 from dipaco.run.keys import Key
-from dipaco.run.manifest import MAX_SHARD_FILES, Manifest, Shard, ShardIndex
+from dipaco.run.manifest import Manifest, Shard, ShardIndex
 from dipaco.run.progress import Progress
 from dipaco.run.signed import sign
 from dipaco.run.store import Store
-from dipaco.run.topology import Topology, build_topology
+from dipaco.run.topology import build_topology
 
 STAGING = f"init{UNFINISHED}"
-ROUTER_DOCUMENTS = 4096
-ROUTER_DOCUMENTS_PER_PATH = 256
+CHARACTERS_PER_TOKEN = 4  # a guess, until there is a tokenizer
 
 
 @dataclass(frozen=True)
 class Founded:
     folder: RunFolder
-    documents_read: int
+    tally: Tally  # of every record if the run is prepared, and otherwise of those that were read for the sample
+    survey: Survey
 
 
 def found_run(
-    path: Path, config: Config, sources: Sources, key: Key, device: torch.device, progress: Progress
+    path: Path,
+    config: Config,
+    sources: Sources,
+    key: Key,
+    device: torch.device,
+    progress: Progress,
+    prepare: bool = True,
 ) -> Founded:
-    compute_repeatably(config.model, device)
     with _staged(path) as staging:
-        splits = choose_splits(sources, config, progress)
-        store = Store(staging / BLOBS)
-        manifest = _build(store, staging, config, sources, splits, device, progress)
-        folder = RunFolder(path, sign(key, manifest))
-        store.folder.rename(folder.store.folder)
+        config, tokenizer, survey, splits = _read(config, sources, progress)
+        compute_repeatably(config.model, device)
+        manifest, fitted = _build(staging, config, tokenizer, splits, device, progress)
+        folder, tally = RunFolder(staging / "run", sign(key, manifest)), survey.tally
         folder.save_manifest()
-    return Founded(folder, splits.documents_read)
+        tokens = int(survey.estimated_characters * fitted.tokens_per_character)
+        check_file_count(tokens // config.data.file_tokens)
+        plan = Plan.of(folder.id, sources, survey, splits.held_out_hashes(), tokens)
+        del splits
+        preparation = Preparation(folder)
+        preparation.save_plan(plan)
+        if prepare:
+            preparation.agree_on(1)
+            record = Preparer(folder, plan, device, progress).prepare(sources.parts, 0, 1)
+            preparation.clear_workplace(0)
+            folder, tally = seal(folder, [record], key), record.tally
+        for name in (BLOBS, preparation.path.name, MANIFEST):
+            (folder.path / name).rename(path / name)
+    return Founded(RunFolder(path, folder.signed), tally, survey)
 
 
 @contextmanager
@@ -78,91 +97,71 @@ def _staged(path: Path) -> Iterator[Path]:
                     folder.rmdir()
 
 
-def _build(
-    store: Store,
-    staging: Path,
-    config: Config,
-    sources: Sources,
-    splits: Splits,
-    device: torch.device,
-    progress: Progress,
-) -> Manifest:
+def _read(config: Config, sources: Sources, progress: Progress) -> tuple[Config, Tokenizer, Survey, Splits]:
+    data, more = config.data, len(sources.parts) - 1
+    origin = plain(sources.parts[0].name, 1000) + (f" and {more:,} more" if more else "")
+    origin += ", up to the cap," if data.max_documents or data.max_tokens else ""
+    most = data.max_documents or math.inf
+    surveying = partial(Survey, sources.parts, progress, scan_bytes=data.scan_mb * 1e6)
+    tokenizer = None if data.tokenizer in TRAINABLE else Tokenizer.named(data.tokenizer)
+    if tokenizer:
+        config = _with_tokenizer(config, tokenizer)
+    if data.max_tokens:
+        start = surveying(most, CHARACTERS_PER_TOKEN * data.max_tokens)
+        tokenizer = tokenizer or _train_tokenizer(config, choose_splits(start, config, origin), progress)
+        most = min(most, documents_within(data.max_tokens, surveying(most, scan_bytes=math.inf), tokenizer))
+    survey = surveying(most)
+    splits = choose_splits(survey, config, origin)
+    return config, tokenizer or _train_tokenizer(config, splits, progress), survey, splits
+
+
+def _train_tokenizer(config: Config, splits: Splits, progress: Progress) -> Tokenizer:
     progress("Training the tokenizer", 0, 1)
-    tokenizer = Tokenizer.train(splits.sample, config.model.vocabulary)
+    tokenizer = Tokenizer.train(splits.sample, config.model.vocabulary, config.data.tokenizer)
     progress("Training the tokenizer", 1, 1)
+    return tokenizer
+
+
+def _with_tokenizer(config: Config, tokenizer: Tokenizer) -> Config:
+    """The manifest is public, so it doesn't say where the tokenizer lay."""
+    model = config.model.model_copy(update={"vocabulary": max(LEAST_VOCABULARY, tokenizer.size)})
+    data = config.data.model_copy(update={"tokenizer": "given"})
+    try:
+        return Config.parse(config.model_copy(update={"model": model, "data": data}).encode())
+    except Invalid as error:
+        raise DipacoError(f"A tokenizer of {tokenizer.size:,} tokens gives a {error}. Choose a smaller one.") from None
+
+
+def _build(
+    staging: Path, config: Config, tokenizer: Tokenizer, splits: Splits, device: torch.device, progress: Progress
+) -> tuple[Manifest, Fitted]:
+    store = Store(staging / "run" / BLOBS)
     topology = build_topology(config.model, parameter_shapes(config.model))
     model = PathModel(config.model, topology, device, config.seed)
-    _train_seed(model, Store(staging / "sample"), config, tokenizer, splits.sample, progress)
-    router = _fit(model, config, tokenizer, splits.sample, progress)
+    train_seed(model, staging / "sample", config, tokenizer, splits.sample, progress)
+    fitted = fit(model, config, tokenizer, splits.sample, progress)
+    if 0 in fitted.documents:
+        raise too_few_for(topology.paths[fitted.documents.index(0)].name, 0, config)
 
     def route(documents: Sequence[Tokens]) -> list[int]:
-        return router.route(featurise(model, documents))
+        return fitted.router.route(featurise(model, documents))
 
-    stage, expected = "Writing the shards", splits.documents_read - 3 * len(splits.probe)
-    batches = tokenizer.encode_in_batches(filter(splits.is_for_training, sources))
-    writers = write_shards(store, config, batches, route, lambda done: progress(stage, done, expected))
-    progress(stage, expected, expected)
-    _check_shards(writers, topology)
-    probes = write_probes(store, config, splits.probe, tokenizer, route)
-    return Manifest(
+    probes = map(store.put, probe_files(config, splits.probe, tokenizer, route))
+    manifest = Manifest(
         created_ms=time.time_ns() // 1_000_000,
         config=config,
         topology=topology,
         seeds=tuple(store.put(State(model.read(slot)).encode()) for slot in range(len(topology.slots))),
         tokenizer=store.put(tokenizer.content),
-        router=store.put(router.encode()),
+        end_of_document=tokenizer.end_of_document,
+        router=store.put(fitted.router.encode()),
         validation=store.put(HeldOut(documents=tuple(splits.validation)).encode()),
         test=store.put(HeldOut(documents=tuple(splits.test)).encode()),
-        index=store.put(ShardIndex(paths=tuple(tuple(writer.files) for writer in writers)).encode()),
+        index=store.put(ShardIndex(paths=tuple({} for _ in topology.paths)).encode()),
         shards=tuple(
-            Shard(documents=writer.documents, tokens=writer.tokens, probe=probe)
-            for writer, probe in zip(writers, probes, strict=True)
+            Shard(documents=documents, tokens=tokens, probe=probe)
+            for documents, tokens, probe in zip(fitted.documents, fitted.tokens, probes, strict=True)
         ),
+        prepared=False,
     )
-
-
-def _train_seed(
-    model: PathModel, scratch: Store, config: Config, tokenizer: Tokenizer, sample: list[str], progress: Progress
-) -> None:
-    steps = config.seed_model.steps
-    tokens = steps * config.step_tokens
-    progress("Training the seed model", 0, steps)
-    writer = ShardWriter(scratch, config)
-    for document in chain.from_iterable(tokenizer.encode_in_batches(sample)):
-        writer.add(document)
-        if writer.tokens >= tokens:
-            break
-    writer.finish()
-    if not writer.files:
-        raise DipacoError(f"Too little text: it doesn't fill one sequence of {config.model.context} tokens. Add data.")
-    batches = Batches(scratch, writer.files, config, 0, "seed")
-    inner = InnerLoop(model, config.training)
-    for step in range(steps):
-        loss = inner.step(batches.batch(step), learning_rate(config, step * config.step_tokens, tokens))
-        if not loss.isfinite():
-            raise DipacoError(f"The seed model diverged at step {step + 1}. Lower training.learning_rate.")
-        progress("Training the seed model", step + 1, steps)
-
-
-def _fit(model: PathModel, config: Config, tokenizer: Tokenizer, sample: list[str], progress: Progress) -> Router:
-    paths = config.model.path_count
-    sample = sample[: max(ROUTER_DOCUMENTS, ROUTER_DOCUMENTS_PER_PATH * paths)]
-    features, tokens = [], list[int]()
-    for documents in tokenizer.encode_in_batches(sample):
-        progress("Fitting the router", len(tokens), len(sample))
-        features.append(featurise(model, documents))
-        tokens += [len(document) + 1 for document in documents]
-    router = fit_router(np.concatenate(features), np.array(tokens), paths, config.router.balance, config.seed)
-    progress("Fitting the router", len(sample), len(sample))
-    return router
-
-
-def _check_shards(writers: list[ShardWriter], topology: Topology) -> None:
-    for writer, path in zip(writers, topology.paths, strict=True):
-        if not writer.files:
-            raise DipacoError(
-                f"Too few documents for path {path.name}: it got {writer.documents}, less than one sequence. "
-                f"Add documents that differ in their first {ROUTING_TOKENS} tokens, or lower model.experts."
-            )
-    if (files := sum(len(writer.files) for writer in writers)) > MAX_SHARD_FILES:
-        raise DipacoError(f"The shards take {files:,} files; the limit is {MAX_SHARD_FILES:,}. Raise data.file_tokens.")
+    return manifest, fitted

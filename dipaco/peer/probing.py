@@ -14,7 +14,7 @@ from dipaco.averaging.codec import Vector, decode, norm_of
 from dipaco.averaging.log import Log
 from dipaco.averaging.merge import change_in
 from dipaco.averaging.probe import SAMPLES, Reading
-from dipaco.data.shards import Rows, decode_rows
+from dipaco.data.token_files import Stored, decode_probe
 from dipaco.dht.wire import PeerFailed
 from dipaco.peer.probe_budget import ProbeBudget
 from dipaco.peer.states import States
@@ -31,7 +31,7 @@ Fetch = Callable[[Blob, Sequence[str]], Coroutine[Any, Any, None]]
 class Prober(Protocol):
     def has_module(self, module: str) -> bool: ...
 
-    def gains(self, module: str, base: Vector, change: Vector, rows: Rows) -> NDArray[np.float64] | None: ...
+    def gains(self, module: str, base: Vector, change: Vector, rows: Stored) -> NDArray[np.float64] | None: ...
 
 
 @dataclass(frozen=True)
@@ -78,7 +78,7 @@ class Probing:
                 break
         return reading
 
-    async def _sample_for(self, subject: Input | Entry) -> Rows:
+    async def _sample_for(self, subject: Input | Entry) -> Stored:
         random, folder = self.random, self.folder
         works = subject.contributions if isinstance(subject, Bundle) else (subject,)
         paths = sorted({each.body.path for each in works})
@@ -88,7 +88,7 @@ class Probing:
         for file in files:
             await self.fetch(file, ())
         try:
-            rows = np.concatenate([decode_rows(folder.store.get(file), folder.config) for file in files])
+            rows = np.concatenate([decode_probe(folder.store.get(file), folder.config) for file in files])
         except Invalid as error:  # the organiser's fault, and no peer's
             raise Missing(str(error)) from None
         return rows[random.sample(range(len(rows)), min(len(rows), SAMPLES[-1]))]

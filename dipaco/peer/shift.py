@@ -1,7 +1,6 @@
 """A volunteer's stay on one path: take up, contribute, step."""
 
 import asyncio
-import logging
 import math
 from collections.abc import Callable
 from concurrent.futures import Executor
@@ -11,16 +10,12 @@ from typing import TypeVar
 from dipaco.averaging.codec import Vector
 from dipaco.averaging.log import Log
 from dipaco.averaging.rules import STALE_AFTER_COMMITS
-from dipaco.data.batches import Batches
-from dipaco.dht.wire import PeerFailed
+from dipaco.peer.feed import Feed
 from dipaco.peer.held import HeldModule
 from dipaco.peer.node import Node
-from dipaco.peer.roster import heartbeat_seconds
 from dipaco.peer.trainer import Trainer
 from dipaco.run.errors import Missing
-from dipaco.run.store import Blob
 
-logger = logging.getLogger(__name__)
 Result = TypeVar("Result")
 
 
@@ -39,16 +34,13 @@ class Shift:
         self._trainer = trainer
         self._thread = thread
         self._config = folder.config
-        self._batches = Batches(folder.store, folder.index.paths[path], folder.config, path, node.id)
+        self.feed = Feed(node, path, lambda: trainer.place(path))
         self._clock = node.host.clock
         self._chosen_at = self._clock()
-        self._fetching = False
-        self._failing_since = math.inf
-        self._on_hand: list[Blob] = []
         self._bases: list[Log] = []  # what each slot has taken up
         self._steps_before_base = [0] * len(self.held)  # unsent ones, when it took that up
         self._dropped: list[int] = []
-        self._began_at, self._began_step = math.inf, trainer.position(path)
+        self._began_at, self._began_step = math.inf, trainer.place(path).steps
 
     def lacking(self) -> str | None:
         """What it needs before it can begin. On a slow link there is always a newer commit, so that wait is limited."""
@@ -59,45 +51,27 @@ class Shift:
         return behind if self.has_data() else "its data"
 
     def has_data(self) -> bool:
-        """Whether the next batch is here. Fetches it and the window after it."""
-        step, store = self._trainer.position(self.path), self._node.folder.store
-        needed = self._batches.files_for(step)
-        if needed == self._on_hand:
-            return True
-        absent = [blob for blob in needed if not store.has(blob)]
-        wanted = absent or [blob for blob in self._batches.files_after(step) if not store.has(blob)]
-        if not wanted:
-            self._on_hand = needed
-        elif not self._fetching:
-            self._fetching = True
-            self._node.spawn(self._fetch(wanted))
-        return not absent
-
-    def check_data_again(self) -> None:
-        self._on_hand = []
+        return self.feed.is_ready(self.tokens_done())
 
     def starved(self) -> bool:
-        """Its data has been out of reach for a round."""
-        return self._clock() > self._failing_since + self._config.training.round_seconds and not self.has_data()
+        return self.feed.has_failed_for(self._config.training.round_seconds) and not self.has_data()
 
     def in_use(self) -> set[str]:
-        step = self._trainer.position(self.path)
-        files = (*self._batches.files_for(step), *self._batches.files_after(step))
-        return {*(held.module for held in self.held), *(blob.id for blob in files)}
+        return {*(held.module for held in self.held), *(blob.id for blob in self.feed.files())}
 
     async def begin(self) -> None:
         self._bases = [held.holder.log for held in self.held]
         self._steps_before_base = [0] * len(self.held)
         self._dropped = [held.contributor.dropped for held in self.held]
         states = [await self._weights(held, base) for held, base in zip(self.held, self._bases, strict=True)]
-        await self._compute(lambda: self._trainer.enter(self.path, self._batches, states))
+        await self._compute(lambda: self._trainer.enter(self.path, self.feed.batches, states))
         self._began_at = self._clock()
         for held in self.held:
             held.contributor.start(self._began_at)
 
     def stayed_enough(self) -> bool:
         training = self._config.training
-        steps, seconds = self._trainer.position(self.path) - self._began_step, self._clock() - self._began_at
+        steps, seconds = self._trainer.place(self.path).steps - self._began_step, self._clock() - self._began_at
         return max(steps / training.inner_steps, seconds / training.round_seconds) >= training.stay_rounds
 
     def tokens_done(self) -> int:
@@ -166,16 +140,3 @@ class Shift:
 
     async def _compute(self, call: Callable[[], Result]) -> Result:
         return await asyncio.get_running_loop().run_in_executor(self._thread, call)
-
-    async def _fetch(self, blobs: list[Blob]) -> None:
-        for blob in blobs:
-            try:
-                await self._node.fetch(blob)
-                self._failing_since = math.inf
-            except PeerFailed as error:
-                logger.debug("Data for path %s: %s", self.name, error)
-                self._failing_since = min(self._failing_since, self._clock())
-                await asyncio.sleep(heartbeat_seconds(self._config))
-                break
-        self._fetching = False
-        self._node.changed.set()

@@ -17,8 +17,8 @@ from safetensors.numpy import save_file
 from dipaco.averaging.anchor import Anchor, Diverged
 from dipaco.averaging.codec import Vector
 from dipaco.averaging.contributor import Work
-from dipaco.data.batches import Batches
-from dipaco.data.shards import Rows
+from dipaco.data.batches import Batches, Place
+from dipaco.data.token_files import Stored
 from dipaco.model.inner import InnerLoop
 from dipaco.model.path import PathModel
 from dipaco.model.schedule import learning_rate
@@ -36,7 +36,7 @@ class Checkpoint(Schema):
 
     version: Literal[1] = 1
     modules: tuple[str | None, ...]
-    positions: dict[int, int]  # steps taken in each path's data
+    places: dict[int, Place]  # in each path's data
     offers: tuple[str, ...] = ()  # signed contributions that must be saved in the same write
 
 
@@ -62,10 +62,10 @@ class Trainer:
     def reset(self) -> None:
         self._inner.restore_state({})
         self._slots = [_Slot() for _ in self._folder.topology.slots]
-        self._positions: dict[int, int] = {}
+        self._places: dict[int, Place] = {}
 
-    def position(self, path: int) -> int:
-        return self._positions.get(path, 0)
+    def place(self, path: int) -> Place:
+        return self._places.get(path) or Place()
 
     def unsent_steps(self, slot: int) -> int:
         return self._slots[slot].steps
@@ -84,11 +84,12 @@ class Trainer:
 
     def step(self, tokens_done: int) -> None:
         rate = learning_rate(self._config, tokens_done, self._config.training.tokens_per_path)
-        loss = self._inner.step(self._batches.batch(self.position(self._path)), rate)
-        self._positions[self._path] = self.position(self._path) + 1
+        batch, place = self._batches.take(self.place(self._path), tokens_done)
+        loss = self._inner.step(batch, rate)
+        self._places[self._path] = place
         for slot in self._slots:
             slot.steps, slot.loss = slot.steps + 1, slot.loss + loss
-        if self.position(self._path) % self._check_every == 0 and not math.isfinite(loss):
+        if place.steps % self._check_every == 0 and not math.isfinite(loss):
             raise Diverged
 
     def cut(self, index: int) -> Work:
@@ -116,7 +117,7 @@ class Trainer:
         slots = self._slots
         return all(slot.shared is not None for slot in slots) and any(slot.module == module for slot in slots)
 
-    def gains(self, module: str, base: Vector, change: Vector, rows: Rows) -> NDArray[np.float64] | None:
+    def gains(self, module: str, base: Vector, change: Vector, rows: Stored) -> NDArray[np.float64] | None:
         """What a change to a module gains on each sequence, inside our path's shared states. It leaves no trace."""
         if not self.has_module(module):
             return None
@@ -139,13 +140,13 @@ class Trainer:
 
     def roll_back(self) -> None:
         """Drop everything but the place in the data, so that the same batches don't come again."""
-        positions = self._positions
+        places = self._places
         self.reset()
-        self._positions = positions
+        self._places = places
 
     def save(self, file: Path, offers: Sequence[str] = ()) -> None:
         modules = tuple(slot.module for slot in self._slots)
-        checkpoint = Checkpoint(modules=modules, positions=self._positions, offers=tuple(offers))
+        checkpoint = Checkpoint(modules=modules, places=self._places, offers=tuple(offers))
         residuals = {f"residual/{index}": slot.anchor.residual for index, slot in enumerate(self._slots) if slot.anchor}
         with replacing(file) as scratch:
             try:
@@ -167,7 +168,7 @@ class Trainer:
                 arrays = {name: saved.get_tensor(name) for name in saved.keys()}  # noqa: SIM118 (not a dict)
         except (SafetensorError, Invalid):
             raise Invalid(f"{file} is damaged. Delete it to go on with a fresh optimiser.") from None
-        self._positions = dict(checkpoint.positions)
+        self._places = dict(checkpoint.places)
         self._slots = [
             _Slot(module, saved_residual=arrays.pop(f"residual/{index}", None))
             for index, module in enumerate(checkpoint.modules)

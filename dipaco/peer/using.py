@@ -20,24 +20,40 @@ Split = Literal["validation", "test"]
 
 def open_model(folder: RunFolder, device: torch.device, seed_only: bool = False) -> RoutedModel:
     """With `seed_only`, the model as it was before any round."""
-    manifest, config = folder.manifest, folder.config.model
-    compute_repeatably(config, device)
-    tokenizer = Tokenizer(folder.store.get(manifest.tokenizer))
-    router = Router.decode(folder.store.get(manifest.router), config)
-    model = PathModel(config, folder.topology, device)
+    compute_repeatably(folder.config.model, device)
+    tokenizer, router = open_tokenizer(folder), open_router(folder)
+    model = PathModel(folder.config.model, folder.topology, device)
     logs, states = load_logs(folder), States(folder)
 
     def load_path(path: int | None) -> None:
-        for index, slot in enumerate(folder.topology.slots):
-            if path is None or seed_only:
-                state = State.decode(folder.store.get(manifest.seeds[index]), slot.size)
-            else:
-                state = states.at_head(logs[folder.topology.paths[path].modules[index]])
-            model.write(index, state.weights)
+        if path is None or seed_only:
+            _load_seed(folder, model)
+        else:
+            for slot, module in enumerate(folder.topology.paths[path].modules):
+                model.write(slot, states.at_head(logs[module]).weights)
 
     return RoutedModel(model, tokenizer, router, load_path)
+
+
+def open_tokenizer(folder: RunFolder) -> Tokenizer:
+    return Tokenizer(folder.store.get(folder.manifest.tokenizer), folder.manifest.end_of_document)
+
+
+def open_router(folder: RunFolder) -> Router:
+    return Router.decode(folder.store.get(folder.manifest.router), folder.config.model)
+
+
+def open_seed_model(folder: RunFolder, device: torch.device) -> PathModel:
+    model = PathModel(folder.config.model, folder.topology, device)
+    _load_seed(folder, model)
+    return model
 
 
 def held_out(folder: RunFolder, split: Split) -> tuple[str, ...]:
     blob = folder.manifest.validation if split == "validation" else folder.manifest.test
     return HeldOut.parse(folder.store.get(blob)).documents
+
+
+def _load_seed(folder: RunFolder, model: PathModel) -> None:
+    for number, (seed, slot) in enumerate(zip(folder.manifest.seeds, folder.topology.slots, strict=True)):
+        model.write(number, State.decode(folder.store.get(seed), slot.size).weights)

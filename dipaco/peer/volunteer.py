@@ -72,7 +72,7 @@ class _Volunteer:
                 logger.warning("%s. It will be fetched again.", error)
                 waiting = "fetching a damaged file again"
                 for shift in filter(None, (self._chosen, self._active)):
-                    shift.check_data_again()
+                    shift.feed.check_again()
             if waiting is None:
                 continue
             self._show(waiting, training=False)

@@ -13,6 +13,7 @@ from dipaco.run.config import ModelConfig
 from dipaco.run.errors import Invalid
 
 BALANCE_STEPS = 1000
+ROUNDING = 1e-4  # far more than float32 features differ by, between batches or devices
 _FORMAT = "dipaco/1 kmeans"
 
 
@@ -23,6 +24,14 @@ class Router:
 
     def route(self, features: Features) -> list[int]:
         return [int(path) for path in (_distances(features, self.centroids) + self.biases).argmin(axis=1)]
+
+    def close_calls(self, features: Features) -> list[int]:
+        """Those that rounding could send another way."""
+        if len(self.centroids) == 1:
+            return []
+        best = np.partition(_distances(features, self.centroids) + self.biases, 1, axis=1)
+        scale = np.linalg.norm(features, axis=1) * np.linalg.norm(self.centroids, axis=1).max()
+        return [int(each) for each in np.flatnonzero(best[:, 1] - best[:, 0] <= ROUNDING * scale)]
 
     def encode(self) -> bytes:
         return save({"centroids": self.centroids, "biases": self.biases}, {"format": _FORMAT})

@@ -1,41 +1,71 @@
-"""Sends documents to their paths' shards."""
+"""Sends documents to their paths, on every core. A document's path doesn't depend on which others come with it."""
 
-from collections.abc import Callable, Iterable, Sequence
+import threading
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import nullcontext
+from typing import TypeVar
 
 import numpy as np
+import torch
 
-from dipaco.data.shards import ShardWriter, encode_rows
-from dipaco.data.tokenizer import END_OF_DOCUMENT, Tokenizer, Tokens
+from dipaco.data.token_files import encode_probe
+from dipaco.data.tokenizer import Tokenizer, Tokens
+from dipaco.model.device import cores
+from dipaco.model.path import PathModel
+from dipaco.routing.features import featurise
+from dipaco.routing.kmeans import Router
 from dipaco.run.config import Config
 from dipaco.run.manifest import MAX_PROBE_SEQUENCES
-from dipaco.run.store import Blob, Store
 
-Route = Callable[[Sequence[Tokens]], Iterable[int]]
-
-
-def write_shards(
-    store: Store, config: Config, batches: Iterable[list[Tokens]], route: Route, report: Callable[[int], None]
-) -> list[ShardWriter]:
-    writers = [ShardWriter(store, config) for _ in range(config.model.path_count)]
-    for documents in batches:
-        for document, path in zip(documents, route(documents), strict=True):
-            writers[path].add(document)
-        report(sum(writer.documents for writer in writers))
-    for writer in writers:
-        writer.finish()
-    return writers
+Work = TypeVar("Work")
+Result = TypeVar("Result")
 
 
-def write_probes(store: Store, config: Config, texts: list[str], tokenizer: Tokenizer, route: Route) -> list[Blob]:
+class Dispatcher:
+    def __init__(self, router: Router, seed_model_on: Callable[[torch.device], PathModel], device: torch.device) -> None:
+        self._router = router
+        self._on_cpu = seed_model_on(torch.device("cpu"))
+        self._model = self._on_cpu if device.type == "cpu" else seed_model_on(device)
+        self._turn = nullcontext() if device.type == "cpu" else threading.Lock()
+
+    def route(self, documents: Sequence[Tokens]) -> list[int]:
+        """The batch and the device change a feature's last bits, so a close call is made again alone, on the CPU."""
+        with self._turn:
+            features = featurise(self._model, documents)
+        paths = self._router.route(features)
+        for number in self._router.close_calls(features):
+            (paths[number],) = self._router.route(featurise(self._on_cpu, [documents[number]]))
+        return paths
+
+
+def on_every_core(work: Callable[[Work], Result], items: Iterable[Work]) -> Generator[Result, None, None]:
+    """In order, and only a little ahead. Threads will do, as tokenizers and torch both release the interpreter."""
+    pool = ThreadPoolExecutor(cores(), "prepare", torch.set_num_threads, (1,))
+    under_way: deque[Future[Result]] = deque()
+    threads = torch.get_num_threads()
+    try:
+        for item in items:
+            under_way.append(pool.submit(work, item))
+            if len(under_way) > cores() + 1:
+                yield under_way.popleft().result()
+        while under_way:
+            yield under_way.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)
+        torch.set_num_threads(threads)
+
+
+def probe_files(
+    config: Config, texts: list[str], tokenizer: Tokenizer, route: Callable[[Sequence[Tokens]], list[int]]
+) -> Iterator[bytes]:
     """Sequences of each path's held-out documents. Long documents are cut, so that many are in it."""
     probes: list[list[Tokens]] = [[] for _ in range(config.model.path_count)]
-    documents, width = tokenizer.encode(texts), config.model.context + 1
+    documents, width = [each for each in tokenizer.encode(texts) if len(each)], config.model.context + 1
     for document, path in zip(documents, route(documents), strict=True):
         probes[path].append(document)
-    blobs = []
     for probe in probes:
         share = width * max(1, MAX_PROBE_SEQUENCES // max(1, len(probe)))
-        tokens = np.array([token for each in probe for token in (*each[:share], END_OF_DOCUMENT)], np.int64)
-        rows = tokens[: len(tokens) // width * width].reshape(-1, width)
-        blobs.append(store.put(encode_rows(rows[:MAX_PROBE_SEQUENCES], config)))
-    return blobs
+        tokens = np.array([token for each in probe for token in (*each[:share], tokenizer.end_of_document)], np.int64)
+        yield encode_probe(tokens[: len(tokens) // width * width].reshape(-1, width)[:MAX_PROBE_SEQUENCES], config)

@@ -1,7 +1,7 @@
 """A run's settings. They travel in the manifest, so they are plain data with stated limits."""
 
 import math
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -13,6 +13,8 @@ MAX_PATHS = 1024
 MAX_COMMIT_INPUTS = 1024
 MAX_PATH_PARAMETERS = 4_000_000_000
 CAP_IN_ROUNDS = 4
+LEAST_BUCKET = 16
+LEAST_VOCABULARY = 257  # the bytes, and the end of a document
 
 
 class ModelConfig(Schema):
@@ -22,7 +24,7 @@ class ModelConfig(Schema):
     heads: Positive
     mlp_width: int = Field(ge=8, le=65_536)
     context: int = Field(gt=ROUTING_TOKENS, le=131_072)
-    vocabulary: int = Field(gt=256, le=1_000_000)
+    vocabulary: int = Field(ge=LEAST_VOCABULARY, le=1_000_000)
     embedding: Literal["levels", "shared", "private"] = "levels"
 
     @property
@@ -62,9 +64,21 @@ class DataConfig(Schema):
     encoding: str | None = Field(default=None, min_length=1, max_length=40)
     skip_bad_records: bool = False
     tokenizer: str = Field(default="bpe", min_length=1, max_length=1000)
+    max_documents: Positive | None = None
+    max_tokens: Positive | None = None
     held_out_documents: int = Field(ge=1, le=100_000)
     sample_mb: Positive
+    scan_mb: Positive = 4000
     file_tokens: int = Field(ge=1000, le=64_000_000)
+    packing: Literal["buckets", "chunks"] = "buckets"
+    least_bucket: int | None = Field(default=None, ge=2)
+    greatest_bucket: int | None = Field(default=None, ge=2)
+
+
+class CurriculumConfig(Schema):
+    cycles: int = Field(default=8, ge=1, le=1_000_000)
+    growth: float = Field(default=2.0, ge=1, le=1000)
+    weights: tuple[Annotated[float, Field(ge=0, le=1e6)], ...] | None = None
 
 
 class SeedModelConfig(Schema):
@@ -109,6 +123,7 @@ class Config(Schema):
     seed: int = Field(default=0, ge=0, lt=2**32)
     model: ModelConfig
     data: DataConfig
+    curriculum: CurriculumConfig = CurriculumConfig()
     seed_model: SeedModelConfig
     router: RouterConfig = RouterConfig()
     training: TrainingConfig
@@ -120,8 +135,26 @@ class Config(Schema):
         return self.training.batch_size * self.model.context
 
     @property
-    def file_sequences(self) -> int:
-        return max(1, self.data.file_tokens // self.model.context)
+    def buckets(self) -> tuple[int, ...]:
+        """The lengths of training sequences, shortest first."""
+        if self.data.packing == "chunks":
+            return (self.model.context,)
+        greatest = self.data.greatest_bucket or self.model.context
+        least = self.data.least_bucket or min(LEAST_BUCKET, greatest)
+        return tuple(1 << power for power in range(least.bit_length() - 1, greatest.bit_length()))
+
+    @property
+    def bucket_weights(self) -> tuple[float, ...]:
+        return self.curriculum.weights or (1.0,) * len(self.buckets)
+
+    @property
+    def least_document(self) -> int:
+        """A document with fewer tokens is left out."""
+        return self.buckets[0] if self.data.packing == "buckets" else 1
+
+    @property
+    def least_trained(self) -> int:
+        return next(length for length, weight in zip(self.buckets, self.bucket_weights, strict=True) if weight)
 
     @property
     def round_tokens(self) -> int:
@@ -144,4 +177,24 @@ class Config(Schema):
                 f"training.tokens_per_path ({self.training.tokens_per_path:,}) must be at least one step, "
                 f"which is {self.step_tokens:,} tokens"
             )
+        return self
+
+    @model_validator(mode="after")
+    def _check_buckets(self) -> Self:
+        bounds = {"data.least_bucket": self.data.least_bucket, "data.greatest_bucket": self.data.greatest_bucket}
+        if self.data.packing == "chunks" and (any(bounds.values()) or self.curriculum != CurriculumConfig()):
+            raise ValueError('with data.packing = "chunks" there are no buckets and no curriculum to set')
+        for name, length in bounds.items():
+            if length and (length.bit_count() > 1 or length > self.model.context):
+                raise ValueError(f"{name} ({length:,}) must be a power of two, and at most model.context")
+        if not self.buckets:
+            raise ValueError("data.least_bucket must not be over data.greatest_bucket")
+        if self.step_tokens % self.buckets[-1]:
+            raise ValueError(
+                f"a step's {self.step_tokens:,} tokens don't divide into sequences of {self.buckets[-1]:,}; "
+                "make model.context a power of two, or lower data.greatest_bucket"
+            )
+        weights = self.curriculum.weights
+        if weights is not None and (len(weights) != len(self.buckets) or not any(weights)):
+            raise ValueError(f"curriculum.weights needs a number for each bucket of {list(self.buckets)}, not all 0")
         return self

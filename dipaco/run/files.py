@@ -30,6 +30,25 @@ def write_atomically(path: Path, content: bytes) -> None:
         scratch.write_bytes(content)
 
 
+def write_once(path: Path, content: bytes, mode: int = 0o666) -> None:
+    """Unless it is there: a link never replaces what another process has just made."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    scratch = path.with_name(f"{path.name}.{secrets.token_hex(4)}{UNFINISHED}")
+    scratch.touch(mode)
+    try:
+        scratch.write_bytes(content)
+        sync(scratch)
+        path.hardlink_to(scratch)
+    except OSError:
+        if not path.exists() and scratch.stat().st_size == len(content):  # some file systems have no links
+            scratch.replace(path)
+        if not path.exists():
+            raise
+    finally:
+        scratch.unlink(missing_ok=True)
+    sync(path.parent)
+
+
 def write_privately(path: Path, secret: bytes) -> None:
     """No other user can read it, even for a moment."""
     with replacing(path) as scratch:

@@ -7,6 +7,7 @@ evidence/KEY                  proof that a key cheated
 blobs/ID                      tokenizer, router, data, module states and updates
 modules/NAME/head             a copy of the newest commit; replacing it switches the log in one step
 modules/NAME/commits/ID       every commit of the log
+preparation/                  the sources, and which job made which token files; never served
 private/                      a trainer's own state, never served
 """
 
@@ -20,9 +21,10 @@ from dipaco.run.charter import Amendment, Charter, in_order
 from dipaco.run.errors import DipacoError, Invalid, Missing, plain
 from dipaco.run.evidence import Evidence
 from dipaco.run.files import UNFINISHED, write_atomically
-from dipaco.run.manifest import Manifest, ShardIndex, token_file_bytes
+from dipaco.run.manifest import Manifest, ShardIndex
 from dipaco.run.signed import Signed, open_signed
 from dipaco.run.store import Blob, Store
+from dipaco.run.token_layout import check_buckets
 
 MANIFEST = "manifest"
 BLOBS = "blobs"
@@ -115,8 +117,8 @@ class RunFolder:
         index = ShardIndex.parse(self.store.get(self.manifest.index))
         if len(index.paths) != len(self.topology.paths):
             raise Invalid("the run's shard index doesn't list every path")
-        if any(blob.size > token_file_bytes(self.config, self.config.file_sequences) for blob in index.files()):
-            raise Invalid("the run's shard index lists a file that is larger than data.file_tokens allows")
+        for buckets in index.paths if self.manifest.prepared else ():
+            check_buckets(self.config, buckets)
         return index
 
     @cached_property

@@ -2,7 +2,6 @@
 
 import logging
 import os
-from contextlib import suppress
 from pathlib import Path
 
 import base58
@@ -11,7 +10,7 @@ from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
 
 from dipaco.run.errors import DipacoError
-from dipaco.run.files import UNFINISHED, sync, write_privately
+from dipaco.run.files import write_once
 
 logger = logging.getLogger(__name__)
 # libp2p's encodings: a protobuf of (type Ed25519, bytes), and for ids an identity multihash around it.
@@ -49,12 +48,7 @@ class Key:
         return cls.load(path)
 
     def save(self, path: Path) -> None:
-        scratch = path.with_name(f"{path.name}.{os.getpid()}{UNFINISHED}")
-        write_privately(scratch, self._file_content)
-        with suppress(FileExistsError):  # a link never replaces the key that another process just made
-            path.hardlink_to(scratch)
-        scratch.unlink()
-        sync(path.parent)
+        write_once(path, self._file_content, mode=0o600)
 
     def sign(self, message: bytes) -> bytes:
         return self._private.sign(message)

@@ -1,0 +1,101 @@
+"""Tells an organiser what became of their data."""
+
+from collections.abc import Iterable
+from itertools import groupby
+
+from rich.console import Group, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from dipaco.averaging.probe import SAMPLES
+from dipaco.cli.terminal import stderr
+from dipaco.data.tally import Tally
+from dipaco.peer.data_status import DataStatus, ShardStatus, data_status
+from dipaco.peer.sealing import as_ranges
+from dipaco.run.errors import plain
+from dipaco.run.folder import RunFolder
+from dipaco.run.token_layout import probe_layout
+
+MANY_EPOCHS = 4
+MUCH_CUT = 0.1
+
+
+def show_notes(notes: Iterable[str]) -> None:
+    for note in notes:
+        stderr.print(f"note: {note}")
+
+
+def describe_tally(tally: Tally) -> str:
+    left_out = tally.read - tally.kept
+    lines = [f"Read {tally.read:,} documents: kept {tally.kept:,}, left out {left_out:,}."]
+    for reason, count in sorted(tally.left_out.items(), key=lambda pair: -pair[1]):
+        example = f" (first: {plain(tally.examples[reason], 1000)})" if reason in tally.examples else ""
+        lines.append(f"  {count:,} {reason}{example}")
+    if tally.tokens_cut:
+        lines.append(f"Of the kept documents, {tally.tokens_cut:,} tokens are left out as less than the least bucket.")
+    return "\n".join(lines)
+
+
+def describe_shards(folder: RunFolder, tally: Tally) -> str:
+    """Also warns of what would make the run poor."""
+    config, sizes = folder.config, sorted(shard.tokens for shard in folder.manifest.shards)
+    target, buckets = config.training.tokens_per_path, data_status(folder).buckets
+    if (epochs := max(target * each.share / each.tokens for each in buckets if each.tokens)) > MANY_EPOCHS:
+        remedy = "Add data, or lower training.tokens_per_path" + (" or curriculum.weights" if config.curriculum.weights else "")
+        _warn(f"a path will see its data {epochs:,.0f} times, so it may learn it by heart. {remedy}.")
+    if (cut := tally.tokens_cut / (tally.tokens_cut + sum(sizes))) > MUCH_CUT:
+        _warn(f'{cut:.0%} of the tokens are left out. Lower data.least_bucket, or set data.packing="chunks".')
+    if (longest := max(each.length for each in buckets if each.share)) < config.model.context:
+        _warn(f"no training sequence has over {longest:,} tokens, but `eval` uses windows of {config.model.context:,}.")
+    unprobed = sum(shard.probe.size < probe_layout(config).size_of(SAMPLES[0]) for shard in folder.manifest.shards)
+    if unprobed and config.swarm.screening:
+        _warn(
+            f"{unprobed:,} of the paths have too little held-out text for the loss probe, so changes from "
+            "them are only clipped. Add data, or raise data.held_out_documents."
+        )
+    return f"Shards have {sizes[0]:,} to {sizes[-1]:,} tokens. Each path trains on {target:,}."
+
+
+def render_data(status: DataStatus) -> RenderableType:
+    parts: list[RenderableType] = []
+    if any(each.tokens for each in status.buckets):
+        table = _table("Path", "Bucket", "Sequences", "Tokens", "Batch", "Share of steps")
+        for path, buckets in groupby(status.buckets, lambda each: each.path):
+            for number, each in enumerate(buckets):
+                counts = (each.length, each.sequences, each.tokens, each.batch_size)
+                table.add_row("" if number else path, *(f"{count:,}" for count in counts), f"{each.share:.1%}")
+        parts += ["", table]
+    if status.shards:
+        table = _table("Shard", "State", "Documents", "Tokens", "MB")
+        table.add_column("Made by", overflow="fold")
+        for shard in status.shards:
+            table.add_row(*map(Text, _cells(shard)))
+        parts += ["", table]
+    if not status.prepared:
+        parts += ["", Text(_next_step(status.shards))]
+    return Group(*parts)
+
+
+def _cells(shard: ShardStatus) -> list[str]:
+    sizes = [f"{shard.documents:,}", f"{shard.tokens:,}", f"{shard.bytes / 1e6:,.1f}"]
+    return [str(shard.id), shard.state, *sizes, plain(f"{shard.job} on {shard.host}") if shard.job else ""]
+
+
+def _next_step(shards: list[ShardStatus]) -> str:
+    if not shards:
+        return "All shards are missing. `dipaco-peer prepare` makes them."
+    states = {state: [each.id for each in shards if each.state == state] for state in ("finished", "running", "missing")}
+    if len(states["finished"]) == len(shards):
+        return "All shards are finished. `train`, `bootstrap` or `publish` signs their index, and so fixes the run's id."
+    return " ".join(f"Shards {state}: {as_ranges(numbers)}." for state, numbers in states.items() if numbers)
+
+
+def _table(first: str, *others: str) -> Table:
+    table = Table(first, box=None, pad_edge=False, header_style="dim")
+    for name in others:
+        table.add_column(name, justify="right")
+    return table
+
+
+def _warn(text: str) -> None:
+    stderr.print(f"warning: {text}")

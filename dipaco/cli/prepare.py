@@ -1,0 +1,96 @@
+"""`prepare`, and signing what it wrote."""
+
+import os
+from argparse import Namespace
+from pathlib import Path
+
+from dipaco.cli.data_report import describe_shards, describe_tally, show_notes
+from dipaco.cli.terminal import command_line, showing_progress, stderr
+from dipaco.data.plan import Plan
+from dipaco.data.preparation import Preparation
+from dipaco.data.sources import Sources
+from dipaco.data.tally import Tally
+from dipaco.peer.sealing import as_ranges, check_file_count, finished_shards, seal
+from dipaco.run.charter import require_organiser_key
+from dipaco.run.errors import DipacoError, plain
+from dipaco.run.folder import RunFolder
+
+SHARD_VARIABLES = ("SLURM_ARRAY_TASK_ID", "SLURM_PROCID")
+
+
+def prepare_command(arguments: Namespace) -> None:
+    folder = RunFolder.open(arguments.dir)
+    preparation = Preparation(folder)
+    shards, ours = _choose_shards(arguments, preparation.shard_count())
+    if folder.manifest.prepared:
+        if arguments.num_shards not in (None, preparation.shard_count()):
+            raise DipacoError(
+                f"{folder.path} is already prepared and signed, and not in {shards:,} shards. To prepare a run in "
+                "several jobs, make it with `init --no-prepare`."
+            )
+        print(f"{folder.path} is already prepared and signed. There is nothing to do.")
+        return
+    plan, config = preparation.plan(), folder.config
+    last_files = shards * config.model.path_count * len(config.buckets)
+    check_file_count(plan.estimated_tokens // config.data.file_tokens + last_files)
+    sources = plan.open_sources(config.data, arguments.data, ours, shards)
+    preparation.agree_on(shards)
+    for shard in ours:
+        with preparation.claimed(shard):
+            if preparation.finished(shard, shards):
+                print(f"Shard {shard} of {shards} is already finished.")
+            else:
+                tally = _write(folder, plan, sources, shard, shards, arguments.device)
+                print(f"Finished shard {shard} of {shards}. {describe_tally(tally)}")
+            preparation.clear_workplace(shard)
+    show_notes(sources.notes)
+    if left := [shard for shard in range(shards) if not preparation.finished(shard, shards)]:
+        print(f"Shards still to finish: {as_ranges(left)}. To follow them: {command_line('status', folder.path)}")
+    else:
+        print("All shards are there. Next, with the organiser's key, `train`, `publish` or:")
+        print(command_line("bootstrap", folder.path))
+
+
+def open_prepared(path: Path, command: str) -> RunFolder:
+    """Signs the index first, if that is still to do."""
+    folder = RunFolder.open(path)
+    if folder.manifest.prepared:
+        return folder
+    records = finished_shards(folder)
+    folder = seal(folder, records, require_organiser_key(folder.charter, command))
+    tally = sum((record.tally for record in records), Tally())
+    stderr.print(f"Signed the index of run {folder.id[:12]}. {describe_tally(tally)}")
+    stderr.print(describe_shards(folder, tally))
+    return folder
+
+
+def _write(folder: RunFolder, plan: Plan, sources: Sources, shard: int, shards: int, device: str) -> Tally:
+    from dipaco.model.device import choose_device  # a refusal, or a finished shard, shouldn't wait for torch
+    from dipaco.peer.preparing import Preparer
+
+    with showing_progress() as progress:
+        return Preparer(folder, plan, choose_device(device), progress).prepare(sources.parts, shard, shards).tally
+
+
+def _choose_shards(arguments: Namespace, agreed: int | None) -> tuple[int, range]:
+    """How many there are, and those that this job makes."""
+    shards, shard, origin = arguments.num_shards or agreed or 1, arguments.shard_id, "--shard-id"
+    variable = next((name for name in SHARD_VARIABLES if os.environ.get(name)), None)
+    # Every Slurm job has a SLURM_PROCID, also one that is meant to do all that is left.
+    if shard is None and variable and (arguments.num_shards or variable == SHARD_VARIABLES[0] or _is_one_of_several()):
+        if not (text := os.environ[variable]).isdecimal():
+            raise DipacoError(f"{variable} is {plain(text, 40)!r}, which is no shard's number. Give --shard-id.")
+        shard, origin = int(text), variable
+    if shard is None:
+        if arguments.num_shards and shards > 1:
+            raise DipacoError(f"Give --shard-id, from 0 to {shards - 1}, or set {' or '.join(SHARD_VARIABLES)}.")
+        return shards, range(shards)
+    if not arguments.num_shards and not agreed:
+        raise DipacoError(f"{origin} is {shard}, but of how many? Give --num-shards.")
+    if shard >= shards:
+        raise DipacoError(f"{origin} is {shard}, but {shards:,} shards are numbered from 0 to {shards - 1}.")
+    return shards, range(shard, shard + 1)
+
+
+def _is_one_of_several() -> bool:
+    return os.environ.get("SLURM_STEP_NUM_TASKS", "1") != "1"

@@ -1,0 +1,148 @@
+"""From documents to token files: dataset decomposition (arXiv 2405.13226), or plain concatenation."""
+
+import os
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from dipaco.data.token_files import header_of, token_type
+from dipaco.data.tokenizer import Tokens
+from dipaco.run.config import Config
+from dipaco.run.files import UNFINISHED, sync
+from dipaco.run.schema import Count, Schema
+from dipaco.run.store import Blob, Store
+from dipaco.run.token_layout import layout_of
+
+BUFFER_BYTES = 16_000_000  # of all paths and buckets together
+
+
+def decompose(length: int, buckets: Sequence[int]) -> Iterator[tuple[int, int]]:
+    """The start and length of each piece of a document, by the binary expansion of its length, longest first.
+
+    What is less than the least bucket is left out just before the last piece, so the start and the end are both kept.
+    """
+    start = 0
+    for bucket in reversed(buckets):
+        while length - start >= bucket:
+            is_last = start > 0 and length - start - bucket < buckets[0]
+            start = length - bucket if is_last else start
+            yield start, bucket
+            start += bucket
+
+
+class Stream(Schema):
+    """What one job has written of one path's bucket."""
+
+    path: Count
+    length: Count
+    files: tuple[Blob, ...] = ()
+    spooled_bytes: Count = 0  # of its next file
+
+
+class Packer:
+    """A full file goes straight to the store. The rest waits in memory, and in `spool` when that gets too much."""
+
+    def __init__(self, store: Store, spool: Path, config: Config, end: int, resumed: Sequence[Stream] = ()) -> None:
+        self._store = store
+        self._spool = spool
+        self._end = end
+        self._buckets = config.buckets if config.data.packing == "buckets" else None
+        self._context = config.model.context
+        self._type = token_type(config.model.token_bytes)
+        self._layouts = {length: layout_of(config, length) for length in config.buckets}
+        self._streams = {(each.path, each.length): each for each in resumed}
+        self._buffers: defaultdict[tuple[int, int], bytearray] = defaultdict(bytearray)
+        self._unsynced: set[Path] = set()
+        for stream in resumed:
+            if stream.spooled_bytes:
+                os.truncate(_spool_of(self._spool, stream), stream.spooled_bytes)
+
+    def add(self, documents: Sequence[Tokens], paths: Sequence[int]) -> list[int]:
+        """Returns how many tokens of each document are kept."""
+        kept = [self._add(document, path) for document, path in zip(documents, paths, strict=True)]
+        for key in self._buffers:
+            self._write_files(key, least=self._room(key))
+        if sum(map(len, self._buffers.values())) > BUFFER_BYTES:
+            self._spill()
+        return kept
+
+    def save(self) -> list[Stream]:
+        """A packer that is resumed from these goes on from here, also after a power cut."""
+        self._spill()
+        while self._unsynced:
+            if (file := self._unsynced.pop()).exists():
+                sync(file)
+        return [stream for _, stream in sorted(self._streams.items())]
+
+    def drop_old_spools(self) -> None:
+        """Only once the latest `save` is on disk."""
+        in_use = {_spool_of(self._spool, stream) for stream in self._streams.values()}
+        for file in set(self._spool.glob(f"*{UNFINISHED}")) - in_use:
+            file.unlink()
+
+    def finish(self) -> list[Stream]:
+        for key in {*self._buffers, *self._streams}:
+            self._write_files(key, least=1)
+        return [stream for _, stream in sorted(self._streams.items())]
+
+    def _add(self, document: Tokens, path: int) -> int:
+        tokens = np.empty(len(document) + 1, self._type)
+        tokens[:-1], tokens[-1] = document, self._end
+        if self._buckets is None:
+            self._buffers[path, self._context] += tokens.data
+            return len(document)
+        kept = 0
+        for start, length in decompose(len(document), self._buckets):
+            self._buffers[path, length] += tokens[start : start + length + 1].data
+            kept += length
+        return kept
+
+    def _room(self, key: tuple[int, int]) -> int:
+        layout = self._layouts[key[1]]
+        return layout.file_bytes - layout.size_of(0)
+
+    def _stream(self, key: tuple[int, int]) -> Stream:
+        if key not in self._streams:
+            self._streams[key] = Stream(path=key[0], length=key[1])
+        return self._streams[key]
+
+    def _write_files(self, key: tuple[int, int], least: int) -> None:
+        buffer = self._buffers[key]
+        while (stream := self._stream(key)).spooled_bytes + len(buffer) >= least:
+            spooled = _spool_of(self._spool, stream).read_bytes() if stream.spooled_bytes else b""
+            taken = self._room(key) - len(spooled)
+            file = self._store.put(header_of(self._layouts[stream.length]) + spooled + buffer[:taken])
+            del buffer[:taken]
+            self._streams[key] = stream.model_copy(update={"files": (*stream.files, file), "spooled_bytes": 0})
+
+    def _spill(self) -> None:
+        for key, buffer in self._buffers.items():
+            if buffer:
+                stream = self._stream(key)
+                self._spool.mkdir(parents=True, exist_ok=True)
+                with _spool_of(self._spool, stream).open("ab" if stream.spooled_bytes else "wb") as file:
+                    file.write(buffer)
+                self._unsynced.add(_spool_of(self._spool, stream))
+                self._streams[key] = stream.model_copy(update={"spooled_bytes": stream.spooled_bytes + len(buffer)})
+        self._buffers.clear()
+
+
+def _spool_of(spool: Path, stream: Stream) -> Path:
+    return spool / f"{stream.path}-{stream.length}-{len(stream.files)}{UNFINISHED}"
+
+
+def is_intact(store: Store, spool: Path, stream: Stream) -> bool:
+    """Whether all that it says was written is still there."""
+    file = _spool_of(spool, stream)
+    spooled = file.stat().st_size if file.exists() else 0
+    return spooled >= stream.spooled_bytes and all(map(store.has, stream.files))
+
+
+def files_by_path(streams: Sequence[Stream], paths: int) -> tuple[dict[int, tuple[Blob, ...]], ...]:
+    """Streams of one path and bucket are joined in the order given."""
+    joined: list[defaultdict[int, list[Blob]]] = [defaultdict(list) for _ in range(paths)]
+    for stream in streams:
+        joined[stream.path][stream.length] += stream.files
+    return tuple({length: tuple(files) for length, files in sorted(buckets.items())} for buckets in joined)

@@ -1,0 +1,112 @@
+"""What `init` tells the jobs that prepare a run: the sources as it found them, and how to divide them."""
+
+import os
+from collections.abc import Collection, Iterator, Sequence
+from itertools import islice
+from typing import Literal, NamedTuple
+from urllib.parse import quote, unquote_to_bytes
+
+from dipaco.data.sources import LeftOut, Part, Sources
+from dipaco.data.survey import Extent, Survey
+from dipaco.run.config import DataConfig
+from dipaco.run.errors import DipacoError, plain
+from dipaco.run.schema import Count, Hash, Schema
+
+
+class PlannedPart(Schema):
+    name: str
+    size: Count
+    modified_ns: int
+    fingerprint: str
+    rows: Count | None  # to be used, if `init` counted them
+    weight: Count  # its part of the work
+
+
+class Span(NamedTuple):
+    part: int
+    first: int  # rows count from 0
+    end: int | None  # None is the part's end
+
+
+class Row(NamedTuple):
+    part: int
+    number: int
+    content: str | LeftOut
+
+
+class Plan(Schema):
+    version: Literal[1] = 1
+    run: Hash  # the id before the index is signed
+    sources: tuple[str, ...]  # percent-encoded, as a file's name may be any bytes
+    parts: tuple[PlannedPart, ...]
+    held_out: tuple[str, ...]  # hashes of documents
+    estimated_tokens: Count
+
+    @classmethod
+    def of(cls, run: str, sources: Sources, survey: Survey, held_out: tuple[str, ...], estimated_tokens: int) -> "Plan":
+        counted = survey.capped or len(survey.extents) == len(sources.parts)
+        parts = []
+        for number, part in enumerate(sources.parts):
+            extent = survey.extents.get(number, Extent() if counted else None)
+            planned = PlannedPart(
+                name=part.name,
+                size=part.size,
+                modified_ns=part.modified_ns,
+                fingerprint=part.fingerprint(whole=bool(extent and extent.rows)),
+                rows=extent.rows if extent else None,
+                weight=extent.characters + extent.rows if extent and counted else max(1, part.size),
+            )
+            parts.append(planned)
+        names = tuple(quote(os.fsencode(name), safe="/:@*?[] ") for name in sources.pinned)
+        return cls(run=run, sources=names, parts=tuple(parts), held_out=held_out, estimated_tokens=estimated_tokens)
+
+    def open_sources(self, config: DataConfig, moved_to: Sequence[str] | None, ours: range, shards: int) -> Sources:
+        """Refuses sources that have changed. Others' parts are read only if they were touched."""
+        try:
+            sources = Sources(moved_to or [os.fsdecode(unquote_to_bytes(name)) for name in self.sources], config)
+        except DipacoError as error:
+            if moved_to:
+                raise
+            raise DipacoError(f"The sources that `init` read can't be opened: {error}") from None
+        if change := self._change_in(sources.parts, {part for part, _, _ in self._shares(ours, shards)}):
+            raise DipacoError(
+                f"The sources have changed since `init`: {change}. Restore them, give --data where they are now, "
+                "or make a new run."
+            )
+        return sources
+
+    def spans(self, parts: Sequence[Part], shard: int, shards: int) -> list[Span]:
+        """One shard's rows. A part that it shares with another is counted first, unless `init` did that."""
+        spans = []
+        for number, start, end in self._shares(range(shard, shard + 1), shards):
+            rows, whole = self.parts[number].rows, self.parts[number].weight * shards
+            if rows is None and end - start < whole:
+                rows = sum(1 for _ in parts[number].rows())
+            spans.append(Span(number, 0, None) if rows is None else Span(number, rows * start // whole, rows * end // whole))
+        return [span for span in spans if span.first != span.end]
+
+    def _shares(self, ours: range, shards: int) -> Iterator[tuple[int, int, int]]:
+        """The parts that some shards touch, and from where to where, in units of a weight's `shards`th."""
+        total, before = sum(part.weight for part in self.parts), 0
+        for number, part in enumerate(self.parts):
+            start, end = max(0, ours.start * total - before), min(part.weight * shards, ours.stop * total - before)
+            if start < end:
+                yield number, start, end
+            before += part.weight * shards
+
+    def _change_in(self, found: Sequence[Part], ours: Collection[int]) -> str | None:
+        if len(found) != len(self.parts):
+            odd = sorted({part.name for part in found} ^ {part.name for part in self.parts})
+            return f"there were {len(self.parts):,} files and now are {len(found):,}; see {plain(odd[0], 1000)}"
+        for number, (planned, part) in enumerate(zip(self.parts, found, strict=True)):
+            in_doubt = number in ours or (part.name, part.modified_ns) != (planned.name, planned.modified_ns)
+            if part.size != planned.size or (in_doubt and part.fingerprint(bool(planned.rows)) != planned.fingerprint):
+                was = "what it" if part.name == planned.name else f"what {plain(planned.name, 1000)}"
+                return f"{plain(part.name, 1000)} is not {was} was"
+        return None
+
+
+def rows_of(parts: Sequence[Part], spans: Sequence[Span]) -> Iterator[Row]:
+    for part, first, end in spans:
+        for number, content in enumerate(islice(parts[part].rows(), first, end), first):
+            yield Row(part, number, content)

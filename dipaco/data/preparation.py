@@ -1,0 +1,168 @@
+"""The folder that independent jobs share while they prepare a run. None of it is hashed, signed or served.
+
+preparation/plan.json                 from `init`
+preparation/count.json                the number of shards, from the first job
+preparation/shard-I.json              a finished shard: its rows, its maker and its token files
+preparation/shard-I.part/             an unfinished one: a lock, its record so far, and the starts of its next files
+"""
+
+import errno
+import fcntl
+import shutil
+import socket
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Literal
+
+from dipaco.data.packing import Stream, is_intact
+from dipaco.data.plan import Plan
+from dipaco.data.tally import Tally
+from dipaco.run.errors import DipacoError, Invalid
+from dipaco.run.files import UNFINISHED, write_atomically, write_once
+from dipaco.run.folder import RunFolder
+from dipaco.run.schema import Count, Hash, Positive, Schema
+
+SILENT_JOB_SECONDS = 300  # locks don't reach across hosts on every file system
+LOCK_TRIES = 20  # `status` holds the lock for a moment
+State = Literal["finished", "running", "missing"]
+
+
+class Rows(Schema):
+    source: str
+    part: Count  # its place among the sources
+    first: Count  # from 0
+    end: Count  # the first row after them
+
+
+class ShardRecord(Schema):
+    version: Literal[1] = 1
+    run: Hash
+    shard: Count
+    shards: Positive
+    host: str
+    job: str
+    earlier_jobs: tuple[str, ...] = ()  # whose work it resumed
+    updated_ms: Count
+    rows: tuple[Rows, ...] = ()
+    tally: Tally
+    documents: tuple[Count, ...]  # for each path
+    streams: tuple[Stream, ...] = ()
+
+
+class _ShardCount(Schema):
+    version: Literal[1] = 1
+    shards: Positive
+
+
+class Preparation:
+    def __init__(self, folder: RunFolder) -> None:
+        self.path = folder.path / "preparation"
+        self._folder = folder
+        self._plan = self.path / "plan.json"
+        self._count = self.path / "count.json"
+
+    def save_plan(self, plan: Plan) -> None:
+        write_atomically(self._plan, plan.encode())
+
+    def plan(self) -> Plan:
+        with suppress(FileNotFoundError, Invalid):
+            if (plan := Plan.parse(self._plan.read_bytes())).run == self._folder.id:
+                return plan
+        raise DipacoError(f"{self._plan} is missing, damaged or of another run. Restore it, or run `init` again.")
+
+    def shard_count(self) -> int | None:
+        try:
+            return _ShardCount.parse(self._count.read_bytes()).shards
+        except FileNotFoundError:
+            return None
+        except Invalid:
+            raise DipacoError(f"{self._count} is damaged. Delete it, and run `prepare` again.") from None
+
+    def agree_on(self, shards: int) -> None:
+        if self.shard_count() is None:
+            write_once(self._count, _ShardCount(shards=shards).encode())
+        if (agreed := self.shard_count()) != shards:
+            raise DipacoError(
+                f"{self._folder.path} was begun with --num-shards {agreed}, not {shards}. Give that or, to start over "
+                f"with another number, stop its jobs and delete {self._count}."
+            )
+
+    def finished(self, shard: int, shards: int) -> ShardRecord | None:
+        return self._record(f"{_name(shard)}.json", shard, shards)
+
+    def so_far(self, shard: int, shards: int) -> ShardRecord | None:
+        return self._record(f"{_name(shard)}{UNFINISHED}/record.json{UNFINISHED}", shard, shards)
+
+    def look_at(self, shard: int, shards: int) -> tuple[State, ShardRecord | None]:
+        record, locked = self.so_far(shard, shards), self._is_locked(shard)
+        if done := self.finished(shard, shards):
+            return "finished", done
+        elsewhere = record and record.host != socket.gethostname()
+        fresh = record and time.time() - record.updated_ms / 1000 < SILENT_JOB_SECONDS
+        return "running" if locked or (elsewhere and fresh) else "missing", record
+
+    def workplace(self, shard: int) -> Path:
+        return self.path / f"{_name(shard)}{UNFINISHED}"
+
+    def spool(self, shard: int) -> Path:
+        return self.workplace(shard) / "spool"
+
+    def save_so_far(self, record: ShardRecord) -> None:
+        write_atomically(self.workplace(record.shard) / f"record.json{UNFINISHED}", record.encode())
+
+    def save_finished(self, record: ShardRecord) -> None:
+        write_atomically(self.path / f"{_name(record.shard)}.json", record.model_dump_json(indent=1).encode())
+
+    def clear_workplace(self, shard: int) -> None:
+        shutil.rmtree(self.workplace(shard), ignore_errors=True)
+
+    @contextmanager
+    def claimed(self, shard: int) -> Iterator[None]:
+        self.workplace(shard).mkdir(exist_ok=True)
+        with self._lock_of(shard).open("ab") as lock:  # NFS locks only files that are open for writing
+            for tries_left in reversed(range(LOCK_TRIES)):
+                if _take(lock.fileno(), fcntl.LOCK_EX):
+                    break
+                if not tries_left:
+                    raise DipacoError(f"Another job is preparing shard {shard}. Wait for it, or give another --shard-id.")
+                time.sleep(0.02)
+            yield
+
+    def _lock_of(self, shard: int) -> Path:
+        return self.workplace(shard) / f"lock{UNFINISHED}"
+
+    def _is_locked(self, shard: int) -> bool:
+        with suppress(FileNotFoundError), self._lock_of(shard).open("rb") as lock:
+            return not _take(lock.fileno(), fcntl.LOCK_SH)
+        return False
+
+    def _record(self, name: str, shard: int, shards: int) -> ShardRecord | None:
+        """One that is damaged or stale, or whose files are gone, is as good as none: its shard is made again."""
+        folder = self._folder
+        with suppress(FileNotFoundError, Invalid):
+            record = ShardRecord.parse((self.path / name).read_bytes())
+            if (record.shard, record.shards) != (shard, shards):
+                return None
+            if folder.manifest.prepared:  # the index now speaks for the files
+                return record
+            if record.run == folder.id and all(is_intact(folder.store, self.spool(shard), s) for s in record.streams):
+                return record
+        return None
+
+
+def _name(shard: int) -> str:
+    return f"shard-{shard:05}"
+
+
+def _take(descriptor: int, kind: int) -> bool:
+    """Some cluster file systems have no locks. There, the scheduler must not run one shard twice at once."""
+    try:
+        fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    except OSError as error:
+        if error.errno not in (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP):
+            raise
+    return True

@@ -1,0 +1,85 @@
+"""One reading of the sources, for `init` and `eval`: all of them, up to a cap, or some files from across them."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from dipaco.data.sources import LeftOut, Part
+from dipaco.data.tally import Tally
+from dipaco.data.tokenizer import Tokenizer
+from dipaco.run.progress import Progress
+
+LEAST_SCANNED_PARTS = 8
+
+
+@dataclass
+class Extent:
+    rows: int = 0
+    characters: int = 0
+
+
+class Survey:
+    """Iterate it once, for the documents."""
+
+    def __init__(
+        self,
+        parts: Sequence[Part],
+        progress: Progress,
+        max_documents: float = math.inf,
+        max_characters: float = math.inf,
+        scan_bytes: float = math.inf,
+    ) -> None:
+        self.tally = Tally()
+        self.extents: dict[int, Extent] = {}  # of the parts that were read, up to the cap
+        self.capped = False
+        self._parts = parts
+        self._progress = progress
+        self._caps = (max_documents, max_characters)
+        has_cap = min(self._caps) < math.inf  # it can be found only by reading up to it
+        self._chosen = range(len(parts)) if has_cap else _spread([part.size for part in parts], scan_bytes)
+
+    @property
+    def estimated_characters(self) -> float:
+        """Of all that a run will use, once it has been read."""
+        scanned = sum(self._parts[number].size for number in self.extents)
+        scale = 1 if self.capped else sum(part.size for part in self._parts) / max(1, scanned)
+        return scale * sum(extent.characters for extent in self.extents.values())
+
+    def __iter__(self) -> Iterator[str]:
+        characters, stage = 0, "Reading documents"
+        for number in self._chosen:
+            extent = self.extents[number] = Extent()
+            for row in self._parts[number].rows():
+                if self.tally.kept >= self._caps[0] or characters >= self._caps[1]:
+                    self.capped = True
+                    break
+                extent.rows += 1
+                if isinstance(row, LeftOut):
+                    self.tally.leave_out(row)
+                    continue
+                self.tally.kept += 1
+                extent.characters += len(row)
+                characters += len(row)
+                self._progress(stage, self.tally.kept, None)
+                yield row
+            if self.capped:
+                break
+        self._progress(stage, self.tally.kept, self.tally.kept)
+
+
+def documents_within(max_tokens: int, survey: Survey, tokenizer: Tokenizer) -> float:
+    """How many whole documents fit. Infinite if all do."""
+    count = 0
+    for batch in tokenizer.encode_in_batches(survey):
+        for document in batch:
+            max_tokens -= len(document)
+            if max_tokens < 0:
+                return count
+            count += 1
+    return math.inf
+
+
+def _spread(sizes: Sequence[int], budget: float) -> Sequence[int]:
+    """Whole parts, evenly spaced: a compressed file can't be entered in the middle, and its start may be one topic."""
+    count = max(LEAST_SCANNED_PARTS, math.ceil(len(sizes) * min(1, budget / max(1, sum(sizes)))))
+    return sorted({(2 * number + 1) * len(sizes) // (2 * count) for number in range(count)})

@@ -1,0 +1,41 @@
+"""The bytes of a token file: a header, then little-endian tokens. `run/token_layout.py` finds the sequences in them."""
+
+import struct
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dipaco.run.config import Config
+from dipaco.run.errors import Invalid
+from dipaco.run.token_layout import HEADER_BYTES, Layout, probe_layout
+
+Stored = NDArray[np.unsignedinteger]
+_HEADER = struct.Struct("<4sHHII")
+
+
+def header_of(layout: Layout) -> bytes:
+    return _HEADER.pack(b"DPCT", 1, layout.token_bytes, layout.length, layout.stride)
+
+
+def token_type(token_bytes: int) -> np.dtype[np.unsignedinteger]:
+    return np.dtype(f"<u{token_bytes}")
+
+
+def decode_tokens(content: bytes, layout: Layout, vocabulary: int) -> Stored:
+    if content.startswith(header_of(layout)) and not len(content) % layout.token_bytes:
+        tokens: Stored = np.frombuffer(content, token_type(layout.token_bytes), offset=HEADER_BYTES)
+        if tokens.max(initial=0) < vocabulary:
+            return tokens
+    raise Invalid("not a token file of this run")
+
+
+def encode_probe(rows: NDArray[np.integer], config: Config) -> bytes:
+    return header_of(probe_layout(config)) + rows.astype(token_type(config.model.token_bytes)).tobytes()
+
+
+def decode_probe(content: bytes, config: Config) -> Stored:
+    layout = probe_layout(config)
+    tokens = decode_tokens(content, layout, config.model.vocabulary)
+    if len(tokens) % layout.stride:
+        raise Invalid("not a token file of this run")
+    return tokens.reshape(-1, layout.stride)

@@ -1,0 +1,67 @@
+"""Keeps a volunteer's next token files on hand. Training starts with the first, and the others follow beside it."""
+
+import asyncio
+import logging
+import math
+from collections.abc import Callable
+
+from dipaco.data.batches import Batches, Place
+from dipaco.dht.wire import PeerFailed
+from dipaco.peer.node import Node
+from dipaco.peer.roster import heartbeat_seconds
+from dipaco.run.store import Blob
+
+logger = logging.getLogger(__name__)
+
+
+class Feed:
+    """`batches` learns which files are absent only in `is_ready`, so never during a step."""
+
+    def __init__(self, node: Node, path: int, place: Callable[[], Place]) -> None:
+        folder = node.folder
+        self.batches = Batches(folder.store, folder.index.paths[path], folder.config, path, node.id)
+        self._node = node
+        self._place = place
+        self._checked: list[Blob] = []
+        self._tokens_done = 0
+        self._fetching = False
+        self._failing_since = math.inf
+
+    def files(self) -> list[Blob]:
+        return self.batches.files_ahead(self._place())
+
+    def is_ready(self, tokens_done: int) -> bool:
+        """Whether the next batch is here. Starts to fetch what is absent."""
+        files, batches = self.files(), self.batches
+        in_doubt = batches.absent if files == self._checked else files
+        batches.absent = {file for file in in_doubt if not self._node.folder.store.has(file)}
+        self._checked, self._tokens_done = files, tokens_done
+        if not batches.absent:
+            self._failing_since = math.inf
+        elif not self._fetching:
+            self._fetching = True
+            self._node.spawn(self._fetch_next())
+        return batches.is_ready(self._place(), tokens_done)
+
+    def check_again(self) -> None:
+        self._checked = []
+
+    def has_failed_for(self, seconds: float) -> bool:
+        return self._node.host.clock() > self._failing_since + seconds
+
+    async def _fetch_next(self) -> None:
+        """The most urgent file that can be had. It goes on only when asked again, so not for a path that we left."""
+        node = self._node
+        for file in self.batches.by_urgency(self._place(), self._tokens_done):
+            if not node.folder.store.has(file):
+                try:
+                    await node.fetch(file)
+                    self._failing_since = math.inf
+                    break
+                except PeerFailed as error:
+                    logger.debug("A token file: %s", error)
+                    self._failing_since = min(self._failing_since, node.host.clock())
+        if self._failing_since < math.inf:
+            await asyncio.sleep(heartbeat_seconds(node.folder.config))
+        self._fetching = False
+        node.changed.set()
