@@ -3,6 +3,7 @@
 import codecs
 import fcntl
 import os
+import re
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,6 +12,15 @@ from pathlib import Path
 from dipaco.run.errors import DipacoError
 
 UNFINISHED = ".part"
+UTF8 = "utf-8-sig"
+CODE_PAGE = "cp1252"
+_BYTE_ORDER_MARKS = {
+    codecs.BOM_UTF8: UTF8,
+    codecs.BOM_UTF32_LE: "utf-32",  # starts as UTF-16's does, so it comes first
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
 
 
 @contextmanager
@@ -73,8 +83,33 @@ def locked(path: Path, remedy: str) -> Iterator[None]:
         os.close(descriptor)
 
 
-def encoding_of(start: bytes) -> str:
-    """The encoding of a user's text file, from its first bytes: what its byte-order mark says, or else UTF-8."""
-    if start.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    return "utf-16" if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+def encoding_of(sample: bytes, named: str | None = None) -> str | None:
+    """The encoding of a user's text: what its first bytes show, or UTF-8, or the one `named`, or Windows-1252.
+
+    None if it can be none of them. The rule is fixed, not statistical, so that every machine reads a file alike.
+    """
+    for mark, encoding in _BYTE_ORDER_MARKS.items():
+        if sample.startswith(mark):
+            return encoding
+    if named:
+        return UTF8 if is_mostly_utf8(sample) and b"\0" not in sample[:1000] else named
+    even, odd = sample[0:1000:2].count(0), sample[1:1000:2].count(0)
+    if max(even, odd) > max(1, 4 * min(even, odd), len(sample[:1000]) // 20):  # the high bytes of ASCII in UTF-16
+        return "utf-16-be" if even > odd else "utf-16-le"
+    valid, invalid = _utf8_counts(sample)
+    if invalid <= 4 * valid:  # a code page makes valid UTF-8 only by rare chance, so this is UTF-8 with damage
+        return UTF8
+    in_runs = sum(map(len, re.findall(rb"[\x80-\xff]{4,}", sample)))  # whole words, as in Cyrillic or Chinese
+    return CODE_PAGE if 4 * in_runs <= invalid else None
+
+
+def is_mostly_utf8(sample: bytes) -> bool:
+    """Judged by what is not ASCII, so false if it has nothing else."""
+    valid, invalid = _utf8_counts(sample)
+    return valid > 4 * invalid
+
+
+def _utf8_counts(sample: bytes) -> tuple[int, int]:
+    """Characters beyond ASCII that are valid UTF-8, and bytes that are not."""
+    text = sample.decode(errors="ignore")
+    return len(text) - len(text.encode("ascii", "ignore")), len(sample) - len(text.encode())

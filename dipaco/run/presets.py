@@ -67,7 +67,7 @@ def _read(path: Path) -> dict[str, Any]:
         raise DipacoError(f"{path} is over {MAX_FILE_BYTES:,} bytes, too large for settings. Is it the right file?")
     raw = path.read_bytes()
     try:
-        return dict(_flatten(tomllib.loads(raw.decode(encoding_of(raw)))))
+        return dict(_flatten(tomllib.loads(raw.decode(encoding_of(raw) or "utf-8"))))
     except (ValueError, RecursionError) as error:
         raise DipacoError(f"{path} is not valid TOML in UTF-8: {error}. docs/settings.md has an example.") from None
 

@@ -1,0 +1,110 @@
+"""Finds the field or column that holds the text, and takes it from each record."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import chain
+
+from dipaco.data.readers.reading import NAME_THE_FIELD, LeftOut, Reading, Row
+from dipaco.run.errors import DipacoError, plain
+
+USUAL_NAMES = {"content", "contents", "raw_content", "body", "document", "article", "markdown"}
+SAMPLE_RECORDS = 100
+SAMPLE_CHARACTERS = 1_000_000
+SHARE_OF_LETTERS = 0.9
+
+Record = tuple[int, object]  # with its line; a `LeftOut` stands for one that could not be parsed
+
+
+def folded(name: str) -> str:
+    return name.strip().lstrip("\ufeff").casefold()
+
+
+def names_the_text(name: str, reading: Reading) -> bool:
+    named = reading.config.text_field
+    return folded(name) in ({folded(named)} if named else {"text", *USUAL_NAMES})
+
+
+def plainly_named(names: Sequence[str], reading: Reading) -> str | None:
+    """The field that the user named, or else `text`, in any letter case."""
+    wanted = reading.config.text_field or "text"
+    matches = [name for name in names if name == wanted] or [name for name in names if folded(name) == folded(wanted)]
+    if len(matches) > 1:
+        raise DipacoError(f"{reading.name} has {len(matches)} fields called {plain(wanted)!r}. Rename all but one.")
+    return matches[0] if matches else None
+
+
+def choose_field(names: Sequence[str], sample: Iterable[Mapping[str, object]], where: str, reading: Reading) -> str:
+    if (field := plainly_named(names, reading)) is not None:
+        return field
+    listed = plain(", ".join(names)) or "none"
+    if named := reading.config.text_field:
+        raise DipacoError(f"{where} has no field {plain(named)!r}, only: {listed}. Set data.text_field to one of them.")
+    letters: Counter[str] = Counter()
+    for record in sample:
+        letters.update({name: _letters(value) for name, value in record.items() if isinstance(value, str)})
+    usual = [name for name in names if folded(name) in USUAL_NAMES and letters[name]]
+    fullest = [name for name in names if letters[name] > SHARE_OF_LETTERS * letters.total()]
+    if len(found := fullest or usual) != 1:
+        raise DipacoError(
+            f"{where} has no field 'text', and it isn't clear which of these holds the text: {listed}. "
+            "Name it with --set data.text_field=NAME."
+        )
+    reading.note(
+        "had their text in another field than 'text'",
+        f"The text of {reading.name} was taken from {plain(found[0])!r}, out of: {listed}. "
+        "To take another, use --set data.text_field=NAME.",
+    )
+    return found[0]
+
+
+def texts_of(records: Iterator[Record], reading: Reading) -> Iterator[Row]:
+    """The rows of records that each name their own fields, or are bare strings."""
+    field = None
+    for first in records:
+        if isinstance(first[1], dict):
+            sample = _sample(first, records, reading)
+            objects = [record for _, record in sample if isinstance(record, dict)]
+            names = list(dict.fromkeys(chain.from_iterable(objects)))
+            field = choose_field(names, objects, reading.at(first[0]), reading)
+            records = chain(sample, records)
+            break
+        yield _bare(*first, reading)
+    for number, record in records:
+        if not isinstance(record, dict):
+            yield _bare(number, record, reading)
+        elif field in record:
+            yield reading.row(number, record[field])
+        else:
+            yield _in_other_case(number, record, str(field), reading)
+
+
+def _sample(first: Record, records: Iterator[Record], reading: Reading) -> list[Record]:
+    sample, size = [], 0
+    for number, record in chain([first], records):
+        sample.append((number, record))
+        if isinstance(record, dict) and plainly_named(list(record), reading) is not None:
+            break
+        size += len(str(record))
+        if len(sample) == SAMPLE_RECORDS or size > SAMPLE_CHARACTERS:
+            break
+    return sample
+
+
+def _letters(text: str) -> int:
+    return sum(map(str.isalpha, text[:10_000]))
+
+
+def _bare(number: int, record: object, reading: Reading) -> Row:
+    if isinstance(record, LeftOut):
+        return record
+    if record is None or isinstance(record, str):
+        return reading.row(number, record)
+    return reading.bad(number, "is not a JSON object or string", 'Make it look like {"text": "..."}')
+
+
+def _in_other_case(number: int, record: dict[str, object], field: str, reading: Reading) -> Row:
+    for name, value in record.items():
+        if folded(name) == folded(field):
+            return reading.row(number, value)
+    cause = f"has no field {plain(field)!r}, only: {plain(', '.join(record)) or 'none'}"
+    return reading.bad(number, cause, f"Mend it, {NAME_THE_FIELD}")

@@ -1,0 +1,103 @@
+"""Finds a table's header among its first lines, and with it the separator."""
+
+import csv
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from dipaco.data.readers.fields import names_the_text
+from dipaco.data.readers.reading import Reading
+from dipaco.run.errors import DipacoError, plain
+
+SEPARATORS = ",\t;|"
+NO_SEPARATOR = "\udc00"  # no decoded text has it, so a table of one column keeps its commas
+LINES_TO_SEARCH = 30
+_LONGEST_HEADER = 100_000
+_EXCEL_HINT = re.compile(r'"?sep=(.)"?[,;\t]*\n?', re.IGNORECASE)
+_LABEL = re.compile(r"\s*([^\W\d][\w.:#()/-]*( [\w.#()/-]+){0,2})?\s*")
+
+
+@dataclass(frozen=True)
+class Header:
+    line: int
+    cells: list[str]
+    separator: str
+    spaced: bool  # a space follows the separator, and is no part of a cell
+
+    @property
+    def names(self) -> list[str]:
+        """Without the empty cells that spreadsheets add on the right."""
+        last = max((index for index, cell in enumerate(self.cells) if cell.strip()), default=-1)
+        return [cell.strip() for cell in self.cells[: last + 1]]
+
+    @property
+    def width(self) -> int:
+        return sum(map(bool, self.names))
+
+
+def find_header(lines: Sequence[tuple[int, str]], reading: Reading) -> Header | None:
+    """`lines` are the first that are not blank. None if they hold only separators."""
+    separators = SEPARATORS
+    if lines and (hint := _EXCEL_HINT.fullmatch(lines[0][1])):
+        separators, lines = hint[1], lines[1:]
+    rows = [row for number, line in lines if (row := _split(number, line, separators, reading)).width]
+    if not rows:
+        return None
+    header = _by_name(rows, reading) or _by_shape(rows)
+    if header is None:
+        raise DipacoError(
+            f"{reading.at(rows[0].line)} is not a header, and none follows. Add a line that names the columns, "
+            "one of them 'text', or name the column with --set data.text_field=NAME."
+        )
+    if above := rows[: rows.index(header)]:
+        title = plain(" ".join(above[0].names), 60)
+        reading.note(
+            "had lines above their header",
+            f"The header of {reading.name} is on line {header.line}, so what is above it was not read: {title!r}.",
+        )
+    return header
+
+
+def _split(number: int, line: str, separators: str, reading: Reading) -> Header:
+    """With the separator that shows a text column or, failing that, gives the most cells."""
+    line = line[:_LONGEST_HEADER].rstrip("\n")
+    tried = [each for each in separators if each in line] or [NO_SEPARATOR]
+    ways = [
+        Header(number, next(csv.reader([line], delimiter=each, skipinitialspace=True)), each, f"{each} " in line)
+        for each in tried
+    ]
+    return max(ways, key=lambda way: (_names_text(way, reading), len(way.cells)))
+
+
+def _names_text(row: Header, reading: Reading) -> bool:
+    return any(names_the_text(name, reading) for name in row.names)
+
+
+def _by_name(rows: list[Header], reading: Reading) -> Header | None:
+    named = [row for row in rows if _names_text(row, reading)]
+    if not named:
+        return None
+    header = named[0]
+    if header.width == 1 and len(named) > 1 and named[1].width > 1 and _is_labels(named[1]):
+        header = named[1]  # the first was a title, such as "Content"
+    shaped = _by_shape(rows)
+    if shaped and shaped.line < header.line and shaped.width >= max(2, header.width):
+        # A value in a row may be the word "text". A true header is directly over rows of its own width.
+        between = [row for row in rows if shaped.line <= row.line <= header.line]
+        if all(len(row.cells) == len(shaped.cells) for row in between) and not _is_labels(header):
+            return shaped
+    return header
+
+
+def _by_shape(rows: list[Header]) -> Header | None:
+    """The first line of labels, after nothing but titles of one cell."""
+    for row in rows:
+        if row.width > 1 and _is_labels(row):
+            return row
+        if row.width > 1:
+            break
+    return rows[0] if rows[0].width == 1 and rows[0].names[-1].isidentifier() else None
+
+
+def _is_labels(row: Header) -> bool:
+    return all(len(cell) <= 60 and _LABEL.fullmatch(cell) for cell in row.cells)
