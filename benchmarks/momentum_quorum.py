@@ -31,7 +31,7 @@ def main():
     config, key = load_config(arguments.config, ["model.experts=[1,4]", *arguments.set]), Key.generate()
     print_header("Paths present, of 4", "Perplexity with momentum", "Without", "Ratio")
     with tempfile.TemporaryDirectory() as scratch:
-        sources = Sources(text_for(arguments, Path(scratch)), config.data.text_field)
+        sources = Sources(text_for(arguments, Path(scratch)), config.data)
         start = found_run(Path(scratch) / "seed", config, sources, key, CPU, silent).folder
         for present in (1, 2, 3):
             on, off = (perplexity(start, key, present, quorum) for quorum in (ALWAYS, ONLY_WITH_ALL))

@@ -41,7 +41,9 @@ def describe_shards(folder: RunFolder, tally: Tally) -> str:
     config, sizes = folder.config, sorted(shard.tokens for shard in folder.manifest.shards)
     target, buckets = config.training.tokens_per_path, data_status(folder).buckets
     if (epochs := max(target * each.share / each.tokens for each in buckets if each.tokens)) > MANY_EPOCHS:
-        remedy = "Add data, or lower training.tokens_per_path" + (" or curriculum.weights" if config.curriculum.weights else "")
+        remedy = "Add data, or lower training.tokens_per_path" + (
+            " or curriculum.weights" if config.curriculum.weights else ""
+        )
         _warn(f"a path will see its data {epochs:,.0f} times, so it may learn it by heart. {remedy}.")
     if (cut := tally.tokens_cut / (tally.tokens_cut + sum(sizes))) > MUCH_CUT:
         _warn(f'{cut:.0%} of the tokens are left out. Lower data.least_bucket, or set data.packing="chunks".')
@@ -84,9 +86,13 @@ def _cells(shard: ShardStatus) -> list[str]:
 def _next_step(shards: list[ShardStatus]) -> str:
     if not shards:
         return "All shards are missing. `dipaco-peer prepare` makes them."
-    states = {state: [each.id for each in shards if each.state == state] for state in ("finished", "running", "missing")}
+    states = {
+        state: [each.id for each in shards if each.state == state] for state in ("finished", "running", "missing")
+    }
     if len(states["finished"]) == len(shards):
-        return "All shards are finished. `train`, `bootstrap` or `publish` signs their index, and so fixes the run's id."
+        return (
+            "All shards are finished. `train`, `bootstrap` or `publish` signs their index, and so fixes the run's id."
+        )
     return " ".join(f"Shards {state}: {as_ranges(numbers)}." for state, numbers in states.items() if numbers)
 
 

@@ -39,7 +39,9 @@ def build_parser() -> argparse.ArgumentParser:
     init = command("init", "organise", "Make a run from text.", "Stopped. No run was made.")
     _folder(init, "a new or empty folder")
     init.add_argument("--config", required=True, metavar="FILE-OR-PRESET", help="tiny, demo, consumer, paper, or TOML")
-    _data(init, "files, folders or patterns of text, JSON, tables, Parquet or Arrow; hf://OWNER/NAME; c4", required=True)
+    _data(
+        init, "files, folders or patterns of text, JSON, tables, Parquet or Arrow; hf://OWNER/NAME; c4", required=True
+    )
     _overrides(init)
     init.add_argument("--no-prepare", action="store_true", help="stop before the shards, which `prepare` then writes")
     _device(init)

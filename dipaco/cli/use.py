@@ -1,15 +1,30 @@
 """`eval` and `generate`."""
 
 import json
+import math
 from argparse import Namespace
 from dataclasses import asdict
 
-from dipaco.cli.terminal import showing_progress
+from dipaco.cli.data_report import describe_tally, show_notes
+from dipaco.cli.terminal import showing_progress, stderr
 from dipaco.data.sources import Sources
+from dipaco.data.survey import Survey, documents_within
 from dipaco.model.device import choose_device
 from dipaco.peer.using import Split, held_out, open_model
+from dipaco.routing.routed import Score
+from dipaco.run.config import ROUTING_TOKENS
 from dipaco.run.errors import DipacoError, plain
 from dipaco.run.folder import RunFolder
+from dipaco.run.presets import load_config
+from dipaco.run.progress import Progress, silent
+
+READING_SETTINGS = (
+    "data.text_field",
+    "data.encoding",
+    "data.skip_bad_records",
+    "data.max_documents",
+    "data.max_tokens",
+)
 
 
 def eval_command(arguments: Namespace) -> None:
@@ -17,29 +32,37 @@ def eval_command(arguments: Namespace) -> None:
     split: Split = arguments.split or "validation"
     if arguments.set and not arguments.data:
         raise DipacoError("--set says how to read --data. Give both, or neither.")
-    reading = _reading_settings(arguments.set)
-    sources = Sources(arguments.data, reading) if arguments.data else None
-    model = open_model(folder, choose_device(arguments.device))
     with showing_progress() as progress:
-        if sources:
-            most = reading.max_documents or math.inf
-            if reading.max_tokens:
-                counting = Survey(sources.parts, silent, most)
-                most = min(most, documents_within(reading.max_tokens, counting, model.tokenizer))
-            survey = Survey(sources.parts, silent, most)
-        score = model.score(survey if sources else held_out(folder, split), progress)
-    if sources:
-        show_notes(sources.notes)
-        if short := survey.tally.kept - score.documents:
-            survey.tally.kept -= short
-            survey.tally.left_out[f"have no more than the {ROUTING_TOKENS} tokens that the router sees"] = short
-        stderr.print(describe_tally(survey.tally))
+        if arguments.data:
+            score = _score_sources(folder, arguments, progress)
+        else:
+            score = open_model(folder, choose_device(arguments.device)).score(held_out(folder, split), progress)
     if arguments.json:
         print(json.dumps({"version": 1, **asdict(score)}))
     else:
         where = "your data" if arguments.data else f"the {split} split"
         print(f"Perplexity {score.perplexity:.2f}, {score.bits_per_byte:.3f} bits per byte")
         print(f"on {score.tokens:,} tokens in {score.documents:,} documents of {where}.")
+
+
+def _score_sources(folder: RunFolder, arguments: Namespace, progress: Progress) -> Score:
+    for setting in arguments.set:
+        if setting.partition("=")[0].strip() not in READING_SETTINGS:
+            raise DipacoError(f"`eval` can't set {plain(setting)!r}, only {', '.join(READING_SETTINGS)}.")
+    reading = load_config("tiny", arguments.set).data  # these have the same defaults in every preset
+    reading = reading.model_copy(update={"text_field": reading.text_field or folder.config.data.text_field})
+    sources, most = Sources(arguments.data, reading), reading.max_documents or math.inf
+    model = open_model(folder, choose_device(arguments.device))
+    if reading.max_tokens:
+        most = min(most, documents_within(reading.max_tokens, Survey(sources.parts, silent, most), model.tokenizer))
+    survey = Survey(sources.parts, silent, most)
+    score = model.score(survey, progress)
+    if short := survey.tally.kept - score.documents:
+        survey.tally.kept -= short
+        survey.tally.left_out[f"have no more than the {ROUTING_TOKENS} tokens that the router sees"] = short
+    show_notes(sources.notes)
+    stderr.print(describe_tally(survey.tally))
+    return score
 
 
 def generate_command(arguments: Namespace) -> None:

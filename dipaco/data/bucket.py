@@ -56,7 +56,9 @@ class Bucket:
         self._sizes = [len(range(lane, self._size, lanes)) for lane in range(lanes)]
         # Lanes whose turns are close lie far apart, for batches that have fewer sequences than there are lanes.
         by_place = sorted(range(lanes), key=lambda lane: f"{lane:08b}"[::-1])
-        self._firsts = dict(zip(by_place, accumulate((self._sizes[lane] for lane in by_place), initial=0), strict=False))
+        self._firsts = dict(
+            zip(by_place, accumulate((self._sizes[lane] for lane in by_place), initial=0), strict=False)
+        )
         least_stretch = max(layout.file_sequences // STRETCHES_PER_FILE, batch_size)
         self._stretches = [max(1, size // least_stretch) for size in self._sizes]
         self._shifts = [self._bound(lane, self._number(lane) % self._stretches[lane]) for lane in range(lanes)]

@@ -82,7 +82,9 @@ class Plan(Schema):
             rows, whole = self.parts[number].rows, self.parts[number].weight * shards
             if rows is None and end - start < whole:
                 rows = sum(1 for _ in parts[number].rows())
-            spans.append(Span(number, 0, None) if rows is None else Span(number, rows * start // whole, rows * end // whole))
+            spans.append(
+                Span(number, 0, None) if rows is None else Span(number, rows * start // whole, rows * end // whole)
+            )
         return [span for span in spans if span.first != span.end]
 
     def _shares(self, ours: range, shards: int) -> Iterator[tuple[int, int, int]]:

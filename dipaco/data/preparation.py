@@ -126,7 +126,9 @@ class Preparation:
                 if _take(lock.fileno(), fcntl.LOCK_EX):
                     break
                 if not tries_left:
-                    raise DipacoError(f"Another job is preparing shard {shard}. Wait for it, or give another --shard-id.")
+                    raise DipacoError(
+                        f"Another job is preparing shard {shard}. Wait for it, or give another --shard-id."
+                    )
                 time.sleep(0.02)
             yield
 

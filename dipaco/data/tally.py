@@ -24,4 +24,6 @@ class Tally:
 
     def __add__(self, other: "Tally") -> "Tally":
         left_out = dict(Counter(self.left_out) + Counter(other.left_out))
-        return Tally(self.kept + other.kept, left_out, other.examples | self.examples, self.tokens_cut + other.tokens_cut)
+        return Tally(
+            self.kept + other.kept, left_out, other.examples | self.examples, self.tokens_cut + other.tokens_cut
+        )

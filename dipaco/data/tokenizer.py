@@ -97,7 +97,7 @@ def _from_file(path: Path) -> tuple[tokenizers.Tokenizer, None]:
     if path.stat().st_size > MAX_TOKENIZER_BYTES:
         raise ValueError(f"it is over the limit of {MAX_TOKENIZER_BYTES:,} bytes")
     raw = path.read_bytes()
-    text = raw.decode(encoding_of(raw))
+    text = raw.decode(encoding_of(raw) or "utf-8")
     json.loads(text)  # for its message, which names the line
     return tokenizers.Tokenizer.from_str(text), None
 

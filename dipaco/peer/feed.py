@@ -12,6 +12,7 @@ from dipaco.peer.roster import heartbeat_seconds
 from dipaco.run.store import Blob
 
 logger = logging.getLogger(__name__)
+TRIES = 3  # files that fail, before a pause
 
 
 class Feed:
@@ -24,6 +25,7 @@ class Feed:
         self._place = place
         self._checked: list[Blob] = []
         self._tokens_done = 0
+        self._asked_at = 0.0
         self._fetching = False
         self._failing_since = math.inf
 
@@ -35,12 +37,12 @@ class Feed:
         files, batches = self.files(), self.batches
         in_doubt = batches.absent if files == self._checked else files
         batches.absent = {file for file in in_doubt if not self._node.folder.store.has(file)}
-        self._checked, self._tokens_done = files, tokens_done
+        self._checked, self._tokens_done, self._asked_at = files, tokens_done, self._node.host.clock()
         if not batches.absent:
             self._failing_since = math.inf
         elif not self._fetching:
             self._fetching = True
-            self._node.spawn(self._fetch_next())
+            self._node.spawn(self._fetch())
         return batches.is_ready(self._place(), tokens_done)
 
     def check_again(self) -> None:
@@ -49,19 +51,24 @@ class Feed:
     def has_failed_for(self, seconds: float) -> bool:
         return self._node.host.clock() > self._failing_since + seconds
 
-    async def _fetch_next(self) -> None:
-        """The most urgent file that can be had. It goes on only when asked again, so not for a path that we left."""
-        node = self._node
-        for file in self.batches.by_urgency(self._place(), self._tokens_done):
-            if not node.folder.store.has(file):
-                try:
-                    await node.fetch(file)
-                    self._failing_since = math.inf
-                    break
-                except PeerFailed as error:
-                    logger.debug("A token file: %s", error)
-                    self._failing_since = min(self._failing_since, node.host.clock())
-        if self._failing_since < math.inf:
-            await asyncio.sleep(heartbeat_seconds(node.folder.config))
+    async def _fetch(self) -> None:
+        """The most urgent file first, for as long as the volunteer keeps asking: it may have left the path."""
+        node, failed = self._node, set[Blob]()
+        pause = heartbeat_seconds(node.folder.config)
+        while len(failed) < TRIES and node.host.clock() <= self._asked_at + pause:
+            wanted = self.batches.by_urgency(self._place(), self._tokens_done)
+            file = next((each for each in wanted if each not in failed and not node.folder.store.has(each)), None)
+            if file is None:
+                break
+            try:
+                await node.fetch(file)
+                self._failing_since = math.inf
+                node.changed.set()
+            except PeerFailed as error:
+                logger.debug("A token file: %s", error)
+                self._failing_since = min(self._failing_since, node.host.clock())
+                failed.add(file)
+        if failed:
+            await asyncio.sleep(pause)
         self._fetching = False
         node.changed.set()

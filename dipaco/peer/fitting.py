@@ -46,7 +46,9 @@ def train_seed(
             break
     (files,) = files_by_path(packer.finish(), 1)
     if not can_be_trained(config, files):
-        remedy = "Add data." if config.data.packing == "chunks" else 'Lower data.least_bucket, or set data.packing="chunks".'
+        remedy = (
+            "Add data." if config.data.packing == "chunks" else 'Lower data.least_bucket, or set data.packing="chunks".'
+        )
         raise DipacoError(f"Too little text: it gives no sequence of {config.least_trained:,} tokens. {remedy}")
     batches, place = Batches(store, files, config, 0, "seed"), Place()
     inner = InnerLoop(model, config.training)

@@ -45,8 +45,11 @@ class Notices:
             self._shown[topic] = (plain(text, MAX_LINE - 3), self._clock())
 
     def current(self) -> tuple[str, ...]:
+        """The latest. Those about the whole node stay longest, as they explain those about its modules."""
         since = self._clock() - self._seconds
-        return tuple(text for text, told_at in self._shown.values() if told_at > since)[-MAX_NOTICES:]
+        topics = [topic for topic, (_, told_at) in self._shown.items() if told_at > since]
+        topics.sort(key=lambda topic: self._slots.keys().isdisjoint(topic.split()))
+        return tuple(self._shown[topic][0] for topic in topics[-MAX_NOTICES:])
 
     @property
     def tokens_lost(self) -> int:

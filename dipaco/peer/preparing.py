@@ -54,7 +54,9 @@ class Preparer:
         """The caller has claimed the shard."""
         folder, preparation = self._folder, self._preparation
         job = _Job(folder, self._plan, shard, shards, preparation.so_far(shard, shards))
-        packer = Packer(folder.store, preparation.spool(shard), folder.config, self._tokenizer.end_of_document, job.resumed)
+        packer = Packer(
+            folder.store, preparation.spool(shard), folder.config, self._tokenizer.end_of_document, job.resumed
+        )
         preparation.save_so_far(job.record(job.resumed))
         spans = self._plan.spans(parts, shard, shards)
         sizes = [None if span.end is None else span.end - span.first for span in spans]
@@ -103,7 +105,11 @@ class _Job:
         if not self._rows:
             return list(spans)
         last = max(self._rows)
-        return [span._replace(first=self._rows[last][1]) if span.part == last else span for span in spans if span.part >= last]
+        return [
+            span._replace(first=self._rows[last][1]) if span.part == last else span
+            for span in spans
+            if span.part >= last
+        ]
 
     def count(self, batch: _Routed, tokens_kept: Sequence[int]) -> None:
         for part, number, _ in batch.rows:

@@ -24,7 +24,9 @@ Result = TypeVar("Result")
 
 
 class Dispatcher:
-    def __init__(self, router: Router, seed_model_on: Callable[[torch.device], PathModel], device: torch.device) -> None:
+    def __init__(
+        self, router: Router, seed_model_on: Callable[[torch.device], PathModel], device: torch.device
+    ) -> None:
         self._router = router
         self._on_cpu = seed_model_on(torch.device("cpu"))
         self._model = self._on_cpu if device.type == "cpu" else seed_model_on(device)

@@ -8,7 +8,8 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from dipaco.averaging.codec import decode
 from dipaco.averaging.state import State
-from dipaco.data.shards import ShardWriter, encode_rows
+from dipaco.data.packing import Packer, files_by_path
+from dipaco.data.token_files import encode_probe
 from dipaco.peer.trainer import Trainer
 from dipaco.run.folder import RunFolder
 from dipaco.run.keys import Key
@@ -27,6 +28,7 @@ SETTINGS = [
     "model.vocabulary=257",
     "model.context=33",
     "data.file_tokens=2000",
+    "data.packing=chunks",
     "training.batch_size=1",
     "training.inner_steps=3",
     "training.warmup_steps=0",
@@ -44,19 +46,17 @@ def toy_run(*settings):
     shapes = {f"layers.{number}.weight": (block,) for number in range(model.blocks)}
     shapes = {"embedding": (model.vocabulary, model.width), **shapes, "head": (model.vocabulary + 1, model.width)}
     topology, store, numbers = build_topology(model, shapes), Store(path / "blobs"), np.random.default_rng(0)
-    writers = [ShardWriter(store, config) for _ in topology.paths]
-    for number, writer in enumerate(writers):
-        writer.add(numbers.integers(1, model.vocabulary, 3000 + 200 * (number % 4)))
-        writer.finish()
+    packer, paths = Packer(store, path / "spool", config, 0), range(model.path_count)
+    tokens = packer.add([numbers.integers(1, model.vocabulary, 3000 + 200 * (each % 4)) for each in paths], paths)
     text = store.put(b"nodes pass this on without reading it")
-    probe = store.put(encode_rows(numbers.integers(1, model.vocabulary, (40, model.context + 1)), config))
+    probe = store.put(encode_probe(numbers.integers(1, model.vocabulary, (40, model.context + 1)), config))
     manifest = Manifest(
         created_ms=0,
         config=config,
         topology=topology,
         seeds=tuple(store.put(State(np.zeros(slot.size, np.float32)).encode()) for slot in topology.slots),
-        index=store.put(ShardIndex(paths=tuple(tuple(writer.files) for writer in writers)).encode()),
-        shards=tuple(Shard(documents=1, tokens=writer.tokens, probe=probe) for writer in writers),
+        index=store.put(ShardIndex(paths=files_by_path(packer.finish(), len(paths))).encode()),
+        shards=tuple(Shard(documents=1, tokens=count, probe=probe) for count in tokens),
         **dict.fromkeys(["tokenizer", "router", "validation", "test"], text),
     )
     folder = RunFolder(path, sign(ORGANISER, manifest))
