@@ -2,38 +2,44 @@
 
 import difflib
 import json
+import re
 import tomllib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from pydantic import ValidationError
+from pydantic_core import ErrorDetails
 
 from dipaco.run.config import Config
-from dipaco.run.errors import DipacoError
-from dipaco.run.files import encoding_of
+from dipaco.run.errors import DipacoError, plain
+from dipaco.run.files import UTF8, encoding_of
 from dipaco.run.schema import Schema
 
 PRESETS = ("tiny", "demo", "consumer", "paper")
+TRAINED_TOKENIZERS = ("bpe", "unigram")
 MAX_FILE_BYTES = 100_000
 
 
 def load_config(source: str, overrides: Sequence[str] = ()) -> Config:
-    settings = _preset(source) if source in PRESETS else _file_over_its_preset(Path(source))
-    settings.update(_override(text) for text in overrides)
     known = dict(setting_types())
+    preset, given = (source, {}) if source in PRESETS else _preset_and_settings(Path(source), known)
+    given.update(_override(text, known) for text in overrides)
     nested: dict[str, Any] = {}
-    for key, value in settings.items():
-        if key not in known:
-            raise DipacoError(_unknown(key, list(known)))
+    for key, value in (_preset(preset) | given).items():
         section, _, name = key.rpartition(".")
-        if known[key] is int and isinstance(value, float) and value.is_integer():
-            value = int(value)  # 3e9 is how people write a count of tokens
-        (nested.setdefault(section, {}) if section else nested)[name] = value
+        (nested.setdefault(section, {}) if section else nested)[name] = _as_meant(value, known[key])
     try:
-        return Config.model_validate_json(json.dumps(nested, default=str))
+        config = Config.model_validate_json(json.dumps(nested, default=str))
     except ValidationError as error:
         raise DipacoError(_impossible(error)) from None
+    if "model.vocabulary" in given and config.data.tokenizer not in TRAINED_TOKENIZERS:
+        raise DipacoError(
+            f"model.vocabulary can't be set with the tokenizer {plain(config.data.tokenizer)!r}, which brings its own "
+            f"size. Leave it out, or train a tokenizer: set data.tokenizer to {' or '.join(TRAINED_TOKENIZERS)}."
+        )
+    _check_encoding(config.data.encoding)
+    return config
 
 
 def setting_types(schema: type[Schema] = Config, prefix: str = "") -> Iterator[tuple[str, object]]:
@@ -47,29 +53,69 @@ def setting_types(schema: type[Schema] = Config, prefix: str = "") -> Iterator[t
 def _preset(name: str) -> dict[str, Any]:
     package = Path(__file__).parent.parent
     installed = package / "configs"
-    return _read((installed if installed.is_dir() else package.parent / "configs") / f"{name}.toml")
+    path = (installed if installed.is_dir() else package.parent / "configs") / f"{name}.toml"
+    return _parse(_text_of(path), path)
 
 
-def _file_over_its_preset(path: Path) -> dict[str, Any]:
+def _preset_and_settings(path: Path, known: dict[str, object]) -> tuple[str, dict[str, Any]]:
     if not path.is_file():
-        raise DipacoError(f"'{path}' is neither a file nor a preset. The presets are {', '.join(PRESETS)}.")
-    settings = _read(path)
+        raise DipacoError(f"'{_shown(path)}' is neither a file nor a preset. The presets are {', '.join(PRESETS)}.")
+    text = _text_of(path)
+    settings = _parse(text, path)
     if not settings:
-        raise DipacoError(f"{path} has no settings. Add some, or name a preset: {', '.join(PRESETS)}.")
-    base = settings.pop("preset", "demo")
-    if base not in PRESETS:
-        raise DipacoError(f"{path} names the preset {base!r}. The presets are {', '.join(PRESETS)}.")
-    return _preset(base) | settings
+        raise DipacoError(f"{_shown(path)} has no settings. Add some, or name a preset: {', '.join(PRESETS)}.")
+    preset = settings.pop("preset", "demo")
+    if preset not in PRESETS:
+        where = _where(path, text, "preset")
+        raise DipacoError(f"{where} names the preset {plain(repr(preset))}. The presets are {', '.join(PRESETS)}.")
+    for key, value in settings.items():
+        if problem := _problem_with(key, value, known):
+            raise DipacoError(f"{_where(path, text, key)}: {problem}")
+    return preset, settings
 
 
-def _read(path: Path) -> dict[str, Any]:
-    if path.stat().st_size > MAX_FILE_BYTES:
-        raise DipacoError(f"{path} is over {MAX_FILE_BYTES:,} bytes, too large for settings. Is it the right file?")
-    raw = path.read_bytes()
+def _text_of(path: Path) -> str:
     try:
-        return dict(_flatten(tomllib.loads(raw.decode(encoding_of(raw) or "utf-8"))))
+        with path.open("rb") as file:
+            raw = file.read(MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise DipacoError(f"{_shown(path)} can't be read: {error.strerror}. Check its permissions.") from None
+    if len(raw) > MAX_FILE_BYTES:
+        raise DipacoError(
+            f"{_shown(path)} is over {MAX_FILE_BYTES:,} bytes, too large for settings. Is it the right file?"
+        )
+    encoding = encoding_of(raw) or UTF8
+    lines = re.split(r"\r\n|\r|\n", raw.decode(encoding, errors="replace"))
+    for number, line in enumerate(lines, 1):
+        if "\ufffd" in line.partition("#")[0]:  # a comment may be in any code page
+            raise DipacoError(f"{_shown(path)}, line {number} is not UTF-8 text. Save the file as UTF-8.")
+    return "\n".join(lines)
+
+
+def _parse(text: str, path: Path) -> dict[str, Any]:
+    try:
+        return dict(_flatten(tomllib.loads(text)))
     except (ValueError, RecursionError) as error:
-        raise DipacoError(f"{path} is not valid TOML in UTF-8: {error}. docs/settings.md has an example.") from None
+        cause = "it is nested too deeply" if isinstance(error, RecursionError) else plain(str(error))
+        last_line = text.rstrip().count("\n") + 1
+        cause = cause.replace("at end of document", f"at line {last_line}, the last")
+        raise DipacoError(f"{_shown(path)} is not valid TOML: {cause}. docs/settings.md has an example.") from None
+
+
+def _where(path: Path, text: str, key: str) -> str:
+    """tomllib keeps no positions, so this looks for the line that starts with the key, under its section."""
+    section = ""
+    for number, line in enumerate(text.split("\n"), 1):
+        start = re.sub(r"""[\s"']""", "", line.partition("#")[0]).partition("=")[0]
+        if start.startswith("["):
+            section = start.strip("[]") + "."
+        elif f"{key}.".startswith(f"{section}{start}.") and start:
+            return f"{_shown(path)}, line {number}"
+    return _shown(path)
+
+
+def _shown(path: Path) -> str:
+    return plain(str(path), 1000)
 
 
 def _flatten(table: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -80,25 +126,73 @@ def _flatten(table: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any
             yield prefix + name, value
 
 
-def _override(text: str) -> tuple[str, Any]:
-    key, equals, value = text.partition("=")
+def _override(text: str, known: dict[str, object]) -> tuple[str, Any]:
+    key, equals, written = map(str.strip, text.partition("="))
     if not equals:
         raise DipacoError(f"--set {text!r} has no value. Write KEY=VALUE, as in training.inner_steps=50.")
+    if key not in known:
+        raise DipacoError(_unknown(key, list(known)))
+    if re.search("[\ud800-\udfff]", written):
+        raise DipacoError(f"The value of {key} is not UTF-8 text. Type it again, or set it in a file.")
     try:
-        return key.strip(), tomllib.loads(f"value = {value}")["value"]
+        value = tomllib.loads(f"value = {written}")["value"]
     except (ValueError, RecursionError):
-        return key.strip(), value.strip()  # a bare word
+        return key, written  # a bare word
+    return key, written if _takes(str, known[key]) and not written.startswith(("'", '"')) else value
+
+
+def _takes(kind: type, annotation: object) -> bool:
+    """Whether a setting is of that kind, even if it is optional, has limits, or is a list of them."""
+    return annotation is kind or any(_takes(kind, inner) for inner in get_args(annotation))
+
+
+def _as_meant(value: object, annotation: object) -> object:
+    if isinstance(value, list):
+        return [each if isinstance(each, list) else _as_meant(each, annotation) for each in value]
+    if type(value) is float and value.is_integer() and _takes(int, annotation):
+        return int(value)  # 3e9 is how people write a count of tokens
+    return str(value) if type(value) is int and _takes(str, annotation) else value
+
+
+def _check_encoding(name: str | None) -> None:
+    try:
+        if name is not None:
+            b"text".decode(name, errors="replace")  # refuses codecs such as base64, too
+    except (LookupError, ValueError):
+        raise DipacoError(
+            f"data.encoding can't be {name!r}: no text encoding has that name. Some that do: cp1251, gbk, utf-8."
+        ) from None
+
+
+def _problem_with(key: str, value: object, known: dict[str, object]) -> str | None:
+    """What is wrong with one setting, whatever the others are."""
+    if key not in known:
+        return _unknown(key, list(known))
+    section, _, name = key.rpartition(".")
+    alone = {name: _as_meant(value, known[key])}
+    try:
+        Config.model_validate_json(json.dumps({section: alone} if section else alone, default=str))
+    except ValidationError as error:
+        return next((_refusal(each) for each in error.errors() if _key_of(each) == key), None)
+    return None
 
 
 def _unknown(key: str, known: list[str]) -> str:
-    close = [name for name in known if name.endswith(f".{key}")] or difflib.get_close_matches(key, known, 1, 0.75)
+    close = [name for name in known if name.endswith(f".{key}")] or difflib.get_close_matches(
+        key.lower(), known, 1, 0.75
+    )
     hint = f"Did you mean {' or '.join(close)}?" if close else "docs/settings.md lists them all."
-    return f"There is no setting {key!r}. {hint}"
+    return f"There is no setting {plain(key)!r}. {hint}"
 
 
 def _impossible(error: ValidationError) -> str:
     first = error.errors()[0]
-    if first["type"] == "value_error":
-        return f"Impossible settings: {first['ctx']['error']}."
-    key = ".".join(part for part in first["loc"] if isinstance(part, str))
-    return f"{key} can't be {first['input']!r}: {first['msg'].replace('Input', 'it', 1)}."
+    return f"Impossible settings: {first['ctx']['error']}." if first["type"] == "value_error" else _refusal(first)
+
+
+def _key_of(error: ErrorDetails) -> str:
+    return ".".join(part for part in error["loc"] if isinstance(part, str))
+
+
+def _refusal(error: ErrorDetails) -> str:
+    return f"{_key_of(error) or 'A setting'} can't be {plain(repr(error['input']))}: {error['msg'].replace('Input', 'it', 1)}."

@@ -1,0 +1,175 @@
+"""Datasets on the hub. `datasets` says which files make up a split; each is then streamed as a part of its own."""
+
+import dataclasses
+import glob
+import hashlib
+import io
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import datasets
+from huggingface_hub import HfApi, HfFileSystem, constants, errors
+from huggingface_hub.utils import disable_progress_bars, httpx
+
+from dipaco.data.readers.fields import texts_of
+from dipaco.data.readers.formats import READABLE, format_of, read_file, unless_empty
+from dipaco.data.readers.hub_names import SYNTAX, HubName
+from dipaco.data.readers.reading import Notes, Reading, Row, shown
+from dipaco.run.config import DataConfig
+from dipaco.run.errors import DipacoError, plain
+
+ANSWER_SECONDS = 10
+# Builders that hold text, and run nothing that a dataset brings along, as one for pickles would.
+_BUILDERS = {"Json", "Csv", "Text", "Parquet", "Arrow", "WebDataset", "Xml", "HDF5", "Lance", "Vortex"}
+_NO_BEARING_ON_ROWS = {"name", "version", "data_dir", "data_files", "description", "features", "sep"}
+
+
+@dataclasses.dataclass(frozen=True)
+class HubFile:
+    dataset: HubName  # with a commit, a config and a split
+    path: str
+    source: int
+    size: int
+    is_plain: bool  # in a format that is read here, with no options from the dataset's card
+    config: DataConfig
+    notes: Notes
+    modified_ns: int = 0
+
+    @property
+    def name(self) -> str:
+        return _root(self.dataset) + self.path
+
+    @property
+    def identity(self) -> str:
+        return self.name
+
+    def fingerprint(self, whole: bool) -> str:
+        return hashlib.sha256(self.name.encode()).hexdigest()  # the commit in it fixes every byte
+
+    def rows(self) -> Iterator[Row]:
+        reading = Reading(self.name, self.config, self.notes)
+        with _explaining(self.name):
+            yield from unless_empty(self._streamed(reading) if self.is_plain else self._built(reading), False, reading)
+
+    def _streamed(self, reading: Reading) -> Iterator[Row]:
+        with HfFileSystem().open(self.name, "rb") as remote, io.BufferedReader(_Remote(remote, self.name)) as file:
+            yield from read_file(file, self.path, reading)
+
+    def _built(self, reading: Reading) -> Iterator[Row]:
+        reading.unit = "row"
+        builder = _builder(self.dataset, data_files={"train": glob.escape(self.path)})
+        yield from texts_of(enumerate(builder.as_streaming_dataset("train").decode(False), 1), reading)
+
+
+def open_hub(name: HubName, source: int, config: DataConfig, notes: Notes) -> tuple[str, list[HubFile]]:
+    """The name with its commit, config and split filled in, and its files in order."""
+    with _explaining(str(name)):
+        # Asked first because, unlike `datasets`, it neither retries nor falls back on a stale cache.
+        commit = (
+            HfApi().dataset_info(name.repository, revision=name.revision, timeout=ANSWER_SECONDS, expand=["sha"]).sha
+        )
+        builder = _builder(dataclasses.replace(name, revision=commit))
+        splits = {str(split): files for split, files in builder.config.data_files.items()}
+        pinned = HubName(name.repository, commit, builder.config.name, _split(name, list(splits), notes))
+        urls, root = splits[str(pinned.split)], _root(pinned)
+        if outside := [url for url in urls if not url.startswith(root)]:
+            raise DipacoError(
+                f"{shown(name)} has data outside its repository, which no revision pins: {plain(outside[0])}. "
+                "Download the files, and give their folder."
+            )
+        hub, options = HfFileSystem(), _has_options(builder.config)
+        files = [
+            HubFile(
+                pinned,
+                url.removeprefix(root),
+                source,
+                hub.size(url),
+                bool(format_of(url)) and not options,
+                config,
+                notes,
+            )
+            for url in urls
+        ]
+    return str(pinned), files
+
+
+def _root(dataset: HubName) -> str:
+    return f"hf://datasets/{dataset.repository}@{dataset.revision}/"
+
+
+def _builder(dataset: HubName, **options: object) -> Any:
+    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # or it would call a third host
+    datasets.disable_progress_bars()
+    disable_progress_bars()
+    name = f"hf://datasets/{dataset.repository}"  # in full, or a local folder of that name would be taken
+    builder = datasets.load_dataset_builder(name, dataset.config, revision=dataset.revision, **options)
+    if _BUILDERS.isdisjoint(kind.__name__ for kind in type(builder).__mro__):
+        raise DipacoError(f"{shown(dataset)} does not hold text. Name a dataset of {READABLE}.")
+    return builder
+
+
+def _has_options(config: Any) -> bool:
+    usual = type(config)()
+    names = {field.name for field in dataclasses.fields(config)} - _NO_BEARING_ON_ROWS
+    return any(getattr(config, name) != getattr(usual, name) for name in names)
+
+
+def _split(name: HubName, splits: list[str], notes: Notes) -> str:
+    split = name.split or (splits[0] if len(splits) == 1 else "train")
+    if split not in splits:
+        raise DipacoError(f"{shown(name)} has no split {split!r}, only: {plain(', '.join(splits))}. Write {SYNTAX}.")
+    if not name.split and (others := plain(", ".join(other for other in splits if other != split))):
+        notes.add("had splits that were not read", f"Of {shown(name)}, the split {split!r} is read, and not: {others}.")
+    return split
+
+
+class _Remote(io.RawIOBase):
+    """Explains the network's failures where they happen, so that no reader takes them for damage to the file."""
+
+    def __init__(self, file: Any, name: str) -> None:
+        self._file, self._name = file, name
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        return int(self._file.seek(offset, whence))
+
+    def readinto(self, buffer: Any) -> int:
+        with _explaining(self._name):
+            return int(self._file.readinto(buffer))
+
+
+@contextmanager
+def _explaining(name: str) -> Iterator[None]:
+    try:
+        yield
+    except DipacoError:
+        raise
+    except Exception as error:  # these libraries raise every kind, and each is about the dataset or the network
+        raise DipacoError(f"{shown(name)} {_problem(error)}") from None
+
+
+def _problem(error: Exception) -> str:
+    text = plain(" ".join(str(error).split()) or type(error).__name__)
+    log_in = "log in with `hf auth login` or set HF_TOKEN."
+    if isinstance(error, errors.GatedRepoError) or "gated dataset" in text:
+        return f"is gated. Ask for access on its page on the hub, then {log_in}"
+    if isinstance(error, errors.RepositoryNotFoundError):
+        return f"is not on the hub. Check its name or, if it is private, {log_in}"
+    if isinstance(error, errors.RevisionNotFoundError):
+        return "names a revision that the dataset doesn't have. Give a branch, a tag or a commit after the @."
+    if isinstance(error, errors.OfflineModeIsEnabled):
+        return "can't be read while HF_HUB_OFFLINE is set. Unset it, or download the files and give their folder."
+    if isinstance(error, httpx.TransportError | ConnectionError | errors.HfHubHTTPError):
+        return f"can't be fetched from {constants.ENDPOINT} ({text}). Check the connection, then try again."
+    if "scripts are no longer supported" in text:
+        return "is built by a script, and no dataset's code is run. Try its Parquet copy: add @refs/convert/parquet."
+    if configs := re.search(r"(?:available configs|not found\. Available): \[(.*?)(\]|$)", text):
+        return f"needs one of its configs named: {configs[1]}. Write {SYNTAX}."
+    return f"can't be read by the datasets library ({text}). Download its files, and give their folder."
