@@ -88,6 +88,7 @@ def _headline(status: Status) -> Text:
     facts += [] if status.loss is None else [f"loss {status.loss:.3f}"]
     if online := sum(peer.online for peer in status.peers):
         facts += [f"{online} online", f"files with one copy: {status.single_copy}"]
+    facts += [f"mirrors: {len(status.mirrors)}"] if status.mirrors else []
     return Text.assemble((f"Run {status.run[:12]}", "bold"), "  ", ", ".join(facts))
 
 

@@ -5,17 +5,20 @@ from argparse import Namespace
 from collections.abc import Callable, Mapping
 
 from dipaco.averaging.log import Log
+from dipaco.cli.mirror_advice import advise_on, warn_of_exposure
 from dipaco.cli.terminal import command_line, run_until_stopped, stderr
 from dipaco.dht.addresses import peer_of
-from dipaco.peer.amending import invite, publish, revoke, rotate_key
+from dipaco.peer.amending import invite, revoke, rotate_key, send_amendments
 from dipaco.peer.credentials import Credentials
 from dipaco.peer.logbook import load_logs
+from dipaco.peer.mirror_naming import name_mirrors, require_room_for_mirrors
 from dipaco.peer.observer import observing
 from dipaco.peer.state_dir import StateDir
 from dipaco.run.charter import day_of
 from dipaco.run.errors import DipacoError
 from dipaco.run.folder import RunFolder
 from dipaco.run.keys import short
+from dipaco.run.mirror_urls import read_mirror_urls
 
 MAX_DAYS = 3650
 Cards = Mapping[str, str | None]
@@ -51,10 +54,20 @@ def revoke_command(arguments: Namespace) -> None:
 
 def amend_command(arguments: Namespace) -> None:
     folder = RunFolder.open(arguments.dir)
-    if arguments.offline and not arguments.rotate_key:
-        raise DipacoError("That would do nothing. Give --rotate-key, or leave out --offline to send the amendments.")
+    if arguments.offline and not arguments.rotate_key and arguments.mirrors is None:
+        raise DipacoError(
+            "That would do nothing. Give --rotate-key or --mirrors, or leave out --offline to send the amendments."
+        )
+    mirrors = require_room_for_mirrors(read_mirror_urls(arguments.mirrors or (), "--mirrors"))
 
     def change(cards: Cards) -> None:
+        if arguments.mirrors is not None:
+            name_mirrors(folder, mirrors, int(time.time() * 1000))
+            print(f"The run's mirrors are now: {', '.join(mirrors) or 'none'}.")
+            for url in mirrors:
+                advise_on(url)
+            if mirrors:
+                warn_of_exposure(folder)
         if arguments.rotate_key:
             path = rotate_key(folder, cards, int(time.time() * 1000))
             print(f"The run's organiser is now {folder.charter.organiser}. Keep a copy of its key, {path}.")
@@ -74,7 +87,7 @@ def _amend(folder: RunFolder, arguments: Namespace, change: Callable[[Cards], No
             folder.amend(observer.charter.amendments)
             cards = _cards_in(observer.logs)
             change(cards | {peer: beat.card or cards.get(peer) for peer, beat in observer.roster.live.items()})
-            await publish(folder, observer, addresses)
+            await send_amendments(folder, observer, addresses)
 
     if arguments.offline:
         change(_cards_in(load_logs(folder)))

@@ -15,6 +15,7 @@ from dipaco.peer.bootstrap import bootstrap
 from dipaco.peer.credentials import Credentials
 from dipaco.peer.entry import NodeOptions
 from dipaco.peer.logbook import load_logs
+from dipaco.peer.mirrors import MirrorChoices
 from dipaco.peer.observer import observing
 from dipaco.peer.pull import pull
 from dipaco.peer.roster import heartbeat_seconds
@@ -22,6 +23,7 @@ from dipaco.peer.state_dir import StateDir
 from dipaco.peer.status import build_status
 from dipaco.run.cards import Ticket
 from dipaco.run.folder import RunFolder
+from dipaco.run.mirror_urls import read_mirror_urls, read_permissions
 
 logger = logging.getLogger(__name__)
 
@@ -65,10 +67,10 @@ def dashboard_command(arguments: Namespace) -> None:
 
 
 def pull_command(arguments: Namespace) -> None:
-    credentials = _credentials(arguments)
+    credentials, mirrors = _credentials(arguments), _mirrors(arguments)
     with showing_progress() as progress:
         folder = run_until_stopped(
-            pull(arguments.dir, arguments.initial_peers, arguments.with_data, progress, credentials)
+            pull(arguments.dir, arguments.initial_peers, arguments.with_data, progress, credentials, mirrors)
         )
     status = build_status(folder.signed, load_logs(folder))
     print(f"Saved run {folder.id[:12]}, {describe_progress(status)}. Next, to measure it:")
@@ -90,7 +92,12 @@ def _node_options(arguments: Namespace) -> NodeOptions:
         getattr(arguments, "max_disk_gb", math.inf) * 1e9,
     )
     keep_bytes = int(min(arguments.keep_gb, 1e9) * 1e9)
-    return NodeOptions(state, listening, arguments.initial_peers, keep_bytes, _credentials(arguments), allowance)
+    credentials, mirrors = _credentials(arguments), _mirrors(arguments)
+    return NodeOptions(state, listening, arguments.initial_peers, keep_bytes, credentials, allowance, mirrors)
+
+
+def _mirrors(arguments: Namespace) -> MirrorChoices:
+    return MirrorChoices(read_mirror_urls(arguments.mirror, "--mirror"), read_permissions(arguments.allow_mirror))
 
 
 def _credentials(arguments: Namespace) -> Credentials:

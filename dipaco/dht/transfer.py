@@ -4,7 +4,7 @@ import asyncio
 import hashlib
 import math
 from collections import Counter, deque
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
 from weakref import WeakValueDictionary
 
@@ -29,7 +29,7 @@ class Uploads:
         self._active: Counter[str] = Counter()
 
     async def send(self, request: GetBlob, stream: Stream, queue: str, limit: int = UPLOADS_PER_QUEUE) -> None:
-        if not self._store.path(request.blob).exists():
+        if self._store.size_of(request.blob) is None:
             raise Refused("it doesn't have the file")
         if self._active[queue] >= limit:
             raise Busy
@@ -56,11 +56,15 @@ class Downloads:
 
     async def fetch(self, blob: Blob, sources: Sequence[str]) -> None:
         """Make sure that the blob is stored. Raises `PeerFailed` with what each source did."""
+        await self.fetch_with(blob, lambda partial: _Download(self._network, blob, partial).run(sources[:MAX_SOURCES]))
+
+    async def fetch_with(self, blob: Blob, fill: Callable[[Path], Awaitable[None]]) -> None:
+        """One download of a blob at a time. `fill` completes the unfinished file and checks it, or raises."""
         lock = self._locks.setdefault(blob.id, asyncio.Lock())
         async with lock:
             if not self._store.has(blob):
                 partial = self._store.folder / (blob.id + UNFINISHED)
-                await _Download(self._network, blob, partial).run(sources[:MAX_SOURCES])
+                await fill(partial)
                 await asyncio.to_thread(move_into_place, partial, self._store.path(blob))
 
 

@@ -17,7 +17,7 @@ _STALLED = "No commit for three rounds in {}, despite trainers. See their notice
 _FORKED = "Holders of {} are on different branches. The one with more work wins once they can reach each other."
 
 
-def alarms_of(manifest: Manifest, logs: Mapping[str, Log], roster: Roster, now: float) -> list[str]:
+def alarms_of(manifest: Manifest, logs: Mapping[str, Log], roster: Roster, now: float, mirrored: bool) -> list[str]:
     if not roster.live:
         return ["No node is answering. These facts are the last that were seen."]
     by_trouble = defaultdict(list)
@@ -34,18 +34,19 @@ def alarms_of(manifest: Manifest, logs: Mapping[str, Log], roster: Roster, now: 
     alarms = [trouble.format(_listed(modules)) for trouble, modules in by_trouble.items()]
     held, _ = roster.files_held()
     count = median_high(beat.file_count for beat in roster.live.values())
-    if lost := _files_in_words(manifest, ~held & (1 << count) - 1):
+    if not mirrored and (lost := _files_in_words(manifest, ~held & (1 << count) - 1)):
         alarms.append(f"No live node has {_listed(lost)}. Run `dipaco-peer bootstrap` on the run's folder.")
     return alarms
 
 
-def single_copies(manifest: Manifest, roster: Roster) -> list[str]:
+def single_copies(manifest: Manifest, roster: Roster, mirrored: bool) -> list[str]:
     """A line for each node that alone has something."""
     once, twice = roster.files_held()
+    alone = 0 if mirrored else once & ~twice
     lines = []
     for peer, beat in sorted(roster.live.items()):
         modules = [module for module in sorted(beat.holdings) if len(roster.holdings(module)) == 1]
-        if names := [*modules, *_files_in_words(manifest, int(beat.files, 16) & once & ~twice)]:
+        if names := [*modules, *_files_in_words(manifest, int(beat.files, 16) & alone)]:
             lines.append(
                 f"Only {short(peer)} has {_listed(names)}. Keep it running, or add a node with --keep-gb to spare."
             )

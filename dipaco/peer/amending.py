@@ -63,12 +63,13 @@ def rotate_key(folder: RunFolder, cards: Mapping[str, str | None], now_ms: int) 
         revoked=tuple(sorted(charter.revoked)),
         successor=successor.id,
         kept_invitations=tuple(sorted(kept)),
+        mirrors=charter.mirror_list,
     )
     folder.amend([sign(key, body)])
     return organiser_key_path(successor.id)
 
 
-async def publish(folder: RunFolder, observer: Observer, addresses: Iterable[str]) -> None:
+async def send_amendments(folder: RunFolder, observer: Observer, addresses: Iterable[str]) -> None:
     request = PutAmendments(amendments=tuple(each.text for each in folder.charter.amendments))
     calls = (observer.network.call(peer, request) for peer in set(map(peer_of, addresses)))
     answers = await asyncio.gather(*calls, return_exceptions=True)

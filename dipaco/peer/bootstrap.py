@@ -10,12 +10,14 @@ from dipaco.dht.wire import PeerFailed
 from dipaco.peer.contact import meet
 from dipaco.peer.entry import NodeOptions, entering, settle_in, wait_for_run
 from dipaco.peer.host import Host
-from dipaco.peer.keeper import Keeper
+from dipaco.peer.keeper import Keeper, sizes_of
+from dipaco.peer.keeping import within_budget
 from dipaco.peer.logbook import load_logs, load_or_set_aside, save_log
 from dipaco.peer.node import Node, Presence
 from dipaco.peer.perseverance import take_part
 from dipaco.peer.planner import Planner
 from dipaco.peer.roster import heartbeat_seconds
+from dipaco.run.charter import Amendment
 from dipaco.run.errors import DipacoError, Invalid, Missing
 from dipaco.run.folder import RunFolder
 from dipaco.run.manifest import Manifest
@@ -35,10 +37,12 @@ async def serve_run(host: Host, options: NodeOptions, source: RunFolder | None, 
     folder, keep_bytes = await settle_in(host, options, await _find_run(host, options, source), "keeping")
     if source:
         folder.amend(source.charter.amendments)
-        await asyncio.to_thread(_import_run, source, folder)
+        await asyncio.to_thread(_import_run, source, folder, _worth_a_copy(source, keep_bytes))
         if absent := sum(not folder.store.has(blob) for blob in source.files):
             logger.warning(
-                "%s lacks %s of the run's files. Volunteers can train only if a peer has them.", source.path, absent
+                "%s lacks %s of the run's files. Volunteers can train only if a peer or a mirror has them.",
+                source.path,
+                absent,
             )
     founded = {blob.id for blob in source.files} if source else set()  # kept whatever the budget
     announced = False
@@ -82,29 +86,53 @@ async def _find_run(host: Host, options: NodeOptions, source: RunFolder | None) 
 
 async def _restore_forever(source: RunFolder, node: Node) -> None:
     """A copy that was damaged may have been the swarm's only one."""
-    store = node.folder.store
+    store, copied = node.folder.store, _worth_a_copy(source, node.presence.keep_bytes)
     while True:
         await asyncio.sleep(node.folder.config.training.round_seconds)
-        stored = store.names()
+        lacking = await asyncio.to_thread(_names_in, source) - store.names()
         for blob in source.files:
-            if blob.id not in stored:
+            if blob.id in lacking:
                 with suppress(Missing):
-                    await asyncio.to_thread(store.copy_from, source.store, blob)
+                    await asyncio.to_thread(store.copy_from, source.store, blob, blob.id in copied)
+
+
+def _names_in(source: RunFolder) -> set[str]:
+    with suppress(OSError):  # its disk may be gone
+        return source.store.names()
+    return set()
+
+
+def _amendments_in(source: RunFolder) -> list[Signed[Amendment]]:
+    with suppress(OSError):
+        return source.stored_amendments()
+    return []
+
+
+def _worth_a_copy(source: RunFolder, keep_bytes: int) -> set[str]:
+    """Token files beyond the budget are only linked to, since a corpus may be larger than the state folder's disk."""
+    return {*within_budget(sizes_of(source), keep_bytes), *(blob.id for blob in source.manifest.base_files())}
 
 
 async def _pass_on_amendments(source: RunFolder, node: Node) -> None:
     while True:
         await asyncio.sleep(heartbeat_seconds(node.folder.config))
         try:
-            node.bulletin.amend(source.stored_amendments())
+            node.bulletin.amend(_amendments_in(source))
         except (Missing, Invalid) as error:
             node.notices.tell("amendments", f"An amendment can't be passed on: {error}. Restore it, or delete it.")
 
 
-def _import_run(source: RunFolder, folder: RunFolder) -> None:
+def _import_run(source: RunFolder, folder: RunFolder, copied: set[str]) -> None:
     for blob in source.files:
-        if source.store.has(blob) and not folder.store.has(blob):
-            folder.store.copy_from(source.store, blob)
+        only_linked = blob.id in copied and folder.store.path(blob).is_symlink()  # the budget has grown
+        if source.store.has(blob) and (only_linked or not folder.store.has(blob)):
+            folder.store.copy_from(source.store, blob, spend_disk=blob.id in copied)
+    if linked := sum(folder.store.path(blob).is_symlink() for blob in source.files):
+        logger.info(
+            "%s token files are beyond --keep-gb, so they are served from %s. Leave it there.",
+            f"{linked:,}",
+            source.path,
+        )
     for module, theirs in load_logs(source).items():
         ours = load_or_set_aside(folder, module)
         if not beats(ours.head, theirs.head):

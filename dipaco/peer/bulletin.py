@@ -76,11 +76,14 @@ class Bulletin:
             self._file(evidence)
 
     def amend(self, amendments: Iterable[Signed[Amendment]]) -> None:
+        mirrors_before = self._folder.charter.mirrors
         for each in self._folder.amend(amendments):
             if each.body.successor:
                 logger.info("The organiser's key is now %s.", each.body.successor)
-            else:
+            elif each.body.revoked:
                 logger.info("The organiser has revoked %s.", ", ".join(map(short, each.body.revoked[:8])))
+        if (mirrors := self._folder.charter.mirrors) != mirrors_before:
+            logger.info("The run's mirrors are now: %s.", ", ".join(mirrors) or "none")
 
     def read(self, heartbeats: Sequence[Signed[Heartbeat]]) -> None:
         """Also those of nodes that we don't admit: the amendment that would admit one may be what it brings."""

@@ -13,6 +13,7 @@ from dipaco.peer.allowance import Allowance, Work
 from dipaco.peer.contact import learn_amendments, meet
 from dipaco.peer.credentials import Credentials
 from dipaco.peer.host import Host
+from dipaco.peer.mirrors import MirrorChoices
 from dipaco.peer.state_dir import StateDir
 from dipaco.run.folder import RunFolder
 from dipaco.run.manifest import Manifest
@@ -30,6 +31,7 @@ class NodeOptions:
     keep_bytes: int
     credentials: Credentials = field(default_factory=Credentials)
     allowance: Allowance = field(default_factory=Allowance)
+    mirrors: MirrorChoices = field(default_factory=MirrorChoices)
 
 
 @asynccontextmanager

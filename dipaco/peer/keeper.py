@@ -16,10 +16,17 @@ from dipaco.peer.roster import heartbeat_seconds, lifetime_seconds
 from dipaco.peer.seating import capacity_of
 from dipaco.run.cells import NODES, Cell
 from dipaco.run.errors import Missing
+from dipaco.run.folder import RunFolder
 
 logger = logging.getLogger(__name__)
 LEAST_SWEEP_SECONDS = 10
 REVIEW_EVERY_BEATS = 2
+
+
+def sizes_of(folder: RunFolder) -> dict[str, int]:
+    """All that there is to keep, in the order in which a bootstrap node spends its budget."""
+    modules = {module: room_for(Rules.of(folder.charter, module)) for module in folder.modules}
+    return modules | {blob.id: blob.size for blob in folder.files}
 
 
 class Keeper:
@@ -29,8 +36,10 @@ class Keeper:
         self._in_use = in_use
         folder = node.folder
         self._files = {blob.id: blob for blob in folder.files}
-        modules = {module: room_for(Rules.of(folder.charter, module)) for module in folder.modules}
-        self._sizes = modules | {blob.id: blob.size for blob in folder.files}
+        self._sizes = sizes_of(folder)
+        self._is_volunteer = node.presence.role == "volunteer"  # a bootstrap node is there for when mirrors fail
+        self._token_files = self._files.keys() - {blob.id for blob in folder.manifest.base_files()}
+        self._without_token_files = {name: size for name, size in self._sizes.items() if name not in self._token_files}
         self._members: object = None
         self._duties: set[str] = set()
         self._spare_since: dict[str, float] = {}
@@ -43,6 +52,9 @@ class Keeper:
     async def _review_forever(self) -> None:
         node = self._node
         while True:
+            if self._is_volunteer and node.mirrors.exist:
+                for check in node.mirrors.checks(lambda: node.host.random.choice(node.folder.index.files())):
+                    node.spawn(check)
             await self._find_duties()
             for held in node.modules.values():
                 held.check_disk()
@@ -59,21 +71,21 @@ class Keeper:
         below = {child: self._budgets_in(child, "volunteer") for child in cell.children}
         budgets = self._budgets_in(cell, "volunteer")
         lasting = max(self._budgets_in(cell, "bootstrap").values(), default=0)
+        mirrored = self._is_volunteer and node.mirrors.usable
+        sizes = self._without_token_files if mirrored else self._sizes
 
         def is_able(child: Cell) -> bool:
             """A full cell may have more below it, which we can't see."""
             full = len(below[child]) >= capacity_of(NODES, node.folder.config)
-            return full or (
-                bool(below[child]) and has_room(items_of(child, self._sizes, ()).values(), below[child].values())
-            )
+            return full or (bool(below[child]) and has_room(items_of(child, sizes, ()).values(), below[child].values()))
 
         def duties() -> set[str]:
             if node.presence.role == "bootstrap":
                 return set(within_budget(self._sizes, node.presence.keep_bytes))
             covered = set(within_budget(self._sizes, lasting))
-            return duties_of(node.id, items_of(cell, self._sizes, set(filter(is_able, below))), budgets, covered)
+            return duties_of(node.id, items_of(cell, sizes, set(filter(is_able, below))), budgets, covered)
 
-        if (members := (cell, below, budgets, lasting)) != self._members:
+        if (members := (cell, below, budgets, lasting, mirrored)) != self._members:
             self._members, self._duties = members, await asyncio.to_thread(duties)
 
     def _budgets_in(self, cell: Cell, role: str) -> dict[str, int]:
@@ -113,9 +125,10 @@ class Keeper:
         unbound_by = now - 2 * lifetime_seconds(node.folder.config)
         names = sorted(name for name, since in self._spare_since.items() if since < unbound_by)
         excess = sum(self._sizes[name] for name in extra) - node.presence.keep_bytes
-        files = [name for name in names if name in self._files and excess > 0]
+        mirrored = self._on_a_mirror(self._spare_since)  # nobody needs us for these, so they go without the wait
+        files = [name for name in sorted({*names, *mirrored}) if name in self._files and excess > 0]
         modules = [name for name in names if name in node.modules and node.modules[name].idle]
-        released = to_release([self._spare(name) for name in (*modules, *files)], excess)
+        released = to_release([self._spare(name, name in mirrored) for name in (*modules, *files)], excess)
         for name in released:
             self._release(name)
         if excess > 0 and (modules or files) and not released:
@@ -127,12 +140,20 @@ class Keeper:
         else:
             node.notices.show("budget", None)
 
-    def _spare(self, name: str) -> Spare:
+    def _on_a_mirror(self, names: Iterable[str]) -> set[str]:
+        mirrors = self._node.mirrors
+        return (
+            self._token_files.intersection(names) - mirrors.failed_files
+            if self._is_volunteer and mirrors.proven
+            else set()
+        )
+
+    def _spare(self, name: str, mirrored: bool) -> Spare:
         node = self._node
         if name in self._files:
             number = node.file_numbers[name]
             bound = (peer for peer, beat in node.roster.live.items() if int(beat.bound_files, 16) >> number & 1)
-            return Spare(name, self._sizes[name], self._copies_among(bound), costs_traffic=False)
+            return Spare(name, self._sizes[name], self._copies_among(bound), costs_traffic=False, mirrored=mirrored)
         head, holdings = node.modules[name].holder.log.head, node.roster.holdings(name)
         bound = (peer for peer, holding in holdings.items() if holding.bound and not beats(head, holding.head))
         return Spare(name, self._sizes[name], self._copies_among(bound), costs_traffic=True)

@@ -59,19 +59,21 @@ def within_budget(sizes: Mapping[str, int], budget: int) -> list[str]:
 
 @dataclass(frozen=True)
 class Spare:
-    """Something that we have, and have long since stopped saying that we are bound to."""
+    """Something that we have and a mirror has too, or that we have long since stopped saying that we are bound to."""
 
     name: str
     size: int
     bound_copies: int  # at least as good as ours
     costs_traffic: bool
+    mirrored: bool = False
 
 
 def to_release(spares: Collection[Spare], excess_bytes: int) -> list[str]:
     """The last copy never goes: the nodes that we rely on say that they are bound, so they can't be relying on us."""
     released = []
-    for spare in sorted(spares, key=lambda spare: (-spare.bound_copies, spare.name)):
-        if (spare.costs_traffic and spare.bound_copies >= COPIES) or (excess_bytes > 0 and spare.bound_copies):
+    for spare in sorted(spares, key=lambda spare: (not spare.mirrored, -spare.bound_copies, spare.name)):
+        elsewhere = spare.mirrored or spare.bound_copies
+        if (spare.costs_traffic and spare.bound_copies >= COPIES) or (excess_bytes > 0 and elsewhere):
             released.append(spare.name)
             excess_bytes -= spare.size
     return released

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator, Container, Coroutine, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal
 
 from dipaco.averaging.log import Log
@@ -14,11 +15,13 @@ from dipaco.dht.transfer import Downloads
 from dipaco.dht.wire import PeerFailed
 from dipaco.peer.bulletin import Bulletin
 from dipaco.peer.company import Company
+from dipaco.peer.contact import learn_amendments
 from dipaco.peer.examiner import Examiner
 from dipaco.peer.hearsay import Hearsay
 from dipaco.peer.held import HeldModule, Services
 from dipaco.peer.host import Host
 from dipaco.peer.logbook import has_log, load_or_set_aside
+from dipaco.peer.mirrors import MirrorChoices, Mirrors
 from dipaco.peer.notices import Notices
 from dipaco.peer.pulse import Pulse
 from dipaco.peer.roster import Roster, heartbeat_seconds
@@ -63,6 +66,7 @@ class Node:
         notices: Notices,
         initial_peers: Sequence[str],
         card: str | None,
+        mirrors: MirrorChoices,
     ) -> None:
         self.id = host.key.id
         self.host = host
@@ -77,12 +81,14 @@ class Node:
         self.modules: dict[str, HeldModule] = {}
         self.states = States(folder)
         self.downloads = Downloads(host.network, folder.store)
+        self.mirrors = Mirrors(folder, mirrors, self.downloads, partial(notices.show, "mirror"))
         self.changed = asyncio.Event()  # the roster, or a held module
         self.file_numbers: dict[str, int] = {}
         self.bound: set[str] = set()  # the modules and files that it must not let go of
         self.sought: set[str] = set()
         self.addresses: tuple[str, ...] = ()
         self._card = card
+        self._initial_peers = initial_peers
         self._hearsay = Hearsay(self.id, folder.topology, self.roster, self.trust, notices, self._logs)
         self.bulletin = Bulletin(host, folder, self.states, self.trust, self.fetch, self.spawn, self._logs)
         self.examiner = Examiner(
@@ -150,6 +156,18 @@ class Node:
     async def fetch(self, blob: Blob, sources: Sequence[str] = ()) -> None:
         if self.folder.store.has(blob):
             return
+        if self.mirrors.exist and self._is_of_the_run(blob):
+            peers_have_it = bool(self._sources_of(blob, sources))
+            await self.mirrors.fetch(blob, partial(self._fetch_from_peers, blob, sources), peers_have_it)
+        else:
+            await self._fetch_from_peers(blob, sources)
+
+    def _is_of_the_run(self, blob: Blob) -> bool:
+        """The size counts too, or a peer that misnames a file could get a mirror blamed."""
+        number = self.file_numbers.get(blob.id)
+        return blob == (self.folder.manifest.index if number is None else self.folder.files[number])
+
+    async def _fetch_from_peers(self, blob: Blob, sources: Sequence[str]) -> None:
         try:
             await self.downloads.fetch(blob, self._sources_of(blob, sources))
         except PeerFailed:
@@ -256,6 +274,8 @@ class Node:
                 self.file_numbers.update({blob.id: number for number, blob in enumerate(self.folder.files)})
             except Missing:
                 await self.pulse.read([Cell(NODES)])
+                if any(beat.charter not in ("", self.folder.charter.digest) for beat in self.roster.live.values()):
+                    await learn_amendments(self.host.network, self._initial_peers, self.bulletin.amend)  # for mirrors
                 peers = self.host.random.sample(list(self.roster.live), len(self.roster.live))
                 try:
                     await self.fetch(self.folder.manifest.index, peers)

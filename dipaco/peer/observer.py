@@ -53,7 +53,7 @@ class Observer:
             await self._read_everyone()
         self.roster.expel()
         await asyncio.gather(*map(self._follow, self.logs))
-        return build_status(self.run, self.logs, self.roster, self._clock(), self.charter.revoked)
+        return build_status(self.run, self.logs, self.roster, self._clock(), self.charter.revoked, self.charter.mirrors)
 
     def _admits(self, heartbeat: Signed[Heartbeat]) -> bool:
         """We can't probe, so we shun whom the initial peers shun: the user chose them."""

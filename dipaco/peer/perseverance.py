@@ -33,7 +33,8 @@ async def take_part(
     card = options.credentials.card(folder, host.key.id, host.clock())
     options.credentials.keep_ticket(folder)
     while True:
-        node, started = Node(host, folder, replace(presence), notices, options.initial_peers, card), loop.time()
+        node = Node(host, folder, replace(presence), notices, options.initial_peers, card, options.mirrors)
+        started = loop.time()
         try:
             async with node.running():
                 return await work(node)

@@ -32,7 +32,7 @@ class Planner:
         for peer, beat in sorted(node.roster.live.items(), key=lambda pair: (pair[1].path_since_ms, pair[0])):
             if not node.trust.is_doubted(peer):  # so that somebody comes to watch its modules
                 trainers[beat.path].append(peer)
-        files = None if node.seating.crowded else node.roster.files_held()[0]
+        files = None if node.seating.crowded or node.mirrors.usable else node.roster.files_held()[0]
         out_of_reach = {module for module in node.folder.modules if not node.can_hold(module)}
         out_of_reach |= {
             module for module, held in node.modules.items() if held.holder.cut_off(now) and not held.training
@@ -113,6 +113,8 @@ class Planner:
                 f"no node in reach has {module}; after {self._patience:.0f} s it goes on from the best state in reach"
             )
         if files is not None and self._data_bits[number] & ~files:
+            if self._node.mirrors.exist:
+                return f"no live node has all the data of path {path.name}, and no mirror works"
             return f"no live node has all the data of path {path.name}; a bootstrap node with the shards must return"
         if self._node.host.clock() < self._passed_over.get(number, 0):
             return f"no node in reach gave us the data of path {path.name}; check this machine's connection"

@@ -5,6 +5,7 @@ import random
 import time
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from dipaco.averaging.actions import Adopt
@@ -14,6 +15,7 @@ from dipaco.dht.wire import PeerFailed
 from dipaco.peer.contact import learn_amendments
 from dipaco.peer.credentials import Credentials
 from dipaco.peer.logbook import load_or_set_aside
+from dipaco.peer.mirrors import MirrorChoices, Mirrors
 from dipaco.peer.observer import Observer, observing
 from dipaco.peer.states import States
 from dipaco.run.errors import DipacoError, Invalid, Missing
@@ -27,7 +29,12 @@ RETRY_SECONDS = 1
 
 
 async def pull(
-    path: Path, initial_peers: Sequence[str], with_data: bool, progress: Progress, credentials: Credentials
+    path: Path,
+    initial_peers: Sequence[str],
+    with_data: bool,
+    progress: Progress,
+    credentials: Credentials,
+    mirrors: MirrorChoices | None = None,
 ) -> RunFolder:
     existing = RunFolder.open(path) if holds_run(path) else None
     if existing is None:
@@ -41,9 +48,10 @@ async def pull(
         with locked(path, "Wait for it, or choose another folder."):
             folder = RunFolder(path, observer.run, discard_damaged=True)
             folder.save_manifest()
+            work = _Pull(observer, folder, progress, mirrors or MirrorChoices())
             for attempts_left in reversed(range(ATTEMPTS)):
                 try:
-                    await _Pull(observer, folder, progress).run(with_data)
+                    await work.run(with_data)
                     break
                 except (PeerFailed, Missing, Invalid) as error:
                     if not attempts_left:
@@ -60,11 +68,12 @@ async def _card(observer: Observer, path: Path, initial_peers: Sequence[str], cr
 
 
 class _Pull:
-    def __init__(self, observer: Observer, folder: RunFolder, progress: Progress) -> None:
+    def __init__(self, observer: Observer, folder: RunFolder, progress: Progress, mirrors: MirrorChoices) -> None:
         self._observer = observer
         self._folder = folder
         self._progress = progress
         self._downloads = Downloads(observer.network, folder.store)
+        self._mirrors = Mirrors(folder, mirrors, self._downloads)
         self._states = States(folder)
 
     async def run(self, with_data: bool) -> None:
@@ -76,13 +85,15 @@ class _Pull:
         for done, move in enumerate(moves):
             self._progress("Fetching modules", done, len(moves))
             for blob in move.log.head_blobs():
-                await self._fetch(blob, list(observer.roster.holdings(move.log.rules.module)))
+                await self._fetch(
+                    blob, list(observer.roster.holdings(move.log.rules.module)), blob == move.log.rules.seed
+                )
             await asyncio.to_thread(self._states.perform, move)
         self._progress("Fetching modules", len(moves), len(moves))
-        await self._fetch(folder.manifest.index, list(observer.roster.live))
+        await self._fetch(folder.manifest.index, list(observer.roster.live), of_the_run=True)
         files = folder.files if with_data else folder.manifest.base_files()
         for number, blob in enumerate(files):  # the base files come first in the shared order
-            await self._fetch(blob, observer.roster.file_holders(number))
+            await self._fetch(blob, observer.roster.file_holders(number), of_the_run=True)
             self._progress("Fetching files", number + 1, len(files))
         folder.store.remove(folder.store.unused([*folder.files, *(b for m in moves for b in m.log.kept_blobs())]))
 
@@ -102,7 +113,8 @@ class _Pull:
             raise PeerFailed(f"no holder of {module} gave its log")
         return (ours if beats(ours.head, theirs.head) else theirs), ours
 
-    async def _fetch(self, blob: Blob, sources: list[str]) -> None:
+    async def _fetch(self, blob: Blob, sources: list[str], of_the_run: bool) -> None:
         with suppress(Missing):  # a damaged copy is discarded here, and so fetched again
             await asyncio.to_thread(self._folder.store.chunk_hashes, blob)
-        await self._downloads.fetch(blob, random.sample(sources, len(sources)))
+        from_peers = partial(self._downloads.fetch, blob, random.sample(sources, len(sources)))
+        await (self._mirrors.fetch(blob, from_peers, bool(sources)) if of_the_run else from_peers())

@@ -1,7 +1,7 @@
 """The facts that `status` and the dashboard show. Progress, credit and loss come from the signed logs alone."""
 
 from collections import defaultdict
-from collections.abc import Container, Mapping
+from collections.abc import Container, Mapping, Sequence
 from typing import Literal
 
 from dipaco.averaging.log import Log
@@ -61,6 +61,7 @@ class Status(Schema):
     single_copy: int
     single_copies: list[str]  # the modules and files that only one live node has, in words
     alarms: list[str]
+    mirrors: list[str]  # those that the run names
     paths: list[PathStatus]
     modules: list[ModuleStatus]
     peers: list[PeerStatus]
@@ -73,9 +74,10 @@ def build_status(
     roster: Roster | None = None,
     now: float = 0,
     revoked: Container[str] = (),
+    mirrors: Sequence[str] = (),
 ) -> Status:
     """Without a roster it describes a folder, where nobody is online."""
-    alarms = alarms_of(run.body, logs, roster, now) if roster else []
+    alarms = alarms_of(run.body, logs, roster, now, bool(mirrors)) if roster else []
     roster = roster or Roster(run.body.config)
     topology, target = run.body.topology, run.body.config.training.tokens_per_path
     progress = path_progress(topology, {module: log.tokens_by_path for module, log in logs.items()})
@@ -97,8 +99,9 @@ def build_status(
         tokens_per_path=target,
         loss=sum(latest) / len(latest) if latest else None,
         single_copy=(once & ~twice).bit_count(),
-        single_copies=single_copies(run.body, roster),
+        single_copies=single_copies(run.body, roster, bool(mirrors)),
         alarms=alarms,
+        mirrors=list(mirrors),
         paths=paths,
         modules=[_module(log, roster) for log in logs.values()],
         peers=_peers(run, roster, credit, revoked),

@@ -13,6 +13,7 @@ from dipaco.run.cards import Member, open_card
 from dipaco.run.errors import DipacoError, Invalid
 from dipaco.run.keys import Key, find_organiser_key, organiser_key_path
 from dipaco.run.manifest import Manifest
+from dipaco.run.mirror_urls import MAX_MIRRORS, MirrorUrl
 from dipaco.run.schema import Count, Hash, PeerId, Schema, hash_of
 from dipaco.run.signed import Signed
 
@@ -21,12 +22,18 @@ MAX_AMENDMENTS = 256
 MAX_LISTED = 10_000
 
 
+class MirrorList(Schema):
+    time_ms: Count  # of a term's lists the latest holds, whatever order they come in
+    urls: tuple[MirrorUrl, ...] = Field(max_length=MAX_MIRRORS)
+
+
 class Amendment(Schema):
     run: Hash
     term: Count  # how many keys the organiser had before the one that signs
     revoked: tuple[PeerId, ...] = Field(default=(), max_length=MAX_LISTED)  # nodes' keys, or their owners'
     successor: PeerId | None = None
     kept_invitations: tuple[Hash, ...] = Field(default=(), max_length=MAX_LISTED)  # all others end with the term
+    mirrors: MirrorList | None = Field(default=None, exclude_if=lambda mirrors: mirrors is None)
 
 
 class Charter:
@@ -37,6 +44,11 @@ class Charter:
         self.amendments: list[Signed[Amendment]] = []  # those in force, in the order of their terms
         self.revoked: set[str] = set()
         self.kept_invitations: set[str] = set()
+        self.mirror_list: MirrorList | None = None
+
+    @property
+    def mirrors(self) -> tuple[str, ...]:
+        return self.mirror_list.urls if self.mirror_list else ()
 
     @property
     def organiser(self) -> str:
@@ -102,7 +114,10 @@ class Charter:
         if body.successor:
             self.organisers.append(body.successor)
             self.revoked, self.kept_invitations = set(), set(body.kept_invitations)
+            self.mirror_list = None
         self.revoked.update(body.revoked)
+        lists = filter(None, (self.mirror_list, body.mirrors))
+        self.mirror_list = max(lists, key=lambda each: (each.time_ms, each.urls), default=None)
         return True
 
 

@@ -4,7 +4,7 @@ import hashlib
 import shutil
 from collections import deque
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager
 from functools import lru_cache
 from itertools import islice
 from pathlib import Path
@@ -67,10 +67,16 @@ class Store:
         return self.folder / blob.id
 
     def has(self, blob: Blob) -> bool:
+        return self.size_of(blob) == blob.size
+
+    def size_of(self, blob: Blob) -> int | None:
+        """Of the file under its name."""
         try:
-            return self.path(blob).stat().st_size == blob.size
-        except FileNotFoundError:
-            return False
+            return self.path(blob).stat().st_size
+        except OSError as error:
+            if self._is_absence(error, blob):
+                return None
+            raise
 
     def names(self) -> set[str]:
         """Every file here, unfinished ones too."""
@@ -82,10 +88,8 @@ class Store:
         return blob
 
     def get(self, blob: Blob) -> bytes:
-        try:
+        with self._reading(blob):
             content = self.path(blob).read_bytes()
-        except FileNotFoundError:
-            raise self._absent(blob) from None
         if not content or Blob.of(content).id != blob.id:
             raise self._damaged(blob)
         if len(content) != blob.size:  # the file is sound, so a peer that misnames it can't make us discard it
@@ -94,10 +98,8 @@ class Store:
 
     def chunk_hashes(self, blob: Blob) -> bytes:
         """Check a blob without holding it in memory."""
-        try:
+        with self._reading(blob):
             hashes = hash_chunks(read_chunks(self.path(blob)))
-        except FileNotFoundError:
-            raise self._absent(blob) from None
         if blob_id(hashes) != blob.id:
             raise self._damaged(blob)
         return hashes
@@ -106,28 +108,34 @@ class Store:
         """The hashes of all its chunks, then those of these chunks that it has."""
         hashes = self._known_hashes(blob)
         first = min(first, len(hashes) // HASH_BYTES)
-        try:
+        with self._reading(blob):
             chunks = list(islice(read_chunks(self.path(blob), first), count))
-        except FileNotFoundError:
-            raise self._absent(blob) from None
         if hash_chunks(chunks) != hashes[first * HASH_BYTES : (first + count) * HASH_BYTES]:
             raise self._damaged(blob)
         return [hashes, *chunks]
 
-    def copy_from(self, other: "Store", blob: Blob) -> None:
+    def copy_from(self, other: "Store", blob: Blob, spend_disk: bool = True) -> None:
+        """By a hard link. Across file systems it takes a real copy, or else a symbolic link, which may break."""
         other.chunk_hashes(blob)
+        source = other.path(blob).resolve()
         with replacing(self.path(blob)) as scratch:
             try:
-                scratch.hardlink_to(other.path(blob))
+                scratch.hardlink_to(source)
             except OSError:
-                shutil.copyfile(other.path(blob), scratch)
+                if spend_disk:
+                    shutil.copyfile(source, scratch)
+                else:
+                    scratch.symlink_to(source)
 
     def discard_cut_short(self, blobs: Iterable[Blob]) -> None:
         """Finds the damage that shows without reading any file. The sizes must be the organiser's word."""
-        for blob in blobs:
-            with suppress(FileNotFoundError):
-                if self.path(blob).stat().st_size != blob.size:
-                    self._damaged(blob)
+        names = self.names()
+        for blob in (each for each in blobs if each.id in names):
+            size = self.size_of(blob)
+            if size is None and self._discard_damaged and self.path(blob).is_symlink():
+                self.remove([blob.id])
+            elif size not in (None, blob.size):
+                self._damaged(blob)
 
     def unused(self, keep: Iterable[Blob]) -> set[str]:
         """The names that are neither one of these blobs nor a download of one."""
@@ -136,6 +144,19 @@ class Store:
     def remove(self, names: Iterable[str]) -> None:
         for name in names:
             (self.folder / name).unlink(missing_ok=True)
+
+    @contextmanager
+    def _reading(self, blob: Blob) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            if self._is_absence(error, blob):
+                raise self._absent(blob) from None
+            raise
+
+    def _is_absence(self, error: OSError, blob: Blob) -> bool:
+        """A link may lead to a disk or a share that has gone, which fails in many ways."""
+        return isinstance(error, FileNotFoundError) or self.path(blob).is_symlink()
 
     def _absent(self, blob: Blob) -> Missing:
         return Missing(f"{self.path(blob)} is missing")

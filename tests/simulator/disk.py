@@ -124,6 +124,12 @@ class FakePath:
     def is_dir(self):
         return str(self) in self.mount.disk.folders
 
+    def is_symlink(self):
+        return False
+
+    def resolve(self):
+        return self
+
     def exists(self):
         return self.is_file() or self.is_dir()
 

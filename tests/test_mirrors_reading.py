@@ -1,0 +1,261 @@
+"""Fetching from a real HTTP server that fails in each way. A function stands in for the peers."""
+
+import asyncio
+import errno
+import gzip
+import logging
+from random import Random
+from types import SimpleNamespace
+
+import pytest
+import uvloop
+
+from dipaco.dht.transfer import Downloads
+from dipaco.dht.wire import PeerFailed
+from dipaco.peer import mirror_reading, mirrors
+from dipaco.peer.mirror_reading import Reading
+from dipaco.peer.mirrors import STRIKES, MirrorChoices, Mirrors
+from dipaco.run.charter import MirrorList
+from dipaco.run.folder import RunFolder
+from dipaco.run.store import CHUNK_BYTES, Store
+from tests.mirror_servers import KEY, SECRET, aws, serve  # noqa: F401
+from tests.processes import free_port
+from tests.protocol_world import small_run
+
+CONTENT = Random(0).randbytes(2 * CHUNK_BYTES + 5)
+
+
+class Reader:
+    """A node's mirrors, on a clock that the test moves."""
+
+    def __init__(self, path, blob, named, given, allowed):
+        self.blob = blob
+        self.folder = RunFolder(path, small_run())
+        self.folder.charter.mirror_list = MirrorList(time_ms=0, urls=named)
+        self.shown = []
+        downloads = Downloads(None, self.folder.store)
+        self.mirrors = Mirrors(self.folder, MirrorChoices(given, allowed), downloads, self.shown.append)
+
+    def fetch(self, peers_have_it=True, peers_give_it=True):
+        """Returns who gave it."""
+        store, source = self.folder.store, "mirror"
+        store.remove([self.blob.id])
+
+        async def from_peers():
+            nonlocal source
+            assert not store.has(self.blob)
+            if not (peers_have_it and peers_give_it):
+                raise PeerFailed("no peer gave it")
+            source = "peers"
+            store.put(CONTENT)
+
+        uvloop.run(self.mirrors.fetch(self.blob, from_peers, peers_have_it))
+        assert store.get(self.blob) == CONTENT
+        return source
+
+    def check(self):
+        due = self.mirrors.checks(lambda: self.blob)
+        for each in due:
+            uvloop.run(each)
+        return len(due)
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    clock = SimpleNamespace(now=0.0)
+
+    def monotonic():
+        clock.now += 1e-6
+        return clock.now
+
+    monkeypatch.setattr(mirrors, "time", SimpleNamespace(monotonic=monotonic))
+    return clock
+
+
+@pytest.fixture
+def said(caplog, monkeypatch):
+    monkeypatch.setattr(mirrors.logger, "handlers", [caplog.handler])
+    monkeypatch.setattr(mirrors.logger, "propagate", False)
+    caplog.set_level(logging.INFO, mirrors.logger.name)
+    return caplog
+
+
+@pytest.fixture
+def web(serve, tmp_path):  # noqa: F811
+    server = serve(tmp_path / "site")
+    server.blob = Store(server.folder / "run" / "blobs").put(CONTENT)
+    server.mirror = f"{server.url}/run"
+    return server
+
+
+@pytest.fixture
+def reader(web, tmp_path, clock):
+    return lambda named=(), given=(), allowed=(): Reader(tmp_path / "node", web.blob, named, given, allowed)
+
+
+def endless(request):
+    request.answer()
+    while not request.server.closing.is_set():
+        request.wfile.write(CONTENT)
+
+
+def trickle(request):
+    request.answer(request.content()[:CHUNK_BYTES])
+    while not request.server.closing.wait(0.01):
+        request.wfile.write(b"x")
+
+
+def redirect_to(url):
+    return lambda request: request.answer(status=302, Location=url + request.path)
+
+
+FAULTS = {
+    "altered": (lambda request: request.answer(CONTENT[:-1] + b"?"), "is not the run's"),
+    "short": (lambda request: request.answer(CONTENT[:-1]), "is not the run's"),
+    "said to be huge": (lambda request: request.answer(Content_Length=str(10**12)), "is not the run's"),
+    "endless": (endless, "is not the run's"),
+    "compressed": (lambda request: request.answer(gzip.compress(CONTENT, 0), Content_Encoding="gzip"), "not the run's"),
+    "broken off": (lambda request: request.answer(b"x", Content_Length=str(len(CONTENT))), "cut short"),
+    "not HTTP": (lambda request: request.wfile.write(b"\x1b[2J\r\n\r\n"), "broken"),
+    "absent": (lambda request: request.answer(status=404), "lacks file"),
+    "forbidden": (lambda request: request.answer(status=403), "HTTP 403"),
+    "in a loop": (redirect_to(""), "redirects too often"),
+    "sent to a file": (redirect_to("file://"), "other than HTTP"),
+    "sent to nonsense": (redirect_to("http://["), "broken"),
+    "hanging": (lambda request: request.server.closing.wait(), "too slow"),
+    "trickling": (trickle, "too slow"),
+}
+
+
+def test_a_mirror_comes_before_peers_and_gets_no_saved_password(web, reader, tmp_path, monkeypatch):
+    (tmp_path / "netrc").write_text("machine 127.0.0.1 login ada password hunter2")
+    monkeypatch.setenv("NETRC", str(tmp_path / "netrc"))
+    node = reader(given=(web.mirror,))
+    assert node.mirrors.usable and not node.mirrors.proven
+    assert node.fetch() == "mirror" and node.mirrors.proven
+    assert node.folder.store.names() == {web.blob.id} and "Authorization" not in web.requests[0].headers
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_peers_stand_in_for_a_faulty_mirror_which_is_paused(web, reader, said, fault, monkeypatch):
+    web.fault, words = FAULTS[fault]
+    if words == "too slow":
+        monkeypatch.setattr(mirror_reading, "IDLE_SECONDS", 0.2)
+    node = reader(named=(web.mirror,), allowed=("127.0.0.1",))
+    assert node.fetch() == "peers" and not node.mirrors.proven
+    assert words in node.shown[-1] and web.mirror in node.shown[-1]
+    assert words in said.messages[0] and said.messages[0].isprintable()
+    asked = web.connections
+    assert node.fetch() == "peers" and web.connections == asked
+
+
+def test_a_dead_mirror_gives_way_to_the_next_and_its_url_stays_private(web, reader, said):
+    dead = f"http://127.0.0.1:{free_port().rpartition('/')[2]}/unlisted"
+    node = reader(given=(dead, web.mirror))
+    assert node.fetch() == "mirror"
+    assert f"{dead} is paused, as it can't be reached" in said.text
+    assert "can't be reached" in node.shown[-1] and "127.0.0.1" not in node.shown[-1]
+
+
+def test_pauses_grow_and_a_mirror_that_recovers_is_used_again(web, reader, clock, said):
+    node = reader(given=(web.mirror,))
+    web.fault, _ = FAULTS["absent"]
+    checked_at = []
+    for clock.now in (0, 0.5, 1.1, 2.5, 3.2, 7, 7.3):
+        checked_at += [int(clock.now)] * node.check()
+        assert node.mirrors.usable == (len(checked_at) < STRIKES)
+    assert checked_at == [0, 1, 3, 7] and len(said.messages) == 1
+    assert node.mirrors.failed_files == {web.blob.id}
+    web.fault, clock.now = None, 16
+    assert node.fetch() == "peers", "a trainer doesn't wait on a mirror that keeps failing"
+    assert node.check() and node.mirrors.proven and node.shown[-1] is None and "works again" in said.text
+    assert not node.check() and not node.mirrors.failed_files
+    clock.now += 1000 * node.folder.config.training.round_seconds
+    assert not node.mirrors.proven and node.check() and node.mirrors.proven
+
+
+def test_a_mirror_stands_in_for_peers_even_after_many_failures(web, reader, clock):
+    node = reader(given=(web.mirror,))
+    web.fault, _ = FAULTS["altered"]
+    for _ in range(10):
+        clock.now += mirrors.LONGEST_PAUSE_IN_NEED_SECONDS
+        with pytest.raises(PeerFailed, match=r"no peer gave it; nor from mirror .* is not the run's"):
+            node.fetch(peers_have_it=False)
+    assert len(web.requests) == 10 and not node.folder.store.names()
+    web.fault = None
+    clock.now += mirrors.LONGEST_PAUSE_IN_NEED_SECONDS
+    assert node.fetch(peers_have_it=False) == "mirror"
+
+
+def test_a_mirror_that_was_too_slow_gets_more_time_if_peers_fail(web, reader, monkeypatch):
+    rates, run = [], Reading.run
+
+    async def too_slow_at_first(reading, link):
+        rates.append(reading.least_rate)
+        if len(rates) == 1:
+            raise mirrors.TooSlow("it is too slow")
+        await run(reading, link)
+
+    monkeypatch.setattr(Reading, "run", too_slow_at_first)
+    assert reader(given=(web.mirror,)).fetch(peers_give_it=False) == "mirror"
+    assert rates == [mirrors.LEAST_RATE_BESIDE_PEERS, mirrors.LEAST_RATE_ALONE]
+
+
+def test_a_hanging_read_can_be_cancelled_and_a_full_disk_is_not_the_mirrors_fault(web):
+    def write(chunk):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    reading, link = Reading(web.blob, 1, [web.url], write), f"{web.mirror}/blobs/{web.blob.id}"
+    with pytest.raises(OSError, match="No space"):
+        uvloop.run(reading.run(link))
+
+    async def cancel_it():
+        task = asyncio.ensure_future(reading.run(link))
+        while len(web.requests) < 2:
+            await asyncio.sleep(0.01)
+        task.cancel()
+        await task
+
+    web.fault, _ = FAULTS["hanging"]
+    with pytest.raises(asyncio.CancelledError):
+        uvloop.run(cancel_it())
+
+
+@pytest.mark.parametrize("host", ["127.0.0.1", "localhost"])
+def test_the_runs_mirror_at_a_private_address_needs_the_volunteers_word(web, reader, said, host):
+    url = web.mirror.replace("127.0.0.1", host)
+    node = reader(named=(url,), allowed=(f"{url}-other",))
+    assert node.fetch() == "peers" and not node.mirrors.usable and not web.connections
+    assert said.messages[0].endswith(f"add: --allow-mirror {url}") and "--allow-mirror" in node.shown[-1]
+    for choices in ({"allowed": (url,)}, {"allowed": (host,)}, {"given": (url,)}):
+        assert reader(named=(url,), **choices).fetch() == "mirror"
+
+
+def test_a_redirect_to_another_private_server_needs_it_too(web, reader, serve, said):  # noqa: F811
+    front = serve(web.folder)
+    front.fault, url = redirect_to(web.url), f"{front.url}/run"
+    assert reader(named=(url,), allowed=(url,)).fetch() == "peers" and not web.connections
+    assert said.messages[0].endswith(f"add: --allow-mirror {web.url}")
+    assert reader(named=(url,), allowed=(url, web.url)).fetch() == "mirror"
+
+
+def test_a_public_mirror_is_used_unasked_but_each_connection_is_judged_anew(web, reader, monkeypatch):
+    verdicts = [True, True, False]  # as if its name led to a private address by the time of the redirect
+    monkeypatch.setattr(mirror_reading, "is_public", lambda address: verdicts.pop(0))
+    node = reader(named=(web.mirror,))
+    assert node.fetch() == "mirror"
+    web.fault = redirect_to("")
+    assert node.fetch() == "peers" and web.connections == 2 and "private address" in node.shown[-1]
+
+
+@pytest.mark.parametrize("secret", [SECRET, None])
+def test_an_allowed_bucket_is_read_with_the_users_settings_in_the_region_that_it_names(web, reader, aws, secret):  # noqa: F811
+    def moved_once(request):
+        web.fault = None
+        request.answer(status=301, x_amz_bucket_region="eu-north-1")
+
+    aws(web.url, secret)
+    web.fault = moved_once
+    assert reader(named=("s3://run",), allowed=("s3://run",)).fetch() == "mirror"
+    query = web.requests[1].path.partition("?")[2]
+    assert (KEY in query and "eu-north-1" in query and SECRET not in query) if secret else not query
