@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 
 from dipaco.averaging.log import Log
 from dipaco.cli.mirror_advice import advise_on, warn_of_exposure
+from dipaco.cli.prepare import open_prepared
 from dipaco.cli.terminal import command_line, run_until_stopped, stderr
 from dipaco.dht.addresses import peer_of
 from dipaco.peer.amending import invite, revoke, rotate_key, send_amendments
@@ -25,7 +26,7 @@ Cards = Mapping[str, str | None]
 
 
 def invite_command(arguments: Namespace) -> None:
-    folder = RunFolder.open(arguments.dir)
+    folder = open_prepared(arguments.dir, "invite")
     if not folder.charter.by_invitation:
         raise DipacoError(
             f"{folder.path} is an open run, which anyone may join with the line that `bootstrap` prints. "
@@ -43,7 +44,7 @@ def invite_command(arguments: Namespace) -> None:
 
 
 def revoke_command(arguments: Namespace) -> None:
-    folder = RunFolder.open(arguments.dir)
+    folder = open_prepared(arguments.dir, "revoke")
 
     def change(cards: Cards) -> None:
         for key in sorted(revoke(folder, arguments.keys, cards)):
@@ -53,7 +54,7 @@ def revoke_command(arguments: Namespace) -> None:
 
 
 def amend_command(arguments: Namespace) -> None:
-    folder = RunFolder.open(arguments.dir)
+    folder = open_prepared(arguments.dir, "amend")
     if arguments.offline and not arguments.rotate_key and arguments.mirrors is None:
         raise DipacoError(
             "That would do nothing. Give --rotate-key or --mirrors, or leave out --offline to send the amendments."

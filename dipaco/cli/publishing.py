@@ -4,22 +4,22 @@ import time
 from argparse import Namespace
 
 from dipaco.cli.mirror_advice import advise_on, warn_of_exposure
+from dipaco.cli.prepare import open_prepared
 from dipaco.cli.terminal import command_line, showing_progress
 from dipaco.peer.mirror_naming import name_mirrors, require_room_for_mirrors
 from dipaco.peer.mirror_target import Target
 from dipaco.peer.publishing import publish
-from dipaco.run.folder import RunFolder
 from dipaco.run.keys import find_organiser_key
 from dipaco.run.mirror_urls import read_mirror_urls
 
 
 def publish_command(arguments: Namespace) -> None:
-    folder, url = RunFolder.open(arguments.dir), _public_url(arguments)
+    url, target = _public_url(arguments), Target(arguments.url)
+    folder = open_prepared(arguments.dir, "publish")
     charter = folder.charter
     to_name = None
     if url and url not in charter.mirrors and find_organiser_key(charter.organiser):
         to_name = require_room_for_mirrors((*charter.mirrors, url))
-    target = Target(arguments.url)
     warn_of_exposure(folder)
 
     def name_it() -> None:

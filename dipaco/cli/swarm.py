@@ -7,6 +7,7 @@ import os
 from argparse import Namespace
 
 from dipaco.cli.dashboard import describe_progress, showing_dashboard
+from dipaco.cli.prepare import open_prepared
 from dipaco.cli.terminal import command_line, run_until_stopped, showing_progress
 from dipaco.dht.addresses import advice_for_private, check_own_address, peer_of
 from dipaco.dht.daemon import Listening
@@ -39,7 +40,7 @@ def bootstrap_command(arguments: Namespace) -> None:
             logger.warning("%s", advice)
 
     options = _node_options(arguments)
-    run_until_stopped(bootstrap(options, arguments.dir and RunFolder.open(arguments.dir), print_join_line))
+    run_until_stopped(bootstrap(options, arguments.dir and open_prepared(arguments.dir, "bootstrap"), print_join_line))
 
 
 def join_command(arguments: Namespace) -> None:
