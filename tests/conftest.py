@@ -36,6 +36,11 @@ def corpus(tmp_path_factory):
     return file
 
 
+@pytest.fixture(scope="session")
+def documents(corpus):
+    return [json.loads(line)["text"] for line in corpus.read_text().splitlines()]
+
+
 def call_main(*arguments):
     with pytest.raises(SystemExit) as stop:
         main([str(each) for each in arguments])

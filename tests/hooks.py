@@ -180,3 +180,20 @@ def _id(home):
 
 def _whole(files):
     return (file for file in files if file.suffix != ".part")
+
+
+def hang_while_preparing():
+    """It saves after each few documents, and stops for good once it has written more than it has saved."""
+    from dipaco.peer import preparing
+
+    preparing.BATCH_ROWS, preparing.LEAST_SAVE_SECONDS, preparing.SAVE_SHARE = 25, 0, float("inf")
+    calls = count(1)
+
+    def add(call, *_):
+        kept = call()
+        if next(calls) == 4:
+            print("hanging", flush=True)
+            signal.pause()
+        return kept
+
+    wrap("dipaco.data.packing.Packer.add", add)

@@ -48,7 +48,7 @@ def test_init_shows_progress_balances_the_shards_and_ends_with_the_next_command(
     assert result.out.splitlines()[-1] == f"dipaco-peer bootstrap '{folder}'"
     tokens = [shard.tokens for shard in RunFolder.open(folder).manifest.shards]
     assert len(tokens) == 4 and max(tokens) < 1.1 * min(tokens)
-    assert sorted(child.name for child in folder.iterdir()) == ["blobs", "manifest"]
+    assert sorted(child.name for child in folder.iterdir()) == ["blobs", "manifest", "preparation"]
     cli("verify", folder)
 
 

@@ -7,8 +7,8 @@ import torch
 from dipaco.averaging.anchor import Diverged
 from dipaco.averaging.codec import decode
 from dipaco.averaging.probe import SAMPLES, Reading
-from dipaco.data.batches import Batches
-from dipaco.data.shards import decode_rows
+from dipaco.data.batches import Batches, Place
+from dipaco.data.token_files import decode_probe
 from dipaco.model.device import choose_device
 from dipaco.model.inner import InnerLoop
 from dipaco.model.muon import Muon
@@ -37,6 +37,13 @@ def batches_of(folder, path=0):
     return Batches(folder.store, folder.index.paths[path], folder.config, path, "test")
 
 
+def first_batches(folder, count):
+    batches, place = batches_of(folder), Place()
+    for _ in range(count):
+        batch, place = batches.take(place, 0)
+        yield batch
+
+
 def enter(trainer, folder, path):
     modules = folder.topology.paths[path].modules
     trainer.enter(
@@ -53,13 +60,13 @@ def inner_loop(folder, *changes, device=CPU):
 @pytest.mark.parametrize("optimizer", ["muon", "adamw"])
 def test_a_path_learns_real_text_through_its_flat_buffers(folder, device, optimizer):
     model, inner = inner_loop(folder, f"training.optimizer={optimizer}", device=choose_device(device))
-    start, batches = [model.read(slot) for slot in (0, 1)], batches_of(folder)
-    losses = [inner.step(batches.batch(step), 1e-2).item() for step in range(40)]
+    start, batches = [model.read(slot) for slot in (0, 1)], list(first_batches(folder, 40))
+    losses = [inner.step(batch, 1e-2).item() for batch in batches]
     assert np.mean(losses[-5:]) < losses[0] - 1
     inner.restore_state(inner.export_state())
     for slot, weights in enumerate(start):
         model.write(slot, weights)
-    assert inner.step(batches.batch(0), 1e-2).item() == pytest.approx(losses[0], rel=1e-3)
+    assert inner.step(batches[0], 1e-2).item() == pytest.approx(losses[0], rel=1e-3)
 
 
 def test_the_best_device_is_chosen(monkeypatch):
@@ -88,7 +95,7 @@ def test_micro_batches_give_the_whole_batchs_step(folder):
     results = []
     for size in (8, 3):
         _, inner = inner_loop(folder, f"training.micro_batch_size={size}")
-        results.append([inner.step(batches_of(folder).batch(step), 1e-2).item() for step in range(3)])
+        results.append([inner.step(batch, 1e-2).item() for batch in first_batches(folder, 3)])
     assert results[0] == pytest.approx(results[1], rel=1e-4)
 
 
@@ -158,7 +165,7 @@ def test_a_probe_tells_an_honest_change_from_its_opposite_and_leaves_training_as
             trainer.step(folder.config.round_tokens)
     base = States(folder).at_head(load_log(folder, module)).weights
     change = decode(scratch.store.get(author.cut(0).payload), len(base), "4bit")
-    rows = decode_rows(folder.store.get(folder.manifest.shards[0].probe), folder.config)[: SAMPLES[-1]]
+    rows = decode_probe(folder.store.get(folder.manifest.shards[0].probe), folder.config)[: SAMPLES[-1]]
     before = [checker._model.read(slot) for slot in range(2)]
     shuffled = [np.random.default_rng(seed).permutation(change) for seed in range(10)]
     readings = [

@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence, Set
 from functools import lru_cache, partial
 from itertools import zip_longest
 
+from pydantic import Field
+
 from dipaco.data.bucket import Bucket
 from dipaco.data.curriculum import Curriculum
 from dipaco.data.token_files import Stored, decode_tokens
@@ -21,7 +23,7 @@ class Place(Schema):
     """How far a trainer has read in one path."""
 
     steps: Count = 0
-    positions: dict[int, Count] = {}  # in each bucket
+    positions: dict[int, Count] = Field(default_factory=dict)  # in each bucket
 
 
 class Batches:

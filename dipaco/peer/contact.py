@@ -71,7 +71,10 @@ async def meet(network: Network, addresses: Sequence[str], clock: Callable[[], f
 
 async def greet(network: Network, peer: str) -> Signed[Manifest] | None:
     try:
-        return open_signed(Manifest, Welcome.parse(await network.call(peer, Hello(), MAX_REPLY_BYTES)).manifest)
+        run = open_signed(Manifest, Welcome.parse(await network.call(peer, Hello(), MAX_REPLY_BYTES)).manifest)
+        if not run.body.prepared:
+            raise Invalid("its run has no signed index")
+        return run
     except (Refused, Invalid) as error:
         raise DipacoError(f"Peer {short(peer)} can't be joined: {error}.") from None
     except PeerFailed:

@@ -68,7 +68,8 @@ def check_file_count(files: int) -> None:
 def too_few_for(path: str, documents: int, config: Config) -> DipacoError:
     return DipacoError(
         f"Too few documents for path {path}: it got {documents:,}, and no sequence to train on. Add documents that "
-        f"differ in their first {ROUTING_TOKENS} tokens and have {config.least_trained:,} or more, or lower model.experts."
+        f"differ in their first {ROUTING_TOKENS} tokens and have {config.least_trained:,} or more, "
+        "or lower model.experts."
     )
 
 

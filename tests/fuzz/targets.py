@@ -15,7 +15,8 @@ from dipaco.averaging.log import Log
 from dipaco.averaging.rules import Rules
 from dipaco.averaging.state import State
 from dipaco.cli.dashboard import render
-from dipaco.data.shards import decode_rows, encode_rows
+from dipaco.data.batches import Batches, Place
+from dipaco.data.token_files import decode_probe, encode_probe
 from dipaco.dht.addresses import by_peer
 from dipaco.dht.records import cells_open_to
 from dipaco.dht.requests import GetBlob, GetLog, LogPage, PutOffer
@@ -30,9 +31,11 @@ from dipaco.run.charter import Amendment, Charter
 from dipaco.run.errors import DipacoError
 from dipaco.run.evidence import Evidence
 from dipaco.run.heartbeat import Heartbeat, Holding
-from dipaco.run.manifest import Manifest, ShardFile, ShardIndex
+from dipaco.run.manifest import Manifest, ShardIndex
 from dipaco.run.messages import Commit, Contribution, Partial
 from dipaco.run.signed import open_signed, sign
+from dipaco.run.store import Blob
+from dipaco.run.token_layout import check_buckets
 from tests.protocol_world import MODULE, ORGANISER, commit, contribution, key, small_run
 
 RUN = small_run()
@@ -125,10 +128,17 @@ def use_amendment(content):
     Charter(RUN).amend([open_signed(Amendment, signed("amendment", content, ORGANISER))])
 
 
+def use_index(content):
+    for path, buckets in enumerate(ShardIndex.parse(content).paths):
+        check_buckets(CONFIG, buckets)
+        Batches(None, buckets, CONFIG, path, STRANGER.id).by_urgency(Place(), 0)
+
+
 def request(body):
     return b'\x01{"request":%s}' % body.encode()
 
 
+TOKEN_FILE = Blob.of(bytes(10_000))
 ONES = np.ones(100, np.float32)
 TARGETS = {
     "envelope": Target(lambda raw: open_signed(Contribution, raw), [WORK.text.encode()]),
@@ -163,11 +173,9 @@ TARGETS = {
         ],
     ),
     "log page": Target(LogPage.parse, [LogPage(commits=(ENTRY.text,), more=False).encode()]),
-    "index": Target(
-        ShardIndex.parse, [ShardIndex(paths=((ShardFile(blob=RULES.seed, length=64, sequences=1),),)).encode()]
-    ),
+    "index": Target(use_index, [ShardIndex(paths=({16: (TOKEN_FILE,), 64: (TOKEN_FILE, TOKEN_FILE)},)).encode()]),
     "4-bit payload": Target(lambda raw: norm_of(decode(raw, 100, "4bit")), [encode(ONES, "4bit")]),
     "float32 payload": Target(lambda raw: norm_of(decode(raw, 100, "float32")), [encode(ONES, "float32")]),
     "state": Target(lambda raw: State.decode(raw, 100), [State(ONES, ONES).encode()]),
-    "token file": Target(lambda raw: decode_rows(raw, CONFIG), [encode_rows(np.ones((2, 65), int), CONFIG)]),
+    "token file": Target(lambda raw: decode_probe(raw, CONFIG), [encode_probe(np.ones((2, 65), int), CONFIG)]),
 }

@@ -1,0 +1,164 @@
+"""From documents to token files, and from those to batches."""
+
+from collections import Counter
+from itertools import pairwise
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from dipaco.data import packing
+from dipaco.data.batches import Batches, Place
+from dipaco.data.bucket import LANES
+from dipaco.data.curriculum import Curriculum
+from dipaco.data.packing import Packer, decompose, files_by_path
+from dipaco.run.errors import Missing
+from dipaco.run.presets import load_config
+from dipaco.run.store import Store
+from dipaco.run.token_layout import bucket_tokens
+
+END = 0
+SMALL_FILES = "data.file_tokens=1000"
+ONE_BUCKET = "data.least_bucket=64"
+
+
+class Corpus:
+    """Its tokens count up from 1, so each says where it came from."""
+
+    def __init__(self, folder, lengths, *settings, jobs=1):
+        self.config = load_config("tiny", [SMALL_FILES, "model.vocabulary=1000000", *settings])
+        self.documents = np.split(np.arange(1, sum(lengths) + 1), np.cumsum(lengths)[:-1])
+        self.store, streams = Store(folder / "blobs"), []
+        for first, end in pairwise(np.linspace(0, len(lengths), jobs + 1, dtype=int)):
+            packer = Packer(self.store, folder / "spool", self.config, END)
+            for document in self.documents[first:end]:
+                packer.add([document], [0])
+            streams += packer.finish()
+        (self.files,) = files_by_path(streams, 1)
+
+    def batches(self, stream="ours"):
+        return Batches(self.store, self.files, self.config, 0, stream)
+
+    def take(self, count, place=None, stream="ours"):
+        batches, place, taken = self.batches(stream), place or Place(), []
+        for _ in range(count):
+            batch, place = batches.take(place, place.steps * self.config.step_tokens)
+            taken.append(batch.tolist())
+        return taken, place
+
+
+def lengths(count, longest=200):
+    return np.random.default_rng(0).integers(16, longest, count)
+
+
+@given(st.integers(0, 5000), st.integers(0, 6), st.integers(0, 5))
+def test_pieces_are_the_binary_expansion_of_a_length(length, least, more):
+    buckets = [2**power for power in range(least, least + more + 1)]
+    pieces = list(decompose(length, buckets))
+    greatest, rest = divmod(length, buckets[-1])
+    assert [size for _, size in pieces] == [buckets[-1]] * greatest + [each for each in buckets[::-1] if rest & each]
+    assert all(start + size <= following for (start, size), (following, _) in pairwise([*pieces, (length, 0)]))
+    assert len(pieces) < 2 or (pieces[0][0], sum(pieces[-1])) == (0, length)
+
+
+def test_every_batch_has_one_length_the_same_tokens_and_no_two_documents_in_a_sequence(tmp_path):
+    corpus = Corpus(tmp_path, lengths(300))
+    ends = {int(document[-1]) for document in corpus.documents}
+    batches, _ = corpus.take(200)
+    assert {np.shape(batch) for batch in batches} == {(32, 17), (16, 33), (8, 65)}
+    for *inputs, last in (sequence for batch in batches for sequence in batch):
+        assert inputs == list(range(inputs[0], inputs[-1] + 1)) and ends.isdisjoint(inputs[:-1])
+        assert last == (END if inputs[-1] in ends else inputs[-1] + 1)
+
+
+@pytest.mark.parametrize("settings", [[ONE_BUCKET], ["data.packing=chunks"]])
+def test_an_epoch_gives_each_sequence_once_and_the_next_has_another_order(tmp_path, settings):
+    corpus = Corpus(tmp_path, [64] * 500, *settings)
+    size = sum(bucket_tokens(corpus.config, corpus.files)) // 64
+    given = [sequence for batch in corpus.take(size // 4 + 1)[0] for sequence in batch]
+    first, second = given[:size], given[size : 2 * size]
+    assert first != second and sorted(first) == sorted(second)
+    inputs = Counter(token for sequence in first for token in sequence[:-1] if token != END)
+    assert set(inputs.values()) == {1} and len(inputs) > 499 * 64
+    assert all(file.size <= 16 + 4 * 1000 for file in corpus.files[64])
+
+
+@pytest.mark.parametrize("packing", ["buckets", "chunks"])
+def test_batches_follow_from_the_stream_and_the_place_and_not_from_the_jobs(tmp_path, packing):
+    one, many = (Corpus(tmp_path / str(n), lengths(300), f"data.packing={packing}", jobs=n) for n in (1, 37))
+    assert one.files != many.files
+    start, place = one.take(70)
+    assert start + one.take(80, Place.parse(place.encode()))[0] == many.take(150)[0]
+    assert one.take(1, stream="theirs")[0] != start[:1]
+
+
+def test_a_packer_that_spills_or_resumes_writes_the_same_files(tmp_path, monkeypatch):
+    whole = Corpus(tmp_path / "whole", lengths(100))
+    monkeypatch.setattr(packing, "BUFFER_BYTES", 500)
+    place = (Store(tmp_path / "blobs"), tmp_path / "spool", whole.config, END)
+    killed = Packer(*place)
+    killed.add(whole.documents[:40], [0] * 40)
+    saved = killed.save()
+    killed.add(whole.documents[90:], [0] * 10)  # what it wrote after its last save doesn't count
+    resumed = Packer(*place, saved)
+    for document in whole.documents[40:]:
+        resumed.add([document], [0])
+    assert files_by_path(resumed.finish(), 1) == (whole.files,)
+
+
+def test_every_batch_of_a_sorted_corpus_spans_it(tmp_path):
+    corpus = Corpus(tmp_path, [64] * 1600, ONE_BUCKET)
+    for batch in corpus.take(200)[0]:
+        assert sorted((sequence[0] - 1) * 8 // (1600 * 64) for sequence in batch) == list(range(8))
+
+
+def test_training_starts_with_one_file_and_needs_only_those_that_it_names(tmp_path):
+    corpus = Corpus(tmp_path / "all", [64] * 4000, ONE_BUCKET)
+    source, corpus.store = corpus.store, Store(tmp_path / "ours")
+    batches, place, seen = corpus.batches(), Place(), []
+    batches.absent = set(batches.files_ahead(place))
+    assert not batches.is_ready(place, 0)
+    with pytest.raises(Missing):
+        batches.take(place, 0)
+    for _ in range(300):
+        ahead = batches.by_urgency(place, 0)
+        assert len(ahead) <= 3 * LANES < len(corpus.files[64]) / 5
+        corpus.store.remove(corpus.store.unused(ahead))
+        lacking = [file for file in ahead if not corpus.store.has(file)]
+        for file in lacking[:1]:  # one arrives with each step
+            corpus.store.put(source.get(file))
+        batches.absent = set(lacking[1:])
+        batch, place = batches.take(place, 0)
+        seen += batch[:, 0].tolist()
+    assert len(set(seen)) == len(seen)
+
+
+def schedule(tokens, *settings, steps=4000):
+    config = load_config("tiny", [f"training.tokens_per_path={steps * 512}", *settings])
+    curriculum = Curriculum(config, tokens)
+    return [curriculum.length_at(step * 512, step) for step in range(steps)]
+
+
+@pytest.mark.parametrize("growth", [1, 2, 100])
+def test_each_bucket_gets_its_tokens_times_its_weight_in_every_cycle(growth):
+    lengths = schedule(
+        [1000, 3000, 2000], f"curriculum.growth={growth}", "curriculum.cycles=2", "curriculum.weights=[2,1,2.5]"
+    )
+    for cycle in (lengths[:2000], lengths[2000:]):
+        assert [cycle.count(length) / 2000 for length in (16, 32, 64)] == pytest.approx([0.2, 0.3, 0.5], abs=0.005)
+
+
+def test_each_cycle_goes_from_short_to_long_and_growth_sets_how_sharply():
+    def quarters(growth):
+        lengths = schedule([1, 1, 1], f"curriculum.growth={growth}", "curriculum.cycles=4")
+        return np.reshape(lengths, (4, 4, 250)).mean(axis=2)
+
+    steady, usual, sharp = map(quarters, (1, 2, 1000))
+    assert np.ptp(steady) < 1
+    assert (np.diff(usual) > -1).all() and (usual[:, -1] > 2 * usual[:, 0]).all()
+    assert (sharp[:, 0] < 17).all() and (sharp[:, -1] == 64).all()
+
+
+def test_a_bucket_that_is_empty_or_has_no_weight_is_never_drawn():
+    assert set(schedule([5, 0, 5], "curriculum.weights=[0,1,1]")) == {64}
