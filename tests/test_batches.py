@@ -114,14 +114,14 @@ def test_every_batch_of_a_sorted_corpus_spans_it(tmp_path):
 
 
 def test_training_starts_with_one_file_and_needs_only_those_that_it_names(tmp_path):
-    corpus = Corpus(tmp_path / "all", [64] * 4000, ONE_BUCKET)
+    corpus = Corpus(tmp_path / "all", [64] * 15_000, ONE_BUCKET, "data.file_tokens=4000")
     source, corpus.store = corpus.store, Store(tmp_path / "ours")
     batches, place, seen = corpus.batches(), Place(), []
     batches.absent = set(batches.files_ahead(place))
     assert not batches.is_ready(place, 0)
     with pytest.raises(Missing):
         batches.take(place, 0)
-    for _ in range(300):
+    for _ in range(400):
         ahead = batches.by_urgency(place, 0)
         assert len(ahead) <= 3 * LANES < len(corpus.files[64]) / 5
         corpus.store.remove(corpus.store.unused(ahead))

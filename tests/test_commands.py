@@ -136,7 +136,8 @@ def test_train_says_when_it_lacks_the_key_or_the_shards(cli, make_run, copy, mon
 
 def test_verify_names_any_file_that_is_altered_or_lost(cli, trained_run, copy):
     folder = copy(trained_run)
-    shutil.rmtree(folder / "private")
+    for never_served in ("private", "preparation"):
+        shutil.rmtree(folder / never_served)
     assert "the 32 merges" in cli("verify", folder).out
     needed = {blob.id for blob in RunFolder.open(folder).files} | {"head", "manifest"}
     for file, content in sorted(contents(folder).items())[::3]:
