@@ -16,21 +16,19 @@ from unittest.mock import patch
 
 import torch
 
+from benchmarks.alone import CPU, perplexity_of
 from benchmarks.common import new_run, parser_for, print_header, print_row
 from dipaco.averaging.trust import Trust
 from dipaco.peer import states
 from dipaco.peer.logbook import load_logs
 from dipaco.peer.trainer import Trainer
-from dipaco.peer.using import held_out, open_model
 from dipaco.run.folder import RunFolder
-from dipaco.run.progress import silent
 from dipaco.run.signed import sign
 from tests.simulator import cheats
 from tests.simulator.disk import Disk, Mount
 from tests.simulator.toy import ORGANISER
 from tests.simulator.world import World
 
-CPU = torch.device("cpu")
 SETTINGS = (
     "training.tokens_per_path=614400",
     "training.round_seconds=30",
@@ -179,7 +177,7 @@ def train(job):
         sent = {each for each in world.checkers.sent if each.signer in keys}
         merged = {each for log in load_logs(folder).values() for each in log.contributions_after(0)}
         return Outcome(
-            perplexity=open_model(folder, CPU).score(held_out(folder, "validation"), silent).perplexity,
+            perplexity=perplexity_of(folder),
             round_lengths=world.now,
             honest=len(sent),
             refused=sum(each.id in harmful for each in sent),

@@ -1,0 +1,49 @@
+"""What the benchmarks share that make and train runs in their own process."""
+
+import multiprocessing
+import os
+from contextlib import contextmanager
+
+import torch
+
+from dipaco.data.sources import Sources
+from dipaco.peer.founding import found_run
+from dipaco.peer.using import held_out, open_model
+from dipaco.run.folder import RunFolder
+from dipaco.run.keys import Key
+from dipaco.run.progress import silent
+from dipaco.run.signed import sign
+
+CPU = torch.device("cpu")
+KEY = Key(bytes(32))
+
+
+def found(path, config, data):
+    return found_run(path, config, Sources(data, config.data), KEY, CPU, silent).folder.path
+
+
+def variant_of(path, name, config):
+    """The same data and seed model, to be trained with other settings."""
+    start = RunFolder.open(path)
+    folder = RunFolder(path.with_name(name), sign(KEY, start.manifest.model_copy(update={"config": config})))
+    for blob in start.files:
+        folder.store.copy_from(start.store, blob)
+    return folder
+
+
+def perplexity_of(folder):
+    return open_model(folder, CPU).score(held_out(folder, "validation"), silent).perplexity
+
+
+@contextmanager
+def a_worker_on_each_core(most=None):
+    context = multiprocessing.get_context("spawn")  # torch's threads don't survive a fork
+    free, cores = context.SimpleQueue(), sorted(os.sched_getaffinity(0))[:most]
+    for core in cores:
+        free.put(core)
+    with context.Pool(len(cores), _take_a_core, [free]) as pool:
+        yield pool
+
+
+def _take_a_core(free):
+    os.sched_setaffinity(0, [free.get()])
