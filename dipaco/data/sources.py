@@ -23,8 +23,8 @@ class Sources:
         self.notes = notes.sentences  # grows as parts are read
         self.pinned: list[str] = []  # names that give the same parts later, from any working directory
         parts: dict[object, Part] = {}
-        for source, name in enumerate(names):
-            pinned, found = _open(name, source, config, notes)
+        for name in names:
+            pinned, found = _open(name, config, notes)
             self.pinned.append(pinned)
             for part in found:
                 if parts.setdefault(part.identity, part) is not part:
@@ -32,9 +32,9 @@ class Sources:
         self.parts = list(parts.values())
 
 
-def _open(name: str, source: int, config: DataConfig, notes: Notes) -> "tuple[str, Sequence[LocalFile | HubFile]]":
+def _open(name: str, config: DataConfig, notes: Notes) -> "tuple[str, Sequence[LocalFile | HubFile]]":
     if (on_hub := hub_name(name)) is None:
-        return open_local(name, source, config, notes)
+        return open_local(name, config, notes)
     from dipaco.data.readers.hub import open_hub  # `datasets` takes seconds to import
 
-    return open_hub(on_hub, source, config, notes)
+    return open_hub(on_hub, config, notes)

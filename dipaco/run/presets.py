@@ -195,4 +195,5 @@ def _key_of(error: ErrorDetails) -> str:
 
 
 def _refusal(error: ErrorDetails) -> str:
-    return f"{_key_of(error) or 'A setting'} can't be {plain(repr(error['input']))}: {error['msg'].replace('Input', 'it', 1)}."
+    cause = error["msg"].replace("Input", "it", 1)
+    return f"{_key_of(error) or 'A setting'} can't be {plain(repr(error['input']))}: {cause}."

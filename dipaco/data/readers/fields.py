@@ -44,7 +44,8 @@ def choose_field(names: Sequence[str], sample: Iterable[Mapping[str, object]], w
         letters.update({name: _letters(value) for name, value in record.items() if isinstance(value, str)})
     usual = [name for name in names if folded(name) in USUAL_NAMES and letters[name]]
     fullest = [name for name in names if letters[name] > SHARE_OF_LETTERS * letters.total()]
-    if len(found := fullest or usual) != 1:
+    found = [name for name in usual if name in fullest] or usual + fullest  # the two signs must not disagree
+    if len(found) != 1:
         raise DipacoError(
             f"{where} has no field 'text', and it isn't clear which of these holds the text: {listed}. "
             "Name it with --set data.text_field=NAME."

@@ -30,7 +30,6 @@ _NO_BEARING_ON_ROWS = {"name", "version", "data_dir", "data_files", "description
 class HubFile:
     dataset: HubName  # with a commit, a config and a split
     path: str
-    source: int
     size: int
     is_plain: bool  # in a format that is read here, with no options from the dataset's card
     config: DataConfig
@@ -63,7 +62,7 @@ class HubFile:
         yield from texts_of(enumerate(builder.as_streaming_dataset("train").decode(False), 1), reading)
 
 
-def open_hub(name: HubName, source: int, config: DataConfig, notes: Notes) -> tuple[str, list[HubFile]]:
+def open_hub(name: HubName, config: DataConfig, notes: Notes) -> tuple[str, list[HubFile]]:
     """The name with its commit, config and split filled in, and its files in order."""
     with _explaining(str(name)):
         # Asked first because, unlike `datasets`, it neither retries nor falls back on a stale cache.
@@ -81,15 +80,7 @@ def open_hub(name: HubName, source: int, config: DataConfig, notes: Notes) -> tu
             )
         hub, options = HfFileSystem(), _has_options(builder.config)
         files = [
-            HubFile(
-                pinned,
-                url.removeprefix(root),
-                source,
-                hub.size(url),
-                bool(format_of(url)) and not options,
-                config,
-                notes,
-            )
+            HubFile(pinned, url.removeprefix(root), hub.size(url), bool(format_of(url)) and not options, config, notes)
             for url in urls
         ]
     return str(pinned), files

@@ -9,15 +9,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from urllib.parse import quote, unquote_to_bytes
 
 from dipaco.data.readers.formats import READABLE, empty_file, format_of, read_file, unless_empty
-from dipaco.data.readers.reading import Notes, Reading, Row, encodable, is_unicode, shown
+from dipaco.data.readers.reading import Notes, Reading, Row, encodable, shown
 from dipaco.run.config import DataConfig
 from dipaco.run.errors import DipacoError
 
 END_BYTES = 1 << 20
-_FILE_URL = "file://"
 _ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e)(\.\w+)?", re.IGNORECASE)
 _DATASETS_OWN = re.compile(r"(state|dataset_info|dataset_infos|dataset_dict)\.json|cache-\w+\.arrow")
 
@@ -25,7 +23,6 @@ _DATASETS_OWN = re.compile(r"(state|dataset_info|dataset_infos|dataset_dict)\.js
 @dataclass(frozen=True)
 class LocalFile:
     path: Path
-    source: int
     size: int
     modified_ns: int
     alone: bool  # named by itself, not by a folder or pattern
@@ -55,10 +52,8 @@ class LocalFile:
             yield from unless_empty(read_file(file, self.path.name, reading), self.alone, reading)
 
 
-def open_local(name: str, source: int, config: DataConfig, notes: Notes) -> tuple[str, list[LocalFile]]:
+def open_local(name: str, config: DataConfig, notes: Notes) -> tuple[str, list[LocalFile]]:
     """The name made absolute, and its files in order."""
-    if name.startswith(_FILE_URL):
-        name = os.fsdecode(unquote_to_bytes(name.removeprefix(_FILE_URL)))
     if not os.path.lexists(name):
         name = os.path.expanduser(name)  # noqa: PTH111 (a quoted pattern keeps its ~, and Path would drop a last /)
     with _explaining(name):
@@ -71,10 +66,10 @@ def open_local(name: str, source: int, config: DataConfig, notes: Notes) -> tupl
             files = _matching(name, pinned, notes)
         stats = [file.stat() for file in files]
     parts = [
-        LocalFile(file, source, stat.st_size, stat.st_mtime_ns, alone, config, notes)
+        LocalFile(file, stat.st_size, stat.st_mtime_ns, alone, config, notes)
         for file, stat in zip(files, stats, strict=True)
     ]
-    return pinned if is_unicode(pinned) else _FILE_URL + quote(os.fsencode(pinned)), parts
+    return pinned, parts
 
 
 @contextmanager

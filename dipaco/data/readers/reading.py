@@ -39,10 +39,6 @@ class Part(Protocol):
     def name(self) -> str: ...
 
     @property
-    def source(self) -> int:
-        """Which of the names given to `Sources` it came from."""
-
-    @property
     def size(self) -> int:
         """Bytes as stored."""
 

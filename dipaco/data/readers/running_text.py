@@ -1,7 +1,7 @@
 """Plain text and Markdown, which have no records, cut into documents of a few thousand characters."""
 
 from collections.abc import Iterable, Iterator
-from itertools import groupby
+from itertools import dropwhile, groupby
 
 from dipaco.data.readers.decoding import lines_of
 from dipaco.data.readers.reading import Reading, Row, is_unicode
@@ -11,7 +11,8 @@ LONGEST_WHOLE_LINE = 100_000
 
 
 def read_running_text(blocks: Iterable[str], reading: Reading) -> Iterator[Row]:
-    for sound, lines in groupby(_short_lines(blocks), lambda each: "\0" not in each[1] and is_unicode(each[1])):
+    numbered = dropwhile(lambda each: each[1].isspace(), _short_lines(blocks))  # or they would move every cut
+    for sound, lines in groupby(numbered, lambda each: "\0" not in each[1] and is_unicode(each[1])):
         if sound:
             yield from cut_into_documents(line for _, line in lines)
             continue
