@@ -15,10 +15,9 @@ from itertools import islice
 
 import pytest
 
-from dipaco.data.sources import Sources
 from dipaco.run.errors import DipacoError
-from dipaco.run.presets import load_config
 from tests.hub import Hub
+from tests.source_files import parquet, sources_of
 
 C4_CARD = b"""---
 configs:
@@ -64,22 +63,18 @@ def client_of(environment):
     return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), confine, (environment,))
 
 
-def listed(*names):
-    return Sources(names, load_config("tiny").data)
-
-
 def rows_of(part, count=None):
     return list(islice(part.rows(), count))
 
 
 def described(*names):
-    sources = listed(*names)
+    sources = sources_of(*names)
     parts = [(part.name, part.size, part.modified_ns, part.fingerprint(True)) for part in sources.parts]
     return sources.pinned, sources.notes, parts
 
 
 def read(name, parts=slice(None), count=None):
-    return [row for part in listed(name).parts[parts] for row in rows_of(part, count)]
+    return [row for part in sources_of(name).parts[parts] for row in rows_of(part, count)]
 
 
 @pytest.fixture(scope="module")
@@ -127,19 +122,15 @@ def test_a_pinned_name_outlasts_a_new_commit(hub, client):
 def test_a_shard_is_streamed_without_the_others_or_its_own_end(hub, client):
     large = lines("first", *[random.Random(0).randbytes(5000).hex()] * 1500)
     hub.publish("ada/large", {"0.jsonl": lines("zero"), "1.jsonl": large})
-    listing = client(listed, "hf://ada/large")
+    listing = client(sources_of, "hf://ada/large")
     hub.downloads.clear()
     assert client(rows_of, listing.parts[1], 1) == ["first"]
     assert {path for path, _ in hub.downloads} == {"1.jsonl"}
     assert sum(size for _, size in hub.downloads) < len(large) / 2
 
 
-def parquet(*texts):
-    import pyarrow as pa
-    import pyarrow.parquet as pq
-
-    pq.write_table(pa.table({"id": range(len(texts)), "content": texts}), file := io.BytesIO(), row_group_size=1)
-    return file.getvalue()
+def columns(*texts):
+    return parquet({"id": range(len(texts)), "content": texts})
 
 
 def zipped(*texts):
@@ -164,7 +155,7 @@ def headless_csv(*texts):
 @pytest.mark.parametrize(
     ("suffix", "write", "options"),
     [
-        ("parquet", parquet, ""),
+        ("parquet", columns, ""),
         ("zip", zipped, ""),
         ("tar", web_dataset, ""),
         ("csv", headless_csv, "column_names: [id, text]"),
@@ -206,7 +197,7 @@ def test_a_dataset_that_cannot_be_read_is_explained(hub, client, tmp_path, name,
     hub.publish("ada/photos", {"a.png": b"\x89PNG"})
     hub.publish("ada/cut", {"a.jsonl.gz": gzip.compress(lines("a"))[:-5]})
     hub.publish("ada/bad", {"a.jsonl": lines("a") + b"{"})
-    hub.publish("ada/failing", {"failing.parquet": parquet("a")})
+    hub.publish("ada/failing", {"failing.parquet": columns("a")})
     hub.gated.add("ada/gated")
     hub.refused.add("failing.parquet")
     with pytest.raises(DipacoError, match=message):

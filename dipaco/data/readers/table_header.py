@@ -81,11 +81,8 @@ def _by_name(rows: list[Header], reading: Reading) -> Header | None:
     if header.width == 1 and len(named) > 1 and named[1].width > 1 and _is_labels(named[1]):
         header = named[1]  # the first was a title, such as "Content"
     shaped = _by_shape(rows)
-    if shaped and shaped.line < header.line and shaped.width >= max(2, header.width):
-        # A value in a row may be the word "text". A true header is directly over rows of its own width.
-        between = [row for row in rows if shaped.line <= row.line <= header.line]
-        if all(len(row.cells) == len(shaped.cells) for row in between) and not _is_labels(header):
-            return shaped
+    if shaped and shaped.line < header.line and shaped.width >= max(2, header.width) and not _is_labels(header):
+        return shaped  # a value in one of its rows was a word such as "article"
     return header
 
 
