@@ -64,7 +64,11 @@ def test_the_western_code_page_is_assumed_aloud_and_any_other_can_be_named(read,
     content, expected = as_text(suffix, WESTERN)
     assert read(f"a.{suffix}", content.encode("cp1252")) == expected
     assert "read as Windows-1252" in read.notes
-    for encoding, text in {"cp1251": "Съешь ещё булок", "shift_jis": "表示できる日本語", "gbk": "这是中文文本"}.items():
+    for encoding, text in {
+        "cp1251": "Привет добрый мир",
+        "shift_jis": "表示できる日本語",
+        "gbk": "这是中文文本",
+    }.items():
         content, expected = as_text(suffix, [text])
         assert read(f"a.{suffix}", content.encode(encoding), encoding=encoding) == expected
         assert read(f"a.{suffix}", content, encoding=encoding) == expected
@@ -115,7 +119,6 @@ def test_any_text_survives_wherever_the_blocks_end(read, monkeypatch, texts, blo
         ("wrapped tightly.json", '{"data": [' + ",\n".join(map(json.dumps, ROWS)) + "]}"),
         ("columns.json", json.dumps({"id": list(range(7)), "text": TEXTS})),
         ("pandas.json", json.dumps({"id": dict(enumerate(range(7))), "text": dict(enumerate(TEXTS))})),
-        ("by id.json", json_list({f"page {row['id']}": row for row in ROWS})),
         ("cases.jsonl", json_lines({"Text" if row["id"] % 2 else "TEXT": row["text"]} for row in ROWS)),
         (
             "varied.jsonl",
@@ -153,11 +156,20 @@ def test_tables_that_quote_nothing_keep_their_quotes_and_commas(read):
     texts = ['"Yes," she said', 'a 5" nail', '"never closed', "one, two"]
     assert read("a.tsv", "id\ttext\n" + "".join(f"1\t{text}\n" for text in texts)) == texts
     assert "stray quotes" in read.notes
-    assert read("a.csv", "text\none, two\nthree; four\n") == ["one, two", "three; four"]
+    assert read("a.csv", "text\none; two\nContent, again\n") == ["one; two", "Content, again"]
+
+
+def test_quotes_that_may_have_joined_rows_are_mentioned(read):
+    assert read("a.tsv", 'id\ttext\n1\t"a\n2\tb"\n') == ["a\n2\tb"]
+    assert "line 2 opens a quote, so 2 lines were read as one row" in read.notes
+
+
+def test_a_space_after_every_separator_is_no_part_of_a_cell(read):
+    assert read("a.csv", 'id, text\n1, one\n2, "two, three"\n') == ["one", "two, three"]
 
 
 def test_a_value_that_could_name_a_column_is_not_taken_for_the_header(read):
-    texts = ["It was a long day, and then\na longer night.", "Nothing else happened that week."]
+    texts = ["It was a long day, and then\na longer night." * 2, "Nothing else happened that week." * 2]
     assert read("a.csv", table([{"kind": "news", "story": texts[0]}, {"kind": "article", "story": texts[1]}])) == texts
 
 

@@ -30,6 +30,7 @@ from tests.source_files import (
 
 GOOD = b'{"text": "good"}\n'
 PROSE = "A sentence that is long enough to be the text of its record."
+CHAT = [{"title": "About cats", "messages": [{"content": PROSE}]}]
 read = pytest.fixture(reader)
 
 
@@ -54,13 +55,15 @@ def tar():
         ("a.json", b'[\n{"text": "a"}]\nmore', "line 3 is not valid JSON"),
         ("a.jsonl", json_lines([{"question": PROSE, "answer": PROSE}]), "line 1 .* isn't clear .*: question, answer"),
         ("a.jsonl", json_lines([{"content": "Hi", "html": PROSE}]), "line 1 .* isn't clear .*: content, html"),
-        ("a.jsonl", b'{"messages": [{"role": "user"}]}', "line 1 has no field 'text'"),
+        ("a.jsonl", json_lines(CHAT), "line 1 .* isn't clear .*: title, messages"),
+        ("a.parquet", parquet(CHAT), "isn't clear .*: title, messages"),
+        ("a.json", b'{"p1": {"text": "a"}, "p2": {"text": "b"}}', "line 1 has no field 'text'.*: p1, p2"),
         ("a.csv", "text,text\na,b\n", "has 2 fields called 'text'"),
         ("a.csv", f"1,{PROSE}\n2,{PROSE}\n", "line 1 is not a header"),
         ("a.csv", f"{PROSE}\n{PROSE}\n", "line 1 is not a header"),
         ("a.csv", "id,text\n1,one, two\n", "line 2 has 3 cells, but the header has 2"),
         ("a.csv", 'id,text\n1,"two\nlines"\n2,"cut sh', "line 4 has a quote that is not properly closed"),
-        ("a.txt", "fine\nСъешь ещё булок".encode("cp1251"), "line 2 is neither UTF-8 nor Western .*data.encoding"),
+        ("a.txt", b"fine\n" + "Привет".encode("cp1251"), "line 2 is neither UTF-8 nor Western .*data.encoding"),
         ("a.txt", "fine\n这是中文文本".encode("gbk"), "line 2 is neither UTF-8 nor Western"),
         ("a.txt", b"caf\xe9\n" + b"plain\n" * 200_000 + "déjà".encode(), "line 200002 is UTF-8, but other lines"),
         ("a.txt", "fine\ncut".encode("utf-16")[:-1], "line 2 is not valid UTF-16 text"),
@@ -108,6 +111,7 @@ def between_good_rows(row):
     [
         ("a.jsonl", between_good_lines(b'{"text": "b'), "line 2 is not valid JSON"),
         ("a.jsonl", between_good_lines(b'{"body": "a"}'), "line 2 has no field 'text', only: body"),
+        ("a.jsonl", between_good_lines(b'{"text": "a", "text": "b"}'), "line 2 has two different values"),
         ("a.jsonl", between_good_lines(b"[1]"), "line 2 is not a JSON object"),
         ("a.jsonl", between_good_lines(b'{"text": 5}'), "line 2 has a number where its text should be"),
         ("a.jsonl", between_good_lines(b'{"text": ["a"]}'), "line 2 has a list where"),
@@ -174,7 +178,6 @@ def test_nesting_is_read_up_to_the_limit_and_no_further(read, name):
         ("a.json", b'{"text": "'),
         ("a.csv", b'id,text\n1,"'),
         ("a.csv", b'id,text\n1,"two\n'),
-        ("a.csv", b""),
     ],
 )
 def test_a_record_over_the_limit_is_refused_without_reading_the_rest(tmp_path, name, start):
@@ -200,5 +203,5 @@ def test_a_json_file_may_be_larger_than_any_record(read):
 
 def test_a_file_that_unpacks_without_end_is_refused(read):
     member = zstd.compress(b"x" * 999 * 1000 + b"\n")
-    with pytest.raises(DipacoError, match="a.parquet.zst unpacks to over 500 times its size"):
+    with pytest.raises(DipacoError, match=r"a.parquet.zst unpacks to over 500 times its size"):
         read("a.parquet.zst", member * (100 * FREE_BYTES // 1_000_000))

@@ -204,6 +204,7 @@ def test_a_dataset_that_cannot_be_read_is_explained(hub, client, tmp_path, name,
         client(read, name)
 
 
+@pytest.mark.long  # needs a client of its own
 def test_a_hub_out_of_reach_is_explained_without_retries(hub, tmp_path):
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))

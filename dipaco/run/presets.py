@@ -38,7 +38,8 @@ def load_config(source: str, overrides: Sequence[str] = ()) -> Config:
             f"model.vocabulary can't be set with the tokenizer {plain(config.data.tokenizer)!r}, which brings its own "
             f"size. Leave it out, or train a tokenizer: set data.tokenizer to {' or '.join(TRAINED_TOKENIZERS)}."
         )
-    _check_encoding(config.data.encoding)
+    if problem := _problem_with_encoding(config.data.encoding):
+        raise DipacoError(problem)
     return config
 
 
@@ -154,14 +155,13 @@ def _as_meant(value: object, annotation: object) -> object:
     return str(value) if type(value) is int and _takes(str, annotation) else value
 
 
-def _check_encoding(name: str | None) -> None:
+def _problem_with_encoding(name: object) -> str | None:
     try:
-        if name is not None:
+        if isinstance(name, str):
             b"text".decode(name, errors="replace")  # refuses codecs such as base64, too
     except (LookupError, ValueError):
-        raise DipacoError(
-            f"data.encoding can't be {name!r}: no text encoding has that name. Some that do: cp1251, gbk, utf-8."
-        ) from None
+        return f"data.encoding can't be {plain(repr(name))}: no text encoding has that name. Try cp1251, gbk or utf-8."
+    return None
 
 
 def _problem_with(key: str, value: object, known: dict[str, object]) -> str | None:
@@ -170,6 +170,8 @@ def _problem_with(key: str, value: object, known: dict[str, object]) -> str | No
         return _unknown(key, list(known))
     section, _, name = key.rpartition(".")
     alone = {name: _as_meant(value, known[key])}
+    if key == "data.encoding" and (problem := _problem_with_encoding(alone[name])):
+        return problem
     try:
         Config.model_validate_json(json.dumps({section: alone} if section else alone, default=str))
     except ValidationError as error:

@@ -77,12 +77,14 @@ def _arrow(file: IO[bytes], reading: Reading) -> tuple[pa.Schema, Batches]:
 
 def _text_column(schema: pa.Schema, batches: Batches, reading: Reading) -> str:
     strings = [field.name for field in schema if _holds_text(field.type)]
+    nested = [field.name for field in schema if pa.types.is_nested(field.type) and "string" in str(field.type)]
 
     def sample() -> Iterator[dict[str, object]]:
         count = 0
-        for batch in batches(strings) if strings else ():
-            for name, column in zip(batch.schema.names, batch.columns, strict=True):
-                yield from ({name: value} for value in _values(column[: SAMPLE_RECORDS - count]))
+        for batch in batches(strings + nested) if strings else ():
+            for name, column in zip(batch.schema.names, batch[: SAMPLE_RECORDS - count].columns, strict=True):
+                for value in _values(column) if _holds_text(column.type) else _nested_values(column):
+                    yield {name: value}
             if (count := count + len(batch)) >= SAMPLE_RECORDS:
                 return
 
@@ -99,6 +101,11 @@ def _holds_text(kind: pa.DataType) -> bool:
     if pa.types.is_dictionary(kind):
         return _holds_text(kind.value_type)
     return kind in (pa.null(), pa.string(), pa.large_string(), pa.string_view(), pa.binary(), pa.large_binary())
+
+
+def _nested_values(column: pa.Array) -> list[object]:
+    column.validate(full=True)
+    return list(column.to_pylist())
 
 
 def _values(column: pa.Array) -> Iterator[str | None]:

@@ -39,9 +39,11 @@ def choose_field(names: Sequence[str], sample: Iterable[Mapping[str, object]], w
     listed = plain(", ".join(names)) or "none"
     if named := reading.config.text_field:
         raise DipacoError(f"{where} has no field {plain(named)!r}, only: {listed}. Set data.text_field to one of them.")
-    letters: Counter[str] = Counter()
+    letters: Counter[str | None] = Counter()
     for record in sample:
-        letters.update({name: _letters(value) for name, value in record.items() if isinstance(value, str)})
+        # Letters in lists and objects count for no field, so that a chat's title is not taken for its text.
+        for name, value in record.items():
+            letters[name if isinstance(value, str) else None] += _letters(value)
     usual = [name for name in names if folded(name) in USUAL_NAMES and letters[name]]
     fullest = [name for name in names if letters[name] > SHARE_OF_LETTERS * letters.total()]
     found = [name for name in usual if name in fullest] or usual + fullest  # the two signs must not disagree
@@ -91,8 +93,10 @@ def _sample(first: Record, records: Iterator[Record], reading: Reading) -> list[
     return sample
 
 
-def _letters(text: str) -> int:
-    return sum(map(str.isalpha, text[:10_000]))
+def _letters(value: object) -> int:
+    if isinstance(value, list | dict):
+        return sum(map(_letters, value.values() if isinstance(value, dict) else value))
+    return sum(map(str.isalpha, value[:10_000])) if isinstance(value, str) else 0
 
 
 def _bare(number: int, record: object, reading: Reading) -> Row:

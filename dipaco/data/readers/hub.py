@@ -11,7 +11,7 @@ from typing import Any
 
 import datasets
 from huggingface_hub import HfApi, HfFileSystem, constants, errors
-from huggingface_hub.utils import disable_progress_bars, httpx
+from huggingface_hub.utils import disable_progress_bars, httpx  # type: ignore[attr-defined]
 
 from dipaco.data.readers.fields import texts_of
 from dipaco.data.readers.formats import READABLE, format_of, read_file, unless_empty
@@ -24,6 +24,8 @@ ANSWER_SECONDS = 10
 # Builders that hold text, and run nothing that a dataset brings along, as one for pickles would.
 _BUILDERS = {"Json", "Csv", "Text", "Parquet", "Arrow", "WebDataset", "Xml", "HDF5", "Lance", "Vortex"}
 _NO_BEARING_ON_ROWS = {"name", "version", "data_dir", "data_files", "description", "features", "sep"}
+_ADDED_BY_DATASETS = {"__key__", "__url__"}
+_OUTSIDE = "has data outside its repository or revision, which can't be pinned. Download it, and give its folder."
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,7 +61,11 @@ class HubFile:
     def _built(self, reading: Reading) -> Iterator[Row]:
         reading.unit = "row"
         builder = _builder(self.dataset, data_files={"train": glob.escape(self.path)})
-        yield from texts_of(enumerate(builder.as_streaming_dataset("train").decode(False), 1), reading)
+        stream = builder.as_streaming_dataset("train")
+        if stream.features:
+            stream = stream.decode(False)  # images and sound are never needed
+        records = ({name: row[name] for name in row if name not in _ADDED_BY_DATASETS} for row in stream)
+        yield from texts_of(enumerate(records, 1), reading)
 
 
 def open_hub(name: HubName, config: DataConfig, notes: Notes) -> tuple[str, list[HubFile]]:
@@ -73,11 +79,8 @@ def open_hub(name: HubName, config: DataConfig, notes: Notes) -> tuple[str, list
         splits = {str(split): files for split, files in builder.config.data_files.items()}
         pinned = HubName(name.repository, commit, builder.config.name, _split(name, list(splits), notes))
         urls, root = splits[str(pinned.split)], _root(pinned)
-        if outside := [url for url in urls if not url.startswith(root)]:
-            raise DipacoError(
-                f"{shown(name)} has data outside its repository, which no revision pins: {plain(outside[0])}. "
-                "Download the files, and give their folder."
-            )
+        if not all(url.startswith(root) for url in urls):  # `datasets` lets another revision pass
+            raise DipacoError(f"{shown(name)} {_OUTSIDE}")
         hub, options = HfFileSystem(), _has_options(builder.config)
         files = [
             HubFile(pinned, url.removeprefix(root), hub.size(url), bool(format_of(url)) and not options, config, notes)
@@ -159,6 +162,8 @@ def _problem(error: Exception) -> str:
         return "can't be read while HF_HUB_OFFLINE is set. Unset it, or download the files and give their folder."
     if isinstance(error, httpx.TransportError | ConnectionError | errors.HfHubHTTPError):
         return f"can't be fetched from {constants.ENDPOINT} ({text}). Check the connection, then try again."
+    if "files don't belong to" in text:
+        return _OUTSIDE
     if "scripts are no longer supported" in text:
         return "is built by a script, and no dataset's code is run. Try its Parquet copy: add @refs/convert/parquet."
     if configs := re.search(r"(?:available configs|not found\. Available): \[(.*?)(\]|$)", text):

@@ -4,12 +4,22 @@ import json
 import re
 from collections.abc import Iterator
 
-from dipaco.data.readers.reading import MAX_NESTING, MAX_RECORD_CHARACTERS, TOO_DEEP, TOO_LONG, Reading
+from dipaco.data.readers.reading import MAX_NESTING, MAX_RECORD_CHARACTERS, TOO_DEEP, TOO_LONG, Reading, Twice
 from dipaco.run.errors import DipacoError
 
-DECODER = json.JSONDecoder(parse_int=float)  # numbers are never used, and int() refuses very long ones
 _NOT_SPACE = re.compile(r"[^ \t\n\r\ufeff]")
 _LONGEST_TOKEN = 16  # a number, a constant or an escape that a block's end cuts lies this near to that end
+
+
+def _object_of(pairs: list[tuple[str, object]]) -> dict[str, object]:
+    members = dict(pairs)
+    if len(members) < len(pairs):
+        members |= {key: Twice() for key, value in pairs if isinstance(value, str) and value != members[key]}
+    return members
+
+
+# Numbers are never used, and int() refuses very long ones.
+DECODER = json.JSONDecoder(parse_int=float, object_pairs_hook=_object_of)
 
 
 class TooLong(DipacoError):

@@ -1,6 +1,7 @@
 """JSON Lines, and JSON that holds a list of records or a single one. The content tells which, not the name."""
 
 import json
+import re
 from collections.abc import Iterator
 from itertools import chain, islice
 
@@ -11,6 +12,7 @@ from dipaco.data.readers.reading import MAX_NESTING, MAX_RECORD_CHARACTERS, TOO_
 from dipaco.run.errors import DipacoError, plain
 
 LIST_NAMES = {"data", "rows", "records", "items", "documents", "docs", "texts", "examples", "results"}
+_OPENS_A_LIST = re.compile(r'\s*\[\s*([][{"]|$)')  # and is not a line such as "[INFO] Exporting"
 
 
 def read_json(blocks: Iterator[str], reading: Reading, named_lines: bool) -> Iterator[Row]:
@@ -45,10 +47,10 @@ def is_object(line: str) -> bool:
 def _is_json_lines(lines: list[str], named_lines: bool) -> bool:
     if not lines:
         return True
-    if len(lines) == 2 and not lines[0].endswith(("[", ":")) and lines[0].lstrip()[0] != "[" and is_object(lines[1]):
-        return True  # even if the first record is damaged
-    if lines[0].lstrip().startswith("[") or lines[0].strip() == "{":
+    if _OPENS_A_LIST.match(lines[0]) or lines[0].strip() == "{":
         return False
+    if len(lines) == 2 and not lines[0].endswith(("[", ":")) and is_object(lines[1]):
+        return True  # even if the first record is damaged
     return named_lines or (len(lines) == 2 and is_object(lines[0]))
 
 

@@ -100,6 +100,8 @@ def _checked(file: Path) -> Path:
 
 def _matching(name: str, pattern: str, notes: Notes) -> list[Path]:
     found = glob.glob(pattern, recursive=True) if name else []  # noqa: PTH207 (the pattern is absolute)
+    if not found and re.match(r"\w+://", name):
+        raise DipacoError(f"{shown(name)} is a URL, and only hf:// ones are read. Download it, and give the file.")
     if not found:
         hint = f" If it is a dataset on the hub, write hf://{name}." if re.fullmatch(r"[\w-]+/[\w.-]+", name) else ""
         problem = "matches no files" if re.search(r"[*?]", name) else "does not exist"

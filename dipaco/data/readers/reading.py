@@ -32,6 +32,13 @@ class LeftOut:
 Row = str | LeftOut
 
 
+class Twice:
+    """The value of a key that one JSON object gives twice, differently."""
+
+
+_KINDS = {bool: "true or false", list: "a list", dict: "an object", Twice: "two different values"}
+
+
 class Part(Protocol):
     """One file, here or on the hub."""
 
@@ -98,7 +105,7 @@ class Reading:
     def row(self, number: int, text: object) -> Row:
         """What becomes of the value in a record's text field."""
         if text is not None and not isinstance(text, str):
-            kind = {bool: "true or false", list: "a list", dict: "an object"}.get(type(text), "a number")
+            kind = _KINDS.get(type(text), "a number")
             return self.bad(number, f"has {kind} where its text should be", f"Mend it, {NAME_THE_FIELD}")
         if not text or text.isspace():
             return LeftOut(NO_TEXT, f"{self.at(number)} has no text")

@@ -22,7 +22,7 @@ class Header:
     line: int
     cells: list[str]
     separator: str
-    spaced: bool  # a space follows the separator, and is no part of a cell
+    spaced: bool  # a space follows every separator, and is no part of a cell
 
     @property
     def names(self) -> list[str]:
@@ -62,10 +62,10 @@ def _split(number: int, line: str, separators: str, reading: Reading) -> Header:
     """With the separator that shows a text column or, failing that, gives the most cells."""
     line = line[:_LONGEST_HEADER].rstrip("\n")
     tried = [each for each in separators if each in line] or [NO_SEPARATOR]
-    ways = [
-        Header(number, next(csv.reader([line], delimiter=each, skipinitialspace=True)), each, f"{each} " in line)
-        for each in tried
-    ]
+    ways = []
+    for each in tried:
+        cells = next(csv.reader([line], delimiter=each, skipinitialspace=True))
+        ways.append(Header(number, cells, each, spaced=0 < line.count(each) == line.count(f"{each} ")))
     return max(ways, key=lambda way: (_names_text(way, reading), len(way.cells)))
 
 
@@ -78,8 +78,9 @@ def _by_name(rows: list[Header], reading: Reading) -> Header | None:
     if not named:
         return None
     header = named[0]
-    if header.width == 1 and len(named) > 1 and named[1].width > 1 and _is_labels(named[1]):
-        header = named[1]  # the first was a title, such as "Content"
+    may_be_title = header.width == 1 and header.names != ["text"]
+    if may_be_title and len(named) > 1 and named[1].width > 1 and _is_labels(named[1]):
+        header = named[1]  # the first was one, such as "Content"
     shaped = _by_shape(rows)
     if shaped and shaped.line < header.line and shaped.width >= max(2, header.width) and not _is_labels(header):
         return shaped  # a value in one of its rows was a word such as "article"
@@ -93,7 +94,8 @@ def _by_shape(rows: list[Header]) -> Header | None:
             return row
         if row.width > 1:
             break
-    return rows[0] if rows[0].width == 1 and rows[0].names[-1].isidentifier() else None
+    first = rows[0]
+    return first if first.width == 1 and _is_labels(first) and first.names[-1].isidentifier() else None
 
 
 def _is_labels(row: Header) -> bool:

@@ -97,8 +97,19 @@ def _records(lines: _Lines, header: Header, reading: Reading) -> Iterator[Cells]
             continue
         if cells is None:
             return
+        if header.separator == "\t" and _could_be_rows(lines.taken, header):
+            reading.note(
+                "had a quoted cell that looks like several rows",
+                f"{reading.at(lines.taken[0][0])} opens a quote, so {len(lines.taken)} lines were read as one row. "
+                "If each is a row, save the file with quoted cells.",
+            )
         if any(map(str.strip, cells)):
             yield lines.taken[0][0], cells
+
+
+def _could_be_rows(taken: list[Line], header: Header) -> bool:
+    """In TSV without quoting, two stray quotes can pair up across rows."""
+    return len(taken) > 1 and all(line.count("\t") == len(header.cells) - 1 for _, line in taken)
 
 
 def _misquoted(taken: list[Line], too_long: bool, header: Header, reading: Reading) -> list[str] | LeftOut:
