@@ -183,6 +183,10 @@ def test_the_text_column_is_found_and_mentioned_or_else_named(read, suffix):
     assert read.notes == ""
 
 
+def test_a_named_column_is_found_however_its_accents_and_spaces_are_stored(read):
+    assert read("a.csv", "id,La\xa0le\u0301gende\n1,a\n", text_field="la légende") == ["a"]
+
+
 def test_running_text_is_cut_at_blank_lines_and_loses_nothing(read):
     book = "\n\n".join(f"Paragraph {number} " + "word " * 100 + "end." for number in range(30))
     documents = read("book.txt", book)

@@ -169,6 +169,12 @@ def test_whatever_datasets_can_stream_is_read_a_shard_at_a_time(hub, client, suf
     assert client(read, f"hf://ada/{suffix}", slice(1, 2)) == ["e f"]
 
 
+def test_a_config_may_keep_its_files_in_a_folder_of_its_own(hub, client):
+    card = b"---\nconfigs:\n- {config_name: en, data_dir: en}\n- {config_name: fr, data_dir: fr}\n---\n"
+    hub.publish("ada/folders", {"README.md": card, "en/a.zip": zipped("one"), "fr/a.zip": zipped("un")})
+    assert client(read, "hf://ada/folders:fr") == ["un"]
+
+
 @pytest.mark.parametrize(
     ("name", "message"),
     [

@@ -1,5 +1,6 @@
 """Finds the field or column that holds the text, and takes it from each record."""
 
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain
@@ -16,7 +17,7 @@ Record = tuple[int, object]  # with its line; a `LeftOut` stands for one that co
 
 
 def folded(name: str) -> str:
-    return name.strip().lstrip("\ufeff").casefold()
+    return unicodedata.normalize("NFKC", name).strip().lstrip("\ufeff").casefold()
 
 
 def names_the_text(name: str, reading: Reading) -> bool:
