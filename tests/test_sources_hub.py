@@ -15,10 +15,9 @@ from itertools import islice
 
 import pytest
 
-from dipaco.data.sources import Sources
 from dipaco.run.errors import DipacoError
-from dipaco.run.presets import load_config
 from tests.hub import Hub
+from tests.source_files import parquet, sources_of
 
 C4_CARD = b"""---
 configs:
@@ -64,22 +63,18 @@ def client_of(environment):
     return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), confine, (environment,))
 
 
-def listed(*names):
-    return Sources(names, load_config("tiny").data)
-
-
 def rows_of(part, count=None):
     return list(islice(part.rows(), count))
 
 
 def described(*names):
-    sources = listed(*names)
+    sources = sources_of(*names)
     parts = [(part.name, part.size, part.modified_ns, part.fingerprint(True)) for part in sources.parts]
     return sources.pinned, sources.notes, parts
 
 
 def read(name, parts=slice(None), count=None):
-    return [row for part in listed(name).parts[parts] for row in rows_of(part, count)]
+    return [row for part in sources_of(name).parts[parts] for row in rows_of(part, count)]
 
 
 @pytest.fixture(scope="module")
@@ -127,19 +122,15 @@ def test_a_pinned_name_outlasts_a_new_commit(hub, client):
 def test_a_shard_is_streamed_without_the_others_or_its_own_end(hub, client):
     large = lines("first", *[random.Random(0).randbytes(5000).hex()] * 1500)
     hub.publish("ada/large", {"0.jsonl": lines("zero"), "1.jsonl": large})
-    listing = client(listed, "hf://ada/large")
+    listing = client(sources_of, "hf://ada/large")
     hub.downloads.clear()
     assert client(rows_of, listing.parts[1], 1) == ["first"]
     assert {path for path, _ in hub.downloads} == {"1.jsonl"}
     assert sum(size for _, size in hub.downloads) < len(large) / 2
 
 
-def parquet(*texts):
-    import pyarrow as pa
-    import pyarrow.parquet as pq
-
-    pq.write_table(pa.table({"id": range(len(texts)), "content": texts}), file := io.BytesIO(), row_group_size=1)
-    return file.getvalue()
+def columns(*texts):
+    return parquet({"id": range(len(texts)), "content": texts})
 
 
 def zipped(*texts):
@@ -164,7 +155,7 @@ def headless_csv(*texts):
 @pytest.mark.parametrize(
     ("suffix", "write", "options"),
     [
-        ("parquet", parquet, ""),
+        ("parquet", columns, ""),
         ("zip", zipped, ""),
         ("tar", web_dataset, ""),
         ("csv", headless_csv, "column_names: [id, text]"),
@@ -176,6 +167,12 @@ def test_whatever_datasets_can_stream_is_read_a_shard_at_a_time(hub, client, suf
     hub.publish(f"ada/{suffix}", {"README.md": card, **shards})
     assert client(read, f"hf://ada/{suffix}") == ["a b", "c d", "e f"]
     assert client(read, f"hf://ada/{suffix}", slice(1, 2)) == ["e f"]
+
+
+def test_a_config_may_keep_its_files_in_a_folder_of_its_own(hub, client):
+    card = b"---\nconfigs:\n- {config_name: en, data_dir: en}\n- {config_name: fr, data_dir: fr}\n---\n"
+    hub.publish("ada/folders", {"README.md": card, "en/a.zip": zipped("one"), "fr/a.zip": zipped("un")})
+    assert client(read, "hf://ada/folders:fr") == ["un"]
 
 
 @pytest.mark.parametrize(
@@ -206,13 +203,14 @@ def test_a_dataset_that_cannot_be_read_is_explained(hub, client, tmp_path, name,
     hub.publish("ada/photos", {"a.png": b"\x89PNG"})
     hub.publish("ada/cut", {"a.jsonl.gz": gzip.compress(lines("a"))[:-5]})
     hub.publish("ada/bad", {"a.jsonl": lines("a") + b"{"})
-    hub.publish("ada/failing", {"failing.parquet": parquet("a")})
+    hub.publish("ada/failing", {"failing.parquet": columns("a")})
     hub.gated.add("ada/gated")
     hub.refused.add("failing.parquet")
     with pytest.raises(DipacoError, match=message):
         client(read, name)
 
 
+@pytest.mark.long  # needs a client of its own
 def test_a_hub_out_of_reach_is_explained_without_retries(hub, tmp_path):
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))

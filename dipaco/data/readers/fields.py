@@ -1,5 +1,6 @@
 """Finds the field or column that holds the text, and takes it from each record."""
 
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain
@@ -16,7 +17,7 @@ Record = tuple[int, object]  # with its line; a `LeftOut` stands for one that co
 
 
 def folded(name: str) -> str:
-    return name.strip().lstrip("\ufeff").casefold()
+    return unicodedata.normalize("NFKC", name).strip().lstrip("\ufeff").casefold()
 
 
 def names_the_text(name: str, reading: Reading) -> bool:
@@ -39,12 +40,15 @@ def choose_field(names: Sequence[str], sample: Iterable[Mapping[str, object]], w
     listed = plain(", ".join(names)) or "none"
     if named := reading.config.text_field:
         raise DipacoError(f"{where} has no field {plain(named)!r}, only: {listed}. Set data.text_field to one of them.")
-    letters: Counter[str] = Counter()
+    letters: Counter[str | None] = Counter()
     for record in sample:
-        letters.update({name: _letters(value) for name, value in record.items() if isinstance(value, str)})
+        # Letters in lists and objects count for no field, so that a chat's title is not taken for its text.
+        for name, value in record.items():
+            letters[name if isinstance(value, str) else None] += _letters(value)
     usual = [name for name in names if folded(name) in USUAL_NAMES and letters[name]]
     fullest = [name for name in names if letters[name] > SHARE_OF_LETTERS * letters.total()]
-    if len(found := fullest or usual) != 1:
+    found = [name for name in usual if name in fullest] or usual + fullest  # the two signs must not disagree
+    if len(found) != 1:
         raise DipacoError(
             f"{where} has no field 'text', and it isn't clear which of these holds the text: {listed}. "
             "Name it with --set data.text_field=NAME."
@@ -90,8 +94,10 @@ def _sample(first: Record, records: Iterator[Record], reading: Reading) -> list[
     return sample
 
 
-def _letters(text: str) -> int:
-    return sum(map(str.isalpha, text[:10_000]))
+def _letters(value: object) -> int:
+    if isinstance(value, list | dict):
+        return sum(map(_letters, value.values() if isinstance(value, dict) else value))
+    return sum(map(str.isalpha, value[:10_000])) if isinstance(value, str) else 0
 
 
 def _bare(number: int, record: object, reading: Reading) -> Row:
