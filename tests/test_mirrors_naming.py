@@ -6,6 +6,7 @@ import pytest
 
 from dipaco.averaging.log import Log
 from dipaco.averaging.rules import Rules
+from dipaco.peer.mirror_faults import NO_MIRROR_WORKS
 from dipaco.peer.mirrors import MirrorChoices
 from dipaco.peer.roster import Roster
 from dipaco.peer.s3_links import anonymous_link, is_region
@@ -77,9 +78,9 @@ def test_the_latest_list_holds_in_any_order_and_a_change_of_key_ends_the_old_key
 
 
 def test_only_addresses_of_the_open_internet_are_public():
-    private = """127.0.0.1 0.0.0.0 10.1.2.3 172.16.0.1 192.168.1.1 169.254.169.254 100.100.100.200 192.0.0.192 168.63.129.16
-        224.0.0.1 255.255.255.255 :: ::1 fe80::1%eth0 fec0::1 fd00:ec2::254 ff0e::1 ::ffff:127.0.0.1 ::127.0.0.1
-        64:ff9b::10.0.0.1 64:ff9b:1::1 2002:7f00:1:: 2001::1 127.1 2130706433 localhost"""
+    private = """127.0.0.1 0.0.0.0 10.1.2.3 172.16.0.1 192.168.1.1 169.254.169.254 100.100.100.200 192.0.0.192
+        168.63.129.16 224.0.0.1 255.255.255.255 :: ::1 fe80::1%eth0 fec0::1 fd00:ec2::254 ff0e::1 ::ffff:127.0.0.1
+        ::127.0.0.1 64:ff9b::10.0.0.1 64:ff9b:1::1 2002:7f00:1:: 2001::1 127.1 2130706433 localhost"""
     assert not list(filter(is_public, private.split()))
     assert all(map(is_public, ["93.184.216.34", "2606:2800:220:1::1", "::ffff:93.184.216.34", "64:ff9b::5db8:d822"]))
     assert all(map(is_plainly_private, ["http://127.0.0.1:80/a", "http://[::1]", "http://nas", "http://nas.local"]))
@@ -111,7 +112,7 @@ def test_a_strangers_bucket_is_read_at_amazon_without_the_users_settings(monkeyp
     assert is_region("us-gov-west-1") and not is_region("eu-west-1.example.org/")
 
 
-def test_status_lists_mirrors_and_then_raises_no_alarm_over_files():
+def test_status_lists_mirrors_and_raises_no_alarm_over_files_while_one_works():
     logs = {module: Log(Rules.of(Charter(RUN), module)) for module in RUN.body.topology.modules()}
     roster = Roster(RUN.body.config)
     beat = Heartbeat(run=RUN.id, expires_ms=9000, role="volunteer", files="1", file_count=40)
@@ -119,3 +120,6 @@ def test_status_lists_mirrors_and_then_raises_no_alarm_over_files():
     plain, mirrored = build_status(RUN, logs, roster), build_status(RUN, logs, roster, mirrors=[A])
     assert "No live node has" in str(plain.alarms) and plain.single_copies and plain.mirrors == []
     assert "No live node has" not in str(mirrored.alarms) and not mirrored.single_copies and mirrored.mirrors == [A]
+    failing = beat.model_copy(update={"expires_ms": 9001, "notices": (f"{NO_MIRROR_WORKS} Mirror {A} is paused.",)})
+    roster.update(0, [sign(key(0), failing)])
+    assert build_status(RUN, logs, roster, mirrors=[A]).alarms == plain.alarms

@@ -13,11 +13,12 @@ import uvloop
 from dipaco.dht.transfer import Downloads
 from dipaco.dht.wire import PeerFailed
 from dipaco.peer import mirror_reading, mirrors
+from dipaco.peer.mirror_faults import NO_MIRROR_WORKS
 from dipaco.peer.mirror_reading import Reading
 from dipaco.peer.mirrors import STRIKES, MirrorChoices, Mirrors
 from dipaco.run.charter import MirrorList
 from dipaco.run.folder import RunFolder
-from dipaco.run.store import CHUNK_BYTES, Store
+from dipaco.run.store import CHUNK_BYTES, Blob, Store
 from tests.mirror_servers import KEY, SECRET, aws, serve  # noqa: F401
 from tests.processes import free_port
 from tests.protocol_world import small_run
@@ -32,9 +33,8 @@ class Reader:
         self.blob = blob
         self.folder = RunFolder(path, small_run())
         self.folder.charter.mirror_list = MirrorList(time_ms=0, urls=named)
-        self.shown = []
         downloads = Downloads(None, self.folder.store)
-        self.mirrors = Mirrors(self.folder, MirrorChoices(given, allowed), downloads, self.shown.append)
+        self.mirrors = Mirrors(self.folder, MirrorChoices(given, allowed), downloads)
 
     def fetch(self, peers_have_it=True, peers_give_it=True):
         """Returns who gave it."""
@@ -54,7 +54,7 @@ class Reader:
         return source
 
     def check(self):
-        due = self.mirrors.checks(lambda: self.blob)
+        due = self.mirrors.checks(lambda: self.blob, for_proof=True)
         for each in due:
             uvloop.run(each)
         return len(due)
@@ -143,7 +143,7 @@ def test_peers_stand_in_for_a_faulty_mirror_which_is_paused(web, reader, said, f
         monkeypatch.setattr(mirror_reading, "IDLE_SECONDS", 0.2)
     node = reader(named=(web.mirror,), allowed=("127.0.0.1",))
     assert node.fetch() == "peers" and not node.mirrors.proven
-    assert words in node.shown[-1] and web.mirror in node.shown[-1]
+    assert words in node.mirrors.trouble and web.mirror in node.mirrors.trouble
     assert words in said.messages[0] and said.messages[0].isprintable()
     asked = web.connections
     assert node.fetch() == "peers" and web.connections == asked
@@ -154,7 +154,7 @@ def test_a_dead_mirror_gives_way_to_the_next_and_its_url_stays_private(web, read
     node = reader(given=(dead, web.mirror))
     assert node.fetch() == "mirror"
     assert f"{dead} is paused, as it can't be reached" in said.text
-    assert "can't be reached" in node.shown[-1] and "127.0.0.1" not in node.shown[-1]
+    assert "can't be reached" in node.mirrors.trouble and "127.0.0.1" not in node.mirrors.trouble
 
 
 def test_pauses_grow_and_a_mirror_that_recovers_is_used_again(web, reader, clock, said):
@@ -163,12 +163,12 @@ def test_pauses_grow_and_a_mirror_that_recovers_is_used_again(web, reader, clock
     checked_at = []
     for clock.now in (0, 0.5, 1.1, 2.5, 3.2, 7, 7.3):
         checked_at += [int(clock.now)] * node.check()
-        assert node.mirrors.usable == (len(checked_at) < STRIKES)
+        assert node.mirrors.usable == (len(checked_at) < STRIKES) == (NO_MIRROR_WORKS not in node.mirrors.trouble)
     assert checked_at == [0, 1, 3, 7] and len(said.messages) == 1
     assert node.mirrors.failed_files == {web.blob.id}
     web.fault, clock.now = None, 16
     assert node.fetch() == "peers", "a trainer doesn't wait on a mirror that keeps failing"
-    assert node.check() and node.mirrors.proven and node.shown[-1] is None and "works again" in said.text
+    assert node.check() and node.mirrors.proven and node.mirrors.trouble is None and "works again" in said.text
     assert not node.check() and not node.mirrors.failed_files
     clock.now += 1000 * node.folder.config.training.round_seconds
     assert not node.mirrors.proven and node.check() and node.mirrors.proven
@@ -185,6 +185,22 @@ def test_a_mirror_stands_in_for_peers_even_after_many_failures(web, reader, cloc
     web.fault = None
     clock.now += mirrors.LONGEST_PAUSE_IN_NEED_SECONDS
     assert node.fetch(peers_have_it=False) == "mirror"
+
+
+def test_one_bad_file_holds_up_no_other_that_only_the_mirror_has(web, reader):
+    node = reader(given=(web.mirror,))
+    node.blob = Blob.of(b"not on the mirror")
+    for _ in range(2 * STRIKES):
+        with pytest.raises(PeerFailed, match="lacks file"):
+            node.fetch(peers_have_it=False)
+    node.blob = web.blob
+    assert node.fetch(peers_have_it=False) == "mirror" and len(web.requests) == 2
+
+
+def test_one_read_proves_a_list_of_mirrors_and_a_bootstrap_node_needs_none(web, reader):
+    node = reader(given=(web.mirror, f"{web.url}/second"))
+    assert not node.mirrors.checks(lambda: web.blob, for_proof=False)
+    assert node.check() == 1 and node.mirrors.proven and not node.check()
 
 
 def test_a_mirror_that_was_too_slow_gets_more_time_if_peers_fail(web, reader, monkeypatch):
@@ -226,7 +242,7 @@ def test_the_runs_mirror_at_a_private_address_needs_the_volunteers_word(web, rea
     url = web.mirror.replace("127.0.0.1", host)
     node = reader(named=(url,), allowed=(f"{url}-other",))
     assert node.fetch() == "peers" and not node.mirrors.usable and not web.connections
-    assert said.messages[0].endswith(f"add: --allow-mirror {url}") and "--allow-mirror" in node.shown[-1]
+    assert said.messages[0].endswith(f"add: --allow-mirror {url}") and "--allow-mirror" in node.mirrors.trouble
     for choices in ({"allowed": (url,)}, {"allowed": (host,)}, {"given": (url,)}):
         assert reader(named=(url,), **choices).fetch() == "mirror"
 
@@ -239,13 +255,24 @@ def test_a_redirect_to_another_private_server_needs_it_too(web, reader, serve, s
     assert reader(named=(url,), allowed=(url, web.url)).fetch() == "mirror"
 
 
+def test_a_signed_redirect_is_followed_to_the_letter(web, reader):
+    link = f"/run/blobs/{web.blob.id}?signature=a%2Fb%7E%3d"
+
+    def once(request):
+        web.fault = None
+        request.answer(status=307, Location=link)
+
+    web.fault = once
+    assert reader(given=(web.mirror,)).fetch() == "mirror" and web.requests[1].path == link
+
+
 def test_a_public_mirror_is_used_unasked_but_each_connection_is_judged_anew(web, reader, monkeypatch):
     verdicts = [True, True, False]  # as if its name led to a private address by the time of the redirect
     monkeypatch.setattr(mirror_reading, "is_public", lambda address: verdicts.pop(0))
     node = reader(named=(web.mirror,))
     assert node.fetch() == "mirror"
     web.fault = redirect_to("")
-    assert node.fetch() == "peers" and web.connections == 2 and "private address" in node.shown[-1]
+    assert node.fetch() == "peers" and web.connections == 2 and "private address" in node.mirrors.trouble
 
 
 @pytest.mark.parametrize("secret", [SECRET, None])

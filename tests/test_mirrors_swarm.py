@@ -1,7 +1,6 @@
 """Real processes with a mirror, and a founder whose corpus is beyond its budget."""
 
 import errno
-import os
 import shutil
 from pathlib import Path
 
@@ -21,7 +20,7 @@ def run(make_run, tmp_path):
 
 
 def token_files_in(path, run):
-    return {blob.id for blob in run.index.files()} & set(os.listdir(path / "blobs"))
+    return {blob.id for blob in run.index.files()} & {file.name for file in (path / "blobs").iterdir()}
 
 
 def drop_token_files(run):

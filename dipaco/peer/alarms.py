@@ -6,6 +6,7 @@ from statistics import median_high
 
 from dipaco.averaging.log import Log
 from dipaco.averaging.rules import STALL_ROUNDS
+from dipaco.peer.mirror_faults import NO_MIRROR_WORKS
 from dipaco.peer.roster import Roster
 from dipaco.run.heartbeat import Holding
 from dipaco.run.keys import short
@@ -15,6 +16,13 @@ NAMES_SHOWN = 4
 _UNHELD = "No live node holds {}. Restart a node that did."
 _STALLED = "No commit for three rounds in {}, despite trainers. See their notices, or their output."
 _FORKED = "Holders of {} are on different branches. The one with more work wins once they can reach each other."
+
+
+def is_mirrored(mirrors: Sequence[str], roster: Roster) -> bool:
+    """The run's mirrors count as a copy of its files, unless every volunteer says that none works."""
+    volunteers = [beat for beat in roster.live.values() if beat.role == "volunteer"]
+    failing = [any(notice.startswith(NO_MIRROR_WORKS) for notice in beat.notices) for beat in volunteers]
+    return bool(mirrors) and not (failing and all(failing))
 
 
 def alarms_of(manifest: Manifest, logs: Mapping[str, Log], roster: Roster, now: float, mirrored: bool) -> list[str]:

@@ -22,6 +22,7 @@ from dipaco.run.errors import DipacoError, Invalid, Missing
 from dipaco.run.folder import RunFolder
 from dipaco.run.manifest import Manifest
 from dipaco.run.signed import Signed
+from dipaco.run.store import Blob
 
 logger = logging.getLogger(__name__)
 Ready = Callable[[RunFolder, list[str]], None]
@@ -87,13 +88,21 @@ async def _find_run(host: Host, options: NodeOptions, source: RunFolder | None) 
 async def _restore_forever(source: RunFolder, node: Node) -> None:
     """A copy that was damaged may have been the swarm's only one."""
     store, copied = node.folder.store, _worth_a_copy(source, node.presence.keep_bytes)
+
+    def restore(blob: Blob) -> None:
+        if blob.id in copied:
+            store.copy_from(source.store, blob)
+        else:
+            source.store.chunk_hashes(blob)  # the last link may have gone because the file itself is damaged
+            store.link_to(source.store, blob)
+
     while True:
         await asyncio.sleep(node.folder.config.training.round_seconds)
         lacking = await asyncio.to_thread(_names_in, source) - store.names()
         for blob in source.files:
             if blob.id in lacking:
                 with suppress(Missing):
-                    await asyncio.to_thread(store.copy_from, source.store, blob, blob.id in copied)
+                    await asyncio.to_thread(restore, blob)
 
 
 def _names_in(source: RunFolder) -> set[str]:
@@ -123,10 +132,12 @@ async def _pass_on_amendments(source: RunFolder, node: Node) -> None:
 
 
 def _import_run(source: RunFolder, folder: RunFolder, copied: set[str]) -> None:
-    for blob in source.files:
-        only_linked = blob.id in copied and folder.store.path(blob).is_symlink()  # the budget has grown
-        if source.store.has(blob) and (only_linked or not folder.store.has(blob)):
-            folder.store.copy_from(source.store, blob, spend_disk=blob.id in copied)
+    for blob in filter(source.store.has, source.files):
+        lacking = not folder.store.has(blob)
+        if blob.id in copied and (lacking or folder.store.path(blob).is_symlink()):  # the budget may have grown
+            folder.store.copy_from(source.store, blob)
+        elif lacking:  # checked when it is served, as reading a whole corpus now could take hours
+            folder.store.link_to(source.store, blob)
     if linked := sum(folder.store.path(blob).is_symlink() for blob in source.files):
         logger.info(
             "%s token files are beyond --keep-gb, so they are served from %s. Leave it there.",

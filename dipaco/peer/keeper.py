@@ -17,6 +17,7 @@ from dipaco.peer.seating import capacity_of
 from dipaco.run.cells import NODES, Cell
 from dipaco.run.errors import Missing
 from dipaco.run.folder import RunFolder
+from dipaco.run.store import Blob
 
 logger = logging.getLogger(__name__)
 LEAST_SWEEP_SECONDS = 10
@@ -52,9 +53,6 @@ class Keeper:
     async def _review_forever(self) -> None:
         node = self._node
         while True:
-            if self._is_volunteer and node.mirrors.exist:
-                for check in node.mirrors.checks(lambda: node.host.random.choice(node.folder.index.files())):
-                    node.spawn(check)
             await self._find_duties()
             for held in node.modules.values():
                 held.check_disk()
@@ -65,6 +63,12 @@ class Keeper:
             self._take_on()
             await self._let_go()
             await asyncio.sleep(REVIEW_EVERY_BEATS * heartbeat_seconds(node.folder.config))
+            # Only now, so that training's first files have the line to themselves, and often make a check needless.
+            for check in node.mirrors.checks(self._any_token_file, for_proof=self._is_volunteer):
+                node.spawn(check)
+
+    def _any_token_file(self) -> Blob:
+        return self._node.host.random.choice(self._node.folder.index.files())
 
     async def _find_duties(self) -> None:
         node, cell = self._node, self._node.seating.cell(NODES)
@@ -142,11 +146,9 @@ class Keeper:
 
     def _on_a_mirror(self, names: Iterable[str]) -> set[str]:
         mirrors = self._node.mirrors
-        return (
-            self._token_files.intersection(names) - mirrors.failed_files
-            if self._is_volunteer and mirrors.proven
-            else set()
-        )
+        if not self._is_volunteer or not mirrors.proven:
+            return set()
+        return self._token_files.intersection(names) - mirrors.failed_files
 
     def _spare(self, name: str, mirrored: bool) -> Spare:
         node = self._node

@@ -4,6 +4,8 @@ from http import HTTPStatus
 
 from dipaco.run.store import Blob
 
+NO_MIRROR_WORKS = "No mirror works here."  # starts a node's notice; `status` looks for it
+
 
 class MirrorFailed(Exception):
     """`reason` is in our own words, fit for a heartbeat. `detail` may tell of our network, so it stays here."""

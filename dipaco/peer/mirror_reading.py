@@ -2,6 +2,7 @@
 
 import asyncio
 import hashlib
+import re
 import socket
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
@@ -38,7 +39,7 @@ class Reading:
                     async with self._get(url) as response:
                         if response.status not in _REDIRECTS or "Location" not in response.headers:
                             return await self._receive(response, deadline)
-                        url = url.join(URL(response.headers["Location"])).with_user(None)
+                        url = _redirected(url, response.headers["Location"])
                 raise MirrorFailed("it redirects too often")
         except TimeoutError:
             raise TooSlow("it is silent or too slow") from None
@@ -54,8 +55,6 @@ class Reading:
     @asynccontextmanager
     async def _get(self, url: URL) -> AsyncIterator[aiohttp.ClientResponse]:
         """Each request has its own connection, and no proxy, cookie or saved password."""
-        if url.scheme not in ("http", "https"):
-            raise MirrorFailed("it redirects to something other than HTTP(S)")
         gate = _Gate(anywhere=any(permits(each, str(url)) for each in self.permissions))
         connector = aiohttp.TCPConnector(socket_factory=gate.open_socket)
         try:
@@ -96,6 +95,14 @@ class Reading:
                 chunk.clear()
         if left or blob_id(bytes(hashes)) != blob.id:
             raise WrongFile(blob)
+
+
+def _redirected(url: URL, location: str) -> URL:
+    """A CDN's signed link must stay as it is, so only a link that needs quoting gets it."""
+    target = url.join(URL(location, encoded=re.fullmatch(r"[!-~]*", location) is not None))
+    if target.scheme not in ("http", "https"):
+        raise MirrorFailed("it redirects to something other than HTTP(S)")
+    return target.with_user(None)
 
 
 class _WriteFailed(Exception):

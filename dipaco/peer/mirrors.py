@@ -14,7 +14,7 @@ from typing import Any
 
 from dipaco.dht.transfer import Downloads
 from dipaco.dht.wire import PeerFailed
-from dipaco.peer.mirror_faults import MirrorFailed, NotAllowed, Refusal, TooSlow, WrongFile
+from dipaco.peer.mirror_faults import NO_MIRROR_WORKS, MirrorFailed, NotAllowed, Refusal, TooSlow, WrongFile
 from dipaco.peer.s3_links import OwnAccount, anonymous_link, custom_endpoint, is_region
 from dipaco.run.folder import BLOBS, RunFolder
 from dipaco.run.mirror_urls import permits
@@ -64,19 +64,11 @@ class _Mirror:
 
 
 class Mirrors:
-    def __init__(
-        self,
-        folder: RunFolder,
-        choices: MirrorChoices,
-        downloads: Downloads,
-        show: Callable[[str | None], None] = lambda trouble: None,
-    ) -> None:
-        """`show` gets what others may be told of a trouble, and None when it is over."""
+    def __init__(self, folder: RunFolder, choices: MirrorChoices, downloads: Downloads) -> None:
         self.failed_files: set[str] = set()  # that a mirror didn't give, and none has since
         self._folder = folder
         self._choices = choices
         self._downloads = downloads
-        self._show = show
         self._known: dict[str, _Mirror] = {}
         self._account = OwnAccount()
         self._checking: set[str] = set()
@@ -95,6 +87,18 @@ class Mirrors:
         """Some mirror has lately given a token file, and hasn't failed since."""
         return any(self._is_proven(each, 2 * CHECK_EVERY_ROUNDS) for each in self._all())
 
+    @property
+    def trouble(self) -> str | None:
+        """The latest failure that isn't over, in words that others may be told."""
+        latest = max(self._all(), key=lambda each: (bool(each.failure), each.failed_at), default=None)
+        if not latest or not latest.failure:
+            return None
+        # The user's own URL is nobody else's business.
+        name = f"Mirror {latest.url}" if latest.url in self._folder.charter.mirrors else "A mirror of this node's own"
+        flag = " It needs --allow-mirror." if isinstance(latest.failure, NotAllowed) else ""
+        text = f"{name} is paused, as {latest.failure.reason}.{flag}"
+        return text if self.usable else f"{NO_MIRROR_WORKS} {text}"
+
     async def fetch(self, blob: Blob, from_peers: Callable[[], Awaitable[None]], peers_have_it: bool) -> None:
         """Store a file that the manifest names. Raises `PeerFailed` if nobody gives it."""
         mirrors = sorted(self._all(), key=lambda each: each.failures)
@@ -106,18 +110,23 @@ class Mirrors:
             await from_peers()
         except PeerFailed as error:
             for mirror in mirrors:
-                hurried = peers_have_it and isinstance(mirror.failure, TooSlow)
-                due = hurried if mirror in first else mirror.has_rested(LONGEST_PAUSE_IN_NEED_SECONDS)
+                if mirror in first:
+                    due = peers_have_it and isinstance(mirror.failure, TooSlow)  # it was hurried
+                else:  # one bad file mustn't hold up the others
+                    worth_asking = mirror.failures < STRIKES and blob.id not in self.failed_files
+                    due = worth_asking or mirror.has_rested(LONGEST_PAUSE_IN_NEED_SECONDS)
                 if due and await self._try(mirror, blob, LEAST_RATE_ALONE):
                     return
             if failed := next((each for each in mirrors if each.failure), None):
                 raise PeerFailed(f"{error}; nor from mirror {failed.url}, as {failed.failure}") from None
             raise
 
-    def checks(self, pick: Callable[[], Blob]) -> list[Coroutine[Any, Any, None]]:
-        """The reads of a token file that are due: of mirrors that failed, and of all while none is known to work."""
-        content = any(self._is_proven(each, CHECK_EVERY_ROUNDS) for each in self._all())
-        doubtful = (each for each in self._all() if (each.failures or not content) and each.has_rested())
+    def checks(self, pick: Callable[[], Blob], for_proof: bool) -> list[Coroutine[Any, Any, None]]:
+        """The reads of a token file that are due: of mirrors that failed, and of one more if none is known to work."""
+        mirrors = self._all()
+        doubtful = [each for each in mirrors if each.failures and each.has_rested()]
+        if for_proof and not any(self._is_proven(each, CHECK_EVERY_ROUNDS) for each in mirrors):
+            doubtful += [each for each in mirrors if not each.failures][:1]
         due = [each for each in doubtful if each.url not in self._checking]
         self._checking.update(each.url for each in due)
         return [self._check(each, pick()) for each in due]
@@ -200,10 +209,7 @@ class Mirrors:
             mirror.gave_data_at = time.monotonic()
         if mirror.told_paused:
             logger.info("Mirror %s works again.", mirror.url)
-        if mirror.failure:
-            mirror.failures, mirror.failure, mirror.told_paused = 0, None, False
-            if not any(each.failure for each in self._all()):
-                self._show(None)
+        mirror.failures, mirror.failure, mirror.told_paused = 0, None, False
 
     def _note_failure(self, mirror: _Mirror, error: MirrorFailed) -> None:
         if time.monotonic() > mirror.told_at.get(type(error), -math.inf) + REPEAT_AFTER_SECONDS:
@@ -211,10 +217,6 @@ class Mirrors:
             logger.warning("Mirror %s is paused, as %s. %s", mirror.url, error, self._remedy(mirror, error))
         mirror.failures = max(mirror.failures + 1, STRIKES if isinstance(error, NotAllowed) else 0)
         mirror.failure, mirror.failed_at = error, time.monotonic()
-        # The user's own URL is nobody else's business.
-        name = f"Mirror {mirror.url}" if mirror.url in self._folder.charter.mirrors else "A mirror of this node's own"
-        flag = " It needs --allow-mirror." if isinstance(error, NotAllowed) else ""
-        self._show(f"{name} is paused, as {error.reason}.{flag}")
 
     def _remedy(self, mirror: _Mirror, error: MirrorFailed) -> str:
         if isinstance(error, NotAllowed):

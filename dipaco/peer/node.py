@@ -81,7 +81,7 @@ class Node:
         self.modules: dict[str, HeldModule] = {}
         self.states = States(folder)
         self.downloads = Downloads(host.network, folder.store)
-        self.mirrors = Mirrors(folder, mirrors, self.downloads, partial(notices.show, "mirror"))
+        self.mirrors = Mirrors(folder, mirrors, self.downloads)
         self.changed = asyncio.Event()  # the roster, or a held module
         self.file_numbers: dict[str, int] = {}
         self.bound: set[str] = set()  # the modules and files that it must not let go of
@@ -187,6 +187,7 @@ class Node:
 
     def describe(self, expires_ms: int) -> Heartbeat:
         network, stored = self.host.network, self.folder.store.names()
+        self.notices.show("mirror", self.mirrors.trouble)
         self.notices.show("network", network.trouble)
         return Heartbeat(
             run=self.folder.id,

@@ -5,7 +5,7 @@ from collections.abc import Container, Mapping, Sequence
 from typing import Literal
 
 from dipaco.averaging.log import Log
-from dipaco.peer.alarms import alarms_of, single_copies
+from dipaco.peer.alarms import alarms_of, is_mirrored, single_copies
 from dipaco.peer.credit import Credit, credit_table
 from dipaco.peer.roster import Roster, path_progress
 from dipaco.run.errors import plain
@@ -77,7 +77,8 @@ def build_status(
     mirrors: Sequence[str] = (),
 ) -> Status:
     """Without a roster it describes a folder, where nobody is online."""
-    alarms = alarms_of(run.body, logs, roster, now, bool(mirrors)) if roster else []
+    mirrored = roster is not None and is_mirrored(mirrors, roster)
+    alarms = alarms_of(run.body, logs, roster, now, mirrored) if roster else []
     roster = roster or Roster(run.body.config)
     topology, target = run.body.topology, run.body.config.training.tokens_per_path
     progress = path_progress(topology, {module: log.tokens_by_path for module, log in logs.items()})
@@ -99,7 +100,7 @@ def build_status(
         tokens_per_path=target,
         loss=sum(latest) / len(latest) if latest else None,
         single_copy=(once & ~twice).bit_count(),
-        single_copies=single_copies(run.body, roster, bool(mirrors)),
+        single_copies=single_copies(run.body, roster, mirrored),
         alarms=alarms,
         mirrors=list(mirrors),
         paths=paths,

@@ -114,18 +114,23 @@ class Store:
             raise self._damaged(blob)
         return [hashes, *chunks]
 
-    def copy_from(self, other: "Store", blob: Blob, spend_disk: bool = True) -> None:
-        """By a hard link. Across file systems it takes a real copy, or else a symbolic link, which may break."""
+    def copy_from(self, other: "Store", blob: Blob) -> None:
         other.chunk_hashes(blob)
-        source = other.path(blob).resolve()
         with replacing(self.path(blob)) as scratch:
             try:
-                scratch.hardlink_to(source)
+                scratch.hardlink_to(other.path(blob).resolve())
             except OSError:
-                if spend_disk:
-                    shutil.copyfile(source, scratch)
-                else:
-                    scratch.symlink_to(source)
+                shutil.copyfile(other.path(blob), scratch)
+
+    def link_to(self, other: "Store", blob: Blob) -> None:
+        """Spends no disk, and reads nothing. Across file systems the link is symbolic, so it may break."""
+        source, link = other.path(blob).resolve(), self.path(blob)
+        self.folder.mkdir(parents=True, exist_ok=True)
+        link.unlink(missing_ok=True)
+        try:
+            link.hardlink_to(source)
+        except OSError:
+            link.symlink_to(source)
 
     def discard_cut_short(self, blobs: Iterable[Blob]) -> None:
         """Finds the damage that shows without reading any file. The sizes must be the organiser's word."""
