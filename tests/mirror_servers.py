@@ -56,6 +56,10 @@ class _Handler(SimpleHTTPRequestHandler):
         pass
 
 
+def dead_url():
+    return f"http://127.0.0.1:{free_port().rpartition('/')[2]}"
+
+
 @contextmanager
 def serving(folder):
     with WebServer(folder) as server:

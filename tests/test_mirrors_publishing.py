@@ -17,6 +17,7 @@ from tests.mirror_servers import aws, serving_s3  # noqa: F401
 from tests.processes import digests_of
 
 URL = "https://example.org/run"  # only ever named, never read
+INVITED = (*BRIEF, "swarm.access=invited")
 
 
 @pytest.fixture
@@ -94,9 +95,9 @@ def test_publish_refuses_in_one_message(cli, run, make_run, tmp_path):
     assert not site.exists()
 
     cli("publish", run, site)
-    assert "another run" in refusal(site, source=make_run())
+    assert "another run" in refusal(site, source=make_run(*INVITED))
     (site / "manifest").unlink()
-    assert "another run" in refusal(site, source=make_run())
+    assert "another run" in refusal(site, source=make_run(*INVITED))
 
     last = folder.store.path(folder.files[-1])
     last.write_bytes(bytes(folder.files[-1].size))
@@ -112,7 +113,7 @@ def test_without_the_key_it_copies_and_says_how_to_use_the_mirror(cli, run, tmp_
 
 
 def test_it_warns_that_a_mirror_exposes_an_invited_run(cli, make_run, run, tmp_path):
-    assert "by invitation" in cli("publish", make_run(*BRIEF, "swarm.access=invited"), tmp_path / "invited").err
+    assert "by invitation" in cli("publish", make_run(*INVITED), tmp_path / "invited").err
     assert "by invitation" not in cli("publish", run, tmp_path / "open").err
 
 

@@ -19,8 +19,7 @@ from dipaco.peer.mirrors import STRIKES, MirrorChoices, Mirrors
 from dipaco.run.charter import MirrorList
 from dipaco.run.folder import RunFolder
 from dipaco.run.store import CHUNK_BYTES, Blob, Store
-from tests.mirror_servers import KEY, SECRET, aws, serve  # noqa: F401
-from tests.processes import free_port
+from tests.mirror_servers import KEY, SECRET, aws, dead_url, serve  # noqa: F401
 from tests.protocol_world import small_run
 
 CONTENT = Random(0).randbytes(2 * CHUNK_BYTES + 5)
@@ -150,7 +149,7 @@ def test_peers_stand_in_for_a_faulty_mirror_which_is_paused(web, reader, said, f
 
 
 def test_a_dead_mirror_gives_way_to_the_next_and_its_url_stays_private(web, reader, said):
-    dead = f"http://127.0.0.1:{free_port().rpartition('/')[2]}/unlisted"
+    dead = f"{dead_url()}/unlisted"
     node = reader(given=(dead, web.mirror))
     assert node.fetch() == "mirror"
     assert f"{dead} is paused, as it can't be reached" in said.text

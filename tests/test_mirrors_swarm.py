@@ -6,17 +6,22 @@ from pathlib import Path
 
 import pytest
 
+from dipaco.data.bucket import LANES
+from dipaco.peer.mirror_faults import NO_MIRROR_WORKS
+from dipaco.run.errors import Missing
 from dipaco.run.folder import RunFolder
-from tests.mirror_servers import aws, serve, serving_s3  # noqa: F401
+from dipaco.run.store import Store
+from tests.conftest import BRIEF
+from tests.mirror_servers import aws, dead_url, serve, serving_s3  # noqa: F401
 from tests.processes import run_folder_of, wait_until
 
-# Two paths of many more files than a trainer holds at once, and about one pass over them.
-MANY_FILES = ("model.experts=[1,2]", "data.file_tokens=4096", "training.tokens_per_path=102400")
+MANY_FILES = ("data.packing=chunks", "data.file_tokens=1024")  # far more than a trainer holds at once
+TWO_PATHS = (*MANY_FILES, "model.experts=[1,2]")
 
 
 @pytest.fixture
-def run(make_run, tmp_path):
-    return RunFolder.open(shutil.copytree(make_run(*MANY_FILES), tmp_path / "run"))
+def copy_of(make_run, tmp_path):
+    return lambda *changes: RunFolder.open(shutil.copytree(make_run(*changes), tmp_path / "run"))
 
 
 def token_files_in(path, run):
@@ -27,14 +32,52 @@ def drop_token_files(run):
     run.store.remove(blob.id for blob in run.index.files())
 
 
-def test_volunteers_finish_a_run_whose_token_files_only_a_mirror_has(cli, run, swarm, serve, tmp_path):  # noqa: F811
-    web = serve(tmp_path / "site")
+def test_a_volunteer_trains_from_a_mirror_alone_with_a_bounded_cache(cli, copy_of, swarm, serve, tmp_path):  # noqa: F811
+    run, web = copy_of(*MANY_FILES, "model.experts=[1,1]", "training.tokens_per_path=1024000"), serve(tmp_path / "site")
+    cli("publish", run.path, web.folder, "--public-url", web.url)
+    drop_token_files(run)
+    _, address = swarm.bootstrap(run.path)
+    files, spare = {blob.id for blob in run.index.files()}, 8
+    keep_gb = spare * run.index.files()[0].size / 1e9
+    peer = swarm.join("peer", address, "--allow-mirror", web.url, "--keep-gb", f"{keep_gb:.9f}")
+
+    bound = 3 * LANES + spare  # each lane's present stretch and its next, which may lie in three files
+    wait_until(lambda: len(files.intersection(web.files_asked())) > 2 * bound, "it to read on through the corpus")
+    wait_until(lambda: len(token_files_in(run_folder_of(peer), run)) <= bound, "it to drop the files it has used")
+    status = swarm.wait_for_status(address, lambda found: all(each["round"] for each in found["modules"]), "commits")
+    assert status["mirrors"] == [web.url] and not status["alarms"]
+    assert "paused" not in peer.output and "more than --keep-gb" not in peer.output
+
+
+def test_peers_stand_in_for_mirrors_that_are_corrupt_dead_or_private(cli, copy_of, swarm, serve, tmp_path):  # noqa: F811
+    run, private, corrupt, dead = copy_of(*BRIEF), serve(tmp_path / "site"), serve(tmp_path / "site"), dead_url()
+    corrupt.fault = lambda request: request.answer(request.content()[::-1])
+    cli("publish", run.path, private.folder, "--public-url", private.url)
+    _, address = swarm.bootstrap(run.path)
+    peer = swarm.join("peer", address, "--mirror", corrupt.url, dead)
+    peer.finish()
+    assert f"{corrupt.url} is paused, as its copy of file" in peer.output
+    assert f"{dead} is paused, as it can't be reached" in peer.output
+    assert f"--allow-mirror {private.url}" in peer.output
+    assert (
+        "is not the run's" in cli("pull", tmp_path / "pulled", "--initial-peers", address, "--mirror", corrupt.url).err
+    )
+    cli("verify", tmp_path / "pulled")
+    assert not private.connections
+
+
+@pytest.mark.long
+def test_volunteers_finish_a_run_whose_token_files_only_a_mirror_has(cli, copy_of, swarm, serve, tmp_path):  # noqa: F811
+    run, web = copy_of(*TWO_PATHS), serve(tmp_path / "site")
     cli("publish", run.path, web.folder, "--public-url", web.url)
     drop_token_files(run)
     founder, address = swarm.bootstrap(run.path)
     founder.wait_for(f"--allow-mirror {web.url}")
-    status = swarm.status(address)
-    assert status["mirrors"] == [web.url] and not status["alarms"] and not web.connections
+    wary = swarm.join("wary", address)
+    wary.wait_for("no mirror works")
+    status = swarm.wait_for_status(address, lambda found: "No live node has" in str(found["alarms"]), "an alarm")
+    assert NO_MIRROR_WORKS in str(status["peers"]) and not web.connections
+    wary.kill()
 
     frugal = swarm.join("frugal", address, "--allow-mirror", "127.0.0.1", "--keep-gb", 0)
     roomy = swarm.join("roomy", address, "--allow-mirror", web.url)
@@ -42,6 +85,7 @@ def test_volunteers_finish_a_run_whose_token_files_only_a_mirror_has(cli, run, s
         peer.finish()
         assert "paused" not in peer.output and "more than --keep-gb" not in peer.output
     assert web.files_asked().count(run.manifest.index.id) == 2, "they knew the mirror before they had the index"
+    assert len(token_files_in(run_folder_of(roomy), run)) < len(run.index.files()), "it keeps none for others"
 
     pulled = tmp_path / "pulled"
     lost = min({blob.id for blob in run.index.files()} - token_files_in(run_folder_of(founder), run))
@@ -54,7 +98,21 @@ def test_volunteers_finish_a_run_whose_token_files_only_a_mirror_has(cli, run, s
 
 
 @pytest.mark.long
-def test_a_volunteer_trains_from_an_s3_server(cli, assert_learned, run, swarm, aws, tmp_path):  # noqa: F811
+def test_training_outlives_a_mirror_that_breaks(cli, assert_learned, copy_of, swarm, serve, tmp_path):  # noqa: F811
+    run, web = copy_of(*TWO_PATHS), serve(tmp_path / "site")
+    cli("publish", run.path, web.folder, "--public-url", web.url)
+    web.fault = lambda request: request.answer(request.content() if len(web.requests) < 60 else b"")
+    _, address = swarm.bootstrap(run.path)
+    peer = swarm.join("peer", address, "--allow-mirror", web.url, "--keep-gb", 0)
+    peer.finish()
+    assert "is not the run's" in peer.output
+    cli("pull", tmp_path / "pulled", "--initial-peers", address)
+    assert_learned(run.path, tmp_path / "pulled")
+
+
+@pytest.mark.long
+def test_a_volunteer_trains_from_an_s3_server(cli, assert_learned, copy_of, swarm, aws, tmp_path):  # noqa: F811
+    run = copy_of(*TWO_PATHS)
     (tmp_path / "s3/bucket").mkdir(parents=True)
     with serving_s3(tmp_path / "s3") as endpoint:
         aws(endpoint)
@@ -66,14 +124,31 @@ def test_a_volunteer_trains_from_an_s3_server(cli, assert_learned, run, swarm, a
     assert_learned(run.path, tmp_path / "pulled")
 
 
+def refuse_a_hard_link(path, target):
+    raise OSError(errno.EXDEV, "Invalid cross-device link")
+
+
 def on_another_file_system():
-    def refuse(path, target):
-        raise OSError(errno.EXDEV, "Invalid cross-device link")
-
-    Path.hardlink_to = refuse
+    Path.hardlink_to = refuse_a_hard_link
 
 
-def test_a_founder_only_links_to_token_files_beyond_its_budget_and_outlives_them(cli, run, swarm, tmp_path):
+def test_a_link_to_a_file_that_has_gone_counts_as_absent_and_is_dropped(tmp_path, monkeypatch):
+    monkeypatch.setattr(Path, "hardlink_to", refuse_a_hard_link)
+    source, store = Store(tmp_path / "source"), Store(tmp_path / "node", discard_damaged=True)
+    blob = source.put(b"tokens")
+    store.link_to(source, blob)
+    assert store.path(blob).is_symlink() and store.get(blob) == b"tokens"
+    shutil.rmtree(source.folder)
+    source.folder.touch()  # so that the link fails with another error than "not found"
+    with pytest.raises(Missing):
+        store.span(blob, 0, 1)
+    store.discard_cut_short([blob])
+    assert not store.has(blob) and not store.names()
+
+
+@pytest.mark.long
+def test_a_founder_only_links_to_token_files_beyond_its_budget_and_outlives_them(cli, copy_of, swarm, tmp_path):
+    run = copy_of(*BRIEF)
     founder, address = swarm.bootstrap(run.path, "--keep-gb", 0, prepare=on_another_file_system)
     state = run_folder_of(founder)
     links = {path.name for path in (state / "blobs").iterdir() if path.is_symlink()}
@@ -85,7 +160,7 @@ def test_a_founder_only_links_to_token_files_beyond_its_budget_and_outlives_them
     wait_until(lambda: not token_files_in(state, run), "it to stop offering what is gone")
     cli("pull", tmp_path / "without data", "--initial-peers", address)
     (tmp_path / "moved").rename(run.path)
+    wait_until(lambda: token_files_in(state, run) == links, "it to offer them again")
     founder.kill()
-    swarm.bootstrap(run.path, "--keep-gb", 0, prepare=on_another_file_system)[0].kill()
     swarm.bootstrap(run.path, prepare=on_another_file_system)
     assert token_files_in(state, run) == links and not any(path.is_symlink() for path in state.glob("blobs/*"))
