@@ -3,13 +3,20 @@
 import os
 import shutil
 import socket
+import ssl
 import subprocess
 import threading
 from contextlib import ExitStack, contextmanager, suppress
+from datetime import UTC, datetime, timedelta
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from ipaddress import ip_address
 
 import pytest
+from cryptography import x509
+from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.hazmat.primitives.hashes import SHA256
+from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
 
 from tests.processes import free_port, wait_until
 
@@ -24,6 +31,7 @@ class WebServer(ThreadingHTTPServer):
         self.folder = folder
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.fault = None
+        self.tls = None
         self.requests = []
         self.connections = 0
         self.closing = threading.Event()
@@ -31,6 +39,25 @@ class WebServer(ThreadingHTTPServer):
     def verify_request(self, request, address):
         self.connections += 1
         return True
+
+    def use_tls(self, pem):
+        """With a self-signed certificate, which it saves with its key."""
+        key, name, now = (
+            ec.generate_private_key(ec.SECP256R1()),
+            x509.Name.from_rfc4514_string("CN=mirror"),
+            datetime.now(UTC),
+        )
+        builder = x509.CertificateBuilder(name, name, key.public_key(), 1, now - timedelta(1), now + timedelta(1))
+        builder = builder.add_extension(x509.SubjectAlternativeName([x509.IPAddress(ip_address("127.0.0.1"))]), False)
+        secret = key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption())
+        pem.write_bytes(secret + builder.sign(key, SHA256()).public_bytes(Encoding.PEM))
+        self.tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        self.tls.load_cert_chain(pem)
+        self.url = self.url.replace("http:", "https:")
+
+    def get_request(self):
+        connection, address = super().get_request()
+        return self.tls.wrap_socket(connection, server_side=True) if self.tls else connection, address
 
     def files_asked(self):
         return [request.path.rpartition("/")[2] for request in self.requests]

@@ -4,6 +4,7 @@ import asyncio
 import errno
 import gzip
 import logging
+import ssl
 from random import Random
 from types import SimpleNamespace
 
@@ -252,6 +253,15 @@ def test_a_redirect_to_another_private_server_needs_it_too(web, reader, serve, s
     assert reader(named=(url,), allowed=(url,)).fetch() == "peers" and not web.connections
     assert said.messages[0].endswith(f"add: --allow-mirror {web.url}")
     assert reader(named=(url,), allowed=(url, web.url)).fetch() == "mirror"
+
+
+def test_https_needs_a_certificate_that_this_machine_trusts(web, reader, said, tmp_path, monkeypatch):
+    web.use_tls(tmp_path / "mirror.pem")
+    url = f"{web.url}/run"
+    assert reader(given=(url,)).fetch() == "peers" and "certificate" in said.text
+    trusting = ssl.create_default_context(cafile=tmp_path / "mirror.pem")
+    monkeypatch.setattr("aiohttp.connector._SSL_CONTEXT_VERIFIED", trusting)  # it reads the system's on import
+    assert reader(given=(url,)).fetch() == "mirror"
 
 
 def test_a_signed_redirect_is_followed_to_the_letter(web, reader):
