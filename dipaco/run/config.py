@@ -60,7 +60,7 @@ class ModelConfig(Schema):
 
 
 class DataConfig(Schema):
-    text_field: str | None = Field(default="text", min_length=1, max_length=200)
+    text_field: str | None = Field(default=None, min_length=1, max_length=200)
     encoding: str | None = Field(default=None, min_length=1, max_length=40)
     skip_bad_records: bool = False
     tokenizer: str = Field(default="bpe", min_length=1, max_length=1000)
