@@ -5,9 +5,11 @@ from rich.console import Console
 from dipaco.averaging.log import Log
 from dipaco.averaging.rules import Rules
 from dipaco.cli.dashboard import render
+from dipaco.peer.notices import Notices
 from dipaco.peer.roster import Roster
 from dipaco.peer.status import build_status
 from dipaco.run.charter import Charter
+from dipaco.run.folder import RunFolder
 from dipaco.run.heartbeat import Heartbeat, Holding
 from dipaco.run.signed import sign
 from tests.protocol_world import MODULE, ROUND_SECONDS, key, small_run
@@ -59,6 +61,15 @@ def test_data_that_no_live_node_has_raises_an_alarm():
     base = len(RUN.body.base_files())
     beat = {"files": f"{(1 << base) - 1:x}", "file_count": base + 3}
     assert "No live node has 3 of the data files" in status_with([beat]).alarms[-1]
+
+
+def test_notices_about_many_modules_dont_crowd_out_the_one_that_explains_them(tmp_path):
+    notices = Notices(RunFolder(tmp_path, RUN), lambda: 0)
+    notices.show("isolation", "We were isolated.")
+    for module in LOGS:
+        for topic in ("drop", "switch"):
+            notices.show(f"{topic} {module}", f"About {module}.")
+    assert len(notices.current()) < 1 + 2 * len(LOGS) and "We were isolated." in notices.current()
 
 
 def test_notices_lost_tokens_and_single_copies_are_on_the_screen():

@@ -188,7 +188,7 @@ def _node(parser: argparse.ArgumentParser, name: str, port: int, keep_gb: int) -
     add("--host-maddrs", nargs="+", default=[host], metavar="MADDR", help=f"where to listen (default: {host})")
     add("--announce-maddrs", nargs="+", default=[], metavar="MADDR", help="where others reach it, if elsewhere")
     add("--upnp", action="store_true", help="ask the router to open a port")
-    help = "disk for modules and files that it fetches only to keep for others (default: %(default)s)"
+    help = "disk for what it keeps for others, and for data that it has used (default: %(default)s)"
     add("--keep-gb", type=_at_least(0, float), default=keep_gb, metavar="GB", help=help)
     help = "refuse a run that needs more memory (default: all that this machine has)"
     add("--max-memory-gb", type=_at_least(0, float), metavar="GB", help=help)
