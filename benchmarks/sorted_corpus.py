@@ -49,6 +49,8 @@ def main():
             print_row(arm, f"{means[arm]:.2f}", f"{means[arm] / means['Mixed']:.3f}", by_seed)
     if means["Sorted"] > MOST_COST * means["Mixed"]:
         sys.exit("The sorted corpus trains worse.")
+    if means["Sorted, in one lane"] <= MOST_COST * means["Mixed"]:
+        sys.exit("These topics are too alike to show anything.")
 
 
 def write_in_both_orders(data, topic_field, scratch):

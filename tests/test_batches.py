@@ -1,5 +1,6 @@
 """From documents to token files, and from those to batches."""
 
+import shutil
 from collections import Counter
 from itertools import pairwise
 
@@ -10,13 +11,13 @@ from hypothesis import strategies as st
 
 from dipaco.data import packing
 from dipaco.data.batches import Batches, Place
-from dipaco.data.bucket import LANES
+from dipaco.data.bucket import LANES, Bucket, Order
 from dipaco.data.curriculum import Curriculum
 from dipaco.data.packing import Packer, decompose, files_by_path
-from dipaco.run.errors import Missing
+from dipaco.run.errors import DipacoError, Missing
 from dipaco.run.presets import load_config
-from dipaco.run.store import Store
-from dipaco.run.token_layout import bucket_tokens
+from dipaco.run.store import Blob, Store
+from dipaco.run.token_layout import bucket_tokens, layout_of
 
 END = 0
 SMALL_FILES = "data.file_tokens=1000"
@@ -37,11 +38,11 @@ class Corpus:
             streams += packer.finish()
         (self.files,) = files_by_path(streams, 1)
 
-    def batches(self, stream="ours"):
-        return Batches(self.store, self.files, self.config, 0, stream)
+    def batches(self, stream="ours", head_start=0):
+        return Batches(self.store, self.files, self.config, 0, stream, head_start)
 
-    def take(self, count, place=None, stream="ours"):
-        batches, place, taken = self.batches(stream), place or Place(), []
+    def take(self, count, place=None, **order):
+        batches, place, taken = self.batches(**order), place or Place(), []
         for _ in range(count):
             batch, place = batches.take(place, place.steps * self.config.step_tokens)
             taken.append(batch.tolist())
@@ -96,15 +97,18 @@ def test_batches_follow_from_the_stream_and_the_place_and_not_from_the_jobs(tmp_
 def test_a_packer_that_spills_or_resumes_writes_the_same_files(tmp_path, monkeypatch):
     whole = Corpus(tmp_path / "whole", lengths(100))
     monkeypatch.setattr(packing, "BUFFER_BYTES", 500)
-    place = (Store(tmp_path / "blobs"), tmp_path / "spool", whole.config, END)
-    killed = Packer(*place)
+    killed, resumed = (Packer(Store(tmp_path / "blobs"), tmp_path / name, whole.config, END) for name in "ab")
     killed.add(whole.documents[:40], [0] * 40)
     saved = killed.save()
     killed.add(whole.documents[90:], [0] * 10)  # what it wrote after its last save doesn't count
-    resumed = Packer(*place, saved)
+    resumed.resume(saved, tmp_path / "a")
+    killed.add(whole.documents[80:90], [0] * 10)  # nor does what it writes if it lives on after all
     for document in whole.documents[40:]:
         resumed.add([document], [0])
     assert files_by_path(resumed.finish(), 1) == (whole.files,)
+    shutil.rmtree(tmp_path / "a")
+    with pytest.raises(DipacoError, match="another job"):
+        killed.finish()
 
 
 def test_every_batch_of_a_sorted_corpus_spans_it(tmp_path):
@@ -132,6 +136,38 @@ def test_training_starts_with_one_file_and_needs_only_those_that_it_names(tmp_pa
         batch, place = batches.take(place, 0)
         seen += batch[:, 0].tolist()
     assert len(set(seen)) == len(seen)
+
+
+def test_a_lane_waits_for_its_file_and_nothing_repeats_or_is_lost_meanwhile(tmp_path):
+    corpus = Corpus(tmp_path, [64] * 800, ONE_BUCKET)
+    batches, place, seen = corpus.batches(), Place(), []
+    for absent in (set(corpus.files[64][10:]), set()):
+        batches.absent = absent
+        while len(seen) < 800 and batches.is_ready(place, 0):
+            batch, place = batches.take(place, 0)
+            seen += batch[:, 0].tolist()
+        assert (100 < len(seen) < 200) == bool(absent)
+    assert sorted(seen) == list(range(1, 800 * 64, 64))
+
+
+def test_a_run_of_a_fifth_of_an_epoch_has_been_all_over_the_corpus_and_fetched_little_else():
+    config, files = load_config("tiny", [ONE_BUCKET]), 20_000
+    layout = layout_of(config, 64)
+    blobs = [Blob(id=f"{number:064}", size=layout.file_bytes) for number in range(files)]
+    bucket, position, fetched = Bucket(blobs, layout, 3000, 1, Order("ours"), None), (), set()
+    while sum(position) < files * layout.file_sequences / 5:
+        _, position = bucket.pick(position, set())
+        fetched.update(int(blob.id) for blob in bucket.files_ahead(position))
+    assert len({number * 100 // files for number in fetched}) == 100
+    assert len(fetched) < 1.2 * files / 5
+
+
+def test_trainers_with_head_starts_share_out_an_epoch(tmp_path):
+    corpus = Corpus(tmp_path, [64] * 768, ONE_BUCKET)
+    seen = [
+        sequence[0] for third in range(3) for batch in corpus.take(32, head_start=third / 3)[0] for sequence in batch
+    ]
+    assert sorted(seen) == list(range(1, 768 * 64, 64))
 
 
 def schedule(tokens, *settings, steps=4000):

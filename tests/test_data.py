@@ -28,11 +28,11 @@ def test_splits_follow_content_so_neither_order_nor_copies_matter(documents):
     assert {text for text in documents if content_hash(f"{text}\n") in first.held_out_hashes()} == held_out
 
 
-def test_a_setting_sizes_the_held_out_splits_and_another_the_sample(documents):
-    config = load_config("tiny", ["data.held_out_documents=3", "data.sample_mb=1"])
-    splits = choose_splits(documents, config, "the corpus")
-    assert len(splits.validation) == len(splits.test) == 3
-    assert 900_000 < sum(map(len, splits.sample)) <= 1_000_000 < sum(map(len, documents))
+def test_a_setting_sizes_the_held_out_splits_and_another_the_sample():
+    config = load_config("tiny", ["data.held_out_documents=200", "data.sample_mb=1"])
+    splits = choose_splits((f"{number:02000}" for number in range(5000)), config, "the corpus")
+    assert len(splits.validation) == len(splits.test) == 200
+    assert 1_000_000 < sum(map(len, splits.sample)) < 1_100_000
 
 
 @pytest.mark.parametrize(("kind", "model"), [("bpe", "BPE"), ("unigram", "Unigram")])
@@ -80,6 +80,14 @@ def test_sources_too_large_to_scan_are_sampled_from_end_to_end(parts):
     survey = Survey(parts, silent, scan_bytes=sum(part.size for part in parts) / 4)
     assert sorted({int(text.split()[0]) for text in survey}) == list(range(2, 40, 4))
     assert survey.estimated_characters == pytest.approx(sum(map(len, Survey(parts, silent))), rel=0.02)
+
+
+def test_a_large_file_among_small_ones_has_its_share_of_the_sample(parts, tmp_path):
+    (tmp_path / "large.jsonl").write_text("\n".join(json.dumps({"text": f"large {row:031}"}) for row in range(400)))
+    parts = Sources([str(tmp_path)], CONFIG.data).parts
+    sample = list(Survey(parts, silent, scan_bytes=sum(part.size for part in parts) / 10))
+    rows = [int(text.split()[1]) for text in sample if text.startswith("large")]
+    assert len(rows) / len(sample) == pytest.approx(0.5, abs=0.05) and min(rows) < 20 < 380 < max(rows)
 
 
 def test_caps_take_whole_documents_from_the_start(parts, documents):

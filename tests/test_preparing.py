@@ -1,5 +1,7 @@
 """`init --no-prepare`, `prepare` in independent jobs, and signing what they wrote."""
 
+import errno
+import fcntl
 import gzip
 import json
 import os
@@ -117,17 +119,37 @@ def test_init_alone_makes_the_same_model(cli, sources, in_one_job, tmp_path):
     assert digests_of(tmp_path / "run") == digests_of(in_one_job)
 
 
-def test_jobs_divide_sources_that_init_only_sampled(cli, texts, tmp_path):
+@pytest.fixture
+def large_sources(texts, tmp_path):
+    """Fifteen files of one size, of which `init` reads the even ones if it may scan 1 MB."""
     (sources := tmp_path / "sources").mkdir()
     for number in range(15):
-        records = (json.dumps({"text": text, "other": "x" * 8000}) for text in texts[20 * number : 20 * number + 20])
+        records = (json.dumps({"text": text}).ljust(8000) for text in texts[20 * number : 20 * number + 20])
         (sources / f"{number:02}.jsonl").write_text("\n".join(records))
+    return sources
+
+
+def test_a_job_can_skip_a_bad_record_that_init_never_saw_and_outlives_its_sources(cli, large_sources, tmp_path):
+    damaged, folder = large_sources / "01.jsonl", tmp_path / "run"
+    damaged.write_text(damaged.read_text().replace('\n{"text"', '\n{!text"', 1))
+    cli(*init(folder, large_sources, "data.scan_mb=1"))
+    assert "--set data.skip_bad_records=true" in cli(*job(folder, 0, 2), code=1).err
+    assert "01.jsonl" in cli(*job(folder, 0, 2), "--set", "data.skip_bad_records=true").out
+    shutil.rmtree(large_sources)
+    assert "already finished" in cli(*job(folder, 0, 2)).out
+    assert "can't be opened" in cli(*job(folder, 1, 2), code=1).err
+
+
+def test_jobs_divide_sources_that_init_only_sampled(cli, large_sources, tmp_path):
+    sources = large_sources
     one, many = tmp_path / "one", tmp_path / "many"
     assert "from 8 of the 15 files" in cli(*init(one, sources, "data.scan_mb=1")).out
     shutil.copytree(one, many)
     cli("prepare", one)
+    os.utime(sources / "01.jsonl")
+    assert "01.jsonl was modified" in cli(*job(many, 0, 4), code=1).err
     for shard in range(4):
-        cli(*job(many, shard, 4))
+        cli(*job(many, shard, 4), "--data", sources)
     for folder in (one, many):
         assert f"Read {DOCUMENTS} documents" in cli("publish", folder, f"{folder}-mirror").err
     assert streams_of(one) == streams_of(many)
@@ -166,6 +188,7 @@ def test_a_killed_job_shows_no_half_shard_and_is_resumed_or_rebuilt(cli, folder,
         ("running", True),
     ]
     assert "Another job is preparing shard 1" in cli(*job(folder, 1, 2), code=1).err
+    assert "still to finish: 1." in cli("prepare", folder).out
     assert "(running: 1)" in cli("train", folder, code=1).err
     running.kill()
     for command in (["train", folder], ["bootstrap", folder], ["publish", folder, folder.with_name("mirror")]):
@@ -173,7 +196,7 @@ def test_a_killed_job_shows_no_half_shard_and_is_resumed_or_rebuilt(cli, folder,
     work = folder / "preparation" / "shard-00001.part"
     assert {file.suffix for file in work.rglob("*") if file.is_file()} == {".part"}
     if loses == "its spool":
-        shutil.rmtree(work / "spool")
+        shutil.rmtree(*work.glob("spool-*"))
     elif loses == "its record":
         os.truncate(work / "record.json.part", 100)
     cli(*job(folder, 1, 2))
@@ -183,6 +206,19 @@ def test_a_killed_job_shows_no_half_shard_and_is_resumed_or_rebuilt(cli, folder,
     assert streams_of(folder) == streams_of(in_one_job)
     assert not list(folder.rglob("*.part"))
     cli("verify", folder)
+
+
+def test_without_locks_a_second_job_on_a_shard_still_gives_the_right_tokens(
+    cli, folder, in_one_job, swarm, monkeypatch
+):
+    def no_locks(*_):
+        raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS))
+
+    swarm.start("job", "prepare", folder, prepare=hang_while_preparing).wait_for("hanging")
+    monkeypatch.setattr(fcntl, "flock", no_locks)
+    cli("prepare", folder)
+    cli("train", folder)
+    assert streams_of(folder) == streams_of(in_one_job)
 
 
 def test_jobs_run_side_by_side(cli, folder, in_one_job, swarm):
@@ -223,6 +259,7 @@ def test_slurm_names_the_shard_and_the_job(cli, folder, monkeypatch):
     ("arguments", "named"),
     [
         ("--num-shards 4 --shard-id 4", "numbered from 0 to 3"),
+        ("--set data.least_bucket=32", "all shards must agree"),
         ("--num-shards 4", "Give --shard-id"),
         ("--shard-id 2", "Give --num-shards"),
         ("--num-shards 90000 --shard-id 0", "the limit is 100,000"),

@@ -6,6 +6,7 @@ from pathlib import Path
 from dipaco.cli.data_report import describe_shards, describe_tally, show_notes
 from dipaco.cli.prepare import open_prepared
 from dipaco.cli.terminal import command_line, showing_progress
+from dipaco.data.preparation import Preparation
 from dipaco.data.sources import Sources
 from dipaco.run.charter import require_organiser_key
 from dipaco.run.config import Config
@@ -19,8 +20,11 @@ from dipaco.run.presets import load_config
 def init_command(arguments: Namespace) -> None:
     config = load_config(arguments.config, arguments.set)
     sources, key = Sources(arguments.data, config.data), Key.load_or_create(organiser_key_path())
-    make_run(arguments.dir, config, sources, key, arguments.device, prepare=not arguments.no_prepare)
+    folder = make_run(arguments.dir, config, sources, key, arguments.device, prepare=not arguments.no_prepare)
     if arguments.no_prepare:
+        plan = Preparation(folder).plan()
+        most = plan.most_shards(folder.config)
+        print(f"The sources have about {plan.estimated_tokens:,} tokens, for at most {most:,} shards.")
         print("Next, to write the shards here, or with --num-shards N --shard-id I in each of N jobs:")
         print(command_line("prepare", arguments.dir))
         return
@@ -55,7 +59,9 @@ def make_run(path: Path, config: Config, sources: Sources, key: Key, device: str
 def train_command(arguments: Namespace) -> None:
     folder = open_prepared(arguments.dir, "train")
     if absent := sum(not folder.store.has(blob) for blob in folder.index.files()):
-        raise DipacoError(f"{folder.path} lacks the shards ({absent:,} files). Pull it again with --with-data.")
+        raise DipacoError(
+            f"{folder.path} lacks the shards ({absent:,} files). Restore them, or `pull` it with --with-data."
+        )
     key = require_organiser_key(folder.charter, "train")
     from dipaco.model.device import choose_device
     from dipaco.peer.lock_step import LockStep

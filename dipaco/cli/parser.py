@@ -53,6 +53,7 @@ def build_parser() -> argparse.ArgumentParser:
     help = "this job's slice, from 0 (default: $SLURM_ARRAY_TASK_ID or $SLURM_PROCID)"
     prepare.add_argument("--shard-id", type=_at_least(0, int), metavar="I", help=help)
     _data(prepare, "where the sources that `init` read are on this machine, if elsewhere")
+    _overrides(prepare, "only data.skip_bad_records=true; `init` has fixed all others")
     _device(prepare)
 
     bootstrap = command("bootstrap", "swarm", "Serve a run, and print the line that volunteers join with.")

@@ -2,19 +2,24 @@
 
 import os
 from argparse import Namespace
+from contextlib import suppress
 from pathlib import Path
 
 from dipaco.cli.data_report import describe_shards, describe_tally, show_notes
 from dipaco.cli.terminal import command_line, showing_progress, stderr
-from dipaco.data.plan import Plan
+from dipaco.data.plan import Plan, SourcesGone
 from dipaco.data.preparation import Preparation
 from dipaco.data.sources import Sources
 from dipaco.data.tally import Tally
-from dipaco.peer.sealing import as_ranges, check_file_count, finished_shards, seal
+from dipaco.peer.sealing import as_ranges, finished_shards, seal
 from dipaco.run.charter import require_organiser_key
+from dipaco.run.config import DataConfig
 from dipaco.run.errors import DipacoError, plain
 from dipaco.run.folder import RunFolder
+from dipaco.run.manifest import MAX_SHARD_FILES
+from dipaco.run.presets import load_config
 
+SKIP_BAD_RECORDS = "data.skip_bad_records"
 SHARD_VARIABLES = ("SLURM_ARRAY_TASK_ID", "SLURM_PROCID")
 
 
@@ -30,21 +35,24 @@ def prepare_command(arguments: Namespace) -> None:
             )
         print(f"{folder.path} is already prepared and signed. There is nothing to do.")
         return
-    plan, config = preparation.plan(), folder.config
-    last_files = shards * config.model.path_count * len(config.buckets)
-    check_file_count(plan.estimated_tokens // config.data.file_tokens + last_files)
-    sources = plan.open_sources(config.data, arguments.data, ours, shards)
-    preparation.agree_on(shards)
-    for shard in ours:
-        with preparation.claimed(shard):
-            if preparation.finished(shard, shards):
-                print(f"Shard {shard} of {shards} is already finished.")
-            else:
-                tally = _write(folder, plan, sources, shard, shards, arguments.device)
-                print(f"Finished shard {shard} of {shards}. {describe_tally(tally)}")
-            preparation.clear_workplace(shard)
-    show_notes(sources.notes)
-    if left := [shard for shard in range(shards) if not preparation.finished(shard, shards)]:
+    plan, reading = preparation.plan(), _reading(folder, arguments.set)
+    if shards > (most := plan.most_shards(folder.config)):
+        raise DipacoError(
+            f"{shards:,} shards would make too many token files; the limit is {MAX_SHARD_FILES:,}. "
+            f"Give --num-shards {most} or fewer."
+        )
+    if shards == preparation.shard_count() and all(preparation.finished(shard, shards) for shard in ours):
+        with suppress(SourcesGone):  # they are no longer needed, but a change to them is worth a refusal
+            plan.open_sources(reading, arguments.data, range(0), shards)
+        print(f"{'The shards are' if len(ours) > 1 else f'Shard {ours[0]} of {shards} is'} already finished.")
+    else:
+        sources = plan.open_sources(reading, arguments.data, ours, shards)
+        preparation.agree_on(shards)
+        for shard in ours:
+            if len(ours) == 1 or preparation.look_at(shard, shards)[0] == "missing":
+                _make(folder, plan, sources, shard, shards, arguments.device)
+        show_notes(sources.notes)
+    if left := preparation.without_a_record(shards):
         print(f"Shards still to finish: {as_ranges(left)}. To follow them: {command_line('status', folder.path)}")
     else:
         print("All shards are there. Next, with the organiser's key, `train`, `publish` or:")
@@ -64,12 +72,32 @@ def open_prepared(path: Path, command: str) -> RunFolder:
     return folder
 
 
-def _write(folder: RunFolder, plan: Plan, sources: Sources, shard: int, shards: int, device: str) -> Tally:
+def _reading(folder: RunFolder, settings: list[str]) -> DataConfig:
+    """A bad record stops a job, so skipping it can't change a shard that has finished. Any other setting could."""
+    for setting in settings:
+        if setting.partition("=")[0].strip() != SKIP_BAD_RECORDS:
+            raise DipacoError(
+                f"`prepare` can set only {SKIP_BAD_RECORDS}, not {plain(setting)!r}: all shards must agree. "
+                "Give it to `init`, for a new run."
+            )
+    if not settings:
+        return folder.config.data
+    return folder.config.data.model_copy(
+        update={"skip_bad_records": load_config("tiny", settings).data.skip_bad_records}
+    )
+
+
+def _make(folder: RunFolder, plan: Plan, sources: Sources, shard: int, shards: int, device: str) -> None:
     from dipaco.model.device import choose_device  # a refusal, or a finished shard, shouldn't wait for torch
     from dipaco.peer.preparing import Preparer
 
-    with showing_progress() as progress:
-        return Preparer(folder, plan, choose_device(device), progress).prepare(sources.parts, shard, shards).tally
+    preparation = Preparation(folder)
+    with preparation.claimed(shard):
+        if not (record := preparation.finished(shard, shards)):
+            with showing_progress() as progress:
+                record = Preparer(folder, plan, choose_device(device), progress).prepare(sources.parts, shard, shards)
+        preparation.clear_workplace(shard)
+    print(f"Finished shard {shard} of {shards}. {describe_tally(record.tally)}")
 
 
 def _choose_shards(arguments: Namespace, agreed: int | None) -> tuple[int, range]:

@@ -6,7 +6,7 @@ from itertools import zip_longest
 
 from pydantic import Field
 
-from dipaco.data.bucket import Bucket
+from dipaco.data.bucket import Bucket, Order
 from dipaco.data.curriculum import Curriculum
 from dipaco.data.token_files import Stored, decode_tokens
 from dipaco.data.tokenizer import Tokens
@@ -23,26 +23,35 @@ class Place(Schema):
     """How far a trainer has read in one path."""
 
     steps: Count = 0
-    positions: dict[int, Count] = Field(default_factory=dict)  # in each bucket
+    positions: dict[int, tuple[Count, ...]] = Field(default_factory=dict)  # in each bucket
 
 
 class Batches:
     def __init__(
-        self, store: Store, files: Mapping[int, Sequence[Blob]], config: Config, path: int, stream: str
+        self,
+        store: Store,
+        files: Mapping[int, Sequence[Blob]],
+        config: Config,
+        path: int,
+        stream: str,
+        head_start: float = 0,
     ) -> None:
         self.absent: Set[Blob] = frozenset()  # those of `files_ahead` that a volunteer has yet to fetch
         name, read = hash_of(config.seed, path, stream), lru_cache(CACHED_FILES)(partial(_read, store, config))
-        self._first_draw = int(name[:8], 16)
+        self._first_draw = int(hash_of(name, head_start)[:8], 16)
         self._curriculum = Curriculum(config, bucket_tokens(config, files))
+        order, shares = Order(name, head_start), self._curriculum.shares
         self._buckets = {
-            length: Bucket(files[length], layout_of(config, length), config.step_tokens // length, name, read)
+            length: Bucket(
+                files[length], layout_of(config, length), config.step_tokens // length, shares[length], order, read
+            )
             for length in self._curriculum.lengths
         }
 
     def take(self, place: Place, tokens_done: int) -> tuple[Tokens, Place]:
         """Sequences of one length, with as many tokens as every batch has, and the place after them."""
         length = self._length(place, tokens_done)
-        picked = self._buckets[length].pick(place.positions.get(length, 0), self.absent)
+        picked = self._buckets[length].pick(place.positions.get(length, ()), self.absent)
         if picked is None:
             raise Missing("A token file has yet to arrive")
         after = Place(steps=place.steps + 1, positions=place.positions | {length: picked[1]})
@@ -50,7 +59,7 @@ class Batches:
 
     def is_ready(self, place: Place, tokens_done: int) -> bool:
         length = self._length(place, tokens_done)
-        return not self.absent or bool(self._buckets[length].pick(place.positions.get(length, 0), self.absent))
+        return not self.absent or bool(self._buckets[length].pick(place.positions.get(length, ()), self.absent))
 
     def files_ahead(self, place: Place) -> list[Blob]:
         """All that the next steps may read."""
@@ -63,7 +72,7 @@ class Batches:
         return [file for files in in_turn for file in files if file]
 
     def _ahead(self, place: Place) -> dict[int, list[Blob]]:
-        return {length: each.files_ahead(place.positions.get(length, 0)) for length, each in self._buckets.items()}
+        return {length: each.files_ahead(place.positions.get(length, ())) for length, each in self._buckets.items()}
 
     def _length(self, place: Place, tokens_done: int) -> int:
         return self._curriculum.length_at(tokens_done, self._first_draw + place.steps)

@@ -1,8 +1,8 @@
 """From documents to token files: dataset decomposition (arXiv 2405.13226), or plain concatenation."""
 
-import os
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +10,7 @@ import numpy as np
 from dipaco.data.token_files import header_of, token_type
 from dipaco.data.tokenizer import Tokens
 from dipaco.run.config import Config
+from dipaco.run.errors import DipacoError
 from dipaco.run.files import UNFINISHED, sync
 from dipaco.run.schema import Count, Schema
 from dipaco.run.store import Blob, Store
@@ -44,7 +45,7 @@ class Stream(Schema):
 class Packer:
     """A full file goes straight to the store. The rest waits in memory, and in `spool` when that gets too much."""
 
-    def __init__(self, store: Store, spool: Path, config: Config, end: int, resumed: Sequence[Stream] = ()) -> None:
+    def __init__(self, store: Store, spool: Path, config: Config, end: int) -> None:
         self._store = store
         self._spool = spool
         self._end = end
@@ -52,12 +53,16 @@ class Packer:
         self._context = config.model.context
         self._type = token_type(config.model.token_bytes)
         self._layouts = {length: layout_of(config, length) for length in config.buckets}
-        self._streams = {(each.path, each.length): each for each in resumed}
+        self._streams: dict[tuple[int, int], Stream] = {}
         self._buffers: defaultdict[tuple[int, int], bytearray] = defaultdict(bytearray)
         self._unsynced: set[Path] = set()
-        for stream in resumed:
-            if stream.spooled_bytes:
-                os.truncate(_spool_of(self._spool, stream), stream.spooled_bytes)
+
+    def resume(self, saved: Sequence[Stream], spool: Path) -> None:
+        """Go on from another packer's `save`. Its spool is only read."""
+        for stream in saved:
+            self._streams[stream.path, stream.length] = stream.model_copy(update={"spooled_bytes": 0})
+            self._buffers[stream.path, stream.length] += _spooled(spool, stream)
+            self._spill()
 
     def add(self, documents: Sequence[Tokens], paths: Sequence[int]) -> list[int]:
         """Returns how many tokens of each document are kept."""
@@ -111,7 +116,7 @@ class Packer:
     def _write_files(self, key: tuple[int, int], least: int) -> None:
         buffer = self._buffers[key]
         while (stream := self._stream(key)).spooled_bytes + len(buffer) >= least:
-            spooled = _spool_of(self._spool, stream).read_bytes() if stream.spooled_bytes else b""
+            spooled = _spooled(self._spool, stream)
             taken = self._room(key) - len(spooled)
             file = self._store.put(header_of(self._layouts[stream.length]) + spooled + buffer[:taken])
             del buffer[:taken]
@@ -123,6 +128,8 @@ class Packer:
                 stream = self._stream(key)
                 self._spool.mkdir(parents=True, exist_ok=True)
                 with _spool_of(self._spool, stream).open("ab" if stream.spooled_bytes else "wb") as file:
+                    if file.tell() != stream.spooled_bytes:
+                        raise _taken_over(self._spool)
                     file.write(buffer)
                 self._unsynced.add(_spool_of(self._spool, stream))
                 self._streams[key] = stream.model_copy(update={"spooled_bytes": stream.spooled_bytes + len(buffer)})
@@ -131,6 +138,19 @@ class Packer:
 
 def _spool_of(spool: Path, stream: Stream) -> Path:
     return spool / f"{stream.path}-{stream.length}-{len(stream.files)}{UNFINISHED}"
+
+
+def _spooled(spool: Path, stream: Stream) -> bytes:
+    content = b""
+    with suppress(FileNotFoundError):
+        content = _spool_of(spool, stream).read_bytes()[: stream.spooled_bytes] if stream.spooled_bytes else b""
+    if len(content) < stream.spooled_bytes:
+        raise _taken_over(spool)
+    return content
+
+
+def _taken_over(spool: Path) -> DipacoError:
+    return DipacoError(f"Files in {spool} have gone, so another job may have this shard. See `dipaco-peer status`.")
 
 
 def is_intact(store: Store, spool: Path, stream: Stream) -> bool:

@@ -8,9 +8,14 @@ from urllib.parse import quote, unquote_to_bytes
 
 from dipaco.data.sources import LeftOut, Part, Sources
 from dipaco.data.survey import Extent, Survey
-from dipaco.run.config import DataConfig
+from dipaco.run.config import Config, DataConfig
 from dipaco.run.errors import DipacoError, plain
+from dipaco.run.manifest import MAX_SHARD_FILES
 from dipaco.run.schema import Count, Hash, Schema
+
+
+class SourcesGone(DipacoError):
+    pass
 
 
 class PlannedPart(Schema):
@@ -60,6 +65,11 @@ class Plan(Schema):
         names = tuple(quote(os.fsencode(name), safe="/:@*?[] ") for name in sources.pinned)
         return cls(run=run, sources=names, parts=tuple(parts), held_out=held_out, estimated_tokens=estimated_tokens)
 
+    def most_shards(self, config: Config) -> int:
+        """Each ends with a partly filled file for every path and bucket."""
+        room = MAX_SHARD_FILES - self.estimated_tokens // config.data.file_tokens
+        return max(1, room // (config.model.path_count * len(config.buckets)))
+
     def open_sources(self, config: DataConfig, moved_to: Sequence[str] | None, ours: range, shards: int) -> Sources:
         """Refuses sources that have changed. Others' parts are read only if they were touched."""
         try:
@@ -67,11 +77,16 @@ class Plan(Schema):
         except DipacoError as error:
             if moved_to:
                 raise
-            raise DipacoError(f"The sources that `init` read can't be opened: {error}") from None
+            raise SourcesGone(f"The sources that `init` read can't be opened: {error}") from None
         if change := self._change_in(sources.parts, {part for part, _, _ in self._shares(ours, shards)}):
             raise DipacoError(
                 f"The sources have changed since `init`: {change}. Restore them, give --data where they are now, "
                 "or make a new run."
+            )
+        if not moved_to and (touched := self._touched_unread(sources.parts)):
+            raise DipacoError(
+                f"The sources may have changed since `init`: {plain(touched, 1000)} was modified, and `init` didn't "
+                "read all of it. If it was only touched or copied, say so by giving the sources as --data."
             )
         return sources
 
@@ -95,6 +110,10 @@ class Plan(Schema):
             if start < end:
                 yield number, start, end
             before += part.weight * shards
+
+    def _touched_unread(self, found: Sequence[Part]) -> str | None:
+        pairs = zip(self.parts, found, strict=True)
+        return next((now.name for was, now in pairs if was.rows is None and was.modified_ns != now.modified_ns), None)
 
     def _change_in(self, found: Sequence[Part], ours: Collection[int]) -> str | None:
         if len(found) != len(self.parts):

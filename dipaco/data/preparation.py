@@ -6,7 +6,6 @@ preparation/shard-I.json              a finished shard: its rows, its maker and 
 preparation/shard-I.part/             an unfinished one: a lock, its record so far, and the starts of its next files
 """
 
-import errno
 import fcntl
 import shutil
 import socket
@@ -16,11 +15,13 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Literal
 
+from pydantic import Field
+
 from dipaco.data.packing import Stream, is_intact
 from dipaco.data.plan import Plan
 from dipaco.data.tally import Tally
 from dipaco.run.errors import DipacoError, Invalid
-from dipaco.run.files import UNFINISHED, write_atomically, write_once
+from dipaco.run.files import UNFINISHED, try_lock, write_atomically, write_once
 from dipaco.run.folder import RunFolder
 from dipaco.run.schema import Count, Hash, Positive, Schema
 
@@ -45,6 +46,7 @@ class ShardRecord(Schema):
     job: str
     earlier_jobs: tuple[str, ...] = ()  # whose work it resumed
     updated_ms: Count
+    spool: str = Field(pattern="^[0-9a-f]{8}$")  # each job has its own, in case locks fail and two run at once
     rows: tuple[Rows, ...] = ()
     tally: Tally
     documents: tuple[Count, ...]  # for each path
@@ -92,6 +94,11 @@ class Preparation:
     def finished(self, shard: int, shards: int) -> ShardRecord | None:
         return self._record(f"{_name(shard)}.json", shard, shards)
 
+    def without_a_record(self, shards: int) -> list[int]:
+        """Quick, as it looks at no token file."""
+        names = {file.name for file in self.path.iterdir()}
+        return [shard for shard in range(shards) if f"{_name(shard)}.json" not in names]
+
     def so_far(self, shard: int, shards: int) -> ShardRecord | None:
         return self._record(f"{_name(shard)}{UNFINISHED}/record.json{UNFINISHED}", shard, shards)
 
@@ -106,8 +113,12 @@ class Preparation:
     def workplace(self, shard: int) -> Path:
         return self.path / f"{_name(shard)}{UNFINISHED}"
 
-    def spool(self, shard: int) -> Path:
-        return self.workplace(shard) / "spool"
+    def spool_of(self, record: ShardRecord) -> Path:
+        return self.workplace(record.shard) / f"spool-{record.spool}"
+
+    def drop_other_spools(self, record: ShardRecord) -> None:
+        for spool in set(self.workplace(record.shard).glob("spool-*")) - {self.spool_of(record)}:
+            shutil.rmtree(spool, ignore_errors=True)
 
     def save_so_far(self, record: ShardRecord) -> None:
         write_atomically(self.workplace(record.shard) / f"record.json{UNFINISHED}", record.encode())
@@ -123,7 +134,7 @@ class Preparation:
         self.workplace(shard).mkdir(exist_ok=True)
         with self._lock_of(shard).open("ab") as lock:  # NFS locks only files that are open for writing
             for tries_left in reversed(range(LOCK_TRIES)):
-                if _take(lock.fileno(), fcntl.LOCK_EX):
+                if try_lock(lock.fileno(), fcntl.LOCK_EX):
                     break
                 if not tries_left:
                     raise DipacoError(
@@ -137,7 +148,7 @@ class Preparation:
 
     def _is_locked(self, shard: int) -> bool:
         with suppress(FileNotFoundError), self._lock_of(shard).open("rb") as lock:
-            return not _take(lock.fileno(), fcntl.LOCK_SH)
+            return not try_lock(lock.fileno(), fcntl.LOCK_SH)
         return False
 
     def _record(self, name: str, shard: int, shards: int) -> ShardRecord | None:
@@ -149,22 +160,12 @@ class Preparation:
                 return None
             if folder.manifest.prepared:  # the index now speaks for the files
                 return record
-            if record.run == folder.id and all(is_intact(folder.store, self.spool(shard), s) for s in record.streams):
+            if record.run == folder.id and all(
+                is_intact(folder.store, self.spool_of(record), s) for s in record.streams
+            ):
                 return record
         return None
 
 
 def _name(shard: int) -> str:
     return f"shard-{shard:05}"
-
-
-def _take(descriptor: int, kind: int) -> bool:
-    """Some cluster file systems have no locks. There, the scheduler must not run one shard twice at once."""
-    try:
-        fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    except OSError as error:
-        if error.errno not in (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP):
-            raise
-    return True

@@ -52,13 +52,14 @@ def content_hash(document: str) -> str:
     return hashlib.sha256(document.strip().encode()).hexdigest()[:32]
 
 
-def _lowest_ranked(documents: Iterable[str], config: Config, least: int) -> tuple[list[str], int, bool]:
-    """As many of the lowest-ranked documents as `data.sample_mb` allows, but never fewer than `least`.
+def _lowest_ranked(documents: Iterable[str], config: Config, reserved: int) -> tuple[list[str], int, bool]:
+    """The `reserved` documents of lowest rank, and as many of the next as `data.sample_mb` allows.
 
     Also how many were read, and whether all fitted.
     """
     kept: dict[int, str] = {}
-    highest_first: list[int] = []
+    lowest: list[int] = []  # both heaps have negated ranks, so their highest comes first
+    others: list[int] = []
     ceiling, size, read = _ABOVE_ALL_RANKS, 0, 0
     for document in documents:
         read += 1
@@ -66,9 +67,11 @@ def _lowest_ranked(documents: Iterable[str], config: Config, least: int) -> tupl
         if rank >= ceiling or rank in kept:
             continue
         kept[rank] = document
-        heapq.heappush(highest_first, -rank)
-        size += len(document)
-        while size > config.data.sample_mb * 1_000_000 and len(kept) > least:
-            ceiling = -heapq.heappop(highest_first)
+        heapq.heappush(lowest, -rank)
+        if len(lowest) > reserved:
+            heapq.heappush(others, displaced := heapq.heappop(lowest))
+            size += len(kept[-displaced])
+        while size > config.data.sample_mb * 1_000_000:
+            ceiling = -heapq.heappop(others)
             size -= len(kept.pop(ceiling))
     return [kept[rank] for rank in sorted(kept)], read, ceiling == _ABOVE_ALL_RANKS

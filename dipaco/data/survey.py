@@ -1,8 +1,11 @@
 """One reading of the sources, for `init` and `eval`: all of them, up to a cap, or some files from across them."""
 
 import math
+from bisect import bisect_right
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 
 from dipaco.data.sources import LeftOut, Part
 from dipaco.data.tally import Tally
@@ -36,7 +39,7 @@ class Survey:
         self._progress = progress
         self._caps = (max_documents, max_characters)
         has_cap = min(self._caps) < math.inf  # it can be found only by reading up to it
-        self._chosen = range(len(parts)) if has_cap else _spread([part.size for part in parts], scan_bytes)
+        self._chosen = _spread([part.size for part in parts], math.inf if has_cap else scan_bytes)
 
     @property
     def estimated_characters(self) -> float:
@@ -47,7 +50,7 @@ class Survey:
 
     def __iter__(self) -> Iterator[str]:
         characters, stage = 0, "Reading documents"
-        for number in self._chosen:
+        for number, share in self._chosen.items():
             extent = self.extents[number] = Extent()
             for row in self._parts[number].rows():
                 if self.tally.kept >= self._caps[0] or characters >= self._caps[1]:
@@ -61,7 +64,8 @@ class Survey:
                 extent.characters += len(row)
                 characters += len(row)
                 self._progress(stage, self.tally.kept, None)
-                yield row
+                if int(extent.rows * share) > int((extent.rows - 1) * share):
+                    yield row
             if self.capped:
                 break
         self._progress(stage, self.tally.kept, self.tally.kept)
@@ -79,7 +83,15 @@ def documents_within(max_tokens: int, survey: Survey, tokenizer: Tokenizer) -> f
     return math.inf
 
 
-def _spread(sizes: Sequence[int], budget: float) -> Sequence[int]:
-    """Whole parts, evenly spaced: a compressed file can't be entered in the middle, and its start may be one topic."""
-    count = max(LEAST_SCANNED_PARTS, math.ceil(len(sizes) * min(1, budget / max(1, sum(sizes)))))
-    return sorted({(2 * number + 1) * len(sizes) // (2 * count) for number in range(count)})
+def _spread(sizes: Sequence[int], budget: float) -> dict[int, float]:
+    """The parts that lie at evenly spaced bytes, each with the share of its rows that keeps the sample in proportion.
+
+    They are read whole: a compressed file can't be entered in the middle, and its start may be one topic.
+    """
+    ends = list(accumulate(sizes))
+    if ends[-1] <= budget:
+        return dict.fromkeys(range(len(sizes)), 1.0)
+    points = max(LEAST_SCANNED_PARTS, math.ceil(len(sizes) * budget / ends[-1]))
+    hits = Counter(bisect_right(ends, (2 * point + 1) * ends[-1] // (2 * points)) for point in range(points))
+    each = max(budget / points, min(sizes[number] / count for number, count in hits.items()))
+    return {number: min(1, count * each / sizes[number]) for number, count in hits.items()}

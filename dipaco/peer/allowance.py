@@ -7,7 +7,8 @@ from typing import Literal
 from dipaco.averaging.rules import SNAPSHOT_EVERY_COMMITS, STALE_AFTER_COMMITS, Rules
 from dipaco.averaging.state import state_size
 from dipaco.data.batches import CACHED_FILES
-from dipaco.data.bucket import LANES, STRETCHES_PER_FILE
+from dipaco.data.bucket import LANES
+from dipaco.data.lane import STRETCHES_PER_FILE
 from dipaco.peer.states import CACHE_BYTES, CACHED_PER_MODULE
 from dipaco.run.charter import Charter
 from dipaco.run.config import Config

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import math
+from collections import Counter
 from collections.abc import Callable
 
 from dipaco.data.batches import Batches, Place
@@ -28,6 +29,7 @@ class Feed:
         self._asked_at = 0.0
         self._fetching = False
         self._failing_since = math.inf
+        self._failures = Counter[Blob]()
 
     def files(self) -> list[Blob]:
         return self.batches.files_ahead(self._place())
@@ -57,6 +59,7 @@ class Feed:
         pause = heartbeat_seconds(node.folder.config)
         while len(failed) < TRIES and node.host.clock() <= self._asked_at + pause:
             wanted = self.batches.by_urgency(self._place(), self._tokens_done)
+            wanted.sort(key=lambda each: self._failures[each])  # or a few lost files would keep out all the others
             file = next((each for each in wanted if each not in failed and not node.folder.store.has(each)), None)
             if file is None:
                 break
@@ -67,6 +70,7 @@ class Feed:
             except PeerFailed as error:
                 logger.debug("A token file: %s", error)
                 self._failing_since = min(self._failing_since, node.host.clock())
+                self._failures[file] += 1
                 failed.add(file)
         if failed:
             await asyncio.sleep(pause)

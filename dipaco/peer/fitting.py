@@ -29,7 +29,6 @@ class Fitted:
     router: Router
     documents: list[int]  # of the sample, for each path
     tokens: list[int]
-    tokens_per_character: float
 
 
 def train_seed(
@@ -62,13 +61,12 @@ def train_seed(
 def fit(model: PathModel, config: Config, tokenizer: Tokenizer, sample: Sequence[str], progress: Progress) -> Fitted:
     paths, stage = config.model.path_count, "Fitting the router"
     wanted = max(ROUTER_DOCUMENTS, ROUTER_DOCUMENTS_PER_PATH * paths)
-    features, lengths, read = [], list[int](), 0
+    features, lengths = [], list[int]()
     for documents in tokenizer.encode_in_batches(sample):
         progress(stage, len(lengths), min(wanted, len(sample)))
         kept = [each for each in documents if len(each) >= config.least_document]
         features.append(featurise(model, kept))
         lengths += map(len, kept)
-        read += len(documents)
         if len(lengths) >= wanted:
             break
     if len(lengths) < paths:
@@ -84,5 +82,4 @@ def fit(model: PathModel, config: Config, tokenizer: Tokenizer, sample: Sequence
         router,
         np.bincount(routes, minlength=paths).tolist(),
         np.bincount(routes, tokens, paths).astype(int).tolist(),
-        sum(lengths) / sum(map(len, sample[:read])),
     )

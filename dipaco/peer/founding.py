@@ -18,12 +18,12 @@ from dipaco.data.sources import Sources
 from dipaco.data.splits import HeldOut, Splits, choose_splits
 from dipaco.data.survey import Survey, documents_within
 from dipaco.data.tally import Tally
-from dipaco.data.tokenizer import TRAINABLE, Tokenizer, Tokens
+from dipaco.data.tokenizer import TRAINABLE, Tokenizer, Tokens, in_batches
 from dipaco.model.device import compute_repeatably
 from dipaco.model.path import PathModel, parameter_shapes
-from dipaco.peer.fitting import Fitted, fit, train_seed
+from dipaco.peer.fitting import fit, train_seed
 from dipaco.peer.preparing import Preparer
-from dipaco.peer.sealing import check_file_count, seal, too_few_for
+from dipaco.peer.sealing import seal, too_few_for
 from dipaco.routing.features import featurise
 from dipaco.routing.sharding import probe_files
 from dipaco.run.config import LEAST_VOCABULARY, Config
@@ -31,13 +31,14 @@ from dipaco.run.errors import DipacoError, Invalid, plain
 from dipaco.run.files import UNFINISHED, locked
 from dipaco.run.folder import BLOBS, MANIFEST, RunFolder, require_room_for_run
 from dipaco.run.keys import Key
-from dipaco.run.manifest import Manifest, Shard, ShardIndex
+from dipaco.run.manifest import MAX_SHARD_FILES, Manifest, Shard, ShardIndex
 from dipaco.run.progress import Progress
 from dipaco.run.signed import sign
 from dipaco.run.store import Store
 from dipaco.run.topology import build_topology
 
 STAGING = f"init{UNFINISHED}"
+FILES_FILLED = 0.9  # of the limit; the rest is for partly filled ones, and for an estimate that is off
 CHARACTERS_PER_TOKEN = 4  # a guess, until there is a tokenizer
 
 
@@ -59,12 +60,11 @@ def found_run(
 ) -> Founded:
     with _staged(path) as staging:
         config, tokenizer, survey, splits = _read(config, sources, progress)
+        tokens = _estimate_tokens(config, survey, tokenizer, splits.sample)
         compute_repeatably(config.model, device)
-        manifest, fitted = _build(staging, config, tokenizer, splits, device, progress)
+        manifest = _build(staging, config, tokenizer, splits, device, progress)
         folder, tally = RunFolder(staging / "run", sign(key, manifest)), survey.tally
         folder.save_manifest()
-        tokens = int(survey.estimated_characters * fitted.tokens_per_character)
-        check_file_count(tokens // config.data.file_tokens)
         plan = Plan.of(folder.id, sources, survey, splits.held_out_hashes(), tokens)
         del splits
         preparation = Preparation(folder)
@@ -115,6 +115,18 @@ def _read(config: Config, sources: Sources, progress: Progress) -> tuple[Config,
     return config, tokenizer or _train_tokenizer(config, splits, progress), survey, splits
 
 
+def _estimate_tokens(config: Config, survey: Survey, tokenizer: Tokenizer, sample: Sequence[str]) -> int:
+    """Refuses a corpus that needs too many files, before the seed model has cost any time."""
+    some = next(in_batches(sample))
+    tokens = int(survey.estimated_characters * sum(map(len, tokenizer.encode(some))) / sum(map(len, some)))
+    if (files := tokens // config.data.file_tokens) > FILES_FILLED * MAX_SHARD_FILES:
+        raise DipacoError(
+            f"About {tokens:,} tokens would take {files:,} token files, and a run may have {MAX_SHARD_FILES:,} in all. "
+            f"Give --set data.file_tokens={2 * tokens // MAX_SHARD_FILES} or more, or fewer sources."
+        )
+    return tokens
+
+
 def _train_tokenizer(config: Config, splits: Splits, progress: Progress) -> Tokenizer:
     progress("Training the tokenizer", 0, 1)
     tokenizer = Tokenizer.train(splits.sample, config.model.vocabulary, config.data.tokenizer)
@@ -134,7 +146,7 @@ def _with_tokenizer(config: Config, tokenizer: Tokenizer) -> Config:
 
 def _build(
     staging: Path, config: Config, tokenizer: Tokenizer, splits: Splits, device: torch.device, progress: Progress
-) -> tuple[Manifest, Fitted]:
+) -> Manifest:
     store = Store(staging / "run" / BLOBS)
     topology = build_topology(config.model, parameter_shapes(config.model))
     model = PathModel(config.model, topology, device, config.seed)
@@ -147,7 +159,7 @@ def _build(
         return fitted.router.route(featurise(model, documents))
 
     probes = map(store.put, probe_files(config, splits.probe, tokenizer, route))
-    manifest = Manifest(
+    return Manifest(
         created_ms=time.time_ns() // 1_000_000,
         config=config,
         topology=topology,
@@ -164,4 +176,3 @@ def _build(
         ),
         prepared=False,
     )
-    return manifest, fitted

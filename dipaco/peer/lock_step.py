@@ -108,7 +108,8 @@ class LockStep:
 
     def _train(self, lane: Lane) -> None:
         folder, config = self._folder, self._folder.config
-        batches = Batches(folder.store, folder.index.paths[lane.path], config, lane.path, f"lane {lane.number}")
+        head_start = (lane.number - 1) % self._training.trainers_per_path / self._training.trainers_per_path
+        batches = Batches(folder.store, folder.index.paths[lane.path], config, lane.path, "train", head_start)
         states = [self._states.at_head(self.holders[module].log).weights for module in lane.modules]
         self._trainer.enter(lane.path, batches, states)
         stride = config.step_tokens * self._training.trainers_per_path

@@ -1,6 +1,7 @@
 """`prepare`: one job turns one slice of the sources into token files. It needs no key, and no other job."""
 
 import os
+import secrets
 import socket
 import time
 from collections.abc import Iterable, Iterator, Sequence
@@ -53,11 +54,15 @@ class Preparer:
     def prepare(self, parts: Sequence[Part], shard: int, shards: int) -> ShardRecord:
         """The caller has claimed the shard."""
         folder, preparation = self._folder, self._preparation
-        job = _Job(folder, self._plan, shard, shards, preparation.so_far(shard, shards))
+        before = preparation.so_far(shard, shards)
+        job = _Job(folder, self._plan, shard, shards, before)
         packer = Packer(
-            folder.store, preparation.spool(shard), folder.config, self._tokenizer.end_of_document, job.resumed
+            folder.store, preparation.spool_of(job.record(())), folder.config, self._tokenizer.end_of_document
         )
-        preparation.save_so_far(job.record(job.resumed))
+        if before:
+            packer.resume(before.streams, preparation.spool_of(before))
+        preparation.save_so_far(first := job.record(packer.save()))
+        preparation.drop_other_spools(first)
         spans = self._plan.spans(parts, shard, shards)
         sizes = [None if span.end is None else span.end - span.first for span in spans]
         stage = "Writing the shards" if shards == 1 else f"Writing shard {shard}"
@@ -94,7 +99,7 @@ class _Job:
 
     def __init__(self, folder: RunFolder, plan: Plan, shard: int, shards: int, before: ShardRecord | None) -> None:
         self.tally = before.tally if before else Tally()
-        self.resumed = before.streams if before else ()
+        self._spool = secrets.token_hex(4)
         self._plan = plan
         self._shard = (shard, shards)
         self._earlier = (*before.earlier_jobs, f"{before.job} on {before.host}") if before and before.rows else ()
@@ -130,6 +135,7 @@ class _Job:
             job=_job_name(),
             earlier_jobs=self._earlier,
             updated_ms=time.time_ns() // 1_000_000,
+            spool=self._spool,
             rows=tuple(
                 Rows(source=self._plan.parts[part].name, part=part, first=first, end=end)
                 for part, (first, end) in self._rows.items()

@@ -38,7 +38,11 @@ def finished_shards(folder: RunFolder) -> list[ShardRecord]:
 def seal(folder: RunFolder, records: Sequence[ShardRecord], key: Key) -> RunFolder:
     config, paths = folder.config, folder.topology.paths
     by_path = files_by_path([stream for record in records for stream in record.streams], len(paths))
-    check_file_count(sum(len(files) for buckets in by_path for files in buckets.values()))
+    if (count := sum(len(stream.files) for record in records for stream in record.streams)) > MAX_SHARD_FILES:
+        raise DipacoError(
+            f"The shards have {count:,} token files; the limit is {MAX_SHARD_FILES:,}. Prepare the run in fewer "
+            "shards, or make it again with a higher data.file_tokens."
+        )
     shards = []
     for number, (buckets, drafted) in enumerate(zip(by_path, folder.manifest.shards, strict=True)):
         documents = sum(record.documents[number] for record in records)
@@ -55,14 +59,6 @@ def seal(folder: RunFolder, records: Sequence[ShardRecord], key: Key) -> RunFold
         sealed.save_manifest()
         sealed.store.remove([folder.manifest.index.id])
     return sealed
-
-
-def check_file_count(files: int) -> None:
-    if files > MAX_SHARD_FILES:
-        raise DipacoError(
-            f"The shards take about {files:,} files; the limit is {MAX_SHARD_FILES:,}. Raise data.file_tokens, lower "
-            "data.max_tokens, or use fewer shards: each adds a file for each path and bucket."
-        )
 
 
 def too_few_for(path: str, documents: int, config: Config) -> DipacoError:

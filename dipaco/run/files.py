@@ -1,6 +1,7 @@
 """File operations that survive a crash at any moment."""
 
 import codecs
+import errno
 import fcntl
 import os
 import re
@@ -93,13 +94,23 @@ def locked(path: Path, remedy: str) -> Iterator[None]:
     """Hold a file or folder for this process alone. The system drops the lock however the process ends."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise DipacoError(f"Another dipaco-peer process is using {path}. {remedy}") from None
+        if not try_lock(descriptor, fcntl.LOCK_EX):
+            raise DipacoError(f"Another dipaco-peer process is using {path}. {remedy}")
         yield
     finally:
         os.close(descriptor)
+
+
+def try_lock(descriptor: int, kind: int) -> bool:
+    """False if another process has it. Some cluster file systems have no locks, and NFS has none for folders."""
+    try:
+        fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    except OSError as error:
+        if error.errno not in (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP, errno.EBADF):
+            raise
+    return True
 
 
 def encoding_of(sample: bytes, named: str | None = None) -> str | None:

@@ -117,8 +117,9 @@ class RunFolder:
         index = ShardIndex.parse(self.store.get(self.manifest.index))
         if len(index.paths) != len(self.topology.paths):
             raise Invalid("the run's shard index doesn't list every path")
-        for buckets in index.paths if self.manifest.prepared else ():
-            check_buckets(self.config, buckets)
+        if self.manifest.prepared:
+            for buckets, shard in zip(index.paths, self.manifest.shards, strict=True):
+                check_buckets(self.config, buckets, shard.tokens)
         return index
 
     @cached_property

@@ -57,9 +57,11 @@ def can_be_trained(config: Config, buckets: Mapping[int, Sequence[Blob]]) -> boo
     return any(tokens and weight for tokens, weight in weighted)
 
 
-def check_buckets(config: Config, buckets: Mapping[int, Sequence[Blob]]) -> None:
+def check_buckets(config: Config, buckets: Mapping[int, Sequence[Blob]], declared_tokens: int) -> None:
     if not buckets.keys() <= set(config.buckets) or not can_be_trained(config, buckets):
         raise Invalid("the run's shard index doesn't give every path sequences of the run's lengths")
+    if sum(bucket_tokens(config, buckets)) > declared_tokens:  # from which a volunteer reckoned its disk
+        raise Invalid("the run's shard index lists more tokens than its manifest declares")
     for length, files in buckets.items():
         layout = layout_of(config, length)
         if any(layout.tokens_in(file) < 1 or file.size > layout.file_bytes for file in files):
