@@ -174,6 +174,14 @@ def test_pauses_grow_and_a_mirror_that_recovers_is_used_again(web, reader, clock
     assert not node.mirrors.proven and node.check() and node.mirrors.proven
 
 
+def test_a_file_that_failed_once_is_not_held_against_the_mirror_for_ever(web, reader, clock):
+    node = reader(given=(web.mirror,))
+    web.fault, _ = FAULTS["absent"]
+    assert node.fetch() == "peers" and node.mirrors.failed_files
+    clock.now += mirrors.CHECK_EVERY_ROUNDS * node.folder.config.training.round_seconds
+    assert not node.mirrors.failed_files
+
+
 def test_a_mirror_stands_in_for_peers_even_after_many_failures(web, reader, clock):
     node = reader(given=(web.mirror,))
     web.fault, _ = FAULTS["altered"]

@@ -1,12 +1,15 @@
 """Real processes with a mirror, and a founder whose corpus is beyond its budget."""
 
+import asyncio
 import errno
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from dipaco.data.bucket import LANES
+from dipaco.peer import keeper
 from dipaco.peer.mirror_faults import NO_MIRROR_WORKS
 from dipaco.run.errors import Missing
 from dipaco.run.folder import RunFolder
@@ -47,6 +50,31 @@ def test_a_volunteer_trains_from_a_mirror_alone_with_a_bounded_cache(cli, copy_o
     status = swarm.wait_for_status(address, lambda found: all(each["round"] for each in found["modules"]), "commits")
     assert status["mirrors"] == [web.url] and not status["alarms"]
     assert "paused" not in peer.output and "more than --keep-gb" not in peer.output
+
+
+def test_a_broken_download_is_swept_unless_it_is_wanted_or_under_way(copy_of, monkeypatch):
+    run = copy_of(*BRIEF)
+    needed, duty, under_way, abandoned = (blob.id for blob in run.index.files()[:4])
+    for name in (needed, duty, under_way, abandoned):
+        (run.store.folder / name).rename(run.store.folder / f"{name}.part")
+    node = SimpleNamespace(
+        folder=run,
+        modules={},
+        presence=SimpleNamespace(role="volunteer"),
+        bulletin=SimpleNamespace(blobs_in_use=list),
+        downloads=SimpleNamespace(under_way=lambda: {f"{under_way}.part"}),
+        host=SimpleNamespace(random=SimpleNamespace(choice=lambda blobs: blobs[0])),
+    )
+    sweeper, pauses = keeper.Keeper(node, lambda: {needed}), [None]
+    sweeper._duties = {duty}
+
+    async def only_once(seconds):
+        pauses.pop()
+
+    monkeypatch.setattr(keeper, "asyncio", SimpleNamespace(sleep=only_once, to_thread=asyncio.to_thread))
+    with pytest.raises(IndexError, match="pop"):
+        asyncio.run(sweeper._sweep_forever())
+    assert {path.stem for path in run.store.folder.glob("*.part")} == {needed, duty, under_way}
 
 
 def test_peers_stand_in_for_mirrors_that_are_corrupt_dead_or_private(cli, copy_of, swarm, serve, tmp_path):  # noqa: F811

@@ -16,6 +16,7 @@ from dipaco.peer.roster import heartbeat_seconds, lifetime_seconds
 from dipaco.peer.seating import capacity_of
 from dipaco.run.cells import NODES, Cell
 from dipaco.run.errors import Missing
+from dipaco.run.files import UNFINISHED
 from dipaco.run.folder import RunFolder
 from dipaco.run.store import Blob
 
@@ -173,6 +174,11 @@ class Keeper:
         else:
             node.folder.store.remove([name])
 
+    def _abandoned(self) -> set[str]:
+        """Broken downloads of token files that nothing will resume. No budget counts them."""
+        unfinished = {name.removesuffix(UNFINISHED) for name in self._node.folder.store.names() if UNFINISHED in name}
+        return {name + UNFINISHED for name in (unfinished & self._token_files) - self._duties - set(self._in_use())}
+
     async def _sweep_forever(self) -> None:
         """A blob goes once it has been unused at two sweeps, so never between being stored and being named.
 
@@ -183,7 +189,7 @@ class Keeper:
         while True:
             in_use = [*node.folder.files, *(blob for held in node.modules.values() for blob in held.blobs_in_use())]
             in_use += node.bulletin.blobs_in_use()
-            before, unused = unused, store.unused(in_use) - node.downloads.under_way()
+            before, unused = unused, (store.unused(in_use) | self._abandoned()) - node.downloads.under_way()
             store.remove(sorted(unused & before))
             await asyncio.sleep(max(LEAST_SWEEP_SECONDS, node.folder.config.training.round_seconds))
             await asyncio.to_thread(store.discard_cut_short, node.folder.files)

@@ -65,7 +65,7 @@ class _Mirror:
 
 class Mirrors:
     def __init__(self, folder: RunFolder, choices: MirrorChoices, downloads: Downloads) -> None:
-        self.failed_files: set[str] = set()  # that a mirror didn't give, and none has since
+        self._file_failed_at: dict[str, float] = {}
         self._folder = folder
         self._choices = choices
         self._downloads = downloads
@@ -86,6 +86,13 @@ class Mirrors:
     def proven(self) -> bool:
         """Some mirror has lately given a token file, and hasn't failed since."""
         return any(self._is_proven(each, 2 * CHECK_EVERY_ROUNDS) for each in self._all())
+
+    @property
+    def failed_files(self) -> set[str]:
+        """That a mirror lately didn't give, and none has since. One that peers then gave is never asked for again."""
+        since = time.monotonic() - CHECK_EVERY_ROUNDS * self._folder.config.training.round_seconds
+        self._file_failed_at = {name: at for name, at in self._file_failed_at.items() if at > since}
+        return set(self._file_failed_at)
 
     @property
     def trouble(self) -> str | None:
@@ -200,11 +207,11 @@ class Mirrors:
         try:
             yield
         except MirrorFailed as error:
-            self.failed_files.add(blob.id)
+            self._file_failed_at[blob.id] = time.monotonic()
             if mirror.failed_at <= started:  # reads that were under way together fail as one
                 self._note_failure(mirror, error)
             raise
-        self.failed_files.discard(blob.id)
+        self._file_failed_at.pop(blob.id, None)
         if blob not in self._folder.manifest.base_files():
             mirror.gave_data_at = time.monotonic()
         if mirror.told_paused:
