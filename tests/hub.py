@@ -65,7 +65,7 @@ class _Handler(BaseHTTPRequestHandler):
         if action == "paths-info":
             asked = parse_qs(self.rfile.read(int(self.headers["Content-Length"])).decode())["paths"]
             return self._json([entry for entry in _entries(files) if entry["path"] in asked])
-        return self._json({"id": repository, "sha": commit})
+        return self._json({"id": repository, "sha": commit, "siblings": [{"rfilename": path} for path in files]})
 
     do_HEAD = do_POST = do_GET
 

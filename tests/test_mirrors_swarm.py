@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 from dipaco.data.bucket import LANES
-from dipaco.peer import keeper
+from dipaco.peer import keeper, mirrors, pull
 from dipaco.peer.mirror_faults import NO_MIRROR_WORKS
 from dipaco.run.errors import Missing
 from dipaco.run.folder import RunFolder
@@ -75,6 +75,26 @@ def test_a_broken_download_is_swept_unless_it_is_wanted_or_under_way(copy_of, mo
     with pytest.raises(IndexError, match="pop"):
         asyncio.run(sweeper._sweep_forever())
     assert {path.stem for path in run.store.folder.glob("*.part")} == {needed, duty, under_way}
+
+
+def test_a_pull_outlasts_a_failure_of_each_of_many_files(cli, copy_of, swarm, serve, tmp_path, monkeypatch):  # noqa: F811
+    run, web = copy_of(*BRIEF), serve(tmp_path / "site")
+    cli("publish", run.path, web.folder)
+    drop_token_files(run)
+    _, address = swarm.bootstrap(run.path)
+    unlucky = {blob.id for blob in run.index.files()[: 2 * pull.ATTEMPTS]}
+    assert len(unlucky) > pull.ATTEMPTS
+
+    def failing_once(request):
+        name = request.path.rpartition("/")[2]
+        request.answer(b"" if name in unlucky else request.content())
+        unlucky.discard(name)
+
+    web.fault = failing_once
+    monkeypatch.setattr(pull, "RETRY_SECONDS", 0.05)
+    monkeypatch.setattr(mirrors, "FIRST_PAUSE_SECONDS", 0)
+    cli("pull", tmp_path / "pulled", "--initial-peers", address, "--with-data", "--mirror", web.url)
+    assert len(token_files_in(tmp_path / "pulled", run)) == len(run.index.files()) and not unlucky
 
 
 def test_peers_stand_in_for_mirrors_that_are_corrupt_dead_or_private(cli, copy_of, swarm, serve, tmp_path):  # noqa: F811

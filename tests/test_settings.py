@@ -101,6 +101,8 @@ def test_a_vocabulary_is_refused_beside_a_tokenizer_that_brings_its_own(load):
         ("\npreset = 'huge'", ", line 2 names the preset 'huge'"),
         ("[data]\ntext_field = 'текст'".encode("cp1251"), ", line 2 is not UTF-8"),
         ("seed = " + "[" * 10_000, " is not valid TOML: .*nest"),
+        ("\n" + "a." * 1000 + "a = 1", ", line 2 has a key of over 32 parts"),
+        ("[" + "'#' . \"b\"." * 500 + "a]", ", line 1 has a key of over 32 parts"),
         ("#" * 100_001, " is over 100,000 bytes"),
     ],
     ids=lambda value: ascii(value[:30]),

@@ -4,13 +4,17 @@ import csv
 import gzip
 import json
 import random
+import re
+from types import SimpleNamespace
 
 import pyarrow as pa
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from dipaco.cli import use
 from dipaco.data.readers import compression
+from dipaco.run.folder import RunFolder
 from tests.source_files import (
     PACKERS,
     TEXT_WRITERS,
@@ -206,3 +210,77 @@ def test_running_text_without_blank_lines_is_still_cut_between_words(read, betwe
 def test_a_file_of_no_known_format_is_read_as_running_text_aloud(read):
     assert read("wiki.train.raw", "[1] Some {words}\n") == ["[1] Some {words}"]
     assert "was read as running text" in read.notes
+
+
+STORY = "It was a long day, and then a longer night. " * 5
+
+
+@pytest.mark.parametrize("first", ["sender", "#", "Likes %"])
+@pytest.mark.parametrize("end", ["\n", "\n\n"])
+def test_a_row_with_the_word_text_does_not_replace_the_header(read, first, end):
+    content = end.join([f"{first},type,message", "bob,text,Hello", f'ann,text,"{STORY}"', ""])
+    assert read("a.csv", content) == ["Hello", STORY]
+
+
+@pytest.mark.parametrize(
+    "top",
+    [
+        "Exported by,Alice\nid,story,language",
+        "Exported by,Alice\nDate,today\nid,text,language",
+        "Exported by,Alice,Sales\n\nid,text,language",
+        "Posts, pages, and drafts\nid,text,language",
+    ],
+)
+def test_a_title_of_several_cells_is_not_taken_for_the_header(read, top):
+    assert read("a.csv", f'{top}\n1,"{STORY}",en\n') == [STORY]
+    assert "what is above it was not read" in read.notes
+
+
+def test_quotes_that_join_rows_across_a_blank_or_short_one_are_mentioned(read):
+    assert len(read("a.tsv", 'id\ttext\n1\t"a\n\n2\n3\tb"\n')) == 1
+    assert "4 lines were read as one row" in read.notes
+
+
+@pytest.mark.parametrize(
+    ("whole", "expected", "unread"),
+    [
+        ({"text": "Export of my blog", "data": ROWS}, TEXTS, "text"),
+        ({"document": "export.pdf", "pages": ROWS}, TEXTS, "document"),
+        ({"data": ROWS, "drafts": {"a": {"text": "draft"}}}, TEXTS, "drafts"),
+        ({"text": "A post", "comments": ROWS}, ["A post"], "comments"),
+    ],
+)
+def test_of_an_object_with_text_and_records_what_is_not_read_is_mentioned(read, whole, expected, unread):
+    assert read("a.json", json.dumps(whole)) == expected
+    assert re.search(f"'{unread}'.* not read", read.notes)
+
+
+@pytest.mark.parametrize("suffix", WRITERS)
+def test_the_first_of_several_named_fields_is_taken_and_a_later_one_aloud(read, suffix):
+    for field, named in [("Review", "review,language"), ("Well, then", "Well, then"), ("a,b", "a,b,language")]:
+        assert read(f"a.{suffix}", saved(suffix, ["x"], field), text_field=named) == ["x"]
+        assert read.notes == ""
+    assert read(f"a.{suffix}", saved(suffix, ["x"]), text_field="Reveiw, text") == ["x"]
+    assert "has no field 'Reveiw', so its text was taken from 'text'" in read.notes
+
+
+def test_eval_falls_back_on_text_unless_it_is_given_a_field(cli, trained_run, tmp_path, monkeypatch):
+    folder = RunFolder.open(trained_run)
+    data = folder.config.data.model_copy(update={"text_field": "Review"})
+    as_named = SimpleNamespace(config=folder.config.model_copy(update={"data": data}))
+    model = use.open_model(folder, use.choose_device("cpu"))
+    monkeypatch.setattr(use, "RunFolder", SimpleNamespace(open=lambda path: as_named))
+    monkeypatch.setattr(use, "open_model", lambda *arguments: model)
+    (file := tmp_path / "a.jsonl").write_bytes(saved("jsonl", [STORY]))
+    assert "1 documents" in cli("eval", trained_run, "--data", file).out
+    assert "several names" in cli("eval", trained_run, "--data", file, "--set", "data.text_field=txet", code=1).err
+
+
+def test_json_lines_that_are_named_as_text_are_mentioned(read):
+    assert len(read("a.txt", json_lines(ROWS))) == 1
+    assert "looks like JSON Lines" in read.notes
+
+
+def test_a_rule_of_dashes_is_not_taken_for_a_word_of_another_script(read):
+    text = "Café\n" + "\u2014" * 20
+    assert read("a.txt", text.encode("cp1252")) == [text]

@@ -4,12 +4,15 @@ import gzip
 import io
 import json
 import random
+import re
 import tarfile
 from contextlib import suppress
 
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
+from dipaco.data.readers import tables
 from dipaco.data.readers.compression import BLOCK_BYTES, FREE_BYTES, zstd
 from dipaco.data.readers.formats import read_file
 from dipaco.data.readers.reading import BAD_RECORD, MAX_NESTING, MAX_RECORD_CHARACTERS, NO_TEXT, Notes, Reading
@@ -58,6 +61,11 @@ def tar():
         ("a.jsonl", json_lines(CHAT), "line 1 .* isn't clear .*: title, messages"),
         ("a.parquet", parquet(CHAT), "isn't clear .*: title, messages"),
         ("a.json", b'{"p1": {"text": "a"}, "p2": {"text": "b"}}', "line 1 has no field 'text'.*: p1, p2"),
+        ("a.json", json.dumps({"document": "a.pdf", "pages": [PROSE] * 3}), "line 1 .* isn't clear"),
+        ("a.jsonl", b'["u1", "hello there"]\n["u2", "hi"]\n', "line 1 is not a JSON object or string"),
+        ("a.csv", f"Exported by,Alice\nid,text\n1,{PROSE}\n", "line 1 may be a title or the header"),
+        ("a.csv", "id,text\n1,a\nText,id\nb,2\n", "line 3 repeats the header with its columns in another order"),
+        ("a.csv", "id,text,language\n1,a,en\n2,cut sh", "line 3 has too few cells and no line end"),
         ("a.csv", "text,text\na,b\n", "has 2 fields called 'text'"),
         ("a.csv", f"1,{PROSE}\n2,{PROSE}\n", "line 1 is not a header"),
         ("a.csv", f"{PROSE}\n{PROSE}\n", "line 1 is not a header"),
@@ -115,7 +123,7 @@ def between_good_rows(row):
         ("a.jsonl", between_good_lines(b"[1]"), "line 2 is not a JSON object"),
         ("a.jsonl", between_good_lines(b'{"text": 5}'), "line 2 has a number where its text should be"),
         ("a.jsonl", between_good_lines(b'{"text": ["a"]}'), "line 2 has a list where"),
-        ("a.jsonl", between_good_lines(b'{"text": "\\ud800"}'), "line 2 is not valid UTF-8"),
+        ("a.jsonl", between_good_lines(b'{"text": "\\ud83d"}'), "line 2 has the escape .*half a character"),
         ("a.jsonl", between_good_lines(b'{"text": "\xc3\xa9 \xff"}'), "line 2 is not valid UTF-8"),
         ("a.jsonl", between_good_lines(b'{"a":' * 100_000), "line 2 is nested over the limit"),
         ("a.jsonl", b'xt": "the end of a record"}\n' + GOOD * 2, "line 1 is not valid JSON"),
@@ -136,7 +144,7 @@ def test_a_bad_record_is_refused_unless_skipping_is_chosen_and_then_it_is_counte
     rows = read(name, content, skip_bad_records=True)
     (skipped,) = [row for row in rows if row != "good"]
     assert (len(rows), skipped.reason) == (3, BAD_RECORD)
-    assert f"{name}, {cause}" in skipped.where
+    assert re.search(f"{name}, {cause}", skipped.where)
 
 
 @pytest.mark.parametrize("suffix", WRITERS)
@@ -205,3 +213,19 @@ def test_a_file_that_unpacks_without_end_is_refused(read):
     member = zstd.compress(b"x" * 999 * 1000 + b"\n")
     with pytest.raises(DipacoError, match=r"a.parquet.zst unpacks to over 500 times its size"):
         read("a.parquet.zst", member * (100 * FREE_BYTES // 1_000_000))
+
+
+@pytest.mark.parametrize("store_schema", [False, True])
+def test_a_dictionary_that_repeats_a_long_value_is_refused(read, store_schema):
+    column = pa.DictionaryArray.from_arrays([0] * 40, ["ab " * 1_000_000])
+    pq.write_table(pa.table({"text": column}), file := io.BytesIO(), compression="zstd", store_schema=store_schema)
+    with pytest.raises(DipacoError, match="unpacks to over 500 times its size"):
+        read("a.parquet", file.getvalue())
+
+
+def test_rows_that_each_leave_a_quote_open_are_not_parsed_again_and_again(read, monkeypatch):
+    asked, take = [], tables._Lines.__next__
+    monkeypatch.setattr(tables._Lines, "__next__", lambda lines: asked.append(1) or take(lines))
+    rows = read("a.csv", "id,text\n" + '1,a","b\n' * 200 + "2,good\n", skip_bad_records=True)
+    assert [row.reason for row in rows[:-1]] == [BAD_RECORD] * 200 and rows[-1] == "good"
+    assert len(asked) < 1000

@@ -169,6 +169,19 @@ def test_whatever_datasets_can_stream_is_read_a_shard_at_a_time(hub, client, suf
     assert client(read, f"hf://ada/{suffix}", slice(1, 2)) == ["e f"]
 
 
+def test_files_that_are_in_no_split_are_mentioned(hub, client):
+    hub.publish("ada/stray", {"README.md": b"About", "train.jsonl": lines("a"), "books.jsonl": lines("b")})
+    _, (note,), _ = client(described, "hf://ada/stray")
+    assert "(in no split): books.jsonl. " in note
+
+
+def test_words_that_pandas_takes_for_nothing_are_text_in_a_zipped_table(hub, client):
+    with zipfile.ZipFile(file := io.BytesIO(), "w") as archive:
+        archive.writestr("a.csv", "id,text\n1,NA\n2,None\n,null\n")
+    hub.publish("ada/words", {"train.zip": file.getvalue()})
+    assert client(read, "hf://ada/words") == ["NA", "None", "null"]
+
+
 def test_a_config_may_keep_its_files_in_a_folder_of_its_own(hub, client):
     card = b"---\nconfigs:\n- {config_name: en, data_dir: en}\n- {config_name: fr, data_dir: fr}\n---\n"
     hub.publish("ada/folders", {"README.md": card, "en/a.zip": zipped("one"), "fr/a.zip": zipped("un")})

@@ -95,3 +95,21 @@ def test_a_name_that_gives_no_files_is_explained(save, tmp_path, name, message):
     (tmp_path / "gone.txt").symlink_to("nowhere")
     with pytest.raises(DipacoError, match=message):
         sources_of(name)
+
+
+@pytest.mark.parametrize(
+    "stray", ['{"api_token": "sk-secret", "port": 80}', '{"a": "b", "c": "d"}', '{"files": ["a"]}']
+)
+def test_a_lone_object_with_no_text_field_is_passed_over_in_a_folder(save, stray):
+    save({"d/a.json": '{"body": "kept"}', "d/config.json": stray})
+    for name in ("d", "d/*.json"):
+        kept, left_out = rows_of(sources := sources_of(name))
+        assert kept == "kept" and "no text field" in left_out.reason
+        assert "config.json is one JSON object with no text field" in sources.notes[-1]
+
+
+def test_a_pattern_may_start_in_a_folder_with_brackets(save):
+    save({"data [2024]/a.txt": "one", "data 2/a.txt": "two"})
+    sources = sources_of("data [2024]/*.txt")
+    assert rows_of(sources) == rows_of(sources_of(*sources.pinned)) == ["one"]
+    assert rows_of(sources_of("data [0-9]/*.txt")) == ["two"]

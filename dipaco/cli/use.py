@@ -50,7 +50,8 @@ def _score_sources(folder: RunFolder, arguments: Namespace, progress: Progress) 
         if setting.partition("=")[0].strip() not in READING_SETTINGS:
             raise DipacoError(f"`eval` can't set {plain(setting)!r}, only {', '.join(READING_SETTINGS)}.")
     reading = load_config("tiny", arguments.set).data  # these have the same defaults in every preset
-    reading = reading.model_copy(update={"text_field": reading.text_field or folder.config.data.text_field})
+    if not reading.text_field and (the_runs := folder.config.data.text_field):
+        reading = reading.model_copy(update={"text_field": f"{the_runs},text"})
     sources, most = Sources(arguments.data, reading), reading.max_documents or math.inf
     model = open_model(folder, choose_device(arguments.device))
     if reading.max_tokens:

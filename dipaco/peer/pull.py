@@ -3,14 +3,15 @@
 import asyncio
 import random
 import time
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from functools import partial
+from itertools import count
 from pathlib import Path
 
 from dipaco.averaging.actions import Adopt
 from dipaco.averaging.log import Log, beats
-from dipaco.dht.transfer import Downloads
+from dipaco.dht.transfer import UPLOADS_PER_QUEUE, Downloads
 from dipaco.dht.wire import PeerFailed
 from dipaco.peer.contact import learn_amendments
 from dipaco.peer.credentials import Credentials
@@ -24,7 +25,8 @@ from dipaco.run.folder import RunFolder, holds_run, require_room_for_run
 from dipaco.run.progress import Progress
 from dipaco.run.store import Blob
 
-ATTEMPTS = 4  # holders drop old snapshots as the run moves on
+ATTEMPTS = 4  # for the modules, whose holders drop old snapshots as the run moves on, and for each file
+FILES_AT_ONCE = 4  # from a mirror
 RETRY_SECONDS = 1
 
 
@@ -48,15 +50,7 @@ async def pull(
         with locked(path, "Wait for it, or choose another folder."):
             folder = RunFolder(path, observer.run, discard_damaged=True)
             folder.save_manifest()
-            work = _Pull(observer, folder, progress, mirrors or MirrorChoices())
-            for attempts_left in reversed(range(ATTEMPTS)):
-                try:
-                    await work.run(with_data)
-                    break
-                except (PeerFailed, Missing, Invalid) as error:
-                    if not attempts_left:
-                        raise DipacoError(f"The pull is unfinished: {error}. Run it again to resume.") from None
-                    await asyncio.sleep(RETRY_SECONDS)
+            await _Pull(observer, folder, progress, mirrors or MirrorChoices()).run(with_data)
     return folder
 
 
@@ -75,12 +69,31 @@ class _Pull:
         self._downloads = Downloads(observer.network, folder.store)
         self._mirrors = Mirrors(folder, mirrors, self._downloads)
         self._states = States(folder)
+        self._refreshing = asyncio.Lock()
+        self._of_modules: list[Blob] = []
 
     async def run(self, with_data: bool) -> None:
         """Modules first: a folder that has its tokenizer is whole, so half a model never passes for one."""
+        folder = self._folder
+        await self._retrying(self._modules_and_index, refresh_first=True)
+        await self._files(folder.files if with_data else folder.manifest.base_files())
+        folder.store.remove(folder.store.unused([*folder.files, *self._of_modules]))
+
+    async def _retrying(self, step: Callable[[], Awaitable[None]], refresh_first: bool = False) -> None:
+        for attempt in range(1, ATTEMPTS + 1):
+            try:
+                if refresh_first or attempt > 1:
+                    async with self._refreshing:
+                        await self._observer.refresh()
+                    self._folder.amend(self._observer.charter.amendments)
+                return await step()
+            except (PeerFailed, Missing, Invalid) as error:
+                if attempt == ATTEMPTS:
+                    raise DipacoError(f"The pull is unfinished: {error}. Run it again to resume.") from None
+                await asyncio.sleep(RETRY_SECONDS)
+
+    async def _modules_and_index(self) -> None:
         observer, folder = self._observer, self._folder
-        await observer.refresh()
-        folder.amend(observer.charter.amendments)
         moves = [Adopt(*self._plan(log)) for log in observer.logs.values()]
         for done, move in enumerate(moves):
             self._progress("Fetching modules", done, len(moves))
@@ -91,11 +104,27 @@ class _Pull:
             await asyncio.to_thread(self._states.perform, move)
         self._progress("Fetching modules", len(moves), len(moves))
         await self._fetch(folder.manifest.index, list(observer.roster.live), of_the_run=True)
-        files = folder.files if with_data else folder.manifest.base_files()
-        for number, blob in enumerate(files):  # the base files come first in the shared order
-            await self._fetch(blob, observer.roster.file_holders(number), of_the_run=True)
-            self._progress("Fetching files", number + 1, len(files))
-        folder.store.remove(folder.store.unused([*folder.files, *(b for m in moves for b in m.log.kept_blobs())]))
+        self._of_modules = [blob for move in moves for blob in move.log.kept_blobs()]
+
+    async def _files(self, files: Sequence[Blob]) -> None:
+        waiting, done = enumerate(files), count(1)  # the base files come first in the shared order
+
+        async def fetch(number: int, blob: Blob) -> None:
+            await self._fetch(blob, self._observer.roster.file_holders(number), of_the_run=True)
+
+        async def work() -> None:
+            for number, blob in waiting:
+                await self._retrying(partial(fetch, number, blob))
+                self._progress("Fetching files", next(done), len(files))
+
+        at_once = FILES_AT_ONCE if self._mirrors.usable else UPLOADS_PER_QUEUE  # a peer turns more away
+        workers = [asyncio.ensure_future(work()) for _ in range(at_once)]
+        try:
+            await asyncio.gather(*workers)
+        finally:
+            for worker in workers:
+                worker.cancel()
+            await asyncio.wait(workers)  # none may write once the folder is unlocked
 
     def _plan(self, theirs: Log) -> tuple[Log, Log]:
         """The log to save, and the one that it replaces."""

@@ -129,6 +129,8 @@ def encoding_of(sample: bytes, named: str | None = None) -> str | None:
     valid, invalid = _utf8_counts(sample)
     if invalid <= 4 * valid:  # a code page makes valid UTF-8 only by rare chance, so this is UTF-8 with damage
         return UTF8
+    sample = re.sub(rb"([\x80-\xff])\1{3,}", rb"\1", sample)  # a rule of dashes is no word
+    invalid = _utf8_counts(sample)[1]
     in_runs = sum(map(len, re.findall(rb"[\x80-\xff]{4,}", sample)))  # whole words, as in Cyrillic or Chinese
     return CODE_PAGE if 4 * in_runs <= invalid else None
 

@@ -19,6 +19,8 @@ from dipaco.run.schema import Schema
 PRESETS = ("tiny", "demo", "consumer", "paper")
 TRAINED_TOKENIZERS = ("bpe", "unigram")
 MAX_FILE_BYTES = 100_000
+# tomllib's time and memory grow with the square of a key's parts.
+_DEEP_KEY = re.compile(r"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){32}""")
 
 
 def load_config(source: str, overrides: Sequence[str] = ()) -> Config:
@@ -94,6 +96,9 @@ def _text_of(path: Path) -> str:
 
 
 def _parse(text: str, path: Path) -> dict[str, Any]:
+    if deep := _DEEP_KEY.search(text):
+        line = text.count("\n", 0, deep.start()) + 1
+        raise DipacoError(f"{_shown(path)}, line {line} has a key of over 32 parts. Write it as in data.text_field.")
     try:
         return dict(_flatten(tomllib.loads(text)))
     except (ValueError, RecursionError) as error:
@@ -135,6 +140,8 @@ def _override(text: str, known: dict[str, object]) -> tuple[str, Any]:
         raise DipacoError(_unknown(key, list(known)))
     if re.search("[\ud800-\udfff]", written):
         raise DipacoError(f"The value of {key} is not UTF-8 text. Type it again, or set it in a file.")
+    if _DEEP_KEY.search(written):
+        return key, written
     try:
         value = tomllib.loads(f"value = {written}")["value"]
     except (ValueError, RecursionError):

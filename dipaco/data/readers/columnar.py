@@ -7,7 +7,7 @@ from typing import IO
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from dipaco.data.readers.compression import check_expansion
+from dipaco.data.readers.compression import check_expansion, most_unpacked
 from dipaco.data.readers.fields import SAMPLE_RECORDS, choose_field
 from dipaco.data.readers.reading import MAX_RECORD_CHARACTERS, TOO_LONG, Reading, Row
 from dipaco.run.errors import DipacoError, plain
@@ -19,14 +19,27 @@ _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 Batches = Callable[[list[str]], Iterator[pa.RecordBatch]]  # given the columns that they must have
 
 
+class _Meter:
+    """Counts the text itself: a dictionary repeats a value at no cost, and no metadata shows it."""
+
+    def __init__(self, stored: int, reading: Reading) -> None:
+        self._name, self._stored, self._total = reading.name, stored, 0
+
+    def add(self, size: int) -> None:
+        self._total += size
+        check_expansion(self._name, self._stored, self._total)
+
+
 def read_columnar(file: IO[bytes], kind: str, reading: Reading) -> Iterator[Row]:
     reading.unit = "row"
     number = 0
     try:
+        size = file.seek(0, os.SEEK_END)
         schema, batches = _parquet(file, reading) if kind == "Parquet" else _arrow(file, reading)
-        field = _text_column(schema, batches, reading)
+        field = _text_column(schema, batches, _Meter(size, reading), reading)
+        meter = _Meter(size, reading)
         for batch in batches([field]):
-            for value in _values(batch.column(field)):
+            for value in _values(batch.column(field), meter):
                 number += 1
                 yield reading.bad(number, TOO_LONG, "Split it") if value is TOO_LONG else reading.row(number, value)
     except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
@@ -43,11 +56,13 @@ def _parquet(file: IO[bytes], reading: Reading) -> tuple[pa.Schema, Batches]:
 
     def batches(columns: list[str]) -> Iterator[pa.RecordBatch]:
         for index in range(parquet.num_row_groups):
-            group = parquet.metadata.row_group(index)
+            group, rows = parquet.metadata.row_group(index), ROWS_AT_ONCE
             for chunk in map(group.column, range(group.num_columns)):
                 if chunk.path_in_schema in columns:
-                    check_expansion(reading.name, chunk.total_compressed_size, chunk.total_uncompressed_size)
-            yield from parquet.iter_batches(ROWS_AT_ONCE, [index], columns, use_threads=False)
+                    stored, unpacked = chunk.total_compressed_size, chunk.total_uncompressed_size
+                    check_expansion(reading.name, stored, unpacked)
+                    rows = min(rows, most_unpacked(stored) // max(1, unpacked))  # each row may repeat all of it
+            yield from parquet.iter_batches(rows, [index], columns, use_threads=False)
 
     return parquet.schema_arrow, batches
 
@@ -75,7 +90,7 @@ def _arrow(file: IO[bytes], reading: Reading) -> tuple[pa.Schema, Batches]:
     return schema, batches
 
 
-def _text_column(schema: pa.Schema, batches: Batches, reading: Reading) -> str:
+def _text_column(schema: pa.Schema, batches: Batches, meter: _Meter, reading: Reading) -> str:
     strings = [field.name for field in schema if _holds_text(field.type)]
     nested = [field.name for field in schema if pa.types.is_nested(field.type) and "string" in str(field.type)]
 
@@ -83,7 +98,7 @@ def _text_column(schema: pa.Schema, batches: Batches, reading: Reading) -> str:
         count = 0
         for batch in batches(strings + nested) if strings else ():
             for name, column in zip(batch.schema.names, batch[: SAMPLE_RECORDS - count].columns, strict=True):
-                for value in _values(column) if _holds_text(column.type) else _nested_values(column):
+                for value in _values(column, meter) if _holds_text(column.type) else _nested_values(column):
                     yield {name: value}
             if (count := count + len(batch)) >= SAMPLE_RECORDS:
                 return
@@ -108,7 +123,7 @@ def _nested_values(column: pa.Array) -> list[object]:
     return list(column.to_pylist())
 
 
-def _values(column: pa.Array) -> Iterator[str | None]:
+def _values(column: pa.Array, meter: _Meter) -> Iterator[str | None]:
     """As bytes first, so that invalid UTF-8 spoils only its own row. A value too long to convert gives `TOO_LONG`."""
     as_bytes = {pa.string(): pa.binary(), pa.large_string(): pa.large_binary(), pa.string_view(): pa.binary_view()}
     if column.type in as_bytes:
@@ -121,4 +136,5 @@ def _values(column: pa.Array) -> Iterator[str | None]:
         elif (buffer := value.as_buffer()).size > _MAX_VALUE_BYTES:
             yield TOO_LONG
         else:
+            meter.add(buffer.size)
             yield str(buffer, "utf-8", "surrogateescape")

@@ -76,11 +76,15 @@ def unpacked(file: IO[bytes], name: str) -> Iterator[bytes]:
         ) from None
 
 
+def most_unpacked(stored: int) -> int:
+    return max(FREE_BYTES, MAX_EXPANSION * stored)
+
+
 def check_expansion(name: str, stored: int, total: int) -> None:
-    if total > max(FREE_BYTES, MAX_EXPANSION * stored):
+    if total > most_unpacked(stored):
         raise DipacoError(
             f"{name} unpacks to over {MAX_EXPANSION} times its size, which is the limit. "
-            "If it really is text, save it without compression."
+            "If it really is text, save it as text or JSON Lines, without compression."
         )
 
 

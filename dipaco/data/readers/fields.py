@@ -3,6 +3,7 @@
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import lru_cache
 from itertools import chain
 
 from dipaco.data.readers.reading import NAME_THE_FIELD, LeftOut, Reading, Row
@@ -12,6 +13,7 @@ USUAL_NAMES = {"content", "contents", "raw_content", "body", "document", "articl
 SAMPLE_RECORDS = 100
 SAMPLE_CHARACTERS = 1_000_000
 SHARE_OF_LETTERS = 0.9
+_SEVERAL = "If files differ, list several names, as in data.text_field=Review,text."
 
 Record = tuple[int, object]  # with its line; a `LeftOut` stands for one that could not be parsed
 
@@ -20,26 +22,46 @@ def folded(name: str) -> str:
     return unicodedata.normalize("NFKC", name).strip().lstrip("\ufeff").casefold()
 
 
+@lru_cache(maxsize=8)
+def _wanted(text_field: str | None) -> dict[str, str]:
+    """The names in the setting, in order, by their folded form. A name may have commas, so longer ones go first."""
+    pieces = (text_field or "text").split(",")
+    names = (",".join(pieces[start:end]) for start in range(len(pieces)) for end in range(len(pieces), start, -1))
+    return {folded(name): name for name in names if name.strip()}
+
+
+def is_wanted(name: str, reading: Reading) -> bool:
+    return folded(name) in _wanted(reading.config.text_field)
+
+
 def names_the_text(name: str, reading: Reading) -> bool:
-    named = reading.config.text_field
-    return folded(name) in ({folded(named)} if named else {"text", *USUAL_NAMES})
+    return is_wanted(name, reading) or (not reading.config.text_field and folded(name) in USUAL_NAMES)
 
 
 def plainly_named(names: Sequence[str], reading: Reading) -> str | None:
-    """The field that the user named, or else `text`, in any letter case."""
-    wanted = reading.config.text_field or "text"
+    """The first field that the user named, or else `text`, in any letter case."""
+    present = set(map(folded, names))
+    wanted = next((name for key, name in _wanted(reading.config.text_field).items() if key in present), None)
+    if wanted is None:
+        return None
     matches = [name for name in names if name == wanted] or [name for name in names if folded(name) == folded(wanted)]
     if len(matches) > 1:
         raise DipacoError(f"{reading.name} has {len(matches)} fields called {plain(wanted)!r}. Rename all but one.")
-    return matches[0] if matches else None
+    return matches[0]
 
 
 def choose_field(names: Sequence[str], sample: Iterable[Mapping[str, object]], where: str, reading: Reading) -> str:
+    named = reading.config.text_field
     if (field := plainly_named(names, reading)) is not None:
+        if named and folded(field.split(",")[0]) != folded(first := named.split(",")[0]):  # it may be misspelt
+            sentence = f"{reading.name} has no field {plain(first)!r}, so its text was taken from {plain(field)!r}."
+            reading.note("lacked the first field that data.text_field names", sentence)
         return field
     listed = plain(", ".join(names)) or "none"
-    if named := reading.config.text_field:
-        raise DipacoError(f"{where} has no field {plain(named)!r}, only: {listed}. Set data.text_field to one of them.")
+    if named:
+        raise DipacoError(
+            f"{where} has no field {plain(named)!r}, only: {listed}. Set data.text_field to one of them. {_SEVERAL}"
+        )
     letters: Counter[str | None] = Counter()
     for record in sample:
         # Letters in lists and objects count for no field, so that a chat's title is not taken for its text.
@@ -48,10 +70,10 @@ def choose_field(names: Sequence[str], sample: Iterable[Mapping[str, object]], w
     usual = [name for name in names if folded(name) in USUAL_NAMES and letters[name]]
     fullest = [name for name in names if letters[name] > SHARE_OF_LETTERS * letters.total()]
     found = [name for name in usual if name in fullest] or usual + fullest  # the two signs must not disagree
-    if len(found) != 1:
+    if len(found) != 1 or letters[None] > SHARE_OF_LETTERS * letters.total():
         raise DipacoError(
             f"{where} has no field 'text', and it isn't clear which of these holds the text: {listed}. "
-            "Name it with --set data.text_field=NAME."
+            f"Name it with --set data.text_field=NAME. {_SEVERAL}"
         )
     reading.note(
         "had their text in another field than 'text'",

@@ -66,7 +66,12 @@ def read_file(file: IO[bytes], name: str, reading: Reading) -> Iterator[Row]:
 
 
 def _read_text(blocks: Iterator[str], kind: str | None, reading: Reading) -> Iterator[Row]:
-    if kind is None:
+    if kind == "text":
+        lines, blocks = first_lines(blocks)
+        if lines and all(map(is_object, lines)):
+            sentence = f"{reading.name} looks like JSON Lines, but was read as running text, as its name says."
+            reading.note("looked like JSON Lines", f"{sentence} To read its records, make the name end in .jsonl.")
+    elif kind is None:
         lines, blocks = first_lines(blocks)
         kind = "JSON" if lines and (is_object(lines[0]) or _JSON_LIST.match("".join(lines) + '"')) else "text"
         if kind == "text":

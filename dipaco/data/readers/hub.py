@@ -25,6 +25,7 @@ ANSWER_SECONDS = 10
 _BUILDERS = {"Json", "Csv", "Text", "Parquet", "Arrow", "WebDataset", "Xml", "HDF5", "Lance", "Vortex"}
 _NO_BEARING_ON_ROWS = {"name", "version", "data_dir", "data_files", "description", "features", "sep"}
 _ADDED_BY_DATASETS = {"__key__", "__url__"}
+_NOT_DATA = re.compile(r"(^|/)(\.|(readme|licen[cs]e|dataset_infos?)\.\w+$)", re.IGNORECASE)
 _OUTSIDE = "has data outside its repository or revision, which can't be pinned. Download it, and give its folder."
 
 
@@ -61,6 +62,9 @@ class HubFile:
     def _built(self, reading: Reading) -> Iterator[Row]:
         reading.unit = "row"
         builder = _builder(self.dataset, data_files={"train": glob.escape(self.path)})
+        if getattr(builder.config, "na_values", ()) is None and not builder.info.features:
+            # To pandas, "NA" and "None" are no text. Declared columns of numbers may rely on that.
+            builder.config.keep_default_na, builder.config.na_values = False, [""]
         stream = builder.as_streaming_dataset("train")
         if stream.features:
             stream = stream.decode(False)  # images and sound are never needed
@@ -72,9 +76,10 @@ def open_hub(name: HubName, config: DataConfig, notes: Notes) -> tuple[str, list
     """The name with its commit, config and split filled in, and its files in order."""
     with _explaining(str(name)):
         # Asked first because, unlike `datasets`, it neither retries nor falls back on a stale cache.
-        commit = (
-            HfApi().dataset_info(name.repository, revision=name.revision, timeout=ANSWER_SECONDS, expand=["sha"]).sha
+        info = HfApi().dataset_info(
+            name.repository, revision=name.revision, timeout=ANSWER_SECONDS, expand=["sha", "siblings"]
         )
+        commit = info.sha
         builder = _builder(dataclasses.replace(name, revision=commit))
         splits = {str(split): files for split, files in builder.config.data_files.items()}
         pinned = HubName(name.repository, commit, builder.config.name, _split(name, list(splits), notes))
@@ -82,11 +87,24 @@ def open_hub(name: HubName, config: DataConfig, notes: Notes) -> tuple[str, list
         if not all(url.startswith(root) for url in urls):  # `datasets` lets another revision pass
             raise DipacoError(f"{shown(name)} {_OUTSIDE}")
         hub, options = HfFileSystem(), _has_options(builder.config)
+        if len(builder.builder_configs) <= 1:  # or the rest may be another config's
+            in_splits = {url.removeprefix(root) for each in splits.values() for url in each}
+            _note_the_rest(pinned, {each.rfilename for each in info.siblings or ()} - in_splits, notes)
         files = [
             HubFile(pinned, url.removeprefix(root), hub.size(url), bool(format_of(url)) and not options, config, notes)
             for url in urls
         ]
     return str(pinned), files
+
+
+def _note_the_rest(dataset: HubName, paths: set[str], notes: Notes) -> None:
+    if rest := sorted(path for path in paths if format_of(path) and not _NOT_DATA.search(path)):
+        more = f" and {len(rest) - 3:,} more" if len(rest) > 3 else ""
+        notes.add(
+            "were in no split",
+            f"Not read in hf://{dataset.repository} (in no split): {shown(', '.join(rest[:3]))}{more}. "
+            "To read them, download them and give their folder.",
+        )
 
 
 def _root(dataset: HubName) -> str:

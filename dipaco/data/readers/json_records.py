@@ -6,9 +6,19 @@ from collections.abc import Iterator
 from itertools import chain, islice
 
 from dipaco.data.readers.decoding import is_over, numbered_lines
-from dipaco.data.readers.fields import Record, folded, names_the_text, texts_of
+from dipaco.data.readers.fields import Record, folded, is_wanted, names_the_text, texts_of
 from dipaco.data.readers.json_cursor import DECODER, Cursor, TooLong, cause_of, is_too_deep
-from dipaco.data.readers.reading import MAX_NESTING, MAX_RECORD_CHARACTERS, TOO_DEEP, TOO_LONG, Reading, Row
+from dipaco.data.readers.reading import (
+    MAX_NESTING,
+    MAX_RECORD_CHARACTERS,
+    NAME_THE_FIELD,
+    NOT_DATA,
+    TOO_DEEP,
+    TOO_LONG,
+    LeftOut,
+    Reading,
+    Row,
+)
 from dipaco.run.errors import DipacoError, plain
 
 LIST_NAMES = {"data", "rows", "records", "items", "documents", "docs", "texts", "examples", "results"}
@@ -38,15 +48,21 @@ def first_lines(blocks: Iterator[str]) -> tuple[list[str], Iterator[str]]:
 
 
 def is_object(line: str) -> bool:
+    return line.lstrip().startswith("{") and isinstance(_parsed(line), dict)
+
+
+def _parsed(line: str) -> object:
     try:
-        return line.lstrip().startswith("{") and isinstance(DECODER.decode(line), dict)
+        return DECODER.decode(line)
     except (ValueError, RecursionError):
-        return False
+        return None
 
 
 def _is_json_lines(lines: list[str], named_lines: bool) -> bool:
     if not lines:
         return True
+    if len(lines) == 2 and isinstance(row := _parsed(lines[0]), list) and not all(isinstance(x, dict) for x in row):
+        return True  # each line is a row whose cells have no names, which makes it a bad record
     if _OPENS_A_LIST.match(lines[0]) or lines[0].strip() == "{":
         return False
     if len(lines) == 2 and not lines[0].endswith(("[", ":")) and is_object(lines[1]):
@@ -73,13 +89,15 @@ def _line_records(blocks: Iterator[str], reading: Reading) -> Iterator[Record]:
 
 
 def _records(cursor: Cursor, reading: Reading) -> Iterator[Record]:
+    is_first = True
     while start := cursor.next_character():
         if start == "[":
             yield from _items(cursor)
         elif start == "{":
-            yield from _in_object(cursor, reading)
+            yield from _in_object(cursor, reading, may_be_stray=is_first and not reading.alone)
         else:
             yield cursor.line, cursor.take()
+        is_first = False
 
 
 def _items(cursor: Cursor) -> Iterator[Record]:
@@ -87,7 +105,7 @@ def _items(cursor: Cursor) -> Iterator[Record]:
         yield cursor.line, cursor.take()
 
 
-def _in_object(cursor: Cursor, reading: Reading) -> Iterator[Record]:
+def _in_object(cursor: Cursor, reading: Reading, may_be_stray: bool) -> Iterator[Record]:
     """An object is a record if it has text of its own, or if it wraps no records."""
     line, whole = cursor.line, None
     try:
@@ -95,12 +113,12 @@ def _in_object(cursor: Cursor, reading: Reading) -> Iterator[Record]:
     except TooLong:
         only_member = False
     else:
-        if _has_text(whole, reading):
+        if _is_record(whole, reading):
             yield line, cursor.take()
             return
-        only_member = isinstance(whole, dict) and len(whole) == 1
-    found = False
-    for record in _wrapped(cursor, reading, only_member, depth=1):
+        only_member = isinstance(whole, dict) and len(whole) == 1 and not may_be_stray
+    found, passed_over = False, list[str]()
+    for record in _wrapped(cursor, reading, only_member, passed_over, depth=1):
         found = True
         yield record
     if not found and whole is None:
@@ -108,11 +126,36 @@ def _in_object(cursor: Cursor, reading: Reading) -> Iterator[Record]:
             f"{reading.at(line)} starts an object that {TOO_LONG}, and no list in it has a field 'text'. "
             "Split it, or name the field with the text by --set data.text_field=NAME."
         )
-    if not found:
+    if found:
+        if passed_over:
+            sentence = f"Beside the records in {reading.name}, {plain(passed_over[0])!r} and its like were not read."
+            reading.note("had more than their records", sentence)
+    elif may_be_stray and not _has_text(whole, reading) and not cursor.next_character():
+        sentence = f"{reading.name} is one JSON object with no text field, so it was not read."
+        reading.note(NOT_DATA, f"{sentence} If it is data, {NAME_THE_FIELD}.")
+        yield line, LeftOut(NOT_DATA, f"{reading.at(line)} has no text field")
+    else:
         yield line, whole
 
 
-def _wrapped(cursor: Cursor, reading: Reading, only_member: bool, depth: int) -> Iterator[Record]:
+def _is_record(whole: object, reading: Reading) -> bool:
+    """Text beside a list of records is taken for its title if the list is named as data, or the field is a guess."""
+    if not isinstance(whole, dict) or not _has_text(whole, reading):
+        return False
+    lists = [key for key, value in whole.items() if isinstance(value, list) and value and _has_text(value[0], reading)]
+    if not lists:
+        return True
+    if LIST_NAMES.intersection(map(folded, lists)) or not any(is_wanted(key, reading) for key in whole):
+        return False
+    sentence = f"The list {plain(lists[0])!r} in {reading.name} was not read, as its object has text of its own."
+    reading.note("had lists that were not read", f"{sentence} To read the list, save it by itself.")
+    return True
+
+
+def _wrapped(
+    cursor: Cursor, reading: Reading, only_member: bool, passed_over: list[str], depth: int
+) -> Iterator[Record]:
+    """`passed_over` gets the key of some text or object that gave no record, if there is one."""
     if depth > MAX_NESTING:
         raise DipacoError(cursor.refusal(TOO_DEEP))
     for key in cursor.entries():
@@ -120,12 +163,16 @@ def _wrapped(cursor: Cursor, reading: Reading, only_member: bool, depth: int) ->
         if start == "[":
             expected = only_member or folded(key) in LIST_NAMES or names_the_text(key, reading)
             yield from _if_documents(_items(cursor), key, expected, reading)
-        elif start == "{" and folded(key) == folded(reading.config.text_field or "text"):
+        elif start == "{" and is_wanted(key, reading):
             yield from _items(cursor)  # pandas saves a column as an object, keyed by row
         elif start == "{":
-            yield from _wrapped(cursor, reading, False, depth + 1)
-        else:
-            cursor.take()
+            inner = _wrapped(cursor, reading, False, passed_over, depth + 1)
+            if (first := next(inner, None)) is None:
+                passed_over[:] = [key]
+            else:
+                yield from chain([first], inner)
+        elif isinstance(cursor.take(), str) and names_the_text(key, reading):
+            passed_over[:] = [key]
 
 
 def _if_documents(items: Iterator[Record], key: str, expected: bool, reading: Reading) -> Iterator[Record]:

@@ -47,7 +47,7 @@ class LocalFile:
             return hashlib.sha256(b"%d\0%b%b" % (size, start, file.read(END_BYTES))).hexdigest()
 
     def rows(self) -> Iterator[Row]:
-        reading = Reading(self.name, self.config, self.notes)
+        reading = Reading(self.name, self.config, self.notes, self.alone)
         with _explaining(self.path), self.path.open("rb") as file:
             yield from unless_empty(read_file(file, self.path.name, reading), self.alone, reading)
 
@@ -62,7 +62,7 @@ def open_local(name: str, config: DataConfig, notes: Notes) -> tuple[str, list[L
             pinned, alone = str(path), not path.is_dir()
             files = [_checked(path)] if alone else _worth_reading(list(_walk(path, set())), pinned, notes)
         else:
-            pinned, alone = str(Path(glob.escape(str(Path.cwd())), name)), False
+            pinned, alone = _absolute_pattern(name), False
             files = _matching(name, pinned, notes)
         stats = [file.stat() for file in files]
     parts = [
@@ -87,6 +87,13 @@ def _absolute(path: Path) -> Path:
     if path.name == "..":
         return path.resolve()
     return path.parent.resolve() / path.name if ".." in path.parts else path.absolute()
+
+
+def _absolute_pattern(name: str) -> str:
+    """Folders that exist are meant as they are written, even with brackets in their names."""
+    pattern = Path.cwd() / name
+    folder = next(each for each in pattern.parents if os.path.lexists(each)) if name else pattern
+    return str(glob.escape(str(folder)) / pattern.relative_to(folder))
 
 
 def _checked(file: Path) -> Path:

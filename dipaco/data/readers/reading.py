@@ -1,5 +1,6 @@
 """What all readers share: the rows that they give, their limits, and how they speak to the user."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ NOTES_OF_A_KIND = 5
 
 NO_TEXT = "had no text"
 BAD_RECORD = "were bad records"
+NOT_DATA = "were lone JSON objects with no text field"
 REPEATED_HEADER = "repeated a table's header"
 
 TOO_LONG = f"is over the limit of {MAX_RECORD_CHARACTERS:,} characters"
@@ -36,6 +38,7 @@ class Twice:
     """The value of a key that one JSON object gives twice, differently."""
 
 
+_HALF_A_CHARACTER = re.compile("[\ud800-\udc7f\udd00-\udfff]")  # the other surrogates stand for bad bytes
 _KINDS = {bool: "true or false", list: "a list", dict: "an object", Twice: "two different values"}
 
 
@@ -78,8 +81,9 @@ class Notes:
 class Reading:
     """One pass over one file."""
 
-    def __init__(self, name: str, config: DataConfig, notes: Notes) -> None:
+    def __init__(self, name: str, config: DataConfig, notes: Notes, alone: bool = True) -> None:
         self.name = shown(name)
+        self.alone = alone  # not just found in a folder or by a pattern
         self.config = config
         self.note = notes.add
         self.unit = "line"
@@ -111,7 +115,12 @@ class Reading:
             return LeftOut(NO_TEXT, f"{self.at(number)} has no text")
         if len(text) > MAX_RECORD_CHARACTERS:
             return self.bad(number, TOO_LONG, "Split it")
-        return text if is_unicode(text) else self.undecodable(number)
+        if is_unicode(text):
+            return text
+        if half := _HALF_A_CHARACTER.search(text):
+            cause = f"has the escape \\u{ord(half[0]):x}, which is half a character, as of an emoji that was cut"
+            return self.bad(number, cause, "Delete it")
+        return self.undecodable(number)
 
 
 def is_unicode(text: str) -> bool:

@@ -4,6 +4,7 @@ import csv
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 from dipaco.data.readers.fields import names_the_text
 from dipaco.data.readers.reading import Reading
@@ -14,7 +15,8 @@ NO_SEPARATOR = "\udc00"  # no decoded text has it, so a table of one column keep
 LINES_TO_SEARCH = 30
 _LONGEST_HEADER = 100_000
 _EXCEL_HINT = re.compile(r'"?sep=(.)"?[,;\t]*\n?', re.IGNORECASE)
-_LABEL = re.compile(r"\s*([^\W\d][\w.:#()/-]*( [\w.#()/-]+){0,2})?\s*")
+_LABEL = re.compile(r"\s*(([^\W\d]|[#%$])[\w.:#%$()/-]*( [\w.#%$&()/-]+){0,2})?\s*")
+_YEAR = re.compile(r"\b(19|20)\d\d\b")
 
 
 @dataclass(frozen=True)
@@ -74,28 +76,43 @@ def _names_text(row: Header, reading: Reading) -> bool:
 
 
 def _by_name(rows: list[Header], reading: Reading) -> Header | None:
-    named = [row for row in rows if _names_text(row, reading)]
+    named = [row for index, row in enumerate(rows) if _names_text(row, reading) and _may_be_header(rows, index)]
     if not named:
         return None
-    header = named[0]
-    may_be_title = header.width == 1 and header.names != ["text"]
+    may_be_title = named[0].width == 1 and named[0].names != ["text"]
     if may_be_title and len(named) > 1 and named[1].width > 1 and _is_labels(named[1]):
-        header = named[1]  # the first was one, such as "Content"
-    shaped = _by_shape(rows)
-    if shaped and shaped.line < header.line and shaped.width >= max(2, header.width) and not _is_labels(header):
-        return shaped  # a value in one of its rows was a word such as "article"
-    return header
+        return named[1]  # the first was one, such as "Content"
+    return named[0]
 
 
 def _by_shape(rows: list[Header]) -> Header | None:
-    """The first line of labels, after nothing but titles of one cell."""
-    for row in rows:
-        if row.width > 1 and _is_labels(row):
+    """The first line of labels after titles of one cell, unless a wider table starts right below it."""
+    wide = [row for row in rows if row.width > 1]
+    for title, row, below in zip(wide[:1], wide[1:], wide[2:], strict=False):
+        wider = min(len(row.names), len(below.cells)) > len(title.names)
+        if wider and _is_labels(row) and row.separator == below.separator:
             return row
-        if row.width > 1:
-            break
+    if wide and _is_labels(wide[0]):
+        return wide[0]
     first = rows[0]
     return first if first.width == 1 and _is_labels(first) and first.names[-1].isidentifier() else None
+
+
+def _may_be_header(rows: list[Header], index: int) -> bool:
+    """A value may be a word such as "text", so every line above must be narrower or look like a title."""
+    row, above = rows[index], [each for each in rows[:index] if each.width > 1]
+    if not _is_labels(row):
+        return all(len(each.names) < len(row.names) and not _is_labels(each) for each in above)
+    gaps = [later.line - earlier.line > 1 for earlier, later in pairwise(rows[:3])]
+    set_apart = index == 1 and gaps == [True, False]  # by a blank line, in a file that isn't double-spaced
+    return set_apart or all(len(each.names) < len(row.names) or _is_title(each, row) for each in above)
+
+
+def _is_title(line: Header, header: Header) -> bool:
+    """It has a date or a year, or is punctuated otherwise than the table."""
+    return (line.separator, line.spaced) != (header.separator, header.spaced) or (
+        len(line.names) == 2 and bool(_YEAR.search(line.names[1]))
+    )
 
 
 def _is_labels(row: Header) -> bool:

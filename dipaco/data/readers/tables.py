@@ -6,9 +6,12 @@ from collections.abc import Iterator
 from itertools import chain
 
 from dipaco.data.readers.decoding import numbered_lines
-from dipaco.data.readers.fields import SAMPLE_CHARACTERS, SAMPLE_RECORDS, choose_field, plainly_named
+from dipaco.data.readers.fields import SAMPLE_CHARACTERS, SAMPLE_RECORDS, choose_field, folded, plainly_named
 from dipaco.data.readers.reading import MAX_RECORD_CHARACTERS, REPEATED_HEADER, TOO_LONG, LeftOut, Reading, Row
 from dipaco.data.readers.table_header import LINES_TO_SEARCH, Header, find_header
+from dipaco.run.errors import DipacoError, plain
+
+_LONGEST_LABEL = 300
 
 Line = tuple[int, str]
 Cells = tuple[int, list[str] | LeftOut]
@@ -26,21 +29,38 @@ def read_table(blocks: Iterator[str], reading: Reading) -> Iterator[Row]:
     sound = [cells for _, cells in sample if isinstance(cells, list)]
     named = (dict(zip(names, cells, strict=False)) for cells in sound)
     column = names.index(choose_field(names, named, reading.at(header.line), reading))
+    if sound and not plainly_named(names, reading) and list(map(folded, sound[0][column : column + 1])) == ["text"]:
+        raise DipacoError(
+            f"{reading.at(header.line)} may be a title or the header, as the next row could be the header too. "
+            f"Delete it if it is a title, or else use --set data.text_field={plain(names[column])!r}."
+        )
+    labels = list(map(folded, names))
     # Some programs end every row with a separator. On one row alone, it shows that the cells have shifted.
     most_cells = max([len(header.cells), *map(len, sound[:1])])
     for number, cells in chain(sample, records):
         if isinstance(cells, LeftOut):
             yield cells
+        elif _is_header_again(cells, labels):
+            if list(map(folded, cells[column : column + 1])) != [labels[column]]:
+                raise DipacoError(
+                    f"{reading.at(number)} repeats the header with its columns in another order. "
+                    "Split the file there, and give both parts."
+                )
+            yield LeftOut(REPEATED_HEADER, f"{reading.at(number)} repeats the header")
         elif len(cells) > most_cells or any(map(str.strip, cells[len(names) :])) or len(cells) <= column:
             cause = f"has {len(cells)} cell{'s' * (len(cells) > 1)}, but the header has {len(names)}"
             yield reading.bad(number, cause, "Put quotes around text that has a separator or a line end in it")
-        elif len(names) > 1 and [cell.strip().lstrip("\ufeff") for cell in cells[: len(names)]] == names:
-            yield LeftOut(REPEATED_HEADER, f"{reading.at(number)} repeats the header")
         else:
             if len(cells) < len(names):
                 sentence = f"{reading.name} has rows with fewer cells than its header. Their text was read."
                 reading.note("had short rows", sentence)
             yield reading.has_nul(number) if "\0" in cells[column] else reading.row(number, cells[column])
+
+
+def _is_header_again(cells: list[str], labels: list[str]) -> bool:
+    """In any order or letter case, as where two exports were joined."""
+    short = (folded(cell) for cell in cells if len(cell) <= _LONGEST_LABEL)
+    return 1 < len(labels) <= len(cells) and set(short).issuperset(labels)
 
 
 class _TooLong(Exception):
@@ -53,6 +73,7 @@ class _Lines:
     def __init__(self, lines: Iterator[Line]) -> None:
         self.taken: list[Line] = []
         self._size = 0
+        self._failed_at = 0
         self._lines = lines
         self._again: deque[Line] = deque()
 
@@ -70,6 +91,10 @@ class _Lines:
     def put_back(self, lines: list[Line]) -> None:
         self._again.extendleft(reversed(lines))
 
+    def give_up_record(self) -> None:
+        self._failed_at = max(self._failed_at, self.taken[-1][0])
+        self.put_back(self.taken[1:])
+
     def start_record(self) -> None:
         self.taken, self._size = [], 0
 
@@ -77,6 +102,8 @@ class _Lines:
         return self
 
     def __next__(self) -> str:
+        if self.taken and self.taken[-1][0] < self._failed_at:
+            raise csv.Error  # an earlier record was inside a quote here too, and this one would fail where it did
         number, line = self._again.popleft() if self._again else next(self._lines)
         self.taken.append((number, line))
         self._size += len(line)
@@ -93,23 +120,29 @@ def _records(lines: _Lines, header: Header, reading: Reading) -> Iterator[Cells]
             cells = next(parser, None)
         except (csv.Error, _TooLong) as error:
             yield lines.taken[0][0], _misquoted(lines.taken, isinstance(error, _TooLong), header, reading)
-            lines.put_back(lines.taken[1:])
+            lines.give_up_record()
             continue
         if cells is None:
             return
-        if header.separator == "\t" and _could_be_rows(lines.taken, header):
+        if header.separator == "\t" and len(lines.taken) > 1 and _could_be_rows(cells):
             reading.note(
                 "had a quoted cell that looks like several rows",
                 f"{reading.at(lines.taken[0][0])} opens a quote, so {len(lines.taken)} lines were read as one row. "
                 "If each is a row, save the file with quoted cells.",
             )
-        if any(map(str.strip, cells)):
-            yield lines.taken[0][0], cells
+        if not any(map(str.strip, cells)):
+            continue
+        number = lines.taken[0][0]
+        if len(cells) < len(header.names) and not lines.taken[-1][1].endswith("\n"):
+            cause = "has too few cells and no line end, so the file seems cut short"
+            yield number, reading.bad(number, cause, "Get a whole copy")
+        else:
+            yield number, cells
 
 
-def _could_be_rows(taken: list[Line], header: Header) -> bool:
+def _could_be_rows(cells: list[str]) -> bool:
     """In TSV without quoting, two stray quotes can pair up across rows."""
-    return len(taken) > 1 and all(line.count("\t") == len(header.cells) - 1 for _, line in taken)
+    return any("\n" in cell and "\t" in cell for cell in cells)
 
 
 def _misquoted(taken: list[Line], too_long: bool, header: Header, reading: Reading) -> list[str] | LeftOut:
