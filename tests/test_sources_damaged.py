@@ -66,6 +66,7 @@ def tar():
         ("a.csv", f"Exported by,Alice\nid,text\n1,{PROSE}\n", "line 1 may be a title or the header"),
         ("a.csv", "id,text\n1,a\nText,id\nb,2\n", "line 3 repeats the header with its columns in another order"),
         ("a.csv", "id,text,language\n1,a,en\n2,cut sh", "line 3 has too few cells and no line end"),
+        ("a.csv", f"Exported by,Alice\nid,Review\n1,{PROSE}\n2,{PROSE}\n", "line 1 may be a title or the header"),
         ("a.csv", "text,text\na,b\n", "has 2 fields called 'text'"),
         ("a.csv", f"1,{PROSE}\n2,{PROSE}\n", "line 1 is not a header"),
         ("a.csv", f"{PROSE}\n{PROSE}\n", "line 1 is not a header"),

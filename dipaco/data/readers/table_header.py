@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from dipaco.data.readers.fields import names_the_text
-from dipaco.data.readers.reading import Reading
+from dipaco.data.readers.reading import NAME_THE_FIELD, Reading
 from dipaco.run.errors import DipacoError, plain
 
 SEPARATORS = ",\t;|"
@@ -58,6 +58,22 @@ def find_header(lines: Sequence[tuple[int, str]], reading: Reading) -> Header | 
             f"The header of {reading.name} is on line {header.line}, so what is above it was not read: {title!r}.",
         )
     return header
+
+
+def starts_with_a_header(rows: list[list[str]]) -> bool:
+    """The first row has only labels, and one of them stands over nothing but numbers."""
+    return (
+        len(rows) > 2
+        and all(map(_LABEL.fullmatch, rows[0]))
+        and any(label.strip() and all(map(str.isdigit, below)) for label, *below in zip(*rows, strict=False))
+    )
+
+
+def two_headers(first: Header, reading: Reading) -> DipacoError:
+    return DipacoError(
+        f"{reading.at(first.line)} may be a title or the header, as the next row could be the header too. "
+        f"Delete it if it is a title, or else {NAME_THE_FIELD}."
+    )
 
 
 def _split(number: int, line: str, separators: str, reading: Reading) -> Header:

@@ -8,8 +8,8 @@ from itertools import chain
 from dipaco.data.readers.decoding import numbered_lines
 from dipaco.data.readers.fields import SAMPLE_CHARACTERS, SAMPLE_RECORDS, choose_field, folded, plainly_named
 from dipaco.data.readers.reading import MAX_RECORD_CHARACTERS, REPEATED_HEADER, TOO_LONG, LeftOut, Reading, Row
-from dipaco.data.readers.table_header import LINES_TO_SEARCH, Header, find_header
-from dipaco.run.errors import DipacoError, plain
+from dipaco.data.readers.table_header import LINES_TO_SEARCH, Header, find_header, starts_with_a_header, two_headers
+from dipaco.run.errors import DipacoError
 
 _LONGEST_LABEL = 300
 
@@ -28,12 +28,12 @@ def read_table(blocks: Iterator[str], reading: Reading) -> Iterator[Row]:
     sample = _sample(records, 1 if plainly_named(names, reading) else SAMPLE_RECORDS)
     sound = [cells for _, cells in sample if isinstance(cells, list)]
     named = (dict(zip(names, cells, strict=False)) for cells in sound)
+    guessing = plainly_named(names, reading) is None
+    if guessing and starts_with_a_header(sound):
+        raise two_headers(header, reading)
     column = names.index(choose_field(names, named, reading.at(header.line), reading))
-    if sound and not plainly_named(names, reading) and list(map(folded, sound[0][column : column + 1])) == ["text"]:
-        raise DipacoError(
-            f"{reading.at(header.line)} may be a title or the header, as the next row could be the header too. "
-            f"Delete it if it is a title, or else use --set data.text_field={plain(names[column])!r}."
-        )
+    if guessing and sound and list(map(folded, sound[0][column : column + 1])) == ["text"]:
+        raise two_headers(header, reading)
     labels = list(map(folded, names))
     # Some programs end every row with a separator. On one row alone, it shows that the cells have shifted.
     most_cells = max([len(header.cells), *map(len, sound[:1])])
