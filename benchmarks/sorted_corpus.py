@@ -28,7 +28,7 @@ MOST_COST = 1.02
 def main():
     parser = parser_for(__doc__)
     parser.add_argument("--topic-field", default="source")
-    parser.add_argument("--seeds", nargs="+", type=int, default=[1, 2, 3])
+    parser.add_argument("--seeds", nargs="+", type=int, default=[1, 2, 3, 4, 5, 6])
     arguments = parser.parse_args()
     if not arguments.data:
         parser.error("give --data: gzipped JSON Lines whose records have a text and a topic")

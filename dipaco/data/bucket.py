@@ -22,8 +22,7 @@ from dipaco.run.schema import hash_of
 from dipaco.run.store import Blob
 from dipaco.run.token_layout import Layout
 
-LANES = 16
-SHARE_FOR_ALL_LANES = 1 / 3  # of the steps. A rarer bucket has fewer, since each lane costs a download
+LANES = 48  # of a path, divided among its buckets by their shares. More mix better, and each costs a download
 
 Position = tuple[int, ...]  # the sequences that each lane has given, through all epochs; empty at the start
 
@@ -64,7 +63,7 @@ class Bucket:
         self._read = read
         self._starts = [0, *accumulate(map(layout.tokens_in, files))]
         size = layout.sequences_of(self._starts[-1])
-        lanes = max(1, min(LANES, math.ceil(LANES * share / SHARE_FOR_ALL_LANES), size))
+        lanes = max(1, min(math.ceil(LANES * share), size))
         bounds = [size * number // lanes for number in range(lanes + 1)]
         # Lanes whose turns are close lie far apart, for batches that have fewer sequences than there are lanes.
         self._lanes = [

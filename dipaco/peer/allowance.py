@@ -50,7 +50,7 @@ def memory_needed(manifest: Manifest, work: Work) -> int:
     fixed = PROGRAM_BYTES + min(CACHE_BYTES, CACHED_PER_MODULE * len(manifest.topology.modules()) * state_size(largest))
     if work == "keeping":
         return fixed + keeping
-    stretches = 2 * LANES * len(config.buckets) * _stretch_bytes(config)
+    stretches = 2 * (LANES + len(config.buckets)) * _stretch_bytes(config)
     data = 2 * (stretches + CACHED_FILES * _file_bytes(config)) + 24 * config.step_tokens
     host = fixed + max(keeping, HOST_BYTES_PER_PARAMETER * model.path_parameters) + data
     if work == "training on a GPU":
@@ -65,7 +65,7 @@ def disk_needed(run: Signed[Manifest]) -> int:
     config, paths, charter = run.body.config, run.body.topology.paths, Charter(run)
     rules = [Rules.of(charter, module) for module in paths[0].modules]
     path = sum(room_for(each) + each.seed.size for each in rules)
-    ahead = LANES * len(config.buckets) * (2 * _file_bytes(config) + 4 * _stretch_bytes(config))
+    ahead = (LANES + len(config.buckets)) * (2 * _file_bytes(config) + 4 * _stretch_bytes(config))
     path += min(ahead, 2 * config.model.token_bytes * max(shard.tokens for shard in run.body.shards))
     probes = len(paths) * probe_layout(config).size_of(MAX_PROBE_SEQUENCES)
     checkpoint = CHECKPOINT_BYTES_PER_PARAMETER * config.model.path_parameters
