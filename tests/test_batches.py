@@ -1,8 +1,11 @@
 """From documents to token files, and from those to batches."""
 
+import asyncio
 import shutil
 from collections import Counter
 from itertools import pairwise
+from types import SimpleNamespace
+from unittest.mock import AsyncMock, Mock, patch
 
 import numpy as np
 import pytest
@@ -14,10 +17,13 @@ from dipaco.data.batches import Batches, Place
 from dipaco.data.bucket import LANES, Bucket, Order
 from dipaco.data.curriculum import Curriculum
 from dipaco.data.packing import Packer, decompose, files_by_path
-from dipaco.run.errors import DipacoError, Missing
+from dipaco.dht.wire import PeerFailed
+from dipaco.peer.feed import TRIES, Feed
+from dipaco.run.errors import DipacoError, Invalid, Missing
+from dipaco.run.manifest import ShardIndex
 from dipaco.run.presets import load_config
 from dipaco.run.store import Blob, Store
-from dipaco.run.token_layout import bucket_tokens, layout_of
+from dipaco.run.token_layout import bucket_tokens, check_buckets, layout_of
 
 END = 0
 SMALL_FILES = "data.file_tokens=1000"
@@ -94,6 +100,11 @@ def test_batches_follow_from_the_stream_and_the_place_and_not_from_the_jobs(tmp_
     assert one.take(1, stream="theirs")[0] != start[:1]
 
 
+def test_trainers_get_different_batches_even_from_little_data(tmp_path):
+    corpus = Corpus(tmp_path, [64] * 40, ONE_BUCKET)
+    assert len({str(sorted(corpus.take(1, stream=f"key {key}")[0][0])) for key in range(100)}) == 100
+
+
 def test_a_packer_that_spills_or_resumes_writes_the_same_files(tmp_path, monkeypatch):
     whole = Corpus(tmp_path / "whole", lengths(100))
     monkeypatch.setattr(packing, "BUFFER_BYTES", 500)
@@ -148,6 +159,35 @@ def test_a_lane_waits_for_its_file_and_nothing_repeats_or_is_lost_meanwhile(tmp_
             seen += batch[:, 0].tolist()
         assert (100 < len(seen) < 200) == bool(absent)
     assert sorted(seen) == list(range(1, 800 * 64, 64))
+
+
+def test_files_that_nobody_has_dont_keep_a_volunteer_from_the_others(tmp_path):
+    corpus, store = Corpus(tmp_path / "all", [64] * 2000, ONE_BUCKET), Store(tmp_path / "ours")
+    folder = SimpleNamespace(store=store, index=ShardIndex(paths=(corpus.files,)), config=corpus.config)
+    spawned = []
+
+    async def fetch(file):
+        if file in lost:
+            raise PeerFailed("nobody has it")
+        store.put(corpus.store.get(file))
+
+    host = SimpleNamespace(clock=lambda: 0)
+    node = SimpleNamespace(folder=folder, id="us", host=host, spawn=spawned.append, fetch=fetch, changed=Mock())
+    feed = Feed(node, 0, Place)
+    lost = feed.batches.by_urgency(Place(), 0)[: 2 * TRIES]
+    with patch("asyncio.sleep", AsyncMock()):
+        for _ in range(4):
+            ready = feed.is_ready(0)
+            while spawned:
+                asyncio.run(spawned.pop())
+    assert ready and feed.batches.absent == set(lost)
+
+
+def test_an_index_with_more_tokens_than_the_manifest_declares_is_refused(tmp_path):
+    corpus = Corpus(tmp_path, [64] * 20)
+    check_buckets(corpus.config, corpus.files, 20 * 64)
+    with pytest.raises(Invalid, match="more tokens than"):
+        check_buckets(corpus.config, corpus.files, 20 * 64 - 1)
 
 
 def test_a_run_of_a_fifth_of_an_epoch_has_been_all_over_the_corpus_and_fetched_little_else():

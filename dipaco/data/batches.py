@@ -58,8 +58,14 @@ class Batches:
         return self._buckets[length].load(picked[0]), after
 
     def is_ready(self, place: Place, tokens_done: int) -> bool:
-        length = self._length(place, tokens_done)
-        return not self.absent or bool(self._buckets[length].pick(place.positions.get(length, ()), self.absent))
+        return self._can_give(place, self._length(place, tokens_done))
+
+    def has_every_length(self, place: Place) -> bool:
+        return all(self._can_give(place, length) for length in self._buckets)
+
+    def open_ahead(self, place: Place) -> None:
+        for length, bucket in self._buckets.items():
+            bucket.open_ahead(place.positions.get(length, ()), self.absent)
 
     def files_ahead(self, place: Place) -> list[Blob]:
         """All that the next steps may read."""
@@ -70,6 +76,9 @@ class Batches:
         ahead = self._ahead(place)
         in_turn = zip_longest(ahead.pop(self._length(place, tokens_done)), *ahead.values())
         return [file for files in in_turn for file in files if file]
+
+    def _can_give(self, place: Place, length: int) -> bool:
+        return not self.absent or bool(self._buckets[length].pick(place.positions.get(length, ()), self.absent))
 
     def _ahead(self, place: Place) -> dict[int, list[Blob]]:
         return {length: each.files_ahead(place.positions.get(length, ())) for length, each in self._buckets.items()}

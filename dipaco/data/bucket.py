@@ -7,9 +7,10 @@ depends on where files begin and end.
 
 import math
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Sequence, Set
+from collections.abc import Callable, Iterator, Sequence, Set
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, islice
+from operator import contains
 from typing import NamedTuple
 
 import numpy as np
@@ -23,6 +24,7 @@ from dipaco.run.store import Blob
 from dipaco.run.token_layout import Layout
 
 LANES = 48  # of a path, divided among its buckets by their shares. More mix better, and each costs a download
+LEAST_LANE_SEQUENCES = 16  # or trainers could get the same batches, and take each other for copiers
 
 Position = tuple[int, ...]  # the sequences that each lane has given, through all epochs; empty at the start
 
@@ -63,24 +65,26 @@ class Bucket:
         self._read = read
         self._starts = [0, *accumulate(map(layout.tokens_in, files))]
         size = layout.sequences_of(self._starts[-1])
-        lanes = max(1, min(math.ceil(LANES * share), size))
+        lanes = max(1, min(math.ceil(LANES * share), size // LEAST_LANE_SEQUENCES))
         bounds = [size * number // lanes for number in range(lanes + 1)]
         # Lanes whose turns are close lie far apart, for batches that have fewer sequences than there are lanes.
         self._lanes = [
             Lane(range(*bounds[number : number + 2]), layout.file_sequences, batch_size, self._number(number))
             for number in sorted(range(lanes), key=lambda number: f"{number:08b}"[::-1])
         ]
+        self._start = (0,) * lanes
+        self._first_turn = self._number()
         self._open: dict[int, _Open] = {}
-        self._ahead: tuple[Position | None, list[Blob]] = (None, [])
+        self._ahead: tuple[list[range], list[Blob]] = ([], [])  # the positions for which these files hold
 
     def pick(self, position: Position, absent: Set[Blob]) -> tuple[list[Pick], Position] | None:
         """A batch, and the position after it. A lane whose files are absent waits, and so does the next epoch."""
-        given, picks, wanted = list(position or [0] * len(self._lanes)), [], self._batch_size
+        given, picks, wanted = list(position or self._start), [], self._batch_size
         while wanted:
-            if not (offers := self._offers(given, absent)):
+            if not (offers := list(islice(self._offers(given, absent), wanted))):
                 return None
-            for offer in offers[:wanted]:
-                picks.append(offer._replace(size=min(offer.size, max(1, wanted // len(offers)))))
+            for offer in offers:
+                picks.append(offer._replace(size=min(offer.size, wanted // len(offers))))
                 given[offer.lane] += picks[-1].size
             wanted = self._batch_size - (sum(given) - sum(position))
         return picks, tuple(given)
@@ -94,26 +98,32 @@ class Bucket:
 
     def files_ahead(self, position: Position) -> list[Blob]:
         """Those of each lane's present stretch and then of its next, with any that one file is enough for first."""
-        if position != self._ahead[0]:
-            present, following = [], []
-            for lane, given in enumerate(position or [0] * len(self._lanes)):
+        position = position or self._start
+        if not self._ahead[0] or not all(map(contains, self._ahead[0], position)):
+            present, following, valid = [], [], []
+            for lane, given in enumerate(position):
                 stretch, first = self._locate(lane, given)
+                valid.append(range(given, given + stretch.size - first))
                 present.append(self._span(stretch)[2])
-                following.append(self._span(self._locate(lane, given + stretch.size - first)[0])[2])
+                following.append(self._span(self._locate(lane, valid[-1].stop)[0])[2])
             numbers = dict.fromkeys(number for each in (*sorted(present, key=len), *following) for number in each)
-            self._ahead = (position, [self._files[number] for number in numbers])
+            self._ahead = (valid, [self._files[number] for number in numbers])
         return self._ahead[1]
 
-    def _offers(self, given: Sequence[int], absent: Set[Blob]) -> list[Pick]:
+    def open_ahead(self, position: Position, absent: Set[Blob]) -> None:
+        """Saves `load` the reading. Another thread may call it: at worst, a stretch is read twice."""
+        for lane, stretch, _, _ in self._offers(position or self._start, absent):
+            self._opened(lane, stretch)
+
+    def _offers(self, given: Sequence[int], absent: Set[Blob]) -> Iterator[Pick]:
         """The most that each lane can give from one stretch, starting with the lane whose turn it is."""
-        lanes, offers = self._lanes, []
+        lanes, turn = self._lanes, self._first_turn + sum(given)
         epoch = min(count // lane.size for count, lane in zip(given, lanes, strict=True))
-        for lane in ((sum(given) + step) % len(lanes) for step in range(len(lanes))):
+        for lane in ((turn + step) % len(lanes) for step in range(len(lanes))):
             stretch, first = self._locate(lane, given[lane])
             size = min(stretch.size - first, (epoch + 1) * lanes[lane].size - given[lane])
             if size > 0 and (not absent or absent.isdisjoint(self._files[each] for each in self._span(stretch)[2])):
-                offers.append(Pick(lane, stretch, first, size))
-        return offers
+                yield Pick(lane, stretch, first, size)
 
     def _locate(self, lane: int, given: int) -> tuple[Stretch, int]:
         return self._lanes[lane].locate(given + int(self._order.head_start * self._lanes[lane].size))

@@ -5,11 +5,13 @@ import logging
 import math
 from collections import Counter
 from collections.abc import Callable
+from contextlib import suppress
 
 from dipaco.data.batches import Batches, Place
 from dipaco.dht.wire import PeerFailed
 from dipaco.peer.node import Node
 from dipaco.peer.roster import heartbeat_seconds
+from dipaco.run.errors import Invalid, Missing
 from dipaco.run.store import Blob
 
 logger = logging.getLogger(__name__)
@@ -28,6 +30,7 @@ class Feed:
         self._tokens_done = 0
         self._asked_at = 0.0
         self._fetching = False
+        self._arrived = False
         self._failing_since = math.inf
         self._failures = Counter[Blob]()
 
@@ -36,22 +39,35 @@ class Feed:
 
     def is_ready(self, tokens_done: int) -> bool:
         """Whether the next batch is here. Starts to fetch what is absent."""
-        files, batches = self.files(), self.batches
-        in_doubt = batches.absent if files == self._checked else files
-        batches.absent = {file for file in in_doubt if not self._node.folder.store.has(file)}
-        self._checked, self._tokens_done, self._asked_at = files, tokens_done, self._node.host.clock()
+        files, batches, place = self.files(), self.batches, self._place()
+        self._tokens_done, self._asked_at = tokens_done, self._node.host.clock()
+        in_doubt = files != self._checked or not batches.is_ready(place, tokens_done)
+        if in_doubt or self._arrived:
+            before, asked = batches.absent, files if in_doubt else batches.absent
+            batches.absent = {file for file in asked if not self._node.folder.store.has(file)}
+            if files != self._checked or before != batches.absent:
+                self._node.spawn(asyncio.to_thread(self._open_ahead, place))
+            self._checked, self._arrived = files, False
         if not batches.absent:
             self._failing_since = math.inf
         elif not self._fetching:
             self._fetching = True
             self._node.spawn(self._fetch())
-        return batches.is_ready(self._place(), tokens_done)
+        return batches.is_ready(place, tokens_done)
+
+    def has_every_length(self) -> bool:
+        """As of the last `is_ready`."""
+        return self.batches.has_every_length(self._place())
 
     def check_again(self) -> None:
         self._checked = []
 
     def has_failed_for(self, seconds: float) -> bool:
         return self._node.host.clock() > self._failing_since + seconds
+
+    def _open_ahead(self, place: Place) -> None:
+        with suppress(Missing, Invalid, OSError):  # the step that needs the file meets the same, and deals with it
+            self.batches.open_ahead(place)
 
     async def _fetch(self) -> None:
         """The most urgent file first, for as long as the volunteer keeps asking: it may have left the path."""
@@ -65,7 +81,7 @@ class Feed:
                 break
             try:
                 await node.fetch(file)
-                self._failing_since = math.inf
+                self._failing_since, self._arrived = math.inf, True
                 node.changed.set()
             except PeerFailed as error:
                 logger.debug("A token file: %s", error)
@@ -74,5 +90,5 @@ class Feed:
                 failed.add(file)
         if failed:
             await asyncio.sleep(pause)
-        self._fetching = False
+        self._fetching, self._arrived = False, True  # the keeper may have fetched some
         node.changed.set()

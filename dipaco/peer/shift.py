@@ -42,13 +42,14 @@ class Shift:
         self._dropped: list[int] = []
         self._began_at, self._began_step = math.inf, trainer.place(path).steps
 
-    def lacking(self) -> str | None:
+    def lacking(self, training_elsewhere: bool) -> str | None:
         """What it needs before it can begin. On a slow link there is always a newer commit, so that wait is limited."""
         now = self._clock()
         patient = now < self._chosen_at + self._config.training.round_seconds
         unready = (held for held in self.held if not held.holder.usable(now) or (patient and not held.holder.current))
         behind = next((held.module for held in unready), None)
-        return behind if self.has_data() else "its data"
+        fed = self.has_data() and (self.feed.has_every_length() or not (training_elsewhere and patient))
+        return behind if fed else "its data"
 
     def has_data(self) -> bool:
         return self.feed.is_ready(self.tokens_done())

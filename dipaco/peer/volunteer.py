@@ -114,7 +114,9 @@ class _Volunteer:
             self._rolled_back = None
             await self._begin(again)
         chosen, active = self._chosen, self._active
-        lacking = chosen.lacking() if chosen and chosen is not active else None
+        lacking = None
+        if chosen and chosen is not active:
+            lacking = chosen.lacking(bool(active and active.tokens_done() < self._config.training.tokens_per_path))
         if active is None:
             if chosen is None:
                 return f"waiting: {self._idle_reason}"
