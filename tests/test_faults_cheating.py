@@ -16,7 +16,7 @@ def test_a_volunteer_that_flips_its_changes_is_shunned_and_told_and_the_run_veri
     cheat.wait_for("Trainers that refuse this node's work")
     for node in (*honest, founder):
         node.wait_for(f"We shun {id_of(cheat)[-8:]}")
-    assert len(entry_of(cheat, slow_swarm.status(address))["shunned_by"]) == 4
+    slow_swarm.wait_for_status(address, lambda now: len(entry_of(cheat, now)["shunned_by"]) == 4, "their heartbeats")
     rounds = {module: log.round for module, log in logs_of(founder).items()}
     wait_for_agreement([founder, *honest], max(rounds.values()) + 3)
     for module, log in logs_of(founder).items():

@@ -20,6 +20,7 @@ class Checkers:
     def __init__(self, world):
         self._world = world
         self._run_files = {blob.id for blob in world.run.files}
+        self._token_files = {blob.id for blob in world.run.index.files()}
         self.history = History(world.run, self.require)
         self.heads = defaultdict(dict)  # on each machine's disk, for each module
         self.sent = {}  # each contribution that was offered, with the process and the holder that made it
@@ -62,6 +63,12 @@ class Checkers:
         outvoted = "that of the other nodes" in text and len(self.unwell) > 1  # by wrong clocks
         if "Trying again in" in text and (machine in self.unwell or outvoted):
             self.excuse(machine)
+        if "Now fetching data for path" in text and self._awaits_data(machine):
+            self._step_ends.pop(machine.process, None)
+
+    def _awaits_data(self, machine):
+        """It started with its first file, and one that it has asked for since has yet to come."""
+        return any(not self._has_file(machine, name) for name in machine.process.asked_for & self._token_files)
 
     def on_step(self, process, seconds):
         now = self._world.scheduler.now

@@ -128,6 +128,7 @@ class Process:
         self.machine = machine
         self.alive = True
         self.node = self.trainer = None
+        self.asked_for = set()
         self.outcome = None  # "complete", "interrupted", "killed", or the words that it exits with
         self.mount = Mount(machine.disk, lambda: machine.kill(power_cut=True))
         self.loop = ProcessLoop(world.scheduler, self, lambda: world.random.random() * 0.02, world.errors.append)

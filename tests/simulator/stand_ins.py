@@ -21,6 +21,14 @@ def _signature(signer, message):
     return hashlib.blake2b(signer.encode() + message).digest()
 
 
+def _noting(fetch, asked_for):
+    def noting(blob, *sources):
+        asked_for.add(blob.id)
+        return fetch(blob, *sources)
+
+    return noting
+
+
 class _Output(logging.Handler):
     def __init__(self, scheduler):
         super().__init__()
@@ -35,8 +43,10 @@ class _Output(logging.Handler):
 @contextmanager
 def standing_in(scheduler):
     def new_node(*arguments):
-        node = scheduler.running.owner.node = Node(*arguments)
-        if cheat := scheduler.running.owner.machine.cheat:
+        process = scheduler.running.owner
+        node = process.node = Node(*arguments)
+        node.fetch = _noting(node.fetch, process.asked_for)
+        if cheat := process.machine.cheat:
             cheat.corrupt_node(node)
         return node
 
