@@ -32,7 +32,7 @@ TIMED_STEPS = 60
 def main():
     parser = parser_for(__doc__)
     parser.add_argument("--seconds", type=float, default=180, help="of one core, for each run")
-    parser.add_argument("--seeds", nargs="+", type=int, default=[1, 2, 3])
+    parser.add_argument("--seeds", nargs="+", type=int, default=[1, 2])
     arguments = parser.parse_args()
 
     def config_of(packing, *more):

@@ -132,7 +132,7 @@ def test_training_starts_with_one_file_and_needs_only_those_that_it_names(tmp_pa
     corpus = Corpus(tmp_path / "all", [64] * 15_000, ONE_BUCKET, "data.file_tokens=4000")
     source, corpus.store = corpus.store, Store(tmp_path / "ours")
     batches, place, seen = corpus.batches(), Place(), []
-    batches.absent = set(batches.files_ahead(place))
+    batches.absent = frozenset(batches.files_ahead(place))
     assert not batches.is_ready(place, 0)
     with pytest.raises(Missing):
         batches.take(place, 0)
@@ -143,7 +143,7 @@ def test_training_starts_with_one_file_and_needs_only_those_that_it_names(tmp_pa
         lacking = [file for file in ahead if not corpus.store.has(file)]
         for file in lacking[:1]:  # one arrives with each step
             corpus.store.put(source.get(file))
-        batches.absent = set(lacking[1:])
+        batches.absent = frozenset(lacking[1:])
         batch, place = batches.take(place, 0)
         seen += batch[:, 0].tolist()
     assert len(set(seen)) == len(seen)
@@ -153,7 +153,7 @@ def test_a_lane_waits_for_its_file_and_nothing_repeats_or_is_lost_meanwhile(tmp_
     corpus = Corpus(tmp_path, [64] * 800, ONE_BUCKET)
     batches, place, seen = corpus.batches(), Place(), []
     for absent in (set(corpus.files[64][10:]), set()):
-        batches.absent = absent
+        batches.absent = frozenset(absent)
         while len(seen) < 800 and batches.is_ready(place, 0):
             batch, place = batches.take(place, 0)
             seen += batch[:, 0].tolist()

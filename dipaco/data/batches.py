@@ -1,12 +1,12 @@
 """A trainer's batches of one path. They follow from (seed, path, stream, place, progress), so a restart resumes."""
 
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Mapping, Sequence
 from functools import lru_cache, partial
 from itertools import zip_longest
 
 from pydantic import Field
 
-from dipaco.data.bucket import Bucket, Order
+from dipaco.data.bucket import Bucket, Order, Pick, Position
 from dipaco.data.curriculum import Curriculum
 from dipaco.data.token_files import Stored, decode_tokens
 from dipaco.data.tokenizer import Tokens
@@ -36,10 +36,11 @@ class Batches:
         stream: str,
         head_start: float = 0,
     ) -> None:
-        self.absent: Set[Blob] = frozenset()  # those of `files_ahead` that a volunteer has yet to fetch
+        self.absent = frozenset[Blob]()  # those of `files_ahead` that a volunteer has yet to fetch
         name, read = hash_of(config.seed, path, stream), lru_cache(CACHED_FILES)(partial(_read, store, config))
         self._first_draw = int(hash_of(name, head_start)[:8], 16)
         self._curriculum = Curriculum(config, bucket_tokens(config, files))
+        self._last_picks = lru_cache(len(config.buckets))(Bucket.pick)  # a volunteer asks several times for each step
         order, shares = Order(name, head_start), self._curriculum.shares
         self._buckets = {
             length: Bucket(
@@ -51,7 +52,7 @@ class Batches:
     def take(self, place: Place, tokens_done: int) -> tuple[Tokens, Place]:
         """Sequences of one length, with as many tokens as every batch has, and the place after them."""
         length = self._length(place, tokens_done)
-        picked = self._buckets[length].pick(place.positions.get(length, ()), self.absent)
+        picked = self._pick(place, length)
         if picked is None:
             raise Missing("A token file has yet to arrive")
         after = Place(steps=place.steps + 1, positions=place.positions | {length: picked[1]})
@@ -78,7 +79,10 @@ class Batches:
         return [file for files in in_turn for file in files if file]
 
     def _can_give(self, place: Place, length: int) -> bool:
-        return not self.absent or bool(self._buckets[length].pick(place.positions.get(length, ()), self.absent))
+        return not self.absent or bool(self._pick(place, length))
+
+    def _pick(self, place: Place, length: int) -> tuple[list[Pick], Position] | None:
+        return self._last_picks(self._buckets[length], place.positions.get(length, ()), self.absent)
 
     def _ahead(self, place: Place) -> dict[int, list[Blob]]:
         return {length: each.files_ahead(place.positions.get(length, ())) for length, each in self._buckets.items()}

@@ -44,7 +44,7 @@ class Feed:
         in_doubt = files != self._checked or not batches.is_ready(place, tokens_done)
         if in_doubt or self._arrived:
             before, asked = batches.absent, files if in_doubt else batches.absent
-            batches.absent = {file for file in asked if not self._node.folder.store.has(file)}
+            batches.absent = frozenset(file for file in asked if not self._node.folder.store.has(file))
             if files != self._checked or before != batches.absent:
                 self._node.spawn(asyncio.to_thread(self._open_ahead, place))
             self._checked, self._arrived = files, False
