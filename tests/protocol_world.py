@@ -47,7 +47,7 @@ def key(number):
 
 def small_run(*changes, shard_tokens=(1000, 1000, 1000, 1000)):
     config = load_config("tiny", [*SMALL, *changes])
-    topology = build_topology(config.model, parameter_shapes(config.model))
+    topology = build_topology(config, parameter_shapes(config.model))
     unused = Blob.of(b"the protocol reads no data")
     manifest = Manifest(
         created_ms=0,

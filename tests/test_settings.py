@@ -13,8 +13,8 @@ ROOT = Path(__file__).parent.parent
 
 
 def topology_of(*changes):
-    model = load_config("tiny", changes).model
-    return build_topology(model, parameter_shapes(model))
+    config = load_config("tiny", changes)
+    return build_topology(config, parameter_shapes(config.model))
 
 
 @pytest.mark.parametrize(

@@ -12,9 +12,9 @@ from pathlib import Path
 
 from dipaco.cli.dashboard import showing_dashboard
 from dipaco.cli.demo_text import write_python_text
+from dipaco.cli.generate import safe_lines
 from dipaco.cli.organise import make_run
 from dipaco.cli.terminal import command_line, run_until_stopped, showing_progress, stderr
-from dipaco.cli.use import safe_lines
 from dipaco.data.sources import Sources
 from dipaco.model.device import choose_device, cores
 from dipaco.peer.credentials import Credentials
@@ -22,10 +22,10 @@ from dipaco.peer.observer import observing
 from dipaco.peer.pull import pull
 from dipaco.peer.using import held_out, open_model
 from dipaco.peer.waiting import at_most
-from dipaco.run.config import ROUTING_TOKENS
 from dipaco.run.errors import DipacoError
 from dipaco.run.folder import RunFolder, require_room_for_run
 from dipaco.run.keys import Key
+from dipaco.run.model_config import ROUTING_TOKENS
 from dipaco.run.presets import load_config
 from dipaco.run.progress import silent
 

@@ -95,14 +95,30 @@ def build_parser() -> argparse.ArgumentParser:
     _data(either, "score these sources instead")
     either.add_argument("--split", choices=["validation", "test"], help="(default: validation)")
     _overrides(evaluate, "change how --data is read, as in data.max_documents=1000")
+    help = "choose the path again every W tokens, from the tokens before"
+    evaluate.add_argument("--reroute", type=_at_least(1, int), metavar="W", help=help)
     _json(evaluate)
     _device(evaluate)
 
-    generate = command("generate", "use", "Continue a prompt.")
+    generate = command("generate", "generate", "Continue a prompt.")
     _folder(generate, "a run's folder")
     generate.add_argument("prompt", metavar="PROMPT")
     generate.add_argument("--tokens", type=_at_least(1, int), default=64, metavar="N", help="(default: 64)")
+    for flag, kind, default, help in [
+        ("--temperature", _at_least(0, float), 1.0, "0 always takes the likeliest token"),
+        ("--top-k", _at_least(0, int), 40, "draw from so many tokens; 0 is all"),
+        ("--top-p", _at_least(0, float), 1.0, "draw from the likeliest tokens that have this probability together"),
+        ("--repetition-penalty", _at_least(1, float), 1.0, "make tokens that have come before less likely"),
+        ("--seed", _at_least(0, int), 0, "the same one gives the same text"),
+    ]:
+        generate.add_argument(flag, type=kind, default=default, metavar="N", help=f"{help} (default: %(default)s)")
+    generate.add_argument("--path", metavar="0,1", help="use this path, and not the router's choice")
     _device(generate)
+
+    export = command("export", "export", "Write one path as an ordinary transformers model.")
+    _folder(export, "a run's folder")
+    export.add_argument("--path", metavar="0,1", help="its expert in each level; needed if there are several paths")
+    export.add_argument("--out", type=Path, required=True, metavar="OUT", help="a new or empty folder")
 
     _folder(command("verify", "inspect", "Check a run's signatures, chains, digests and files."), "a run's folder")
 

@@ -1,4 +1,4 @@
-"""`eval` and `generate`."""
+"""`eval`."""
 
 import json
 import math
@@ -12,9 +12,9 @@ from dipaco.data.survey import Survey, documents_within
 from dipaco.model.device import choose_device
 from dipaco.peer.using import Split, held_out, open_model
 from dipaco.routing.routed import Score
-from dipaco.run.config import ROUTING_TOKENS
 from dipaco.run.errors import DipacoError, plain
 from dipaco.run.folder import RunFolder
+from dipaco.run.model_config import ROUTING_TOKENS
 from dipaco.run.presets import load_config
 from dipaco.run.progress import Progress, silent
 
@@ -64,16 +64,3 @@ def _score_sources(folder: RunFolder, arguments: Namespace, progress: Progress) 
     show_notes(sources.notes)
     stderr.print(describe_tally(survey.tally))
     return score
-
-
-def generate_command(arguments: Namespace) -> None:
-    folder = RunFolder.open(arguments.dir)
-    if not arguments.prompt:
-        raise DipacoError("The prompt is empty, and the router needs some text. Give a few words.")
-    _, text = open_model(folder, choose_device(arguments.device)).continue_text(arguments.prompt, arguments.tokens)
-    print(safe_lines(arguments.prompt + text))
-
-
-def safe_lines(text: str) -> str:
-    """Strangers trained the model, so its words can't be allowed to steer the terminal."""
-    return "\n".join(plain(line, len(line)) for line in text.expandtabs(4).split("\n"))

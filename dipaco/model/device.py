@@ -4,8 +4,8 @@ import os
 
 import torch
 
-from dipaco.run.config import ModelConfig
 from dipaco.run.errors import DipacoError
+from dipaco.run.model_config import ModelConfig
 
 PARAMETERS_PER_THREAD = 500_000  # below this, another thread costs more than it gives
 

@@ -6,9 +6,10 @@ from numpy.typing import NDArray
 from torch.nn import functional
 from transformers import LlamaConfig, LlamaForCausalLM
 
-from dipaco.run.config import ModelConfig
 from dipaco.run.errors import Invalid
-from dipaco.run.topology import Shapes, Topology
+from dipaco.run.model_config import ModelConfig
+from dipaco.run.slots import Shapes
+from dipaco.run.topology import Topology
 
 IGNORED = -100  # a target that counts for nothing
 

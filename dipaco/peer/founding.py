@@ -26,12 +26,13 @@ from dipaco.peer.preparing import Preparer
 from dipaco.peer.sealing import seal, too_few_for
 from dipaco.routing.features import featurise
 from dipaco.routing.sharding import probe_files
-from dipaco.run.config import LEAST_VOCABULARY, Config
+from dipaco.run.config import Config
 from dipaco.run.errors import DipacoError, Invalid, plain
 from dipaco.run.files import UNFINISHED, locked
 from dipaco.run.folder import BLOBS, MANIFEST, RunFolder, require_room_for_run
 from dipaco.run.keys import Key
 from dipaco.run.manifest import MAX_SHARD_FILES, Manifest, Shard, ShardIndex
+from dipaco.run.model_config import LEAST_VOCABULARY
 from dipaco.run.progress import Progress
 from dipaco.run.signed import sign
 from dipaco.run.store import Store
@@ -148,7 +149,7 @@ def _build(
     staging: Path, config: Config, tokenizer: Tokenizer, splits: Splits, device: torch.device, progress: Progress
 ) -> Manifest:
     store = Store(staging / "run" / BLOBS)
-    topology = build_topology(config.model, parameter_shapes(config.model))
+    topology = build_topology(config, parameter_shapes(config.model))
     model = PathModel(config.model, topology, device, config.seed)
     train_seed(model, staging / "sample", config, tokenizer, splits.sample, progress)
     fitted = fit(model, config, tokenizer, splits.sample, progress)

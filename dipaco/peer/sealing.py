@@ -5,12 +5,13 @@ from itertools import groupby
 
 from dipaco.data.packing import files_by_path
 from dipaco.data.preparation import Preparation, ShardRecord
-from dipaco.run.config import ROUTING_TOKENS, Config
+from dipaco.run.config import Config
 from dipaco.run.errors import DipacoError
 from dipaco.run.files import locked
 from dipaco.run.folder import RunFolder
 from dipaco.run.keys import Key
 from dipaco.run.manifest import MAX_SHARD_FILES, Shard, ShardIndex
+from dipaco.run.model_config import ROUTING_TOKENS
 from dipaco.run.signed import sign
 from dipaco.run.token_layout import bucket_tokens, can_be_trained
 

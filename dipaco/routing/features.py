@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from dipaco.data.tokenizer import Tokens
 from dipaco.model.path import PathModel
-from dipaco.run.config import ROUTING_TOKENS
+from dipaco.run.model_config import ROUTING_TOKENS
 
 Features = NDArray[np.float32]
 BATCH_DOCUMENTS = 128

@@ -9,8 +9,8 @@ from safetensors import SafetensorError
 from safetensors.numpy import load, save
 
 from dipaco.routing.features import Features
-from dipaco.run.config import ModelConfig
 from dipaco.run.errors import Invalid
+from dipaco.run.model_config import ModelConfig
 
 BALANCE_STEPS = 1000
 ROUNDING = 1e-4  # far more than float32 features differ by, between batches or devices

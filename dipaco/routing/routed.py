@@ -12,8 +12,8 @@ from dipaco.data.tokenizer import Tokenizer, Tokens, in_batches
 from dipaco.model.path import IGNORED, PathModel
 from dipaco.routing.features import featurise
 from dipaco.routing.kmeans import Router
-from dipaco.run.config import ROUTING_TOKENS
 from dipaco.run.errors import DipacoError
+from dipaco.run.model_config import ROUTING_TOKENS
 from dipaco.run.progress import Progress
 
 BATCH_TOKENS = 4096

@@ -1,62 +1,19 @@
 """A run's settings. They travel in the manifest, so they are plain data with stated limits."""
 
-import math
+from itertools import pairwise
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
 from dipaco.run.cells import MAX_CELL_SIZE
+from dipaco.run.model_config import ModelConfig
+from dipaco.run.router_config import RouterConfig
 from dipaco.run.schema import Positive, Schema
 
-ROUTING_TOKENS = 32
-MAX_PATHS = 1024
 MAX_COMMIT_INPUTS = 1024
-MAX_PATH_PARAMETERS = 4_000_000_000
+MAX_SPLITS = 10
 CAP_IN_ROUNDS = 4
 LEAST_BUCKET = 16
-LEAST_VOCABULARY = 257  # the bytes, and the end of a document
-
-
-class ModelConfig(Schema):
-    experts: tuple[Positive, ...] = Field(min_length=1)
-    blocks: int = Field(ge=1, le=256)
-    width: int = Field(ge=8, le=16_384)
-    heads: Positive
-    mlp_width: int = Field(ge=8, le=65_536)
-    context: int = Field(gt=ROUTING_TOKENS, le=131_072)
-    vocabulary: int = Field(ge=LEAST_VOCABULARY, le=1_000_000)
-    embedding: Literal["levels", "shared", "private"] = "levels"
-
-    @property
-    def path_count(self) -> int:
-        return math.prod(self.experts)
-
-    @property
-    def token_bytes(self) -> int:
-        return 2 if self.vocabulary <= 1 << 16 else 4
-
-    @property
-    def path_parameters(self) -> int:
-        block = self.width * (4 * self.width + 3 * self.mlp_width + 2)
-        return self.blocks * block + self.width * (2 * self.vocabulary + 1)
-
-    @model_validator(mode="after")
-    def _check(self) -> Self:
-        if self.path_count > MAX_PATHS:
-            raise ValueError(f"model.experts makes {self.path_count:,} paths; the limit is {MAX_PATHS:,}")
-        if self.blocks < len(self.experts):
-            raise ValueError(
-                f"model.experts has {len(self.experts)} levels but model.blocks is {self.blocks}; "
-                "each level needs a block, so raise model.blocks"
-            )
-        if self.width % (2 * self.heads):
-            raise ValueError(f"model.width ({self.width}) must be a multiple of twice model.heads ({self.heads})")
-        if self.path_parameters > MAX_PATH_PARAMETERS:
-            raise ValueError(
-                f"a path would have {self.path_parameters:,} parameters; the limit is {MAX_PATH_PARAMETERS:,}, "
-                "so lower model.width or model.blocks"
-            )
-        return self
 
 
 class DataConfig(Schema):
@@ -85,8 +42,9 @@ class SeedModelConfig(Schema):
     steps: Positive
 
 
-class RouterConfig(Schema):
-    balance: bool = True
+class GrowthConfig(Schema):
+    at: tuple[Annotated[float, Field(ge=0, lt=1)], ...] = Field(default=(), max_length=MAX_SPLITS)
+    experts: tuple[tuple[Positive, ...], ...] | None = None
 
 
 class TrainingConfig(Schema):
@@ -103,6 +61,7 @@ class TrainingConfig(Schema):
     clip_norm: float = Field(default=1.0, gt=0)
     stay_rounds: Positive = 2
     trainers_per_path: Positive = 1
+    milestones: int = Field(default=10, ge=0, le=100)
 
 
 class OuterConfig(Schema):
@@ -110,6 +69,7 @@ class OuterConfig(Schema):
     momentum: float = Field(default=0.25, ge=0, lt=1)
     momentum_quorum: float = Field(default=0.5, ge=0, le=1)
     sqrt_paths: bool = False
+    weigh_shards: bool = True
     payload: Literal["4bit", "float32"] = "4bit"
 
 
@@ -126,9 +86,16 @@ class Config(Schema):
     curriculum: CurriculumConfig = CurriculumConfig()
     seed_model: SeedModelConfig
     router: RouterConfig = RouterConfig()
+    growth: GrowthConfig = GrowthConfig()
     training: TrainingConfig
     outer: OuterConfig = OuterConfig()
     swarm: SwarmConfig = SwarmConfig()
+
+    @property
+    def shapes(self) -> tuple[tuple[int, ...], ...]:
+        """The experts in each level, before each split and after the last."""
+        final = self.model.experts
+        return (*(self.growth.experts or [(1,) * len(final)] * bool(self.growth.at)), final)
 
     @property
     def step_tokens(self) -> int:
@@ -177,6 +144,18 @@ class Config(Schema):
                 f"training.tokens_per_path ({self.training.tokens_per_path:,}) must be at least one step, "
                 f"which is {self.step_tokens:,} tokens"
             )
+        return self
+
+    @model_validator(mode="after")
+    def _check_growth(self) -> Self:
+        if len(self.shapes) != len(self.growth.at) + 1 or list(self.growth.at) != sorted(self.growth.at):
+            raise ValueError("growth.at needs rising shares, and growth.experts the experts before each of them")
+        for few, many in pairwise(self.shapes):
+            if few == many or len(few) != len(many) or any(new % old for old, new in zip(few, many, strict=True)):
+                raise ValueError(
+                    f"{list(few)} experts can't split into {list(many)}: each level needs a multiple of what it had, "
+                    "and one level more than it had. Change growth.experts or model.experts, or set growth.at=[]"
+                )
         return self
 
     @model_validator(mode="after")

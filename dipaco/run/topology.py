@@ -1,38 +1,16 @@
-"""The table of paths, modules and parameters.
-
-A path's parameters are divided among *slots*: one for each level, and one for the embedding and head where those
-lie outside the levels. A path fills each slot with one module.
-"""
+"""The table of paths and modules. A path fills each slot with one module."""
 
 import itertools
-import math
-import re
-from collections.abc import Mapping
+from collections.abc import Sequence
+from operator import add
 from typing import Self
 
 from pydantic import Field, model_validator
 
-from dipaco.run.config import MAX_PATHS, ModelConfig
-from dipaco.run.schema import Count, Name, Positive, Schema
-
-Shapes = Mapping[str, tuple[int, ...]]
-
-
-class Parameter(Schema):
-    name: str = Field(max_length=200)
-    shape: tuple[Positive, ...] = Field(max_length=4)
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
-
-
-class Slot(Schema):
-    parameters: tuple[Parameter, ...] = Field(min_length=1)  # in the order of the module's flat buffer
-
-    @property
-    def size(self) -> int:
-        return sum(parameter.size for parameter in self.parameters)
+from dipaco.run.config import Config
+from dipaco.run.model_config import MAX_PATHS
+from dipaco.run.schema import Count, Name, Schema
+from dipaco.run.slots import Shapes, Slot, divide
 
 
 class PathEntry(Schema):
@@ -65,19 +43,23 @@ class Topology(Schema):
         return [index for index, path in enumerate(self.paths) if module in path.modules]
 
 
-def build_topology(model: ModelConfig, shapes: Shapes) -> Topology:
-    """Divide a path's parameters, given in the model's own order, into levels of equal depth."""
-    levels = len(model.experts)
-    slots: list[list[Parameter]] = [[] for _ in range(levels + (model.embedding != "levels"))]
-    level = 0
-    for name, shape in shapes.items():
-        block = re.search(r"\.(\d+)\.", name)
-        if block:
-            level = int(block[1]) * levels // model.blocks
-        slots[level if block or model.embedding == "levels" else levels].append(Parameter(name=name, shape=shape))
-    paths = []
-    for index, experts in enumerate(itertools.product(*map(range, model.experts))):
-        outside = {"levels": [], "shared": ["embedding"], "private": [f"embedding-path{index}"]}[model.embedding]
-        modules = [f"level{level}-expert{expert}" for level, expert in enumerate(experts)]
-        paths.append(PathEntry(experts=experts, modules=(*modules, *outside)))
-    return Topology(slots=tuple(Slot(parameters=tuple(slot)) for slot in slots), paths=tuple(paths))
+def build_topology(config: Config, shapes: Shapes) -> Topology:
+    """After the last split."""
+    return topology_of(divide(config.model, shapes), config.shapes)
+
+
+def topology_of(slots: tuple[Slot, ...], shapes: Sequence[Sequence[int]]) -> Topology:
+    """After the splits that lead to the last of these shapes."""
+    paths = enumerate(path_experts(shapes))
+    entries = (PathEntry(experts=each, modules=tuple(slot.module(n, each) for slot in slots)) for n, each in paths)
+    return Topology(slots=slots, paths=tuple(entries))
+
+
+def path_experts(shapes: Sequence[Sequence[int]]) -> list[tuple[int, ...]]:
+    """A split only adds paths and experts. So when there were N paths, path P's ancestor was path P % N."""
+    before: Sequence[int] = (1,) * len(shapes[0])
+    paths = [(0,) * len(before)]
+    for shape in shapes:
+        offsets = itertools.product(*(range(0, new, old) for old, new in zip(before, shape, strict=True)))
+        paths, before = [tuple(map(add, path, offset)) for offset in offsets for path in paths], shape
+    return paths

@@ -45,7 +45,7 @@ def toy_run(*settings):
     block = model.width * (4 * model.width + 3 * model.mlp_width + 2)
     shapes = {f"layers.{number}.weight": (block,) for number in range(model.blocks)}
     shapes = {"embedding": (model.vocabulary, model.width), **shapes, "head": (model.vocabulary + 1, model.width)}
-    topology, store, numbers = build_topology(model, shapes), Store(path / "blobs"), np.random.default_rng(0)
+    topology, store, numbers = build_topology(config, shapes), Store(path / "blobs"), np.random.default_rng(0)
     packer, paths = Packer(store, path / "spool", config, 0), range(model.path_count)
     tokens = packer.add([numbers.integers(1, model.vocabulary, 3000 + 200 * (each % 4)) for each in paths], paths)
     text = store.put(b"nodes pass this on without reading it")
