@@ -24,6 +24,7 @@ from dipaco.run.folder import RunFolder
 from dipaco.run.keys import Key
 from dipaco.run.manifest import Manifest, Shard
 from dipaco.run.messages import Commit, Contribution
+from dipaco.run.phase import Phase
 from dipaco.run.presets import load_config
 from dipaco.run.signed import sign
 from dipaco.run.store import Blob
@@ -61,7 +62,7 @@ def small_run(*changes, shard_tokens=(1000, 1000, 1000, 1000)):
 
 
 def rules_with(*changes, **more):
-    return Rules.of(Charter(small_run(*changes, **more)), MODULE)
+    return Rules.of(Phase(Charter(small_run(*changes, **more))), MODULE)
 
 
 def encoded(change, encoding="4bit"):
@@ -90,6 +91,7 @@ def commit(log, *inputs, closer=None, **fields):
     rules, known = log.rules, all(each.body.path in log.rules.shard_tokens for each in contributions_in(*inputs))
     weighing = log.weigh(inputs if known else [contribution(rules, ORGANISER)[0]])
     usual = {"run": rules.run, "module": MODULE, "round": log.round + 1, "parent": log.head.commit, "life": 0}
+    usual |= {"paths": rules.phase.paths, "revision": rules.phase.revision}
     usual |= {"time_ms": 10_000 * log.round, "lock_step": False, "inputs": tuple(each.id for each in inputs)}
     usual |= {"update": Blob(id="1" * 64, size=rules.payload_size), "usual": weighing.usual}
     usual |= {"state": Blob(id="2" * 64, size=state_size(rules.size)), "weights": weighing.weights}
@@ -130,7 +132,7 @@ class World:
     def __init__(self, folder):
         self.folder = folder
         self.run = small_run()
-        self.rules = Rules.of(Charter(self.run), MODULE)
+        self.rules = Rules.of(Phase(Charter(self.run)), MODULE)
         self.random = Random(0)
         self.now = 1000.0
         self.peers = {}

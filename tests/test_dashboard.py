@@ -11,18 +11,19 @@ from dipaco.peer.status import build_status
 from dipaco.run.charter import Charter
 from dipaco.run.folder import RunFolder
 from dipaco.run.heartbeat import Heartbeat, Holding
+from dipaco.run.phase import Phase
 from dipaco.run.signed import sign
 from tests.protocol_world import MODULE, ROUND_SECONDS, key, small_run
 
 RUN = small_run()
-LOGS = {module: Log(Rules.of(Charter(RUN), module)) for module in RUN.body.topology.modules()}
+LOGS = {module: Log(Rules.of(Phase(Charter(RUN)), module)) for module in RUN.body.topology.modules()}
 
 
 def status_with(beats, now=0):
     usual = {"run": RUN.id, "expires_ms": 1000 * (now + 20), "role": "volunteer", "files": "f"}
-    roster = Roster(RUN.body.config)
+    roster = Roster(Phase(Charter(RUN)))
     roster.update(now, [sign(key(number), Heartbeat(**usual | beat)) for number, beat in enumerate(beats)])
-    return build_status(RUN, LOGS, roster, now)
+    return build_status(LOGS, roster, now)
 
 
 def screen(status):

@@ -15,6 +15,7 @@ from dipaco.peer.credit import credit_table
 from dipaco.run.cards import Card, Ticket
 from dipaco.run.charter import Amendment, Charter
 from dipaco.run.errors import DipacoError, Invalid
+from dipaco.run.phase import Phase
 from dipaco.run.signed import sign
 from tests.conftest import BRIEF
 from tests.protocol_world import MODULE, ORGANISER, commit, contribution, key, small_run
@@ -57,7 +58,7 @@ def test_only_the_organisers_unexpired_invitation_admits_a_key(card, time_ms, re
 
 
 def test_a_log_of_an_invited_run_takes_no_work_and_no_commit_without_an_invitation():
-    empty = Log(Rules.of(Charter(RUN), MODULE))
+    empty = Log(Rules.of(Phase(Charter(RUN)), MODULE))
 
     def work(author, **fields):
         return contribution(empty.rules, author, **fields)[0]
@@ -93,7 +94,7 @@ def test_a_replaced_key_can_do_nothing_more_and_only_listed_invitations_outlast_
 
 def test_one_owners_nodes_add_up_under_its_latest_name_and_a_borrowed_name_stays_apart():
     run = small_run("model.experts=[1]", shard_tokens=(1,))
-    log = Log(Rules.of(Charter(run), MODULE))
+    log = Log(Rules.of(Phase(Charter(run)), MODULE))
     for sequence, (node, owner, name) in enumerate(
         [(4, GUEST, "Old"), (5, GUEST, "A\x1bda"), (6, STRANGER, "A\x1bda")], 1
     ):

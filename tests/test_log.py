@@ -13,12 +13,13 @@ from dipaco.run.errors import DipacoError, Invalid
 from dipaco.run.folder import RunFolder
 from dipaco.run.keys import Key
 from dipaco.run.messages import Commit, Contribution
+from dipaco.run.phase import Phase
 from dipaco.run.signed import open_signed
 from dipaco.run.store import Blob
 from tests.protocol_world import MODULE, ORGANISER, commit, contribution, key, small_run
 
 RUN = small_run()
-RULES = Rules.of(Charter(RUN), MODULE)
+RULES = Rules.of(Phase(Charter(RUN)), MODULE)
 EMPTY = Log(RULES)
 ALICE, BOB = key(1), key(2)
 

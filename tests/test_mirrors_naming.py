@@ -15,6 +15,7 @@ from dipaco.run.charter import Amendment, Charter, MirrorList
 from dipaco.run.errors import DipacoError, Invalid
 from dipaco.run.heartbeat import Heartbeat
 from dipaco.run.mirror_urls import is_plainly_private, is_public, permits, read_mirror_urls, read_permissions
+from dipaco.run.phase import Phase
 from dipaco.run.signed import sign
 from tests.protocol_world import ORGANISER, key, small_run
 
@@ -113,13 +114,16 @@ def test_a_strangers_bucket_is_read_at_amazon_without_the_users_settings(monkeyp
 
 
 def test_status_lists_mirrors_and_raises_no_alarm_over_files_while_one_works():
-    logs = {module: Log(Rules.of(Charter(RUN), module)) for module in RUN.body.topology.modules()}
-    roster = Roster(RUN.body.config)
+    charter = Charter(RUN)
+    logs = {module: Log(Rules.of(Phase(charter), module)) for module in RUN.body.topology.modules()}
+    roster = Roster(Phase(Charter(RUN)))
     beat = Heartbeat(run=RUN.id, expires_ms=9000, role="volunteer", files="1", file_count=40)
     roster.update(0, [sign(key(0), beat)])
-    plain, mirrored = build_status(RUN, logs, roster), build_status(RUN, logs, roster, mirrors=[A])
+    plain = build_status(logs, roster)
+    charter.amend([listing(1, A)])
+    mirrored = build_status(logs, roster)
     assert "No live node has" in str(plain.alarms) and plain.single_copies and plain.mirrors == []
     assert "No live node has" not in str(mirrored.alarms) and not mirrored.single_copies and mirrored.mirrors == [A]
     failing = beat.model_copy(update={"expires_ms": 9001, "notices": (f"{NO_MIRROR_WORKS} Mirror {A} is paused.",)})
     roster.update(0, [sign(key(0), failing)])
-    assert build_status(RUN, logs, roster, mirrors=[A]).alarms == plain.alarms
+    assert build_status(logs, roster).alarms == plain.alarms

@@ -140,7 +140,7 @@ class CatchUp:
             entry, reason = obstacle[0], f"round {obstacle[0].body.round} {obstacle[1]}"
             deep = theirs.round < round - MAX_TRIMMED_COMMITS and entry.body.round > shared
             theirs = theirs.prefix(shared if deep else entry.body.round - 1)
-            if not is_early(entry, now):
+            if not is_early(entry, now) and not self._rules.is_ahead(entry.body):
                 self._declined.append(head.commit)
                 self.declined_at = now if self.choosy else self.declined_at
                 self._disbelieve_source()
@@ -154,6 +154,8 @@ class CatchUp:
         fork = ours.fork_round(theirs)
         if early := next((entry for entry in theirs.entries[fork:] if is_early(entry, now)), None):
             return early, "is dated in the future, so it waits; its clock or ours is wrong"
+        if ahead := next((entry for entry in theirs.entries[fork:] if self._rules.is_ahead(entry.body)), None):
+            return ahead, "is of a later phase of the run, so it waits until this node has moved on"
         if void := first_void(theirs, self._trust):
             return void, "doesn't recompute, so it is void"
         if objection := self.choosy and self._trust.first_objection(theirs, fork, self.training):

@@ -86,6 +86,7 @@ class Contributor:
             life=self._life,
             base=base.head.commit,
             base_round=base.round,
+            revision=self._rules.phase.revision,
             path=work.path,
             steps=work.steps,
             tokens=min(work.steps * config.step_tokens, config.token_cap),

@@ -1,12 +1,14 @@
 """A module's chain of commits: the one source of progress, credit and loss history.
 
 A `Log` never changes, and every commit in it has passed `_check`. So in any log, no contribution counts twice.
+Each commit is checked by the rules of the phase that it names; `tokens_by_path` is for the paths of the log's own.
 """
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import takewhile
 
 from dipaco.averaging.entries import Entries
 from dipaco.averaging.merge import in_merge_order
@@ -16,7 +18,7 @@ from dipaco.averaging.turns import Turns
 from dipaco.averaging.weighing import ESTABLISHED_AFTER, Weighing, counted_tokens, is_impossible, weigh
 from dipaco.run.bundle import Bundle, Entry, Input
 from dipaco.run.errors import Invalid
-from dipaco.run.messages import Author, Contribution, Head, author_of
+from dipaco.run.messages import Author, Contribution, Head, Partial, author_of
 from dipaco.run.schema import hash_of
 from dipaco.run.signed import Signed
 from dipaco.run.store import Blob
@@ -24,6 +26,7 @@ from dipaco.run.store import Blob
 PARSED_COMMITS = 64
 PACKED_AT_ONCE = 16
 HISTORY_COMMITS = 8
+MAX_MILESTONES = 1000
 EARNING_ROUNDS = 2  # how far before the last commit a contribution's time can reach
 ZERO = "its change is zero"
 IMPOSSIBLE = "its change is larger than its steps could make"
@@ -56,13 +59,15 @@ class Log:
         self.entries = Entries()
         self._base: Log | None = None  # as it was when its packed commits were all that it had
         self.tokens_by_path: Counter[int] = Counter()
-        self.tokens_by_key: Counter[str] = Counter()
+        self.tokens_by_key: Counter[str] = Counter()  # without what the module inherited in a split
+        self.milestones: tuple[int, ...] = ()  # the round at which it passed each
         self.sequences: dict[Author, int] = {}
         self.closed_ms: dict[str, int] = {}
         self.latest_ms = 0  # of any commit
         self.cards: dict[str, FiledCard] = {}
         self.turns = Turns(rules.module)
-        self._merit = 0
+        self._merit = self._tokens = 0
+        self._run_tokens = 0  # that the whole run would have, if every module were as far
         self._standing: dict[Author, tuple[int, int]] = {}  # contributions merged, and up to when it has earned merit
 
     @property
@@ -72,8 +77,7 @@ class Log:
     @cached_property
     def head(self) -> Head:
         commit, state = self.commit_at(self.round), self.state_at(self.round)
-        tokens = self.tokens_by_path.total()
-        return Head(commit=commit, round=self.round, merit=self._merit, tokens=tokens, digest=state.id)
+        return Head(commit=commit, round=self.round, merit=self._merit, tokens=self._tokens, digest=state.id)
 
     @cached_property
     def crowds(self) -> dict[int, int]:
@@ -85,7 +89,7 @@ class Log:
         return self.entries[-1].contributions if self.entries else ()
 
     def commit_at(self, round: int) -> str:
-        return self.entries.id_at(round - 1) if round else hash_of("seed", self.rules.run, self.rules.module)
+        return self.entries.id_at(round - 1) if round else hash_of("seed", self.rules.run, self.rules.slot)
 
     def state_at(self, round: int) -> Blob:
         return self.entries[round - 1].body.state if round else self.rules.seed
@@ -96,6 +100,15 @@ class Log:
             log._check(entry)
             log._append(entry)
         return log
+
+    def following(self, entries: Iterable[Entry]) -> "Log":
+        """With these commits, up to where its module was split off from theirs or the run was taken back."""
+        rules = self.rules
+
+        def is_ours(entry: Entry) -> bool:
+            return not rules.is_taken_back(entry) and entry.body.module == rules.for_commit(entry.body).module
+
+        return self.extended(takewhile(is_ours, entries))
 
     def prefix(self, round: int) -> "Log":
         if round == self.round:
@@ -148,8 +161,11 @@ class Log:
 
     def weigh(self, inputs: Sequence[Input], crowd_tokens: Mapping[int, int] | None = None) -> Weighing:
         """For the next commit, or for a partial merge toward it."""
+        return self._weigh(self.rules, inputs, crowd_tokens)
+
+    def _weigh(self, rules: Rules, inputs: Sequence[Input], crowd_tokens: Mapping[int, int] | None = None) -> Weighing:
         history = [entry.body.usual for entry in self.entries.last(HISTORY_COMMITS)]
-        return weigh(self.rules, inputs, history, lambda each: self.is_established(author_of(each)), crowd_tokens)
+        return weigh(rules, inputs, history, lambda each: self.is_established(author_of(each)), crowd_tokens)
 
     def card_of(self, contribution: Signed[Contribution]) -> str | None:
         filed = self.cards.get(contribution.signer)
@@ -165,17 +181,22 @@ class Log:
 
     def refusal(self, offered: Input) -> str | None:
         """Why the next commit can't have this input, if it can't."""
-        rules, body = self.rules, offered.body
+        return self._refusal(self.rules, offered)
+
+    def _refusal(self, rules: Rules, offered: Input) -> str | None:
+        body = offered.body
         if body.run != rules.run or body.module != rules.module:
             return "it belongs to another run or module"
         if body.payload.size != rules.payload_size:
             return "its payload has the wrong size"
         if isinstance(offered, Bundle):
-            return self._inputs_problem(offered.inputs, offered.contributions)
-        return self._contribution_refusal(offered)
+            return self._inputs_problem(rules, offered)
+        return self._contribution_refusal(rules, offered)
 
-    def _contribution_refusal(self, contribution: Signed[Contribution]) -> str | None:
-        rules, body = self.rules, contribution.body
+    def _contribution_refusal(self, rules: Rules, contribution: Signed[Contribution]) -> str | None:
+        body = contribution.body
+        if body.revision < rules.phase.since:
+            return "it was made before the organiser took the run back"
         if body.path not in rules.shard_tokens:
             return "its path doesn't use this module"
         if body.lane and contribution.signer not in rules.charter.organisers:
@@ -208,8 +229,15 @@ class Log:
         return [entry.body.update for entry in self.entries[round:]]
 
     def head_blobs(self) -> list[Blob]:
-        """What rebuilds the head's state from nothing: the newest snapshot and the updates since."""
-        return [self.state_at(self.snapshot_round), *self.updates_after(self.snapshot_round)]
+        return self.blobs_for(self.round)
+
+    def blobs_for(self, round: int) -> list[Blob]:
+        """What rebuilds a state from nothing: the snapshot before it and the updates between."""
+        snapshot = round - round % SNAPSHOT_EVERY_COMMITS
+        return [self.state_at(snapshot), *(entry.body.update for entry in self.entries[snapshot:round])]
+
+    def milestone_blobs(self) -> list[Blob]:
+        return [blob for round in self.milestones for blob in self.blobs_for(round)]
 
     def kept_blobs(self) -> list[Blob]:
         """What a holder keeps, if it has it: two snapshots, the updates since, and recent contributions."""
@@ -222,43 +250,58 @@ class Log:
             raise Invalid(f"commit {entry.id[:12]} of {self.rules.module} {problem}")
 
     def _problem(self, entry: Entry) -> str | None:
-        rules, body = self.rules, entry.body
+        body = entry.body
+        try:
+            rules = self.rules.for_commit(body)
+        except Invalid as error:
+            return f"names {error}"
         if (body.run, body.module) != (rules.run, rules.module):
             return "belongs to another run or module"
+        if self.rules.is_taken_back(entry):
+            return "was taken back by the organiser"
+        if any(body.revision < last.body.revision or body.paths < last.body.paths for last in self.entries.last(1)):
+            return "is of an earlier phase than the commit before it"
         if (body.round, body.parent) != (self.round + 1, self.commit_at(self.round)):
             return "doesn't follow the commit before it"
         if body.lock_step and entry.signer not in rules.charter.organisers:
             return "claims lock-step without the organiser's key"
-        if not body.lock_step and body.time_ms < self.next_close_ms(entry.signer):
+        if not body.lock_step and body.time_ms < self._next_close_ms(rules, entry.signer):
             return "comes too soon after its closer's last"
         if (body.update.size, body.state.size) != (rules.payload_size, state_size(rules.size)):
             return "has an update or a state of the wrong size"
         time_ms = max(body.time_ms, self.latest_ms)
         if not body.lock_step and (problem := rules.charter.card_problem(entry.signer, body.card, time_ms)):
             return f"has a closer that may not close: {problem}"
-        if problem := self._inputs_problem(entry.inputs, entry.contributions):
+        if problem := self._inputs_problem(rules, entry):
             return f"has a bad input: {problem}"
-        if self.weigh(entry.inputs) != Weighing(body.usual, body.weights):
+        if self._weigh(rules, entry.inputs) != Weighing(body.usual, body.weights):
             return "gives its inputs the wrong weights"
         return None
 
-    def _inputs_problem(self, inputs: tuple[Input, ...], contributions: Sequence[Signed[Contribution]]) -> str | None:
+    def _inputs_problem(self, rules: Rules, merged: Entry | Bundle[Partial]) -> str | None:
+        inputs, contributions = merged.inputs, merged.contributions
         if inputs != in_merge_order(inputs) or len(set(map(author_of, contributions))) < len(contributions):
             return "inputs are out of order, or two are by one author"
         payloads = [each.body.payload.id for each in contributions if not each.body.lane]
-        if self.rules.screening and len(set(payloads)) < len(payloads):
+        if rules.screening and len(set(payloads)) < len(payloads):
             return COPY
-        return next(filter(None, map(self.refusal, inputs)), None)
+        return next(filter(None, (self._refusal(rules, each) for each in inputs)), None)
 
     def next_close_ms(self, key: str) -> int:
-        return self.closed_ms[key] + self.rules.least_close_ms if key in self.closed_ms else 0
+        return self._next_close_ms(self.rules, key)
+
+    def _next_close_ms(self, rules: Rules, key: str) -> int:
+        return self.closed_ms[key] + rules.least_close_ms if key in self.closed_ms else 0
 
     def _append(self, entry: Entry) -> None:
         """Only while a log is being built, before anything has read its cached properties."""
         self.entries.recent.append(entry)
         self.turns = self.turns.after(entry)
+        rules = self.rules.for_commit(entry.body)
         for each in entry.contributions:
-            self._credit(entry, each)
+            self._credit(rules, entry, each)
+        passed = min(int(self._run_tokens // rules.milestone_tokens), MAX_MILESTONES)
+        self.milestones += (entry.body.round,) * (passed - len(self.milestones))
         if not entry.body.lock_step:
             self.closed_ms[entry.signer] = entry.body.time_ms
             self.latest_ms = max(self.latest_ms, entry.body.time_ms)
@@ -267,9 +310,9 @@ class Log:
             self.entries, self._base._base = self.entries.packing(PACKED_AT_ONCE), None
             self._base.entries = Entries(self.entries.packed)
 
-    def _credit(self, entry: Entry, contribution: Signed[Contribution]) -> None:
+    def _credit(self, rules: Rules, entry: Entry, contribution: Signed[Contribution]) -> None:
         """Merit is tokens, but a key earns one round's in a round length at most, whatever it declares."""
-        rules, body, author = self.rules, contribution.body, author_of(contribution)
+        body, author = contribution.body, author_of(contribution)
         tokens, made_ms = counted_tokens(rules, entry.body.usual, body), min(body.sequence, entry.body.time_ms)
         merges, earned_ms = self._standing.get(author, (0, made_ms - rules.round_ms))
         began_ms = max(
@@ -278,12 +321,25 @@ class Log:
         timely = rules.config.round_tokens * max(0, made_ms - began_ms) // rules.round_ms
         self._merit += tokens if entry.body.lock_step or not rules.screening else min(tokens, timely)
         self._standing[author] = (merges + 1, max(earned_ms, made_ms))
-        self.tokens_by_path[body.path] += tokens
-        self.tokens_by_key[contribution.signer] += tokens
+        self._count(rules, body.path, tokens)
+        if rules.module == self.rules.module:
+            self.tokens_by_key[contribution.signer] += tokens
         self.sequences[author] = body.sequence
         filed = self.cards.get(contribution.signer)
         if body.card and not body.lane and (filed is None or filed.text != body.card):
             self.cards[contribution.signer] = FiledCard(body.card, entry.body.round, body.sequence)
+
+    def _count(self, rules: Rules, path: int, tokens: int) -> None:
+        """A path's tokens are divided among those that it splits into, so each has done the same share of its work."""
+        theirs, ours = rules.phase.paths, self.rules.phase.paths
+        self._tokens += tokens
+        self._run_tokens += tokens * theirs // len(rules.shard_tokens)
+        if theirs < ours:
+            for heir in (each for each in range(path, ours, theirs) if each in self.rules.shard_tokens):
+                self.tokens_by_path[heir] += -(-tokens * theirs // ours)
+        else:  # of a path's heirs, those that use this module stand for all
+            in_sight = len(rules.shard_tokens) // len(self.rules.shard_tokens)
+            self.tokens_by_path[path % ours] += tokens * (theirs // ours) // in_sight
 
     def _copy(self) -> "Log":
         log = Log(self.rules)
@@ -292,4 +348,5 @@ class Log:
         log.tokens_by_path, log.tokens_by_key = self.tokens_by_path.copy(), self.tokens_by_key.copy()
         log.cards, log._standing = self.cards.copy(), self._standing.copy()
         log.latest_ms, log.turns, log._merit = self.latest_ms, self.turns, self._merit
+        log.milestones, log._tokens, log._run_tokens = self.milestones, self._tokens, self._run_tokens
         return log

@@ -12,7 +12,10 @@ FIRST_RANKS = 2
 
 
 class Offering:
-    """An input goes to a cell's first two ranks, and to one more for each turn that passes after a round length."""
+    """An input goes to a cell's first two ranks, and to one more for each turn that passes after a round length.
+
+    The sole trainer of a private module needs no runner-up, so its keepers get only the merged update.
+    """
 
     def __init__(self, me: str, rules: Rules) -> None:
         self._me = me
@@ -34,7 +37,8 @@ class Offering:
         if self._head != log.head.commit:
             self._head, self._again_at = log.head.commit, {}
         missed_turns = max(0, int((now - self._since - rules.round_seconds) // rules.turn_seconds))
-        ranks = cell.ranked(log)[: FIRST_RANKS + missed_turns]
+        alone = rules.is_private and cell.trainers == {(self._me, 0)}
+        ranks = cell.ranked(log)[: (1 if alone else FIRST_RANKS) + missed_turns]
         peers = [peer for peer in ranks if peer != self._me]
         due = [peer for peer in peers if now >= self._again_at.get(peer, 0)]
         self._again_at.update(dict.fromkeys(due, now + rules.turn_seconds))

@@ -1,13 +1,17 @@
-"""What the manifest says about one module's rounds."""
+"""What the manifest and its revisions say about one module's rounds, in one phase of the run."""
 
+import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from dipaco.averaging.codec import payload_size
+from dipaco.run.bundle import Entry
 from dipaco.run.cells import FAN_OUT
 from dipaco.run.charter import Charter
 from dipaco.run.config import Config
+from dipaco.run.messages import Commit
+from dipaco.run.phase import Phase
 from dipaco.run.store import Blob
 
 STALE_AFTER_COMMITS = 8
@@ -25,19 +29,55 @@ def is_future(time_ms: int, now: float) -> bool:
 class Rules:
     run: str
     charter: Charter
+    phase: Phase
     module: str
+    slot: int
     size: int
     seed: Blob
-    shard_tokens: Mapping[int, int]  # for each path through the module
+    shard_tokens: Mapping[int, int]  # for each path through the module; all 1 if shards aren't weighed
     config: Config
+    _in_other_phases: dict[tuple[int, int], "Rules"] = field(default_factory=dict, init=False, compare=False)
 
     @classmethod
-    def of(cls, charter: Charter, module: str) -> "Rules":
-        manifest, topology = charter.run.body, charter.run.body.topology
-        slot = topology.modules()[module]
-        shard_tokens = {path: manifest.shards[path].tokens for path in topology.paths_through(module)}
-        size = topology.slots[slot].size
-        return cls(charter.run.id, charter, module, size, manifest.seeds[slot], shard_tokens, manifest.config)
+    def of(cls, phase: Phase, module: str) -> "Rules":
+        slot, weighed = phase.modules[module], phase.config.outer.weigh_shards
+        shards = {path: phase.shard_tokens(path) if weighed else 1 for path in phase.topology.paths_through(module)}
+        size, seed = phase.topology.slots[slot].size, phase.manifest.seeds[slot]
+        return cls(phase.charter.run.id, phase.charter, phase, module, slot, size, seed, shards, phase.config)
+
+    def under(self, revision: int, paths: int) -> "Rules":
+        """Those of the module's line in another phase. Raises if the run has no such phase."""
+        if (revision, paths) == (self.phase.revision, self.phase.paths):
+            return self
+        if (revision, paths) not in self._in_other_phases:
+            other = self.phase.other(revision, paths)
+            self._in_other_phases[revision, paths] = Rules.of(other, self.phase.module_in(other, self.module))
+        return self._in_other_phases[revision, paths]
+
+    def for_commit(self, commit: Commit) -> "Rules":
+        return self.under(commit.revision, commit.paths)
+
+    def is_ahead(self, commit: Commit) -> bool:
+        return commit.revision > self.phase.revision or commit.paths > self.phase.paths
+
+    def is_taken_back(self, entry: Entry) -> bool:
+        for revision, rollback in self.phase.rollbacks.items():
+            if entry.body.revision < revision:
+                point = rollback.points[self.under(revision, rollback.paths).module]
+                if entry.body.round >= point.round and entry.id != point.commit:
+                    return True
+        return False
+
+    @cached_property
+    def is_private(self) -> bool:
+        return len(self.shard_tokens) == 1 < self.phase.paths
+
+    @cached_property
+    def milestone_tokens(self) -> float:
+        """Of all paths together, between two milestones. It stays as it is when a run is lengthened."""
+        config = self.charter.run.body.config
+        whole, milestones = config.training.tokens_per_path * config.model.path_count, config.training.milestones
+        return whole // milestones or 1 if milestones else math.inf
 
     @cached_property
     def payload_size(self) -> int:

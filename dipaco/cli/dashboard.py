@@ -84,7 +84,10 @@ def describe_progress(status: Status) -> str:
 
 
 def _headline(status: Status) -> Text:
-    facts = [describe_progress(status)]
+    facts = [describe_progress(status), *([] if status.state == "running" else [f"{status.state} by its organiser"])]
+    for split in status.splits[:1] if not status.complete else ():
+        facts += [f"{split.paths:,} paths from {split.tokens_per_path / status.tokens_per_path:.0%}"]
+    facts += [f"milestone {status.milestones}"] if status.milestones and not status.complete else []
     facts += [] if status.loss is None else [f"loss {status.loss:.3f}"]
     if online := sum(peer.online for peer in status.peers):
         facts += [f"{online} online", f"files with one copy: {status.single_copy}"]

@@ -38,7 +38,7 @@ def describe_tally(tally: Tally) -> str:
 
 def describe_shards(folder: RunFolder, tally: Tally) -> str:
     """Also warns of what would make the run poor."""
-    config, sizes = folder.config, sorted(shard.tokens for shard in folder.manifest.shards)
+    config, sizes = folder.manifest.config, sorted(shard.tokens for shard in folder.manifest.shards)
     target, buckets = config.training.tokens_per_path, data_status(folder).buckets
     if (epochs := max(target * each.share / each.tokens for each in buckets if each.tokens)) > MANY_EPOCHS:
         remedy = "Add data, or lower training.tokens_per_path" + (

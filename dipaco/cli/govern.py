@@ -2,9 +2,8 @@
 
 import time
 from argparse import Namespace
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable
 
-from dipaco.averaging.log import Log
 from dipaco.cli.mirror_advice import advise_on, warn_of_exposure
 from dipaco.cli.prepare import open_prepared
 from dipaco.cli.terminal import command_line, run_until_stopped, stderr
@@ -14,15 +13,18 @@ from dipaco.peer.credentials import Credentials
 from dipaco.peer.logbook import load_logs
 from dipaco.peer.mirror_naming import name_mirrors, require_room_for_mirrors
 from dipaco.peer.observer import observing
+from dipaco.peer.revising import Standing, fetch_milestone, require_amendable, revise, with_settings
 from dipaco.peer.state_dir import StateDir
 from dipaco.run.charter import day_of
 from dipaco.run.errors import DipacoError
+from dipaco.run.files import locked
 from dipaco.run.folder import RunFolder
 from dipaco.run.keys import short
 from dipaco.run.mirror_urls import read_mirror_urls
+from dipaco.run.phase import Phase, describe_changes
 
 MAX_DAYS = 3650
-Cards = Mapping[str, str | None]
+BUSY = "Stop it, or wait for it."
 
 
 def invite_command(arguments: Namespace) -> None:
@@ -34,7 +36,7 @@ def invite_command(arguments: Namespace) -> None:
         )
     if arguments.days > MAX_DAYS:
         raise DipacoError(f"An invitation can last {MAX_DAYS:,} days at most. Lower --days.")
-    addresses = _addresses(folder, arguments, "give --initial-peers")
+    addresses = swarm_addresses(folder, arguments, "give --initial-peers")
     ticket = invite(folder, int((time.time() + arguments.days * 86_400) * 1000))
     stderr.print(
         f"Invited guest {short(ticket.key.id)}, until {day_of(ticket.invitation.body.expires_ms)}. The line holds a "
@@ -46,22 +48,27 @@ def invite_command(arguments: Namespace) -> None:
 def revoke_command(arguments: Namespace) -> None:
     folder = open_prepared(arguments.dir, "revoke")
 
-    def change(cards: Cards) -> None:
-        for key in sorted(revoke(folder, arguments.keys, cards)):
+    async def change(standing: Standing) -> None:
+        for key in sorted(revoke(folder, arguments.keys, standing.cards)):
             print(f"Revoked {key}.")
 
-    _amend(folder, arguments, change)
+    amend_with(folder, arguments, change)
 
 
 def amend_command(arguments: Namespace) -> None:
     folder = open_prepared(arguments.dir, "amend")
-    if arguments.offline and not arguments.rotate_key and arguments.mirrors is None:
-        raise DipacoError(
-            "That would do nothing. Give --rotate-key or --mirrors, or leave out --offline to send the amendments."
-        )
+    revising = bool(arguments.set or arguments.state or arguments.back_to is not None)
+    if arguments.offline and not revising and not arguments.rotate_key and arguments.mirrors is None:
+        raise DipacoError("That would do nothing. Say what to change, or leave out --offline to send the amendments.")
+    require_amendable(arguments.set)
     mirrors = require_room_for_mirrors(read_mirror_urls(arguments.mirrors or (), "--mirrors"))
 
-    def change(cards: Cards) -> None:
+    async def change(standing: Standing) -> None:
+        if revising:
+            with locked(folder.path, BUSY):
+                back = None if arguments.back_to is None else await fetch_milestone(folder, standing, arguments.back_to)
+                config = with_settings(folder, back or standing.logs, arguments.set)
+                tell_of(standing.phase, revise(folder, standing, config, arguments.state, back_to=back))
         if arguments.mirrors is not None:
             name_mirrors(folder, mirrors, int(time.time() * 1000))
             print(f"The run's mirrors are now: {', '.join(mirrors) or 'none'}.")
@@ -70,40 +77,43 @@ def amend_command(arguments: Namespace) -> None:
             if mirrors:
                 warn_of_exposure(folder)
         if arguments.rotate_key:
-            path = rotate_key(folder, cards, int(time.time() * 1000))
+            path = rotate_key(folder, standing.cards, int(time.time() * 1000))
             print(f"The run's organiser is now {folder.charter.organiser}. Keep a copy of its key, {path}.")
             if folder.charter.by_invitation:
                 print(f"Invitations that stay good: {len(folder.charter.kept_invitations):,}.")
                 print("A node that got in with the old key itself needs the new one, or an invitation.")
 
-    _amend(folder, arguments, change)
+    amend_with(folder, arguments, change)
 
 
-def _amend(folder: RunFolder, arguments: Namespace, change: Callable[[Cards], None]) -> None:
-    """The swarm may know amendments and guests that the folder doesn't, so it is asked first."""
+def tell_of(before: Phase, after: Phase) -> None:
+    print(f"Signed revision {after.revision}.", *describe_changes(before, after))
+
+
+def amend_with(folder: RunFolder, arguments: Namespace, change: Callable[[Standing], Awaitable[None]]) -> None:
+    """The swarm may know amendments, rounds and guests that the folder doesn't, so it is asked first."""
+
+    async def alone() -> None:
+        await change(Standing(load_logs(folder)))
 
     async def with_the_swarm(addresses: list[str]) -> None:
         async with observing(addresses, Credentials(run=folder.id)) as observer:
             await observer.refresh()
             folder.amend(observer.charter.amendments)
-            cards = _cards_in(observer.logs)
-            change(cards | {peer: beat.card or cards.get(peer) for peer, beat in observer.roster.live.items()})
+            await change(Standing(observer.logs, observer))
             await send_amendments(folder, observer, addresses)
 
     if arguments.offline:
-        change(_cards_in(load_logs(folder)))
+        run_until_stopped(alone())
         print(f"A `bootstrap` that serves {folder.path} passes this on, and so does `amend` with --initial-peers.")
     else:
-        run_until_stopped(with_the_swarm(_addresses(folder, arguments, "give --initial-peers or --offline")))
+        run_until_stopped(with_the_swarm(swarm_addresses(folder, arguments)))
         print("The swarm has the amendments, and passes them on.")
 
 
-def _cards_in(logs: Mapping[str, Log]) -> dict[str, str | None]:
-    cards: dict[str, str | None] = {key: None for log in logs.values() for key in log.tokens_by_key}
-    return cards | {key: card.text for log in logs.values() for key, card in log.cards.items()}
-
-
-def _addresses(folder: RunFolder, arguments: Namespace, remedy: str) -> list[str]:
+def swarm_addresses(
+    folder: RunFolder, arguments: Namespace, remedy: str = "give --initial-peers or --offline"
+) -> list[str]:
     addresses: list[str] = arguments.initial_peers or StateDir(arguments.state_dir, None).join_addresses(folder.id)
     if not addresses:
         bootstrap = command_line("bootstrap", folder.path)

@@ -23,7 +23,7 @@ def status_command(arguments: Namespace) -> None:
     if arguments.dir:
         folder = RunFolder.open(arguments.dir)
         credentials.require_run(folder.id)
-        status = build_status(folder.signed, load_logs(folder), revoked=folder.charter.revoked)
+        status = build_status(load_logs(folder))
         data = data_status(folder)
     else:
         status = run_until_stopped(_swarm_status(arguments.initial_peers, credentials))

@@ -40,11 +40,14 @@ def make_run(path: Path, config: Config, sources: Sources, key: Key, device: str
 
     with showing_progress() as progress:
         founded = found_run(path, config, sources, key, choose_device(device), progress, prepare)
-    folder, survey, model = founded.folder, founded.survey, founded.folder.config.model
+    folder, survey, model = founded.folder, founded.survey, founded.folder.manifest.config.model
     show_notes(sources.notes)
     paths = "1 path" if model.path_count == 1 else f"{model.path_count} paths"
     made = f"Made run {folder.id[:12]}" if prepare else "Made the tokenizer, seed model and router of a run"
     print(f"{made}: {paths} of {model.path_parameters:,} parameters.")
+    for tokens, count in folder.phase.splits_ahead:
+        share = tokens / folder.config.training.tokens_per_path
+        print(f"It starts with {folder.phase.paths:,} of them, and has {count:,} from {share:.0%} of its tokens on.")
     if survey.capped:
         cap = "data.max_documents" if survey.tally.kept == config.data.max_documents else "data.max_tokens"
         print(f"Reading stopped at {cap}, in file {len(survey.extents):,} of {len(sources.parts):,}.")
@@ -58,10 +61,10 @@ def make_run(path: Path, config: Config, sources: Sources, key: Key, device: str
 
 def train_command(arguments: Namespace) -> None:
     folder = open_prepared(arguments.dir, "train")
-    if absent := sum(not folder.store.has(blob) for blob in folder.index.files()):
-        raise DipacoError(
-            f"{folder.path} lacks the shards ({absent:,} files). Restore them, or `pull` it with --with-data."
-        )
+    folder.require_shards()
+    if folder.phase.state != "running":
+        resume = command_line("amend", folder.path, "--offline", "--resume")
+        raise DipacoError(f"The run is {folder.phase.state}. To train it further, first run `{resume}`.")
     key = require_organiser_key(folder.charter, "train")
     from dipaco.model.device import choose_device
     from dipaco.peer.lock_step import LockStep

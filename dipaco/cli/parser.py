@@ -88,6 +88,10 @@ def build_parser() -> argparse.ArgumentParser:
     _invitation(pull)
     _mirrors(pull)
     pull.add_argument("--with-data", action="store_true", help="also fetch the training shards")
+    either = pull.add_mutually_exclusive_group()
+    either.add_argument("--milestone", type=_at_least(0, int), metavar="N", help="save the run as it stood then")
+    help = "also fetch every milestone that is kept"
+    either.add_argument("--with-milestones", dest="milestone", action="store_const", const="all", help=help)
 
     evaluate = command("eval", "use", "Measure a run's perplexity.")
     _folder(evaluate, "a run's folder")
@@ -141,7 +145,28 @@ def build_parser() -> argparse.ArgumentParser:
     amend.add_argument("--rotate-key", action="store_true", help="replace the organiser's key with a new one")
     help = "replace the run's list of mirrors; with no URL, empty it"
     amend.add_argument("--mirrors", nargs="*", metavar="URL", help=help)
+    _overrides(amend, "change one setting that is safe to change, such as training.tokens_per_path")
+    either = amend.add_mutually_exclusive_group()
+    for flag, state, help in [
+        ("--pause", "paused", "volunteers send their work, then wait"),
+        ("--resume", "running", "undo --pause or --end"),
+        ("--end", "ended", "the run is complete as it stands"),
+    ]:
+        either.add_argument(flag, dest="state", action="store_const", const=state, help=help)
+    help = "undo all training after this milestone; 0 is the seed model"
+    amend.add_argument("--back-to", type=_at_least(0, int), metavar="MILESTONE", help=help)
     _own_swarm(amend)
+
+    stopped = "Stopped. The run is as it was, and the same command resumes."
+    grow = command("grow", "reshaping", "Split a run's experts now.", stopped)
+    reshard = command("reshard", "reshaping", "Send each document to the path that suits it best.", stopped)
+    grow.add_argument("--experts", metavar="4,4", help="in each level (default: the next split that is scheduled)")
+    for sub in (grow, reshard):
+        _folder(sub, "the folder that `init` made")
+        _data(sub, "where the sources that `init` read are now, if elsewhere")
+        _overrides(sub, "change a router.* setting with it, or one that `amend` can change")
+        _own_swarm(sub)
+        _device(sub)
 
     summary = "Copy a run's files to a mirror, and name that mirror in the run."
     publish = command("publish", "publishing", summary, "Stopped. The same command resumes.")

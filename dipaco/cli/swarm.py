@@ -16,10 +16,12 @@ from dipaco.peer.bootstrap import bootstrap
 from dipaco.peer.credentials import Credentials
 from dipaco.peer.entry import NodeOptions
 from dipaco.peer.logbook import load_logs
+from dipaco.peer.milestones import stored_milestones
 from dipaco.peer.mirrors import MirrorChoices
 from dipaco.peer.observer import observing
 from dipaco.peer.pull import pull
 from dipaco.peer.roster import heartbeat_seconds
+from dipaco.peer.sealing import as_ranges
 from dipaco.peer.state_dir import StateDir
 from dipaco.peer.status import build_status
 from dipaco.run.cards import Ticket
@@ -62,18 +64,23 @@ def dashboard_command(arguments: Namespace) -> None:
             with showing_dashboard() as show:
                 while True:
                     show(await observer.refresh())
-                    await asyncio.sleep(heartbeat_seconds(observer.run.body.config))
+                    await asyncio.sleep(heartbeat_seconds(observer.phase.config))
 
     run_until_stopped(watch())
 
 
 def pull_command(arguments: Namespace) -> None:
     credentials, mirrors = _credentials(arguments), _mirrors(arguments)
+    peers = arguments.initial_peers
     with showing_progress() as progress:
         folder = run_until_stopped(
-            pull(arguments.dir, arguments.initial_peers, arguments.with_data, progress, credentials, mirrors)
+            pull(arguments.dir, peers, arguments.with_data, progress, credentials, mirrors, arguments.milestone)
         )
-    status = build_status(folder.signed, load_logs(folder))
+    status = build_status(logs := load_logs(folder))
+    if arguments.with_milestones:
+        print(
+            f"Milestones that are now here: {as_ranges(list(stored_milestones(folder.store, logs.values()))) or 'none'}."
+        )
     print(f"Saved run {folder.id[:12]}, {describe_progress(status)}. Next, to measure it:")
     print(command_line("eval", arguments.dir))
 

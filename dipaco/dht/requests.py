@@ -74,6 +74,7 @@ class PutHead(_Request):
     run: Hash
     module: Name
     head: Head
+    revision: Count = 0
 
 
 class GetAmendments(_Request):

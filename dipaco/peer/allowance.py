@@ -14,7 +14,7 @@ from dipaco.run.charter import Charter
 from dipaco.run.config import Config
 from dipaco.run.errors import DipacoError
 from dipaco.run.manifest import MAX_PROBE_SEQUENCES, Manifest
-from dipaco.run.signed import Signed
+from dipaco.run.phase import Phase
 from dipaco.run.token_layout import layout_of, probe_layout
 
 Work = Literal["keeping", "training on a GPU", "training on the CPU"]
@@ -31,13 +31,13 @@ class Allowance:
     memory_bytes: float = math.inf
     disk_bytes: float = math.inf
 
-    def room_to_keep(self, run: Signed[Manifest], work: Work) -> float:
+    def room_to_keep(self, charter: Charter, work: Work) -> float:
         """The disk that is left for others' files. Raises if the run's own needs are over the allowance."""
-        memory, disk = memory_needed(run.body, work), 0 if work == "keeping" else disk_needed(run)
+        memory, disk = memory_needed(charter.manifests[-1], work), 0 if work == "keeping" else disk_needed(charter)
         for what, needed, allowed in (("memory", memory, self.memory_bytes), ("disk", disk, self.disk_bytes)):
             if needed > allowed:
                 raise DipacoError(
-                    f"Run {run.id[:12]} needs about {needed / 1e9:,.2f} GB of {what} for {work}, and "
+                    f"Run {charter.run.id[:12]} needs about {needed / 1e9:,.2f} GB of {what} for {work}, and "
                     f"--max-{what}-gb allows {allowed / 1e9:,.2f}. Raise that if this machine can spare it."
                 )
         return self.disk_bytes - disk
@@ -60,16 +60,17 @@ def memory_needed(manifest: Manifest, work: Work) -> int:
     return host + DEVICE_BYTES_PER_PARAMETER * model.path_parameters + activations
 
 
-def disk_needed(run: Signed[Manifest]) -> int:
+def disk_needed(charter: Charter) -> int:
     """Two paths, as a trainer fetches the next while it trains the last. Logs come on top."""
-    config, paths, charter = run.body.config, run.body.topology.paths, Charter(run)
-    rules = [Rules.of(charter, module) for module in paths[0].modules]
+    last = Phase(charter)
+    config, paths, first = last.config, last.topology.paths, last.other(last.revision, last.sizes[0])
+    rules = [Rules.of(last, module) for module in paths[0].modules]
     path = sum(room_for(each) + each.seed.size for each in rules)
     ahead = (LANES + len(config.buckets)) * (2 * _file_bytes(config) + 4 * _stretch_bytes(config))
-    path += min(ahead, 2 * config.model.token_bytes * max(shard.tokens for shard in run.body.shards))
+    path += min(ahead, 2 * config.model.token_bytes * max(map(first.shard_tokens, range(first.paths))))
     probes = len(paths) * probe_layout(config).size_of(MAX_PROBE_SEQUENCES)
     checkpoint = CHECKPOINT_BYTES_PER_PARAMETER * config.model.path_parameters
-    return min(2, len(paths)) * path + probes + checkpoint + run.body.index.size
+    return min(2, len(paths)) * path + probes + checkpoint + last.manifest.index.size
 
 
 def _file_bytes(config: Config) -> int:

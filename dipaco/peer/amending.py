@@ -64,6 +64,7 @@ def rotate_key(folder: RunFolder, cards: Mapping[str, str | None], now_ms: int) 
         successor=successor.id,
         kept_invitations=tuple(sorted(kept)),
         mirrors=charter.mirror_list,
+        revisions=charter.revisions,
     )
     folder.amend([sign(key, body)])
     return organiser_key_path(successor.id)

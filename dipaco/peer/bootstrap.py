@@ -5,14 +5,14 @@ import logging
 from collections.abc import Callable
 from contextlib import suppress
 
-from dipaco.averaging.log import beats
+from dipaco.averaging.log import Log, beats
 from dipaco.dht.wire import PeerFailed
 from dipaco.peer.contact import meet
 from dipaco.peer.entry import NodeOptions, entering, settle_in, wait_for_run
 from dipaco.peer.host import Host
 from dipaco.peer.keeper import Keeper, sizes_of
 from dipaco.peer.keeping import within_budget
-from dipaco.peer.logbook import load_logs, load_or_set_aside, save_log
+from dipaco.peer.logbook import load_logs, load_or_set_aside, move_on, save_log
 from dipaco.peer.node import Node, Presence
 from dipaco.peer.perseverance import take_part
 from dipaco.peer.planner import Planner
@@ -38,35 +38,44 @@ async def serve_run(host: Host, options: NodeOptions, source: RunFolder | None, 
     folder, keep_bytes = await settle_in(host, options, await _find_run(host, options, source), "keeping")
     if source:
         folder.amend(source.charter.amendments)
-        await asyncio.to_thread(_import_run, source, folder, _worth_a_copy(source, keep_bytes))
-        if absent := sum(not folder.store.has(blob) for blob in source.files):
-            logger.warning(
-                "%s lacks %s of the run's files. Volunteers can train only if a peer or a mirror has them.",
-                source.path,
-                absent,
-            )
-    founded = {blob.id for blob in source.files} if source else set()  # kept whatever the budget
+        folder = move_on(folder)
+        folder = move_on(folder, source.phase.paths if source.phase.since == folder.phase.since else 1)
+        await asyncio.to_thread(_import_files, source, folder, keep_bytes)
+        await asyncio.to_thread(_import_logs, source, folder)
     announced = False
+
+    def prepare_for(amended: RunFolder) -> None:
+        options.allowance.room_to_keep(amended.charter, "keeping")
+        if source:
+            _import_files(source, amended, keep_bytes)
 
     async def keep(node: Node) -> None:
         nonlocal announced
+        founded = {blob.id for blob in node.folder.files} if source else set()  # kept whatever the budget
         Keeper(node, lambda: founded).start()
         if source:
             node.spawn(_restore_forever(source, node))
             node.spawn(_pass_on_amendments(source, node))
-        logger.info("Serving run %s from %s.", folder.id[:12], folder.path)
         if not announced:
             announced = True
+            logger.info("Serving run %s from %s.", folder.id[:12], folder.path)
             options.state.note_join_addresses(folder.id, node.addresses)
             ready(folder, list(node.addresses))
-        planner = Planner(node)
-        while not await planner.is_complete():
-            await asyncio.sleep(heartbeat_seconds(folder.config))
-        logger.info("The run is complete. This node keeps serving it for `dipaco-peer pull`.")
-        await asyncio.Future()
+        node.spawn(_tell_when_complete(node))
+        while True:
+            node.mind_the_phase()
+            node.changed.clear()
+            await node.changed.wait()
 
     presence = Presence("bootstrap", keep_bytes, activity="keeping the run")
-    await take_part(host, folder, presence, options, keep)
+    await take_part(host, folder, presence, options, keep, prepare_for)
+
+
+async def _tell_when_complete(node: Node) -> None:
+    planner = Planner(node)
+    while not await planner.is_complete():
+        await asyncio.sleep(heartbeat_seconds(node.folder.config))
+    logger.info("The run is complete. This node keeps serving it for `dipaco-peer pull`.")
 
 
 async def _find_run(host: Host, options: NodeOptions, source: RunFolder | None) -> Signed[Manifest]:
@@ -87,7 +96,7 @@ async def _find_run(host: Host, options: NodeOptions, source: RunFolder | None) 
 
 async def _restore_forever(source: RunFolder, node: Node) -> None:
     """A copy that was damaged may have been the swarm's only one."""
-    store, copied = node.folder.store, _worth_a_copy(source, node.presence.keep_bytes)
+    store, copied = node.folder.store, _worth_a_copy(node.folder, node.presence.keep_bytes)
 
     def restore(blob: Blob) -> None:
         if blob.id in copied:
@@ -99,7 +108,7 @@ async def _restore_forever(source: RunFolder, node: Node) -> None:
     while True:
         await asyncio.sleep(node.folder.config.training.round_seconds)
         lacking = await asyncio.to_thread(_names_in, source) - store.names()
-        for blob in source.files:
+        for blob in node.folder.files:
             if blob.id in lacking:
                 with suppress(Missing):
                     await asyncio.to_thread(restore, blob)
@@ -117,9 +126,9 @@ def _amendments_in(source: RunFolder) -> list[Signed[Amendment]]:
     return []
 
 
-def _worth_a_copy(source: RunFolder, keep_bytes: int) -> set[str]:
+def _worth_a_copy(folder: RunFolder, keep_bytes: int) -> set[str]:
     """Token files beyond the budget are only linked to, since a corpus may be larger than the state folder's disk."""
-    return {*within_budget(sizes_of(source), keep_bytes), *(blob.id for blob in source.manifest.base_files())}
+    return {*within_budget(sizes_of(folder), keep_bytes), *(blob.id for blob in folder.manifest.base_files())}
 
 
 async def _pass_on_amendments(source: RunFolder, node: Node) -> None:
@@ -129,25 +138,48 @@ async def _pass_on_amendments(source: RunFolder, node: Node) -> None:
             node.bulletin.amend(_amendments_in(source))
         except (Missing, Invalid) as error:
             node.notices.tell("amendments", f"An amendment can't be passed on: {error}. Restore it, or delete it.")
+        if not node.folder.store.has(index := node.folder.charter.manifests[-1].index):
+            with suppress(Missing, OSError):  # the other new files follow when the node moves on
+                await asyncio.to_thread(node.folder.store.copy_from, source.store, index)
 
 
-def _import_run(source: RunFolder, folder: RunFolder, copied: set[str]) -> None:
-    for blob in filter(source.store.has, source.files):
+def _import_files(source: RunFolder, folder: RunFolder, keep_bytes: int) -> None:
+    if not folder.store.has(index := folder.manifest.index):
+        if index != folder.signed.body.index and not source.store.has(index):
+            return  # the run was resharded in another folder
+        folder.store.copy_from(source.store, index)
+    copied = _worth_a_copy(folder, keep_bytes)
+    for blob in filter(source.store.has, folder.files):
         lacking = not folder.store.has(blob)
         if blob.id in copied and (lacking or folder.store.path(blob).is_symlink()):  # the budget may have grown
             folder.store.copy_from(source.store, blob)
         elif lacking:  # checked when it is served, as reading a whole corpus now could take hours
             folder.store.link_to(source.store, blob)
-    if linked := sum(folder.store.path(blob).is_symlink() for blob in source.files):
+    if linked := sum(folder.store.path(blob).is_symlink() for blob in folder.files):
         logger.info(
             "%s token files are beyond --keep-gb, so they are served from %s. Leave it there.",
             f"{linked:,}",
             source.path,
         )
-    for module, theirs in load_logs(source).items():
+    if absent := sum(not folder.store.has(blob) for blob in folder.files):
+        logger.warning(
+            "%s lacks %s of the run's files. Volunteers can train only if a peer or a mirror has them.",
+            source.path,
+            absent,
+        )
+
+
+def _import_logs(source: RunFolder, folder: RunFolder) -> None:
+    for module, stored in load_logs(source).items():
+        if module not in folder.modules:
+            continue
         ours = load_or_set_aside(folder, module)
-        if not beats(ours.head, theirs.head):
+        theirs = Log(ours.rules).following(stored.entries)
+        if not beats(ours.head, theirs.head) and theirs.round == stored.round:
             for blob in theirs.head_blobs():
                 if not folder.store.has(blob):
                     folder.store.copy_from(source.store, blob)
             save_log(folder, theirs, ours)
+        for blob in filter(source.store.has, theirs.milestone_blobs()):
+            if not folder.store.has(blob):
+                folder.store.copy_from(source.store, blob)

@@ -134,8 +134,8 @@ class Bulletin:
 
     async def _is_bad(self, merged: Merged, peer: str) -> bool:
         if merged.body.module not in self._folder.modules:
-            raise Invalid("evidence from another run")
-        rules, self._checking = Rules.of(self._folder.charter, merged.body.module), list(_blobs_of(merged))
+            return False  # it may be of a later phase
+        rules, self._checking = Rules.of(self._folder.phase, merged.body.module), list(_blobs_of(merged))
         if len(merged.inputs) > rules.pool_size or any(blob.size != rules.payload_size for blob in self._checking):
             return False
         with suppress(PeerFailed):  # some faults show without them all

@@ -39,7 +39,7 @@ class DataStatus(Schema):
 
 
 def data_status(folder: RunFolder) -> DataStatus:
-    config, preparation = folder.config, Preparation(folder)
+    config, preparation = folder.manifest.config, Preparation(folder)
     count = preparation.shard_count() or 0
     found = [preparation.look_at(shard, count) for shard in range(count)]
     by_path: list[list[int]] = []
@@ -81,11 +81,11 @@ def _shard(number: int, state: State, record: ShardRecord | None, config: Config
 
 
 def _buckets(folder: RunFolder, path: int, tokens: list[int]) -> list[BucketStatus]:
-    config = folder.config
+    config = folder.manifest.config
     shares = Curriculum(config, tokens).shares
     return [
         BucketStatus(
-            path=folder.topology.paths[path].name,
+            path=folder.manifest.topology.paths[path].name,
             length=length,
             sequences=count // length,
             tokens=count,

@@ -13,8 +13,10 @@ from dipaco.peer.allowance import Allowance, Work
 from dipaco.peer.contact import learn_amendments, meet
 from dipaco.peer.credentials import Credentials
 from dipaco.peer.host import Host
+from dipaco.peer.logbook import move_on
 from dipaco.peer.mirrors import MirrorChoices
 from dipaco.peer.state_dir import StateDir
+from dipaco.run.charter import Charter
 from dipaco.run.folder import RunFolder
 from dipaco.run.manifest import Manifest
 from dipaco.run.signed import Signed
@@ -45,11 +47,11 @@ async def entering(options: NodeOptions) -> AsyncIterator[Host]:
 async def settle_in(host: Host, options: NodeOptions, run: Signed[Manifest], work: Work) -> tuple[RunFolder, int]:
     """Check that this is a run that the user wants. Returns its folder, and the bytes to keep for others."""
     options.credentials.require_run(run.id)
-    room = options.allowance.room_to_keep(run, work)
+    room = options.allowance.room_to_keep(Charter(run), work)
     folder = options.state.enter(run)
     if folder.charter.by_invitation:
         await learn_amendments(host.network, options.initial_peers, folder.amend)
-    return folder, int(min(options.keep_bytes, room))
+    return move_on(folder), int(min(options.keep_bytes, room))
 
 
 async def wait_for_run(host: Host, options: NodeOptions) -> Signed[Manifest]:

@@ -23,7 +23,7 @@ class Feed:
 
     def __init__(self, node: Node, path: int, place: Callable[[], Place]) -> None:
         folder = node.folder
-        self.batches = Batches(folder.store, folder.index.paths[path], folder.config, path, node.id)
+        self.batches = Batches(folder.store, folder.phase.buckets_of(folder.index, path), folder.config, path, node.id)
         self._node = node
         self._place = place
         self._checked: list[Blob] = []

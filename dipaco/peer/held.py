@@ -181,9 +181,9 @@ class HeldModule:
         network = self._services.host.network
         if isinstance(action, Announce):
             with suppress(PeerFailed):
-                await network.call(
-                    action.peer, PutHead(run=self._services.folder.id, module=self.module, head=action.head)
-                )
+                folder = self._services.folder
+                news = PutHead(run=folder.id, module=self.module, head=action.head, revision=folder.phase.revision)
+                await network.call(action.peer, news)
             return
         try:
             await network.call(action.peer, PutOffer(input=action.input.text))

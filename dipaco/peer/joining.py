@@ -22,7 +22,7 @@ async def join(options: NodeOptions, device: torch.device, threads: int | None) 
         work: Work = "training on a GPU" if device.type == "cuda" else "training on the CPU"
         folder, keep_bytes = await settle_in(host, options, await wait_for_run(host, options), work)
         options.credentials.card(folder, host.key.id, host.clock())  # a refusal shouldn't wait for the model
-        model = folder.config.model
+        model = folder.manifest.config.model
         logger.info(
             "Joined run %s as %s: %s of %s parameters.",
             folder.id[:12],
@@ -36,6 +36,13 @@ async def join(options: NodeOptions, device: torch.device, threads: int | None) 
         try:
             trainer = await asyncio.get_running_loop().run_in_executor(thread, Trainer, folder, device)
             presence = Presence("volunteer", keep_bytes, device=describe(device))
-            await take_part(host, folder, presence, options, lambda node: volunteer(node, trainer, thread))
+            await take_part(
+                host,
+                folder,
+                presence,
+                options,
+                lambda node: volunteer(node, trainer, thread),
+                lambda amended: options.allowance.room_to_keep(amended.charter, work),
+            )
         finally:
             thread.shutdown(wait=False)  # a step may take minutes, and leaving doesn't wait for it

@@ -11,6 +11,7 @@ from dipaco.dht.wire import PeerFailed
 from dipaco.peer.allowance import room_for
 from dipaco.peer.keeping import Spare, duties_of, has_room, items_of, to_release, within_budget
 from dipaco.peer.logbook import remove_log
+from dipaco.peer.milestone_keeper import MilestoneKeeper
 from dipaco.peer.node import Node
 from dipaco.peer.roster import heartbeat_seconds, lifetime_seconds
 from dipaco.peer.seating import capacity_of
@@ -27,7 +28,7 @@ REVIEW_EVERY_BEATS = 2
 
 def sizes_of(folder: RunFolder) -> dict[str, int]:
     """All that there is to keep, in the order in which a bootstrap node spends its budget."""
-    modules = {module: room_for(Rules.of(folder.charter, module)) for module in folder.modules}
+    modules = {module: room_for(Rules.of(folder.phase, module)) for module in folder.modules}
     return modules | {blob.id: blob.size for blob in folder.files}
 
 
@@ -46,8 +47,11 @@ class Keeper:
         self._duties: set[str] = set()
         self._spare_since: dict[str, float] = {}
         self._copying = False
+        spare = 0 if self._is_volunteer else node.presence.keep_bytes - sum(self._sizes.values())
+        self._milestones = MilestoneKeeper(node, spare)
 
     def start(self) -> None:
+        self._node.spawn(self._milestones.complete_forever())
         self._node.spawn(self._review_forever())
         self._node.spawn(self._sweep_forever())
 
@@ -188,7 +192,7 @@ class Keeper:
         unused: set[str] = set()
         while True:
             in_use = [*node.folder.files, *(blob for held in node.modules.values() for blob in held.blobs_in_use())]
-            in_use += node.bulletin.blobs_in_use()
+            in_use += [*node.bulletin.blobs_in_use(), *self._milestones.blobs_in_use()]
             before, unused = unused, (store.unused(in_use) | self._abandoned()) - node.downloads.under_way()
             store.remove(sorted(unused & before))
             await asyncio.sleep(max(LEAST_SWEEP_SECONDS, node.folder.config.training.round_seconds))

@@ -17,7 +17,7 @@ from dipaco.averaging.holder import Holder
 from dipaco.averaging.trust import Trust
 from dipaco.data.batches import Batches
 from dipaco.model.device import compute_repeatably
-from dipaco.peer.logbook import load_logs
+from dipaco.peer.logbook import load_logs, move_on
 from dipaco.peer.states import States
 from dipaco.peer.trainer import Trainer
 from dipaco.run.errors import DipacoError
@@ -42,26 +42,35 @@ class Lane:
 class LockStep:
     def __init__(self, folder: RunFolder, key: Key, device: torch.device, progress: Progress) -> None:
         compute_repeatably(folder.config.model, device)
-        self._folder = folder
         self._key = key
         self._progress = progress
+        self._trainer = Trainer(folder, device)
+        self._enter(move_on(folder))
+
+    def _enter(self, folder: RunFolder) -> None:
+        key, self._folder = self._key, folder
         self._training = folder.config.training
         self._states = States(folder)
-        self._trainer = Trainer(folder, device)
+        self._trainer.follow(folder)
         trust = Trust(key.id, folder.charter, NO_CLOCK)
         self.holders: Mapping[str, Holder] = {
             module: Holder(key, log, True, NO_CLOCK, trust, lock_step=True) for module, log in load_logs(folder).items()
         }
-        crowd = self._training.trainers_per_path
-        self._lanes = [
-            Lane(1 + path * crowd + place, path, entry.modules)
-            for path, entry in enumerate(folder.topology.paths)
-            for place in range(crowd)
+        paths = folder.topology.paths
+        self._lanes = [  # so that in a split each goes on with an heir of its path
+            Lane(1 + number, number % len(paths), paths[number % len(paths)].modules)
+            for number in range(len(paths) * self._training.trainers_per_path)
         ]
-        self._total = len(folder.topology.paths) * self._training.tokens_per_path
+        self._total = len(paths) * self._training.tokens_per_path
+        self._split_if_due()
+
+    def _split_if_due(self) -> None:
+        phase = self._folder.phase
+        if (paths := phase.paths_due(min(map(self.tokens_merged, self._lanes)))) != phase.paths:
+            self._enter(move_on(self._folder, paths))
 
     def unfinished(self) -> list[Lane]:
-        return [lane for lane in self._lanes if self.tokens_merged(lane) < self._training.tokens_per_path]
+        return [lane for lane in self._lanes if self.tokens_merged(lane) < self._folder.phase.target]
 
     def run(self) -> None:
         while lanes := self.unfinished():
@@ -79,7 +88,9 @@ class LockStep:
             holder.see_group(Group(frozenset(), trainers))
             self._settle(holder)
         in_use = [blob for holder in self.holders.values() for blob in holder.blobs_in_use()]
+        in_use += [blob for holder in self.holders.values() for blob in holder.log.milestone_blobs()]
         self._folder.store.remove(self._folder.store.unused([*self._folder.files, *in_use]))
+        self._split_if_due()
 
     def tokens_merged(self, lane: Lane) -> int:
         return min(self.holders[module].log.tokens_by_path[lane.path] for module in lane.modules)
@@ -97,7 +108,8 @@ class LockStep:
         except Diverged:
             raise DipacoError(
                 f"Training diverged in round {holders[0].log.round + 1} of {lane.modules[0]}. The rounds before "
-                "are kept. Make a new run with a lower training.learning_rate or outer.learning_rate."
+                "are kept. Lower training.learning_rate or outer.learning_rate with `dipaco-peer amend --offline "
+                "--set`, and go back to a milestone with its --back-to."
             ) from None
         contributions = [
             Contributor(self._key, holder, lane.number).sign(NO_CLOCK, holder.log, work)
@@ -108,8 +120,9 @@ class LockStep:
 
     def _train(self, lane: Lane) -> None:
         folder, config = self._folder, self._folder.config
-        head_start = (lane.number - 1) % self._training.trainers_per_path / self._training.trainers_per_path
-        batches = Batches(folder.store, folder.index.paths[lane.path], config, lane.path, "train", head_start)
+        head_start = (lane.number - 1) // folder.phase.paths / self._training.trainers_per_path
+        buckets = folder.phase.buckets_of(folder.index, lane.path)
+        batches = Batches(folder.store, buckets, config, lane.path, "train", head_start)
         states = [self._states.at_head(self.holders[module].log).weights for module in lane.modules]
         self._trainer.enter(lane.path, batches, states)
         stride = config.step_tokens * self._training.trainers_per_path

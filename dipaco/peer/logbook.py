@@ -5,6 +5,7 @@ import shutil
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from itertools import takewhile
 from pathlib import Path
 
 from dipaco.averaging.log import Log
@@ -13,6 +14,7 @@ from dipaco.run.bundle import Entry, open_commit
 from dipaco.run.errors import Invalid, Missing
 from dipaco.run.files import remove_for_good, write_atomically
 from dipaco.run.folder import BLOBS, RunFolder
+from dipaco.run.phase import Phase
 from dipaco.run.store import Store
 
 logger = logging.getLogger(__name__)
@@ -24,18 +26,53 @@ def has_log(folder: RunFolder, module: str) -> bool:
 
 
 def load_log(folder: RunFolder, module: str) -> Log:
-    empty = Log(Rules.of(folder.charter, module))
-    place = folder.module_folder(module)
+    rules, place = Rules.of(folder.phase, module), folder.module_folder(module)
+    try:
+        return Log(rules).extended(takewhile(lambda entry: not rules.is_taken_back(entry), _read_chain(place)))
+    except Invalid as error:
+        raise Invalid(f"in {place}, {error}") from None
+
+
+def _read_chain(place: Path) -> list[Entry]:
     if not (place / "head").exists():
-        return empty
+        return []
     head = read_commit(place / "head")
     entries = [read_commit(place / "commits" / head.id)]
     while entries[-1].body.round > 1 and len(entries) < head.body.round:
         entries.append(read_commit(place / "commits" / entries[-1].body.parent))
-    try:
-        return empty.extended(reversed(entries))
-    except Invalid as error:
-        raise Invalid(f"in {place}, {error}") from None
+    return entries[::-1]
+
+
+def move_on(folder: RunFolder, paths: int = 1) -> RunFolder:
+    """Into the latest revision, with at least so many paths unless that takes the run back."""
+    taken_back = Phase(folder.charter).since != folder.phase.since
+    after = folder.moved_on(1 if taken_back else max(paths, folder.phase.paths))
+    _drop_what_was_taken_back(after)
+    if not taken_back:
+        _split_logs(folder, after)
+    return after
+
+
+def _split_logs(before: RunFolder, after: RunFolder) -> None:
+    """Each new module starts with the log of the one that it is split from, if that is here."""
+    for module in (each for each in after.modules if each not in before.modules and not has_log(after, each)):
+        rules, parent = Rules.of(after.phase, module), after.phase.module_in(before.phase, module)
+        if has_log(before, parent):
+            with suppress(Invalid, Missing):  # loading the parent says so
+                save_log(after, Log(rules).following(_read_chain(before.module_folder(parent))), Log(rules))
+
+
+def _drop_what_was_taken_back(folder: RunFolder) -> None:
+    for place in sorted(folder.path.glob("modules/*")) if folder.phase.since else ():
+        if place.name not in folder.modules:
+            remove_log(folder, place.name)
+            continue
+        with suppress(Invalid, Missing):
+            if (stored := _read_chain(place)) and Rules.of(folder.phase, place.name).is_taken_back(stored[-1]):
+                log = load_log(folder, place.name)
+                save_log(folder, log, log)
+                for entry in stored[log.round :]:
+                    (place / "commits" / entry.id).unlink(missing_ok=True)
 
 
 def load_or_set_aside(folder: RunFolder, module: str, tell: Callable[[str, str], None] | None = None) -> Log:
@@ -54,7 +91,7 @@ def load_or_set_aside(folder: RunFolder, module: str, tell: Callable[[str, str],
         logger.warning("%s. What is left of %s is in %s; delete that once another node has it.", error, module, aside)
         if tell:
             tell("damage", f"{module}: its log on disk was damaged, and is fetched again. Check the disk.")
-        return Log(Rules.of(folder.charter, module))
+        return Log(Rules.of(folder.phase, module))
 
 
 def load_logs(folder: RunFolder) -> dict[str, Log]:

@@ -24,7 +24,7 @@ from dipaco.peer.logbook import has_log, load_or_set_aside
 from dipaco.peer.mirrors import MirrorChoices, Mirrors
 from dipaco.peer.notices import Notices
 from dipaco.peer.pulse import Pulse
-from dipaco.peer.roster import Roster, heartbeat_seconds
+from dipaco.peer.roster import Roster, heartbeat_seconds, index_mark
 from dipaco.peer.seating import Seating
 from dipaco.peer.serving import Server
 from dipaco.peer.states import States
@@ -41,6 +41,13 @@ GOODBYE_SECONDS = 1.5
 
 class ShutOut(DipacoError):
     """The node's card is no longer good."""
+
+
+class PhaseOver(Exception):
+    """The node is to start again, under the latest amendments and with at least so many paths."""
+
+    def __init__(self, paths: int) -> None:
+        self.paths = paths
 
 
 @dataclass
@@ -67,14 +74,15 @@ class Node:
         initial_peers: Sequence[str],
         card: str | None,
         mirrors: MirrorChoices,
+        trust: Trust | None = None,
     ) -> None:
         self.id = host.key.id
         self.host = host
         self.folder = folder
         self.presence = presence
         self.notices = notices
-        self.trust = Trust(self.id, folder.charter, host.clock())
-        self.roster = Roster(folder.config, self._admits)
+        self.trust = trust or Trust(self.id, folder.charter, host.clock())
+        self.roster = Roster(folder.phase, self._admits)
         self.seating = Seating(self.id, folder.config, self.roster)
         self.company = Company(host, folder, self.roster, notices, self.spawn, initial_peers)
         self.pulse = Pulse(host, self)
@@ -83,6 +91,7 @@ class Node:
         self.downloads = Downloads(host.network, folder.store)
         self.mirrors = Mirrors(folder, mirrors, self.downloads)
         self.changed = asyncio.Event()  # the roster, or a held module
+        self.next_paths: int | None = None  # once its phase is over
         self.file_numbers: dict[str, int] = {}
         self.bound: set[str] = set()  # the modules and files that it must not let go of
         self.sought: set[str] = set()
@@ -125,7 +134,13 @@ class Node:
                 for held in self.modules.values():
                     held.stop()
                 self.states.close()
-                await self.say_goodbye()
+                if self.next_paths is None:  # or else it is back at once
+                    await self.say_goodbye()
+
+    def mind_the_phase(self) -> None:
+        """Called where no work is half done."""
+        if self.next_paths is not None:
+            raise PhaseOver(self.next_paths)
 
     async def say_goodbye(self) -> None:
         await at_most(GOODBYE_SECONDS, self.pulse.publish())
@@ -165,7 +180,7 @@ class Node:
     def _is_of_the_run(self, blob: Blob) -> bool:
         """The size counts too, or a peer that misnames a file could get a mirror blamed."""
         number = self.file_numbers.get(blob.id)
-        return blob == (self.folder.manifest.index if number is None else self.folder.files[number])
+        return blob == (self.folder.charter.manifests[-1].index if number is None else self.folder.files[number])
 
     async def _fetch_from_peers(self, blob: Blob, sources: Sequence[str]) -> None:
         try:
@@ -201,6 +216,9 @@ class Node:
                 for module, held in self.modules.items()
                 if held.advertised
             },
+            revision=self.folder.phase.revision,
+            paths=self.folder.phase.paths,
+            index=index_mark(self.folder.phase),
             file_count=len(self.file_numbers),
             files=self._bits(stored),
             bound_files=self._bits(stored & self.bound),
@@ -277,6 +295,8 @@ class Node:
                 await self.pulse.read([Cell(NODES)])
                 if any(beat.charter not in ("", self.folder.charter.digest) for beat in self.roster.live.values()):
                     await learn_amendments(self.host.network, self._initial_peers, self.bulletin.amend)  # for mirrors
+                if self.folder.phase.outdated:  # that index may be gone for good
+                    raise PhaseOver(self.folder.phase.paths) from None
                 peers = self.host.random.sample(list(self.roster.live), len(self.roster.live))
                 try:
                     await self.fetch(self.folder.manifest.index, peers)

@@ -18,12 +18,15 @@ REPEAT_AFTER_SECONDS = 60
 class Notices:
     def __init__(self, folder: RunFolder, clock: Callable[[], float]) -> None:
         self._clock = clock
-        self._seconds = max(SHOWN_FOR_ROUNDS * folder.config.training.round_seconds, REPEAT_AFTER_SECONDS)
-        self._slots = folder.topology.modules()
+        self.follow(folder)
         self._shown: dict[str, tuple[str, float]] = {}  # oldest first
         self._printed: dict[str, tuple[str, float]] = {}
         self._unmerged: dict[str, tuple[int, int]] = {}  # each lost contribution's slot and tokens
         self._lost_by_slot: Counter[int] = Counter()
+
+    def follow(self, folder: RunFolder) -> None:
+        self._seconds = max(SHOWN_FOR_ROUNDS * folder.config.training.round_seconds, REPEAT_AFTER_SECONDS)
+        self._slots = folder.manifest.topology.modules()
 
     def say(self, topic: str, text: str, level: int = logging.INFO, recurring: bool = False) -> None:
         """Print it, unless it was the topic's last line a moment ago. `recurring` lines count as the same."""

@@ -13,12 +13,13 @@ from dipaco.dht.network import Network
 from dipaco.dht.wire import PeerFailed
 from dipaco.peer.contact import fetch_best_log, learn_amendments, meet
 from dipaco.peer.credentials import Credentials
-from dipaco.peer.roster import Roster
+from dipaco.peer.roster import Roster, path_progress
 from dipaco.peer.status import Status, build_status
 from dipaco.run.cells import NODES, Cell
 from dipaco.run.charter import Charter
 from dipaco.run.heartbeat import Heartbeat
 from dipaco.run.manifest import Manifest
+from dipaco.run.phase import Phase
 from dipaco.run.signed import Signed
 
 PARALLEL_LOGS = 8
@@ -37,23 +38,39 @@ class Observer:
         self.network = network
         self.run = run
         self.charter = Charter(run)
-        self.roster = Roster(run.body.config, self._admits)
-        self.logs = {module: Log(Rules.of(self.charter, module)) for module in run.body.topology.modules()}
+        self.phase = Phase(self.charter, Phase(self.charter).sizes[0])
+        self.roster = Roster(self.phase, self._admits)
+        self.logs = {module: Log(Rules.of(self.phase, module)) for module in self.phase.modules}
         self._initial_peers = initial_peers
         self._guides = set(map(peer_of, initial_peers))
         self._clock = clock
         self._turns = asyncio.Semaphore(PARALLEL_LOGS)
-        network.addresses_of = self.roster.addresses_of
+        network.addresses_of = lambda peer: self.roster.addresses_of(peer)
 
     async def refresh(self) -> Status:
         await self.network.upkeep(self._initial_peers)
         await learn_amendments(self.network, self._initial_peers, self.charter.amend)
+        if self.phase.outdated:
+            latest = Phase(self.charter)
+            self._enter(self.phase.paths if latest.since == self.phase.since else latest.rollbacks[latest.since].paths)
+            self.roster = Roster(self.phase, self._admits)
         if not await self._read_everyone():
             await self.network.dial(self._initial_peers)
             await self._read_everyone()
         self.roster.expel()
         await asyncio.gather(*map(self._follow, self.logs))
-        return build_status(self.run, self.logs, self.roster, self._clock(), self.charter.revoked, self.charter.mirrors)
+        tokens = {module: log.tokens_by_path for module, log in self.logs.items()}
+        if (paths := self.phase.paths_due(min(path_progress(self.phase.topology, tokens)))) != self.phase.paths:
+            self._enter(paths)
+            await asyncio.gather(*map(self._follow, self.logs))
+        return build_status(self.logs, self.roster, self._clock())
+
+    def _enter(self, paths: int) -> None:
+        before, logs, self.phase = self.phase, self.logs, Phase(self.charter, paths)
+        self.logs = {
+            module: Log(Rules.of(self.phase, module)).following(logs[self.phase.module_in(before, module)].entries)
+            for module in self.phase.modules
+        }
 
     def _admits(self, heartbeat: Signed[Heartbeat]) -> bool:
         """We can't probe, so we shun whom the initial peers shun: the user chose them."""

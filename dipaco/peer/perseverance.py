@@ -1,4 +1,4 @@
-"""Keeps a node in its run through a full disk or a wrong clock: it leaves, says why, and starts again from disk."""
+"""Keeps a node in its run. At a new phase, a full disk or a wrong clock it says why, and starts again from disk."""
 
 import asyncio
 import errno
@@ -9,11 +9,14 @@ from dataclasses import replace
 from dipaco.peer.company import WrongClock
 from dipaco.peer.entry import NodeOptions
 from dipaco.peer.host import Host
-from dipaco.peer.node import Node, Presence, ShutOut
+from dipaco.peer.logbook import move_on
+from dipaco.peer.node import Node, PhaseOver, Presence, ShutOut
 from dipaco.peer.notices import Notices
+from dipaco.peer.phase_watch import PhaseWatch
 from dipaco.peer.roster import heartbeat_seconds
 from dipaco.run.errors import first_cause
 from dipaco.run.folder import RunFolder
+from dipaco.run.phase import describe_changes
 
 logger = logging.getLogger(__name__)
 FIRST_PAUSE_BEATS = 2
@@ -26,25 +29,36 @@ async def take_part(
     presence: Presence,
     options: NodeOptions,
     work: Callable[[Node], Awaitable[None]],
+    prepare_for: Callable[[RunFolder], object] = lambda folder: None,
 ) -> None:
-    """Until `work` returns."""
-    notices, interval = Notices(folder, host.clock), heartbeat_seconds(folder.config)
+    """Until `work` returns. `prepare_for` is called, on another thread, before each later phase."""
+    notices, trust, next_paths = Notices(folder, host.clock), None, None
     loop, pause = asyncio.get_running_loop(), FIRST_PAUSE_BEATS
     card = options.credentials.card(folder, host.key.id, host.clock())
     options.credentials.keep_ticket(folder)
     while True:
-        node = Node(host, folder, replace(presence), notices, options.initial_peers, card, options.mirrors)
-        started = loop.time()
+        started, trouble = loop.time(), None
         try:
+            if next_paths:
+                folder, next_paths = await asyncio.to_thread(_enter_next_phase, folder, next_paths, prepare_for), None
+                notices.follow(folder)
+            node = Node(host, folder, replace(presence), notices, options.initial_peers, card, options.mirrors, trust)
             async with node.running():
+                await PhaseWatch(node).start()
                 return await work(node)
         except Exception as error:
-            if isinstance(first_cause(error), ShutOut):  # an organiser's own node gets a new card, and others stop here
+            cause, trust = first_cause(error), None
+            if isinstance(cause, ShutOut):  # an organiser's own node gets a new card, and others stop here
                 card = options.credentials.card(folder, host.key.id, host.clock())
-            if (trouble := _passing_trouble(first_cause(error), folder)) is None:
+            if isinstance(cause, PhaseOver):
+                trust, next_paths = node.trust, cause.paths
+            elif (trouble := _passing_trouble(cause, folder)) is None:
                 raise
         if (task := asyncio.current_task()) and task.cancelling():
             raise asyncio.CancelledError  # a task group drops a Ctrl-C that comes together with an error
+        if trouble is None:
+            continue
+        interval = heartbeat_seconds(folder.config)
         if loop.time() - started > LONGEST_PAUSE_BEATS * interval:
             pause = FIRST_PAUSE_BEATS
         logger.warning("%s Trying again in %.0f s.", trouble, pause * interval)
@@ -54,6 +68,16 @@ async def take_part(
             await asyncio.sleep(interval)
         notices.show("absence", f"This node was out for a while. {trouble}")
         pause = min(2 * pause, LONGEST_PAUSE_BEATS)
+
+
+def _enter_next_phase(folder: RunFolder, paths: int, prepare_for: Callable[[RunFolder], object]) -> RunFolder:
+    after = move_on(folder, paths)
+    prepare_for(after)
+    if after.phase.revision != folder.phase.revision:
+        logger.info("The organiser has signed revision %s.", after.phase.revision)
+    for change in describe_changes(folder.phase, after.phase):
+        logger.info("%s", change)
+    return after
 
 
 def _passing_trouble(cause: BaseException, folder: RunFolder) -> str | None:

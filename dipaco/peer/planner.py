@@ -1,7 +1,8 @@
 """Turns a node's view of the swarm into the inputs of path choice, and notices when the run is complete."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping
+from functools import cached_property
 
 from dipaco.averaging.log import Log, beats, merit
 from dipaco.averaging.rules import PATIENCE_ROUNDS, Rules
@@ -16,13 +17,17 @@ class Planner:
     def __init__(self, node: Node) -> None:
         self._node = node
         self._topology = node.folder.topology
-        self._target = node.folder.config.training.tokens_per_path
+        self._target = node.folder.phase.target
         self._patience = PATIENCE_ROUNDS * node.folder.config.training.round_seconds
         self._passed_over: dict[int, float] = {}
         self._unbacked_since: dict[str, float] = {}  # peers that call a module finished, and show no such log
-        self._data_bits = [
-            sum({1 << node.file_numbers[blob.id] for blob in node.folder.index.files_of(path)})
-            for path in range(len(self._topology.paths))
+
+    @cached_property
+    def _data_bits(self) -> list[int]:
+        node, index = self._node, self._node.folder.index
+        shards = map(node.folder.phase.shards_of, range(len(self._topology.paths)))
+        return [
+            sum({1 << node.file_numbers[blob.id] for one in each for blob in index.files_of(one)}) for each in shards
         ]
 
     def views(self, under_way: int | None) -> list[PathView]:
@@ -56,11 +61,14 @@ class Planner:
         node, tokens = self._node, dict[str, Mapping[int, int]]()
         doubted = {peer for peer, since in self._unbacked_since.items() if node.host.clock() > since + self._patience}
         for module in node.folder.modules:
-            claims = (each for peer, each in node.roster.holdings(module).items() if peer not in doubted)
-            best = max(claims, key=lambda each: merit(each.head), default=None)
+            holdings = node.roster.holdings(module)
+            claimants = (peer for peer in holdings if peer not in doubted)
+            best = max(claimants, key=lambda peer: merit(holdings[peer].head), default=None)
             ours = node.modules[module].holder.log if module in node.modules else None
-            if known := best if not ours or (best and beats(best.head, ours.head)) else ours:
-                tokens[module] = known.tokens_by_path
+            if best and (not ours or beats(holdings[best].head, ours.head)):
+                tokens[module] = self._claimed_by(best, module)
+            elif ours:
+                tokens[module] = ours.tokens_by_path
         return path_progress(self._topology, tokens)
 
     def pass_over(self, path: int) -> None:
@@ -69,21 +77,40 @@ class Planner:
 
     async def is_complete(self) -> bool:
         """Heartbeats raise the question, and signed logs settle it."""
-        node, tokens = self._node, {}
+        node = self._node
+        if node.folder.phase.state != "running":
+            return node.folder.phase.state == "ended"
         if min(self.progress()) < self._target:
             return False
-        for module in node.folder.modules:
-            held = node.modules.get(module)
-            known = held.holder.log if held else Log(Rules.of(node.folder.charter, module))
-            tokens[module] = (await fetch_best_log(node.host.network, node.roster, known)).tokens_by_path
+        tokens = await self._tokens_shown()
         unbacked = {
             peer
             for module, shown in tokens.items()
-            for peer, holding in node.roster.holdings(module).items()
-            if any(count >= self._target > shown[path] for path, count in holding.tokens_by_path.items())
+            for peer in node.roster.holdings(module)
+            if any(count >= self._target > shown[path] for path, count in self._claimed_by(peer, module).items())
         }
         self._unbacked_since = {peer: self._unbacked_since.get(peer, node.host.clock()) for peer in unbacked}
         return min(path_progress(self._topology, tokens)) >= self._target
+
+    async def least_progress_shown(self) -> int:
+        """By signed logs alone."""
+        return min(path_progress(self._topology, await self._tokens_shown()))
+
+    async def _tokens_shown(self) -> dict[str, Counter[int]]:
+        node, tokens = self._node, {}
+        for module in node.folder.modules:
+            held = node.modules.get(module)
+            known = held.holder.log if held else Log(Rules.of(node.folder.phase, module))
+            tokens[module] = (await fetch_best_log(node.host.network, node.roster, known)).tokens_by_path
+        return tokens
+
+    def _claimed_by(self, peer: str, module: str) -> Mapping[int, int]:
+        """For our paths. Around a split, a node may count for more or fewer."""
+        tokens = self._node.roster.holdings(module)[peer].tokens_by_path
+        theirs, ours = self._node.roster.live[peer].paths, len(self._topology.paths)
+        if theirs in (0, ours):
+            return tokens
+        return {path: tokens.get(path % theirs, 0) * theirs // ours for path in self._topology.paths_through(module)}
 
     def held_paths_fall_short(self) -> bool:
         logs = (held.holder.log for held in self._node.modules.values() if held.holder.current)

@@ -81,10 +81,8 @@ class Probing:
     async def _sample_for(self, subject: Input | Entry) -> Stored:
         random, folder = self.random, self.folder
         works = subject.contributions if isinstance(subject, Bundle) else (subject,)
-        paths = sorted({each.body.path for each in works})
-        files = [
-            folder.manifest.shards[path].probe for path in random.sample(paths, min(len(paths), MAX_SAMPLED_PATHS))
-        ]
+        probes = [file for path in sorted({each.body.path for each in works}) for file in folder.phase.probes_of(path)]
+        files = random.sample(probes, min(len(probes), MAX_SAMPLED_PATHS))
         for file in files:
             await self.fetch(file, ())
         try:

@@ -32,7 +32,7 @@ def publish(folder: RunFolder, target: Target, progress: Progress, once_whole: C
     """Nothing goes before what it names. `once_whole` may amend the run: every file is there when it is called."""
     logs = [log for log in load_logs(folder).values() if log.entries]
     blobs = list(dict.fromkeys([*folder.files, *(blob for log in logs for blob in log.head_blobs())]))
-    _require_files(folder)
+    folder.require_shards()
     _require_own_place(folder, target)
     there = target.sizes(BLOBS) | target.sizes("modules") | target.sizes("amendments")
     _refuse_remains_of_another_run(folder, target, list(there))
@@ -59,14 +59,6 @@ def publish(folder: RunFolder, target: Target, progress: Progress, once_whole: C
         upload(name)
     upload(MANIFEST)
     return Published(len(blobs), len(new), sum(blob.size for blob in new))
-
-
-def _require_files(folder: RunFolder) -> None:
-    if absent := sum(not folder.store.path(blob).exists() for blob in set(folder.index.files())):
-        raise DipacoError(
-            f"{folder.path} lacks the shards: {absent:,} of the token files are missing. Publish the folder that "
-            "`init` made, or fetch them with `dipaco-peer pull --with-data`."
-        )
 
 
 def _require_own_place(folder: RunFolder, target: Target) -> None:

@@ -8,6 +8,7 @@ from contextlib import suppress
 from functools import partial
 from itertools import count
 from pathlib import Path
+from typing import Literal
 
 from dipaco.averaging.actions import Adopt
 from dipaco.averaging.log import Log, beats
@@ -15,7 +16,8 @@ from dipaco.dht.transfer import UPLOADS_PER_QUEUE, Downloads
 from dipaco.dht.wire import PeerFailed
 from dipaco.peer.contact import learn_amendments
 from dipaco.peer.credentials import Credentials
-from dipaco.peer.logbook import load_or_set_aside
+from dipaco.peer.logbook import load_or_set_aside, move_on
+from dipaco.peer.milestones import NOT_KEPT, at_milestone
 from dipaco.peer.mirrors import MirrorChoices, Mirrors
 from dipaco.peer.observer import Observer, observing
 from dipaco.peer.states import States
@@ -37,7 +39,9 @@ async def pull(
     progress: Progress,
     credentials: Credentials,
     mirrors: MirrorChoices | None = None,
+    milestone: int | Literal["all"] | None = None,
 ) -> RunFolder:
+    """With a milestone, the run as it stood then. With "all", as it stands and with every milestone that is kept."""
     existing = RunFolder.open(path) if holds_run(path) else None
     if existing is None:
         require_room_for_run(path)
@@ -50,8 +54,7 @@ async def pull(
         with locked(path, "Wait for it, or choose another folder."):
             folder = RunFolder(path, observer.run, discard_damaged=True)
             folder.save_manifest()
-            await _Pull(observer, folder, progress, mirrors or MirrorChoices()).run(with_data)
-    return folder
+            return await _Pull(observer, folder, progress, mirrors or MirrorChoices(), milestone).run(with_data)
 
 
 async def _card(observer: Observer, path: Path, initial_peers: Sequence[str], credentials: Credentials) -> str | None:
@@ -62,22 +65,30 @@ async def _card(observer: Observer, path: Path, initial_peers: Sequence[str], cr
 
 
 class _Pull:
-    def __init__(self, observer: Observer, folder: RunFolder, progress: Progress, mirrors: MirrorChoices) -> None:
+    def __init__(
+        self,
+        observer: Observer,
+        folder: RunFolder,
+        progress: Progress,
+        mirrors: MirrorChoices,
+        milestone: int | Literal["all"] | None,
+    ) -> None:
+        self._milestone = milestone
         self._observer = observer
         self._folder = folder
         self._progress = progress
         self._downloads = Downloads(observer.network, folder.store)
         self._mirrors = Mirrors(folder, mirrors, self._downloads)
-        self._states = States(folder)
         self._refreshing = asyncio.Lock()
         self._of_modules: list[Blob] = []
 
-    async def run(self, with_data: bool) -> None:
+    async def run(self, with_data: bool) -> RunFolder:
         """Modules first: a folder that has its tokenizer is whole, so half a model never passes for one."""
-        folder = self._folder
         await self._retrying(self._modules_and_index, refresh_first=True)
+        folder = self._folder
         await self._files(folder.files if with_data else folder.manifest.base_files())
         folder.store.remove(folder.store.unused([*folder.files, *self._of_modules]))
+        return folder
 
     async def _retrying(self, step: Callable[[], Awaitable[None]], refresh_first: bool = False) -> None:
         for attempt in range(1, ATTEMPTS + 1):
@@ -93,18 +104,30 @@ class _Pull:
                 await asyncio.sleep(RETRY_SECONDS)
 
     async def _modules_and_index(self) -> None:
-        observer, folder = self._observer, self._folder
-        moves = [Adopt(*self._plan(log)) for log in observer.logs.values()]
+        observer, logs = self._observer, self._observer.logs
+        for log in logs.values():
+            self._require_shown(log)
+        if isinstance(self._milestone, int):
+            logs = at_milestone(logs, self._milestone)
+        folder = self._folder = move_on(move_on(self._folder), next(iter(logs.values())).rules.phase.paths)
+        moves, states = [Adopt(*self._plan(log)) for log in logs.values()], States(folder)
         for done, move in enumerate(moves):
             self._progress("Fetching modules", done, len(moves))
-            for blob in move.log.head_blobs():
-                await self._fetch(
-                    blob, list(observer.roster.holdings(move.log.rules.module)), blob == move.log.rules.seed
-                )
-            await asyncio.to_thread(self._states.perform, move)
+            try:
+                await self._fetch_state(move.log, move.log.round)
+            except PeerFailed as error:
+                raise PeerFailed(f"{error}. {NOT_KEPT}") if isinstance(self._milestone, int) else error from None
+            await asyncio.to_thread(states.perform, move)
+            for round in move.log.milestones if self._milestone == "all" else ():
+                with suppress(PeerFailed):  # the command says which are here
+                    await self._fetch_state(move.log, round)
         self._progress("Fetching modules", len(moves), len(moves))
         await self._fetch(folder.manifest.index, list(observer.roster.live), of_the_run=True)
-        self._of_modules = [blob for move in moves for blob in move.log.kept_blobs()]
+        self._of_modules = [blob for move in moves for blob in (*move.log.kept_blobs(), *move.log.milestone_blobs())]
+
+    async def _fetch_state(self, log: Log, round: int) -> None:
+        for blob in log.blobs_for(round):
+            await self._fetch(blob, list(self._observer.roster.holdings(log.rules.module)), blob == log.rules.seed)
 
     async def _files(self, files: Sequence[Blob]) -> None:
         waiting, done = enumerate(files), count(1)  # the base files come first in the shared order
@@ -135,12 +158,20 @@ class _Pull:
                 f"{self._folder.path} has rounds from `train` that the swarm lacks, and they are never overwritten. "
                 "Pull into another folder."
             )
+        if isinstance(self._milestone, int) and beats(ours.head, theirs.head):
+            raise DipacoError(
+                f"{self._folder.path} has rounds after that milestone, and they are never overwritten. "
+                "Pull into another folder."
+            )
+        return (ours if beats(ours.head, theirs.head) else theirs), ours
+
+    def _require_shown(self, theirs: Log) -> None:
+        module = theirs.rules.module
         holdings = self._observer.roster.holdings(module).values()
         if not holdings:
             raise PeerFailed(f"no live node holds {module}")
         if all(beats(holding.head, theirs.head) for holding in holdings):
             raise PeerFailed(f"no holder of {module} gave its log")
-        return (ours if beats(ours.head, theirs.head) else theirs), ours
 
     async def _fetch(self, blob: Blob, sources: list[str], of_the_run: bool) -> None:
         with suppress(Missing):  # a damaged copy is discarded here, and so fetched again

@@ -7,8 +7,11 @@ from dipaco.averaging.log import merit
 from dipaco.run.cells import Cell, Standing
 from dipaco.run.config import Config
 from dipaco.run.heartbeat import Heartbeat, Holding, seats_of
+from dipaco.run.phase import Phase
 from dipaco.run.signed import Signed
 from dipaco.run.topology import Topology
+
+_NO_FILES = {"file_count": 0, "files": "0", "bound_files": "0"}
 
 
 def heartbeat_seconds(config: Config) -> float:
@@ -20,9 +23,16 @@ def lifetime_seconds(config: Config) -> float:
     return 3 * heartbeat_seconds(config) + 6
 
 
+def index_mark(phase: Phase) -> str:
+    return "" if phase.manifest.index == phase.charter.run.body.index else phase.manifest.index.id[:8]
+
+
 class Roster:
-    def __init__(self, config: Config, admits: Callable[[Signed[Heartbeat]], bool] = lambda heartbeat: True) -> None:
-        self._admits = admits
+    def __init__(self, phase: Phase, admits: Callable[[Signed[Heartbeat]], bool] = lambda heartbeat: True) -> None:
+        """A node that has yet to hear that the run was taken back is left out, as all that it holds may be void."""
+        config, since = phase.config, phase.since
+        self._admits: Callable[[Signed[Heartbeat]], bool] = lambda each: each.body.revision >= since and admits(each)
+        self._index = index_mark(phase)
         self._longest_life_ms = 2000 * lifetime_seconds(config)  # a record that claims more is from a wrong clock
         self._latest: dict[str, Signed[Heartbeat]] = {}
         self._seats: defaultdict[Cell, dict[str, Standing]] = defaultdict(dict)
@@ -90,7 +100,8 @@ class Roster:
         if new:
             self._latest[new.signer] = new
             if new.body.stage != "gone":
-                self.live[new.signer] = new.body
+                same_files = new.body.index == self._index
+                self.live[new.signer] = new.body if same_files else new.body.model_copy(update=_NO_FILES)
                 for cell, standing in seats_of(new).items():
                     self._seats[cell][new.signer] = standing
                 for module, holding in new.body.holdings.items():

@@ -73,6 +73,8 @@ class Server:
                 await stream.send()
             case PutHead(run=run) if run != self._folder.id:
                 raise Refused("it is in another run")
+            case PutHead(revision=revision) if revision < self._folder.phase.since:
+                raise Refused("the organiser has taken the run back")
             case PutHead():
                 held = self._held(request.module)
                 held.holder.hear(peer, request.head)

@@ -35,6 +35,7 @@ class BadMerge(Invalid):
 
 def replay(store: Store, rules: Rules, state: State, entry: Entry) -> State:
     """The state after a commit, checked against the commit's digest."""
+    rules = rules.for_commit(entry.body)
     try:
         state = outer_step(rules, state, entry.inputs, store.get(entry.body.update))
     except Invalid as error:
@@ -67,7 +68,7 @@ class States:
         self._store = folder.store
         self._cache: OrderedDict[Step, State] = OrderedDict()
         self._capacity = CACHED_PER_MODULE * len(folder.modules)
-        self._rules = cache(lambda module: Rules.of(folder.charter, module))
+        self._rules = cache(lambda module: Rules.of(folder.phase, module))
         self._lock = threading.Lock()
         self._saving = threading.Lock()
         self._closed = False

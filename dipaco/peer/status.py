@@ -1,7 +1,7 @@
 """The facts that `status` and the dashboard show. Progress, credit and loss come from the signed logs alone."""
 
 from collections import defaultdict
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Mapping
 from typing import Literal
 
 from dipaco.averaging.log import Log
@@ -10,9 +10,9 @@ from dipaco.peer.credit import Credit, credit_table
 from dipaco.peer.roster import Roster, path_progress
 from dipaco.run.errors import plain
 from dipaco.run.heartbeat import MAX_LINE, Heartbeat, Reach
-from dipaco.run.manifest import Manifest
+from dipaco.run.phase import Phase
+from dipaco.run.revision import RunState
 from dipaco.run.schema import Schema
-from dipaco.run.signed import Signed
 
 LOSS_POINTS = 64
 
@@ -52,10 +52,19 @@ class PeerStatus(Schema):
     received_bytes: int = 0
 
 
+class Split(Schema):
+    tokens_per_path: int  # that every present path must have
+    paths: int
+
+
 class Status(Schema):
     version: Literal[1] = 1
     run: str
     complete: bool
+    state: RunState
+    revision: int
+    milestones: int  # that every module has passed
+    splits: list[Split]  # those to come
     tokens_per_path: int
     loss: float | None
     single_copy: int
@@ -68,19 +77,13 @@ class Status(Schema):
     credit: list[Credit]
 
 
-def build_status(
-    run: Signed[Manifest],
-    logs: Mapping[str, Log],
-    roster: Roster | None = None,
-    now: float = 0,
-    revoked: Container[str] = (),
-    mirrors: Sequence[str] = (),
-) -> Status:
+def build_status(logs: Mapping[str, Log], roster: Roster | None = None, now: float = 0) -> Status:
     """Without a roster it describes a folder, where nobody is online."""
+    phase = next(iter(logs.values())).rules.phase
+    mirrors, topology, target = phase.charter.mirrors, phase.topology, phase.config.training.tokens_per_path
     mirrored = roster is not None and is_mirrored(mirrors, roster)
-    alarms = alarms_of(run.body, logs, roster, now, mirrored) if roster else []
-    roster = roster or Roster(run.body.config)
-    topology, target = run.body.topology, run.body.config.training.tokens_per_path
+    alarms = alarms_of(phase.manifest, logs, roster, now, mirrored) if roster else []
+    roster = roster or Roster(phase)
     progress = path_progress(topology, {module: log.tokens_by_path for module, log in logs.items()})
     paths = [
         PathStatus(
@@ -95,17 +98,21 @@ def build_status(
     once, twice = roster.files_held()
     credit = credit_table(topology, logs)
     return Status(
-        run=run.id,
-        complete=min(progress) >= target,
+        run=phase.charter.run.id,
+        complete=min(progress) >= target or phase.state == "ended",
+        state=phase.state,
+        revision=phase.revision,
+        milestones=min(len(log.milestones) for log in logs.values()),
+        splits=[Split(tokens_per_path=tokens, paths=count) for tokens, count in phase.splits_ahead],
         tokens_per_path=target,
         loss=sum(latest) / len(latest) if latest else None,
         single_copy=(once & ~twice).bit_count(),
-        single_copies=single_copies(run.body, roster, mirrored),
+        single_copies=single_copies(phase.manifest, roster, mirrored),
         alarms=alarms,
         mirrors=list(mirrors),
         paths=paths,
         modules=[_module(log, roster) for log in logs.values()],
-        peers=_peers(run, roster, credit, revoked),
+        peers=_peers(phase, roster, credit),
         credit=credit,
     )
 
@@ -117,7 +124,8 @@ def _module(log: Log, roster: Roster) -> ModuleStatus:
     )
 
 
-def _peers(run: Signed[Manifest], roster: Roster, credit: list[Credit], revoked: Container[str]) -> list[PeerStatus]:
+def _peers(phase: Phase, roster: Roster, credit: list[Credit]) -> list[PeerStatus]:
+    revoked = phase.charter.revoked
     beats, owners = roster.departed() | roster.live, {key: row for row in credit for key in row.keys}
     shunners = defaultdict(list)
     for peer, beat in sorted(roster.live.items()):
@@ -132,16 +140,19 @@ def _peers(run: Signed[Manifest], roster: Roster, credit: list[Credit], revoked:
             "revoked": peer in revoked or bool(row and row.owner in revoked),
             "shunned_by": tuple(shunners[peer]),
         }
-        peers.append(_peer(run, peer, beats.get(peer), row.keys[peer] if row else 0).model_copy(update=standing))
+        peers.append(_peer(phase, peer, beats.get(peer), row.keys[peer] if row else 0).model_copy(update=standing))
     return peers
 
 
-def _peer(run: Signed[Manifest], peer: str, beat: Heartbeat | None, tokens: int) -> PeerStatus:
+def _peer(phase: Phase, peer: str, beat: Heartbeat | None, tokens: int) -> PeerStatus:
     if beat is None:
         return PeerStatus(
-            id=peer, role="organiser" if peer == run.signer else "volunteer", online=False, tokens_merged=tokens
+            id=peer,
+            role="organiser" if peer == phase.charter.run.signer else "volunteer",
+            online=False,
+            tokens_merged=tokens,
         )
-    paths, online = run.body.topology.paths, beat.stage != "gone"
+    paths, online = phase.topology.paths, beat.stage != "gone"
     return PeerStatus(
         id=peer,
         role=beat.role,

@@ -25,6 +25,7 @@ from dipaco.model.schedule import learning_rate
 from dipaco.run.errors import Invalid
 from dipaco.run.files import replacing
 from dipaco.run.folder import RunFolder
+from dipaco.run.phase import Phase
 from dipaco.run.schema import Schema
 
 MAX_LOSS = 1e6
@@ -35,6 +36,8 @@ class Checkpoint(Schema):
     """Stored beside the optimiser's tensors and the residuals. Weights are not: they come from the logs."""
 
     version: Literal[1] = 1
+    data: str = ""  # to which the places belong
+    since: int = 0  # the revision that last took the run back
     modules: tuple[str | None, ...]
     places: dict[int, Place]  # in each path's data
     offers: tuple[str, ...] = ()  # signed contributions that must be saved in the same write
@@ -63,6 +66,23 @@ class Trainer:
         self._inner.restore_state({})
         self._slots = [_Slot() for _ in self._folder.topology.slots]
         self._places: dict[int, Place] = {}
+
+    @property
+    def phase(self) -> Phase:
+        return self._folder.phase
+
+    def follow(self, folder: RunFolder) -> int | None:
+        """Move to the folder's phase. Returns the path to go on with, if the phase is new and our work still fits."""
+        before, old, new = self._folder.phase, self._config.training, folder.config.training
+        self._folder, self._config = folder, folder.config
+        if any(getattr(old, name) != getattr(new, name) for name in ("weight_decay", "clip_norm", "micro_batch_size")):
+            state, self._inner = self._inner.export_state(), InnerLoop(self._model, new)
+            self._inner.restore_state(state)
+        if _data_of(before) != _data_of(folder.phase):
+            self._places = {}
+        is_new = (before.revision, before.paths) != (folder.phase.revision, folder.phase.paths)
+        fits = before.since == folder.phase.since and all(slot.anchor for slot in self._slots)
+        return self._path if is_new and fits else None
 
     def place(self, path: int) -> Place:
         return self._places.get(path) or Place()
@@ -146,7 +166,8 @@ class Trainer:
 
     def save(self, file: Path, offers: Sequence[str] = ()) -> None:
         modules = tuple(slot.module for slot in self._slots)
-        checkpoint = Checkpoint(modules=modules, places=self._places, offers=tuple(offers))
+        data, since = _data_of(self._folder.phase), self._folder.phase.since
+        checkpoint = Checkpoint(data=data, since=since, modules=modules, places=self._places, offers=tuple(offers))
         residuals = {f"residual/{index}": slot.anchor.residual for index, slot in enumerate(self._slots) if slot.anchor}
         with replacing(file) as scratch:
             try:
@@ -168,7 +189,10 @@ class Trainer:
                 arrays = {name: saved.get_tensor(name) for name in saved.keys()}  # noqa: SIM118 (not a dict)
         except (SafetensorError, Invalid):
             raise Invalid(f"{file} is damaged. Delete it to go on with a fresh optimiser.") from None
-        self._places = dict(checkpoint.places)
+        if checkpoint.data == _data_of(self._folder.phase):
+            self._places = dict(checkpoint.places)
+        if checkpoint.since != self._folder.phase.since:  # as after any divergence, it goes on with other batches
+            return ()
         self._slots = [
             _Slot(module, saved_residual=arrays.pop(f"residual/{index}", None))
             for index, module in enumerate(checkpoint.modules)
@@ -180,3 +204,7 @@ class Trainer:
         anchor = self._slots[index].anchor
         assert anchor, "enter a path first"
         return anchor
+
+
+def _data_of(phase: Phase) -> str:
+    return f"{phase.manifest.index.id}/{phase.paths}"

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from concurrent.futures import Executor
+from contextlib import suppress
 
 from dipaco.averaging.anchor import Diverged
 from dipaco.peer.keeper import Keeper
@@ -37,6 +38,7 @@ class _Volunteer:
         self._trainer = trainer
         self._thread = thread
         self._config = node.folder.config
+        self._target = node.folder.phase.target
         self._planner = Planner(node)
         self._checkpoint = node.folder.private / "trainer.safetensors"
         self._chosen: Shift | None = None
@@ -52,14 +54,10 @@ class _Volunteer:
 
     async def run(self) -> None:
         node = self._node
-        for slot in range(len(node.folder.topology.slots)):  # from before the node started afresh
-            node.notices.lose_unsent(slot, self._trainer.unsent_steps(slot) * self._config.step_tokens)
-        try:
-            await asyncio.get_running_loop().run_in_executor(self._thread, self._trainer.restore, self._checkpoint)
-        except Invalid:
-            node.notices.tell("damage", "The optimiser's saved state is damaged, so it starts afresh. Check the disk.")
+        await self._resume()
         node.changed.set()
         while True:
+            node.mind_the_phase()
             if node.changed.is_set():
                 node.changed.clear()
                 self._choose()
@@ -81,13 +79,35 @@ class _Volunteer:
                 return
             await node.changed.wait()
 
+    async def _resume(self) -> None:
+        """From the last phase, with its unsent work, or else from the checkpoint."""
+        node, trainer, loop = self._node, self._trainer, asyncio.get_running_loop()
+        has_split = trainer.phase.paths != node.folder.phase.paths
+        if (path := await loop.run_in_executor(self._thread, trainer.follow, node.folder)) is not None:
+            with suppress(Missing):
+                await self._begin(Shift(node, trainer, self._thread, path))
+                if not has_split and self._target:  # after a split, everyone chooses afresh
+                    self._chosen = self._active
+                    node.presence.path, node.presence.path_since_ms = path, int(self._clock() * 1000)
+                    node.pulse.publish_soon()
+                return
+        for slot in range(len(node.folder.topology.slots)):
+            node.notices.lose_unsent(slot, trainer.unsent_steps(slot) * self._config.step_tokens)
+        try:
+            await loop.run_in_executor(self._thread, trainer.restore, self._checkpoint)
+        except Invalid:
+            node.notices.tell("damage", "The optimiser's saved state is damaged, so it starts afresh. Check the disk.")
+
     def _choose(self) -> None:
         node, chosen = self._node, self._chosen
         starved = chosen is not None and chosen.starved()
         if chosen and starved:
             self._planner.pass_over(chosen.path)
+        if node.folder.phase.state != "running":
+            self._idle_reason = f"the organiser has {node.folder.phase.state} the run"
+            return
         if not node.pulse.sees_the_run:
-            if not chosen or starved or self._planner.progress()[chosen.path] >= self._config.training.tokens_per_path:
+            if not chosen or starved or self._planner.progress()[chosen.path] >= self._target:
                 self._idle_reason = self._idle_reason or "looking for a path that needs us"
                 node.pulse.want_survey()
             return
@@ -116,7 +136,7 @@ class _Volunteer:
         chosen, active = self._chosen, self._active
         lacking = None
         if chosen and chosen is not active:
-            lacking = chosen.lacking(bool(active and active.tokens_done() < self._config.training.tokens_per_path))
+            lacking = chosen.lacking(bool(active and active.tokens_done() < self._target))
         if active is None:
             if chosen is None:
                 return f"waiting: {self._idle_reason}"
@@ -125,7 +145,7 @@ class _Volunteer:
             await self._begin(chosen)
             return None
         await active.take_up()
-        reached = active.tokens_done() >= self._config.training.tokens_per_path
+        reached = active.tokens_done() >= self._target
         leaving = chosen is not active and not lacking
         # A contribution is of one path, so before a change all modules send their work in the same moment.
         if not leaving or reached or not active.awaits_a_merge():
@@ -196,6 +216,7 @@ class _Volunteer:
         self._show("waiting for a bootstrap node to confirm the final state", training=False)
         node.pulse.publish_soon()
         confirmed = await self._await_confirmation()
+        node.mind_the_phase()
         if self._planner.held_paths_fall_short():
             node.presence.stage = "running"
             return False
@@ -222,6 +243,7 @@ class _Volunteer:
                 deadline = min(self._clock() + 2 * seconds, last_deadline)
             if self._clock() >= deadline:
                 return False
+            node.mind_the_phase()
             node.pulse.want_survey()
             node.changed.clear()
             await node.changed.wait()

@@ -1,11 +1,12 @@
-"""Who may take part in a run: its manifest, and the amendments that its organiser has signed since.
+"""Who may take part in a run, and on what terms: its manifest, and the amendments that its organiser has signed since.
 
-Amendments of one key form a set, so two that were made apart never conflict. One that names a successor ends that
-key's *term*: it sums up the rest, and nothing more that the key signs is accepted.
+Amendments of one key form a set, so two that were made apart never conflict, unless both bring the same revision. One
+that names a successor ends that key's *term*: it sums up the rest, and nothing more that the key signs is accepted.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
+from itertools import count, takewhile
 
 from pydantic import Field
 
@@ -14,6 +15,7 @@ from dipaco.run.errors import DipacoError, Invalid
 from dipaco.run.keys import Key, find_organiser_key, organiser_key_path
 from dipaco.run.manifest import Manifest
 from dipaco.run.mirror_urls import MAX_MIRRORS, MirrorUrl
+from dipaco.run.revision import MAX_REVISIONS, Revision, revised
 from dipaco.run.schema import Count, Hash, PeerId, Schema, hash_of
 from dipaco.run.signed import Signed
 
@@ -34,6 +36,7 @@ class Amendment(Schema):
     successor: PeerId | None = None
     kept_invitations: tuple[Hash, ...] = Field(default=(), max_length=MAX_LISTED)  # all others end with the term
     mirrors: MirrorList | None = Field(default=None, exclude_if=lambda mirrors: mirrors is None)
+    revisions: tuple[Revision, ...] = Field(default=(), max_length=MAX_REVISIONS)
 
 
 class Charter:
@@ -45,6 +48,8 @@ class Charter:
         self.revoked: set[str] = set()
         self.kept_invitations: set[str] = set()
         self.mirror_list: MirrorList | None = None
+        self.revisions: tuple[Revision, ...] = ()  # as far as they follow each other without a gap
+        self.manifests = [run.body]  # as signed, and after each revision
 
     @property
     def mirrors(self) -> tuple[str, ...]:
@@ -110,6 +115,8 @@ class Charter:
         size = sum(len(each.text) for each in (*others, amendment))
         if size > MAX_AMENDMENT_CHARACTERS or len(others) >= MAX_AMENDMENTS:
             raise Invalid("The run has as many amendments as it may. `amend --rotate-key` sums them up in one.")
+        if body.revisions or body.successor:
+            self._revise([amendment] if body.successor else [*others, amendment])
         self.amendments = [*others, amendment]
         if body.successor:
             self.organisers.append(body.successor)
@@ -119,6 +126,22 @@ class Charter:
         lists = filter(None, (self.mirror_list, body.mirrors))
         self.mirror_list = max(lists, key=lambda each: (each.time_ms, each.urls), default=None)
         return True
+
+    def _revise(self, amendments: Sequence[Signed[Amendment]]) -> None:
+        """Changes nothing if it raises."""
+        summed_up = max((number for number, each in enumerate(amendments) if each.body.successor), default=0)
+        known: dict[int, Revision] = {}
+        for revision in (revision for each in amendments[summed_up:] for revision in each.body.revisions):
+            if known.setdefault(revision.number, revision) != revision:
+                raise Invalid(
+                    f"Two different amendments are the run's revision {revision.number}, so they were signed in "
+                    "different folders. Delete the one that the swarm doesn't have from its `amendments` folder."
+                )
+        revisions = tuple(known[number] for number in takewhile(known.__contains__, count(1)))
+        manifests = self.manifests[:] if revisions[: len(self.revisions)] == self.revisions else self.manifests[:1]
+        for revision in revisions[len(manifests) - 1 :]:
+            manifests.append(revised(manifests[-1], revision))
+        self.revisions, self.manifests = revisions, manifests
 
 
 def in_order(amendments: Iterable[Signed[Amendment]]) -> list[Signed[Amendment]]:

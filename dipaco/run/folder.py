@@ -12,19 +12,24 @@ private/                      a trainer's own state, never served
 """
 
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import TypeVar
 
+from dipaco.run.bundle import open_commit
 from dipaco.run.cards import Invitation
 from dipaco.run.charter import Amendment, Charter, in_order
+from dipaco.run.config import Config
 from dipaco.run.errors import DipacoError, Invalid, Missing, plain
 from dipaco.run.evidence import Evidence
 from dipaco.run.files import UNFINISHED, write_atomically
 from dipaco.run.manifest import Manifest, ShardIndex
+from dipaco.run.phase import Phase
 from dipaco.run.signed import Signed, open_signed
 from dipaco.run.store import Blob, Store
 from dipaco.run.token_layout import check_buckets
+from dipaco.run.topology import Topology
 
 MANIFEST = "manifest"
 BLOBS = "blobs"
@@ -36,10 +41,6 @@ class RunFolder:
         self.path = path
         self.signed = signed
         self.id = signed.id
-        self.manifest = signed.body
-        self.config = signed.body.config
-        self.topology = signed.body.topology
-        self.modules = self.topology.modules()
         self.store = Store(path / BLOBS, discard_damaged)
         self.private = path / "private"
         self._discard_damaged = discard_damaged
@@ -62,6 +63,48 @@ class RunFolder:
         charter = Charter(self.signed)
         charter.amend(self.stored_amendments())
         return charter
+
+    @cached_property
+    def phase(self) -> Phase:
+        """As of the first look: the latest revision, and as many paths as the stored logs show."""
+        return self._find_phase(1)
+
+    @cached_property
+    def manifest(self) -> Manifest:
+        """As revised. Its paths and shards are those after the last split."""
+        return self.phase.manifest
+
+    @cached_property
+    def config(self) -> Config:
+        return self.phase.config
+
+    @cached_property
+    def topology(self) -> Topology:
+        return self.phase.topology
+
+    @cached_property
+    def modules(self) -> dict[str, int]:
+        return self.phase.modules
+
+    def moved_on(self, least_paths: int = 1) -> "RunFolder":
+        """The same folder, under the amendments that it has now."""
+        return self.in_phase(self._find_phase(least_paths))
+
+    def in_phase(self, phase: Phase) -> "RunFolder":
+        folder = RunFolder(self.path, self.signed, self._discard_damaged)
+        folder.store, folder.charter = self.store, self.charter
+        folder.phase = Phase(self.charter, phase.paths, phase.revision)
+        return folder
+
+    def _find_phase(self, least_paths: int) -> Phase:
+        last = Phase(self.charter)
+        if len(last.sizes) == 1 or not self.signed.body.prepared:
+            return last
+        shown = [least_paths, last.sizes[0], last.rollbacks[last.since].paths if last.since else 1]
+        for head in self.path.glob("modules/*/head"):
+            with suppress(Invalid, FileNotFoundError):  # whoever loads that log says so
+                shown.append(last.paths_shown_by(head.parent.name, open_commit(head.read_bytes()).body))
+        return last.other(last.revision, min(max(shown), last.paths))
 
     def stored_amendments(self) -> list[Signed[Amendment]]:
         """Those whose terms follow each other without a gap."""
@@ -115,12 +158,19 @@ class RunFolder:
     @cached_property
     def index(self) -> ShardIndex:
         index = ShardIndex.parse(self.store.get(self.manifest.index))
-        if len(index.paths) != len(self.topology.paths):
+        if len(index.paths) != len(self.manifest.shards):
             raise Invalid("the run's shard index doesn't list every path")
         if self.manifest.prepared:
             for buckets, shard in zip(index.paths, self.manifest.shards, strict=True):
                 check_buckets(self.config, buckets, shard.tokens)
         return index
+
+    def require_shards(self) -> None:
+        if absent := sum(not self.store.path(blob).exists() for blob in set(self.index.files())):
+            raise DipacoError(
+                f"{self.path} lacks the shards: {absent:,} of the token files are missing. Use the folder that "
+                "`init` made, or fetch them with `dipaco-peer pull --with-data`."
+            )
 
     @cached_property
     def files(self) -> list[Blob]:

@@ -47,6 +47,9 @@ class Heartbeat(Schema):
     reach: Reach = "direct"
     depth: Depth = 0  # of its cell in the tree of all nodes
     holdings: dict[Name, Holding] = Field(default_factory=dict)
+    revision: Count = 0
+    paths: Count = 0  # that the run has, as far as it knows
+    index: str = Field(default="", max_length=8)  # after a resharding, marks the index that its file bits follow
     file_count: int = Field(default=0, ge=0, le=2 * MAX_SHARD_FILES)  # of the run
     files: Bits = "0"
     bound_files: Bits = "0"

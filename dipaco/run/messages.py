@@ -27,6 +27,7 @@ class Contribution(Schema):
     life: Count  # changes whenever its signer may have forgotten what it signed before
     base: Hash  # the commit that the trainer had taken up
     base_round: Count
+    revision: Count = 0
     path: Count
     steps: Positive
     tokens: Positive
@@ -70,6 +71,8 @@ class Commit(Schema):
     module: Name
     round: Positive
     parent: Hash
+    revision: Count = 0
+    paths: Positive  # that the run had
     time_ms: Count
     life: Count
     lock_step: bool

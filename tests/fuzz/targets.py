@@ -33,13 +33,14 @@ from dipaco.run.evidence import Evidence
 from dipaco.run.heartbeat import Heartbeat, Holding
 from dipaco.run.manifest import Manifest, ShardIndex
 from dipaco.run.messages import Commit, Contribution, Partial
+from dipaco.run.phase import Phase
 from dipaco.run.signed import open_signed, sign
 from dipaco.run.store import Blob
 from dipaco.run.token_layout import check_buckets
 from tests.protocol_world import MODULE, ORGANISER, commit, contribution, key, small_run
 
 RUN = small_run()
-RULES = Rules.of(Charter(RUN), MODULE)
+RULES = Rules.of(Phase(Charter(RUN)), MODULE)
 CONFIG, EMPTY, STRANGER = RUN.body.config, Log(RULES), key(1)
 TICKET = Ticket.issue(ORGANISER, RUN.id, key(2), 10**13)
 WORK = contribution(RULES, STRANGER, card=TICKET.card(STRANGER.id, "Name"))[0]
@@ -96,7 +97,7 @@ def use_merge(kind, content):
 
 
 def use_heartbeat(content):
-    heartbeat, roster = open_signed(Heartbeat, signed("heartbeat", content)), Roster(CONFIG)
+    heartbeat, roster = open_signed(Heartbeat, signed("heartbeat", content)), Roster(RULES.phase)
     cells_open_to(heartbeat)
     roster.update(0, [heartbeat])
     by_peer(heartbeat.body.addresses)
@@ -105,17 +106,17 @@ def use_heartbeat(content):
 
 
 def show(log, roster=None):
-    logs = {module: Log(Rules.of(RULES.charter, module)) for module in RUN.body.topology.modules()} | {MODULE: log}
+    logs = {module: Log(Rules.of(RULES.phase, module)) for module in RUN.body.topology.modules()} | {MODULE: log}
     console = Console(file=io.StringIO(), width=200)
-    console.print(render(build_status(RUN, logs, roster)))
+    console.print(render(build_status(logs, roster)))
     assert console.file.getvalue().replace("\n", "").isprintable()
 
 
 def use_manifest(content):
     run = open_signed(Manifest, signed("manifest", content))
-    Allowance(10**10, 10**10).room_to_keep(run, "training on the CPU")
+    Allowance(10**10, 10**10).room_to_keep(Charter(run), "training on the CPU")
     charter = Charter(run)
-    build_status(run, {module: Log(Rules.of(charter, module)) for module in run.body.topology.modules()})
+    build_status({module: Log(Rules.of(Phase(charter), module)) for module in run.body.topology.modules()})
 
 
 def use_card(content):

@@ -63,6 +63,8 @@ class Checkers:
         outvoted = "that of the other nodes" in text and len(self.unwell) > 1  # by wrong clocks
         if "Trying again in" in text and (machine in self.unwell or outvoted):
             self.excuse(machine)
+        if "The experts have split" in text or "has signed revision" in text:  # tests/test_growth.py bounds this pause
+            self.excuse(machine)
         if "Now fetching data for path" in text and self._awaits_data(machine):
             self._step_ends.pop(machine.process, None)
 
@@ -118,7 +120,7 @@ class Checkers:
 
     def on_death(self, machine):
         """A power cut may undo a change that nobody has been told of, and no other."""
-        for module in () if self._has_cheats() else self._world.run.modules:
+        for module in () if self._has_cheats() else self._world.modules:
             try:
                 head = self.history.add(open_commit((machine.folder().module_folder(module) / "head").read_bytes()))
             except (FileNotFoundError, Invalid):

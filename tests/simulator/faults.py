@@ -15,6 +15,7 @@ from tests.simulator.world import World
 TOPOLOGIES = {"[1]": 2400, "[2]": 1200, "[1,2]": 1200, "[2,2]": 600}  # with the tokens for each path of a finite run
 MOST_MACHINES = 8
 CHEATS_EVERY_SEEDS = 20
+CHANGES_EVERY_SEEDS = 5  # such a run splits, and is revised, while the faults go on
 PROBED = ("training.batch_size=8", "training.inner_steps=4")  # rounds long enough for a failed probe to count
 WAYS = [cheats.FlippedSign, cheats.Noise, cheats.NotANumber, cheats.HugeScale, cheats.Replay, cheats.Copy]
 WAYS += [cheats.InflatedAndScaled, cheats.BadCommits, cheats.OldDigest, cheats.Silence, cheats.OutOfTurn]
@@ -29,9 +30,13 @@ def simulate(seed, echo=False):
     settings += [f"swarm.access={choose(['open'] * 9 + ['invited'])}"]
     way = seed % CHEATS_EVERY_SEEDS == CHEATS_EVERY_SEEDS - 1 and choose(WAYS)
     settings += [*PROBED, "training.tokens_per_path=1000000000"] if way else []
+    changing = seed % CHANGES_EVERY_SEEDS == CHANGES_EVERY_SEEDS - 2
+    if changing and experts != "[1]":
+        tokens = TOPOLOGIES[experts] if finite else 10**9
+        settings += [f"growth.at=[{choose([30, 100, 200, 500]) / tokens}]"]
     with World(seed, *settings, echo=echo) as world:
         world.note(None, " ".join([*settings, way.__name__] if way else settings))
-        storm = Storm(world, way)
+        storm = Storm(world, way, changing)
         storm.blow()
         storm.calm(keep_founder=finite)
         if way:
@@ -47,7 +52,7 @@ def simulate(seed, echo=False):
 class Storm:
     """Each seed has only some kinds of fault, so that one kind doesn't always hide another."""
 
-    def __init__(self, world, way):
+    def __init__(self, world, way, revised):
         self._world = world
         self._random = random = world.random
         self.founder = self._add("bootstrap", source=world.run).start()
@@ -56,7 +61,7 @@ class Storm:
         for _ in range(random.randint(1, 2) if way else 0):
             way(self._add()).machine.start(self.founder)
         kinds = [getattr(self, name) for name in sorted(vars(Storm)) if name.startswith("fault_")]
-        self._kinds = random.sample(kinds, random.randint(1, 6))
+        self._kinds = random.sample(kinds, random.randint(1, 6)) + [self.revision] * revised
         self._undo = []
 
     def blow(self):
@@ -133,6 +138,10 @@ class Storm:
 
     def _restart(self, machine):
         return lambda: machine.up or machine.start()
+
+    def revision(self, machine):
+        if machine.node:
+            self._world.revise(machine, f"training.stay_rounds={self._random.randint(1, 3)}")
 
     def fault_weather(self, machine):
         choose = self._random.choice

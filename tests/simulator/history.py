@@ -66,7 +66,7 @@ class History:
         if entry.id not in self.commits:
             body, parent = entry.body, self.commits.get(entry.body.parent)
             self._require(parent or body.round == 1, f"lost history: a commit of {body.module} came before its parent")
-            before = parent.state if parent else self._seeds[self._run.modules[body.module]]
+            before = parent.state if parent else self._seeds[self._run.manifest.topology.modules()[body.module]]
             latest = max(body.time_ms / 1000, parent.latest_time if parent else 0)
             state = self._replay(before, entry)
             known = Known(entry.id, parent, body.round, *self._worth(entry, parent), latest, entry.contributions, state)
@@ -102,7 +102,8 @@ class History:
         mean = sum(weight * self._decode(each.body.payload, state) for weight, each in weighted)
         close = np.abs(update - mean).max() <= np.abs(mean).max() / 7 and sum(entry.body.weights) < 1.000001
         self._require(close, f"drift: {module} isn't the mean")
-        present, paths = {each.body.path for each in entry.contributions}, self._run.topology.paths_through(module)
+        present = {each.body.path for each in entry.contributions}
+        paths = self._run.phase.other(0, entry.body.paths).topology.paths_through(module)
         momentum = np.float32(config.outer.momentum * (len(present) > config.outer.momentum_quorum * len(paths)))
         velocity = update if state.momentum is None else state.momentum * momentum + update
         velocity = np.where(np.abs(velocity) < 1e-30, np.float32(0), velocity)

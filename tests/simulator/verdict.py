@@ -4,6 +4,7 @@ from dipaco.peer.keeping import COPIES
 from dipaco.peer.logbook import load_log
 from dipaco.peer.states import States
 from dipaco.run.errors import DipacoError
+from dipaco.run.phase import Phase
 from dipaco.run.store import Blob
 
 PROGRESS_WITHIN_ROUNDS = 60  # a lone peer serves the paths that are behind first
@@ -24,7 +25,7 @@ def require_progress(world):
     floors = [(module, head) for module, head in floors if not checkers.misdated(head)]
 
     def progressed():
-        heads = {module: best_on_disk(world, module) for module in world.run.modules}
+        heads = {module: best_on_disk(world, module) for module in world.modules}
         fresh = all(head and head.id not in before for head in heads.values())
         return fresh and all(heads[module].merit > floor.merit for module, floor in floors)
 
@@ -36,7 +37,7 @@ def require_agreement(world):
     for machine in world.machines:
         machine.speed = 0
     world.wait_until(lambda: not _disagreement(world), AGREEMENT_WITHIN_ROUNDS, lambda: _disagreement(world))
-    for module in world.run.modules:
+    for module in world.modules:
         best = best_on_disk(world, module)
         for machine in world.holders(module):
             assert not best or world.checkers.heads[machine].get(module) is best or machine in world.checkers.damaged, (
@@ -62,7 +63,7 @@ def require_honest_recovery(world):
         return all(any("has our" in line for line in machine.output[count:]) for machine, count in said.items())
 
     def agreed():
-        return all(len({log.head for log in world.holders(each).values()}) <= 1 for each in world.run.modules)
+        return all(len({log.head for log in world.holders(each).values()}) <= 1 for each in world.modules)
 
     world.wait_until(merged, PROGRESS_WITHIN_ROUNDS, "every volunteer's work to be merged")
     for machine in world.machines:
@@ -77,7 +78,7 @@ def _disagreement(world):
     # Bootstrap nodes count as one copy, and any holder as one.
     able = [machine for machine in up if machine.keep_bytes >= 10**9]
     copies = max(1, min(COPIES, len({None if machine.role == "bootstrap" else machine for machine in able})))
-    for module in world.run.modules:
+    for module in world.modules:
         logs = world.holders(module)
         if len({log.head for log in logs.values()}) > 1:
             return f"the holders of {module} to agree"
@@ -92,7 +93,7 @@ def _disagreement(world):
 
 
 def _require_sound(world, machine, module, best):
-    folder, damaged = machine.folder(), machine in world.checkers.damaged
+    folder, damaged = machine.folder().in_phase(Phase(machine.node.folder.charter)), machine in world.checkers.damaged
     try:
         state = States(folder).at_head(load_log(folder, module))
     except DipacoError as error:

@@ -6,14 +6,18 @@ from random import Random
 from dipaco.peer.node import GOODBYE_SECONDS
 from dipaco.peer.observer import Observer
 from dipaco.peer.roster import lifetime_seconds
+from dipaco.run.charter import Amendment
 from dipaco.run.keys import Key
+from dipaco.run.overrides import overridden
+from dipaco.run.revision import Revision
+from dipaco.run.signed import sign
 from tests.simulator.checkers import Checkers
 from tests.simulator.directory import FakeDirectory
 from tests.simulator.loop import ProcessLoop, Scheduler
 from tests.simulator.machine import Machine
 from tests.simulator.network import FakeNetwork, Links
 from tests.simulator.stand_ins import standing_in
-from tests.simulator.toy import ToyTrainer, toy_run
+from tests.simulator.toy import ORGANISER, ToyTrainer, toy_run
 
 START = 1_800_000_000.0
 LOOKS_PER_ROUND = 4
@@ -33,13 +37,16 @@ class World:
         self._settings = settings
         self._echo = echo
         self._sides = []
+        self._amendments = []
 
     def __enter__(self):
         with standing_in(self.scheduler):  # apart, or a run that isn't cached yet would use up scratch names
             self.run = self.make_run()
         self._stand_ins = standing_in(self.scheduler)
         self._stand_ins.__enter__()
-        self.config = self.run.config
+        self.config = self.run.manifest.config
+        self.modules = self.run.manifest.topology.modules()  # after the last split
+        self.revisions = 0
         self.round_seconds = self.config.training.round_seconds
         self.lifetime = lifetime_seconds(self.config) / self.round_seconds
         self.checkers = Checkers(self)
@@ -101,6 +108,13 @@ class World:
         for side in self._sides:
             FakeDirectory.estrange([machine.process.network.directory for machine in side if machine.up])
         self._sides = []
+
+    def revise(self, through, *settings, **more):
+        """The organiser signs the next revision, and one node gets it."""
+        self.revisions += 1
+        revision = Revision(number=self.revisions, config=overridden(self.config, settings), **more)
+        self._amendments.append(sign(ORGANISER, Amendment(run=self.run.id, term=0, revisions=(revision,))))
+        through.process.loop.call_soon(through.node.bulletin.amend, list(self._amendments))
 
     def wait(self, rounds):
         end = self.now + rounds

@@ -1,0 +1,156 @@
+"""The organiser's changes to how a run trains: its length, its rates, its splits, its shards, and going back."""
+
+import asyncio
+import math
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from dipaco.averaging.log import Log
+from dipaco.dht.transfer import Downloads
+from dipaco.dht.wire import PeerFailed
+from dipaco.peer.credentials import Credentials
+from dipaco.peer.logbook import load_or_set_aside, move_on, save_log
+from dipaco.peer.milestones import NOT_KEPT, at_milestone
+from dipaco.peer.observer import Observer
+from dipaco.peer.roster import path_progress
+from dipaco.peer.states import States
+from dipaco.run.charter import Amendment, require_organiser_key
+from dipaco.run.config import Config
+from dipaco.run.errors import DipacoError, Missing, plain
+from dipaco.run.folder import RunFolder
+from dipaco.run.overrides import overridden
+from dipaco.run.phase import Phase
+from dipaco.run.revision import AMENDABLE, MAX_REVISIONS, Point, Revision, Rollback, RunState, Sharding
+from dipaco.run.signed import sign
+
+Logs = Mapping[str, Log]
+LAST_SHARE = math.nextafter(1, 0)
+
+
+@dataclass(frozen=True)
+class Standing:
+    """Where a run stands, by its swarm or else by its folder."""
+
+    logs: Logs
+    observer: Observer | None = None
+
+    @property
+    def phase(self) -> Phase:
+        return _phase_of(self.logs)
+
+    @property
+    def cards(self) -> dict[str, str | None]:
+        """Every node that is known."""
+        logs, live = self.logs.values(), self.observer.roster.live if self.observer else {}
+        cards: dict[str, str | None] = {key: None for log in logs for key in log.tokens_by_key}
+        cards |= {key: card.text for log in logs for key, card in log.cards.items()}
+        return cards | {peer: beat.card or cards.get(peer) for peer, beat in live.items()}
+
+
+def require_amendable(settings: Sequence[str], with_new_shards: bool = False) -> None:
+    for name in (each.partition("=")[0].strip() for each in settings):
+        if name in AMENDABLE or (with_new_shards and name.startswith("router.")):
+            continue
+        remedy = f"Make a new run for that. These can: {', '.join(AMENDABLE)}."
+        if name.startswith("router."):
+            remedy = "Give it to `dipaco-peer reshard`."
+        elif name in ("model.experts", "growth.experts"):
+            remedy = "To add experts, use `dipaco-peer grow --experts`."
+        raise DipacoError(f"{plain(name)!r} is no setting that can be amended. {remedy}")
+
+
+def with_settings(folder: RunFolder, logs: Logs, settings: Sequence[str]) -> Config:
+    """A split that is past stays at the tokens where it was, so that newcomers find it past too."""
+    old = folder.charter.manifests[-1].config
+    new, past = overridden(old, settings), _splits_past(logs)
+    if any(each.partition("=")[0].strip() == "growth.at" for each in settings) and (
+        new.growth.at[:past] != old.growth.at[:past] or new.shapes != old.shapes
+    ):
+        raise DipacoError(f"growth.at is {list(old.growth.at)}. Only the shares of splits still to come can change.")
+    return _with_splits(new, [share * _whole(old) for share in old.growth.at[:past]])
+
+
+def with_more_experts(config: Config, experts: Sequence[int]) -> Config:
+    """The run keeps its tokens in all, so each of the more paths gets fewer."""
+    settings = {
+        "model.experts": list(experts),
+        "growth.experts": [list(shape) for shape in config.shapes],
+        "growth.at": [*config.growth.at, LAST_SHARE],
+        "training.tokens_per_path": max(config.step_tokens, _whole(config) // math.prod(experts)),
+    }
+    return overridden(config, [f"{name}={value}" for name, value in settings.items()])
+
+
+def splitting_now(config: Config, old: Config, logs: Logs, paths: int) -> Config:
+    """With every split up to so many paths due at the present progress."""
+    phase, past = _phase_of(logs), _splits_past(logs)
+    done = phase.paths * min(path_progress(phase.topology, {name: log.tokens_by_path for name, log in logs.items()}))
+    now = sum(phase.paths < math.prod(shape) <= paths for shape in config.shapes)
+    return _with_splits(config, [*(share * _whole(old) for share in old.growth.at[:past]), *[done] * now])
+
+
+async def fetch_milestone(folder: RunFolder, standing: Standing, number: int) -> Logs:
+    """Into the folder, and checked: a run must never go back to a state that nobody has."""
+    logs, observer = at_milestone(standing.logs, number), standing.observer
+    if observer and folder.charter.by_invitation:
+        observer.network.card = Credentials().card(folder, observer.network.id, time.time())
+    try:
+        for module, log in logs.items():
+            for blob in log.head_blobs():
+                if observer and not folder.store.has(blob):
+                    await Downloads(observer.network, folder.store).fetch(blob, list(observer.roster.holdings(module)))
+            await asyncio.to_thread(States(folder).at_head, log)
+    except (PeerFailed, Missing) as error:
+        raise DipacoError(f"Milestone {number} can't be had: {error}. {NOT_KEPT}.") from None
+    return logs
+
+
+def revise(
+    folder: RunFolder,
+    standing: Standing,
+    config: Config,
+    state: RunState | None = None,
+    sharding: Sharding | None = None,
+    back_to: Logs | None = None,
+) -> Phase:
+    """Signs and saves the next revision. Returns the phase that the run goes on in."""
+    key, charter, before = require_organiser_key(folder.charter, "amend"), folder.charter, Phase(folder.charter)
+    if before.revision >= MAX_REVISIONS:
+        raise DipacoError(f"A run may have {MAX_REVISIONS} revisions. Start a new one from an export of this one.")
+    if (config, state or before.state) == (before.config, before.state) and not sharding and not back_to:
+        raise DipacoError("That would change nothing, as the run is so already. A plain `amend` sends it again.")
+    rollback = None
+    if back_to:
+        points = {module: Point(round=log.round, commit=log.head.commit) for module, log in back_to.items()}
+        rollback = Rollback(paths=_phase_of(back_to).paths, points=points)
+    revision = Revision(
+        number=before.revision + 1, config=config, state=state or before.state, sharding=sharding, rollback=rollback
+    )
+    folder.amend([sign(key, Amendment(run=folder.id, term=charter.term, revisions=(revision,)))])
+    after = move_on(folder)
+    for module, log in (back_to or {}).items():
+        save_log(after, log, load_or_set_aside(after, module))
+    return Phase(charter, _phase_of(back_to or standing.logs).paths)
+
+
+def _phase_of(logs: Logs) -> Phase:
+    return next(iter(logs.values())).rules.phase
+
+
+def _splits_past(logs: Logs) -> int:
+    phase = _phase_of(logs)
+    return phase.sizes.index(phase.paths)
+
+
+def _whole(config: Config) -> int:
+    return config.training.tokens_per_path * config.model.path_count
+
+
+def _with_splits(config: Config, tokens: Sequence[float]) -> Config:
+    """The first splits come at these tokens of the whole run, and none after a later one."""
+    shares = [*(each / _whole(config) for each in tokens), *config.growth.at[len(tokens) :]]
+    shares = [min(LAST_SHARE, *shares[number:]) for number in range(len(shares))]
+    if all(map(math.isclose, shares, config.growth.at)):
+        return config
+    return overridden(config, [f"growth.at={shares}"])

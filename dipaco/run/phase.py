@@ -1,0 +1,126 @@
+"""A run between two changes: one revision of its settings, and one number of paths.
+
+A split adds paths and modules, and renames none. A new module's log starts with the commits of the one that it was
+split from, so splitting needs no agreement beyond the logs' own choice of branch.
+"""
+
+import math
+from collections.abc import Sequence
+from functools import cached_property
+from itertools import chain
+
+from dipaco.run.charter import Charter
+from dipaco.run.config import Config, GrowthConfig
+from dipaco.run.errors import Invalid
+from dipaco.run.manifest import ShardIndex
+from dipaco.run.messages import Commit
+from dipaco.run.revision import Rollback, RunState, changed_settings
+from dipaco.run.store import Blob
+from dipaco.run.topology import topology_of
+
+
+class Phase:
+    def __init__(self, charter: Charter, paths: int | None = None, revision: int | None = None) -> None:
+        """By default the latest revision, after its last split."""
+        self.charter = charter
+        self.revision = len(charter.revisions) if revision is None else revision
+        if self.revision > len(charter.revisions):
+            raise Invalid(f"the run's revision {self.revision}, which hasn't arrived here")
+        self.revisions = charter.revisions[: self.revision]
+        self.manifest = charter.manifests[self.revision]  # its topology and shards are those after the last split
+        self.sizes = [math.prod(shape) for shape in self.manifest.config.shapes]
+        self.paths = self.sizes[-1] if paths is None else paths
+        if self.paths not in self.sizes:
+            raise Invalid(f"{self.paths:,} paths, which the run never has")
+        self._splits = self.sizes.index(self.paths)
+        self.topology = topology_of(self.manifest.topology.slots, self.manifest.config.shapes[: self._splits + 1])
+        self.modules = self.topology.modules()
+        self.state: RunState = self.revisions[-1].state if self.revisions else "running"
+        self._others = {(self.revision, self.paths): self}
+
+    def other(self, revision: int, paths: int) -> "Phase":
+        if (revision, paths) not in self._others:
+            self._others[revision, paths] = Phase(self.charter, paths, revision)
+        return self._others[revision, paths]
+
+    @property
+    def outdated(self) -> bool:
+        return self.charter.revisions != self.revisions
+
+    @cached_property
+    def config(self) -> Config:
+        """A path that has yet to split does the work of all that it will become."""
+        final, share = self.manifest.config, self.sizes[-1] // self.paths
+        if share == 1:
+            return final
+        scaled = ("tokens_per_path", "warmup_steps", "trainers_per_path")
+        training = final.training.model_copy(update={name: share * getattr(final.training, name) for name in scaled})
+        model = final.model.model_copy(update={"experts": final.shapes[self._splits]})
+        growth = GrowthConfig(at=final.growth.at[: self._splits], experts=final.shapes[: self._splits])
+        return final.model_copy(update={"model": model, "training": training, "growth": growth})
+
+    @property
+    def target(self) -> int:
+        """The tokens up to which each path is to be trained."""
+        return self.config.training.tokens_per_path if self.state == "running" else 0
+
+    @property
+    def splits_ahead(self) -> list[tuple[int, int]]:
+        """The tokens that each of the present paths must have, and the number of paths from then on."""
+        shares, whole = self.manifest.config.growth.at[self._splits :], self.config.training.tokens_per_path
+        return [
+            (int(share * whole), paths) for share, paths in zip(shares, self.sizes[self._splits + 1 :], strict=True)
+        ]
+
+    def paths_due(self, progress: int) -> int:
+        return max([self.paths, *(paths for tokens, paths in self.splits_ahead if progress >= tokens)])
+
+    def shards_of(self, path: int) -> range:
+        return range(path, self.sizes[-1], self.paths)
+
+    def shard_tokens(self, path: int) -> int:
+        return sum(self.manifest.shards[shard].tokens for shard in self.shards_of(path))
+
+    def probes_of(self, path: int) -> list[Blob]:
+        return [self.manifest.shards[shard].probe for shard in self.shards_of(path)]
+
+    def buckets_of(self, index: ShardIndex, path: int) -> dict[int, Sequence[Blob]]:
+        shards = [index.paths[shard] for shard in self.shards_of(path)]
+        lengths = sorted(set(chain(*shards)))
+        return {length: [file for shard in shards for file in shard.get(length, ())] for length in lengths}
+
+    def module_in(self, other: "Phase", module: str) -> str:
+        """The one that it was split from, or that carries on under its name."""
+        path = next(number for number, each in enumerate(self.topology.paths) if module in each.modules)
+        return other.topology.paths[path % other.paths].modules[self.modules[module]]
+
+    @cached_property
+    def rollbacks(self) -> dict[int, Rollback]:
+        return {each.number: each.rollback for each in self.revisions if each.rollback}
+
+    @property
+    def since(self) -> int:
+        """The revision that last took the run back. Work from before it is of no use."""
+        return max(self.rollbacks, default=0)
+
+    def paths_shown_by(self, module: str, head: Commit) -> int:
+        """The fewest paths that the run can have, given a stored log."""
+        if head.revision < self.since:
+            return self.rollbacks[self.since].paths
+        born = next((size for size in self.sizes if module in self.other(self.revision, size).modules), 1)
+        return max(born, head.paths if head.paths in self.sizes else 1)
+
+
+def describe_changes(before: Phase, after: Phase) -> list[str]:
+    changes = []
+    if after.since != before.since:
+        changes.append("The run is taken back to a milestone.")
+    if after.manifest.index != before.manifest.index:
+        changes.append("The documents are divided anew.")
+    if names := changed_settings(before.manifest.config, after.manifest.config):
+        changes.append(f"Changed: {', '.join(names)}.")
+    if after.state != before.state:
+        changes.append(f"The run is {after.state}.")
+    if after.paths > before.paths:
+        changes.append(f"The experts have split, into {after.paths:,} paths.")
+    return changes
