@@ -5,7 +5,7 @@ PYTEST := $(BIN)/pytest --numprocesses 3 --dist worksteal
 # Compiling only what is imported makes the install a minute shorter, but needs the cache.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test pytest test-long simulate fuzz lint test-install benchmark
+.PHONY: demo test pytest test-long simulate fuzz lint test-install benchmark quality
 
 demo: .venv/installed
 	$(BIN)/dipaco-peer demo $(ARGS)
@@ -36,6 +36,10 @@ test-install:
 
 benchmark: .venv/installed
 	$(BIN)/python -m benchmarks.$(or $(NAME),swarm_vs_train) $(ARGS)
+
+quality: .venv/installed
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[plot]'
+	$(BIN)/python -m benchmarks.quality $(ARGS)
 
 .venv/installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: make PYTHON=python3.11")'

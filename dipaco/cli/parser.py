@@ -124,6 +124,10 @@ def build_parser() -> argparse.ArgumentParser:
     export.add_argument("--path", metavar="0,1", help="its expert in each level; needed if there are several paths")
     export.add_argument("--out", type=Path, required=True, metavar="OUT", help="a new or empty folder")
 
+    for sub in (evaluate, generate, export):
+        help = "use each path as it stood at its best milestone"
+        sub.add_argument("--early-stop", action="store_true", help=help)
+
     _folder(command("verify", "inspect", "Check a run's signatures, chains, digests and files."), "a run's folder")
 
     train = command("train", "organise", "Train a run on this machine alone.", "Stopped. The same command resumes.")
@@ -165,6 +169,7 @@ def build_parser() -> argparse.ArgumentParser:
         _folder(sub, "the folder that `init` made")
         _data(sub, "where the sources that `init` read are now, if elsewhere")
         _overrides(sub, "change a router.* setting with it, or one that `amend` can change")
+        sub.add_argument("--no-prepare", action="store_true", help="stop before the shards, for `prepare` to write")
         _own_swarm(sub)
         _device(sub)
 

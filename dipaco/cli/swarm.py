@@ -77,10 +77,9 @@ def pull_command(arguments: Namespace) -> None:
             pull(arguments.dir, peers, arguments.with_data, progress, credentials, mirrors, arguments.milestone)
         )
     status = build_status(logs := load_logs(folder))
-    if arguments.with_milestones:
-        print(
-            f"Milestones that are now here: {as_ranges(list(stored_milestones(folder.store, logs.values()))) or 'none'}."
-        )
+    if arguments.milestone == "all":
+        stored = list(stored_milestones(folder.store, logs.values()))
+        print(f"Milestones that are now here: {as_ranges(stored) or 'none'}.")
     print(f"Saved run {folder.id[:12]}, {describe_progress(status)}. Next, to measure it:")
     print(command_line("eval", arguments.dir))
 

@@ -63,7 +63,7 @@ def _split_logs(before: RunFolder, after: RunFolder) -> None:
 
 
 def _drop_what_was_taken_back(folder: RunFolder) -> None:
-    for place in sorted(folder.path.glob("modules/*")) if folder.phase.since else ():
+    for place in list(folder.path.glob("modules/*")) if folder.phase.since else ():
         if place.name not in folder.modules:
             remove_log(folder, place.name)
             continue

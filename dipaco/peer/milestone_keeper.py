@@ -24,11 +24,7 @@ class MilestoneKeeper:
         while self._budget_bytes > 0:
             await asyncio.sleep(node.folder.config.training.round_seconds)
             for blob, module in self._wanted().items():
-                if (
-                    tries[blob] < TRIES
-                    and not node.folder.store.has(blob)
-                    and (holders := node.roster.holdings(module))
-                ):
+                if tries[blob] < TRIES and not node.folder.store.has(blob):
                     tries[blob] += 1
                     with suppress(PeerFailed):
                         await node.fetch(blob, list(node.roster.holdings(module)))

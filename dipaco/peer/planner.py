@@ -24,10 +24,10 @@ class Planner:
 
     @cached_property
     def _data_bits(self) -> list[int]:
-        node, index = self._node, self._node.folder.index
-        shards = map(node.folder.phase.shards_of, range(len(self._topology.paths)))
+        numbers, index, phase = self._node.file_numbers, self._node.folder.index, self._node.folder.phase
         return [
-            sum({1 << node.file_numbers[blob.id] for one in each for blob in index.files_of(one)}) for each in shards
+            sum({1 << numbers[blob.id] for shard in phase.shards_of(path) for blob in index.files_of(shard)})
+            for path in range(phase.paths)
         ]
 
     def views(self, under_way: int | None) -> list[PathView]:

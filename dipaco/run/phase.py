@@ -68,9 +68,7 @@ class Phase:
     def splits_ahead(self) -> list[tuple[int, int]]:
         """The tokens that each of the present paths must have, and the number of paths from then on."""
         shares, whole = self.manifest.config.growth.at[self._splits :], self.config.training.tokens_per_path
-        return [
-            (int(share * whole), paths) for share, paths in zip(shares, self.sizes[self._splits + 1 :], strict=True)
-        ]
+        return list(zip((int(share * whole) for share in shares), self.sizes[self._splits + 1 :], strict=True))
 
     def paths_due(self, progress: int) -> int:
         return max([self.paths, *(paths for tokens, paths in self.splits_ahead if progress >= tokens)])

@@ -74,10 +74,8 @@ def revised(manifest: Manifest, revision: Revision) -> Manifest:
         raise Invalid("an amendment that undoes a split")
     slots = manifest.topology.slots
     if rollback := revision.rollback:
-        stages = (topology_of(slots, old.shapes[:end]) for end in range(1, len(old.shapes) + 1))
-        if not any(
-            (len(each.paths), each.modules().keys()) == (rollback.paths, rollback.points.keys()) for each in stages
-        ):
+        every = (topology_of(slots, old.shapes[:end]) for end in range(1, len(old.shapes) + 1))
+        if not any(len(each.paths) == rollback.paths and set(each.modules()) == set(rollback.points) for each in every):
             raise Invalid("an amendment that goes back to modules that the run never had")
     changes = {"config": new, "topology": topology_of(slots, new.shapes), **dict(revision.sharding or {})}
     return Manifest.parse(manifest.model_copy(update=changes).encode())

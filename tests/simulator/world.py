@@ -114,7 +114,11 @@ class World:
         self.revisions += 1
         revision = Revision(number=self.revisions, config=overridden(self.config, settings), **more)
         self._amendments.append(sign(ORGANISER, Amendment(run=self.run.id, term=0, revisions=(revision,))))
-        through.process.loop.call_soon(through.node.bulletin.amend, list(self._amendments))
+
+        async def deliver(node):
+            node.bulletin.amend(self._amendments)
+
+        through.process.loop.call_soon(through.node.spawn, deliver(through.node))
 
     def wait(self, rounds):
         end = self.now + rounds

@@ -1,0 +1,76 @@
+"""One run, from `init` to its scores. Every stage that was finished before is skipped."""
+
+import json
+import math
+import shutil
+import time
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from benchmarks.alone import KEY, variant_of
+from dipaco.data.sources import Sources
+from dipaco.model.device import choose_device
+from dipaco.peer.founding import found_run
+from dipaco.peer.lock_step import LockStep
+from dipaco.peer.using import held_out, open_model
+from dipaco.run.errors import DipacoError
+from dipaco.run.files import write_atomically
+from dipaco.run.folder import RunFolder, holds_run
+from dipaco.run.presets import load_config
+from dipaco.run.progress import silent
+from dipaco.run.schema import hash_of
+
+
+@dataclass(frozen=True)
+class Trial:
+    name: str
+    shape: tuple[str, ...]  # trials with one shape share the tokenizer, seed model, router and shards
+    training: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Laboratory:
+    out: Path
+    preset: str
+    data: tuple[str, ...]
+    domain_texts: tuple[str, ...]
+    device: str
+
+    def result(self, trial):
+        file = self._file(trial)
+        return json.loads(file.read_text()) if file.exists() else None
+
+    def is_founded(self, trial):
+        return holds_run(self._start(trial))
+
+    def run(self, trial):
+        device, start = choose_device(self.device), self._start(trial)
+        if not holds_run(start):
+            config = load_config(self.preset, trial.shape)
+            found_run(start, config, Sources(self.data, config.data), KEY, device, silent)
+        path, began = start.with_name(trial.name), time.process_time()
+        if not holds_run(path):
+            variant_of(start, trial.name, load_config(self.preset, [*trial.shape, *trial.training])).save_manifest()
+        folder = RunFolder.open(path)
+        try:
+            LockStep(folder, KEY, device, silent).run()
+        except DipacoError as error:
+            if "diverged" not in str(error):
+                raise
+            result = {"validation": {"perplexity": math.inf}}
+        else:
+            result = {"cpu_seconds": round(time.process_time() - began), **self._scores(folder, device)}
+        write_atomically(self._file(trial), json.dumps(result).encode())
+        shutil.rmtree(path)
+        return trial
+
+    def _scores(self, folder, device):
+        model = open_model(folder, device)
+        texts = {split: held_out(folder, split) for split in ("validation", "test")} | {"domain": self.domain_texts}
+        return {name: asdict(model.score(each, silent)) for name, each in texts.items() if each}
+
+    def _start(self, trial):
+        return self.out / "runs" / f"start-{hash_of(*trial.shape)[:12]}"
+
+    def _file(self, trial):
+        return self.out / "results" / f"{trial.name}.json"

@@ -1,0 +1,138 @@
+"""`grow` and `reshard`."""
+
+import math
+import re
+from argparse import Namespace
+from typing import TYPE_CHECKING
+
+from dipaco.cli.data_report import describe_shards, describe_tally
+from dipaco.cli.govern import BUSY, amend_with, swarm_addresses, tell_of
+from dipaco.cli.prepare import open_prepared
+from dipaco.cli.terminal import command_line, run_until_stopped, showing_progress
+from dipaco.peer.credentials import Credentials
+from dipaco.peer.pull import pull
+from dipaco.peer.revising import Standing, require_amendable, revise, splitting_now, with_more_experts, with_settings
+from dipaco.run.charter import require_organiser_key
+from dipaco.run.config import Config
+from dipaco.run.errors import DipacoError, plain
+from dipaco.run.files import locked
+from dipaco.run.folder import RunFolder
+from dipaco.run.overrides import overridden
+from dipaco.run.revision import Sharding
+
+if TYPE_CHECKING:
+    from dipaco.peer.resharding import Resharded
+
+
+def grow_command(arguments: Namespace) -> None:
+    folder = open_prepared(arguments.dir, "grow")
+    require_organiser_key(folder.charter, "grow")
+    experts = None if arguments.experts is None else _experts(arguments.experts)
+    if experts is None or experts in folder.manifest.config.shapes:
+        if arguments.data or arguments.no_prepare:
+            raise DipacoError("A split that is scheduled has its shards already. Leave out --data and --no-prepare.")
+        require_amendable(arguments.set)
+        return _split_as_prepared(folder, experts, arguments)
+    require_amendable(arguments.set, with_new_shards=True)
+    # Paths that don't exist yet can't label documents.
+    afresh = ["router.kind=kmeans"] * (folder.manifest.config.router.kind == "discriminative")
+    _with_new_shards(folder, experts, [*afresh, *arguments.set], arguments)
+
+
+def reshard_command(arguments: Namespace) -> None:
+    folder = open_prepared(arguments.dir, "reshard")
+    require_organiser_key(folder.charter, "reshard")
+    require_amendable(arguments.set, with_new_shards=True)
+    _with_new_shards(folder, None, ["router.kind=discriminative", *arguments.set], arguments)
+
+
+def _split_as_prepared(folder: RunFolder, experts: tuple[int, ...] | None, arguments: Namespace) -> None:
+    async def change(standing: Standing) -> None:
+        phase = standing.phase
+        ahead = phase.manifest.config.shapes[phase.sizes.index(phase.paths) + 1 :]
+        if not ahead or (experts and experts not in ahead):
+            now = phase.config.model.experts
+            raise DipacoError(
+                f"The run has {_shown(now)} experts, and no split scheduled"
+                + (f" into {_shown(experts)}" if experts else "")
+                + f". Give --experts a multiple of them, such as {_shown(tuple(2 * each for each in now))}."
+            )
+        with locked(folder.path, BUSY):
+            config = with_settings(folder, standing.logs, arguments.set)
+            _sign_split(folder, standing, config, experts or ahead[0], None)
+
+    amend_with(folder, arguments, change)
+
+
+def _with_new_shards(
+    folder: RunFolder, experts: tuple[int, ...] | None, settings: list[str], arguments: Namespace
+) -> None:
+    """The swarm trains on while they are made, so its standing is read again for the amendment."""
+    _wanted(folder, experts, settings)  # a refusal shouldn't wait for the pull, or for torch
+    if not arguments.offline:
+        with showing_progress() as progress:
+            peers = swarm_addresses(folder, arguments)
+            folder = run_until_stopped(pull(folder.path, peers, False, progress, Credentials(folder.id)))
+    from dipaco.model.device import choose_device
+    from dipaco.peer.resharding import discard_draft, draft_new_shards, make_new_shards
+
+    key, revision = require_organiser_key(folder.charter, arguments.command), len(folder.charter.revisions)
+    job = (folder, _wanted(folder, experts, settings), key, arguments.data, choose_device(arguments.device))
+    with locked(folder.path, BUSY):  # `train` would clear away the new files, which no manifest names yet
+        with showing_progress() as progress:
+            if arguments.no_prepare:
+                draft = draft_new_shards(*job, progress)
+                print(f"The new router is fitted. Write its shards with `{command_line('prepare', draft)}`, in any")
+                print("number of jobs. Then run this command again without --no-prepare.")
+                return
+            new = make_new_shards(*job, progress)
+        print(describe_tally(new.tally), _describe(new), sep="\n")
+
+        async def change(standing: Standing) -> None:
+            if len(folder.charter.revisions) != revision:
+                raise DipacoError("The run was amended meanwhile. Run this again; the new shards are kept.")
+            sharding = Sharding(router=new.router, index=new.index, shards=new.shards)
+            _sign_split(folder, standing, new.config, experts, sharding)
+            discard_draft(folder)
+            print(describe_shards(folder.moved_on(), new.tally))
+
+        amend_with(folder, arguments, change)
+    print(f"Peers move over once they can fetch the new files: from a `bootstrap` that serves {folder.path}", end="")
+    print(", or from a mirror after `publish`." if folder.charter.mirrors else ".")
+
+
+def _wanted(folder: RunFolder, experts: tuple[int, ...] | None, settings: list[str]) -> Config:
+    config = folder.manifest.config
+    if any(each.partition("=")[0].strip() == "growth.at" for each in settings):
+        raise DipacoError("growth.at can't be set together with new shards. Give it to `dipaco-peer amend`.")
+    return overridden(with_more_experts(config, experts) if experts else config, settings)
+
+
+def _sign_split(
+    folder: RunFolder, standing: Standing, config: Config, experts: tuple[int, ...] | None, sharding: Sharding | None
+) -> None:
+    paths = math.prod(experts) if experts else standing.phase.paths
+    config = splitting_now(config, folder.charter.manifests[-1].config, standing.logs, paths)
+    tell_of(standing.phase, revise(folder, standing, config, sharding=sharding))
+    if experts:
+        each = config.training.tokens_per_path * config.model.path_count // paths
+        print(f"The run has {paths:,} paths from now on, and ends when each has {each:,} tokens.")
+
+
+def _describe(new: "Resharded") -> str:
+    facts = new.comparison
+    text = f"{facts.moved:.0%} of the documents change their path."
+    if found := facts.perplexities:
+        text += f" Validation perplexity with the old router is {found.old:.2f}, with the new {found.new:.2f}"
+        text += f", and with each document's best path {found.best:.2f}." if found.best else "."
+    return text
+
+
+def _experts(text: str) -> tuple[int, ...]:
+    if not re.fullmatch(r"\[?\d{1,4}([,x] ?\d{1,4})*\]?", text.strip()):
+        raise DipacoError(f"--experts can't be {plain(text)!r}. Give the experts in each level, as in 4,4.")
+    return tuple(map(int, re.findall(r"\d+", text)))
+
+
+def _shown(experts: tuple[int, ...]) -> str:
+    return ",".join(map(str, experts))
