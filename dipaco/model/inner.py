@@ -11,6 +11,7 @@ from dipaco.model.muon import Muon
 from dipaco.model.path import PathModel
 from dipaco.run.config import TrainingConfig
 from dipaco.run.errors import DipacoError
+from dipaco.run.slots import block_of
 
 Arrays = Mapping[str, NDArray[np.float32]]
 
@@ -25,7 +26,7 @@ class InnerLoop:
         for parameter, name in self._names.items():
             if parameter.ndim < 2:
                 vectors.append(parameter)
-            elif config.optimizer == "muon" and ".layers." in name:
+            elif config.optimizer == "muon" and block_of(name) is not None:
                 for_muon.append(parameter)
             else:
                 matrices.append(parameter)

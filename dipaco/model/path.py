@@ -1,11 +1,11 @@
-"""A path is an ordinary Llama from transformers. Its parameters are views into one flat buffer for each slot."""
+"""A path is an ordinary transformers model. Its parameters are views into one flat buffer for each slot."""
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch.nn import functional
-from transformers import LlamaConfig, LlamaForCausalLM
 
+from dipaco.model.network import build_network
 from dipaco.run.errors import Invalid
 from dipaco.run.model_config import ModelConfig
 from dipaco.run.slots import Shapes
@@ -16,7 +16,7 @@ IGNORED = -100  # a target that counts for nothing
 
 def parameter_shapes(config: ModelConfig) -> Shapes:
     with torch.device("meta"):
-        return _shapes(_llama(config))
+        return _shapes(build_network(config))
 
 
 class PathModel:
@@ -25,7 +25,7 @@ class PathModel:
     def __init__(self, config: ModelConfig, topology: Topology, device: torch.device, seed: int = 0) -> None:
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(seed)
-            self.network = _llama(config)
+            self.network = build_network(config)
         listed = [(each.name, each.shape) for slot in topology.slots for each in slot.parameters]
         if sorted(listed) != sorted(_shapes(self.network).items()):
             raise Invalid("The run's table of parameters doesn't fit this version's model. Upgrade dipaco-peer.")
@@ -60,35 +60,8 @@ class PathModel:
         return torch.cat(means).cpu().numpy().astype(np.float64)
 
     def hidden_states(self, inputs: torch.Tensor) -> torch.Tensor:
-        states: torch.Tensor = self.network.model(input_ids=inputs).last_hidden_state
+        states: torch.Tensor = self.network.base_model(input_ids=inputs).last_hidden_state
         return states
-
-    @torch.inference_mode()
-    def sample(self, prompt: list[int], count: int, stop: int, seed: int) -> list[int]:
-        """Continue a prompt, drawing each token from the 40 likeliest."""
-        tokens, generator = list(prompt), torch.Generator().manual_seed(seed)
-        for _ in range(count):
-            window = torch.tensor([tokens[-self.config.context :]], device=self.device)
-            likeliest = self.network(input_ids=window, logits_to_keep=1).logits[0, -1].cpu().topk(40)
-            token = int(likeliest.indices[torch.multinomial(likeliest.values.softmax(0), 1, generator=generator)])
-            if token == stop:
-                break
-            tokens.append(token)
-        return tokens[len(prompt) :]
-
-
-def _llama(config: ModelConfig) -> LlamaForCausalLM:
-    settings = {
-        "vocab_size": config.vocabulary,
-        "hidden_size": config.width,
-        "intermediate_size": config.mlp_width,
-        "num_hidden_layers": config.blocks,
-        "num_attention_heads": config.heads,
-        "max_position_embeddings": config.context,
-        "tie_word_embeddings": False,
-        "use_cache": False,
-    }
-    return LlamaForCausalLM(LlamaConfig.from_dict(settings))
 
 
 def _shapes(network: torch.nn.Module) -> Shapes:

@@ -21,6 +21,7 @@ from dipaco.data.tally import Tally
 from dipaco.data.tokenizer import TRAINABLE, Tokenizer, Tokens, in_batches
 from dipaco.model.device import compute_repeatably
 from dipaco.model.path import PathModel, parameter_shapes
+from dipaco.model.warm_start import load_pretrained
 from dipaco.peer.fitting import fit, train_seed
 from dipaco.peer.preparing import Preparer
 from dipaco.peer.sealing import seal, too_few_for
@@ -32,7 +33,8 @@ from dipaco.run.files import UNFINISHED, locked
 from dipaco.run.folder import BLOBS, MANIFEST, RunFolder, require_room_for_run
 from dipaco.run.keys import Key
 from dipaco.run.manifest import MAX_SHARD_FILES, Manifest, Shard, ShardIndex
-from dipaco.run.model_config import LEAST_VOCABULARY
+from dipaco.run.model_config import FROM_A_FOLDER, LEAST_VOCABULARY
+from dipaco.run.pretrained import is_folder
 from dipaco.run.progress import Progress
 from dipaco.run.signed import sign
 from dipaco.run.store import Store
@@ -104,7 +106,7 @@ def _read(config: Config, sources: Sources, progress: Progress) -> tuple[Config,
     origin += ", up to the cap," if data.max_documents or data.max_tokens else ""
     most = data.max_documents or math.inf
     surveying = partial(Survey, sources.parts, progress, scan_bytes=data.scan_mb * 1e6)
-    tokenizer = None if data.tokenizer in TRAINABLE else Tokenizer.named(data.tokenizer)
+    tokenizer = None if data.tokenizer in TRAINABLE and not config.model.init_from else Tokenizer.named(data.tokenizer)
     if tokenizer:
         config = _with_tokenizer(config, tokenizer)
     if data.max_tokens:
@@ -137,12 +139,28 @@ def _train_tokenizer(config: Config, splits: Splits, progress: Progress) -> Toke
 
 def _with_tokenizer(config: Config, tokenizer: Tokenizer) -> Config:
     """The manifest is public, so it doesn't say where the tokenizer lay."""
-    model = config.model.model_copy(update={"vocabulary": max(LEAST_VOCABULARY, tokenizer.size)})
+    model = config.model
+    if not model.init_from:
+        model = model.model_copy(update={"vocabulary": max(LEAST_VOCABULARY, tokenizer.size)})
+    elif tokenizer.size > model.vocabulary:
+        raise DipacoError(
+            f"The tokenizer of {plain(model.init_from, 1000)} has {tokenizer.size:,} tokens, with the one that ends a "
+            f"document, but the model has only {model.vocabulary:,}. Give it the tokenizer that it was trained with."
+        )
     data = config.data.model_copy(update={"tokenizer": "given"})
     try:
         return Config.parse(config.model_copy(update={"model": model, "data": data}).encode())
     except Invalid as error:
         raise DipacoError(f"A tokenizer of {tokenizer.size:,} tokens gives a {error}. Choose a smaller one.") from None
+
+
+def _start_from(source: str, model: PathModel, config: Config, progress: Progress) -> Config:
+    """Returns the settings for the manifest, which may name a model on the hub but not a folder."""
+    progress("Loading the pretrained model", 0, 1)
+    load_pretrained(model, source)
+    progress("Loading the pretrained model", 1, 1)
+    public = config.model.model_copy(update={"init_from": FROM_A_FOLDER if is_folder(source) else source})
+    return config.model_copy(update={"model": public})
 
 
 def _build(
@@ -151,7 +169,10 @@ def _build(
     store = Store(staging / "run" / BLOBS)
     topology = build_topology(config, parameter_shapes(config.model))
     model = PathModel(config.model, topology, device, config.seed)
-    train_seed(model, staging / "sample", config, tokenizer, splits.sample, progress)
+    if config.model.init_from:
+        config = _start_from(config.model.init_from, model, config, progress)
+    if config.seed_model.steps:
+        train_seed(model, staging / "sample", config, tokenizer, splits.sample, progress)
     fitted = fit(model, config, tokenizer, splits.sample, progress)
     if 0 in fitted.documents:
         raise too_few_for(topology.paths[fitted.documents.index(0)].name, 0, config)

@@ -39,7 +39,7 @@ class CurriculumConfig(Schema):
 
 
 class SeedModelConfig(Schema):
-    steps: Positive
+    steps: int = Field(ge=0, lt=2**63)
 
 
 class GrowthConfig(Schema):

@@ -1,16 +1,25 @@
 """The shape of one path, and how its parameters are shared with the others."""
 
 import math
+from collections.abc import Sequence
 from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
+from dipaco.run.architecture import Architecture, FamilyName
 from dipaco.run.schema import Count, Positive, Schema
 
 ROUTING_TOKENS = 32
+MAX_LEVELS = 16
 MAX_PATHS = 1024
 MAX_PATH_PARAMETERS = 4_000_000_000
 LEAST_VOCABULARY = 257  # the bytes, and the end of a document
+FROM_A_FOLDER = "given"  # stands for the organiser's own folder in a manifest, which is public
+
+
+def separates_embedding_and_head(embedding: str, experts: Sequence[int]) -> bool:
+    """Whether they lie in different modules, so that they can't be one tensor."""
+    return embedding == "levels" and len(experts) > 1
 
 
 class ModelConfig(Schema):
@@ -24,6 +33,18 @@ class ModelConfig(Schema):
     embedding: Literal["levels", "shared", "private"] = "levels"
     level_blocks: tuple[Positive, ...] | None = None
     private_blocks: tuple[Count, ...] = ()
+    tie_embeddings: bool = False
+    init_from: str | None = Field(default=None, min_length=1, max_length=1000)
+    architecture: Architecture | None = None  # no setting: `load_config` reads it from `init_from`
+
+    @property
+    def family(self) -> FamilyName:
+        return self._architecture().family
+
+    @property
+    def positions(self) -> int:
+        """The most tokens that a path can attend to. A warm start's may be more than it trains on."""
+        return self._architecture().positions
 
     @property
     def path_count(self) -> int:
@@ -42,23 +63,82 @@ class ModelConfig(Schema):
 
     @property
     def path_parameters(self) -> int:
-        block = self.width * (4 * self.width + 3 * self.mlp_width + 2)
-        return self.blocks * block + self.width * (2 * self.vocabulary + 1)
+        trunk = self._architecture().parameters(self.blocks, self.width, self.heads, self.mlp_width)
+        return trunk + (1 if self.tie_embeddings else 2) * self.vocabulary * self.width
+
+    @property
+    def token_activations(self) -> int:
+        """About how many numbers a training step holds for each token."""
+        block = self._architecture().block_activations(self.width, self.heads, self.mlp_width)
+        return 3 * self.vocabulary + self.blocks * block
+
+    def _architecture(self) -> Architecture:
+        """From scratch, a plain Llama's, as far as sizes go."""
+        return self.architecture or Architecture.model_construct(
+            family="llama", positions=self.context, key_value_heads=self.heads, head_width=self.width // self.heads
+        )
 
     @model_validator(mode="after")
-    def _check(self) -> Self:
-        if self.path_count > MAX_PATHS:
-            raise ValueError(f"model.experts makes {self.path_count:,} paths; the limit is {MAX_PATHS:,}")
-        if self.blocks < len(self.experts):
-            raise ValueError(
-                f"model.experts has {len(self.experts)} levels but model.blocks is {self.blocks}; "
-                "each level needs a block, so raise model.blocks"
-            )
-        if self.width % (2 * self.heads):
+    def _check_size(self) -> Self:
+        if (self.init_from is None) != (self.architecture is None):
+            raise ValueError("model.init_from goes with its source's architecture, which load_config reads")
+        if self.architecture:
+            self.architecture.check_heads(self.width, self.heads)
+        elif self.width % (2 * self.heads):
             raise ValueError(f"model.width ({self.width}) must be a multiple of twice model.heads ({self.heads})")
+        if self.context > self.positions:
+            raise ValueError(
+                f"model.context is {self.context:,}, but model.init_from attends to {self.positions:,} tokens; "
+                "lower it, or leave it out"
+            )
         if self.path_parameters > MAX_PATH_PARAMETERS:
+            remedy = "give model.init_from a smaller model" if self.init_from else "lower model.width or model.blocks"
             raise ValueError(
                 f"a path would have {self.path_parameters:,} parameters; the limit is {MAX_PATH_PARAMETERS:,}, "
-                "so lower model.width or model.blocks"
+                f"so {remedy}"
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _check_levels(self) -> Self:
+        levels = len(self.experts)
+        if levels > MAX_LEVELS:
+            raise ValueError(f"model.experts has {levels:,} levels; the limit is {MAX_LEVELS}")
+        if self.path_count > MAX_PATHS:
+            raise ValueError(f"model.experts makes {self.path_count:,} paths; the limit is {MAX_PATHS:,}")
+        if self.blocks < levels:
+            raise ValueError(
+                f"model.experts has {levels} levels but model.blocks is {self.blocks}; each level needs a block, "
+                f"so {'use fewer levels' if self.init_from else 'raise model.blocks'}"
+            )
+        if self.level_blocks is not None and (len(self.level_blocks), sum(self.level_blocks)) != (levels, self.blocks):
+            raise ValueError(
+                f"model.level_blocks needs a number for each level of model.experts ({levels}), "
+                f"and they must add up to model.blocks ({self.blocks})"
+            )
+        if self.tie_embeddings and separates_embedding_and_head(self.embedding, self.experts):
+            raise ValueError(
+                "model.tie_embeddings makes the embedding and the head one tensor, but they lie in the first level "
+                'and the last; set model.embedding to "shared" or "private", or leave them untied'
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _check_private_blocks(self) -> Self:
+        private, levels = set(self.private_blocks), self.block_levels
+        if len(private) < len(self.private_blocks) or max(private, default=0) >= self.blocks:
+            raise ValueError(f"model.private_blocks must be different blocks, numbered from 0 to {self.blocks - 1}")
+        for block in self.private_blocks:
+            if self.experts[levels[block]] == self.path_count:
+                raise ValueError(
+                    f"model.private_blocks has block {block}, which no two paths would share anyway, as its level "
+                    "has an expert for each path; leave it out"
+                )
+        filled = {level for block, level in enumerate(levels) if block not in private}
+        filled |= {0, levels[-1]} if self.embedding == "levels" else set()
+        if empty := set(levels) - filled:
+            raise ValueError(
+                f"model.private_blocks leaves level {min(empty)} nothing to share; make fewer blocks private, "
+                "or give it more in model.level_blocks"
             )
         return self

@@ -14,6 +14,7 @@ from pydantic_core import ErrorDetails
 from dipaco.run.config import Config
 from dipaco.run.errors import DipacoError, plain
 from dipaco.run.files import UTF8, encoding_of
+from dipaco.run.pretrained import settings_from
 from dipaco.run.schema import Schema
 
 PRESETS = ("tiny", "demo", "consumer", "paper")
@@ -27,15 +28,16 @@ def load_config(source: str, overrides: Sequence[str] = ()) -> Config:
     known = dict(setting_types())
     preset, given = (source, {}) if source in PRESETS else _preset_and_settings(Path(source), known)
     given.update(_override(text, known) for text in overrides)
+    given = {key: _as_meant(value, known[key]) for key, value in given.items()}
     nested: dict[str, Any] = {}
-    for key, value in (_preset(preset) | given).items():
+    for key, value in (_defaults(_preset(preset), given, known) | given).items():
         section, _, name = key.rpartition(".")
-        (nested.setdefault(section, {}) if section else nested)[name] = _as_meant(value, known[key])
+        (nested.setdefault(section, {}) if section else nested)[name] = _as_meant(value, known.get(key))
     try:
         config = Config.model_validate_json(json.dumps(nested, default=str))
     except ValidationError as error:
         raise DipacoError(_impossible(error)) from None
-    if "model.vocabulary" in given and config.data.tokenizer not in TRAINED_TOKENIZERS:
+    if "model.vocabulary" in given and config.data.tokenizer not in (*TRAINED_TOKENIZERS, config.model.init_from):
         raise DipacoError(
             f"model.vocabulary can't be set with the tokenizer {plain(config.data.tokenizer)!r}, which brings its own "
             f"size. Leave it out, or train a tokenizer: set data.tokenizer to {' or '.join(TRAINED_TOKENIZERS)}."
@@ -49,8 +51,22 @@ def setting_types(schema: type[Schema] = Config, prefix: str = "") -> Iterator[t
     for name, field in schema.model_fields.items():
         if isinstance(field.annotation, type) and issubclass(field.annotation, Schema):
             yield from setting_types(field.annotation, f"{name}.")
-        else:
+        elif prefix + name != "model.architecture":
             yield prefix + name, field.annotation
+
+
+def _defaults(preset: dict[str, Any], given: dict[str, Any], known: dict[str, object]) -> dict[str, Any]:
+    """The preset, as far as it goes with what the organiser chose."""
+    experts = given.get("model.experts")
+    one_path = isinstance(experts, list) and all(count == 1 for count in experts)
+    if one_path and not any(key.startswith("growth.") for key in given):  # there is nothing to grow into
+        preset = {key: value for key, value in preset.items() if not key.startswith("growth.")}
+    if "model.init_from" not in given:
+        return preset
+    for key, value in given.items():  # before any download
+        if problem := _problem_with(key, value, known):
+            raise DipacoError(problem)
+    return preset | settings_from(given["model.init_from"], preset, given)
 
 
 def _preset(name: str) -> dict[str, Any]:

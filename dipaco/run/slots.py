@@ -15,6 +15,11 @@ Sharing = Count | Literal["shared", "private"]
 """A level's number, or else who has the same module in the slot."""
 
 
+def block_of(name: str) -> int | None:
+    """In every family, the one number in a parameter's name is its block's."""
+    return int(found[1]) if (found := re.search(r"\.(\d+)\.", name)) else None
+
+
 class Parameter(Schema):
     name: str = Field(max_length=200)
     shape: tuple[Positive, ...] = Field(max_length=4)
@@ -39,16 +44,16 @@ class Slot(Schema):
 
 
 def divide(model: ModelConfig, shapes: Shapes) -> tuple[Slot, ...]:
-    """`shapes` is in the model's own order: the embedding, the blocks, then the head."""
+    """`shapes` is in the model's own order: the embedding, the blocks, then the head unless it is tied."""
     levels = model.block_levels
     slots: dict[Sharing, list[Parameter]] = {each: [] for each in range(len(model.experts))}
     slots |= {"shared": [], "private": []}
     level = 0
     for name, shape in shapes.items():
         sharing: Sharing
-        if block := re.search(r"\.(\d+)\.", name):
-            level = levels[int(block[1])]
-            sharing = "private" if int(block[1]) in model.private_blocks else level
+        if (block := block_of(name)) is not None:
+            level = levels[block]
+            sharing = "private" if block in model.private_blocks else level
         else:
             sharing = level if model.embedding == "levels" else model.embedding
         slots[sharing].append(Parameter(name=name, shape=shape))
