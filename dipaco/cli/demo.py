@@ -18,6 +18,7 @@ from dipaco.cli.terminal import command_line, run_until_stopped, showing_progres
 from dipaco.data.sources import Sources
 from dipaco.model.device import choose_device, cores
 from dipaco.peer.credentials import Credentials
+from dipaco.peer.generating import continue_text
 from dipaco.peer.observer import observing
 from dipaco.peer.pull import pull
 from dipaco.peer.using import held_out, open_model
@@ -123,7 +124,8 @@ def _show_result(folder: RunFolder) -> None:
     print("\nHeld-out openings, and after >>> what the model wrote:")
     for document in model.tokenizer.encode(texts[:3]):
         prompt = model.tokenizer.decode(document[:ROUTING_TOKENS].tolist())
-        path, text = model.continue_text(prompt, SAMPLE_TOKENS)
-        print(f"\nPath {folder.topology.paths[path].name}:")
+        continuation = continue_text(model, prompt, SAMPLE_TOKENS)
+        text = "".join(continuation.pieces)
+        print(f"\nPath {folder.topology.paths[continuation.path].name}:")
         print(textwrap.indent(safe_lines(f"{prompt}>>>{text}"), "    "))
     print(f"\nHeld-out perplexity: {before.perplexity:.1f} before, {after.perplexity:.1f} after.")

@@ -2,20 +2,32 @@
 
 from argparse import Namespace
 
+from dipaco.cli.terminal import stderr
 from dipaco.model.device import choose_device
+from dipaco.model.sampling import Sampling
+from dipaco.peer.generating import continue_text, path_named
 from dipaco.peer.using import open_model
-from dipaco.run.errors import DipacoError, plain
+from dipaco.run.errors import plain
 from dipaco.run.folder import RunFolder
 
 
 def generate_command(arguments: Namespace) -> None:
     folder = RunFolder.open(arguments.dir)
-    if not arguments.prompt:
-        raise DipacoError("The prompt is empty, and the router needs some text. Give a few words.")
-    _, text = open_model(folder, choose_device(arguments.device)).continue_text(arguments.prompt, arguments.tokens)
-    print(safe_lines(arguments.prompt + text))
+    sampling = Sampling(
+        arguments.temperature, arguments.top_k, arguments.top_p, arguments.repetition_penalty, arguments.seed
+    )
+    path = None if arguments.path is None else path_named(folder.topology, arguments.path)
+    routed = open_model(folder, choose_device(arguments.device))
+    continuation = continue_text(routed, arguments.prompt, arguments.tokens, sampling, path)
+    stderr.print(f"Path {folder.topology.paths[continuation.path].name}:")
+    print(safe_lines(arguments.prompt), end="", flush=True)
+    try:
+        for piece in continuation.pieces:
+            print(safe_lines(piece), end="", flush=True)
+    finally:
+        print()
 
 
 def safe_lines(text: str) -> str:
     """Strangers trained the model, so its words can't be allowed to steer the terminal."""
-    return "\n".join(plain(line, len(line)) for line in text.expandtabs(4).split("\n"))
+    return "\n".join(plain(line, len(line)) for line in text.replace("\t", "    ").split("\n"))

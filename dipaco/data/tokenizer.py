@@ -79,6 +79,20 @@ class Tokenizer:
     def decode(self, tokens: list[int]) -> str:
         return str(self._inner.decode(tokens))
 
+    def decode_as_they_come(self, prompt: list[int], tokens: Iterable[int]) -> Iterator[str]:
+        """The text that follows a prompt's. A character waits for its last byte, which may never come."""
+        so_far, shown = list(prompt), len(self.decode(prompt))
+        for token in tokens:
+            so_far.append(token)
+            text = self.decode(so_far).rstrip("\ufffd")  # a token's text may depend on those before it
+            if len(text) > shown:
+                yield text[shown:]
+                shown = len(text)
+
+    def bare(self) -> tokenizers.Tokenizer:
+        """A copy for other programs. Like `encode`, it puts no markers around a text."""
+        return tokenizers.Tokenizer.from_str(json.dumps(json.loads(self.content) | {"post_processor": None}))
+
 
 def in_batches(documents: Iterable[str], characters: int = BATCH_CHARACTERS) -> Iterator[list[str]]:
     batch: list[str] = []

@@ -1,0 +1,15 @@
+"""`export`."""
+
+from argparse import Namespace
+
+from dipaco.peer.exporting import export_path
+from dipaco.peer.generating import path_named
+from dipaco.run.folder import RunFolder
+
+
+def export_command(arguments: Namespace) -> None:
+    folder = RunFolder.open(arguments.dir)
+    path = path_named(folder.topology, arguments.path)
+    export_path(folder, path, arguments.out)
+    print(f"Path {folder.topology.paths[path].name} is in {arguments.out}, with its model card in README.md.")
+    print("Load it with AutoModelForCausalLM and AutoTokenizer.")
