@@ -121,4 +121,6 @@ def _from_model(name: str) -> tuple[tokenizers.Tokenizer, str | None]:
 
     name, _, revision = (name, "", "") if Path(name).is_dir() else name.partition("@")
     loaded = AutoTokenizer.from_pretrained(name, revision=revision or "main", trust_remote_code=False)
+    if loaded.get_vocab().keys() <= set(loaded.all_special_tokens):  # what transformers makes where files are absent
+        raise ValueError("the model has no tokenizer files")
     return loaded.backend_tokenizer, loaded.eos_token

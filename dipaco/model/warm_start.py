@@ -1,5 +1,7 @@
 """Puts a pretrained model's weights into a path."""
 
+from typing import Any
+
 import torch
 import transformers
 from transformers.utils.logging import disable_progress_bar
@@ -17,9 +19,10 @@ def load_pretrained(model: PathModel, source: str) -> None:
     """An untied path gets a tied source's embedding twice."""
     disable_progress_bar()
     with reading(source) as arguments:
-        pretrained, report = transformers.AutoModelForCausalLM.from_pretrained(
+        loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
             **arguments, use_safetensors=True, dtype=torch.float32, output_loading_info=True
         )
+        pretrained, report = loaded
         if missing := sorted(report["missing_keys"]):  # transformers would fill them with noise
             raise ValueError(f"its files lack {missing[0]}")
         for name, parameter in model.network.named_parameters():

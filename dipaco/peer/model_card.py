@@ -68,7 +68,8 @@ def _contributors(folder: RunFolder, logs: Mapping[str, Log]) -> list[str]:
     return [
         "Everyone whose training was merged into the run, on any path. They chose their own names.",
         _table(
-            ("Name", "Key", "Tokens"), [(escaped(each.name), short(each.owner), f"{each.tokens:,}") for each in credits]
+            ("Name", "Key", "Tokens"),
+            [(escaped(each.name) or "(no name)", short(each.owner), f"{each.tokens:,}") for each in credits],
         ),
     ]
 
