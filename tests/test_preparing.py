@@ -7,7 +7,6 @@ import json
 import os
 import shutil
 import socket
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -15,8 +14,7 @@ import pytest
 import torch
 
 from dipaco.data.token_files import decode_tokens
-from dipaco.peer.using import held_out, open_router, open_seed_model, open_tokenizer
-from dipaco.routing.sharding import Dispatcher
+from dipaco.peer.using import held_out, open_dispatcher, open_tokenizer
 from dipaco.run.folder import RunFolder
 from dipaco.run.token_layout import layout_of
 from tests.conftest import call_main
@@ -157,7 +155,7 @@ def test_jobs_divide_sources_that_init_only_sampled(cli, large_sources, tmp_path
 
 def test_each_document_is_in_its_path_once_unless_it_is_held_out(cli, in_one_job, texts):
     run, cpu = RunFolder.open(in_one_job), torch.device("cpu")
-    tokenizer, dispatcher = open_tokenizer(run), Dispatcher(open_router(run), partial(open_seed_model, run), cpu)
+    tokenizer, dispatcher = open_tokenizer(run), open_dispatcher(run, cpu)
     starts = [
         (path, tokens[at : at + 64])
         for (path, length), tokens in streams_of(in_one_job).items()

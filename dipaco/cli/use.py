@@ -5,13 +5,16 @@ import math
 from argparse import Namespace
 from dataclasses import asdict
 
+from rich.console import Console
+from rich.table import Table
+
 from dipaco.cli.data_report import describe_tally, show_notes
 from dipaco.cli.terminal import showing_progress, stderr
 from dipaco.data.sources import Sources
 from dipaco.data.survey import Survey, documents_within
 from dipaco.model.device import choose_device
 from dipaco.peer.using import Split, held_out, open_model
-from dipaco.routing.routed import Score
+from dipaco.routing.scoring import Score
 from dipaco.run.errors import DipacoError, plain
 from dipaco.run.folder import RunFolder
 from dipaco.run.model_config import ROUTING_TOKENS
@@ -36,13 +39,27 @@ def eval_command(arguments: Namespace) -> None:
         if arguments.data:
             score = _score_sources(folder, arguments, progress)
         else:
-            score = open_model(folder, choose_device(arguments.device)).score(held_out(folder, split), progress)
+            model = open_model(folder, choose_device(arguments.device))
+            score = model.score(held_out(folder, split), progress, arguments.reroute)
     if arguments.json:
         print(json.dumps({"version": 1, **asdict(score)}))
     else:
         where = "your data" if arguments.data else f"the {split} split"
         print(f"Perplexity {score.perplexity:.2f}, {score.bits_per_byte:.3f} bits per byte")
         print(f"on {score.tokens:,} tokens in {score.documents:,} documents of {where}.")
+        if arguments.reroute:
+            print(f"The path was chosen again every {arguments.reroute:,} tokens, so a document may count for several.")
+        Console(highlight=False).print("", _table_of_paths(score), sep="\n")
+
+
+def _table_of_paths(score: Score) -> Table:
+    table = Table("Path", box=None, pad_edge=False, header_style="dim")
+    for name in ("Documents", "Tokens", "Perplexity"):
+        table.add_column(name, justify="right")
+    for each in score.paths:
+        perplexity = "-" if each.perplexity is None else f"{each.perplexity:.2f}"
+        table.add_row(each.path, f"{each.documents:,}", f"{each.tokens:,}", perplexity)
+    return table
 
 
 def _score_sources(folder: RunFolder, arguments: Namespace, progress: Progress) -> Score:
@@ -57,7 +74,7 @@ def _score_sources(folder: RunFolder, arguments: Namespace, progress: Progress) 
     if reading.max_tokens:
         most = min(most, documents_within(reading.max_tokens, Survey(sources.parts, silent, most), model.tokenizer))
     survey = Survey(sources.parts, silent, most)
-    score = model.score(survey, progress)
+    score = model.score(survey, progress, arguments.reroute)
     if short := survey.tally.kept - score.documents:
         survey.tally.kept -= short
         survey.tally.left_out[f"have no more than the {ROUTING_TOKENS} tokens that the router sees"] = short

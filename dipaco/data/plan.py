@@ -67,7 +67,7 @@ class Plan(Schema):
 
     def most_shards(self, config: Config) -> int:
         """Each ends with a partly filled file for every path and bucket."""
-        room = MAX_SHARD_FILES - self.estimated_tokens // config.data.file_tokens
+        room = MAX_SHARD_FILES - self.estimated_tokens * config.router.overlap // config.data.file_tokens
         return max(1, room // (config.model.path_count * len(config.buckets)))
 
     def open_sources(self, config: DataConfig, moved_to: Sequence[str] | None, ours: range, shards: int) -> Sources:

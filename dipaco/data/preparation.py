@@ -10,7 +10,7 @@ import fcntl
 import shutil
 import socket
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Literal
@@ -74,6 +74,13 @@ class Preparation:
                 return plan
         raise DipacoError(f"{self._plan} is missing, damaged or of another run. Restore it, or run `init` again.")
 
+    def plan_holding_out(self, hashes: Collection[str]) -> Plan | None:
+        """For a run whose index is signed. That changed its id, so its plan is known by the held-out documents."""
+        with suppress(FileNotFoundError, Invalid):
+            if set(hashes) <= set((plan := Plan.parse(self._plan.read_bytes())).held_out):
+                return plan
+        return None
+
     def shard_count(self) -> int | None:
         try:
             return _ShardCount.parse(self._count.read_bytes()).shards
@@ -113,8 +120,11 @@ class Preparation:
     def workplace(self, shard: int) -> Path:
         return self.path / f"{_name(shard)}{UNFINISHED}"
 
+    def spool(self, shard: int, name: str) -> Path:
+        return self.workplace(shard) / f"spool-{name}"
+
     def spool_of(self, record: ShardRecord) -> Path:
-        return self.workplace(record.shard) / f"spool-{record.spool}"
+        return self.spool(record.shard, record.spool)
 
     def drop_other_spools(self, record: ShardRecord) -> None:
         for spool in set(self.workplace(record.shard).glob("spool-*")) - {self.spool_of(record)}:

@@ -34,16 +34,17 @@ class Splits:
         return tuple(map(content_hash, (*self.validation, *self.test, *self.probe)))
 
 
-def choose_splits(documents: Iterable[str], config: Config, origin: str) -> Splits:
+def choose_splits(documents: Iterable[str], config: Config, origin: str, size: int | None = None) -> Splits:
+    """With the `size` that each held-out split had, it finds those of an existing run again."""
     least = LEAST_DOCUMENTS_PER_PATH * config.model.path_count + 3
-    most_each = config.data.held_out_documents
+    most_each = size or config.data.held_out_documents
     lowest, read, whole = _lowest_ranked(documents, config, least + 3 * most_each)
     if len(lowest) < least:
         raise DipacoError(
             f"Too few documents: {origin} gave {len(lowest):,} different ones, and "
             f"{config.model.path_count} paths need at least {least:,}. Add data, or lower model.experts."
         )
-    size = max(1, min(most_each, int((len(lowest) if whole else read) * HELD_OUT_SHARE)))
+    size = size or max(1, min(most_each, int((len(lowest) if whole else read) * HELD_OUT_SHARE)))
     validation, test, probe = (lowest[part * size : (part + 1) * size] for part in range(3))
     return Splits(validation, test, probe, lowest[3 * size :])
 

@@ -18,13 +18,12 @@ from dipaco.data.sources import Sources
 from dipaco.data.splits import HeldOut, Splits, choose_splits
 from dipaco.data.survey import Survey, documents_within
 from dipaco.data.tally import Tally
-from dipaco.data.tokenizer import TRAINABLE, Tokenizer, Tokens, in_batches
+from dipaco.data.tokenizer import TRAINABLE, Tokenizer, in_batches
 from dipaco.model.device import compute_repeatably
 from dipaco.model.path import PathModel, parameter_shapes
 from dipaco.peer.fitting import fit, train_seed
 from dipaco.peer.preparing import Preparer
-from dipaco.peer.sealing import seal, too_few_for
-from dipaco.routing.features import featurise
+from dipaco.peer.sealing import seal
 from dipaco.routing.sharding import probe_files
 from dipaco.run.config import Config
 from dipaco.run.errors import DipacoError, Invalid, plain
@@ -153,21 +152,15 @@ def _build(
     model = PathModel(config.model, topology, device, config.seed)
     train_seed(model, staging / "sample", config, tokenizer, splits.sample, progress)
     fitted = fit(model, config, tokenizer, splits.sample, progress)
-    if 0 in fitted.documents:
-        raise too_few_for(topology.paths[fitted.documents.index(0)].name, 0, config)
-
-    def route(documents: Sequence[Tokens]) -> list[int]:
-        return fitted.router.route(featurise(model, documents))
-
-    probes = map(store.put, probe_files(config, splits.probe, tokenizer, route))
+    probes = map(store.put, probe_files(config, splits.probe, tokenizer, fitted.route))
     return Manifest(
         created_ms=time.time_ns() // 1_000_000,
-        config=config,
+        config=fitted.config,
         topology=topology,
         seeds=tuple(store.put(State(model.read(slot)).encode()) for slot in range(len(topology.slots))),
         tokenizer=store.put(tokenizer.content),
         end_of_document=tokenizer.end_of_document,
-        router=store.put(fitted.router.encode()),
+        router=store.put(fitted.encode()),
         validation=store.put(HeldOut(documents=tuple(splits.validation)).encode()),
         test=store.put(HeldOut(documents=tuple(splits.test)).encode()),
         index=store.put(ShardIndex(paths=tuple({} for _ in topology.paths)).encode()),

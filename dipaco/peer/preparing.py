@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
-from functools import partial
+from itertools import chain
 
 import torch
 
@@ -19,8 +19,8 @@ from dipaco.data.splits import content_hash
 from dipaco.data.tally import Tally
 from dipaco.data.tokenizer import BATCH_CHARACTERS, Tokens
 from dipaco.model.device import compute_repeatably
-from dipaco.peer.using import open_router, open_seed_model, open_tokenizer
-from dipaco.routing.sharding import Dispatcher, on_every_core
+from dipaco.peer.using import open_dispatcher, open_tokenizer
+from dipaco.routing.sharding import on_every_core
 from dipaco.run.folder import RunFolder
 from dipaco.run.progress import Progress
 
@@ -35,7 +35,7 @@ class _Routed:
     rows: list[Row]
     left_out: list[LeftOut]
     documents: list[Tokens]
-    paths: list[int]
+    paths: list[list[int]]  # for each document
 
 
 class Preparer:
@@ -47,7 +47,7 @@ class Preparer:
         self._preparation = Preparation(folder)
         self._held_out = frozenset(plan.held_out)
         self._tokenizer = open_tokenizer(folder)
-        self._dispatcher = Dispatcher(open_router(folder), partial(open_seed_model, folder), device)
+        self._dispatcher = open_dispatcher(folder, device)
         self._least = folder.config.least_document
         self._too_short = LeftOut(f"have fewer than {self._least:,} tokens, the least bucket", "")
 
@@ -57,7 +57,7 @@ class Preparer:
         before = preparation.so_far(shard, shards)
         job = _Job(folder, self._plan, shard, shards, before)
         packer = Packer(
-            folder.store, preparation.spool_of(job.record(())), folder.config, self._tokenizer.end_of_document
+            folder.store, preparation.spool(shard, job.spool), folder.config, self._tokenizer.end_of_document
         )
         if before:
             packer.resume(before.streams, preparation.spool_of(before))
@@ -70,7 +70,7 @@ class Preparer:
         save_at = time.monotonic()
         with closing(on_every_core(self._route, _in_batches(rows_of(parts, job.left_of(spans))))) as batches:
             for batch in batches:
-                job.count(batch, packer.add(batch.documents, batch.paths))
+                job.count(batch, _pack(packer, batch))
                 self._progress(stage, job.tally.read, total)
                 if (started := time.monotonic()) >= save_at:
                     preparation.save_so_far(job.record(packer.save()))
@@ -91,7 +91,7 @@ class Preparer:
                 texts.append(content)
         documents = [each for each in self._tokenizer.encode(texts) if len(each) >= self._least]
         left_out += [self._too_short] * (len(texts) - len(documents))
-        return _Routed(rows, left_out, documents, self._dispatcher.route(documents))
+        return _Routed(rows, left_out, documents, self._dispatcher.training_paths(documents))
 
 
 class _Job:
@@ -99,11 +99,11 @@ class _Job:
 
     def __init__(self, folder: RunFolder, plan: Plan, shard: int, shards: int, before: ShardRecord | None) -> None:
         self.tally = before.tally if before else Tally()
-        self._spool = secrets.token_hex(4)
+        self.spool = secrets.token_hex(4)
         self._plan = plan
         self._shard = (shard, shards)
         self._earlier = (*before.earlier_jobs, f"{before.job} on {before.host}") if before and before.rows else ()
-        self._documents = list(before.documents) if before else [0] * folder.config.model.path_count
+        self._documents = list(before.documents) if before else [0] * folder.manifest.config.model.path_count
         self._rows = {each.part: (each.first, each.end) for each in before.rows} if before else {}
 
     def left_of(self, spans: Sequence[Span]) -> list[Span]:
@@ -121,7 +121,7 @@ class _Job:
             self._rows[part] = (self._rows.get(part, (number,))[0], number + 1)
         for each in batch.left_out:
             self.tally.leave_out(each)
-        for path in batch.paths:
+        for path in chain.from_iterable(batch.paths):
             self._documents[path] += 1
         self.tally.kept += len(batch.documents)
         self.tally.tokens_cut += sum(map(len, batch.documents)) - sum(tokens_kept)
@@ -135,7 +135,7 @@ class _Job:
             job=_job_name(),
             earlier_jobs=self._earlier,
             updated_ms=time.time_ns() // 1_000_000,
-            spool=self._spool,
+            spool=self.spool,
             rows=tuple(
                 Rows(source=self._plan.parts[part].name, part=part, first=first, end=end)
                 for part, (first, end) in self._rows.items()
@@ -144,6 +144,13 @@ class _Job:
             documents=tuple(self._documents),
             streams=tuple(streams),
         )
+
+
+def _pack(packer: Packer, batch: _Routed) -> list[int]:
+    """How many tokens of each document are kept, however many paths get a copy of it."""
+    numbers = [number for number, paths in enumerate(batch.paths) for _ in paths]
+    kept = packer.add([batch.documents[number] for number in numbers], list(chain.from_iterable(batch.paths)))
+    return list(dict(zip(numbers, kept, strict=True)).values())
 
 
 def _in_batches(rows: Iterable[Row]) -> Iterator[list[Row]]:

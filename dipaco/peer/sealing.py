@@ -37,7 +37,7 @@ def finished_shards(folder: RunFolder) -> list[ShardRecord]:
 
 
 def seal(folder: RunFolder, records: Sequence[ShardRecord], key: Key) -> RunFolder:
-    config, paths = folder.config, folder.topology.paths
+    config, paths = folder.manifest.config, folder.manifest.topology.paths
     by_path = files_by_path([stream for record in records for stream in record.streams], len(paths))
     if (count := sum(len(stream.files) for record in records for stream in record.streams)) > MAX_SHARD_FILES:
         raise DipacoError(

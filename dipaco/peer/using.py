@@ -1,5 +1,6 @@
 """Opens a run's folder as a model."""
 
+from functools import cache, partial
 from typing import Literal
 
 import torch
@@ -11,8 +12,10 @@ from dipaco.model.device import compute_repeatably
 from dipaco.model.path import PathModel
 from dipaco.peer.logbook import load_logs
 from dipaco.peer.states import States
-from dipaco.routing.kmeans import Router
+from dipaco.routing.features import Featuriser, featuriser
 from dipaco.routing.routed import RoutedModel
+from dipaco.routing.router import Router
+from dipaco.routing.sharding import Dispatcher
 from dipaco.run.folder import RunFolder
 
 Split = Literal["validation", "test"]
@@ -23,16 +26,36 @@ def open_model(folder: RunFolder, device: torch.device, seed_only: bool = False)
     compute_repeatably(folder.config.model, device)
     tokenizer, router = open_tokenizer(folder), open_router(folder)
     model = PathModel(folder.config.model, folder.topology, device)
-    logs, states = load_logs(folder), States(folder)
+    logs = load_logs(folder)
 
     def load_path(path: int | None) -> None:
         if path is None or seed_only:
             _load_seed(folder, model)
         else:
             for slot, module in enumerate(folder.topology.paths[path].modules):
-                model.write(slot, states.at_head(logs[module]).weights)
+                # `States` keeps what it has loaded, which would come to the whole model.
+                model.write(slot, States(folder).at_head(logs[module]).weights)
 
-    return RoutedModel(model, tokenizer, router, load_path)
+    def seed_model() -> PathModel:
+        load_path(None)
+        return model
+
+    featurise = featuriser(folder.manifest.config, tokenizer, router.encoder, seed_model, device)
+    names = tuple(path.name for path in folder.topology.paths)
+    return RoutedModel(model, tokenizer, router, featurise, load_path, names)
+
+
+def open_dispatcher(folder: RunFolder, device: torch.device) -> Dispatcher:
+    """For the paths that there are after the last split."""
+    config, tokenizer, router = folder.manifest.config, open_tokenizer(folder), open_router(folder)
+
+    def featuriser_on(device: torch.device) -> Featuriser:
+        seed_model = cache(partial(open_seed_model, folder, device))
+        featurise = featuriser(config, tokenizer, router.encoder, seed_model, device)
+        featurise([])  # loads what it needs now, before threads share it
+        return featurise
+
+    return Dispatcher(config, router, featuriser_on, device)
 
 
 def open_tokenizer(folder: RunFolder) -> Tokenizer:
@@ -40,7 +63,7 @@ def open_tokenizer(folder: RunFolder) -> Tokenizer:
 
 
 def open_router(folder: RunFolder) -> Router:
-    return Router.decode(folder.store.get(folder.manifest.router), folder.config.model)
+    return Router.decode(folder.store.get(folder.manifest.router), folder.manifest.config)
 
 
 def open_seed_model(folder: RunFolder, device: torch.device) -> PathModel:

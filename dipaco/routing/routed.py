@@ -1,87 +1,103 @@
-"""The whole DiPaCo model, for use: it routes a document, then runs one path."""
+"""The whole DiPaCo model, for use: it routes a document, then runs one path. It never holds more than one."""
 
-import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import chain
 
 import numpy as np
-import torch
+from numpy.typing import NDArray
 
 from dipaco.data.tokenizer import Tokenizer, Tokens, in_batches
-from dipaco.model.path import IGNORED, PathModel
-from dipaco.routing.features import featurise
-from dipaco.routing.kmeans import Router
+from dipaco.model.path import PathModel
+from dipaco.routing.features import Featuriser
+from dipaco.routing.rerouting import CANDIDATES, Contest
+from dipaco.routing.router import Router
+from dipaco.routing.scoring import Score, Totals, summed_losses, token_losses
 from dipaco.run.errors import DipacoError
 from dipaco.run.model_config import ROUTING_TOKENS
-from dipaco.run.progress import Progress
+from dipaco.run.progress import Progress, silent
 
-BATCH_TOKENS = 4096
 GROUP_CHARACTERS = 32_000_000  # in memory at once; each group loads every path again
-
-
-@dataclass(frozen=True)
-class Score:
-    perplexity: float
-    bits_per_byte: float
-    tokens: int
-    documents: int
 
 
 @dataclass(frozen=True)
 class RoutedModel:
     model: PathModel
     tokenizer: Tokenizer
-    router: Router
+    router: Router  # for the paths that there are after the last split
+    featurise: Featuriser  # it may load the seed model
     load_path: Callable[[int | None], None]  # writes a path's weights into `model`; None is the seed model
+    path_names: tuple[str, ...]  # of the paths that there are now
 
     def route(self, documents: Sequence[Tokens]) -> list[int]:
-        self.load_path(None)
-        return self.router.route(featurise(self.model, documents))
+        """Each document's path. Load it afterwards, as routing may overwrite `model`."""
+        return [final % len(self.path_names) for final in self.router.route(self.featurise(documents))]
 
-    def score(self, texts: Iterable[str], progress: Progress) -> Score:
-        """Score every token after a document's 32nd: the router has seen the ones before."""
-        nats, tokens, size, count = 0.0, 0, 0, 0
+    def score(self, texts: Iterable[str], progress: Progress = silent, reroute: int | None = None) -> Score:
+        """Score every token after a document's 32nd: the router has seen the ones before.
+
+        With `reroute`, the path is chosen again after every so many tokens, from the earlier ones alone.
+        """
+        if isinstance(texts, str):
+            raise DipacoError("`score` takes a list of documents, and got one string. Put it in a list.")
+        if reroute is not None and reroute < 1:
+            raise DipacoError(f"A path can't be chosen every {reroute} tokens. Give 1 or more.")
+        totals, size, count = Totals(self.path_names), 0, 0
         for group in in_batches(texts, GROUP_CHARACTERS):
             documents = []
             for text, document in zip(group, chain.from_iterable(self.tokenizer.encode_in_batches(group)), strict=True):
                 if len(document) > ROUTING_TOKENS:
                     documents.append(document)
                     size += len(text.encode()) - len(self.tokenizer.decode(document[:ROUTING_TOKENS].tolist()).encode())
-            total = tokens + sum(len(document) - ROUTING_TOKENS for document in documents)
             count += len(documents)
-            for loss, scored in self._losses(documents):
-                nats, tokens = nats + loss, tokens + scored
-                progress("Scoring tokens", tokens, total)
+            if reroute:
+                _add_contests(totals, self.reroute(documents, reroute, progress))
+            else:
+                self._add_routed(totals, documents, progress)
         if not count:
             raise DipacoError(f"No document has over {ROUTING_TOKENS} tokens, so none can be scored. Give longer ones.")
-        return Score(math.exp(nats / tokens), nats / math.log(2) / max(1, size), tokens, count)
+        return totals.score(count, size)
 
-    def _losses(self, documents: Sequence[Tokens]) -> Iterator[tuple[float, int]]:
-        routes, context = self.route(documents), self.model.config.context
+    def reroute(self, documents: Sequence[Tokens], every: int, progress: Progress = silent) -> list[Contest]:
+        """The path and the loss of each scored token. Every document must have some."""
+        ranks = self.router.rank(self.featurise(documents)) % len(self.path_names)
+        candidates = [list(dict.fromkeys(ranked.tolist()))[:CANDIDATES] for ranked in ranks]
+        contests = [Contest(len(each), every, best[0]) for each, best in zip(documents, candidates, strict=True)]
+        paths = sorted(set(chain.from_iterable(candidates)))
+        for done, path in enumerate(paths):
+            progress("Scoring with each path", done, len(paths))
+            self.load_path(path)
+            own = [number for number, best in enumerate(candidates) if path in best]
+            for number, losses in zip(own, token_losses(self.model, [documents[each] for each in own]), strict=True):
+                contests[number].enter(path, losses)
+        progress("Scoring with each path", len(paths), len(paths))
+        return contests
+
+    def losses_by_path(self, documents: Sequence[Tokens], progress: Progress = silent) -> NDArray[np.float64]:
+        """Shaped (documents, paths): the summed loss of the scored tokens. Every document must have some."""
+        paths = len(self.path_names)
+        table = np.empty((len(documents), paths))
+        for path in range(paths if documents else 0):
+            progress("Scoring with each path", path, paths)
+            self.load_path(path)
+            table[:, path] = [each[ROUTING_TOKENS:].sum(dtype=float) for each in token_losses(self.model, documents)]
+        progress("Scoring with each path", paths, paths)
+        return table
+
+    def _add_routed(self, totals: Totals, documents: Sequence[Tokens], progress: Progress) -> None:
+        total = totals.tokens + sum(len(document) - ROUTING_TOKENS for document in documents)
+        routes = self.route(documents)
         for path in sorted(set(routes)):
             self.load_path(path)
-            own = (document for document, route in zip(documents, routes, strict=True) if route == path)
-            windows = np.concatenate([_windows(document, context) for document in own])
-            for batch in self.model.tensor(windows).split(max(1, BATCH_TOKENS // context)):
-                with torch.inference_mode():
-                    loss = self.model.summed_loss(batch[:, 0], batch[:, 1]).item()
-                yield loss, int((batch[:, 1] != IGNORED).sum())
-
-    def continue_text(self, prompt: str, tokens: int, seed: int = 0) -> tuple[int, str]:
-        """The path that the prompt takes, and what it writes next."""
-        (encoded,) = self.tokenizer.encode([prompt])
-        if not len(encoded):
-            raise DipacoError("The prompt has no tokens, and the router needs some. Give a few words.")
-        (path,) = self.route([encoded])
-        self.load_path(path)
-        written = self.model.sample(encoded.tolist(), tokens, self.tokenizer.end_of_document, seed)
-        return path, self.tokenizer.decode(written)
+            own = [document for document, route in zip(documents, routes, strict=True) if route == path]
+            totals.add(path, 0, 0, len(own))
+            for nats, tokens in summed_losses(self.model, own):
+                totals.add(path, nats, tokens, 0)
+                progress("Scoring tokens", totals.tokens, total)
 
 
-def _windows(document: Tokens, context: int) -> Tokens:
-    """Shaped (windows, 2, context): inputs and targets. Each scored token is a target exactly once."""
-    padding = (0, -(len(document) - 1) % context)
-    targets = np.pad(document[1:], padding, constant_values=IGNORED)
-    targets[: ROUTING_TOKENS - 1] = IGNORED
-    return np.stack([np.pad(document[:-1], padding).reshape(-1, context), targets.reshape(-1, context)], axis=1)
+def _add_contests(totals: Totals, contests: Iterable[Contest]) -> None:
+    for contest in contests:
+        for path in np.unique(contest.paths):
+            won = contest.losses[contest.paths == path]
+            totals.add(path, float(won.sum(dtype=float)), len(won), 1)

@@ -13,9 +13,8 @@ import torch
 from dipaco.data.token_files import encode_probe
 from dipaco.data.tokenizer import Tokenizer, Tokens
 from dipaco.model.device import cores
-from dipaco.model.path import PathModel
-from dipaco.routing.features import featurise
-from dipaco.routing.kmeans import Router
+from dipaco.routing.features import Featuriser, draws
+from dipaco.routing.router import Router
 from dipaco.run.config import Config
 from dipaco.run.manifest import MAX_PROBE_SEQUENCES
 
@@ -25,21 +24,40 @@ Result = TypeVar("Result")
 
 class Dispatcher:
     def __init__(
-        self, router: Router, seed_model_on: Callable[[torch.device], PathModel], device: torch.device
+        self, config: Config, router: Router, featuriser_on: Callable[[torch.device], Featuriser], device: torch.device
     ) -> None:
+        self._config = config
         self._router = router
-        self._on_cpu = seed_model_on(torch.device("cpu"))
-        self._model = self._on_cpu if device.type == "cpu" else seed_model_on(device)
+        self._on_cpu = featuriser_on(torch.device("cpu"))
+        self._featurise = self._on_cpu if device.type == "cpu" else featuriser_on(device)
         self._turn = nullcontext() if device.type == "cpu" else threading.Lock()
 
     def route(self, documents: Sequence[Tokens]) -> list[int]:
+        return [best for (best,) in self._best(documents, 1)]
+
+    def training_paths(self, documents: Sequence[Tokens]) -> list[list[int]]:
+        """For each document, the `router.overlap` paths that train on it."""
+        ranked = self._best(documents, self._config.router.overlap)
+        return [self._mixed(document) or best for document, best in zip(documents, ranked, strict=True)]
+
+    def _best(self, documents: Sequence[Tokens], top: int) -> list[list[int]]:
         """The batch and the device change a feature's last bits, so a close call is made again alone, on the CPU."""
         with self._turn:
-            features = featurise(self._model, documents)
-        paths = self._router.route(features)
-        for number in self._router.close_calls(features):
-            (paths[number],) = self._router.route(featurise(self._on_cpu, [documents[number]]))
-        return paths
+            features = self._featurise(documents)
+        ranks = self._router.rank(features)
+        for number in self._router.close_calls(features, top):
+            (ranks[number],) = self._router.rank(self._on_cpu([documents[number]]))
+        return [ranked[:top].tolist() for ranked in ranks]
+
+    def _mixed(self, document: Tokens) -> list[int]:
+        """Paths that are drawn by its hash, if it is among the `router.mix` that ignore the router."""
+        config = self._config
+        if not config.router.mix:
+            return []
+        drawn = draws(f"mix {config.seed}", document, 1 + config.model.path_count)
+        return (
+            drawn[1:].argsort(kind="stable")[: config.router.overlap].tolist() if drawn[0] < config.router.mix else []
+        )
 
 
 def on_every_core(work: Callable[[Work], Result], items: Iterable[Work]) -> Generator[Result, None, None]:
