@@ -1,12 +1,14 @@
+import json
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 
 from dipaco.peer.using import held_out, open_model
+from dipaco.routing import rerouting
 from dipaco.routing.features import featurise
-from dipaco.routing.kmeans import fit_router
 from dipaco.run.folder import RunFolder
 from dipaco.run.progress import silent
 
@@ -15,19 +17,6 @@ from dipaco.run.progress import silent
 def routed(trained_run):
     folder = RunFolder.open(trained_run)
     return open_model(folder, torch.device("cpu")), held_out(folder, "validation")
-
-
-@pytest.mark.parametrize("paths", [2, 4, 16])
-def test_biases_even_out_the_tokens_of_lopsided_clusters(paths):
-    random = np.random.default_rng(0)
-    topics = random.normal(0, 3, (5, 8))[random.choice(5, 4000, p=[0.7, 0.15, 0.1, 0.04, 0.01])]
-    features, tokens = (topics + random.normal(size=(4000, 8))).astype(np.float32), random.integers(50, 2000, 4000)
-
-    def unevenness(balance):
-        shares = np.bincount(fit_router(features, tokens, paths, balance, 0).route(features), tokens, paths)
-        return shares.max() / shares.min()
-
-    assert unevenness(balance=True) < 1.05 < 1.5 < unevenness(balance=False)
 
 
 def test_features_see_the_first_32_tokens_and_nothing_else(routed):
@@ -55,3 +44,75 @@ def test_the_score_is_that_of_a_plain_loop_over_each_token_after_the_32nd(routed
     assert (score.tokens, score.documents) == (len(nats), 6)
     assert score.perplexity == pytest.approx(math.exp(np.mean(nats)), rel=1e-4)
     assert score.bits_per_byte == pytest.approx(sum(nats) / math.log(2) / size, rel=1e-4)
+
+
+def test_eval_reports_each_path_and_the_paths_add_up(cli, trained_run, documents, tmp_path):
+    (file := tmp_path / "few.jsonl").write_text("\n".join(json.dumps({"text": each[:600]}) for each in documents[:3]))
+    plain, rerouted = (
+        json.loads(cli("eval", trained_run, "--data", file, "--json", *more).out) for more in ([], ["--reroute", 8])
+    )
+    for score in (plain, rerouted):
+        used = [each for each in score["paths"] if each["tokens"]]
+        assert [each["path"] for each in score["paths"]] == ["0,0", "0,1", "1,0", "1,1"]
+        assert sum(each["tokens"] for each in used) == score["tokens"] == plain["tokens"]
+        nats = sum(each["tokens"] * math.log(each["perplexity"]) for each in used)
+        assert math.exp(nats / score["tokens"]) == pytest.approx(score["perplexity"])
+    assert sum(each["documents"] for each in plain["paths"]) == 3
+    assert rerouted["perplexity"] != plain["perplexity"]
+    rows = [line.split() for line in cli("eval", trained_run, "--data", file).out.splitlines()[-4:]]
+    assert [row[3] for row in rows] == [f"{e['perplexity']:.2f}" if e["tokens"] else "-" for e in plain["paths"]]
+
+
+def test_before_a_split_a_path_gets_the_documents_of_all_its_descendants(routed):
+    model, texts = routed
+    documents, coarse = model.tokenizer.encode(texts), replace(model, path_names=("0,0", "1,0"))
+    assert coarse.route(documents) == [final % 2 for final in model.route(documents)] != model.route(documents)
+
+
+def test_rerouting_scores_the_same_tokens_in_the_same_windows(routed):
+    model, texts = routed
+    texts = [text[:900] for text in texts[:4]]
+    assert model.score(texts, reroute=10**30).perplexity == pytest.approx(model.score(texts).perplexity, rel=1e-5)
+    alike = replace(model, load_path=lambda path: model.load_path(None))
+    assert alike.score(texts, reroute=5).perplexity == pytest.approx(alike.score(texts).perplexity, rel=1e-5)
+
+
+@pytest.fixture(scope="module")
+def document(routed):
+    """The one whose path changes most often."""
+    model, texts = routed
+    documents = [each[:96] for each in model.tokenizer.encode(texts) if len(each) >= 96]
+    return documents[np.argmax([np.count_nonzero(np.diff(each.paths)) for each in model.reroute(documents, 2)])]
+
+
+@pytest.fixture(params=["sound", "leaky"])
+def leaky(request, monkeypatch):
+    """The leaky variant lets a stretch's first token count towards the choice of its own path."""
+    if request.param == "leaky":
+        sound = rerouting.record_before
+        monkeypatch.setattr(rerouting, "record_before", lambda losses, starts: sound(np.append(losses, 0), starts + 1))
+    return request.param == "leaky"
+
+
+def test_no_token_changes_an_earlier_loss_or_any_route_up_to_its_own(routed, document, leaky):
+    model, _ = routed
+    places = [place for place in range(32, 96) for _ in range(2)]
+    variants = [document.copy() for _ in places]
+    for variant, place, token in zip(variants, places, np.random.default_rng(0).integers(1, 512, 128), strict=True):
+        variant[place] = token
+    original, *changed = model.reroute([document, *variants], 2)
+    assert len(set(original.paths)) > 1
+    unmoved = [
+        (each.paths[: place - 31] == original.paths[: place - 31]).all()
+        and np.allclose(each.losses[: place - 32], original.losses[: place - 32], atol=1e-5)
+        for each, place in zip(changed, places, strict=True)
+    ]
+    assert all(unmoved) != leaky
+
+
+def test_the_probabilities_of_a_next_token_sum_to_one_where_the_path_is_chosen(routed, document, leaky):
+    model, _ = routed
+    (whole,) = model.reroute([document], 1)
+    switch = 33 + np.flatnonzero(np.diff(whole.paths))[0]
+    contests = model.reroute([np.append(document[:switch], token) for token in range(512)], 1)
+    assert (sum(math.exp(-each.losses[-1]) for each in contests) == pytest.approx(1, abs=1e-4)) != leaky

@@ -73,8 +73,16 @@ def train_seed(
         progress(stage, step + 1, steps)
 
 
+def check_settings(config: Config) -> None:
+    try:
+        config.router.check_for(config.model.path_count)
+    except ValueError as error:
+        raise DipacoError(f"Impossible settings: {error}.") from None
+
+
 def check_first_router(config: Config) -> Encoder | None:
     """Refuses what `fit` would, so that it can be asked before the seed model has cost any time."""
+    check_settings(config)
     if config.router.kind == "discriminative":
         raise DipacoError(
             'router.kind = "discriminative" learns which path is best for a document, so it needs trained paths. '

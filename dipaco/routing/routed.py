@@ -33,6 +33,10 @@ class RoutedModel:
         """Each document's path. Load it afterwards, as routing may overwrite `model`."""
         return [final % len(self.path_names) for final in self.router.route(self.featurise(documents))]
 
+    def seed_model(self) -> PathModel:
+        self.load_path(None)
+        return self.model
+
     def score(self, texts: Iterable[str], progress: Progress = silent, reroute: int | None = None) -> Score:
         """Score every token after a document's 32nd: the router has seen the ones before.
 
