@@ -93,11 +93,11 @@ def test_a_classifier_finds_the_labels_and_their_shares_and_starves_no_loser(pat
     config, random = settings(f"model.experts=[{paths}]"), np.random.default_rng(0)
     topics = random.choice(paths, 900, p=np.arange(1, paths + 1) / sum(range(paths + 1)))
     features = (4 * np.eye(8)[topics] + random.normal(size=(900, 8))).astype(np.float32)
-    sample, held = sample_of(features[100:]), [np.full(40, number) for number in range(100)]
+    sample = sample_of(features[100:])
     before = Ancestry((topics[100:] + 1) % paths, paths)
 
     def router_for(labels):
-        centroids = classifier_centroids(held, labels, lambda some: features[[e[0] for e in some]], sample, before)
+        centroids = classifier_centroids(features[:100], labels, sample, before)
         return with_shares(centroids, sample, np.bincount(labels, minlength=paths))
 
     router = router_for(topics[:100])

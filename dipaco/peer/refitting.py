@@ -57,7 +57,7 @@ def refit(
     else:
         labelled, router = [], fit_clusters(config, sample, before)
     fitted = finish(config, router, encoder, featurise, sample)
-    moved = float(np.mean(np.array(fitted.router.route(sample.features)) % before.count != before.routes))
+    moved = float(np.mean(np.array(fitted.router.route(sample.features)) % before.paths != before.routes))
     perplexities = _perplexities(model, fitted, _long_enough(model, held_out(folder, "validation")), progress)
     return fitted, Comparison(moved=moved, labelled=len(labelled), perplexities=perplexities)
 
@@ -71,17 +71,17 @@ def _discriminate(
     before: Ancestry,
     progress: Progress,
 ) -> Router:
-    if len(documents) < before.count:
+    if len(documents) < before.paths:
         raise DipacoError(
             f"Only {len(documents):,} held-out documents have over {ROUTING_TOKENS} tokens, too few to tell "
-            f"{before.count:,} paths apart. Choose another router.kind, or a higher data.held_out_documents in "
+            f"{before.paths:,} paths apart. Choose another router.kind, or a higher data.held_out_documents in "
             "a new run."
         )
     labels = model.losses_by_path(documents, progress).argmin(axis=1)
-    centroids = classifier_centroids(documents, labels, featurise, sample, before)
+    centroids = classifier_centroids(featurise(documents), labels, sample, before)
     # The paper's bias correction: left alone, a classifier gives the rarer paths even less than they win.
-    won = np.bincount(labels, [len(each) for each in documents], before.count).astype(np.float64)
-    return with_shares(centroids, sample, np.ones(before.count) if config.router.balanced else won)
+    won = np.bincount(labels, [len(each) for each in documents], before.paths).astype(np.float64)
+    return with_shares(centroids, sample, np.ones(before.paths) if config.router.balanced else won)
 
 
 def _perplexities(

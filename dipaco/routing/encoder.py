@@ -147,11 +147,14 @@ class Encoder:
 
 @contextmanager
 def _quietly() -> Iterator[None]:
-    """transformers reports every head that we leave out."""
+    """transformers reports every head that we leave out, and draws a bar of its own."""
     logging = transformers.utils.logging
-    verbosity = logging.get_verbosity()
+    verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
     logging.set_verbosity_error()
+    logging.disable_progress_bar()
     try:
         yield
     finally:
         logging.set_verbosity(verbosity)
+        if bars:
+            logging.enable_progress_bar()

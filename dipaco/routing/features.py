@@ -65,7 +65,7 @@ def featurise(seed_model: PathModel, documents: Sequence[Tokens], embeddings: bo
 def draws(purpose: str, tokens: Tokens, count: int) -> NDArray[np.float64]:
     """Numbers from 0 to 1 that follow from the tokens, on any machine and in any version."""
     digest = hashlib.shake_128(f"{purpose}\0".encode() + tokens.astype("<u4").tobytes()).digest(4 * count)
-    return np.frombuffer(digest, "<u4") / 2**32
+    return np.frombuffer(digest, "<u4").astype(np.float64) / 2**32
 
 
 def _hashed(seed: int, width: int, documents: Sequence[Tokens]) -> Features:

@@ -36,7 +36,7 @@ def product_centroids(sample: Sample, config: Config, before: Ancestry | None) -
         part, counts = sample.features[:, columns], [shape[level] for shape in config.shapes]
         found, earlier = cluster(part, sample.tokens, counts[-1], config.seed), None
         if before:  # a split keeps the numbers of the paths that there were, and so their experts
-            had = experts[: before.count, level]
+            had = experts[: before.paths, level]
             earlier = Ancestry(had[before.routes], int(had.max()) + 1)
         order = numbering(found, counts, distances(part, found).argmin(axis=1), sample.tokens, earlier)
         centroids[:, columns] = found[order][experts[:, level]]

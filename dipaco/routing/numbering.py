@@ -13,10 +13,10 @@ GROUPING_STEPS = 10
 
 
 class Ancestry(NamedTuple):
-    """Where an earlier router sent each document of the sample, among `count` paths."""
+    """Where an earlier router sent each document of the sample, among so many `paths`."""
 
     routes: Numbers
-    count: int
+    paths: int
 
 
 def numbering(
@@ -25,7 +25,7 @@ def numbering(
     """The cluster for each number. `counts` is how many paths there are before each split and after the last."""
     if before is None:
         return _nested(centroids, counts)
-    shared = np.zeros((len(centroids), before.count))
+    shared = np.zeros((len(centroids), before.paths))
     np.add.at(shared, (routes, before.routes), tokens)
     return _dealt(centroids, counts, _in_equal_groups(-shared))
 
@@ -55,7 +55,7 @@ def _grouped(centroids: Features, count: int) -> Numbers:
 
 def _in_equal_groups(costs: np.ndarray) -> Numbers:
     """From the cost of each member in each group, to each group's members."""
-    from scipy.optimize import linear_sum_assignment
+    from scipy.optimize import linear_sum_assignment  # type: ignore[import-untyped]
 
     members, groups = costs.shape
     _, seated = linear_sum_assignment(costs.T.repeat(members // groups, axis=0))

@@ -7,7 +7,7 @@ from dipaco.routing.scoring import Losses
 from dipaco.run.model_config import ROUTING_TOKENS
 
 CANDIDATES = 8  # the router's best for a document; each costs a pass over it
-HALF_LIFE_TOKENS = 64  # of what a token's loss counts for
+HALF_LIFE_TOKENS = 128  # of what a token's loss counts for
 
 
 class Contest:
