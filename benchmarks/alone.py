@@ -16,6 +16,7 @@ from dipaco.run.signed import sign
 
 CPU = torch.device("cpu")
 KEY = Key(bytes(32))
+REROUTE = 64
 
 
 def found(path, config, data):

@@ -4,11 +4,12 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from benchmarks.alone import CPU, KEY, found, perplexity_of
+from benchmarks.alone import CPU, KEY, REROUTE, found
 from benchmarks.common import parser_for, print_header, print_row, text_for
 from dipaco.peer.lock_step import LockStep
 from dipaco.peer.logbook import load_logs
 from dipaco.peer.revising import splitting_now
+from dipaco.peer.using import held_out, open_model
 from dipaco.run.charter import Amendment
 from dipaco.run.folder import RunFolder
 from dipaco.run.presets import load_config
@@ -25,13 +26,13 @@ def main():
     with tempfile.TemporaryDirectory() as name:
         shared = RunFolder.open(found(Path(name) / "shared", config, text_for(arguments, Path(name))))
         trainer = LockStep(shared, KEY, CPU, silent)
-        print_header("Split at", "Perplexity")
+        print_header("Split at", "Perplexity", f"Re-routed every {REROUTE} tokens")
         for share in sorted(arguments.shares):
             whole = shared.config.training.tokens_per_path
             while (lanes := trainer.unfinished()) and (done := trainer.tokens_merged(lanes[0])) < share * whole:
                 trainer.run_round(lanes)
             copy = shutil.copytree(shared.path, Path(name) / str(share))
-            print_row(f"{done / whole:.0%}" if lanes else "Never", f"{finish_split(copy):.2f}")
+            print_row(f"{done / whole:.0%}" if lanes else "Never", *(f"{each:.2f}" for each in finish_split(copy)))
 
 
 def finish_split(path):
@@ -40,7 +41,8 @@ def finish_split(path):
     revision = Revision(number=1, config=splitting_now(config, config, load_logs(folder), config.model.path_count))
     folder.amend([sign(KEY, Amendment(run=folder.id, term=0, revisions=(revision,)))])
     LockStep(folder, KEY, CPU, silent).run()
-    return perplexity_of(RunFolder.open(path))
+    model, texts = open_model(RunFolder.open(path), CPU), held_out(folder, "validation")
+    return [model.score(texts, reroute=every).perplexity for every in (None, REROUTE)]
 
 
 if __name__ == "__main__":

@@ -12,9 +12,8 @@ from dipaco.peer.milestones import stored_milestones
 from dipaco.run.charter import Amendment, Charter
 from dipaco.run.errors import DipacoError, Invalid
 from dipaco.run.folder import RunFolder
-from dipaco.run.overrides import overridden
 from dipaco.run.phase import Phase
-from dipaco.run.presets import load_config
+from dipaco.run.presets import load_config, overridden
 from dipaco.run.revision import Point, Revision, Rollback
 from dipaco.run.signed import sign
 from dipaco.run.topology import path_experts

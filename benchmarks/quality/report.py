@@ -12,17 +12,17 @@ def tables(grid, domain):
     lines = []
     for data, title in DATA.items():
         columns = ["Peers", "Arm", "Rate, momentum", "Seeds", "Test", *([domain] if domain else [])]
-        columns += ["Against dense", "Against DiLoCo"]
+        columns += ["Against dense", "Against DiLoCo", "Re-routed"]
         lines += [f"{title}:", "", _row(columns), "|--:|---|---|" + "--:|" * (len(columns) - 3)]
         cells = [cell for cell in grid.cells() if cell.data == data]
         for cell in cells:
             _, (rates, to_try, trials) = grid.tuning(cell)
             results, arm = grid.results(cell), grid.arms(cell.peers)[cell.arm]
-            shown = f"{rates.learning_rate:g}, {rates.momentum:g}" + (
-                f" ({trials} of {grid.budget} tried)" if to_try else ""
-            )
+            shown = f"{rates.learning_rate:g}, {rates.momentum:g}"
+            shown += f" ({trials} of {grid.budget} tried)" if to_try else ""
             figures = [_spread(results, name) for name in ("test", *(["domain"] if domain else []))]
             figures += [_against(grid, cell, cells, name) for name in ("dense", "diloco")]
+            figures += [_spread(results, "rerouted")]
             seeds = f"{len(results)} of {cell.seeds}" if len(results) < cell.seeds else cell.seeds
             lines.append(_row([cell.peers, arm.title, shown if results else "", seeds, *figures]))
         lines.append("")
@@ -49,7 +49,7 @@ def plot(grid, file):
 
 
 def _values(results, name):
-    return [each[name]["perplexity"] for each in results.values()]
+    return [each[name]["perplexity"] for each in results.values() if name in each]
 
 
 def _spread(results, name):

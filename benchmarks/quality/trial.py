@@ -4,10 +4,10 @@ import json
 import math
 import shutil
 import time
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 
-from benchmarks.alone import KEY, variant_of
+from benchmarks.alone import KEY, REROUTE, variant_of
 from dipaco.data.sources import Sources
 from dipaco.model.device import choose_device
 from dipaco.peer.founding import found_run
@@ -59,7 +59,7 @@ class Laboratory:
                 raise
             result = {"validation": {"perplexity": math.inf}}
         else:
-            result = {"cpu_seconds": round(time.process_time() - began), **self._scores(folder, device)}
+            result = {"cpu_seconds": round(time.process_time() - began), **self._scores(RunFolder.open(path), device)}
         write_atomically(self._file(trial), json.dumps(result).encode())
         shutil.rmtree(path)
         return trial
@@ -67,7 +67,10 @@ class Laboratory:
     def _scores(self, folder, device):
         model = open_model(folder, device)
         texts = {split: held_out(folder, split) for split in ("validation", "test")} | {"domain": self.domain_texts}
-        return {name: asdict(model.score(each, silent)) for name, each in texts.items() if each}
+        scores = {name: model.score(each) for name, each in texts.items() if each}
+        if len(model.path_names) > 1:
+            scores["rerouted"] = model.score(texts["test"], reroute=REROUTE)
+        return {name: {"perplexity": each.perplexity, "tokens": each.tokens} for name, each in scores.items()}
 
     def _start(self, trial):
         return self.out / "runs" / f"start-{hash_of(*trial.shape)[:12]}"

@@ -45,7 +45,7 @@ def describe_shards(folder: RunFolder, tally: Tally) -> str:
             " or curriculum.weights" if config.curriculum.weights else ""
         )
         _warn(f"a path will see its data {epochs:,.0f} times, so it may learn it by heart. {remedy}.")
-    if (cut := tally.tokens_cut / (tally.tokens_cut + sum(sizes))) > MUCH_CUT:
+    if (cut := tally.tokens_cut / (tally.tokens_cut + sum(sizes) / config.router.overlap)) > MUCH_CUT:
         _warn(f'{cut:.0%} of the tokens are left out. Lower data.least_bucket, or set data.packing="chunks".')
     if (longest := max(each.length for each in buckets if each.share)) < config.model.context:
         _warn(f"no training sequence has over {longest:,} tokens, but `eval` uses windows of {config.model.context:,}.")

@@ -10,6 +10,6 @@ from dipaco.run.folder import RunFolder
 def export_command(arguments: Namespace) -> None:
     folder = RunFolder.open(arguments.dir)
     path = path_named(folder.topology, arguments.path)
-    export_path(folder, path, arguments.out)
+    export_path(folder, path, arguments.out, arguments.early_stop)
     print(f"Path {folder.topology.paths[path].name} is in {arguments.out}, with its model card in README.md.")
     print("Load it with AutoModelForCausalLM and AutoTokenizer.")

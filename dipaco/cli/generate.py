@@ -17,7 +17,7 @@ def generate_command(arguments: Namespace) -> None:
         arguments.temperature, arguments.top_k, arguments.top_p, arguments.repetition_penalty, arguments.seed
     )
     path = None if arguments.path is None else path_named(folder.topology, arguments.path)
-    routed = open_model(folder, choose_device(arguments.device))
+    routed = open_model(folder, choose_device(arguments.device), early_stop=arguments.early_stop)
     continuation = continue_text(routed, arguments.prompt, arguments.tokens, sampling, path)
     stderr.print(f"Path {folder.topology.paths[continuation.path].name}:")
     print(safe_lines(arguments.prompt), end="", flush=True)

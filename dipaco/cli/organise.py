@@ -8,10 +8,7 @@ from dipaco.cli.prepare import open_prepared
 from dipaco.cli.terminal import command_line, showing_progress
 from dipaco.data.preparation import Preparation
 from dipaco.data.sources import Sources
-from dipaco.run.charter import require_organiser_key
 from dipaco.run.config import Config
-from dipaco.run.errors import DipacoError
-from dipaco.run.files import locked
 from dipaco.run.folder import RunFolder
 from dipaco.run.keys import Key, organiser_key_path
 from dipaco.run.presets import load_config
@@ -61,15 +58,11 @@ def make_run(path: Path, config: Config, sources: Sources, key: Key, device: str
 
 def train_command(arguments: Namespace) -> None:
     folder = open_prepared(arguments.dir, "train")
-    folder.require_shards()
-    if folder.phase.state != "running":
-        resume = command_line("amend", folder.path, "--offline", "--resume")
-        raise DipacoError(f"The run is {folder.phase.state}. To train it further, first run `{resume}`.")
-    key = require_organiser_key(folder.charter, "train")
+    folder.require_shards()  # a refusal shouldn't wait for torch
     from dipaco.model.device import choose_device
-    from dipaco.peer.lock_step import LockStep
+    from dipaco.peer.lock_step import train_here
 
-    with locked(folder.path, "Wait for it, or train a copy."), showing_progress() as progress:
-        LockStep(folder, key, choose_device(arguments.device), progress).run()
+    with showing_progress() as progress:
+        train_here(folder, choose_device(arguments.device), progress)
     print("The run is complete. Next, to measure it:")
     print(command_line("eval", arguments.dir))

@@ -17,7 +17,7 @@ from dipaco.run.config import DataConfig
 from dipaco.run.errors import DipacoError, plain
 from dipaco.run.folder import RunFolder
 from dipaco.run.manifest import MAX_SHARD_FILES
-from dipaco.run.presets import load_config
+from dipaco.run.presets import load_config, setting_names
 
 SKIP_BAD_RECORDS = "data.skip_bad_records"
 SHARD_VARIABLES = ("SLURM_ARRAY_TASK_ID", "SLURM_PROCID")
@@ -74,8 +74,8 @@ def open_prepared(path: Path, command: str) -> RunFolder:
 
 def _reading(folder: RunFolder, settings: list[str]) -> DataConfig:
     """A bad record stops a job, so skipping it can't change a shard that has finished. Any other setting could."""
-    for setting in settings:
-        if setting.partition("=")[0].strip() != SKIP_BAD_RECORDS:
+    for setting in setting_names(settings):
+        if setting != SKIP_BAD_RECORDS:
             raise DipacoError(
                 f"`prepare` can set only {SKIP_BAD_RECORDS}, not {plain(setting)!r}: all shards must agree. "
                 "Give it to `init`, for a new run."

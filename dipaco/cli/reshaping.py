@@ -17,7 +17,7 @@ from dipaco.run.config import Config
 from dipaco.run.errors import DipacoError, plain
 from dipaco.run.files import locked
 from dipaco.run.folder import RunFolder
-from dipaco.run.overrides import overridden
+from dipaco.run.presets import overridden, setting_names
 from dipaco.run.revision import Sharding
 
 if TYPE_CHECKING:
@@ -103,7 +103,7 @@ def _with_new_shards(
 
 def _wanted(folder: RunFolder, experts: tuple[int, ...] | None, settings: list[str]) -> Config:
     config = folder.manifest.config
-    if any(each.partition("=")[0].strip() == "growth.at" for each in settings):
+    if "growth.at" in setting_names(settings):
         raise DipacoError("growth.at can't be set together with new shards. Give it to `dipaco-peer amend`.")
     return overridden(with_more_experts(config, experts) if experts else config, settings)
 
@@ -123,8 +123,10 @@ def _describe(new: "Resharded") -> str:
     facts = new.comparison
     text = f"{facts.moved:.0%} of the documents change their path."
     if found := facts.perplexities:
-        text += f" Validation perplexity with the old router is {found.old:.2f}, with the new {found.new:.2f}"
-        text += f", and with each document's best path {found.best:.2f}." if found.best else "."
+        text += (
+            f" Validation perplexity is {found.old_router:.2f} with the old router, {found.new_router:.2f} with the "
+            f"new, and {found.best_path:.2f} with each document's best path."
+        )
     return text
 
 

@@ -18,7 +18,7 @@ from dipaco.routing.scoring import Score
 from dipaco.run.errors import DipacoError, plain
 from dipaco.run.folder import RunFolder
 from dipaco.run.model_config import ROUTING_TOKENS
-from dipaco.run.presets import load_config
+from dipaco.run.presets import load_config, setting_names
 from dipaco.run.progress import Progress, silent
 
 READING_SETTINGS = (
@@ -39,7 +39,7 @@ def eval_command(arguments: Namespace) -> None:
         if arguments.data:
             score = _score_sources(folder, arguments, progress)
         else:
-            model = open_model(folder, choose_device(arguments.device))
+            model = open_model(folder, choose_device(arguments.device), early_stop=arguments.early_stop)
             score = model.score(held_out(folder, split), progress, arguments.reroute)
     if arguments.json:
         print(json.dumps({"version": 1, **asdict(score)}))
@@ -63,14 +63,14 @@ def _table_of_paths(score: Score) -> Table:
 
 
 def _score_sources(folder: RunFolder, arguments: Namespace, progress: Progress) -> Score:
-    for setting in arguments.set:
-        if setting.partition("=")[0].strip() not in READING_SETTINGS:
+    for setting in setting_names(arguments.set):
+        if setting not in READING_SETTINGS:
             raise DipacoError(f"`eval` can't set {plain(setting)!r}, only {', '.join(READING_SETTINGS)}.")
     reading = load_config("tiny", arguments.set).data  # these have the same defaults in every preset
     if not reading.text_field and (the_runs := folder.config.data.text_field):
         reading = reading.model_copy(update={"text_field": f"{the_runs},text"})
     sources, most = Sources(arguments.data, reading), reading.max_documents or math.inf
-    model = open_model(folder, choose_device(arguments.device))
+    model = open_model(folder, choose_device(arguments.device), early_stop=arguments.early_stop)
     if reading.max_tokens:
         most = min(most, documents_within(reading.max_tokens, Survey(sources.parts, silent, most), model.tokenizer))
     survey = Survey(sources.parts, silent, most)

@@ -56,7 +56,7 @@ def memory_needed(manifest: Manifest, work: Work) -> int:
     if work == "training on a GPU":
         return host
     tokens = min(config.training.micro_batch_size, config.training.batch_size) * model.context
-    activations = 4 * tokens * (3 * model.vocabulary + model.blocks * (16 * model.width + 4 * model.mlp_width))
+    activations = 4 * tokens * model.token_activations
     return host + DEVICE_BYTES_PER_PARAMETER * model.path_parameters + activations
 
 

@@ -1,5 +1,6 @@
 """A path with little data overfits before the run ends, so each may be used as it stood at its own best milestone."""
 
+import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -13,6 +14,8 @@ from dipaco.peer.states import States
 from dipaco.run.errors import DipacoError
 from dipaco.run.folder import RunFolder
 from dipaco.run.manifest import MAX_PROBE_SEQUENCES
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -38,18 +41,14 @@ def best_stop(folder: RunFolder, model: PathModel, logs: Mapping[str, Log], path
             f"Early stopping chooses among milestones, and {folder.path} has no earlier one of path "
             f"{folder.topology.paths[path].name}. Fetch them with `dipaco-peer pull --with-milestones`, or train on."
         )
-    files = folder.phase.probes_of(path)
-    each = -(-MAX_PROBE_SEQUENCES // len(files))
-    rows = np.concatenate(
-        [decode_probe(folder.store.get(file), folder.config)[:each] for file in files], dtype=np.int64
-    )
+    probes = [decode_probe(folder.store.get(file), folder.config) for file in folder.phase.probes_of(path)]
+    rows = np.concatenate([each[: -(-MAX_PROBE_SEQUENCES // len(probes))] for each in probes], dtype=np.int64)
 
     def loss_at(stop: Stop) -> float:
         load_path_at(folder, model, logs, path, stop)
-        return float(model.losses(rows, folder.config.training.micro_batch_size).mean())
+        return float(model.losses(rows, folder.config.training.micro_batch_size).mean()) if len(rows) else 0
 
-    return (
-        min([present, *(Stop(number, rounds) for rounds, number in earlier.items())], key=loss_at)
-        if len(rows)
-        else present
-    )
+    best = min([present, *(Stop(number, rounds) for rounds, number in earlier.items())], key=loss_at)
+    where = "its latest round" if best is present else f"milestone {best.milestone}"
+    logger.info("Path %s is best at %s.", folder.topology.paths[path].name, where)
+    return best

@@ -22,7 +22,7 @@ from dipaco.data.tokenizer import TRAINABLE, Tokenizer, in_batches
 from dipaco.model.device import compute_repeatably
 from dipaco.model.path import PathModel, parameter_shapes
 from dipaco.model.warm_start import load_pretrained
-from dipaco.peer.fitting import fit, train_seed
+from dipaco.peer.fitting import check_first_router, fit, train_seed
 from dipaco.peer.preparing import Preparer
 from dipaco.peer.sealing import seal
 from dipaco.routing.sharding import probe_files
@@ -60,6 +60,7 @@ def found_run(
     progress: Progress,
     prepare: bool = True,
 ) -> Founded:
+    check_first_router(config)
     with _staged(path) as staging:
         config, tokenizer, survey, splits = _read(config, sources, progress)
         tokens = _estimate_tokens(config, survey, tokenizer, splits.sample)
@@ -121,10 +122,10 @@ def _estimate_tokens(config: Config, survey: Survey, tokenizer: Tokenizer, sampl
     """Refuses a corpus that needs too many files, before the seed model has cost any time."""
     some = next(in_batches(sample))
     tokens = int(survey.estimated_characters * sum(map(len, tokenizer.encode(some))) / sum(map(len, some)))
-    if (files := tokens // config.data.file_tokens) > FILES_FILLED * MAX_SHARD_FILES:
+    if (files := tokens * config.router.overlap // config.data.file_tokens) > FILES_FILLED * MAX_SHARD_FILES:
         raise DipacoError(
             f"About {tokens:,} tokens would take {files:,} token files, and a run may have {MAX_SHARD_FILES:,} in all. "
-            f"Give --set data.file_tokens={2 * tokens // MAX_SHARD_FILES} or more, or fewer sources."
+            f"Give --set data.file_tokens={2 * tokens * config.router.overlap // MAX_SHARD_FILES} or more, or fewer sources."
         )
     return tokens
 

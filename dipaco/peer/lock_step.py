@@ -20,7 +20,9 @@ from dipaco.model.device import compute_repeatably
 from dipaco.peer.logbook import load_logs, move_on
 from dipaco.peer.states import States
 from dipaco.peer.trainer import Trainer
+from dipaco.run.charter import require_organiser_key
 from dipaco.run.errors import DipacoError
+from dipaco.run.files import locked
 from dipaco.run.folder import RunFolder
 from dipaco.run.keys import Key
 from dipaco.run.messages import Contribution
@@ -37,6 +39,17 @@ class Lane:
     number: int
     path: int
     modules: tuple[str, ...]
+
+
+def train_here(folder: RunFolder, device: torch.device, progress: Progress) -> None:
+    if not folder.manifest.prepared:
+        raise DipacoError(f"{folder.path} has no signed shards. Run `dipaco-peer prepare`, then `dipaco-peer train`.")
+    folder.require_shards()
+    if (state := folder.phase.state) != "running":
+        raise DipacoError(f"The run is {state}. To train it further, run `dipaco-peer amend DIR --offline --resume`.")
+    key = require_organiser_key(folder.charter, "train")
+    with locked(folder.path, "Wait for it, or train a copy."):
+        LockStep(folder, key, device, progress).run()
 
 
 class LockStep:

@@ -19,8 +19,8 @@ from dipaco.run.charter import Amendment, require_organiser_key
 from dipaco.run.config import Config
 from dipaco.run.errors import DipacoError, Missing, plain
 from dipaco.run.folder import RunFolder
-from dipaco.run.overrides import overridden
 from dipaco.run.phase import Phase
+from dipaco.run.presets import overridden, setting_names
 from dipaco.run.revision import AMENDABLE, MAX_REVISIONS, Point, Revision, Rollback, RunState, Sharding
 from dipaco.run.signed import sign
 
@@ -49,7 +49,7 @@ class Standing:
 
 
 def require_amendable(settings: Sequence[str], with_new_shards: bool = False) -> None:
-    for name in (each.partition("=")[0].strip() for each in settings):
+    for name in setting_names(settings):
         if name in AMENDABLE or (with_new_shards and name.startswith("router.")):
             continue
         remedy = f"Make a new run for that. These can: {', '.join(AMENDABLE)}."
@@ -64,7 +64,7 @@ def with_settings(folder: RunFolder, logs: Logs, settings: Sequence[str]) -> Con
     """A split that is past stays at the tokens where it was, so that newcomers find it past too."""
     old = folder.charter.manifests[-1].config
     new, past = overridden(old, settings), _splits_past(logs)
-    if any(each.partition("=")[0].strip() == "growth.at" for each in settings) and (
+    if "growth.at" in setting_names(settings) and (
         new.growth.at[:past] != old.growth.at[:past] or new.shapes != old.shapes
     ):
         raise DipacoError(f"growth.at is {list(old.growth.at)}. Only the shares of splits still to come can change.")

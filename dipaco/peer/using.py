@@ -10,8 +10,8 @@ from dipaco.data.splits import HeldOut
 from dipaco.data.tokenizer import Tokenizer
 from dipaco.model.device import compute_repeatably
 from dipaco.model.path import PathModel
+from dipaco.peer.early_stopping import best_stop, load_path_at
 from dipaco.peer.logbook import load_logs
-from dipaco.peer.states import States
 from dipaco.routing.features import Featuriser, featuriser
 from dipaco.routing.routed import RoutedModel
 from dipaco.routing.router import Router
@@ -21,20 +21,21 @@ from dipaco.run.folder import RunFolder
 Split = Literal["validation", "test"]
 
 
-def open_model(folder: RunFolder, device: torch.device, seed_only: bool = False) -> RoutedModel:
-    """With `seed_only`, the model as it was before any round."""
+def open_model(
+    folder: RunFolder, device: torch.device, seed_only: bool = False, early_stop: bool = False
+) -> RoutedModel:
+    """With `seed_only`, the model as it was before any round. With `early_stop`, each path at its best milestone."""
     compute_repeatably(folder.config.model, device)
     tokenizer, router = open_tokenizer(folder), open_router(folder)
     model = PathModel(folder.config.model, folder.topology, device)
     logs = load_logs(folder)
+    stop_of = cache(partial(best_stop, folder, model, logs))
 
     def load_path(path: int | None) -> None:
         if path is None or seed_only:
             _load_seed(folder, model)
         else:
-            for slot, module in enumerate(folder.topology.paths[path].modules):
-                # `States` keeps what it has loaded, which would come to the whole model.
-                model.write(slot, States(folder).at_head(logs[module]).weights)
+            load_path_at(folder, model, logs, path, stop_of(path) if early_stop else None)
 
     def seed_model() -> PathModel:
         load_path(None)

@@ -55,7 +55,7 @@ def _grouped(centroids: Features, count: int) -> Numbers:
 
 def _in_equal_groups(costs: np.ndarray) -> Numbers:
     """From the cost of each member in each group, to each group's members."""
-    from scipy.optimize import linear_sum_assignment  # type: ignore[import-untyped]
+    from scipy.optimize import linear_sum_assignment
 
     members, groups = costs.shape
     _, seated = linear_sum_assignment(costs.T.repeat(members // groups, axis=0))

@@ -8,6 +8,7 @@ blobs/ID                      tokenizer, router, data, module states and updates
 modules/NAME/head             a copy of the newest commit; replacing it switches the log in one step
 modules/NAME/commits/ID       every commit of the log
 preparation/                  the sources, and which job made which token files; never served
+resharding/                   a draft of new shards, until they are signed; never served
 private/                      a trainer's own state, never served
 """
 

@@ -29,14 +29,7 @@ def load_config(source: str, overrides: Sequence[str] = ()) -> Config:
     preset, given = (source, {}) if source in PRESETS else _preset_and_settings(Path(source), known)
     given.update(_override(text, known) for text in overrides)
     given = {key: _as_meant(value, known[key]) for key, value in given.items()}
-    nested: dict[str, Any] = {}
-    for key, value in (_defaults(_preset(preset), given, known) | given).items():
-        section, _, name = key.rpartition(".")
-        (nested.setdefault(section, {}) if section else nested)[name] = _as_meant(value, known.get(key))
-    try:
-        config = Config.model_validate_json(json.dumps(nested, default=str))
-    except ValidationError as error:
-        raise DipacoError(_impossible(error)) from None
+    config = _validated({}, _defaults(_preset(preset), given, known) | given, known)
     if "model.vocabulary" in given and config.data.tokenizer not in (*TRAINED_TOKENIZERS, config.model.init_from):
         raise DipacoError(
             f"model.vocabulary can't be set with the tokenizer {plain(config.data.tokenizer)!r}, which brings its own "
@@ -45,6 +38,25 @@ def load_config(source: str, overrides: Sequence[str] = ()) -> Config:
     if problem := _problem_with_encoding(config.data.encoding):
         raise DipacoError(problem)
     return config
+
+
+def overridden(config: Config, overrides: Sequence[str]) -> Config:
+    known = dict(setting_types())
+    return _validated(config.model_dump(mode="json"), dict(_override(text, known) for text in overrides), known)
+
+
+def setting_names(overrides: Sequence[str]) -> list[str]:
+    return [text.partition("=")[0].strip() for text in overrides]
+
+
+def _validated(nested: dict[str, Any], settings: dict[str, Any], known: dict[str, object]) -> Config:
+    for key, value in settings.items():
+        section, _, name = key.rpartition(".")
+        (nested.setdefault(section, {}) if section else nested)[name] = _as_meant(value, known.get(key))
+    try:
+        return Config.model_validate_json(json.dumps(nested, default=str))
+    except ValidationError as error:
+        raise DipacoError(_impossible(error)) from None
 
 
 def setting_types(schema: type[Schema] = Config, prefix: str = "") -> Iterator[tuple[str, object]]:

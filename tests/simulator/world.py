@@ -8,7 +8,7 @@ from dipaco.peer.observer import Observer
 from dipaco.peer.roster import lifetime_seconds
 from dipaco.run.charter import Amendment
 from dipaco.run.keys import Key
-from dipaco.run.overrides import overridden
+from dipaco.run.presets import overridden
 from dipaco.run.revision import Revision
 from dipaco.run.signed import sign
 from tests.simulator.checkers import Checkers

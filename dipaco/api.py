@@ -1,0 +1,96 @@
+"""The public Python API: these names and no others. docs/python.md describes them."""
+
+from collections.abc import Iterable, Sequence
+from os import PathLike, fspath
+from pathlib import Path
+
+from transformers import PreTrainedModel, TokenizersBackend
+
+from dipaco.data.sources import Sources
+from dipaco.model.device import choose_device
+from dipaco.peer.exporting import export_path, load_alone
+from dipaco.peer.founding import found_run
+from dipaco.peer.generating import path_named
+from dipaco.peer.lock_step import train_here
+from dipaco.peer.using import Split, held_out, open_model
+from dipaco.routing.scoring import PathScore, Score
+from dipaco.run.config import Config
+from dipaco.run.errors import DipacoError
+from dipaco.run.folder import RunFolder
+from dipaco.run.keys import Key, organiser_key_path
+from dipaco.run.presets import load_config
+from dipaco.run.progress import Progress, silent
+
+__all__ = ["Config", "DipacoError", "PathScore", "Run", "Score", "init", "load_config"]
+Place = str | PathLike[str]
+
+
+class Run:
+    """A folder from `init`, `train` or `pull`. Each call reads it as it is then."""
+
+    def __init__(self, folder: Place, device: str = "auto") -> None:
+        self.folder = RunFolder.open(Path(folder)).path
+        self._device = choose_device(device)
+
+    @property
+    def config(self) -> Config:
+        """As amended."""
+        return self._open().manifest.config
+
+    @property
+    def paths(self) -> list[str]:
+        """The names of those that it has now, such as "0,1"."""
+        return [path.name for path in self._open().topology.paths]
+
+    def train(self, progress: Progress = silent) -> None:
+        train_here(self._open(), self._device, progress)
+
+    def route(self, texts: Sequence[str]) -> list[str]:
+        model = open_model(self._open(), self._device)
+        documents = model.tokenizer.encode(_listed(texts))
+        if not all(map(len, documents)):
+            raise DipacoError("An empty text can't be routed. Give a few words in each.")
+        return [model.path_names[path] for path in model.route(documents)] if documents else []
+
+    def evaluate(
+        self,
+        texts: Iterable[str] | None = None,
+        *,
+        split: Split | None = None,
+        reroute: int | None = None,
+        early_stop: bool = False,
+    ) -> Score:
+        """Some texts, or a held-out split; by default, validation."""
+        if split not in (None, "validation", "test") or (split and texts is not None):
+            raise DipacoError('Give `evaluate` either texts, or split="validation" or "test".')
+        folder = self._open()
+        texts = held_out(folder, split or "validation") if texts is None else texts
+        return open_model(folder, self._device, early_stop=early_stop).score(texts, reroute=reroute)
+
+    def load_path(
+        self, path: str | None = None, *, early_stop: bool = False
+    ) -> tuple[PreTrainedModel, TokenizersBackend]:
+        folder = self._open()
+        model, tokenizer, _ = load_alone(folder, path_named(folder.topology, path), early_stop)
+        return model.to(self._device), tokenizer  # type: ignore[arg-type]
+
+    def export(self, path: str | None, out: Place, *, early_stop: bool = False) -> None:
+        folder = self._open()
+        export_path(folder, path_named(folder.topology, path), Path(out), early_stop)
+
+    def _open(self) -> RunFolder:
+        return RunFolder.open(self.folder)
+
+
+def init(
+    folder: Place, config: Config, data: Sequence[Place], device: str = "auto", progress: Progress = silent
+) -> Run:
+    sources = Sources([fspath(each) for each in ([data] if isinstance(data, str | PathLike) else data)], config.data)
+    found_run(Path(folder), config, sources, Key.load_or_create(organiser_key_path()), choose_device(device), progress)
+    return Run(folder, device)
+
+
+def _listed(texts: Sequence[str]) -> list[str]:
+    if isinstance(texts, str):
+        raise DipacoError("`route` takes a list of texts, and got one string. Put it in a list.")
+    return list(texts)
