@@ -72,7 +72,7 @@ class Run:
     ) -> tuple[PreTrainedModel, TokenizersBackend]:
         folder = self._open()
         model, tokenizer, _ = load_alone(folder, path_named(folder.topology, path), early_stop)
-        return model.to(self._device), tokenizer  # type: ignore[arg-type]
+        return model.to(self._device), tokenizer
 
     def export(self, path: str | None, out: Place, *, early_stop: bool = False) -> None:
         folder = self._open()

@@ -14,7 +14,7 @@ SPLIT = "The experts have split"
 ROUND_TOKENS = 99
 
 
-def growing(*settings, tokens=3000, at=0.2):
+def growing(*settings, tokens=1500, at=0.2):
     return world_with("model.experts=[2,2]", f"training.tokens_per_path={tokens}", f"growth.at=[{at}]", *settings)
 
 
@@ -62,16 +62,16 @@ def test_new_experts_carry_on_from_the_shared_one_and_a_latecomer_skips_the_firs
     with growing() as world:
         founder, _, _ = world.found(2)
         wait_for_words(world, [founder], SPLIT)
-        world.wait(12)
+        world.wait(8)
         first, second = log_of(founder), log_of(founder, "level0-expert1")
         fork = first.fork_round(second)
         assert 0 < fork < min(first.round, second.round)
-        assert first.prefix(fork).head.tokens >= 0.2 * 4 * 3000
+        assert first.prefix(fork).head.tokens >= 0.2 * 4 * 1500
         late = world.add().start(founder)
         wait_for_merges(world, late)
         assert late.output.index(late.said(SPLIT)[0]) < late.output.index(late.said("Chose path")[0])
         require_completion(world, founder)
-        assert all(3000 <= path.tokens_merged < 3000 + 4 * ROUND_TOKENS for path in world.status(founder).paths)
+        assert all(1500 <= path.tokens_merged < 1500 + 4 * ROUND_TOKENS for path in world.status(founder).paths)
 
 
 def test_a_run_splits_twice_with_private_modules():
@@ -140,9 +140,9 @@ def test_a_revision_leaves_everyone_on_their_paths():
         assert all(each.said(f"{MERGED} 132 tokens") and not each.node.notices.tokens_lost for each in volunteers)
 
 
-@pytest.mark.parametrize(("milestone", "paths"), [(1, 1), (4, 4)])
+@pytest.mark.parametrize(("milestone", "paths"), [(1, 1), pytest.param(3, 4, marks=pytest.mark.long)])
 def test_a_run_goes_back_to_a_milestone_that_only_the_bootstrap_node_has_kept(milestone, paths):
-    with growing(tokens=6000) as world:
+    with growing("training.round_seconds=4", tokens=4000) as world:
         founder, *volunteers, absent = world.found(4)
         world.wait_until(lambda: founder.node and len(logs_of(founder)) == 4, 30, "the split")
         world.wait_until(lambda: all(len(log.milestones) > 7 for log in logs_of(founder).values()), 60, "milestones")
@@ -153,7 +153,7 @@ def test_a_run_goes_back_to_a_milestone_that_only_the_bootstrap_node_has_kept(mi
         world.checkers.damaged.update(world.machines)  # to them, going back is a fault
         points = {module: Point(round=log.round, commit=log.head.commit) for module, log in back.items()}
         world.revise(volunteers[0], rollback=Rollback(paths=paths, points=points))
-        wait_for_words(world, [founder, *volunteers], "taken back to a milestone", 2)
+        wait_for_words(world, [founder, *volunteers], "taken back to a milestone", 3)
         assert len(world.status(founder).paths) == paths
         absent.start()
         wait_for_merges(world, absent, *volunteers, rounds=8)

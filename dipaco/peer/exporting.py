@@ -61,7 +61,8 @@ def _for_use(model: PathModel, end: int) -> PreTrainedModel:
     network = model.network
     network.config.update({"use_cache": True, "bos_token_id": end, "eos_token_id": end})
     network.generation_config = GenerationConfig(bos_token_id=end, eos_token_id=end, pad_token_id=end, use_cache=True)
-    return network.eval()
+    network.eval()
+    return network
 
 
 def _plain_tokenizer(tokenizer: Tokenizer, positions: int) -> TokenizersBackend:

@@ -122,10 +122,11 @@ def _estimate_tokens(config: Config, survey: Survey, tokenizer: Tokenizer, sampl
     """Refuses a corpus that needs too many files, before the seed model has cost any time."""
     some = next(in_batches(sample))
     tokens = int(survey.estimated_characters * sum(map(len, tokenizer.encode(some))) / sum(map(len, some)))
-    if (files := tokens * config.router.overlap // config.data.file_tokens) > FILES_FILLED * MAX_SHARD_FILES:
+    stored = tokens * config.router.overlap
+    if (files := stored // config.data.file_tokens) > FILES_FILLED * MAX_SHARD_FILES:
         raise DipacoError(
             f"About {tokens:,} tokens would take {files:,} token files, and a run may have {MAX_SHARD_FILES:,} in all. "
-            f"Give --set data.file_tokens={2 * tokens * config.router.overlap // MAX_SHARD_FILES} or more, or fewer sources."
+            f"Give --set data.file_tokens={2 * stored // MAX_SHARD_FILES} or more, or fewer sources."
         )
     return tokens
 
