@@ -48,7 +48,7 @@ def test_it_agrees_with_the_commands(cli, trained_run, documents):
 def test_early_stopping_takes_each_path_from_before_it_got_worse(cli, make_run, trained_run, tmp_path):
     run = api.Run(shutil.copytree(trained_run, tmp_path / "run"))
     good = run.evaluate().perplexity
-    ruin = ["training.learning_rate=1", "training.tokens_per_path=12288"]
+    ruin = ["training.learning_rate=1", "outer.learning_rate=5", "training.tokens_per_path=12288"]
     cli("amend", run.folder, "--offline", *(word for each in ruin for word in ("--set", each)))
     run.train()
     stopped = cli("eval", run.folder, "--early-stop", "--json")

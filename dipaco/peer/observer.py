@@ -13,7 +13,7 @@ from dipaco.dht.network import Network
 from dipaco.dht.wire import PeerFailed
 from dipaco.peer.contact import fetch_best_log, learn_amendments, meet
 from dipaco.peer.credentials import Credentials
-from dipaco.peer.roster import Roster, path_progress
+from dipaco.peer.roster import Roster, least_progress
 from dipaco.peer.status import Status, build_status
 from dipaco.run.cells import NODES, Cell
 from dipaco.run.charter import Charter
@@ -59,8 +59,7 @@ class Observer:
             await self._read_everyone()
         self.roster.expel()
         await asyncio.gather(*map(self._follow, self.logs))
-        tokens = {module: log.tokens_by_path for module, log in self.logs.items()}
-        if (paths := self.phase.paths_due(min(path_progress(self.phase.topology, tokens)))) != self.phase.paths:
+        if (paths := self.phase.paths_due(least_progress(self.logs))) != self.phase.paths:
             self._enter(paths)
             await asyncio.gather(*map(self._follow, self.logs))
         return build_status(self.logs, self.roster, self._clock())

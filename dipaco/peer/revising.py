@@ -10,10 +10,10 @@ from dipaco.averaging.log import Log
 from dipaco.dht.transfer import Downloads
 from dipaco.dht.wire import PeerFailed
 from dipaco.peer.credentials import Credentials
-from dipaco.peer.logbook import load_or_set_aside, move_on, save_log
+from dipaco.peer.logbook import load_logs, load_or_set_aside, move_on, save_log
 from dipaco.peer.milestones import NOT_KEPT, at_milestone
 from dipaco.peer.observer import Observer
-from dipaco.peer.roster import path_progress
+from dipaco.peer.roster import least_progress
 from dipaco.peer.states import States
 from dipaco.run.charter import Amendment, require_organiser_key
 from dipaco.run.config import Config
@@ -85,7 +85,7 @@ def with_more_experts(config: Config, experts: Sequence[int]) -> Config:
 def splitting_now(config: Config, old: Config, logs: Logs, paths: int) -> Config:
     """With every split up to so many paths due at the present progress."""
     phase, past = _phase_of(logs), _splits_past(logs)
-    done = phase.paths * min(path_progress(phase.topology, {name: log.tokens_by_path for name, log in logs.items()}))
+    done = phase.paths * least_progress(logs)
     now = sum(phase.paths < math.prod(shape) <= paths for shape in config.shapes)
     return _with_splits(config, [*(share * _whole(old) for share in old.growth.at[:past]), *[done] * now])
 
@@ -131,6 +131,8 @@ def revise(
     after = move_on(folder)
     for module, log in (back_to or {}).items():
         save_log(after, log, load_or_set_aside(after, module))
+    if after.phase.splits_ahead:  # so that the folder shows a split at once, and not after its next round
+        move_on(after, after.phase.paths_due(least_progress(load_logs(after))))
     return Phase(charter, _phase_of(back_to or standing.logs).paths)
 
 

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 
-from dipaco.averaging.log import merit
+from dipaco.averaging.log import Log, merit
 from dipaco.run.cells import Cell, Standing
 from dipaco.run.config import Config
 from dipaco.run.heartbeat import Heartbeat, Holding, seats_of
@@ -106,6 +106,11 @@ class Roster:
                     self._seats[cell][new.signer] = standing
                 for module, holding in new.body.holdings.items():
                     self._holdings[module][new.signer] = holding
+
+
+def least_progress(logs: Mapping[str, Log]) -> int:
+    """Of any path, by the logs of all modules."""
+    return min(log.tokens_by_path[path] for log in logs.values() for path in log.rules.shard_tokens)
 
 
 def path_progress(topology: Topology, tokens: Mapping[str, Mapping[int, int]]) -> list[int]:
