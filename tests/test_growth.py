@@ -5,8 +5,9 @@ from itertools import pairwise
 import pytest
 
 from dipaco.peer.milestones import at_milestone, stored_milestones
-from dipaco.run.revision import Point, Rollback
-from tests.simulator.scenes import MERGED, SHARED, log_of, recover, wait_for_merges, world_with
+from dipaco.run.revision import Point, Rollback, Sharding
+from dipaco.run.store import Blob
+from tests.simulator.scenes import MERGED, SHARED, log_of, notices_of, recover, wait_for_merges, world_with
 from tests.simulator.verdict import require_completion
 from tests.simulator.world import World
 
@@ -138,6 +139,50 @@ def test_a_revision_leaves_everyone_on_their_paths():
         world.wait(3)
         assert [each.node.presence.path for each in volunteers] == paths
         assert all(each.said(f"{MERGED} 132 tokens") and not each.node.notices.tokens_lost for each in volunteers)
+
+
+def test_a_volunteer_comes_back_to_a_finished_run_that_was_lengthened():
+    with world_with("training.tokens_per_path=200") as world:
+        founder, volunteer = world.found(1)
+        require_completion(world, founder)
+        world.revise(founder, "training.tokens_per_path=100000")
+        world.wait(1)
+        wait_for_merges(world, volunteer.start())
+
+
+def test_work_from_before_a_much_lower_rate_is_merged_and_blamed_on_nobody():
+    with world_with() as world:
+        founder, *volunteers = world.found(3)
+        world.wait(3.5)
+        world.partition(volunteers[:1])
+        world.revise(founder, "training.learning_rate=0.001")
+        world.wait(0.75)
+        world.heal()
+        world.wait(3)
+        assert not any(each.said("larger than its steps") or each.said("We shun") for each in world.machines)
+
+
+def test_nodes_keep_to_the_old_shards_while_nobody_has_the_new_ones():
+    with world_with() as world:
+        founder, staying, restarted = world.found(2)
+        wait_for_merges(world, staying, restarted)
+        manifest = world.run.manifest
+        world.revise(founder, sharding=Sharding(router=manifest.router, index=Blob.of(b"lost"), shards=manifest.shards))
+        world.wait(1)
+        restarted.kill()
+        wait_for_merges(world, staying, restarted.start())
+        assert "no node in reach has the new shards" in notices_of(world.status(founder), staying)
+
+
+def test_status_and_newcomers_wait_for_the_slowest_path_before_a_second_split():
+    settings = ["model.experts=[2,4]", "growth.experts=[[1,1],[1,2]]", "growth.at=[0.001,0.003]"]
+    with world_with(*settings, "training.tokens_per_path=62500", "training.stay_rounds=30") as world:
+        founder, volunteer = world.found(1)
+        wait_for_words(world, [founder, volunteer], SPLIT)
+        world.wait_until(lambda: founder.node and log_of(founder).head.tokens > 1500, 20, "half of them on average")
+        late = world.add().start(founder)
+        wait_for_words(world, [late], "Chose path")
+        assert len(world.status(founder).paths) == late.node.folder.phase.paths == 2
 
 
 @pytest.mark.parametrize(("milestone", "paths"), [(1, 1), pytest.param(3, 4, marks=pytest.mark.long)])

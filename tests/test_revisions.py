@@ -7,7 +7,8 @@ import pytest
 
 from dipaco.averaging.log import Log
 from dipaco.averaging.rules import Rules
-from dipaco.peer.logbook import load_logs
+from dipaco.peer import logbook
+from dipaco.peer.logbook import load_logs, save_log
 from dipaco.peer.milestones import stored_milestones
 from dipaco.run.charter import Amendment, Charter
 from dipaco.run.errors import DipacoError, Invalid
@@ -66,6 +67,21 @@ def test_train_splits_on_schedule_goes_back_before_the_split_and_is_lengthened(c
     assert "sound" in cli("verify", growing).out
 
 
+def test_a_split_that_is_cut_short_is_made_again(cli, growing, monkeypatch):
+    def save_only_one(folder, *logs):
+        if (folder.module_folder("level0-expert1") / "head").exists():
+            raise KeyboardInterrupt
+        save_log(folder, *logs)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(logbook, "save_log", save_only_one)
+        cli("train", growing, code=130)
+    assert len(status_of(cli, growing)["paths"]) == 1
+    cli("amend", growing, "--offline", "--set", "training.tokens_per_path=20480")
+    assert [each["round"] for each in status_of(cli, growing)["modules"]] == [5] * 4
+    assert "is past" in cli("amend", growing, "--offline", "--set", "growth.at=[0.5]", code=1).err
+
+
 def test_a_paused_or_ended_run_is_not_trained(cli, growing):
     cli("amend", growing, "--offline", "--pause")
     assert "paused" in cli("status", growing).out and "--resume" in cli("train", growing, code=1).err
@@ -81,7 +97,8 @@ def test_a_paused_or_ended_run_is_not_trained(cli, growing):
         ("model.experts=[4,4]", "grow --experts"),
         ("router.balance=false", "reshard"),
         ("training.learning_rate=7", "less than or equal to 1"),
-        ("growth.at=[]", "splits still to come"),
+        ("growth.at=[]", "more or fewer splits"),
+        ("growth.at=[0.8]", "leave out --offline"),
     ],
 )
 def test_amend_refuses_what_is_not_safe_and_signs_nothing(cli, growing, setting, words):
@@ -114,6 +131,8 @@ def test_revisions_take_effect_in_order_and_a_rival_is_refused():
     assert (Phase(charter).revision, Phase(charter).state) == (2, "paused")
     with pytest.raises(Invalid, match="different folders"):
         charter.amend([amendment(2, state="ended")])
+    with pytest.raises(Invalid, match="lacks some of the run's revisions"):
+        charter.amend([sign(ORGANISER, Amendment(run=RUN.id, term=0, successor=key(5).id))])
 
 
 def test_a_commit_is_checked_by_the_phase_that_it_names():

@@ -69,6 +69,11 @@ class Rules:
         return False
 
     @cached_property
+    def peak_rate(self) -> float:
+        """Of any revision so far, as work is carried from one into the next."""
+        return max(each.config.training.learning_rate for each in self.charter.manifests[: self.phase.revision + 1])
+
+    @cached_property
     def is_private(self) -> bool:
         return len(self.shard_tokens) == 1 < self.phase.paths
 

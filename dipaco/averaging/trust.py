@@ -63,7 +63,6 @@ class Trust:
         self.void: dict[str, str] = {}  # for each such key, its commit that doesn't recompute
         self.reported: set[str] = set()  # doubted by several other nodes, and not proven to us
         self._me = me
-        self._round_seconds = charter.run.body.config.training.round_seconds
         self._now = now
         self._records: OrderedDict[str, _Record] = OrderedDict()
         self._shunned: dict[str, tuple[Doubt, float]] = {}
@@ -71,6 +70,10 @@ class Trust:
         self._rumours: OrderedDict[tuple[str, str], float] = OrderedDict()
         self._objected: deque[str] = deque(maxlen=MAX_VERDICTS)
         self._controls: deque[bool] = deque(maxlen=CONTROLS)
+
+    @property
+    def _round_seconds(self) -> float:
+        return self.charter.manifests[-1].config.training.round_seconds
 
     @property
     def pass_rate(self) -> float:

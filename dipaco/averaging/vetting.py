@@ -17,6 +17,8 @@ def note_refusal(trust: Trust, log: Log, offered: Input, reason: str | None) -> 
     """Most refusals are nobody's fault."""
     if reason not in (COPY, ZERO, IMPOSSIBLE) or isinstance(offered, Bundle):
         return
+    if offered.body.revision > log.rules.phase.revision:  # that may allow larger changes
+        return
     if reason != COPY or not (twin := log.twin_of(offered)):
         return trust.note_conduct(offered.signer, offered.id, "harms" if reason == IMPOSSIBLE else "unclear")
     merged_in, other = twin

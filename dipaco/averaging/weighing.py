@@ -122,7 +122,7 @@ def _ceiling(rules: Rules, work: Contribution) -> float:
 
 def _reach(rules: Rules, steps: float) -> float:
     """The norm of moving every weight by the peak rate in every step."""
-    return max(rules.config.training.learning_rate * steps * math.sqrt(rules.size), 1e-30)
+    return max(rules.peak_rate * steps * math.sqrt(rules.size), 1e-30)
 
 
 def _limit_newcomers(rules: Rules, tokens: Mapping[Work, int], established: Sequence[Work]) -> dict[Work, int]:

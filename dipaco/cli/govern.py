@@ -3,6 +3,7 @@
 import time
 from argparse import Namespace
 from collections.abc import Awaitable, Callable
+from dataclasses import replace
 
 from dipaco.cli.mirror_advice import advise_on, warn_of_exposure
 from dipaco.cli.prepare import open_prepared
@@ -67,7 +68,7 @@ def amend_command(arguments: Namespace) -> None:
         if revising:
             with locked(folder.path, BUSY):
                 back = None if arguments.back_to is None else await fetch_milestone(folder, standing, arguments.back_to)
-                config = with_settings(folder, back or standing.logs, arguments.set)
+                config = with_settings(folder, replace(standing, logs=back or standing.logs), arguments.set)
                 tell_of(standing.phase, revise(folder, standing, config, arguments.state, back_to=back))
         if arguments.mirrors is not None:
             name_mirrors(folder, mirrors, int(time.time() * 1000))

@@ -58,7 +58,7 @@ def _split_as_prepared(folder: RunFolder, experts: tuple[int, ...] | None, argum
                 + f". Give --experts a multiple of them, such as {_shown(tuple(2 * each for each in now))}."
             )
         with locked(folder.path, BUSY):
-            config = with_settings(folder, standing.logs, arguments.set)
+            config = with_settings(folder, standing, arguments.set)
             _sign_split(folder, standing, config, experts or ahead[0], None)
 
     amend_with(folder, arguments, change)

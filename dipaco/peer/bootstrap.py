@@ -38,7 +38,7 @@ async def serve_run(host: Host, options: NodeOptions, source: RunFolder | None, 
     folder, keep_bytes = await settle_in(host, options, await _find_run(host, options, source), "keeping")
     if source:
         folder.amend(source.charter.amendments)
-        folder = move_on(folder)
+        folder = move_on(folder, latest=source.store.has(folder.charter.manifests[-1].index))
         folder = move_on(folder, source.phase.paths if source.phase.since == folder.phase.since else 1)
         await asyncio.to_thread(_import_files, source, folder, keep_bytes)
         await asyncio.to_thread(_import_logs, source, folder)
@@ -48,6 +48,9 @@ async def serve_run(host: Host, options: NodeOptions, source: RunFolder | None, 
         options.allowance.room_to_keep(amended.charter, "keeping")
         if source:
             _import_files(source, amended, keep_bytes)
+        if source and amended.phase.since:  # `amend` has left the state to go back to there
+            with suppress(DipacoError, FileNotFoundError):
+                _import_logs(RunFolder.open(source.path), amended)
 
     async def keep(node: Node) -> None:
         nonlocal announced

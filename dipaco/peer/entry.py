@@ -49,8 +49,7 @@ async def settle_in(host: Host, options: NodeOptions, run: Signed[Manifest], wor
     options.credentials.require_run(run.id)
     room = options.allowance.room_to_keep(Charter(run), work)
     folder = options.state.enter(run)
-    if folder.charter.by_invitation:
-        await learn_amendments(host.network, options.initial_peers, folder.amend)
+    await learn_amendments(host.network, options.initial_peers, folder.amend)
     return move_on(folder), int(min(options.keep_bytes, room))
 
 

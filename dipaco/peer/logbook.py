@@ -14,7 +14,6 @@ from dipaco.run.bundle import Entry, open_commit
 from dipaco.run.errors import Invalid, Missing
 from dipaco.run.files import remove_for_good, write_atomically
 from dipaco.run.folder import BLOBS, RunFolder
-from dipaco.run.phase import Phase
 from dipaco.run.store import Store
 
 logger = logging.getLogger(__name__)
@@ -43,23 +42,29 @@ def _read_chain(place: Path) -> list[Entry]:
     return entries[::-1]
 
 
-def move_on(folder: RunFolder, paths: int = 1) -> RunFolder:
-    """Into the latest revision, with at least so many paths unless that takes the run back."""
-    taken_back = Phase(folder.charter).since != folder.phase.since
-    after = folder.moved_on(1 if taken_back else max(paths, folder.phase.paths))
+def move_on(folder: RunFolder, paths: int = 1, latest: bool = False) -> RunFolder:
+    """Into the latest revision that can be trained, with at least so many paths unless that takes the run back."""
+    after = folder.moved_on(latest=latest)
     _drop_what_was_taken_back(after)
-    if not taken_back:
-        _split_logs(folder, after)
+    if after.phase.since != folder.phase.since:
+        return after
+    before, after = after, after.moved_on(max(paths, folder.phase.paths), latest)
+    _split_logs(before, after)
     return after
 
 
 def _split_logs(before: RunFolder, after: RunFolder) -> None:
-    """Each new module starts with the log of the one that it is split from, if that is here."""
-    for module in (each for each in after.modules if each not in before.modules and not has_log(after, each)):
+    """Each new module starts with the log of the one that it is split from, if that is here. It is all or nothing."""
+    if not (new := [each for each in after.modules if each not in before.modules]):
+        return
+    write_atomically(after.splitting, b"")
+    for module in new:
         rules, parent = Rules.of(after.phase, module), after.phase.module_in(before.phase, module)
         if has_log(before, parent):
+            remove_log(after, module)  # left by a split that was cut short
             with suppress(Invalid, Missing):  # loading the parent says so
                 save_log(after, Log(rules).following(_read_chain(before.module_folder(parent))), Log(rules))
+    remove_for_good(after.splitting)
 
 
 def _drop_what_was_taken_back(folder: RunFolder) -> None:

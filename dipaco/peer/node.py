@@ -37,6 +37,7 @@ from dipaco.run.signed import Signed
 from dipaco.run.store import Blob
 
 GOODBYE_SECONDS = 1.5
+NO_INDEX = "If it lasts, the organiser must run `dipaco-peer bootstrap` on the folder with the shards."
 
 
 class ShutOut(DipacoError):
@@ -301,7 +302,7 @@ class Node:
                 try:
                     await self.fetch(self.folder.manifest.index, peers)
                 except PeerFailed as error:
-                    self.notices.say("index", f"Waiting for the run's index: {error}")
+                    self.notices.say("index", f"Waiting for the run's index: {error}. {NO_INDEX}")
                     await asyncio.sleep(heartbeat_seconds(self.folder.config))
                     await self.host.network.dial(self.company.reachable())
                     await self.keep_up_network()

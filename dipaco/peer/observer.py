@@ -52,14 +52,14 @@ class Observer:
         await learn_amendments(self.network, self._initial_peers, self.charter.amend)
         if self.phase.outdated:
             latest = Phase(self.charter)
-            self._enter(self.phase.paths if latest.since == self.phase.since else latest.rollbacks[latest.since].paths)
+            self._enter(self.phase.paths if latest.since == self.phase.since else latest.first_paths)
             self.roster = Roster(self.phase, self._admits)
         if not await self._read_everyone():
             await self.network.dial(self._initial_peers)
             await self._read_everyone()
         self.roster.expel()
         await asyncio.gather(*map(self._follow, self.logs))
-        if (paths := self.phase.paths_due(least_progress(self.logs))) != self.phase.paths:
+        while (paths := self.phase.paths_due(least_progress(self.logs))) != self.phase.paths:
             self._enter(paths)
             await asyncio.gather(*map(self._follow, self.logs))
         return build_status(self.logs, self.roster, self._clock())

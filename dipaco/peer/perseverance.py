@@ -44,7 +44,7 @@ async def take_part(
                 notices.follow(folder)
             node = Node(host, folder, replace(presence), notices, options.initial_peers, card, options.mirrors, trust)
             async with node.running():
-                await PhaseWatch(node).start()
+                await PhaseWatch(node, options.initial_peers).start()
                 return await work(node)
         except Exception as error:
             cause, trust = first_cause(error), None

@@ -12,11 +12,12 @@ from typing import Literal
 
 from dipaco.averaging.actions import Adopt
 from dipaco.averaging.log import Log, beats
+from dipaco.averaging.rules import Rules
 from dipaco.dht.transfer import UPLOADS_PER_QUEUE, Downloads
 from dipaco.dht.wire import PeerFailed
 from dipaco.peer.contact import learn_amendments
 from dipaco.peer.credentials import Credentials
-from dipaco.peer.logbook import load_or_set_aside, move_on
+from dipaco.peer.logbook import load_or_set_aside, move_on, read_commit
 from dipaco.peer.milestones import NOT_KEPT, at_milestone
 from dipaco.peer.mirrors import MirrorChoices, Mirrors
 from dipaco.peer.observer import Observer, observing
@@ -24,6 +25,7 @@ from dipaco.peer.states import States
 from dipaco.run.errors import DipacoError, Invalid, Missing
 from dipaco.run.files import locked
 from dipaco.run.folder import RunFolder, holds_run, require_room_for_run
+from dipaco.run.phase import Phase
 from dipaco.run.progress import Progress
 from dipaco.run.store import Blob
 
@@ -96,6 +98,7 @@ class _Pull:
                 if refresh_first or attempt > 1:
                     async with self._refreshing:
                         await self._observer.refresh()
+                    self._refuse_to_go_back()
                     self._folder.amend(self._observer.charter.amendments)
                 return await step()
             except (PeerFailed, Missing, Invalid) as error:
@@ -103,13 +106,30 @@ class _Pull:
                     raise DipacoError(f"The pull is unfinished: {error}. Run it again to resume.") from None
                 await asyncio.sleep(RETRY_SECONDS)
 
+    def _refuse_to_go_back(self) -> None:
+        theirs = Phase(self._observer.charter)
+        for module in theirs.modules if theirs.since > Phase(self._folder.charter).since else ():
+            with suppress(Missing):
+                if Rules.of(theirs, module).is_taken_back(read_commit(self._folder.module_folder(module) / "head")):
+                    raise DipacoError(
+                        f"{self._folder.path} has rounds that the organiser has since taken back, and they are never "
+                        "overwritten. Pull into another folder."
+                    )
+
     async def _modules_and_index(self) -> None:
         observer, logs = self._observer, self._observer.logs
         for log in logs.values():
             self._require_shown(log)
         if isinstance(self._milestone, int):
             logs = at_milestone(logs, self._milestone)
-        folder = self._folder = move_on(move_on(self._folder), next(iter(logs.values())).rules.phase.paths)
+        phase = next(iter(logs.values())).rules.phase
+        folder = self._folder = move_on(move_on(self._folder, latest=True), phase.paths, latest=True)
+        # A folder can't have fewer paths than the run was taken back to. Those beyond are copies of their ancestors.
+        logs = {
+            module: logs.get(module)
+            or Log(Rules.of(folder.phase, module)).following(logs[folder.phase.module_in(phase, module)].entries)
+            for module in folder.modules
+        }
         moves, states = [Adopt(*self._plan(log)) for log in logs.values()], States(folder)
         for done, move in enumerate(moves):
             self._progress("Fetching modules", done, len(moves))

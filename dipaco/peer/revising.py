@@ -2,9 +2,11 @@
 
 import asyncio
 import math
+import tempfile
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from dipaco.averaging.log import Log
 from dipaco.dht.transfer import Downloads
@@ -18,13 +20,16 @@ from dipaco.peer.states import States
 from dipaco.run.charter import Amendment, require_organiser_key
 from dipaco.run.config import Config
 from dipaco.run.errors import DipacoError, Missing, plain
+from dipaco.run.files import UNFINISHED
 from dipaco.run.folder import RunFolder
 from dipaco.run.phase import Phase
 from dipaco.run.presets import overridden, setting_names
 from dipaco.run.revision import AMENDABLE, MAX_REVISIONS, Point, Revision, Rollback, RunState, Sharding
 from dipaco.run.signed import sign
+from dipaco.run.store import Blob, Store
 
 Logs = Mapping[str, Log]
+LATEST_POSTPONEMENT = 0.9  # of the way to a split; an amendment takes time to spread
 LAST_SHARE = math.nextafter(1, 0)
 
 
@@ -60,15 +65,23 @@ def require_amendable(settings: Sequence[str], with_new_shards: bool = False) ->
         raise DipacoError(f"{plain(name)!r} is no setting that can be amended. {remedy}")
 
 
-def with_settings(folder: RunFolder, logs: Logs, settings: Sequence[str]) -> Config:
-    """A split that is past stays at the tokens where it was, so that newcomers find it past too."""
+def with_settings(folder: RunFolder, standing: Standing, settings: Sequence[str]) -> Config:
+    """A split that some nodes have made must stay due, or newcomers would never follow them."""
     old = folder.charter.manifests[-1].config
-    new, past = overridden(old, settings), _splits_past(logs)
-    if "growth.at" in setting_names(settings) and (
-        new.growth.at[:past] != old.growth.at[:past] or new.shapes != old.shapes
-    ):
-        raise DipacoError(f"growth.at is {list(old.growth.at)}. Only the shares of splits still to come can change.")
-    return _with_splits(new, [share * _whole(old) for share in old.growth.at[:past]])
+    new = overridden(old, settings)
+    if "growth.at" not in setting_names(settings):
+        return _with_splits(new, _no_later(new, old))
+    if new.shapes != old.shapes:
+        raise DipacoError(f"growth.at is {list(old.growth.at)}, and can't get more or fewer splits. Use `grow`.")
+    phase, logs = standing.phase, standing.logs
+    done, past = phase.paths * least_progress(logs), phase.sizes.index(phase.paths)
+    for number, (before, after) in enumerate(zip(old.growth.at, new.growth.at, strict=True)):
+        if after * _whole(new) > before * _whole(old) + 1:
+            if not standing.observer and not any(each.body.lock_step for log in logs.values() for each in log.entries):
+                raise DipacoError("Only the swarm knows if that split is past. To put it off, leave out --offline.")
+            if number < past or done > LATEST_POSTPONEMENT * before * _whole(old):
+                raise DipacoError(f"The split at {before:.0%} is past or about to happen, so it can't be put off.")
+    return new
 
 
 def with_more_experts(config: Config, experts: Sequence[int]) -> Config:
@@ -84,10 +97,10 @@ def with_more_experts(config: Config, experts: Sequence[int]) -> Config:
 
 def splitting_now(config: Config, old: Config, logs: Logs, paths: int) -> Config:
     """With every split up to so many paths due at the present progress."""
-    phase, past = _phase_of(logs), _splits_past(logs)
-    done = phase.paths * least_progress(logs)
-    now = sum(phase.paths < math.prod(shape) <= paths for shape in config.shapes)
-    return _with_splits(config, [*(share * _whole(old) for share in old.growth.at[:past]), *[done] * now])
+    phase, due = _phase_of(logs), _no_later(config, old)
+    due += [math.inf] * (len(config.growth.at) - len(due))
+    done, later = phase.paths * least_progress(logs), zip(due, config.shapes[1:], strict=True)
+    return _with_splits(config, [min(at, done) if phase.paths < math.prod(to) <= paths else at for at, to in later])
 
 
 async def fetch_milestone(folder: RunFolder, standing: Standing, number: int) -> Logs:
@@ -97,13 +110,21 @@ async def fetch_milestone(folder: RunFolder, standing: Standing, number: int) ->
         observer.network.card = Credentials().card(folder, observer.network.id, time.time())
     try:
         for module, log in logs.items():
-            for blob in log.head_blobs():
-                if observer and not folder.store.has(blob):
-                    await Downloads(observer.network, folder.store).fetch(blob, list(observer.roster.holdings(module)))
+            if observer:
+                for blob in log.head_blobs():
+                    await _fetch_anew(folder, observer, blob, module)
             await asyncio.to_thread(States(folder).at_head, log)
     except (PeerFailed, Missing) as error:
         raise DipacoError(f"Milestone {number} can't be had: {error}. {NOT_KEPT}.") from None
     return logs
+
+
+async def _fetch_anew(folder: RunFolder, observer: Observer, blob: Blob, module: str) -> None:
+    """Even if the folder has it, as that doesn't show that the swarm does."""
+    with tempfile.TemporaryDirectory(UNFINISHED, dir=folder.path) as scratch:
+        store = Store(Path(scratch))
+        await Downloads(observer.network, store).fetch(blob, list(observer.roster.holdings(module)))
+        folder.store.copy_from(store, blob)
 
 
 def revise(
@@ -128,11 +149,11 @@ def revise(
         number=before.revision + 1, config=config, state=state or before.state, sharding=sharding, rollback=rollback
     )
     folder.amend([sign(key, Amendment(run=folder.id, term=charter.term, revisions=(revision,)))])
-    after = move_on(folder)
+    after = move_on(folder, latest=True)
     for module, log in (back_to or {}).items():
         save_log(after, log, load_or_set_aside(after, module))
-    if after.phase.splits_ahead:  # so that the folder shows a split at once, and not after its next round
-        move_on(after, after.phase.paths_due(least_progress(load_logs(after))))
+    while (paths := after.phase.paths_due(least_progress(load_logs(after)))) > after.phase.paths:
+        after = move_on(after, paths)  # so that the folder shows a split at once
     return Phase(charter, _phase_of(back_to or standing.logs).paths)
 
 
@@ -140,9 +161,9 @@ def _phase_of(logs: Logs) -> Phase:
     return next(iter(logs.values())).rules.phase
 
 
-def _splits_past(logs: Logs) -> int:
-    phase = _phase_of(logs)
-    return phase.sizes.index(phase.paths)
+def _no_later(new: Config, old: Config) -> list[float]:
+    """The tokens of the whole run at each of the old splits, which a shorter run brings forward."""
+    return [share * min(_whole(old), _whole(new)) for share in old.growth.at]
 
 
 def _whole(config: Config) -> int:
@@ -150,8 +171,8 @@ def _whole(config: Config) -> int:
 
 
 def _with_splits(config: Config, tokens: Sequence[float]) -> Config:
-    """The first splits come at these tokens of the whole run, and none after a later one."""
-    shares = [*(each / _whole(config) for each in tokens), *config.growth.at[len(tokens) :]]
+    """Its splits come at these tokens of the whole run, and none after a later one."""
+    shares = [each / _whole(config) for each in tokens]
     shares = [min(LAST_SHARE, *shares[number:]) for number in range(len(shares))]
     if all(map(math.isclose, shares, config.growth.at)):
         return config

@@ -210,14 +210,14 @@ class _Volunteer:
         self._active, self._rolled_back = None, self._active
 
     async def _finish(self) -> bool:
-        """Returns False if a switch of branch has meanwhile left a path short."""
+        """Returns False if a switch of branch has meanwhile left a path short, or the run is revised."""
         node = self._node
         node.presence.stage = "complete"
         self._show("waiting for a bootstrap node to confirm the final state", training=False)
         node.pulse.publish_soon()
         confirmed = await self._await_confirmation()
         node.mind_the_phase()
-        if self._planner.held_paths_fall_short():
+        if self._planner.held_paths_fall_short() or node.folder.phase.outdated:
             node.presence.stage = "running"
             return False
         if not confirmed:

@@ -138,7 +138,12 @@ class Charter:
                     "different folders. Delete the one that the swarm doesn't have from its `amendments` folder."
                 )
         revisions = tuple(known[number] for number in takewhile(known.__contains__, count(1)))
-        manifests = self.manifests[:] if revisions[: len(self.revisions)] == self.revisions else self.manifests[:1]
+        if revisions[: len(self.revisions)] != self.revisions:  # commits rest on them
+            raise Invalid(
+                "That change of key was signed in a folder that lacks some of the run's revisions. Delete it from "
+                "that folder's `amendments`, and run `amend --rotate-key` again without --offline."
+            )
+        manifests = self.manifests[:]
         for revision in revisions[len(manifests) - 1 :]:
             manifests.append(revised(manifests[-1], revision))
         self.revisions, self.manifests = revisions, manifests

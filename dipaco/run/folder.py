@@ -8,6 +8,7 @@ blobs/ID                      tokenizer, router, data, module states and updates
 modules/NAME/head             a copy of the newest commit; replacing it switches the log in one step
 modules/NAME/commits/ID       every commit of the log
 preparation/                  the sources, and which job made which token files; never served
+splitting                     an empty file, while new modules' logs are being written
 resharding/                   a draft of new shards, until they are signed; never served
 private/                      a trainer's own state, never served
 """
@@ -44,6 +45,7 @@ class RunFolder:
         self.id = signed.id
         self.store = Store(path / BLOBS, discard_damaged)
         self.private = path / "private"
+        self.splitting = path / "splitting"
         self._discard_damaged = discard_damaged
 
     @classmethod
@@ -67,8 +69,8 @@ class RunFolder:
 
     @cached_property
     def phase(self) -> Phase:
-        """As of the first look: the latest revision, and as many paths as the stored logs show."""
-        return self._find_phase(1)
+        """As of the first look: the latest revision that has its index here, and as many paths as the logs show."""
+        return self._find_phase(1, latest=False)
 
     @cached_property
     def manifest(self) -> Manifest:
@@ -87,9 +89,9 @@ class RunFolder:
     def modules(self) -> dict[str, int]:
         return self.phase.modules
 
-    def moved_on(self, least_paths: int = 1) -> "RunFolder":
+    def moved_on(self, least_paths: int = 1, latest: bool = False) -> "RunFolder":
         """The same folder, under the amendments that it has now."""
-        return self.in_phase(self._find_phase(least_paths))
+        return self.in_phase(self._find_phase(least_paths, latest))
 
     def in_phase(self, phase: Phase) -> "RunFolder":
         folder = RunFolder(self.path, self.signed, self._discard_damaged)
@@ -97,15 +99,19 @@ class RunFolder:
         folder.phase = Phase(self.charter, phase.paths, phase.revision)
         return folder
 
-    def _find_phase(self, least_paths: int) -> Phase:
+    def _find_phase(self, least_paths: int, latest: bool) -> Phase:
         last = Phase(self.charter)
-        if len(last.sizes) == 1 or not self.signed.body.prepared:
+        if (len(last.sizes) == 1 and not last.revision) or not self.signed.body.prepared:
             return last
-        shown = [least_paths, last.sizes[0], last.rollbacks[last.since].paths if last.since else 1]
-        for head in self.path.glob("modules/*/head"):
+        heads = {}
+        for file in self.path.glob("modules/*/head"):
             with suppress(Invalid, FileNotFoundError):  # whoever loads that log says so
-                shown.append(last.paths_shown_by(head.parent.name, open_commit(head.read_bytes()).body))
-        return last.other(last.revision, min(max(shown), last.paths))
+                heads[file.parent.name] = open_commit(file.read_bytes())
+        revisions = range(last.revision, max([0, *(head.body.revision for head in heads.values())]) - 1, -1)
+        indexed = (each for each in revisions if latest or self.store.has(self.charter.manifests[each].index))
+        phase, half_split = Phase(self.charter, revision=next(indexed, last.revision)), self.splitting.exists()
+        shown = [phase.paths_shown_by(head, None if half_split else module) for module, head in heads.items()]
+        return phase.other(phase.revision, min(max(least_paths, phase.first_paths, *shown), phase.paths))
 
     def stored_amendments(self) -> list[Signed[Amendment]]:
         """Those whose terms follow each other without a gap."""

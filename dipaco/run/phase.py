@@ -13,7 +13,7 @@ from dipaco.run.charter import Charter
 from dipaco.run.config import Config, GrowthConfig
 from dipaco.run.errors import Invalid
 from dipaco.run.manifest import ShardIndex
-from dipaco.run.messages import Commit
+from dipaco.run.bundle import Entry
 from dipaco.run.revision import Rollback, RunState, changed_settings
 from dipaco.run.store import Blob
 from dipaco.run.topology import topology_of
@@ -71,7 +71,8 @@ class Phase:
         return list(zip((int(share * whole) for share in shares), self.sizes[self._splits + 1 :], strict=True))
 
     def paths_due(self, progress: int) -> int:
-        return max([self.paths, *(paths for tokens, paths in self.splits_ahead if progress >= tokens)])
+        """One split at a time: progress in a coarse phase is a mean, which says nothing of the slowest heir."""
+        return next((paths for tokens, paths in self.splits_ahead[:1] if progress >= tokens), self.paths)
 
     def shards_of(self, path: int) -> range:
         return range(path, self.sizes[-1], self.paths)
@@ -101,12 +102,18 @@ class Phase:
         """The revision that last took the run back. Work from before it is of no use."""
         return max(self.rollbacks, default=0)
 
-    def paths_shown_by(self, module: str, head: Commit) -> int:
-        """The fewest paths that the run can have, given a stored log."""
-        if head.revision < self.since:
-            return self.rollbacks[self.since].paths
+    @property
+    def first_paths(self) -> int:
+        """At the start, or since the run was taken back."""
+        return self.rollbacks[self.since].paths if self.since else self.sizes[0]
+
+    def paths_shown_by(self, head: Entry, module: str | None) -> int:
+        """The fewest paths that the run can have, given the head of a module's stored log."""
+        body = head.body
+        if body.revision < self.since and head.id not in (p.commit for p in self.rollbacks[self.since].points.values()):
+            return 1  # it is left from before the run was taken back
         born = next((size for size in self.sizes if module in self.other(self.revision, size).modules), 1)
-        return max(born, head.paths if head.paths in self.sizes else 1)
+        return max(born, body.paths if body.paths in self.sizes else 1)
 
 
 def describe_changes(before: Phase, after: Phase) -> list[str]:
