@@ -30,7 +30,8 @@ SEEDS_TO_CATCH = 60
 def test_no_seed_breaks_a_promise(first):
     for seed in range(first, first + SEEDS_PER_TEST):
         print(f"python -m tests.simulator {seed}")
-        assert simulate(seed).checkers.sent
+        checkers = simulate(seed).checkers
+        assert checkers.sent or checkers.history.commits  # sole trainers of private modules offer nothing
 
 
 def test_a_seed_replays_exactly_in_another_process():

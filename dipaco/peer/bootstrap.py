@@ -59,9 +59,9 @@ async def serve_run(host: Host, options: NodeOptions, source: RunFolder | None, 
         if source:
             node.spawn(_restore_forever(source, node))
             node.spawn(_pass_on_amendments(source, node))
+        logger.info("Serving run %s from %s.", folder.id[:12], folder.path)
         if not announced:
             announced = True
-            logger.info("Serving run %s from %s.", folder.id[:12], folder.path)
             options.state.note_join_addresses(folder.id, node.addresses)
             ready(folder, list(node.addresses))
         node.spawn(_tell_when_complete(node))

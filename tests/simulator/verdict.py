@@ -34,6 +34,8 @@ def require_progress(world):
 
 def require_agreement(world):
     """Training stops. Then all that was sent is settled, and each module has one state on enough disks."""
+    # A volunteer moves on between two steps, and the next step will never end.
+    world.wait_until(lambda: _in_one_last_phase(world), AGREEMENT_WITHIN_ROUNDS, "every node to reach the last phase")
     for machine in world.machines:
         machine.speed = 0
     world.wait_until(lambda: not _disagreement(world), AGREEMENT_WITHIN_ROUNDS, lambda: _disagreement(world))
@@ -69,6 +71,11 @@ def require_honest_recovery(world):
     for machine in world.machines:
         machine.speed = 0
     world.wait_until(agreed, AGREEMENT_WITHIN_ROUNDS, "the honest holders to agree")
+
+
+def _in_one_last_phase(world):
+    phases = [machine.node.folder.phase for machine in world.up() if machine.node]
+    return len({each.revision for each in phases}) <= 1 and not any(each.splits_ahead for each in phases)
 
 
 def _disagreement(world):
