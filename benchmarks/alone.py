@@ -9,6 +9,7 @@ import torch
 from dipaco.data.sources import Sources
 from dipaco.peer.founding import found_run
 from dipaco.peer.using import held_out, open_model
+from dipaco.run.charter import Amendment
 from dipaco.run.folder import RunFolder
 from dipaco.run.keys import Key
 from dipaco.run.progress import silent
@@ -30,6 +31,11 @@ def variant_of(path, name, config):
     for blob in start.files:
         folder.store.copy_from(start.store, blob)
     return folder
+
+
+def revised(folder, revision):
+    folder.amend([sign(KEY, Amendment(run=folder.id, term=0, revisions=(revision,)))])
+    return folder.moved_on()
 
 
 def perplexity_of(folder):

@@ -4,18 +4,16 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from benchmarks.alone import CPU, KEY, REROUTE, found
+from benchmarks.alone import CPU, KEY, REROUTE, found, revised
 from benchmarks.common import parser_for, print_header, print_row, text_for
 from dipaco.peer.lock_step import LockStep
 from dipaco.peer.logbook import load_logs
 from dipaco.peer.revising import splitting_now
 from dipaco.peer.using import held_out, open_model
-from dipaco.run.charter import Amendment
 from dipaco.run.folder import RunFolder
 from dipaco.run.presets import load_config
 from dipaco.run.progress import silent
 from dipaco.run.revision import Revision
-from dipaco.run.signed import sign
 
 
 def main():
@@ -39,8 +37,7 @@ def finish_split(path):
     folder = RunFolder.open(path)
     config = folder.manifest.config
     revision = Revision(number=1, config=splitting_now(config, config, load_logs(folder), config.model.path_count))
-    folder.amend([sign(KEY, Amendment(run=folder.id, term=0, revisions=(revision,)))])
-    LockStep(folder, KEY, CPU, silent).run()
+    LockStep(revised(folder, revision), KEY, CPU, silent).run()
     model, texts = open_model(RunFolder.open(path), CPU), held_out(folder, "validation")
     return [model.score(texts, reroute=every).perplexity for every in (None, REROUTE)]
 

@@ -23,6 +23,7 @@ def arms_for(peers, config):
         "dense": Arm("Dense, equal steps", one, plain, has_outer_step=False),
         "dipaco": Arm("DiPaCo", grid),
         "diloco": Arm("DiLoCo", one, crowd),
+        "late": Arm("DiPaCo, split at 80%", grid, ("growth.at=[0.8]",)),
         "dense-long": Arm("Dense, equal tokens", one, (*plain, longer), has_outer_step=False),
         "flat": Arm("Flat mixture", (f"model.experts=[{peers}]",)),
         "random": Arm("DiPaCo on random shards", (*grid, "router.kind=random")),

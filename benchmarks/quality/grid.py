@@ -8,7 +8,7 @@ from benchmarks.quality.tuning import Rates, search
 from dipaco.run.presets import load_config
 
 SWEEP = (4, 9, 16)
-SWEPT_ON_A_CPU = ("dipaco", "diloco")
+SWEPT_ON_A_CPU = ("dipaco", "diloco", "late")
 
 
 @dataclass(frozen=True)

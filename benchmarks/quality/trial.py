@@ -7,17 +7,19 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from benchmarks.alone import KEY, REROUTE, variant_of
+from benchmarks.alone import KEY, REROUTE, revised, variant_of
 from dipaco.data.sources import Sources
 from dipaco.model.device import choose_device
 from dipaco.peer.founding import found_run
 from dipaco.peer.lock_step import LockStep
+from dipaco.peer.resharding import make_new_shards
 from dipaco.peer.using import held_out, open_model
 from dipaco.run.errors import DipacoError
 from dipaco.run.files import write_atomically
 from dipaco.run.folder import RunFolder, holds_run
-from dipaco.run.presets import load_config
+from dipaco.run.presets import load_config, overridden
 from dipaco.run.progress import silent
+from dipaco.run.revision import Revision, Sharding
 from dipaco.run.schema import hash_of
 
 
@@ -26,6 +28,7 @@ class Trial:
     name: str
     shape: tuple[str, ...]  # trials with one shape share the tokenizer, seed model, router and shards
     training: tuple[str, ...]
+    reshard_at: float | None = None  # a share of the run
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,7 @@ class Laboratory:
     data: tuple[str, ...]
     domain_texts: tuple[str, ...]
     device: str
+    reroute_on: str = "test"
 
     def result(self, trial):
         file = self._file(trial)
@@ -53,6 +57,8 @@ class Laboratory:
             variant_of(start, trial.name, load_config(self.preset, [*trial.shape, *trial.training])).save_manifest()
         folder = RunFolder.open(path)
         try:
+            if trial.reshard_at and not folder.phase.revision:
+                folder = self._train_and_reshard(folder, trial.reshard_at, device)
             LockStep(folder, KEY, device, silent).run()
         except DipacoError as error:
             if "diverged" not in str(error):
@@ -64,12 +70,21 @@ class Laboratory:
         shutil.rmtree(path)
         return trial
 
+    def _train_and_reshard(self, folder, share, device):
+        trainer, tokens = LockStep(folder, KEY, device, silent), share * folder.config.training.tokens_per_path
+        while trainer.tokens_merged((lanes := trainer.unfinished())[0]) < tokens:
+            trainer.run_round(lanes)
+        config = overridden(folder.config, ["router.kind=discriminative"])
+        new = make_new_shards(folder, config, KEY, self.data, device, silent)
+        sharding = Sharding(router=new.router, index=new.index, shards=new.shards)
+        return revised(folder, Revision(number=1, config=new.config, sharding=sharding))
+
     def _scores(self, folder, device):
         model = open_model(folder, device)
         texts = {split: held_out(folder, split) for split in ("validation", "test")} | {"domain": self.domain_texts}
         scores = {name: model.score(each) for name, each in texts.items() if each}
         if len(model.path_names) > 1:
-            scores["rerouted"] = model.score(texts["test"], reroute=REROUTE)
+            scores["rerouted"] = model.score(texts[self.reroute_on], reroute=REROUTE)
         return {name: {"perplexity": each.perplexity, "tokens": each.tokens} for name, each in scores.items()}
 
     def _start(self, trial):

@@ -9,11 +9,11 @@ from collections.abc import Sequence
 from functools import cached_property
 from itertools import chain
 
+from dipaco.run.bundle import Entry
 from dipaco.run.charter import Charter
 from dipaco.run.config import Config, GrowthConfig
 from dipaco.run.errors import Invalid
 from dipaco.run.manifest import ShardIndex
-from dipaco.run.bundle import Entry
 from dipaco.run.revision import Rollback, RunState, changed_settings
 from dipaco.run.store import Blob
 from dipaco.run.topology import topology_of
