@@ -26,6 +26,12 @@ IDEAS = {
     },
     16: {"4x4, split at 65%": (["model.experts=[4,4]"], ["growth.at=[0.65]"], None)},
 }
+# For one peer, DiLoCo is a dense model with an outer step. Title: the same settings, with the paths between them.
+ALONE = {
+    "DiLoCo": (["model.experts=[1]"], 1, []),
+    "2x2 from the start": ([], 4, []),
+    "2x2, split at 80%": ([], 4, [LATE]),
+}
 
 
 def main():
@@ -47,6 +53,10 @@ def main():
         for title, (shape, training, reshard_at) in (baselines | ideas).items():
             name = hash_of(arguments.config, *arguments.data, *settings, *shape, *training, reshard_at)[:12]
             rows[peers, title] = Trial(name, (*settings, *shape), tuple(training), reshard_at)
+    for title, (shape, paths, training) in ALONE.items():
+        training = (*training, f"training.tokens_per_path={arguments.tokens // paths}")
+        name = hash_of(arguments.config, *arguments.data, *settings, *shape, *training, "alone")[:12]
+        rows[1, title] = Trial(name, (*settings, *shape), training, one_peer=True)
     by_shape = {}  # those with one shape share a start, which only one may make
     for trial in (each for each in rows.values() if not laboratory.result(each)):
         by_shape.setdefault(trial.shape, []).append(trial)

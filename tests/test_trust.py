@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dipaco.averaging.log import COPY
 from dipaco.averaging.probe import SAMPLES, Reading, Yardstick
 from dipaco.averaging.trust import SHUNNED_FOR_ROUNDS, Trust
+from dipaco.averaging.validity import COPY
 from dipaco.averaging.vetting import note_refusal
 from dipaco.averaging.witness import Witness
 from dipaco.peer.probe_budget import MOST_NEEDED_AT_ONCE, ProbeBudget

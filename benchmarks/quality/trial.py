@@ -5,6 +5,7 @@ import math
 import shutil
 import time
 from dataclasses import dataclass
+from itertools import count
 from pathlib import Path
 
 from benchmarks.alone import KEY, REROUTE, revised, variant_of
@@ -29,6 +30,14 @@ class Trial:
     shape: tuple[str, ...]  # trials with one shape share the tokenizer, seed model, router and shards
     training: tuple[str, ...]
     reshard_at: float | None = None  # a share of the run
+    one_peer: bool = False  # that trains each path in turn
+
+
+def rotate(trainer, stay_rounds):
+    for turn in count():
+        if not (lanes := trainer.unfinished()):
+            return
+        trainer.run_round([lanes[turn // stay_rounds % len(lanes)]])
 
 
 @dataclass(frozen=True)
@@ -59,7 +68,10 @@ class Laboratory:
         try:
             if trial.reshard_at and not folder.phase.revision:
                 folder = self._train_and_reshard(folder, trial.reshard_at, device)
-            LockStep(folder, KEY, device, silent).run()
+            trainer = LockStep(folder, KEY, device, silent)
+            if trial.one_peer:
+                rotate(trainer, folder.config.training.stay_rounds)
+            trainer.run()
         except DipacoError as error:
             if "diverged" not in str(error):
                 raise

@@ -9,9 +9,10 @@ from dataclasses import dataclass
 
 from dipaco.averaging.actions import Offer, Say
 from dipaco.averaging.holder import Holder
-from dipaco.averaging.log import COPY, Log
+from dipaco.averaging.log import Log
 from dipaco.averaging.offering import Offering
 from dipaco.averaging.rules import STALE_AFTER_COMMITS
+from dipaco.averaging.validity import COPY
 from dipaco.averaging.weighing import ESTABLISHED_AFTER, counted_tokens, kept_share
 from dipaco.run.bundle import Entry
 from dipaco.run.keys import Key, short

@@ -1,7 +1,7 @@
 """A module's chain of commits: the one source of progress, credit and loss history.
 
 A `Log` never changes, and every commit in it has passed `_check`. So in any log, no contribution counts twice.
-Each commit is checked by the rules of the phase that it names; `tokens_by_path` is for the paths of the log's own.
+Its commits may be of several phases; `tokens_by_path` is for the paths of its own rules' phase.
 """
 
 from collections import Counter
@@ -11,14 +11,13 @@ from functools import cached_property
 from itertools import takewhile
 
 from dipaco.averaging.entries import Entries
-from dipaco.averaging.merge import in_merge_order
 from dipaco.averaging.rules import SNAPSHOT_EVERY_COMMITS, STALE_AFTER_COMMITS, Rules, is_future
-from dipaco.averaging.state import state_size
 from dipaco.averaging.turns import Turns
-from dipaco.averaging.weighing import ESTABLISHED_AFTER, Weighing, counted_tokens, is_impossible, weigh
-from dipaco.run.bundle import Bundle, Entry, Input
+from dipaco.averaging.validity import commit_problem, refusal
+from dipaco.averaging.weighing import ESTABLISHED_AFTER, Weighing, counted_tokens, weigh
+from dipaco.run.bundle import Entry, Input
 from dipaco.run.errors import Invalid
-from dipaco.run.messages import Author, Contribution, Head, Partial, author_of
+from dipaco.run.messages import Author, Contribution, Head, author_of
 from dipaco.run.schema import hash_of
 from dipaco.run.signed import Signed
 from dipaco.run.store import Blob
@@ -28,9 +27,6 @@ PACKED_AT_ONCE = 16
 HISTORY_COMMITS = 8
 MAX_MILESTONES = 1000
 EARNING_ROUNDS = 2  # how far before the last commit a contribution's time can reach
-ZERO = "its change is zero"
-IMPOSSIBLE = "its change is larger than its steps could make"
-COPY = "its change is a copy of another's"
 
 
 def merit(head: Head) -> tuple[int, int, int]:
@@ -159,11 +155,11 @@ class Log:
     def is_established(self, author: Author) -> bool:
         return self.merges_of(author) >= ESTABLISHED_AFTER
 
-    def weigh(self, inputs: Sequence[Input], crowd_tokens: Mapping[int, int] | None = None) -> Weighing:
-        """For the next commit, or for a partial merge toward it."""
-        return self._weigh(self.rules, inputs, crowd_tokens)
-
-    def _weigh(self, rules: Rules, inputs: Sequence[Input], crowd_tokens: Mapping[int, int] | None = None) -> Weighing:
+    def weigh(
+        self, inputs: Sequence[Input], crowd_tokens: Mapping[int, int] | None = None, rules: Rules | None = None
+    ) -> Weighing:
+        """For the next commit, or for a partial merge toward it. By default, under the log's own rules."""
+        rules = rules or self.rules
         history = [entry.body.usual for entry in self.entries.last(HISTORY_COMMITS)]
         return weigh(rules, inputs, history, lambda each: self.is_established(author_of(each)), crowd_tokens)
 
@@ -181,41 +177,7 @@ class Log:
 
     def refusal(self, offered: Input) -> str | None:
         """Why the next commit can't have this input, if it can't."""
-        return self._refusal(self.rules, offered)
-
-    def _refusal(self, rules: Rules, offered: Input) -> str | None:
-        body = offered.body
-        if body.run != rules.run or body.module != rules.module:
-            return "it belongs to another run or module"
-        if body.payload.size != rules.payload_size:
-            return "its payload has the wrong size"
-        if isinstance(offered, Bundle):
-            return self._inputs_problem(rules, offered)
-        return self._contribution_refusal(rules, offered)
-
-    def _contribution_refusal(self, rules: Rules, contribution: Signed[Contribution]) -> str | None:
-        body = contribution.body
-        if body.revision < rules.phase.since:
-            return "it was made before the organiser took the run back"
-        if body.path not in rules.shard_tokens:
-            return "its path doesn't use this module"
-        if body.lane and contribution.signer not in rules.charter.organisers:
-            return "only the organiser's key may stand for several trainers"
-        if body.tokens > rules.token_cap:
-            return f"it declares over {rules.token_cap:,} tokens"
-        if self.has_merged(contribution):
-            return "it has been merged already"
-        if abs(self.round - body.base_round) > STALE_AFTER_COMMITS:
-            return f"it is too stale: it was made at round {body.base_round}, and this is round {self.round}"
-        if body.lane:
-            return None
-        if rules.screening and not body.norm:
-            return ZERO
-        if rules.screening and is_impossible(rules, body):
-            return IMPOSSIBLE
-        if rules.screening and self.twin_of(contribution):
-            return COPY
-        return rules.charter.card_problem(contribution.signer, self.card_of(contribution), self.latest_ms)
+        return refusal(self, self.rules, offered)
 
     @property
     def snapshot_round(self) -> int:
@@ -246,52 +208,11 @@ class Log:
         return [self.state_at(older), self.state_at(self.snapshot_round), *self.updates_after(older), *payloads]
 
     def _check(self, entry: Entry) -> None:
-        if problem := self._problem(entry):
+        if problem := commit_problem(self, entry):
             raise Invalid(f"commit {entry.id[:12]} of {self.rules.module} {problem}")
 
-    def _problem(self, entry: Entry) -> str | None:
-        body = entry.body
-        try:
-            rules = self.rules.for_commit(body)
-        except Invalid as error:
-            return f"names {error}"
-        if (body.run, body.module) != (rules.run, rules.module):
-            return "belongs to another run or module"
-        if self.rules.is_taken_back(entry):
-            return "was taken back by the organiser"
-        if any(body.revision < last.body.revision or body.paths < last.body.paths for last in self.entries.last(1)):
-            return "is of an earlier phase than the commit before it"
-        if (body.round, body.parent) != (self.round + 1, self.commit_at(self.round)):
-            return "doesn't follow the commit before it"
-        if body.lock_step and entry.signer not in rules.charter.organisers:
-            return "claims lock-step without the organiser's key"
-        if not body.lock_step and body.time_ms < self._next_close_ms(rules, entry.signer):
-            return "comes too soon after its closer's last"
-        if (body.update.size, body.state.size) != (rules.payload_size, state_size(rules.size)):
-            return "has an update or a state of the wrong size"
-        time_ms = max(body.time_ms, self.latest_ms)
-        if not body.lock_step and (problem := rules.charter.card_problem(entry.signer, body.card, time_ms)):
-            return f"has a closer that may not close: {problem}"
-        if problem := self._inputs_problem(rules, entry):
-            return f"has a bad input: {problem}"
-        if self._weigh(rules, entry.inputs) != Weighing(body.usual, body.weights):
-            return "gives its inputs the wrong weights"
-        return None
-
-    def _inputs_problem(self, rules: Rules, merged: Entry | Bundle[Partial]) -> str | None:
-        inputs, contributions = merged.inputs, merged.contributions
-        if inputs != in_merge_order(inputs) or len(set(map(author_of, contributions))) < len(contributions):
-            return "inputs are out of order, or two are by one author"
-        payloads = [each.body.payload.id for each in contributions if not each.body.lane]
-        if rules.screening and len(set(payloads)) < len(payloads):
-            return COPY
-        return next(filter(None, (self._refusal(rules, each) for each in inputs)), None)
-
-    def next_close_ms(self, key: str) -> int:
-        return self._next_close_ms(self.rules, key)
-
-    def _next_close_ms(self, rules: Rules, key: str) -> int:
-        return self.closed_ms[key] + rules.least_close_ms if key in self.closed_ms else 0
+    def next_close_ms(self, key: str, rules: Rules | None = None) -> int:
+        return self.closed_ms[key] + (rules or self.rules).least_close_ms if key in self.closed_ms else 0
 
     def _append(self, entry: Entry) -> None:
         """Only while a log is being built, before anything has read its cached properties."""

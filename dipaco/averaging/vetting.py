@@ -1,7 +1,8 @@
 """What the headers of an offer say about its signer, before any payload is fetched."""
 
-from dipaco.averaging.log import COPY, IMPOSSIBLE, ZERO, Log
+from dipaco.averaging.log import Log
 from dipaco.averaging.trust import Trust
+from dipaco.averaging.validity import COPY, IMPOSSIBLE, ZERO
 from dipaco.run.bundle import Bundle, Input
 
 

@@ -59,7 +59,7 @@ def sample(model: PathModel, prompt: Sequence[int], count: int, stop: int, sampl
 
 def _draw(logits: torch.Tensor, tokens: list[int], sampling: Sampling, generator: torch.Generator) -> int:
     if not logits.isfinite().all():
-        raise DipacoError("The path gives numbers that aren't finite: it has diverged. Use an earlier copy of the run.")
+        raise DipacoError("The path gives numbers that aren't finite: it has diverged. Try --early-stop.")
     before = torch.LongTensor([tokens])
     scores = RepetitionPenaltyLogitsProcessor(float(sampling.repetition_penalty))(before, logits)
     if not sampling.temperature:

@@ -73,8 +73,8 @@ def _drop_what_was_taken_back(folder: RunFolder) -> None:
             remove_log(folder, place.name)
             continue
         with suppress(Invalid, Missing):
-            if (stored := _read_chain(place)) and Rules.of(folder.phase, place.name).is_taken_back(stored[-1]):
-                log = load_log(folder, place.name)
+            if Rules.of(folder.phase, place.name).is_taken_back(read_commit(place / "head")):
+                stored, log = _read_chain(place), load_log(folder, place.name)
                 save_log(folder, log, log)
                 for entry in stored[log.round :]:
                     (place / "commits" / entry.id).unlink(missing_ok=True)

@@ -8,7 +8,7 @@ from dipaco.run.config import Config
 from dipaco.run.schema import Count, Positive, Schema
 from dipaco.run.store import Blob
 from dipaco.run.token_layout import HEADER_BYTES, probe_layout
-from dipaco.run.topology import Topology
+from dipaco.run.topology import Topology, topology_of
 
 MAX_SHARD_FILES = 100_000
 MAX_INDEX_BYTES = 32_000_000
@@ -68,6 +68,11 @@ class Manifest(Schema):
         topology, model = self.topology, self.config.model
         if len(self.seeds) != len(topology.slots) or not len(self.shards) == len(topology.paths) == model.path_count:
             raise ValueError("there must be a seed for each slot and a shard for each path")
+        sharings = [slot.sharing for slot in topology.slots]
+        known = {*range(len(model.experts)), "shared", "private"}
+        sound = len(known.intersection(sharings)) == len(sharings)
+        if not sound or topology != topology_of(topology.slots, self.config.shapes):
+            raise ValueError("the topology doesn't match the model's experts")
         if sum(slot.size for slot in topology.slots) != model.path_parameters:
             raise ValueError("the topology doesn't match the model's size")
         if self.end_of_document >= model.vocabulary:

@@ -34,12 +34,13 @@ from dipaco.run.heartbeat import Heartbeat, Holding
 from dipaco.run.manifest import Manifest, ShardIndex
 from dipaco.run.messages import Commit, Contribution, Partial
 from dipaco.run.phase import Phase
+from dipaco.run.revision import Point, Revision, Rollback, Sharding
 from dipaco.run.signed import open_signed, sign
 from dipaco.run.store import Blob
 from dipaco.run.token_layout import check_buckets
 from tests.protocol_world import MODULE, ORGANISER, commit, contribution, key, small_run
 
-RUN = small_run()
+RUN = small_run("growth.at=[0.5]")
 RULES = Rules.of(Phase(Charter(RUN)), MODULE)
 CONFIG, EMPTY, STRANGER = RUN.body.config, Log(RULES), key(1)
 TICKET = Ticket.issue(ORGANISER, RUN.id, key(2), 10**13)
@@ -49,6 +50,9 @@ ENTRY = commit(EMPTY, WORK, OTHER)
 PARTIAL = Partial(
     run=RUN.id, module=MODULE, inputs=(WORK.id, OTHER.id), weights=(0.5, 0.5), payload=WORK.body.payload, norm=1.0
 )
+SEED = {module: Point(round=0, commit=EMPTY.head.commit) for module in Phase(RULES.charter, 1).modules}
+SHARDING = Sharding(router=RUN.body.router, index=RUN.body.index, shards=RUN.body.shards)
+REVISION = Revision(number=1, config=CONFIG, sharding=SHARDING, rollback=Rollback(paths=1, points=SEED))
 BEAT = Heartbeat(
     run=RUN.id,
     expires_ms=20_000,
@@ -126,7 +130,9 @@ def use_card(content):
 
 
 def use_amendment(content):
-    Charter(RUN).amend([open_signed(Amendment, signed("amendment", content, ORGANISER))])
+    charter = Charter(RUN)
+    charter.amend([open_signed(Amendment, signed("amendment", content, ORGANISER))])
+    Log(Rules.of(Phase(charter), MODULE)).following([ENTRY])
 
 
 def use_index(content):
@@ -159,7 +165,8 @@ TARGETS = {
     ),
     "ticket": Target(lambda raw: Ticket.parse(text_of(raw)), [TICKET.encode().encode()]),
     "amendment": Target(
-        use_amendment, [Amendment(run=RUN.id, term=0, revoked=(STRANGER.id,), successor=key(6).id).encode()]
+        use_amendment,
+        [Amendment(run=RUN.id, term=0, revoked=(STRANGER.id,), successor=key(6).id, revisions=(REVISION,)).encode()],
     ),
     "evidence": Target(
         lambda raw: Evidence.parse(raw).accused(RUN.id),
