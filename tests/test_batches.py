@@ -163,7 +163,8 @@ def test_a_lane_waits_for_its_file_and_nothing_repeats_or_is_lost_meanwhile(tmp_
 
 def test_files_that_nobody_has_dont_keep_a_volunteer_from_the_others(tmp_path):
     corpus, store = Corpus(tmp_path / "all", [64] * 2000, ONE_BUCKET), Store(tmp_path / "ours")
-    folder = SimpleNamespace(store=store, index=ShardIndex(paths=(corpus.files,)), config=corpus.config)
+    phase = SimpleNamespace(buckets_of=lambda index, path: index.paths[path])
+    folder = SimpleNamespace(store=store, index=ShardIndex(paths=(corpus.files,)), phase=phase, config=corpus.config)
     spawned = []
 
     async def fetch(file):

@@ -105,6 +105,7 @@ def test_train_resumes_from_the_middle_of_a_round(cli, make_run, unbroken, copy,
     assert digests_of(broken) == digests_of(unbroken)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "changes",
     [

@@ -90,7 +90,7 @@ def test_an_export_that_fails_changes_nothing(cli, trained_run, tmp_path, monkey
     def full(*_):
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr(exporting, "_save_tokenizer", full)
+    monkeypatch.setattr(exporting.TokenizersBackend, "save_pretrained", full)
     monkeypatch.chdir(tmp_path)
     (tmp_path / "mine").write_text("kept")
     assert message in cli("export", trained_run, *arguments.split(), code=1).err

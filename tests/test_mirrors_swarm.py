@@ -35,6 +35,7 @@ def drop_token_files(run):
     run.store.remove(blob.id for blob in run.index.files())
 
 
+@pytest.mark.long
 def test_a_volunteer_trains_from_a_mirror_alone_with_a_bounded_cache(cli, copy_of, swarm, serve, tmp_path):  # noqa: F811
     run, web = copy_of(*MANY_FILES, "model.experts=[1,1]", "training.tokens_per_path=1024000"), serve(tmp_path / "site")
     cli("publish", run.path, web.folder, "--public-url", web.url)

@@ -9,6 +9,7 @@ from dipaco.peer.logbook import load_logs
 from dipaco.run.folder import RunFolder
 from tests.processes import digests_of
 
+pytestmark = pytest.mark.long
 ENDLESS = ("training.inner_steps=5", "training.tokens_per_path=256000", "training.milestones=100", "growth.at=[0.9]")
 
 
@@ -56,7 +57,6 @@ def test_a_swarm_grows_is_resharded_and_ends_without_a_restart(cli, live, tmp_pa
     assert "never overwritten" in command("pull", pulled, "--milestone", 1, code=1).err
 
 
-@pytest.mark.long
 def test_a_swarm_gets_more_experts_than_planned_is_paused_and_is_taken_back(cli, live, tmp_path):
     run, peers, command = live
     assert "has 8 paths from now on" in command("grow", run, "--experts", "2,4").out

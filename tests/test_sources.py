@@ -270,7 +270,7 @@ def test_eval_falls_back_on_text_unless_it_is_given_a_field(cli, trained_run, tm
     as_named = SimpleNamespace(config=folder.config.model_copy(update={"data": data}))
     model = use.open_model(folder, use.choose_device("cpu"))
     monkeypatch.setattr(use, "RunFolder", SimpleNamespace(open=lambda path: as_named))
-    monkeypatch.setattr(use, "open_model", lambda *arguments: model)
+    monkeypatch.setattr(use, "open_model", lambda *arguments, **options: model)
     (file := tmp_path / "a.jsonl").write_bytes(saved("jsonl", [STORY]))
     assert "1 documents" in cli("eval", trained_run, "--data", file).out
     assert "several names" in cli("eval", trained_run, "--data", file, "--set", "data.text_field=txet", code=1).err
