@@ -183,5 +183,5 @@ def test_a_split_renames_no_path_and_each_heir_shares_its_ancestors_experts():
     "settings", [["growth.at=[0.2,0.5]"], ["growth.at=[0.5]", "growth.experts=[[3,1]]"], ["growth.experts=[[1,1]]"]]
 )
 def test_an_impossible_schedule_is_refused(settings):
-    with pytest.raises(DipacoError, match="growth"):
+    with pytest.raises(DipacoError, match=r"growth\.at|can.t split"):
         load_config("tiny", settings)

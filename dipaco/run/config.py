@@ -154,7 +154,7 @@ class Config(Schema):
             if few == many or len(few) != len(many) or any(new % old for old, new in zip(few, many, strict=True)):
                 raise ValueError(
                     f"{list(few)} experts can't split into {list(many)}: each level needs a multiple of what it had, "
-                    "and one level more than it had. Change growth.experts or model.experts, or set growth.at=[]"
+                    "and some must get more. Choose other experts"
                 )
         return self
 
