@@ -7,6 +7,7 @@ import pytest
 from dipaco.peer.milestones import at_milestone, stored_milestones
 from dipaco.run.revision import Point, Rollback, Sharding
 from dipaco.run.store import Blob
+from tests.simulator.faults import simulate
 from tests.simulator.scenes import MERGED, SHARED, log_of, notices_of, recover, wait_for_merges, world_with
 from tests.simulator.verdict import require_completion
 from tests.simulator.world import World
@@ -183,6 +184,11 @@ def test_status_and_newcomers_wait_for_the_slowest_path_before_a_second_split():
         late = world.add().start(founder)
         wait_for_words(world, [late], "Chose path")
         assert len(world.status(founder).paths) == late.node.folder.phase.paths == 2
+
+
+@pytest.mark.parametrize("seed", [463, 543])
+def test_work_that_a_fault_cut_short_is_not_carried_into_the_next_phase(seed):
+    assert simulate(seed).revisions
 
 
 @pytest.mark.parametrize(("milestone", "paths"), [(1, 1), pytest.param(3, 4, marks=pytest.mark.long)])

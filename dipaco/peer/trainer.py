@@ -66,13 +66,14 @@ class Trainer:
         self._inner.restore_state({})
         self._slots = [_Slot() for _ in self._folder.topology.slots]
         self._places: dict[int, Place] = {}
+        self.at_rest = False  # its driver has stopped between two calls, with no work half sent
 
     @property
     def phase(self) -> Phase:
         return self._folder.phase
 
     def follow(self, folder: RunFolder) -> int | None:
-        """Move to the folder's phase. Returns the path to go on with, if the phase is new and our work still fits."""
+        """Move to the folder's phase. Returns the path to go on with, if it was at rest and its work still fits."""
         before, old, new = self._folder.phase, self._config.training, folder.config.training
         self._folder, self._config = folder, folder.config
         if any(getattr(old, name) != getattr(new, name) for name in ("weight_decay", "clip_norm", "micro_batch_size")):
@@ -80,9 +81,9 @@ class Trainer:
             self._inner.restore_state(state)
         if _data_of(before) != _data_of(folder.phase):
             self._places = {}
-        is_new = (before.revision, before.paths) != (folder.phase.revision, folder.phase.paths)
+        rested, self.at_rest = self.at_rest, False
         fits = before.since == folder.phase.since and all(slot.anchor for slot in self._slots)
-        return self._path if is_new and fits else None
+        return self._path if rested and fits else None
 
     def place(self, path: int) -> Place:
         return self._places.get(path) or Place()

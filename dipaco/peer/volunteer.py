@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from dipaco.averaging.anchor import Diverged
 from dipaco.peer.keeper import Keeper
-from dipaco.peer.node import Node
+from dipaco.peer.node import Node, PhaseOver
 from dipaco.peer.path_choice import choose_path
 from dipaco.peer.planner import Planner
 from dipaco.peer.probing import Bench
@@ -28,7 +28,11 @@ async def volunteer(node: Node, trainer: Trainer, thread: Executor) -> None:
     worker = _Volunteer(node, trainer, thread)
     node.examiner.bench = Bench(trainer, thread)
     Keeper(node, worker.in_use).start()
-    await worker.run()
+    try:
+        await worker.run()
+    except PhaseOver:
+        trainer.at_rest = True
+        raise
 
 
 class _Volunteer:
