@@ -1,11 +1,14 @@
 """A cheat among real processes, with real models and real probes."""
 
+import pytest
+
 from tests import hooks
 from tests.slow_swarm import entry_of, id_of, inputs_of, logs_of, wait_for_agreement, wait_for_merges
 
 PROBED = ("model.experts=[1,1]", "training.tokens_per_path=1000000000", "training.inner_steps=6")
 
 
+@pytest.mark.long
 def test_a_volunteer_that_flips_its_changes_is_shunned_and_told_and_the_run_verifies(
     cli, make_run, slow_swarm, tmp_path
 ):

@@ -35,6 +35,7 @@ def strike(process):
     assert process.popen.returncode == -signal.SIGKILL
 
 
+@pytest.mark.long
 def test_03_peers_die_while_they_send_and_while_they_close(cli, make_run, slow_swarm, tmp_path):
     founder, address = slow_swarm.bootstrap(make_run(*ONE_PATH))
     survivors = [slow_swarm.join(f"survivor{number}", address) for number in range(2)]

@@ -28,6 +28,7 @@ def internet():
         yield internet
 
 
+@pytest.mark.long
 def test_07_a_peer_that_slept_says_so_and_rejoins(make_run, slow_swarm):
     founder, address = slow_swarm.bootstrap(make_run(*ONE_PATH))
     sleeper, *others = (slow_swarm.join(name, address) for name in ("sleeper", "peer0", "peer1"))

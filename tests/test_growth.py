@@ -191,6 +191,10 @@ def test_work_that_a_fault_cut_short_is_not_carried_into_the_next_phase(seed):
     assert simulate(seed).revisions
 
 
+def test_a_volunteer_that_hears_of_a_revision_as_it_finishes_moves_on():
+    assert simulate(853).revisions
+
+
 @pytest.mark.parametrize(("milestone", "paths"), [(1, 1), pytest.param(3, 4, marks=pytest.mark.long)])
 def test_a_run_goes_back_to_a_milestone_that_only_the_bootstrap_node_has_kept(milestone, paths):
     with growing("training.round_seconds=4", tokens=4000) as world:

@@ -79,7 +79,8 @@ class _Volunteer:
                 continue
             self._show(waiting, training=False)
             node.presence.tokens_per_second, self._speed = 0, (self._clock(), 0)
-            if not self._chosen and not self._active and await self._planner.is_complete() and await self._finish():
+            idle = not self._chosen and not self._active and not node.folder.phase.outdated
+            if idle and await self._planner.is_complete() and await self._finish():
                 return
             await node.changed.wait()
 
