@@ -100,8 +100,9 @@ def _disagreement(world):
 
 
 def _require_sound(world, machine, module, best):
-    folder, damaged = machine.folder().in_phase(Phase(machine.node.folder.charter)), machine in world.checkers.damaged
+    damaged = machine in world.checkers.damaged
     try:
+        folder = machine.folder().in_phase(Phase(machine.node.folder.charter))
         state = States(folder).at_head(load_log(folder, module))
     except DipacoError as error:
         assert damaged, f"lost history: {module} can't be rebuilt from the disk of {machine}: {error}"
