@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 
 from dipaco.averaging.log import Log
 from dipaco.averaging.rules import Rules
+from dipaco.peer.roster import phase_of
 from dipaco.run.errors import DipacoError
 from dipaco.run.store import Store
 
@@ -15,7 +16,7 @@ def at_milestone(logs: Mapping[str, Log], number: int) -> dict[str, Log]:
     if number > (passed := min(len(log.milestones) for log in logs.values())):
         raise DipacoError(f"The run hasn't reached milestone {number:,}. Give one from 0, the seed model, to {passed}.")
     chains = {module: log.entries[: log.milestones[number - 1] if number else 0] for module, log in logs.items()}
-    now = next(iter(logs.values())).rules.phase
+    now = phase_of(logs)
     then = now.other(now.revision, max([now.sizes[0], *(chain[-1].body.paths for chain in chains.values() if chain)]))
     return {module: Log(Rules.of(then, module)).extended(chains[module]) for module in then.modules}
 

@@ -21,6 +21,7 @@ from dipaco.peer.logbook import load_or_set_aside, move_on, read_commit
 from dipaco.peer.milestones import NOT_KEPT, at_milestone
 from dipaco.peer.mirrors import MirrorChoices, Mirrors
 from dipaco.peer.observer import Observer, observing
+from dipaco.peer.roster import phase_of
 from dipaco.peer.states import States
 from dipaco.run.errors import DipacoError, Invalid, Missing
 from dipaco.run.files import locked
@@ -122,7 +123,7 @@ class _Pull:
             self._require_shown(log)
         if isinstance(self._milestone, int):
             logs = at_milestone(logs, self._milestone)
-        phase = next(iter(logs.values())).rules.phase
+        phase = phase_of(logs)
         folder = self._folder = move_on(move_on(self._folder, latest=True), phase.paths, latest=True)
         # A folder can't have fewer paths than the run was taken back to. Those beyond are copies of their ancestors.
         logs = {

@@ -15,7 +15,7 @@ from dipaco.peer.credentials import Credentials
 from dipaco.peer.logbook import load_logs, load_or_set_aside, move_on, save_log
 from dipaco.peer.milestones import NOT_KEPT, at_milestone
 from dipaco.peer.observer import Observer
-from dipaco.peer.roster import least_progress
+from dipaco.peer.roster import least_progress, phase_of
 from dipaco.peer.states import States
 from dipaco.run.charter import Amendment, require_organiser_key
 from dipaco.run.config import Config
@@ -42,7 +42,7 @@ class Standing:
 
     @property
     def phase(self) -> Phase:
-        return _phase_of(self.logs)
+        return phase_of(self.logs)
 
     @property
     def cards(self) -> dict[str, str | None]:
@@ -97,7 +97,7 @@ def with_more_experts(config: Config, experts: Sequence[int]) -> Config:
 
 def splitting_now(config: Config, old: Config, logs: Logs, paths: int) -> Config:
     """With every split up to so many paths due at the present progress."""
-    phase, due = _phase_of(logs), _no_later(config, old)
+    phase, due = phase_of(logs), _no_later(config, old)
     due += [math.inf] * (len(config.growth.at) - len(due))
     done, later = phase.paths * least_progress(logs), zip(due, config.shapes[1:], strict=True)
     return _with_splits(config, [min(at, done) if phase.paths < math.prod(to) <= paths else at for at, to in later])
@@ -144,7 +144,7 @@ def revise(
     rollback = None
     if back_to:
         points = {module: Point(round=log.round, commit=log.head.commit) for module, log in back_to.items()}
-        rollback = Rollback(paths=_phase_of(back_to).paths, points=points)
+        rollback = Rollback(paths=phase_of(back_to).paths, points=points)
     revision = Revision(
         number=before.revision + 1, config=config, state=state or before.state, sharding=sharding, rollback=rollback
     )
@@ -154,11 +154,7 @@ def revise(
         save_log(after, log, load_or_set_aside(after, module))
     while (paths := after.phase.paths_due(least_progress(load_logs(after)))) > after.phase.paths:
         after = move_on(after, paths)  # so that the folder shows a split at once
-    return Phase(charter, _phase_of(back_to or standing.logs).paths)
-
-
-def _phase_of(logs: Logs) -> Phase:
-    return next(iter(logs.values())).rules.phase
+    return Phase(charter, phase_of(back_to or standing.logs).paths)
 
 
 def _no_later(new: Config, old: Config) -> list[float]:

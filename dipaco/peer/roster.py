@@ -108,6 +108,10 @@ class Roster:
                     self._holdings[module][new.signer] = holding
 
 
+def phase_of(logs: Mapping[str, Log]) -> Phase:
+    return next(iter(logs.values())).rules.phase
+
+
 def least_progress(logs: Mapping[str, Log]) -> int:
     """Of any path, by the logs of all modules."""
     return min(log.tokens_by_path[path] for log in logs.values() for path in log.rules.shard_tokens)

@@ -7,7 +7,7 @@ from typing import Literal
 from dipaco.averaging.log import Log
 from dipaco.peer.alarms import alarms_of, is_mirrored, single_copies
 from dipaco.peer.credit import Credit, credit_table
-from dipaco.peer.roster import Roster, path_progress
+from dipaco.peer.roster import Roster, path_progress, phase_of
 from dipaco.run.errors import plain
 from dipaco.run.heartbeat import MAX_LINE, Heartbeat, Reach
 from dipaco.run.phase import Phase
@@ -79,7 +79,7 @@ class Status(Schema):
 
 def build_status(logs: Mapping[str, Log], roster: Roster | None = None, now: float = 0) -> Status:
     """Without a roster it describes a folder, where nobody is online."""
-    phase = next(iter(logs.values())).rules.phase
+    phase = phase_of(logs)
     mirrors, topology, target = phase.charter.mirrors, phase.topology, phase.config.training.tokens_per_path
     mirrored = roster is not None and is_mirrored(mirrors, roster)
     alarms = alarms_of(phase.manifest, logs, roster, now, mirrored) if roster else []
