@@ -48,8 +48,10 @@ def test_a_signature_is_for_one_signer_kind_and_version():
         open_signed(Contribution, text.replace(ALICE.id, BOB.id))
     with pytest.raises(Invalid, match="wrong signature"):
         open_signed(Commit, text.replace("contribution", "commit"))
-    with pytest.raises(Invalid, match="upgrade"):
-        open_signed(Contribution, text.replace("dipaco/1", "dipaco/2"))
+    with pytest.raises(Invalid, match="Upgrade"):
+        open_signed(Contribution, text.replace("dipaco/2", "dipaco/3"))
+    with pytest.raises(Invalid, match="wrong signature"):
+        open_signed(Contribution, text.replace("dipaco/2", "dipaco/1"))
 
 
 def test_a_closer_cannot_forge_an_input():

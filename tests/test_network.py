@@ -49,7 +49,7 @@ def test_replies_are_limited_and_a_strangers_words_stay_text():
     [
         (300, lambda run: run.text, "clock is 300 s behind"),
         (0, lambda run: run.text.replace('"created_ms":0', '"created_ms":1'), "wrong signature"),
-        (0, lambda run: run.text.replace("dipaco/1", "dipaco/7"), "format 7.*upgrade"),
+        (0, lambda run: run.text.replace("dipaco/2", "dipaco/7"), "format 7.*Upgrade"),
         (0, lambda run: small_run("seed=5").text, "different runs"),
     ],
 )

@@ -133,7 +133,7 @@ def test_a_witness_dials_only_the_asker_and_not_too_often(monkeypatch):
             assert (str(report.seen_at), report.open_ports) == ("127.0.0.1", (ours,))
             stream = (await daemon_of(asker).open(witness.id, dialback.PROTOCOL)).framed()
             await stream.send(b'{"ports": [%d], "ip": "127.0.0.2"}' % ours)
-            with pytest.raises(Refused, match="malformed"):
+            with pytest.raises(Refused, match="by its ip"):
                 await stream.receive(100)
             with pytest.raises(Busy):
                 await (await daemon_of(asker).open(witness.id, dialback.PROTOCOL)).framed().receive(100)

@@ -7,7 +7,7 @@ from pydantic import Field
 from dipaco.run.cards import CardText
 from dipaco.run.charter import MAX_AMENDMENTS
 from dipaco.run.messages import Head
-from dipaco.run.schema import Count, Hash, Name, PeerId, Schema
+from dipaco.run.schema import Advisory, Count, Hash, Name, PeerId
 from dipaco.run.store import Blob
 
 MAX_REQUEST_BYTES = 2_500_000  # room for the largest partial merge, escaped
@@ -15,7 +15,7 @@ LEAST_MBIT, MOST_MBIT = 0.25, 1e6
 SPAN_CHUNKS = 4
 
 
-class _Request(Schema):
+class _Request(Advisory):
     card: CardText | None = None  # the asker's, in an invited run
 
 
@@ -25,7 +25,7 @@ class Hello(_Request):
     kind: Literal["hello"] = "hello"
 
 
-class Welcome(Schema):
+class Welcome(Advisory):
     manifest: str
 
 
@@ -35,7 +35,7 @@ class GetTime(_Request):
     kind: Literal["time"] = "time"
 
 
-class Time(Schema):
+class Time(Advisory):
     time_ms: Count
 
 
@@ -47,7 +47,7 @@ class GetLog(_Request):
     landmarks: dict[int, Hash] = Field(max_length=64)
 
 
-class LogPage(Schema):
+class LogPage(Advisory):
     commits: tuple[str, ...]
     more: bool
 

@@ -18,13 +18,14 @@ from pydantic import Field
 from dipaco.dht.addresses import CIRCUIT
 from dipaco.dht.requests import MAX_REQUEST_BYTES, Request
 from dipaco.dht.throttle import Caps, Throttle
-from dipaco.run.errors import DipacoError, Invalid, plain
+from dipaco.run.errors import UPGRADE, DipacoError, Invalid, TooNew, plain
 from dipaco.run.schema import Schema
 from dipaco.run.signed import FORMAT_VERSION
 
 PROTOCOL = "dipaco"
 IDLE_SECONDS = 20
 MAX_REASON_BYTES = 1024
+_UPGRADE_THIS_NODE = "Ask its owner to upgrade dipaco-peer"
 _FRAME = struct.Struct(">BI")
 
 
@@ -33,9 +34,14 @@ class _Envelope(Schema):
 
 
 def parse_request(content: bytes) -> Request:
-    if content[:1] != bytes([FORMAT_VERSION]):
-        raise Invalid(f"it speaks protocol {FORMAT_VERSION} and you don't; run the same version of dipaco-peer")
-    return _Envelope.parse(content[1:]).request
+    """A refusal is for the asker to read."""
+    if (theirs := int.from_bytes(content[:1])) != FORMAT_VERSION:
+        remedy = UPGRADE if theirs < FORMAT_VERSION else _UPGRADE_THIS_NODE
+        raise Invalid(f"it speaks protocol {FORMAT_VERSION}, and you {theirs}. {remedy}")
+    try:
+        return _Envelope.parse(content[1:]).request
+    except TooNew:
+        raise Invalid(f"it doesn't know that request. {_UPGRADE_THIS_NODE}") from None
 
 
 class Status(IntEnum):

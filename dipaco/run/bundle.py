@@ -99,7 +99,7 @@ def _read_input(messages: list[str], depth: int, checked: bool = False) -> Input
     if not messages:
         raise Invalid("a merge without all of its inputs")
     text = messages.pop()
-    if kind_of(text) == "partial":
+    if kind_of(text) == Partial.KIND:
         return _read_bundle(Partial, text, messages, depth, checked)
     if len(text) > MAX_HEADER_CHARACTERS:
         raise Invalid(f"a contribution of over {MAX_HEADER_CHARACTERS:,} characters")

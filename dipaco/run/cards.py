@@ -10,24 +10,26 @@ from pydantic import Field
 
 from dipaco.run.errors import DipacoError, Invalid
 from dipaco.run.keys import SECRET_BYTES, Key
-from dipaco.run.schema import Count, Hash, PeerId, Schema
-from dipaco.run.signed import FORMAT_VERSION, Signed, open_signed, sign
+from dipaco.run.schema import Count, Hash, Message, PeerId
+from dipaco.run.signed import Signed, open_signed, sign
 
 MAX_NAME = 40
 MAX_CARD_CHARACTERS = 1200
 CardText = Annotated[str, Field(max_length=MAX_CARD_CHARACTERS)]
-_TICKET_PREFIX = f"dpi{FORMAT_VERSION}-"
+_TICKET_PREFIX = "dpi1-"
 
 
-class Invitation(Schema):
+class Invitation(Message):
+    KIND = "invitation"
     run: Hash
     guest: PeerId
     expires_ms: int = Field(ge=0, lt=10**14)
 
 
-class Card(Schema):
+class Card(Message):
     """It counts only inside a message that the member signed, so both keys have agreed to it."""
 
+    KIND = "card"
     run: Hash
     member: PeerId
     name: str = Field(max_length=MAX_NAME)

@@ -17,7 +17,7 @@ from dipaco.run.keys import Key, find_organiser_key, organiser_key_path
 from dipaco.run.manifest import Manifest
 from dipaco.run.mirror_urls import MAX_MIRRORS, MirrorUrl
 from dipaco.run.revision import MAX_REVISIONS, Revision, revised
-from dipaco.run.schema import Count, Hash, PeerId, Schema, hash_of
+from dipaco.run.schema import Count, Hash, Message, PeerId, Schema, hash_of
 from dipaco.run.signed import Signed
 
 MAX_AMENDMENT_CHARACTERS = 2_000_000  # of all together
@@ -30,7 +30,8 @@ class MirrorList(Schema):
     urls: tuple[MirrorUrl, ...] = Field(max_length=MAX_MIRRORS)
 
 
-class Amendment(Schema):
+class Amendment(Message):
+    KIND = "amendment"
     run: Hash
     term: Count  # how many keys the organiser had before the one that signs
     revoked: tuple[PeerId, ...] = Field(default=(), max_length=MAX_LISTED)  # nodes' keys, or their owners'

@@ -9,8 +9,15 @@ class Invalid(DipacoError):
     """Bytes from a peer or from disk failed a check."""
 
 
+class TooNew(Invalid):
+    """They are of a later version of dipaco-peer. That is no damage, so nothing may discard them."""
+
+
 class Missing(DipacoError):
     """A stored file is absent or damaged. Another peer may have it."""
+
+
+UPGRADE = "Upgrade dipaco-peer"
 
 
 def first_cause(error: BaseException) -> BaseException:

@@ -29,7 +29,7 @@ class Evidence(Schema):
         """What is said not to recompute. Only its payloads can show that."""
         if len(self.texts) > 1:
             return None
-        merged = (open_commit if kind_of(self.texts[0]) == "commit" else open_input)(self.texts[0])
+        merged = (open_commit if kind_of(self.texts[0]) == Commit.KIND else open_input)(self.texts[0])
         if not isinstance(merged, Bundle):
             raise Invalid("evidence that shows no merge")
         return merged
@@ -64,4 +64,4 @@ def is_bound_to_its_place(message: Turn) -> bool:
 
 
 def _open_turn(text: str) -> Turn:
-    return open_signed(Commit, text) if kind_of(text) == "commit" else open_signed(Contribution, text)
+    return open_signed(Commit, text) if kind_of(text) == Commit.KIND else open_signed(Contribution, text)

@@ -23,7 +23,7 @@ from dipaco.run.bundle import open_commit
 from dipaco.run.cards import Invitation
 from dipaco.run.charter import Amendment, Charter, in_order
 from dipaco.run.config import Config
-from dipaco.run.errors import DipacoError, Invalid, Missing, plain
+from dipaco.run.errors import DipacoError, Invalid, Missing, TooNew, plain
 from dipaco.run.evidence import Evidence
 from dipaco.run.files import UNFINISHED, write_atomically
 from dipaco.run.manifest import Manifest, ShardIndex
@@ -55,6 +55,8 @@ class RunFolder:
             raise DipacoError(f"{path} {problem}. Make one with `dipaco-peer init`, or fetch one with `pull`.")
         try:
             return cls(path, open_signed(Manifest, (path / MANIFEST).read_bytes()))
+        except TooNew as error:
+            raise DipacoError(f"{path / MANIFEST} is {error}.") from None
         except Invalid as error:
             raise DipacoError(f"{path / MANIFEST} can't be used: it is {error}. Restore it from a copy.") from None
 
@@ -148,7 +150,10 @@ class RunFolder:
         return found
 
     def _open_amendment(self, path: Path) -> Signed[Amendment]:
-        amendment = open_signed(Amendment, path.read_bytes())
+        try:
+            amendment = open_signed(Amendment, path.read_bytes())
+        except TooNew as error:
+            raise DipacoError(f"{path} is {error}.") from None
         if (amendment.id, amendment.body.run) != (path.name, self.id):
             raise Invalid("another amendment")
         return amendment

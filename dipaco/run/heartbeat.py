@@ -10,7 +10,7 @@ from dipaco.run.cards import CardText
 from dipaco.run.cells import MAX_DEPTH, NODES, Cell, Standing, cell_on_route, standing
 from dipaco.run.manifest import MAX_SHARD_FILES
 from dipaco.run.messages import Head
-from dipaco.run.schema import Count, Hash, Name, PeerId, Schema
+from dipaco.run.schema import Advisory, Count, Hash, Message, Name, PeerId
 from dipaco.run.signed import Signed
 
 MAX_ADDRESSES = 8
@@ -27,7 +27,7 @@ Doubt = Literal["suspect", "probes", "hearsay", "evidence"]
 """A node suspects a key, or else shuns it on one of three grounds."""
 
 
-class Holding(Schema):
+class Holding(Advisory):
     head: Head
     feeding: bool  # closers should wait for this holder's contribution
     tokens_by_path: dict[int, Count]
@@ -37,7 +37,8 @@ class Holding(Schema):
     height: Depth = 0  # levels of trainers below that cell
 
 
-class Heartbeat(Schema):
+class Heartbeat(Message, Advisory):
+    KIND = "heartbeat"
     run: Hash
     expires_ms: Count
     role: Literal["volunteer", "bootstrap"]

@@ -5,7 +5,7 @@ from typing import Literal, Self
 from pydantic import Field, model_validator
 
 from dipaco.run.config import Config
-from dipaco.run.schema import Count, Positive, Schema
+from dipaco.run.schema import Count, Message, Positive, Schema
 from dipaco.run.store import Blob
 from dipaco.run.token_layout import HEADER_BYTES, probe_layout
 from dipaco.run.topology import Topology, topology_of
@@ -43,7 +43,8 @@ class Shard(Schema):
     probe: Blob  # a token file of this path's held-out documents
 
 
-class Manifest(Schema):
+class Manifest(Message):
+    KIND = "manifest"
     created_ms: Count
     config: Config
     topology: Topology

@@ -6,7 +6,7 @@ from pydantic import Field
 
 from dipaco.run.cards import CardText
 from dipaco.run.config import MAX_COMMIT_INPUTS
-from dipaco.run.schema import Count, Hash, Name, Positive, Schema
+from dipaco.run.schema import Advisory, Count, Hash, Message, Name, Positive, Schema
 from dipaco.run.signed import Signed
 from dipaco.run.store import Blob
 
@@ -18,9 +18,10 @@ Weights = tuple[Annotated[float, Field(ge=0, le=1)], ...]
 """What each input's payload is multiplied by."""
 
 
-class Contribution(Schema):
+class Contribution(Message):
     """One trainer's change to one module."""
 
+    KIND = "contribution"
     run: Hash
     module: Name
     lane: Count  # 0 in a swarm; under `train`, tells the organiser's trainers apart
@@ -47,9 +48,10 @@ def life_at(now: float) -> int:
     return int(now * 1_000_000)
 
 
-class Partial(Schema):
+class Partial(Message):
     """A cell's merge of some inputs, which a merge further up takes as one."""
 
+    KIND = "partial"
     run: Hash
     module: Name
     inputs: tuple[Hash, ...] = Field(min_length=2, max_length=MAX_COMMIT_INPUTS)
@@ -66,9 +68,10 @@ class Usual(Schema):
     best_norm: float = Field(gt=0)  # the highest that anyone gets from that many tokens
 
 
-class Commit(Schema):
+class Commit(Message):
     """One outer step of one module."""
 
+    KIND = "commit"
     run: Hash
     module: Name
     round: Positive
@@ -87,7 +90,7 @@ class Commit(Schema):
     card: CardText | None = None  # in an invited run
 
 
-class Head(Schema):
+class Head(Advisory):
     """The end of a log, with all that fork choice reads."""
 
     commit: Hash

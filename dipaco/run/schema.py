@@ -1,17 +1,22 @@
-"""The base of every stored and sent structure: frozen, strictly typed, without unknown fields."""
+"""The base of every stored and sent structure: frozen and strictly typed.
+
+A later version may add fields and choices. A reader that meets one asks for an upgrade, unless the structure is
+`Advisory`. So a new field that is left out at its default (`exclude_if`) stops only the runs that use it.
+"""
 
 import hashlib
-from typing import Annotated, Self
+from typing import Annotated, ClassVar, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from dipaco.run.errors import Invalid, plain
+from dipaco.run.errors import UPGRADE, Invalid, TooNew, plain
 
 Hash = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
 Name = Annotated[str, Field(pattern=r"^[a-z][a-z0-9-]{0,39}$")]  # becomes a folder's name
 PeerId = Annotated[str, Field(pattern=r"^[1-9A-HJ-NP-Za-km-z]{52}$")]
 Count = Annotated[int, Field(ge=0, lt=2**63)]
 Positive = Annotated[int, Field(ge=1, lt=2**63)]
+_UNKNOWN = ("extra_forbidden", "literal_error", "union_tag_invalid")  # pydantic's names for a new field or choice
 
 
 class Schema(BaseModel):
@@ -22,12 +27,26 @@ class Schema(BaseModel):
         try:
             return cls.model_validate_json(text)
         except ValidationError as error:
-            first = error.errors()[0]
-            where = ".".join(map(str, first["loc"]))
-            raise Invalid(plain(f"malformed {cls.__name__.lower()} ({where}: {first['msg']})")) from None
+            first = min(error.errors(), key=lambda each: each["type"] not in _UNKNOWN)
+            name, where = cls.__name__.lower().strip("_"), plain(".".join(map(str, first["loc"])), 100)
+            if first["type"] in _UNKNOWN:
+                raise TooNew(f"a {name} of a later version, by its {where}. {UPGRADE}") from None
+            raise Invalid(plain(f"malformed {name} ({where}: {first['msg']})")) from None
 
     def encode(self) -> bytes:
         return self.model_dump_json().encode()
+
+
+class Advisory(Schema):
+    """No log or digest rests on it, so a reader skips the fields that it doesn't know."""
+
+    model_config = ConfigDict(extra="ignore")
+
+
+class Message(Schema):
+    """The body of something signed."""
+
+    KIND: ClassVar[str]  # its name in the envelope, which stays when a class is renamed
 
 
 def hash_of(*parts: object) -> str:

@@ -4,22 +4,23 @@
     {the body, as one line of JSON}
 
 The signature covers the version, kind, signer and the body's exact text. A `Signed` exists only once it has been
-checked, and our own messages pass the same check as others'.
+checked, and our own messages pass the same check as others'. Every version has this envelope, and all earlier ones
+are read.
 """
 
 import re
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
-from dipaco.run.errors import Invalid
+from dipaco.run.errors import UPGRADE, Invalid, TooNew
 from dipaco.run.keys import Key, signed_by
-from dipaco.run.schema import Schema, hash_of
+from dipaco.run.schema import Message, hash_of
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MAX_SIGNED_CHARACTERS = 2_000_000
 _HEADER = re.compile(r"dipaco/([1-9][0-9]{0,5}) ([a-z]{1,20}) ([1-9A-HJ-NP-Za-km-z]{52}) ([0-9a-f]{128})\n")
 
-Body = TypeVar("Body", bound=Schema, covariant=True)
+Body = TypeVar("Body", bound=Message, covariant=True)
 
 
 @dataclass(frozen=True)
@@ -31,13 +32,13 @@ class Signed(Generic[Body]):
 
 
 def sign(key: Key, body: Body) -> Signed[Body]:  # type: ignore[misc]
-    kind, content = type(body).__name__.lower(), body.model_dump_json()
-    signature = key.sign(_covered(kind, key.id, content)).hex()
+    kind, content = body.KIND, body.model_dump_json()
+    signature = key.sign(_covered(FORMAT_VERSION, kind, key.id, content)).hex()
     return open_signed(type(body), f"dipaco/{FORMAT_VERSION} {kind} {key.id} {signature}\n{content}")
 
 
 def open_signed(schema: type[Body], raw: str | bytes) -> Signed[Body]:
-    kind = schema.__name__.lower()
+    kind = schema.KIND
     if len(raw) > MAX_SIGNED_CHARACTERS:
         raise Invalid(f"a {kind} of over {MAX_SIGNED_CHARACTERS:,} characters")
     try:
@@ -47,12 +48,14 @@ def open_signed(schema: type[Body], raw: str | bytes) -> Signed[Body]:
     header = _HEADER.match(text)
     if header is None or header[2] != kind:
         raise Invalid(f"not a signed {kind}")
-    if int(header[1]) != FORMAT_VERSION:
-        raise Invalid(f"a {kind} in format {header[1]}, but this dipaco-peer reads {FORMAT_VERSION}; upgrade it")
-    signer, content = header[3], text[header.end() :]
+    version, signer, content = int(header[1]), header[3], text[header.end() :]
     if "\n" in content:
         raise Invalid(f"a {kind} of more than two lines")
-    if not signed_by(signer, bytes.fromhex(header[4]), _covered(kind, signer, content)):
+    is_signed = signed_by(signer, bytes.fromhex(header[4]), _covered(version, kind, signer, content))
+    if version > FORMAT_VERSION:
+        fault = TooNew if is_signed else Invalid  # the version itself may be what is damaged
+        raise fault(f"a {kind} in format {version}, and this program reads up to {FORMAT_VERSION}. {UPGRADE}")
+    if not is_signed:
         raise Invalid(f"a {kind} with a wrong signature")
     return Signed(hash_of(text), signer, schema.parse(content), text)
 
@@ -68,5 +71,5 @@ def kind_of(text: str) -> str | None:
     return header[2] if (header := _HEADER.match(text)) else None
 
 
-def _covered(kind: str, signer: str, content: str) -> bytes:
-    return f"dipaco/{FORMAT_VERSION} {kind} {signer}\n{content}".encode()
+def _covered(version: int, kind: str, signer: str, content: str) -> bytes:
+    return f"dipaco/{version} {kind} {signer}\n{content}".encode()

@@ -34,7 +34,7 @@ from dipaco.run.manifest import Manifest, ShardIndex
 from dipaco.run.messages import Commit, Contribution, Partial
 from dipaco.run.phase import Phase
 from dipaco.run.revision import Point, Revision, Rollback, Sharding
-from dipaco.run.signed import open_signed, sign
+from dipaco.run.signed import FORMAT_VERSION, open_signed, sign
 from dipaco.run.store import Blob
 from dipaco.run.token_layout import check_buckets
 from tests.protocol_world import MODULE, ORGANISER, commit, contribution, key, small_run
@@ -144,7 +144,7 @@ def use_index(content):
 
 
 def request(body):
-    return b'\x01{"request":%s}' % body.encode()
+    return b'%c{"request":%s}' % (FORMAT_VERSION, body.encode())
 
 
 TOKEN_FILE = Blob.of(bytes(10_000))
@@ -156,9 +156,9 @@ TARGETS = {
     "contribution": Target(
         lambda raw: use_input(open_input(text_of(signed("contribution", raw)))), [WORK.body.encode()]
     ),
-    "partial": Target(lambda raw: use_input(open_input(use_merge(Partial.__name__.lower(), raw))), [PARTIAL.encode()]),
+    "partial": Target(lambda raw: use_input(open_input(use_merge(Partial.KIND, raw))), [PARTIAL.encode()]),
     "commit": Target(
-        lambda raw: show(EMPTY.grafted([open_commit(use_merge(Commit.__name__.lower(), raw))])), [ENTRY.body.encode()]
+        lambda raw: show(EMPTY.grafted([open_commit(use_merge(Commit.KIND, raw))])), [ENTRY.body.encode()]
     ),
     "heartbeat": Target(use_heartbeat, [BEAT.encode()]),
     "manifest": Target(use_manifest, [RUN.body.encode()]),

@@ -11,7 +11,7 @@ from pathlib import Path
 from dipaco.averaging.log import Log
 from dipaco.averaging.rules import Rules
 from dipaco.run.bundle import Entry, open_commit
-from dipaco.run.errors import Invalid, Missing
+from dipaco.run.errors import DipacoError, Invalid, Missing, TooNew
 from dipaco.run.files import remove_for_good, write_atomically
 from dipaco.run.folder import BLOBS, RunFolder
 from dipaco.run.store import Store
@@ -108,6 +108,8 @@ def read_commit(path: Path) -> Entry:
         entry = open_commit(path.read_bytes())
     except FileNotFoundError:
         raise Missing(f"{path} is missing") from None
+    except TooNew as error:
+        raise DipacoError(f"{path} is {error}.") from None
     except Invalid as error:
         raise Missing(f"{path} is damaged: it is {error}") from None
     if path.name not in ("head", entry.id):

@@ -22,7 +22,7 @@ from dipaco.peer.swarm.host import Host
 from dipaco.peer.swarm.probing import Fetch
 from dipaco.run.bundle import is_entry
 from dipaco.run.charter import Amendment
-from dipaco.run.errors import DipacoError, Invalid, Missing
+from dipaco.run.errors import DipacoError, Invalid, Missing, TooNew
 from dipaco.run.evidence import Evidence, Merged
 from dipaco.run.files import write_atomically
 from dipaco.run.folder import RunFolder
@@ -112,8 +112,12 @@ class Bulletin:
         return True
 
     async def _get_amendments(self, peer: str) -> None:
-        with suppress(PeerFailed, Invalid):
+        try:
             self.amend(await fetch_amendments(self._host.network, peer))
+        except TooNew as error:
+            logger.warning("Peer %s has %s.", short(peer), error)
+        except (PeerFailed, Invalid):
+            pass
         self._under_way.discard("charter")
 
     async def _get_evidence(self, peer: str, key: str) -> None:

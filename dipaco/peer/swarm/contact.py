@@ -3,7 +3,6 @@
 import asyncio
 import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 
 from dipaco.averaging.log import Log, beats
 from dipaco.dht.addresses import by_peer
@@ -14,7 +13,7 @@ from dipaco.peer.swarm.roster import Roster, lifetime_seconds
 from dipaco.run.bundle import open_commit
 from dipaco.run.charter import Amendment
 from dipaco.run.config import Config
-from dipaco.run.errors import DipacoError, Invalid
+from dipaco.run.errors import DipacoError, Invalid, TooNew
 from dipaco.run.keys import short
 from dipaco.run.manifest import Manifest
 from dipaco.run.signed import MAX_SIGNED_CHARACTERS, Signed, open_signed
@@ -92,8 +91,12 @@ async def learn_amendments(
     """From whichever of these peers answer."""
 
     async def ask(peer: str) -> None:
-        with suppress(PeerFailed, Invalid):
+        try:
             amend(await fetch_amendments(network, peer))
+        except TooNew as error:  # the user chose this peer
+            raise DipacoError(f"Peer {short(peer)} has {error}.") from None
+        except (PeerFailed, Invalid):
+            pass
 
     await asyncio.gather(*(ask(peer) for peer in by_peer(addresses) if peer != network.id))
 
