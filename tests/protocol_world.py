@@ -39,6 +39,7 @@ SMALL = [
     "model.mlp_width=8",
     "model.vocabulary=257",
     f"training.round_seconds={ROUND_SECONDS}",
+    "training.tokens_per_path=1000000000",
 ]
 
 
@@ -91,7 +92,7 @@ def commit(log, *inputs, closer=None, **fields):
     rules, known = log.rules, all(each.body.path in log.rules.shard_tokens for each in contributions_in(*inputs))
     weighing = log.weigh(inputs if known else [contribution(rules, ORGANISER)[0]])
     usual = {"run": rules.run, "module": MODULE, "round": log.round + 1, "parent": log.head.commit, "life": 0}
-    usual |= {"paths": rules.phase.paths, "revision": rules.phase.revision}
+    usual |= {"paths": rules.phase.paths, "revision": rules.phase.revision, "rules": rules.version}
     usual |= {"time_ms": 10_000 * log.round, "lock_step": False, "inputs": tuple(each.id for each in inputs)}
     usual |= {"update": Blob(id="1" * 64, size=rules.payload_size), "usual": weighing.usual}
     usual |= {"state": Blob(id="2" * 64, size=state_size(rules.size)), "weights": weighing.weights}

@@ -285,7 +285,7 @@ def test_a_keeper_follows_the_work_of_a_key_that_as_many_vouch_for_as_doubt():
 
 
 def test_a_keeper_that_declined_a_runs_last_commits_has_them_before_the_volunteers_leave():
-    with world_with(ONE_MODULE, "training.tokens_per_path=4000") as world:
+    with world_with(ONE_MODULE, "training.tokens_per_path=4000", "training.least_rounds=1") as world:
         founder, victim, *peers = world.found(4)
         world.wait(4)
         for each in peers:

@@ -48,10 +48,10 @@ def test_a_slow_trainer_gives_fewer_steps_and_still_counts(tmp_path):
     world = World(tmp_path)
     fast, slow = world.add(), world.add(steps_per_second=0.05)
     world.run_for(6 * ROUND_SECONDS)
-    assert fast.log.round >= 5
     assert all(len(entry.inputs) == 2 for entry in fast.log.entries)
     assert all(each.body.steps < 10 for each in slow.sent)
-    assert max(each.body.tokens for each in fast.sent) == world.rules.config.token_cap
+    assert fast.log.round >= 15, "once the log shows their speeds, the slow one keeps to the other's rounds"
+    assert fast.log.tokens_by_key[fast.id] > 0.95 * 6 * ROUND_SECONDS * world.rules.config.step_tokens
 
 
 def test_a_slightly_faster_trainer_stays_in_step_instead_of_running_ever_further_ahead(tmp_path):

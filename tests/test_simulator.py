@@ -6,15 +6,15 @@ import sys
 
 import pytest
 
-from dipaco.averaging import catch_up, holder
+from dipaco.averaging import catch_up, forks
 from dipaco.averaging.anchor import Anchor
 from dipaco.averaging.closing import Closing
 from dipaco.averaging.contributor import Contributor
 from dipaco.averaging.holder import Holder
-from dipaco.averaging.log import Log
+from dipaco.averaging.log import Log, beats
 from dipaco.averaging.state import State
 from dipaco.peer.storage import states
-from dipaco.peer.swarm import held, keeper
+from dipaco.peer.swarm import keeper, outbox
 from dipaco.peer.swarm.notices import Notices
 from dipaco.peer.swarm.path_choice import Choice
 from dipaco.peer.volunteering import volunteer
@@ -78,11 +78,7 @@ def step_twice(outer_step, rules, state, inputs, update, in_place=False):
 
 
 def believe_announcements(merging, self, now):
-    return (
-        merging(self, now)
-        if self._catch_up._best is None or not holder.beats(self._catch_up._best, self.log.head)
-        else []
-    )
+    return merging(self, now) if self._catch_up._best is None or not beats(self._catch_up._best, self.log.head) else []
 
 
 def drop_unsent_work(take_up, anchor, weights, state):
@@ -111,7 +107,7 @@ def move_without_syncing(source, target):
 
 BROKEN_RULES = {
     "1, error feedback keeps what was sent": ("double count", wrapping(Anchor, "cut", cut_but_hold_it_all_back)),
-    "1, a contribution is sent unsaved": ("lost history", (held, "write_atomically", lambda *arguments: None)),
+    "1, a contribution is sent unsaved": ("lost history", (outbox, "write_atomically", lambda *arguments: None)),
     "1, sequence numbers ignore the clock": ("double count", (Contributor, "_next_sequence", count_from_one)),
     "2, only the first rank may close": ("frozen", wrapping(Closing, "next_job", close_only_as_first_rank)),
     "3, there is no deadline": ("frozen", wrapping(Closing, "next_job", wait_for_everyone)),
@@ -124,7 +120,7 @@ BROKEN_RULES = {
     "5, a commit is applied wrongly and unchecked": ("drift", wrapping(states, "replay", replay_without_momentum)),
     "6, a take-up drops unsent work": ("drift", wrapping(Anchor, "take_up", drop_unsent_work)),
     "7, better heads are ignored": ("frozen", (Holder, "hear", lambda *arguments: None)),
-    "the longer branch wins": ("lost history", (holder, "beats", longer_wins), (catch_up, "beats", longer_wins)),
+    "the longer branch wins": ("lost history", (forks, "beats", longer_wins), (catch_up, "beats", longer_wins)),
     "everyone takes the first path": (
         "frozen",
         (volunteer, "choose_path", lambda *arguments: Choice(0, "it is first")),

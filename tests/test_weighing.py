@@ -1,37 +1,12 @@
 """What inputs weigh and count for, from their headers and the log."""
 
-import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from dipaco.averaging.log import Log, beats
-from dipaco.averaging.merge import in_merge_order
-from dipaco.run.store import Blob
-from tests.protocol_world import ROUND_SECONDS, commit, contribution, key, rules_with
-
-RULES = rules_with()
-FULL = RULES.config.round_tokens
-ROUND_MS = 1000 * ROUND_SECONDS
-
-
-def work(log, number, time_ms=None, **fields):
-    time_ms = (log.round + 1) * ROUND_MS if time_ms is None else time_ms
-    payload = Blob(id=Blob.of(f"{number} {time_ms}".encode()).id, size=log.rules.payload_size)
-    usual = {"sequence": time_ms, "base_round": log.round, "path": number % 4, "norm": 1.0, "payload": payload}
-    return contribution(log.rules, key(number), np.zeros(log.rules.size, np.float32), **usual | fields)[0]
-
-
-def closed(log, *inputs):
-    return log.extended([commit(log, *in_merge_order(inputs), time_ms=max(each.body.sequence for each in inputs))])
-
-
-def after_calm_rounds(keys, rounds=4, rules=RULES):
-    log = Log(rules)
-    for _ in range(rounds):
-        log = closed(log, *(work(log, number) for number in range(keys)))
-    return log
-
+from tests.logs import FULL, RULES, after_calm_rounds, closed, work
+from tests.protocol_world import key, rules_with
 
 CALM = after_calm_rounds(2)
 
@@ -87,22 +62,34 @@ def test_any_number_of_new_keys_weigh_as_much_as_a_paths_others_and_dont_move_th
     assert weighing.weights[0] == pytest.approx(0.5, abs=0.001) and weighing.usual.norm == pytest.approx(1)
 
 
-def test_two_keys_that_commit_as_fast_as_they_may_with_invented_tokens_dont_outgrow_six():
-    start = honest = private = after_calm_rounds(8)
-    for _ in range(2):
-        honest = closed(honest, *(work(honest, number) for number in range(6)))
-    for time_ms in range(start.latest_ms + 5000, honest.latest_ms + 30_001, 5000):
-        private = closed(private, *(work(private, key, time_ms, tokens=4 * FULL, norm=2.0) for key in (6, 7)))
-    assert private.head.tokens > 5 * honest.head.tokens
-    assert beats(honest.head, private.head)
+def test_a_path_whose_rate_has_decayed_gets_all_of_its_tokens_beside_one_at_the_peak():
+    log = Log(rules_with(f"training.tokens_per_path={40 * FULL}"))
+    for _ in range(34):
+        log = closed(log, work(log, 0))
+    for _ in range(3):
+        log = closed(log, work(log, 1))
+    after = closed(log, work(log, 0, tokens=4 * FULL, norm=0.4), work(log, 1))
+    assert after.tokens_by_key[key(0).id] == 38 * FULL
 
 
-def test_merit_cant_be_earned_for_the_time_before_a_fork():
-    start = private = after_calm_rounds(2, rounds=20)
-    for round in range(1, 21):
-        backdated = work(private, 5, round * ROUND_MS)
-        private = private.extended([commit(private, backdated, closer=key(5), time_ms=round * ROUND_MS)])
-    assert private.head.merit - start.head.merit == 2 * FULL
+@pytest.mark.parametrize(("trainers", "advance"), [(1, 1), (3, 3), (4, 4), (40, 4)])
+def test_a_commit_advances_a_path_by_a_useful_crowd_at_most_and_credits_all(trainers, advance):
+    log = Log(rules_with(f"training.tokens_per_path={40 * FULL}", "training.least_rounds=10"))
+    log = closed(log, *(work(log, number, path=0) for number in range(trainers)))
+    assert (log.tokens_by_path[0], log.tokens_by_key.total()) == (advance * FULL, trainers * FULL)
+
+
+@pytest.mark.parametrize(("shard_tokens", "heard"), [(1000, 4), (10**7, 40)])
+def test_a_crowd_that_would_learn_its_shard_by_heart_is_heard_only_in_part(shard_tokens, heard):
+    settings = f"training.tokens_per_path={40 * FULL}", "training.least_rounds=10", "swarm.screening=false"
+    log = Log(rules_with(*settings, shard_tokens=[shard_tokens] * 4))
+    log = closed(log, work(log, 39, path=0))
+    for _ in range(3):
+        log = closed(log, *(work(log, number, path=0) for number in range(40)))
+        weights = log.entries[-1].body.weights
+        assert sum(sorted(weights)[-heard:]) > 0.99 and max(weights) == pytest.approx(1 / heard, rel=0.01)
+        assert weights[[each.signer for each in log.newest_contributions].index(key(39).id)] == max(weights)
+    assert log.head.tokens == 121 * FULL
 
 
 @given(st.lists(st.tuples(st.integers(1, 4 * FULL), st.floats(1e-300, 1e12)), min_size=1, max_size=4))

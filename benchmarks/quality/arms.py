@@ -20,6 +20,7 @@ def arms_for(peers, config):
     plain = ("outer.momentum=0", "outer.learning_rate=1", "outer.payload=float32")
     longer = f"training.tokens_per_path={peers * tokens}"
     crowd = (longer, f"training.trainers_per_path={peers}", f"training.warmup_steps={peers * warmup}")
+    crowd += ("training.least_rounds=1",)  # or it would train more tokens than the other arms
     return {
         "dense": Arm("Dense, equal steps", one, plain, has_outer_step=False),
         "dipaco": Arm("DiPaCo", grid),

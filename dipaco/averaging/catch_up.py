@@ -1,13 +1,14 @@
-"""Rules 5 and 7: hear of a better head, then get its log and whatever rebuilds its state."""
+"""Rules 5 and 7: hear of a head that may be better, then get its log and whatever rebuilds its state."""
 
 import math
 from collections import deque
 from typing import Literal
 
 from dipaco.averaging.actions import Audit, FetchBlobs, FetchLog
+from dipaco.averaging.forks import backers, wins
 from dipaco.averaging.group import Group, preference
 from dipaco.averaging.log import Log, beats, is_early, merit
-from dipaco.averaging.rules import STALE_AFTER_COMMITS, Rules
+from dipaco.averaging.rules import KEPT_FOR_JOINERS_COMMITS, SNAPSHOT_EVERY_COMMITS, STALE_AFTER_COMMITS, Rules
 from dipaco.averaging.trust import Trust
 from dipaco.run.bundle import Entry
 from dipaco.run.messages import Head
@@ -32,6 +33,11 @@ class CatchUp:
         self._rules = rules
         self._me = me
         self._claims: dict[str, Head] = {}
+        self._heads: dict[str, Head] = {}  # of the holders in sight
+        self._rivals: dict[str, float] = {}  # those with less work on another branch, and when to look at it
+        self._overruled: dict[str, float] = {}  # those whose claim of more work has lost, and until when
+        self._joined_at: int | None = None  # the round of our first state, if we took that on trust
+        self._is_closing_a_gap = False  # it has just had a snapshot or some of many updates, so holders keep the rest
         self._paused_until: dict[str | None, float] = {}
         self._declined: deque[str] = deque(maxlen=MAX_DECLINED)  # heads
         self._stage: Stage = "idle"
@@ -39,7 +45,8 @@ class CatchUp:
         self._best: Head | None = None
         self._best_from = ""
         self._pursued: Head | None = None
-        self.choosy = False  # whether we object to commits; once no branch moves, agreement matters more
+        self.wary = False  # whether we wait for a second holder; once no branch moves, agreement matters more
+        self.choosy = False  # whether we object to commits, likewise
         self.declined_at = -math.inf
         self.training = False
         self.failing = False
@@ -58,8 +65,18 @@ class CatchUp:
     def wake_at(self) -> float:
         return min(self._paused_until.values(), default=math.inf)
 
-    def hear(self, peer: str, head: Head) -> None:
-        if self.choosy and head.commit in self._declined:
+    def see_group(self, group: Group) -> None:
+        self._heads = {
+            peer: head for peer, head in self._heads.items() if peer in group.holders or peer in group.others
+        }
+
+    def prefers(self, theirs: Log, ours: Log) -> bool:
+        return wins(theirs, ours, self._heads | {self._me: ours.head})
+
+    def hear(self, peer: str, head: Head, ours: Log) -> None:
+        if peer in self._heads or len(self._heads) < MAX_CLAIMS:
+            self._heads[peer] = head
+        if not beats(head, ours.head) or peer in self._overruled or (self.choosy and head.commit in self._declined):
             return
         known = self._claims.get(peer)
         if beats(head, known) if known else len(self._claims) < MAX_CLAIMS:
@@ -76,11 +93,15 @@ class CatchUp:
         return best is not None and beats(best, log.head) and best.round > log.round + STALE_AFTER_COMMITS
 
     def poll(self, now: float, log: Log, has_state: bool, group: Group) -> list[FetchLog | FetchBlobs | Audit]:
+        if self._overruled:
+            self._overruled = {peer: until for peer, until in self._overruled.items() if until > now}
         if self._stage == "has blobs" and self.target:
             self._stage = "auditing"
             return [Audit(self.target, log.fork_round(self.target))]
-        if self._stage not in ("idle", "has log") or (has_state and not self._claims and not self.target):
+        if self._stage not in ("idle", "has log"):
             return []
+        if has_state and not self._claims and not self.target:
+            return self._look_at_a_rival(now, log)
         if self.target is None:
             self._paused_until = {peer: until for peer, until in self._paused_until.items() if until > now}
             self._claims = {peer: head for peer, head in self._claims.items() if beats(head, log.head)}
@@ -96,6 +117,12 @@ class CatchUp:
         recent = fork >= max(log.older_snapshot_round, self.target.older_snapshot_round)
         # Each way can fail alone: holders drop old updates, and a lost snapshot may be rebuilt only from our older one.
         replay = recent and not self._second_try if has_state else self._second_try and self.target is log
+        in_steps = self._is_closing_a_gap and has_state and not self._second_try and fork == log.round
+        if in_steps and not replay and self.target.round <= fork + KEPT_FOR_JOINERS_COMMITS:
+            self.target, replay = self.target.prefix(fork + SNAPSHOT_EVERY_COMMITS), True
+        self._is_closing_a_gap = not replay or self.target.round > fork + 1
+        if not replay and not log.round and self.target.snapshot_round:
+            self._joined_at = self.target.round
         blobs = self.target.updates_after(fork) if replay else self.target.head_blobs()
         self._stage = "fetching blobs"
         return [FetchBlobs(tuple(blobs), group.sources(self._me, self.source))]
@@ -133,6 +160,19 @@ class CatchUp:
         self.target, self._stage = None, "idle"
         self._pause(now)
 
+    def _look_at_a_rival(self, now: float, log: Log) -> list[FetchLog | FetchBlobs | Audit]:
+        """A holder that stays on a branch with less work may not believe ours. Only its log can tell."""
+        length, lesser = self._rules.round_seconds, (peer for peer, head in self._heads.items() if not log.has(head))
+        self._rivals = {
+            peer: self._rivals.get(peer, now + length) for peer in lesser if not beats(self._heads[peer], log.head)
+        }
+        due = [peer for peer, at in self._rivals.items() if at <= now]
+        if not due or not self._rules.screening:
+            return []
+        self.source, self._pursued, self._stage = min(due, key=self._rivals.__getitem__), None, "fetching log"
+        self._rivals = {peer: now + length * (1 + (peer == self.source)) for peer in self._rivals}
+        return [FetchLog(self.source, log)]
+
     def _consider(self, now: float, theirs: Log, ours: Log) -> str | None:
         self._stage, reason, head = "idle", None, theirs.head
         shared, round = ours.fork_round(theirs), theirs.round
@@ -144,11 +184,30 @@ class CatchUp:
                 self._declined.append(head.commit)
                 self.declined_at = now if self.choosy else self.declined_at
                 self._disbelieve_source()
-        if beats(theirs.head, ours.head):
+        if (backed := self._backed_round(theirs, ours)) < theirs.round:
+            theirs, reason = theirs.prefix(backed), f"round {backed + 1} is on no other holder, so it waits for one"
+            self._overrule_source(now + self._rules.turn_seconds)
+        if self.prefers(theirs, ours):
             self.target, self._stage = theirs, "has log"
+        elif beats(theirs.head, ours.head):
+            reason = f"round {shared + 1} starts a branch with more tokens than its keys had time for, so ours stays"
+            self._overrule_source(now + self._rules.round_seconds)
         elif theirs.head != ours.head or reason:
             self._pause(now)
         return reason
+
+    def _backed_round(self, theirs: Log, ours: Log) -> int:
+        """Nothing shows that a snapshot is what its log makes. So a newcomer wants a second holder's word for it."""
+        fork, snapshot = ours.fork_round(theirs), theirs.snapshot_round
+        is_new = not ours.round or (self._joined_at is not None and fork < self._joined_at + 2 * SNAPSHOT_EVERY_COMMITS)
+        can_replay = ours.round and fork == ours.round >= theirs.older_snapshot_round
+        if not (self.wary and self._rules.screening and is_new) or can_replay or snapshot <= fork:
+            return theirs.round
+        others = {peer: head for peer, head in self._heads.items() if peer != self.source and head.round}
+        others = {peer: head for peer, head in others.items() if not beats(head, theirs.head)}  # they may have gone on
+        if backers(theirs, snapshot, others) or len(others) <= (self.source in self._trust.guides):
+            return theirs.round
+        return max([fork, *(head.round for head in others.values() if theirs.has(head))])
 
     def _obstacle(self, now: float, theirs: Log, ours: Log) -> tuple[Entry, str] | None:
         fork = ours.fork_round(theirs)
@@ -156,11 +215,19 @@ class CatchUp:
             return early, "is dated in the future, so it waits; its clock or ours is wrong"
         if ahead := next((entry for entry in theirs.entries[fork:] if self._rules.is_ahead(entry.body)), None):
             return ahead, "is of a later phase of the run, so it waits until this node has moved on"
+        if ours.is_complete and fork == ours.round < theirs.round:  # the first rules allowed that
+            return theirs.entries[fork], "comes after the module was complete"
         if void := first_void(theirs, self._trust):
             return void, "doesn't recompute, so it is void"
         if objection := self.choosy and self._trust.first_objection(theirs, fork, self.training):
             return objection[0], f"{objection[1]}, so we don't follow it"
         return None
+
+    def _overrule_source(self, until: float) -> None:
+        if self.source:
+            self._overruled[self.source] = until
+            self._claims.pop(self.source, None)
+        self._disbelieve_source()
 
     def _disbelieve_source(self) -> None:
         if self._best_from == self.source:

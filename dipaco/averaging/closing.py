@@ -106,6 +106,7 @@ class Closing:
             module=self._rules.module,
             round=job.log.round + 1,
             parent=job.log.head.commit,
+            rules=self._rules.version,
             revision=self._rules.phase.revision,
             paths=self._rules.phase.paths,
             time_ms=max(int(now * 1000), job.log.next_close_ms(self._key.id)),

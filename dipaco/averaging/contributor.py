@@ -2,18 +2,21 @@
 
 Invariants:
 - At most one contribution is outstanding. Whether it is, is read from the log, so a switch of branch revives it.
+  One that was signed meanwhile, as its trainer left, is sent after it.
 - Sequence numbers rise, and are never below the clock's milliseconds, so none is reused even if the disk is lost.
 """
 
+from collections import deque
 from dataclasses import dataclass
 
 from dipaco.averaging.actions import Offer, Say
+from dipaco.averaging.counting import counted_tokens
 from dipaco.averaging.holder import Holder
 from dipaco.averaging.log import Log
 from dipaco.averaging.offering import Offering
 from dipaco.averaging.rules import STALE_AFTER_COMMITS
-from dipaco.averaging.validity import COPY
-from dipaco.averaging.weighing import ESTABLISHED_AFTER, counted_tokens, kept_share
+from dipaco.averaging.validity import COMPLETE, COPY
+from dipaco.averaging.weighing import ESTABLISHED_AFTER, kept_share
 from dipaco.run.bundle import Entry
 from dipaco.run.keys import Key, short
 from dipaco.run.messages import Contribution, author_of, life_at
@@ -21,6 +24,7 @@ from dipaco.run.signed import Signed, sign
 from dipaco.run.store import Blob
 
 TOLERATED_LEAD = 0.05  # of a round
+SLOW_BEYOND = 1.1  # times the module's pace
 SEQUENCE_SPREAD = 1000
 
 
@@ -44,6 +48,7 @@ class Contributor:
         self._rules = holder.log.rules
         self._lane = lane
         self.last: Signed[Contribution] | None = None
+        self.queued: deque[Signed[Contribution]] = deque()
         self._reported: bool | None = None  # whether we last told of it as merged
         self._sent_at = self._started_at = 0.0
         self._sent_in_round = 0
@@ -80,8 +85,12 @@ class Contributor:
         lead = max(0, self._steps_while_waiting - int(full_round * TOLERATED_LEAD))
         length = self._rules.round_seconds
         since = max(self._started_at, self._sent_at)
-        deadline = min(max(self._holder.opened_at, since) + self._share * length, since + 2 * length)
-        return steps >= self._share * full_round + lead or now >= deadline
+        opened, pace = max(self._holder.opened_at, since), self._holder.pace
+        deadline = min(opened + self._share * length, since + 2 * length)
+        # Or the others would wait for us. Without the next step, as that would end too late.
+        paced = steps >= pace.least_steps and now + (now - since) / steps >= opened + pace.seconds
+        is_slow = (now - since) / steps * full_round > SLOW_BEYOND * pace.seconds
+        return steps >= self._share * full_round + lead or now >= deadline or (is_slow and paced)
 
     def sign(self, now: float, base: Log, work: Work) -> Signed[Contribution]:
         """The caller saves the result, then calls `send`."""
@@ -110,8 +119,11 @@ class Contributor:
         return sign(self._key, contribution)
 
     def send(self, now: float, contribution: Signed[Contribution]) -> None:
+        self._sequence = max(self._sequence, contribution.body.sequence)
+        if self.outstanding:
+            return self.queued.append(contribution)
         self.last, self._sent_at, self._sent_in_round = contribution, now, self._holder.log.round
-        self._steps_while_waiting, self._sequence = 0, max(self._sequence, contribution.body.sequence)
+        self._steps_while_waiting = 0
         self._reported = self._holder.log.has_merged(contribution) or None
 
     def abandon(self) -> Say:
@@ -123,7 +135,11 @@ class Contributor:
     def poll(self, now: float) -> list[Offer | Say]:
         contribution, holder = self.outstanding, self._holder
         if contribution is None:
-            return self._report()
+            report = self._report()
+            if self.queued:
+                self.send(now, self.queued.popleft())
+                report += self.poll(now)
+            return report
         self._reported = None
         holder.offer(contribution, self._key.id)  # so that it is merged even if nobody else can be reached
         return [*self.offering.poll(now, contribution, holder.group, holder.log)]
@@ -143,6 +159,8 @@ class Contributor:
         self._reported, body = log.has_merged(self.last), self.last.body
         if not self._reported:
             reason, twin = log.refusal(self.last), log.twin_of(self.last)
+            if reason == COMPLETE:
+                return [Say(f"our last {body.tokens:,} tokens weren't needed, as {reason}", lost=self.last)]
             if reason == COPY and twin and twin[1].signer == self._key.id:
                 return [self._drop(self.last, "this key has sent the same change before")]
             if reason == COPY and twin:
@@ -162,6 +180,9 @@ class Contributor:
         before = self._holder.log.merges_of(author_of(contribution)) - 1
         kept = kept_share(self._rules, entry.body.usual, contribution, established=before >= ESTABLISHED_AFTER)
         few = [f"{counted:,} count, as the change is small for so many"] * (counted < contribution.body.tokens)
+        ours = (weight for each, weight in zip(entry.inputs, entry.body.weights, strict=True) if each == contribution)
+        left_out = next(ours, 1) * contribution.body.tokens <= 1 < len(entry.inputs)
+        few += ["they weigh little, as the corpus is too small for so many trainers"] * (left_out and kept == 1)
         return few + ["the change is unusually large, so it was scaled down"] * (kept < 1)
 
     def _drop(self, contribution: Signed[Contribution], reason: str) -> Say:

@@ -4,7 +4,7 @@ Tell it what happened, then `poll` it for what to do. `poll` decides from the pr
 repeated or late message only delays things.
 
 Invariants:
-- `log` moves only to a log that beats it, and only once the driver has checked and saved it. It goes back only from
+- `log` moves only to a log that wins over it, and only once the driver has checked and saved it. It goes back only from
   a head whose state nobody has had for `patience_seconds`, from commits that a wrong clock dated ahead, or from a
   recent commit that doesn't recompute.
 - At most one `Merge`, `MergePart` or `Adopt` is under way.
@@ -36,7 +36,8 @@ from dipaco.averaging.actions import (
 from dipaco.averaging.catch_up import CatchUp, first_void
 from dipaco.averaging.closing import Closing
 from dipaco.averaging.group import Group
-from dipaco.averaging.log import Log, beats, is_early
+from dipaco.averaging.log import Log, is_early
+from dipaco.averaging.pace import TIMED_AFTER_COMMITS, Pace
 from dipaco.averaging.rules import SNAPSHOT_EVERY_COMMITS, STALL_ROUNDS, is_future
 from dipaco.averaging.trust import Trust
 from dipaco.averaging.vetting import distrust, note_refusal
@@ -63,6 +64,7 @@ class Holder:
         self.has_state = has_state
         self.group = Group(frozenset([key.id]), frozenset())
         self.closing = Closing(key, log.rules, now, lock_step, card)
+        self.claimed_pace = log.pace
         self._saved = log
         self._me = key.id
         self._rules = log.rules
@@ -89,6 +91,19 @@ class Holder:
         """It has a state, and knows of no better one."""
         return self.has_state and not self._catch_up.busy and not self._catch_up.behind(self.log)
 
+    @property
+    def pace(self) -> Pace:
+        return self.claimed_pace if self.log.round < TIMED_AFTER_COMMITS else self.log.pace
+
+    @property
+    def is_stranded(self) -> bool:
+        return not self.has_state or self._catch_up.far_behind(self.log)
+
+    @property
+    def pursued(self) -> Log | None:
+        """The log whose state it is fetching."""
+        return self._catch_up.target
+
     def usable(self, now: float) -> bool:
         """Its state is fit to train from: not far behind another, or the best that could be had in a long wait."""
         return self.has_state and (not self._catch_up.far_behind(self.log) or self._out_of_patience(now))
@@ -99,15 +114,17 @@ class Holder:
 
     def see_group(self, group: Group) -> None:
         suspects = frozenset(filter(self.trust.is_suspect, group.holders))
-        unchanged = self._me in group.holders and not suspects
-        self.group = group if unchanged else replace(group, holders=group.holders | {self._me}, suspects=suspects)
+        trainers = frozenset(each for each in group.trainers if not self.pace.is_straggler(each[0]))
+        self.group, holders = group, group.holders | {self._me}
+        if suspects or (holders, trainers) != (group.holders, group.trainers):
+            self.group = replace(group, holders=holders, trainers=trainers or group.trainers, suspects=suspects)
+        self._catch_up.see_group(group)
         self._catch_up.training = (self._me, 0) in group.trainers
         if not self.closing.pool.inputs:
             self.closing.pool.ask_again("passed on")  # a trainer may have vouched for it by now
 
     def hear(self, peer: str, head: Head) -> None:
-        if beats(head, self.log.head):
-            self._catch_up.hear(peer, head)
+        self._catch_up.hear(peer, head, self.log)
 
     def offer(self, offered: Input, sender: str) -> str | None:
         """Returns why not, if it is refused."""
@@ -132,9 +149,9 @@ class Holder:
         if not self._job and (void := first_void(self.log, self.trust)):
             self._go_back(void.body.round - 1, f"round {void.body.round} doesn't recompute", "Its closer is shunned")
         stirred_at = max(self.opened_at, self._catch_up.declined_at)
-        self._catch_up.choosy = self.has_state and now < stirred_at + STALL_ROUNDS * self._rules.round_seconds
-        stranded = not self.has_state or self._catch_up.far_behind(self.log)
-        self._stranded_since = min(self._stranded_since, now) if stranded else math.inf
+        self._catch_up.wary = now < stirred_at + STALL_ROUNDS * self._rules.round_seconds
+        self._catch_up.choosy = self.has_state and self._catch_up.wary
+        self._stranded_since = min(self._stranded_since, now) if self.is_stranded else math.inf
         actions: list[Action] = [
             *self.closing.pool.start_fetches(self._me),
             *self._adoption(),
@@ -252,7 +269,7 @@ class Holder:
         target = self._catch_up.fetched_target
         if self._job or target is None:
             return []
-        if beats(target.head, self.log.head) or (target.head == self.log.head and not self.has_state):
+        if self._catch_up.prefers(target, self.log) or (target.head == self.log.head and not self.has_state):
             self._job = Adopt(target, self._saved)
             return [self._job]
         self._catch_up.finish()

@@ -7,14 +7,16 @@ Its commits may be of several phases; `tokens_by_path` is for the paths of its o
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import takewhile
 
 from dipaco.averaging.entries import Entries
+from dipaco.averaging.pace import Pace
 from dipaco.averaging.rules import SNAPSHOT_EVERY_COMMITS, STALE_AFTER_COMMITS, Rules, is_future
+from dipaco.averaging.tally import Tally
 from dipaco.averaging.turns import Turns
 from dipaco.averaging.validity import commit_problem, refusal
-from dipaco.averaging.weighing import ESTABLISHED_AFTER, Weighing, counted_tokens, weigh
+from dipaco.averaging.weighing import ESTABLISHED_AFTER, Weighing, weigh
 from dipaco.run.bundle import Entry, Input
 from dipaco.run.errors import Invalid
 from dipaco.run.messages import Author, Contribution, Head, author_of
@@ -25,13 +27,11 @@ from dipaco.run.store import Blob
 PARSED_COMMITS = 64
 PACKED_AT_ONCE = 16
 HISTORY_COMMITS = 8
-MAX_MILESTONES = 1000
-EARNING_ROUNDS = 2  # how far before the last commit a contribution's time can reach
 
 
-def merit(head: Head) -> tuple[int, int, int]:
-    """Fork choice: more merit wins, then more tokens, then the lower hash."""
-    return head.merit, head.tokens, -int(head.commit, 16)
+def merit(head: Head) -> tuple[bool, int, int, int, int]:
+    """The order of heads: a complete one, more merit, the earlier end, more tokens, and then the lower hash."""
+    return head.completed_ms is not None, head.merit, -(head.completed_ms or 0), head.tokens, -int(head.commit, 16)
 
 
 def beats(head: Head, other: Head) -> bool:
@@ -54,26 +54,52 @@ class Log:
         self.rules = rules
         self.entries = Entries()
         self._base: Log | None = None  # as it was when its packed commits were all that it had
-        self.tokens_by_path: Counter[int] = Counter()
-        self.tokens_by_key: Counter[str] = Counter()  # without what the module inherited in a split
-        self.milestones: tuple[int, ...] = ()  # the round at which it passed each
+        self.tally = Tally(rules)
         self.sequences: dict[Author, int] = {}
         self.closed_ms: dict[str, int] = {}
         self.latest_ms = 0  # of any commit
         self.cards: dict[str, FiledCard] = {}
         self.turns = Turns(rules.module)
-        self._merit = self._tokens = 0
-        self._run_tokens = 0  # that the whole run would have, if every module were as far
-        self._standing: dict[Author, tuple[int, int]] = {}  # contributions merged, and up to when it has earned merit
+        self._newest_work: dict[str, int] = {}  # counted tokens
+        self._merges: Counter[Author] = Counter()
+        self._step_seconds: dict[str, float] = {}  # of each key, between its last two contributions
 
     @property
     def round(self) -> int:
         return len(self.entries)
 
+    @property
+    def tokens_by_path(self) -> Counter[int]:
+        """Progress, which a large crowd's tokens advance only in part."""
+        return self.tally.by_path
+
+    @property
+    def tokens_by_key(self) -> Counter[str]:
+        return self.tally.by_key
+
+    @property
+    def milestones(self) -> tuple[int, ...]:
+        return self.tally.milestones
+
+    @property
+    def is_complete(self) -> bool:
+        """No commit may follow, unless the organiser lengthens the run."""
+        return self.tally.completed_ms is not None
+
     @cached_property
     def head(self) -> Head:
-        commit, state = self.commit_at(self.round), self.state_at(self.round)
-        return Head(commit=commit, round=self.round, merit=self._merit, tokens=self._tokens, digest=state.id)
+        return Head(
+            commit=self.commit_at(self.round),
+            round=self.round,
+            completed_ms=self.tally.completed_ms,
+            merit=self.tally.merit,
+            tokens=self.tally.tokens,
+            digest=self.state_at(self.round).id,
+        )
+
+    @cached_property
+    def pace(self) -> Pace:
+        return Pace.of(self.rules, self._step_seconds, self._newest_work)
 
     @cached_property
     def crowds(self) -> dict[int, int]:
@@ -86,6 +112,9 @@ class Log:
 
     def commit_at(self, round: int) -> str:
         return self.entries.id_at(round - 1) if round else hash_of("seed", self.rules.run, self.rules.slot)
+
+    def has(self, head: Head) -> bool:
+        return head.round <= self.round and self.commit_at(head.round) == head.commit
 
     def state_at(self, round: int) -> Blob:
         return self.entries[round - 1].body.state if round else self.rules.seed
@@ -150,7 +179,7 @@ class Log:
         return contribution.body.sequence <= self.sequences.get(author_of(contribution), 0)
 
     def merges_of(self, author: Author) -> int:
-        return self._standing[author][0] if author in self._standing else 0
+        return self._merges[author]
 
     def is_established(self, author: Author) -> bool:
         return self.merges_of(author) >= ESTABLISHED_AFTER
@@ -161,7 +190,8 @@ class Log:
         """For the next commit, or for a partial merge toward it. By default, under the log's own rules."""
         rules = rules or self.rules
         history = [entry.body.usual for entry in self.entries.last(HISTORY_COMMITS)]
-        return weigh(rules, inputs, history, lambda each: self.is_established(author_of(each)), crowd_tokens)
+        progress = partial(self.tally.progress, rules)
+        return weigh(rules, inputs, history, progress, self.merges_of, crowd_tokens)
 
     def card_of(self, contribution: Signed[Contribution]) -> str | None:
         filed = self.cards.get(contribution.signer)
@@ -218,11 +248,10 @@ class Log:
         """Only while a log is being built, before anything has read its cached properties."""
         self.entries.recent.append(entry)
         self.turns = self.turns.after(entry)
-        rules = self.rules.for_commit(entry.body)
-        for each in entry.contributions:
-            self._credit(rules, entry, each)
-        passed = min(int(self._run_tokens // rules.milestone_tokens), MAX_MILESTONES)
-        self.milestones += (entry.body.round,) * (passed - len(self.milestones))
+        counted, step_tokens = self.tally.add(entry), self.rules.config.step_tokens
+        self._newest_work = {each.signer: tokens for each, tokens in counted.items()}
+        for each, tokens in counted.items():
+            self._note(entry, each, tokens / step_tokens)
         if not entry.body.lock_step:
             self.closed_ms[entry.signer] = entry.body.time_ms
             self.latest_ms = max(self.latest_ms, entry.body.time_ms)
@@ -231,43 +260,20 @@ class Log:
             self.entries, self._base._base = self.entries.packing(PACKED_AT_ONCE), None
             self._base.entries = Entries(self.entries.packed)
 
-    def _credit(self, rules: Rules, entry: Entry, contribution: Signed[Contribution]) -> None:
-        """Merit is tokens, but a key earns one round's in a round length at most, whatever it declares."""
+    def _note(self, entry: Entry, contribution: Signed[Contribution], steps: float) -> None:
         body, author = contribution.body, author_of(contribution)
-        tokens, made_ms = counted_tokens(rules, entry.body.usual, body), min(body.sequence, entry.body.time_ms)
-        merges, earned_ms = self._standing.get(author, (0, made_ms - rules.round_ms))
-        began_ms = max(
-            earned_ms, max(self.latest_ms, rules.charter.run.body.created_ms) - EARNING_ROUNDS * rules.round_ms
-        )
-        timely = rules.config.round_tokens * max(0, made_ms - began_ms) // rules.round_ms
-        self._merit += tokens if entry.body.lock_step or not rules.screening else min(tokens, timely)
-        self._standing[author] = (merges + 1, max(earned_ms, made_ms))
-        self._count(rules, body.path, tokens)
-        if rules.module == self.rules.module:
-            self.tokens_by_key[contribution.signer] += tokens
+        if not body.lane and author in self.sequences:
+            self._step_seconds[contribution.signer] = (body.sequence - self.sequences[author]) / 1000 / steps
         self.sequences[author] = body.sequence
+        self._merges[author] += 1
         filed = self.cards.get(contribution.signer)
         if body.card and not body.lane and (filed is None or filed.text != body.card):
             self.cards[contribution.signer] = FiledCard(body.card, entry.body.round, body.sequence)
 
-    def _count(self, rules: Rules, path: int, tokens: int) -> None:
-        """A path's tokens are divided among those that it splits into, so each has done the same share of its work."""
-        theirs, ours = rules.phase.paths, self.rules.phase.paths
-        self._tokens += tokens
-        self._run_tokens += tokens * theirs // len(rules.shard_tokens)
-        if theirs < ours:
-            for heir in (each for each in range(path, ours, theirs) if each in self.rules.shard_tokens):
-                self.tokens_by_path[heir] += -(-tokens * theirs // ours)
-        else:  # of a path's heirs, those that use this module stand for all
-            in_sight = len(rules.shard_tokens) // len(self.rules.shard_tokens)
-            self.tokens_by_path[path % ours] += tokens * (theirs // ours) // in_sight
-
     def _copy(self) -> "Log":
         log = Log(self.rules)
-        log.entries, log._base = self.entries[:], self._base
-        log.sequences, log.closed_ms = self.sequences.copy(), self.closed_ms.copy()
-        log.tokens_by_path, log.tokens_by_key = self.tokens_by_path.copy(), self.tokens_by_key.copy()
-        log.cards, log._standing = self.cards.copy(), self._standing.copy()
-        log.latest_ms, log.turns, log._merit = self.latest_ms, self.turns, self._merit
-        log.milestones, log._tokens, log._run_tokens = self.milestones, self._tokens, self._run_tokens
+        log.entries, log._base, log.tally = self.entries[:], self._base, self.tally.copy()
+        log.sequences, log.closed_ms, log.cards = self.sequences.copy(), self.closed_ms.copy(), self.cards.copy()
+        log._merges, log._step_seconds = self._merges.copy(), self._step_seconds.copy()
+        log.latest_ms, log.turns, log._newest_work = self.latest_ms, self.turns, self._newest_work
         return log

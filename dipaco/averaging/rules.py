@@ -10,12 +10,18 @@ from dipaco.run.bundle import Entry
 from dipaco.run.cells import FAN_OUT
 from dipaco.run.charter import Charter
 from dipaco.run.config import Config
+from dipaco.run.errors import UPGRADE, TooNew
 from dipaco.run.messages import Commit
 from dipaco.run.phase import Phase
 from dipaco.run.store import Blob
 
+VERSION = 2
+"""Of the rules that new commits follow. Under 1, every token advanced a path, and commits could follow a run's end."""
+WEIGHED_ROUNDS = 4  # in a merge, no contribution weighs more than so many full ones
+HARMLESS_EPOCHS = 4
 STALE_AFTER_COMMITS = 8
 SNAPSHOT_EVERY_COMMITS = 8
+KEPT_FOR_JOINERS_COMMITS = 40  # a link that needs longer for a snapshot can't carry the updates either
 PATIENCE_ROUNDS = 5
 STALL_ROUNDS = 3
 FUTURE_TOLERANCE_SECONDS = 30
@@ -43,27 +49,34 @@ class Rules:
     shard_tokens: Mapping[int, int]  # for each path through the module; all 1 if shards aren't weighed
     config: Config
     checkpoint: bool = False  # for the commits of synchronous training
-    _in_other_phases: dict[tuple[int, int, bool], "Rules"] = field(default_factory=dict, init=False, compare=False)
+    version: int = VERSION
+    _in_other_phases: dict[tuple[int, int, bool, int], "Rules"] = field(default_factory=dict, init=False, compare=False)
 
     @classmethod
-    def of(cls, phase: Phase, module: str, checkpoint: bool = False) -> "Rules":
+    def of(cls, phase: Phase, module: str, checkpoint: bool = False, version: int = VERSION) -> "Rules":
         slot, weighed = phase.modules[module], phase.config.outer.weigh_shards
         shards = {path: phase.shard_tokens(path) if weighed else 1 for path in phase.topology.paths_through(module)}
         size, seed = phase.topology.slots[slot].size, phase.manifest.seeds[slot]
         config = _without_outer_step(phase.config) if checkpoint else phase.config
-        return cls(phase.charter.run.id, phase.charter, phase, module, slot, size, seed, shards, config, checkpoint)
+        charter = phase.charter
+        return cls(charter.run.id, charter, phase, module, slot, size, seed, shards, config, checkpoint, version)
 
-    def under(self, revision: int, paths: int, checkpoint: bool = False) -> "Rules":
+    def under(self, revision: int, paths: int, checkpoint: bool = False, version: int = VERSION) -> "Rules":
         """Those of the module's line in another phase. Raises if the run has no such phase."""
-        if (wanted := (revision, paths, checkpoint)) == (self.phase.revision, self.phase.paths, self.checkpoint):
+        wanted = revision, paths, checkpoint, version
+        if wanted == (self.phase.revision, self.phase.paths, self.checkpoint, self.version):
             return self
+        if version > VERSION:
+            raise TooNew(f"version {version} of the rules, and this program knows up to {VERSION}. {UPGRADE}")
         if wanted not in self._in_other_phases:
             other = self.phase.other(revision, paths)
-            self._in_other_phases[wanted] = Rules.of(other, self.phase.module_in(other, self.module), checkpoint)
+            self._in_other_phases[wanted] = Rules.of(
+                other, self.phase.module_in(other, self.module), checkpoint, version
+            )
         return self._in_other_phases[wanted]
 
     def for_commit(self, commit: Commit) -> "Rules":
-        return self.under(commit.revision, commit.paths, commit.checkpoint)
+        return self.under(commit.revision, commit.paths, commit.checkpoint, commit.rules)
 
     def is_ahead(self, commit: Commit) -> bool:
         return commit.revision > self.phase.revision or commit.paths > self.phase.paths
@@ -98,7 +111,27 @@ class Rules:
 
     @cached_property
     def token_cap(self) -> int:
-        return self.config.token_cap
+        return self.weighed_tokens if self.version == 1 else self.config.token_cap
+
+    @cached_property
+    def weighed_tokens(self) -> int:
+        return WEIGHED_ROUNDS * self.config.round_tokens
+
+    @cached_property
+    def useful_tokens(self) -> int:
+        """How far a crowd advances a path with one commit. That is a round at least, for each path that it becomes."""
+        training, heirs = self.config.training, self.phase.sizes[-1] // self.phase.paths
+        return max(heirs * self.config.round_tokens, -(-training.tokens_per_path // training.least_rounds))
+
+    def fresh_tokens(self, path: int) -> int:
+        """How many of a commit's tokens a path can take without learning its shard by heart.
+
+        A crowd's mean has less noise, so it fits the shard more closely. That does no harm over a few epochs, and
+        over more the larger the shard is beside the model.
+        """
+        shard, parameters = self.phase.shard_tokens(path), self.config.model.path_parameters
+        harmless = HARMLESS_EPOCHS * shard * max(shard, parameters) // parameters
+        return max(self.useful_tokens, self.useful_tokens * harmless // self.config.training.tokens_per_path)
 
     @cached_property
     def screening(self) -> bool:

@@ -8,6 +8,7 @@ nobody is blamed.
 
 import math
 from collections import OrderedDict, deque
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -57,8 +58,9 @@ class _Record:
 
 
 class Trust:
-    def __init__(self, me: str, charter: Charter, now: float) -> None:
+    def __init__(self, me: str, charter: Charter, now: float, guides: Iterable[str] = ()) -> None:
         self.charter = charter
+        self.guides = frozenset(guides)  # the initial peers, which the user chose
         self.convicted: dict[str, str] = {}  # what each did
         self.void: dict[str, str] = {}  # for each such key, its commit that doesn't recompute
         self.reported: set[str] = set()  # doubted by several other nodes, and not proven to us

@@ -7,7 +7,7 @@ from dipaco.averaging.rules import STALE_AFTER_COMMITS, Rules
 from dipaco.averaging.state import state_size
 from dipaco.averaging.weighing import Weighing, is_impossible
 from dipaco.run.bundle import Bundle, Entry, Input
-from dipaco.run.errors import Invalid
+from dipaco.run.errors import Invalid, TooNew
 from dipaco.run.messages import Contribution, Partial, author_of
 from dipaco.run.signed import Signed
 
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 ZERO = "its change is zero"
 IMPOSSIBLE = "its change is larger than its steps could make"
+COMPLETE = "the module is complete"
 COPY = "its change is a copy of another's"
 
 
@@ -23,6 +24,8 @@ def commit_problem(log: "Log", entry: Entry) -> str | None:
     body = entry.body
     try:
         rules = log.rules.for_commit(body)
+    except TooNew as error:
+        raise TooNew(f"commit {entry.id[:12]} of {log.rules.module} follows {error}") from None
     except Invalid as error:
         return f"names {error}"
     if (body.run, body.module) != (rules.run, rules.module):
@@ -31,6 +34,8 @@ def commit_problem(log: "Log", entry: Entry) -> str | None:
         return "was taken back by the organiser"
     if any(body.revision < last.body.revision or body.paths < last.body.paths for last in log.entries.last(1)):
         return "is of an earlier phase than the commit before it"
+    if body.rules < _oldest_rules(log):
+        return "follows older rules than its run, or than the commit before it"
     if (body.round, body.parent) != (log.round + 1, log.commit_at(log.round)):
         return "doesn't follow the commit before it"
     if body.lock_step and entry.signer not in rules.charter.organisers:
@@ -51,6 +56,11 @@ def commit_problem(log: "Log", entry: Entry) -> str | None:
     return None
 
 
+def _oldest_rules(log: "Log") -> int:
+    """Format 2 and version 2 of the rules came together."""
+    return max([min(log.rules.charter.run.version, 2), *(last.body.rules for last in log.entries.last(1))])
+
+
 def _inputs_problem(log: "Log", rules: Rules, merged: Entry | Bundle[Partial]) -> str | None:
     inputs, contributions = merged.inputs, merged.contributions
     if inputs != in_merge_order(inputs) or len(set(map(author_of, contributions))) < len(contributions):
@@ -65,6 +75,8 @@ def refusal(log: "Log", rules: Rules, offered: Input) -> str | None:
     body = offered.body
     if body.run != rules.run or body.module != rules.module:
         return "it belongs to another run or module"
+    if rules.version > 1 and (log.is_complete if rules is log.rules else log.tally.is_complete(rules)):
+        return COMPLETE
     if body.payload.size != rules.payload_size:
         return "its payload has the wrong size"
     if isinstance(offered, Bundle):

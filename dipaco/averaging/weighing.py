@@ -1,4 +1,4 @@
-"""Rule 4: what each input weighs in a merge, and how many tokens it counts for.
+"""Rule 4: what each input weighs in a merge.
 
 All of it follows from signed headers and the log, in integers and single IEEE 754 operations, so every holder gets
 the same bits. A payload's norm is in its header, and is checked when the payload arrives.
@@ -10,16 +10,16 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import median, median_high, median_low
 
+from dipaco.averaging.counting import counted_tokens, relative_rates
 from dipaco.averaging.rules import Rules
 from dipaco.run.bundle import Input, contributions_in
-from dipaco.run.messages import Contribution, Usual
+from dipaco.run.messages import Author, Contribution, Usual, author_of
 from dipaco.run.signed import Signed
 
 CLIP_FACTOR = 1.5  # times the usual norm
 NEW_KEY_CLIP_FACTOR = 1.1
 MOST_DRIFT = 2  # of the usual norm from its history, unless a quorum agrees
 QUORUM = 3
-TOKEN_SLACK = 1.5
 ESTABLISHED_AFTER = 3  # merged contributions
 LEAST_SHARE_OF_CEILING = 1e-3
 
@@ -36,31 +36,31 @@ def weigh(
     rules: Rules,
     inputs: Sequence[Input],
     history: Sequence[Usual],
-    is_established: Callable[[Work], bool],
+    progress: Callable[[int], int],
+    merges_of: Callable[[Author], int],
     crowd_tokens: Mapping[int, int] | None = None,
 ) -> Weighing:
     """A partial merge has only some of a path's trainers, so `crowd_tokens` says what the whole crowd will bring."""
     works = contributions_in(*inputs)
-    established = [each for each in works if is_established(each)]
+    established = [each for each in works if merges_of(author_of(each)) >= ESTABLISHED_AFTER]
     usual = _usual(rules, works, established, history)
-    tokens = {each: counted_tokens(rules, usual, each.body) for each in works}
+    if rules.version > 1 and any(counted_tokens(rules, usual, each.body) < each.body.tokens for each in works):
+        done = {path: progress(path) for path in rules.shard_tokens}
+        usual = usual.model_copy(update={"rates": relative_rates(rules, done, [each.body for each in works])})
+    tokens = {each: _weighed_tokens(rules, usual, each.body) for each in works}
     if rules.screening:
         tokens |= _limit_newcomers(rules, tokens, established)
+    if rules.version > 1:
+        tokens |= _limit_repeats(rules, tokens, merges_of, crowd_tokens or {})
     shares = _shares(rules, inputs, tokens, crowd_tokens or {})
-    kept = [kept_share(rules, usual, each, any(map(is_established, contributions_in(each)))) for each in inputs]
+    old = set(established)
+    kept = [kept_share(rules, usual, each, not old.isdisjoint(contributions_in(each))) for each in inputs]
     return Weighing(usual, tuple(share * part for share, part in zip(shares, kept, strict=True)))
 
 
-def counted_tokens(rules: Rules, usual: Usual, work: Contribution) -> int:
-    """Unusually many tokens count as far as the change bears them out: it grows at least with their square root.
-
-    The measure is the round's best, so one honest trainer is enough to show up any number who only inflate.
-    """
-    if work.tokens <= usual.tokens or not rules.screening:
-        return work.tokens
-    ratio = min(max(1, work.norm / usual.best_norm), work.tokens)
-    borne_out = int(usual.tokens * ratio * ratio)
-    return work.tokens if work.tokens <= TOKEN_SLACK * borne_out else borne_out
+def _weighed_tokens(rules: Rules, usual: Usual, work: Contribution) -> int:
+    """Credit may be far larger, but a claim of speed buys only so much say."""
+    return min(counted_tokens(rules, usual, work), rules.weighed_tokens)
 
 
 def kept_share(rules: Rules, usual: Usual, offered: Input, established: bool) -> float:
@@ -69,7 +69,7 @@ def kept_share(rules: Rules, usual: Usual, offered: Input, established: bool) ->
         return 1.0
     pace = _pace(rules, usual) * (CLIP_FACTOR if established else NEW_KEY_CLIP_FACTOR)
     limit = max(
-        min(pace * _span(rules, counted_tokens(rules, usual, each.body)), _ceiling(rules, each.body))
+        min(pace * _span(rules, _weighed_tokens(rules, usual, each.body)), _ceiling(rules, each.body))
         for each in contributions_in(offered)
     )
     return limit / max(limit, offered.body.norm)
@@ -107,7 +107,7 @@ def _middle(votes: Sequence[float]) -> float:
 
 def _span(rules: Rules, tokens: int) -> float:
     """A change grows with about the 3/4 power of its tokens. A short one also carries what rounding held back."""
-    tokens = max(tokens, rules.least_usual_tokens)
+    tokens = min(max(tokens, rules.least_usual_tokens), rules.weighed_tokens)
     return math.sqrt(tokens * math.sqrt(tokens))
 
 
@@ -117,7 +117,8 @@ def _pace(rules: Rules, usual: Usual) -> float:
 
 def _ceiling(rules: Rules, work: Contribution) -> float:
     """It bounds a module's first commit too."""
-    return _reach(rules, max(work.tokens, rules.least_usual_tokens) / rules.config.step_tokens)
+    tokens = min(max(work.tokens, rules.least_usual_tokens), rules.weighed_tokens)
+    return _reach(rules, tokens / rules.config.step_tokens)
 
 
 def _reach(rules: Rules, steps: float) -> float:
@@ -132,6 +133,22 @@ def _limit_newcomers(rules: Rules, tokens: Mapping[Work, int], established: Sequ
     new = tokens_by_path(newcomers)
     allowed = {path: min(new[path], max(old[path], rules.config.round_tokens)) for path in new}
     return {each: max(1, count * allowed[each.body.path] // new[each.body.path]) for each, count in newcomers.items()}
+
+
+def _limit_repeats(
+    rules: Rules, tokens: Mapping[Work, int], merges_of: Callable[[Author], int], crowds: Mapping[int, int]
+) -> dict[Work, int]:
+    """Where a crowd is too large for its shard, those who came first have the say.
+
+    Taking turns would overfit too, as each trainer's momentum carries the rounds in which it had none.
+    """
+    says: dict[Work, int] = {}
+    for path, done in tokens_by_path(tokens).items():
+        room = max(1, rules.fresh_tokens(path) * done // max(done, crowds.get(path, 0)))
+        crowd = [each for each in tokens if each.body.path == path] if done > room else []
+        for each in sorted(crowd, key=lambda each: (-merges_of(author_of(each)), each.body.lane, each.signer)):
+            says[each], room = (tokens[each] if room > 0 else 1), room - tokens[each]
+    return says
 
 
 def _shares(

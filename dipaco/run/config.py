@@ -13,7 +13,7 @@ from dipaco.run.schema import Positive, Schema
 
 MAX_COMMIT_INPUTS = 1024
 MAX_SPLITS = 10
-CAP_IN_ROUNDS = 4
+MOST_TIMES_USUAL = 32  # tokens in one contribution
 LEAST_BUCKET = 16
 
 
@@ -60,6 +60,7 @@ class TrainingConfig(Schema):
     weight_decay: float = Field(default=0.1, ge=0, le=1)
     clip_norm: float = Field(default=1.0, gt=0)
     stay_rounds: Positive = 2
+    least_rounds: Positive = 64
     trainers_per_path: Positive = 1
     milestones: int = Field(default=10, ge=0, le=100)
 
@@ -134,7 +135,7 @@ class Config(Schema):
     @property
     def token_cap(self) -> int:
         """The most tokens that one contribution may declare."""
-        return CAP_IN_ROUNDS * self.round_tokens
+        return MOST_TIMES_USUAL * self.round_tokens
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -66,6 +66,7 @@ class Usual(Schema):
     tokens: Positive
     norm: float = Field(gt=0)
     best_norm: float = Field(gt=0)  # the highest that anyone gets from that many tokens
+    rates: dict[int, float] = Field(default_factory=dict, exclude_if=lambda rates: not rates)  # of paths, where lower
 
 
 class Commit(Message):
@@ -76,6 +77,7 @@ class Commit(Message):
     module: Name
     round: Positive
     parent: Hash
+    rules: Positive = 1  # the version that it follows
     revision: Count = 0
     paths: Positive  # that the run had
     time_ms: Count
@@ -95,6 +97,7 @@ class Head(Advisory):
 
     commit: Hash
     round: Count
-    merit: Count  # tokens, as far as their authors had the time to train them
+    completed_ms: Count | None = None  # when all of the module's paths had their tokens
+    merit: Count  # the counted tokens, less those beyond a path's end
     tokens: Count
     digest: Hash

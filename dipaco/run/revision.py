@@ -24,6 +24,7 @@ AMENDABLE = (
     "training.inner_steps",
     "training.round_seconds",
     "training.stay_rounds",
+    "training.least_rounds",
     "outer.learning_rate",
     "outer.momentum",
     "outer.momentum_quorum",

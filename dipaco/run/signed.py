@@ -30,6 +30,10 @@ class Signed(Generic[Body]):
     body: Body = field(compare=False)
     text: str = field(compare=False, repr=False)
 
+    @property
+    def version(self) -> int:
+        return int(self.text[: self.text.index(" ")].removeprefix("dipaco/"))
+
 
 def sign(key: Key, body: Body) -> Signed[Body]:  # type: ignore[misc]
     kind, content = body.KIND, body.model_dump_json()

@@ -126,16 +126,29 @@ class Replay(Pushy):
 
 
 class Copy(Pushy):
-    """Sends the latest change of an honest trainer, which it gets for nothing and at once."""
+    """Sends the latest change of an honest trainer, which it gets for nothing."""
+
+    def __init__(self, machine):
+        super().__init__(machine)
+        self._last = {}
+
+    def corrupt_module(self, held):
+        super().corrupt_module(held)
+        honest_due = held.contributor.due
+        held.contributor.due = lambda now, steps: honest_due(now, steps) and held.holder.log.round > 0
 
     def change(self, change, module):
         victims = (each.node for each in self.world.machines if each.node and not each.cheat)
         sent = [(node, node.modules[module].contributor.last) for node in victims if module in node.modules]
-        sent = [(node, work) for node, work in sent if work and node.folder.store.has(work.body.payload)]
+        offered_ms = 1000 * (self.world.scheduler.now - 1)  # it can't have a payload before the closer has its header
+        sent = [(node, work) for node, work in sent if work and work.body.sequence < offered_ms]
+        sent = [(node, work) for node, work in sent if node.folder.store.has(work.body.payload)]
         if not sent:
-            return change
+            return self._last.get(module, change)
         node, work = max(sent, key=lambda pair: pair[1].body.sequence)
-        return decode(node.folder.store.get(work.body.payload), len(change), node.folder.config.outer.payload)
+        payload = node.folder.store.get(work.body.payload)
+        self._last[module] = decode(payload, len(change), node.folder.config.outer.payload)
+        return self._last[module]
 
 
 class AlteredCopy(Copy):

@@ -107,7 +107,7 @@ class Checkers:
             return
         if name == "head":
             self._on_head(machine, folder.rpartition("/")[2], file and self.history.add(open_commit(file.content)))
-        elif folder.endswith("/outbox"):
+        elif folder.endswith("/outbox") or "/queued/" in folder:
             self._saved_offers.update([file.content] if file and file.synced else [])
         elif len(name) == 64 and folder.endswith("/blobs"):
             if file:
@@ -127,7 +127,8 @@ class Checkers:
                 head = None
             told = self.history.commits.get(self._vouched[machine].get(module))
             if told and not self.misdated(told) and module in self.heads[machine] and machine not in self.damaged:
-                self.require(head and head.merit >= told.merit, f"lost history: {machine} announced {module} unsaved")
+                saved = head and self.history.may_replace(head, told)
+                self.require(saved, f"lost history: {machine} announced {module} unsaved")
             self.heads[machine].pop(module, None)
             self.heads[machine].update({module: head} if head else {})
         self._vouched[machine] = {}
@@ -193,7 +194,9 @@ class Checkers:
             kept = any(other.merit >= before.merit for other in others)
             self.require(kept, f"lost history: {machine} let go of the best copy of {module}")
             return
-        self.require(head.merit >= before.merit, f"lost history: {machine} went to a worse head of {module}")
+        self.require(
+            self.history.may_replace(head, before), f"lost history: {machine} went to a worse head of {module}"
+        )
         if not head.descends_from(before):
             self.switches.append((self._world.now, machine, module))
             self.expect_words(machine, "switched to a better branch", "The disk is full", "clock")

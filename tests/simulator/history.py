@@ -1,6 +1,9 @@
 """Every commit that any disk has held, on every branch, replayed by arithmetic that is written here a second time."""
 
+import math
+from collections import Counter
 from dataclasses import dataclass
+from fractions import Fraction
 
 import numpy as np
 
@@ -17,14 +20,15 @@ class Known:
     round: int
     earned: int
     tokens: int
-    earned_until: dict  # for each key, in milliseconds
+    progress: Counter
+    ended_ms: int  # or 0
     latest_time: float  # of any commit up to it
     contributions: tuple
     state: State
 
     @property
     def merit(self):
-        return self.earned, self.tokens, -int(self.id, 16)
+        return self.ended_ms > 0, self.earned, -self.ended_ms, self.tokens, -int(self.id, 16)
 
     def chain(self):
         known = self
@@ -54,6 +58,21 @@ class History:
         ]
         self._weights = {hash(seed.weights.tobytes()) for seed in self._seeds}
 
+    def may_replace(self, new, old):
+        """Less work may, if it is more than the old branch's keys did at the nominal speed, or than one key claims
+        for a long time."""
+        if new.merit >= old.merit or old.descends_from(new):
+            return new.merit >= old.merit
+        config, fork = self._run.config, next((each for each in old.chain() if new.descends_from(each)), None)
+        forked_ms, round_ms = (1000 * fork.latest_time if fork else 0), 1000 * config.training.round_seconds
+        works, nominal = old.merged() - (fork.merged() if fork else set()), 0
+        for key in (keys := {each.signer for each in works}):
+            times = [min(each.body.sequence, 1000 * old.latest_time) for each in works if each.signer == key]
+            rounds = (max(times) - max(min(times), forked_ms)) / round_ms + 1
+            nominal += min(rounds * config.round_tokens, sum(each.body.tokens for each in works if each.signer == key))
+        is_lone = len(keys) == 1 and 1000 * new.latest_time > forked_ms + 8 * round_ms
+        return is_lone or new.tokens - (fork.tokens if fork else 0) >= nominal
+
     def has_weights(self, weights):
         return hash(weights.tobytes()) in self._weights
 
@@ -82,18 +101,24 @@ class History:
         return self.commits[entry.id]
 
     def _worth(self, entry, parent):
-        config, usual = self._run.config, entry.body.usual
-        round_ms = int(config.training.round_seconds * 1000)
-        earned, tokens, until = (parent.earned, parent.tokens, dict(parent.earned_until)) if parent else (0, 0, {})
-        earliest_ms = round(parent.latest_time * 1000 if parent else 0) - 2 * round_ms
-        for each in entry.contributions:
-            growth = max(1, each.body.norm / usual.best_norm)
-            borne_out, made_ms = int(usual.tokens * growth * growth), min(each.body.sequence, entry.body.time_ms)
-            counted = each.body.tokens if each.body.tokens <= 1.5 * borne_out else borne_out
-            began_ms = until.get(each.signer, made_ms - round_ms)
-            earned += min(counted, config.round_tokens * max(0, made_ms - max(began_ms, earliest_ms)) // round_ms)
-            tokens, until[each.signer] = tokens + counted, max(began_ms, made_ms)
-        return earned, tokens, until
+        """Progress is kept for the paths after the last split."""
+        config, usual, paths = self._run.manifest.config, entry.body.usual, entry.body.paths
+        length, heirs = config.training.tokens_per_path, config.model.path_count // paths
+        earned, tokens, progress = (
+            (parent.earned, parent.tokens, parent.progress.copy()) if parent else (0, 0, Counter())
+        )
+        useful = max(heirs * config.round_tokens, math.ceil(heirs * length / config.training.least_rounds))
+        for path in {each.body.path for each in entry.contributions}:
+            counted = [_counted(each.body, usual) for each in entry.contributions if each.body.path == path]
+            total, most = sum(counted), max(counted)
+            advance = min(total, max(useful, most * (4 * most >= total)))
+            earned += total * min(advance, max(0, math.floor(heirs * (length - progress[path])))) // advance
+            tokens += total
+            progress.update(dict.fromkeys(range(path, config.model.path_count, paths), Fraction(advance, heirs)))
+        ours = self._run.manifest.topology.paths_through(entry.body.module)
+        complete = heirs == 1 and all(progress[path] >= length for path in ours)
+        self._require(not (parent and parent.ended_ms), f"lost history: {entry.body.module} went on after its end")
+        return earned, tokens, progress, entry.body.time_ms * complete
 
     def _replay(self, state, entry):
         config, module = self._run.config, entry.body.module
@@ -114,3 +139,9 @@ class History:
 
     def _decode(self, blob, state):
         return decode(self.blobs[blob.id], len(state.weights), self._run.config.outer.payload)
+
+
+def _counted(work, usual):
+    growth = max(1, work.norm / usual.best_norm / usual.rates.get(work.path, 1))
+    borne_out = int(usual.tokens * growth * growth * growth)
+    return min(32 * usual.tokens, work.tokens if work.tokens <= 2.5 * borne_out else borne_out)

@@ -11,6 +11,8 @@ from dipaco.peer.swarm.entry import NodeOptions, settle_in, wait_for_run
 from dipaco.peer.swarm.host import Host
 from dipaco.peer.swarm.node import Presence
 from dipaco.peer.swarm.perseverance import take_part
+from dipaco.peer.swarm.watch import Watch
+from dipaco.peer.volunteering.manners import leave
 from dipaco.peer.volunteering.volunteer import volunteer
 from dipaco.run.errors import DipacoError, first_cause
 from dipaco.run.folder import RunFolder
@@ -39,6 +41,7 @@ class Machine:
         self.upload_rate = self.download_rate = math.inf  # bytes a second
         self.initial_peers = []
         self.output = []
+        self.tokens_trained = 0
         self.process = None
         self.up = False
         self.wipe()
@@ -88,9 +91,10 @@ class Machine:
 
     def interrupt(self):
         """Ctrl-C."""
-        if self.up and not self.process.main.cancelling():
+        if self.up and not self.process.leaving:
             self.process.loop.thaw()
-            self.process.main.cancel()
+            self.process.leaving = self.process.loop.create_task(leave(self.process.main, self.process.watch))
+            self.process.leaving.add_done_callback(self.process.stop_after_leaving)
 
     def freeze(self):
         self.process.loop.freeze()
@@ -129,6 +133,7 @@ class Process:
         self.alive = True
         self.node = self.trainer = None
         self.asked_for = set()
+        self.watch, self.leaving = Watch(), None
         self.outcome = None  # "complete", "interrupted", "killed", or the words that it exits with
         self.mount = Mount(machine.disk, lambda: machine.kill(power_cut=True))
         self.loop = ProcessLoop(world.scheduler, self, lambda: world.random.random() * 0.02, world.errors.append)
@@ -148,6 +153,10 @@ class Process:
     def on_publish(self, heartbeat):
         self.world.checkers.on_publish(self, heartbeat)
 
+    def stop_after_leaving(self, task):
+        self.world.errors += [task.exception()] if self.alive and task.exception() else []
+        self.main.cancel()
+
     def die(self):
         self._stop("killed")
         self.loop.thaw()
@@ -160,7 +169,9 @@ class Process:
     async def _run(self):
         machine, host = self.machine, self.host
         state = StateDir(self.mount.root / "state", None)
-        options = NodeOptions(state, Listening(), machine.initial_peers, machine.keep_bytes, machine.credentials)
+        options = NodeOptions(
+            state, Listening(), machine.initial_peers, machine.keep_bytes, machine.credentials, watch=self.watch
+        )
         if machine.role == "bootstrap":
             return await serve_run(host, options, machine.source, lambda *ready: None)
         folder, _ = await settle_in(host, options, await wait_for_run(host, options), "training on the CPU")

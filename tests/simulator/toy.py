@@ -130,6 +130,7 @@ class ToyTrainer(Trainer):
     def step(self, tokens_done):
         self._seconds = self._process.machine.step_seconds()
         self._checkers.on_step(self._process, self._seconds)
+        self._process.machine.tokens_trained += self._config.step_tokens
         super().step(tokens_done)
 
     def take_work(self, index, held_out=None):

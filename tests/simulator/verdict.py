@@ -27,7 +27,7 @@ def require_progress(world):
     def progressed():
         heads = {module: best_on_disk(world, module) for module in world.modules}
         fresh = all(head and head.id not in before for head in heads.values())
-        return fresh and all(heads[module].merit > floor.merit for module, floor in floors)
+        return fresh and all(checkers.history.may_replace(heads[module], floor) for module, floor in floors)
 
     world.wait_until(progressed, PROGRESS_WITHIN_ROUNDS, "every module to progress")
 

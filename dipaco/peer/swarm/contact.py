@@ -4,7 +4,8 @@ import asyncio
 import time
 from collections.abc import Callable, Sequence
 
-from dipaco.averaging.log import Log, beats
+from dipaco.averaging.forks import wins
+from dipaco.averaging.log import Log
 from dipaco.dht.addresses import by_peer
 from dipaco.dht.network import Network
 from dipaco.dht.requests import GetAmendments, GetLog, GetTime, Hello, LogPage, PutAmendments, Time, Welcome
@@ -119,12 +120,15 @@ def _grafted(log: Log, page: LogPage) -> Log:
 
 
 async def fetch_best_log(network: Network, roster: Roster, known: Log) -> Log:
-    """The best log that live holders can show, or `known` if none beats it."""
-    for peer, holding in roster.best_holdings(known.rules.module)[:MAX_LOG_SOURCES]:
-        if peer != network.id and beats(holding.head, known.head):
+    """The best log that live holders can show, or `known` if none wins over it."""
+    holdings = roster.best_holdings(known.rules.module)
+    heads, seen = {peer: holding.head for peer, holding in holdings}, set[str]()
+    for peer, holding in holdings[:MAX_LOG_SOURCES]:
+        if peer != network.id and holding.head.commit not in seen and not known.has(holding.head):
             try:
                 theirs = await fetch_log(network, peer, known)
             except (PeerFailed, Invalid):
                 continue
-            known = theirs if beats(theirs.head, known.head) else known
+            seen.add(theirs.head.commit)
+            known = theirs if wins(theirs, known, heads) else known
     return known

@@ -1,7 +1,7 @@
 """Chooses and judges a trainer's loss probes: of what it is about to merge, and of commits it is about to follow."""
 
 import asyncio
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from functools import partial
@@ -23,9 +23,11 @@ from dipaco.peer.swarm.waiting import at_most
 from dipaco.run.bundle import Bundle, Entry, Input
 from dipaco.run.errors import Invalid
 from dipaco.run.folder import RunFolder
+from dipaco.run.messages import Contribution
 
 PROBES_PER_AUDIT = 3
 MAX_UNDER_WAY = 32
+REMEMBERED_BRANCHES = 8  # of each module
 LEAST_ROUND_SEQUENCES = 32  # in shorter rounds, honest changes fail too often for a control to show it
 
 
@@ -49,6 +51,7 @@ class Examiner:
         self._folder = folder
         self._probing = Probing(folder, states, fetch, self.budget, host.random)
         self._yardsticks = defaultdict[str, Yardstick](Yardstick)
+        self._branches = defaultdict[str, deque[Log]](lambda: deque(maxlen=REMEMBERED_BRANCHES))
         self._trust = trust
         self._notices = notices
         self._fetch = fetch
@@ -56,6 +59,14 @@ class Examiner:
         self._is_vouched_for = is_vouched_for
         self._under_way: dict[str, asyncio.Event] = {}
         self._one_at_a_time = asyncio.Lock()
+
+    def note_branch(self, log: Log) -> None:
+        """Anyone who forks a log can lead honest keys onto a branch that is then given up. We probe their work there."""
+        known = self._branches[log.rules.module]
+        if self.bench and not any(each.has(log.head) for each in known):
+            for earlier in [each for each in known if log.has(each.head)]:
+                known.remove(earlier)
+            known.append(log)
 
     async def screen(self, job: Screen, own: Input | None) -> Admission:
         trust, offered, rules = self._trust, job.input, job.log.rules
@@ -141,11 +152,18 @@ class Examiner:
         yardstick, work = self._yardsticks[log.rules.module], typical_work(subject)
         if not yardstick.own:
             await self._control(log, own)
-        reading, usual_slope, control = await self._read(log, subject, latest_round), yardstick.slope, None
+        branch = log if _has_base(log, work, latest_round) else self._branch_of(work)
+        on_branch = branch and await self._read(branch, subject, work.base_round)
+        if branch and not on_branch and (branch is log or not self._trust.is_doubted(subject.signer)):
+            return None, 0
+        read = partial(
+            self._read, branch if branch and on_branch else log, subject, work.base_round if on_branch else latest_round
+        )
+        reading, usual_slope, control = on_branch or await read(), yardstick.slope, None
         if reading and reading.verdict(usual_slope) != "helps":
             control = await self._control(log, own)
             if reading.is_enough(usual_slope) and not reading.is_enough(yardstick.slope):
-                reading = await self._read(log, subject, latest_round)
+                reading = await read()
         if reading is None:
             return None, 0
         if (verdict := reading.verdict(yardstick.slope)) == "helps":
@@ -154,16 +172,21 @@ class Examiner:
         training = self._folder.config.training
         if training.inner_steps * training.batch_size < LEAST_ROUND_SEQUENCES:
             return None, 0
-        if work.base_round > latest_round or work.base != log.commit_at(work.base_round):
-            verdict = "unclear"  # it was made on another branch
+        if not on_branch:
+            verdict = "unclear"  # it was made at a state that we can't have
         # A mean of several changes, or a few steps' work, often shows no clear gain.
         faint = isinstance(subject, Bundle) or work.tokens < log.rules.least_usual_tokens
         if control in ("unclear", "harms") or (verdict == "unclear" and (faint or control is None)):
             return None, 0
         return verdict, 0 if control is None else 0.5 if faint else 1
 
+    def _branch_of(self, work: Contribution) -> Log | None:
+        return next((each for each in self._branches[work.module] if _has_base(each, work, each.round)), None)
+
     async def _control(self, log: Log, own: Input | None) -> Verdict | None:
         trust, yardstick = self._trust, self._yardsticks[log.rules.module]
+        if own and not _has_base(log, typical_work(own), log.round):
+            log = self._branch_of(typical_work(own)) or log
         if own and not trust.has_judged(own.id) and (reading := await self._read(log, own, log.round)):
             self.budget.count_probe(SAMPLES[0])
             trust.note_control(own.id, reading.verdict(yardstick.slope))
@@ -174,6 +197,10 @@ class Examiner:
         assert self.bench
         usual_slope = self._yardsticks[log.rules.module].slope
         return await self._probing.read(self.bench, log, subject, latest_round, usual_slope)
+
+
+def _has_base(log: Log, work: Contribution, latest_round: int) -> bool:
+    return work.base_round <= latest_round and work.base == log.commit_at(work.base_round)
 
 
 def _is_oversized(rules: Rules, entry: Entry, offered: Input) -> bool:

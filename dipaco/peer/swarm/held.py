@@ -24,7 +24,9 @@ from dipaco.averaging.actions import (
 from dipaco.averaging.contributor import Contributor, Work
 from dipaco.averaging.holder import Holder
 from dipaco.averaging.log import Log
+from dipaco.averaging.pace import TIMED_AFTER_COMMITS, Pace
 from dipaco.averaging.rules import STALL_ROUNDS
+from dipaco.averaging.state import state_size
 from dipaco.averaging.trust import Trust
 from dipaco.dht.requests import PutHead, PutOffer
 from dipaco.dht.wire import PeerFailed, Refused
@@ -33,17 +35,16 @@ from dipaco.peer.swarm.contact import fetch_log
 from dipaco.peer.swarm.examiner import Examiner
 from dipaco.peer.swarm.host import Host
 from dipaco.peer.swarm.notices import Notices
+from dipaco.peer.swarm.outbox import Outbox
 from dipaco.peer.swarm.probing import Fetch
 from dipaco.peer.swarm.roster import Roster
 from dipaco.peer.swarm.seating import Seating
+from dipaco.peer.swarm.slow_links import Lag, Retention
 from dipaco.run.errors import Invalid, Missing
 from dipaco.run.evidence import Evidence
-from dipaco.run.files import write_atomically
 from dipaco.run.folder import RunFolder
 from dipaco.run.heartbeat import Holding
 from dipaco.run.keys import short
-from dipaco.run.messages import Contribution
-from dipaco.run.signed import open_signed
 from dipaco.run.store import Blob
 
 logger = logging.getLogger(__name__)
@@ -85,11 +86,10 @@ class HeldModule:
         self._timer: asyncio.TimerHandle | None = None
         self._timer_at = math.inf
         self._fed_since = math.inf
-        self.outbox = folder.private / "outbox" / self.module
-        with suppress(FileNotFoundError, Invalid):
-            saved = open_signed(Contribution, self.outbox.read_bytes())
-            if saved.signer == key.id and folder.store.has(saved.body.payload):
-                self.contributor.send(self._clock(), saved)
+        self._retention, self._lag = Retention(), Lag(services.host.network.traffic)
+        self.outbox = Outbox(folder, self.module)
+        for saved in self.outbox.load(key.id):
+            self.contributor.send(self._clock(), saved)
 
     @property
     def idle(self) -> bool:
@@ -124,8 +124,14 @@ class HeldModule:
             self.holder.lose_state()
 
     def blobs_in_use(self) -> list[Blob]:
-        last = self.contributor.last  # a switch of branch may revive it
-        return [*self.holder.blobs_in_use(), *([last.body.payload] if last else [])]
+        ours = [self.contributor.last, *self.contributor.queued]  # a switch of branch may revive the last
+        for_joiners = self._retention.blobs(self._clock(), self.holder.log)
+        return [*self.holder.blobs_in_use(), *(each.body.payload for each in ours if each), *for_joiners]
+
+    def note_download(self, blob: Blob) -> None:
+        rules = self.holder.log.rules
+        if blob.size in (rules.payload_size, state_size(rules.size)):
+            self._retention.note(self._clock(), self.holder.log, blob)
 
     def holding(self, bound: bool = True, depth: int = 0) -> Holding:
         log = self.holder.log
@@ -140,16 +146,21 @@ class HeldModule:
         )
 
     def see(self, seating: Seating, roster: Roster) -> None:
+        if (log := self.holder.log).round < TIMED_AFTER_COMMITS:
+            speeds = {peer: roster.live[peer].tokens_per_second for peer in roster.holdings(self.module)}
+            self.holder.claimed_pace = Pace.claimed(log.rules, speeds)
         self.holder.see_group(seating.group(self.module, self.feeding))
         for peer, holding in roster.holdings(self.module).items():
             if peer != self._me:
                 self.holder.hear(peer, holding.head)
         self._mind_stall()
+        if lag := self._lag.explain(self._clock(), self.holder.pursued, self.holder.is_stranded):
+            self._services.notices.tell("lag", f"{self.module}: {lag}.", recurring=True)
         self.poll()
 
     async def contribute(self, base: Log, work: Work) -> None:
         contribution = self.contributor.sign(self._clock(), base, work)
-        await asyncio.to_thread(write_atomically, self.outbox, contribution.text.encode())
+        await asyncio.to_thread(self.outbox.queue if self.contributor.outstanding else self.outbox.save, contribution)
         self.contributor.send(self._clock(), contribution)
         self._services.notices.ledger.note(contribution, "waiting for its round to close")
         self.poll()
@@ -221,6 +232,7 @@ class HeldModule:
             self.holder.done(self._clock(), job, result)
             if isinstance(job, Adopt):
                 self._count_losses(job.previous, job.log)
+                self._services.examiner.note_branch(job.log)
         self._jobs -= 1
         if job is self._adopting:
             self._adopting = None
@@ -231,7 +243,9 @@ class HeldModule:
     async def _result_of(self, job: Job) -> object:
         services = self._services
         if isinstance(job, FetchLog):
-            return await fetch_log(services.host.network, job.peer, job.known)
+            log = await fetch_log(services.host.network, job.peer, job.known)
+            services.examiner.note_branch(log)
+            return log
         if isinstance(job, Screen):
             return await services.examiner.screen(job, self.contributor.last)
         if isinstance(job, Audit):

@@ -174,7 +174,7 @@ class Keeper:
         if held := node.modules.pop(name, None):
             held.stop()
             remove_log(node.folder, name)
-            held.outbox.unlink(missing_ok=True)
+            held.outbox.clear()
         else:
             node.folder.store.remove([name])
 

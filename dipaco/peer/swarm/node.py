@@ -10,7 +10,7 @@ from typing import Any, Literal
 from dipaco.averaging.log import Log
 from dipaco.averaging.rules import PATIENCE_ROUNDS
 from dipaco.averaging.trust import Trust
-from dipaco.dht.addresses import for_others
+from dipaco.dht.addresses import for_others, peer_of
 from dipaco.dht.transfer import Downloads
 from dipaco.dht.wire import PeerFailed
 from dipaco.peer.mirroring.mirrors import MirrorChoices, Mirrors
@@ -82,7 +82,7 @@ class Node:
         self.folder = folder
         self.presence = presence
         self.notices = notices
-        self.trust = trust or Trust(self.id, folder.charter, host.clock())
+        self.trust = trust or Trust(self.id, folder.charter, host.clock(), map(peer_of, initial_peers))
         self.roster = Roster(folder.phase, self._admits)
         self.seating = Seating(self.id, folder.config, self.roster)
         self.company = Company(host, folder, self.roster, notices, self.spawn, initial_peers)

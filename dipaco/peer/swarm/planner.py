@@ -9,7 +9,7 @@ from dipaco.averaging.rules import PATIENCE_ROUNDS, Rules
 from dipaco.peer.storage.progress import path_progress
 from dipaco.peer.swarm.contact import fetch_best_log
 from dipaco.peer.swarm.node import Node
-from dipaco.peer.swarm.path_choice import PathView
+from dipaco.peer.swarm.path_choice import PathView, in_order_of_stay, relative_speed
 from dipaco.run.cells import Cell
 
 
@@ -19,6 +19,8 @@ class Planner:
         self._topology = node.folder.topology
         self._target = node.folder.phase.target
         self._patience = PATIENCE_ROUNDS * node.folder.config.training.round_seconds
+        rules = Rules.of(node.folder.phase, next(iter(node.folder.modules)))
+        self._useful_crowd = rules.useful_tokens / rules.config.round_tokens
         self._passed_over: dict[int, float] = {}
         self._unbacked_since: dict[str, float] = {}  # peers that call a module finished, and show no such log
 
@@ -30,13 +32,13 @@ class Planner:
             for path in range(phase.paths)
         ]
 
-    def views(self, under_way: int | None) -> list[PathView]:
+    def views(self, under_way: int | None, our_speed: int) -> list[PathView]:
         """Only while the node sees the whole run."""
         node, now = self._node, self._node.host.clock()
-        trainers = defaultdict(list)
+        trainers = defaultdict[int | None, dict[str, int]](dict)
         for peer, beat in sorted(node.roster.live.items(), key=lambda pair: (pair[1].path_since_ms, pair[0])):
             if not node.trust.is_doubted(peer):  # so that somebody comes to watch its modules
-                trainers[beat.path].append(peer)
+                trainers[beat.path][peer] = our_speed if peer == node.id else beat.tokens_per_second
         files = None if node.seating.crowded or node.mirrors.usable else node.roster.files_held()[0]
         out_of_reach = {module for module in node.folder.modules if not node.can_hold(module)}
         out_of_reach |= {
@@ -47,11 +49,13 @@ class Planner:
             PathView(
                 number=number,
                 tokens_left=self._target - tokens,
-                trainers=tuple(trainers[number]),
+                trainers=in_order_of_stay(trainers[number]),
                 held_share=sum(module in node.modules for module in path.modules) / len(path.modules),
                 obstacle=self._obstacle(number, out_of_reach, files),
                 unseen=max(0, min(crowds[module].get(number, 0) for module in path.modules) - len(trainers[number])),
                 under_way=number == under_way,
+                shortfall=sum(1 - relative_speed(speed, our_speed) for speed in trainers[number].values()),
+                useful_crowd=self._useful_crowd,
             )
             for number, (path, tokens) in enumerate(zip(self._topology.paths, self.progress(), strict=True))
         ]

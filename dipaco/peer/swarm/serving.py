@@ -102,6 +102,8 @@ class Server:
     async def _upload(self, peer: str, request: GetBlob, stream: Stream) -> None:
         """Five queues, so that newcomers' downloads never hold up a round."""
         modules = self._modules.values()
+        for held in modules:
+            held.note_download(request.blob)
         ours = (each for held in modules for each in (held.contributor.outstanding, held.holder.closing.passed))
         if any(each and each.body.payload == request.blob for each in ours):
             await self._uploads.send(request, stream, "our contributions", OWN_PAYLOAD_UPLOADS)

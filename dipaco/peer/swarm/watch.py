@@ -1,7 +1,7 @@
-"""What a node's owner sees of it, and the one thing that they can ask: that it winds down. It outlasts phases."""
+"""What a node's owner sees of it, and what they can ask: that it winds down, or leaves. It outlasts phases."""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 
 from dipaco.peer.swarm.node import Node
@@ -26,6 +26,7 @@ class Watch:
     standing: Standing | None = None
     winding_down: bool = False
     has_work_in_hand: Callable[[], bool] = lambda: False
+    hand_over: Callable[[], Awaitable[None]] | None = None  # once there is a trainer; it takes no step afterwards
 
     def wind_down(self) -> None:
         """It takes no more steps, and sends what it has."""

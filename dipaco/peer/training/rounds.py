@@ -12,6 +12,7 @@ import torch
 from dipaco.averaging.actions import Adopt, FetchPayload, Merge
 from dipaco.averaging.codec import Vector
 from dipaco.averaging.contributor import Contributor, Work
+from dipaco.averaging.counting import advance_of
 from dipaco.averaging.group import Group
 from dipaco.averaging.holder import Holder
 from dipaco.averaging.trust import Trust
@@ -73,7 +74,8 @@ class Rounds(ABC):
         merged = {lane.path: min(self.tokens_merged(lane), self._training.tokens_per_path) for lane in self._lanes}
         ours = self._placement.lanes_on(self._world.rank, lanes)
         self._done = sum(merged.values())
-        self._tokens_a_batch = self._folder.config.step_tokens * len(lanes) // max(1, len(ours))  # others keep pace
+        batches = self._training.trainers_per_path * self._training.inner_steps * max(1, len(ours))
+        self._tokens_a_batch = self._advance * len(lanes) // batches  # other ranks keep pace
         self._close(self._train_round(lanes), lanes)
         self._split_if_due()
 
@@ -90,6 +92,8 @@ class Rounds(ABC):
         if len(set(talk.gather(hash_of(*(log.head.commit for log in self._logs.values()))))) > 1:
             raise DipacoError(f"The ranks see different logs in {folder.path}. Mount it without `nocto`, and resume.")
         self._lanes = lanes_of(phase)
+        rules, full_round = next(iter(self._logs.values())).rules, folder.config.round_tokens
+        self._advance = advance_of(rules, [full_round] * self._training.trainers_per_path)  # of a path, in a round
         self._placement = Placement(phase, self._lanes, talk.size)
         self._total = phase.paths * self._training.tokens_per_path
         self._set_up()
@@ -158,8 +162,8 @@ class Rounds(ABC):
 
     def _steps_of(self, lane: Lane) -> range:
         """Its path's progress at each step of its next round."""
-        stride = self._folder.config.step_tokens * self._training.trainers_per_path
-        return range(self.tokens_merged(lane), self._training.tokens_per_path, stride)[: self._training.inner_steps]
+        steps = self._training.inner_steps
+        return range(self.tokens_merged(lane), self._training.tokens_per_path, -(-self._advance // steps))[:steps]
 
     def _count_batch(self) -> None:
         self._progress("Training tokens", min(self._done, self._total - 1), self._total)

@@ -53,6 +53,8 @@ class Unsent:
 
 
 class Trainer:
+    is_stepping = False
+
     def __init__(
         self, folder: RunFolder, device: torch.device, repeatable: bool = True, team: Team | None = None
     ) -> None:
@@ -114,7 +116,11 @@ class Trainer:
     def step(self, tokens_done: int) -> None:
         rate = learning_rate(self._config, tokens_done, self._config.training.tokens_per_path)
         batch, place = self._batches.take(self.place(self._path), tokens_done)
-        loss = self._inner.step(batch, rate)
+        self.is_stepping = True
+        try:
+            loss = self._inner.step(batch, rate)
+        finally:
+            self.is_stepping = False
         self._places[self._path] = place
         for slot in self._slots:
             slot.steps, slot.loss = slot.steps + 1, slot.loss + loss

@@ -62,7 +62,7 @@ class Courier:
         if not self.is_saving and (last_on_path or self._save_is_due()):  # or copies would pile up behind a slow disk
             self._saved_at, self._unsaved_steps = self._node.host.clock(), 0
             save = await asyncio.get_running_loop().run_in_executor(self._thread, self._trainer.snapshot)
-        self._delivery = Errand(self._node.spawn, partial(self._send, parcels, save))
+        self._delivery = Errand(self._node.spawn, partial(self.send, parcels, save))
 
     def _save_is_due(self) -> bool:
         """About once a round, however many modules there are: the file is over twice the size of the weights."""
@@ -71,7 +71,7 @@ class Courier:
         rounds = max(self._unsaved_steps / training.inner_steps, seconds / training.round_seconds)
         return rounds >= ROUNDS_BETWEEN_SAVES
 
-    async def _send(self, parcels: Sequence[Parcel], save: Callable[[Path], None] | None) -> None:
+    async def send(self, parcels: Sequence[Parcel], save: Callable[[Path], None] | None = None) -> None:
         for parcel in parcels:
             work = await asyncio.to_thread(self._trainer.pack, parcel.unsent)
             await parcel.held.contribute(parcel.base, work)

@@ -14,6 +14,7 @@ from dipaco.run.hours import Hours
 
 LOOK_SECONDS = 0.25
 WIND_DOWN_SECONDS = 90  # a `consumer` contribution reaches two holders in that time, at 20 Mbit/s
+HAND_OVER_SECONDS = 30  # for a slow disk; it usually takes under three
 
 
 class Resting(DipacoError):
@@ -47,8 +48,22 @@ class Manners:
                         while not task.done() and watch.has_work_in_hand():
                             await asyncio.wait([task], timeout=LOOK_SECONDS)
         finally:
-            task.cancel()
-            await asyncio.wait([task])
+            try:
+                await leave(task, watch)
+            finally:
+                task.cancel()
+                await asyncio.wait([task])
         if task.cancelled():
             raise Resting(f"The volunteer is {reason}. Under torchrun, start it again then.")
         task.result()
+
+
+async def leave(work: asyncio.Future[None], watch: Watch) -> None:
+    """Before the work is cancelled. Whatever it has trained is saved for the next start, and sent if that is quick."""
+    if watch.hand_over and not work.done():
+        handing_over = asyncio.ensure_future(watch.hand_over())
+        await asyncio.wait([work, handing_over], timeout=HAND_OVER_SECONDS, return_when=asyncio.FIRST_COMPLETED)
+        handing_over.cancel()
+        await asyncio.wait([handing_over])
+        if not handing_over.cancelled():
+            handing_over.result()

@@ -8,11 +8,13 @@ from functools import partial
 from typing import TypeVar
 
 from dipaco.averaging.codec import Vector
+from dipaco.averaging.counting import estimated_advance
 from dipaco.averaging.log import Log
 from dipaco.averaging.rules import STALE_AFTER_COMMITS
 from dipaco.averaging.stagger import first_shares, nudges
 from dipaco.peer.swarm.held import HeldModule
 from dipaco.peer.swarm.node import Node
+from dipaco.peer.swarm.path_choice import relative_speed
 from dipaco.peer.training.trainer import Trainer
 from dipaco.peer.volunteering.courier import Courier, Parcel
 from dipaco.peer.volunteering.errand import Errand
@@ -21,7 +23,9 @@ from dipaco.peer.volunteering.held_out import HeldOut
 from dipaco.run.errors import Missing
 
 Result = TypeVar("Result")
+LATEST_BASE_COMMITS = STALE_AFTER_COMMITS // 2  # a base further back would soon make the work stale
 CACHED_WITHIN_SECONDS = 0.01  # a state that takes longer is being replayed, and steps go on meanwhile
+LONGEST_WAIT_SECONDS = 0.1
 
 
 class Shift:
@@ -45,7 +49,7 @@ class Shift:
         self._clock = node.host.clock
         self._chosen_at = self._clock()
         self._bases: list[Log] = []  # what each slot has taken up
-        self._steps_before_base = [0] * len(self.held)  # unsent ones, when it took that up
+        self._earlier: list[list[tuple[int, Log]]] = []  # the bases of its unsent steps before that, up to which step
         self._dropped: list[int] = []
         self._loading: dict[int, tuple[Log, Errand[Vector]]] = {}
         self._began_at, self._began_step = math.inf, trainer.place(path).steps
@@ -70,7 +74,7 @@ class Shift:
 
     async def begin(self) -> None:
         self._bases = [held.holder.log for held in self.held]
-        self._steps_before_base, self._loading = [0] * len(self.held), {}
+        self._earlier, self._loading = [[] for _ in self.held], {}
         self._dropped = [held.contributor.dropped for held in self.held]
         states = [await self._weights(held, base) for held, base in zip(self.held, self._bases, strict=True)]
         await self._compute(lambda: self._trainer.enter(self.path, self.feed.batches, states))
@@ -86,15 +90,18 @@ class Shift:
         return max(steps / training.inner_steps, seconds / training.round_seconds) >= training.stay_rounds
 
     def tokens_done(self) -> int:
-        """The path's progress, counting what is not merged yet as if each of its trainers had done as much as we."""
-        in_sight = sum(beat.path == self.path for beat in self._node.roster.live.values())
+        """The path's progress, with what is not merged yet: ours, and the same time's work by its other trainers."""
+        node = self._node
+        mates = (beat for peer, beat in node.roster.live.items() if beat.path == self.path and peer != node.id)
+        in_sight = 1 + sum(relative_speed(beat.tokens_per_second, node.presence.tokens_per_second) for beat in mates)
         done = []
         for slot, held in enumerate(self.held):
             sent = held.contributor.outstanding
             ours = min(self._trainer.unsent_steps(slot) * self._config.step_tokens, self._config.token_cap)
             ours += sent.body.tokens if sent and sent.body.path == self.path else 0
-            crowd = max(1, in_sight, held.holder.log.crowds.get(self.path, 0) if self._node.seating.crowded else 0)
-            done.append(held.holder.log.tokens_by_path[self.path] + crowd * ours)
+            log = held.holder.log
+            crowd = max(in_sight, log.crowds.get(self.path, 0) if node.seating.crowded else 0)
+            done.append(log.tokens_by_path[self.path] + estimated_advance(log.rules, ours, crowd))
         return min(done)
 
     def has_unsent_work(self) -> bool:
@@ -123,7 +130,7 @@ class Shift:
             log = held.holder.log
             if slot not in self._loading and log is not self._bases[slot] and held.holder.has_state:
                 self._loading[slot] = log, Errand(self._node.spawn, partial(self._weights, held, log))
-                await self._loading[slot][1].wait(CACHED_WITHIN_SECONDS)
+                await self._loading[slot][1].wait(self._patience_for_a_state())
             if slot in self._loading and self._loading[slot][1].done:
                 await self._take_up_loaded(slot)
 
@@ -139,6 +146,31 @@ class Shift:
         if everything:
             await self._courier.settle()
 
+    async def hand_over(self, trainer_is_free: bool) -> None:
+        """Sign and save all unsent work at once, even behind a contribution that is outstanding.
+
+        A step that is under way isn't waited for. What it has changed by then is as sound as the steps before.
+        """
+        await self._courier.settle()
+        slots = [slot for slot in range(len(self.held)) if self._trainer.unsent_steps(slot)]
+        compute = self._compute if trainer_is_free else asyncio.to_thread
+        parcels = [
+            Parcel(self.held[slot], self._base_of_work(slot), await compute(partial(self._trainer.take_work, slot)))
+            for slot in slots
+        ]
+        await self._courier.send(parcels)
+
+    def _patience_for_a_state(self) -> float:
+        """Where steps are long, one more on the old state costs more than a short wait."""
+        speed = self._node.presence.tokens_per_second
+        step_seconds = self._config.step_tokens / speed if speed else 0
+        return min(max(CACHED_WITHIN_SECONDS, step_seconds / 100), LONGEST_WAIT_SECONDS)
+
+    def _base_of_work(self, slot: int) -> Log:
+        """That of its middle step. Others probe it there, and at a later state it would seem to harm."""
+        steps = self._trainer.unsent_steps(slot)
+        return next((log for until, log in self._earlier[slot] if 2 * until > steps), self._bases[slot])
+
     def _is_due(self, slot: int, everything: bool) -> bool:
         steps, contributor = self._trainer.unsent_steps(slot), self.held[slot].contributor
         if self._trainer.has_work_in_hand(slot) or slot in self._loading:
@@ -149,15 +181,17 @@ class Shift:
         trainer, parcels = self._trainer, []
         unsent_steps = [trainer.unsent_steps(slot) for slot in range(len(self.held))]
         for slot in slots:
-            held, base = self.held[slot], self._bases[slot]
-            # Others probe it at its base, and a commit after most of its steps it would seem to harm.
-            base = base.prefix(max(0, base.round - (2 * self._steps_before_base[slot] > unsent_steps[slot])))
-            held_out = None if slot else self._held_out.due(self.tokens_done())
-            parcels.append(Parcel(held, base, await self._compute(partial(trainer.take_work, slot, held_out))))
+            held, base = self.held[slot], self._base_of_work(slot)
+            if self._bases[slot].is_complete:  # the path's other modules are to suit it as it is
+                await self._compute(partial(trainer.start_over, slot, await self._weights(held, self._bases[slot])))
+                held.contributor.start(self._clock())
+            else:
+                held_out = None if slot else self._held_out.due(self.tokens_done())
+                parcels.append(Parcel(held, base, await self._compute(partial(trainer.take_work, slot, held_out))))
             held.contributor.end_round()
             for other, share in nudges(unsent_steps, slot).items():
                 self.held[other].contributor.shorten(share)
-            self._steps_before_base[slot] = unsent_steps[slot] = 0
+            self._earlier[slot], unsent_steps[slot] = [], 0
         return parcels
 
     async def _take_up_loaded(self, slot: int) -> None:
@@ -168,7 +202,11 @@ class Shift:
             text = f"{held.module} moved on while we were cut off, so {tokens:,} unsent tokens are dropped."
             self._node.notices.tell(f"drop {held.module}", f"{text} We go on from its new state.")
         await self._compute(partial(self._trainer.start_over if stale else self._trainer.take_up, slot, state))
-        self._bases[slot], self._steps_before_base[slot] = log, self._trainer.unsent_steps(slot)
+        earlier = [*self._earlier[slot], (self._trainer.unsent_steps(slot), self._bases[slot])]
+        self._earlier[slot] = [
+            each for each in earlier if not stale and log.round - each[1].round <= LATEST_BASE_COMMITS
+        ]
+        self._bases[slot] = log
 
     async def _weights(self, held: HeldModule, log: Log) -> Vector:
         try:

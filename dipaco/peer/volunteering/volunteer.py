@@ -12,23 +12,26 @@ from dipaco.peer.swarm.path_choice import choose_path
 from dipaco.peer.swarm.planner import Planner
 from dipaco.peer.swarm.probing import Bench
 from dipaco.peer.swarm.roster import lifetime_seconds
+from dipaco.peer.swarm.waiting import at_most
 from dipaco.peer.swarm.watch import Watch
 from dipaco.peer.training.trainer import Trainer
 from dipaco.peer.volunteering.courier import Courier
 from dipaco.peer.volunteering.shift import Shift
+from dipaco.peer.volunteering.speedometer import Speedometer
 from dipaco.run.errors import DipacoError, Invalid, Missing, plain
 
 logger = logging.getLogger(__name__)
 CONFIRM_WITHIN_ROUNDS = 2
 MAX_CONFIRM_WAITS = 3
 MAX_DIVERGENCES = 5
-SPEED_WINDOW_SECONDS = 3
+LAST_STEP_SECONDS = 0.5
+LAST_MERGE_SECONDS = 1.5
 
 
 async def volunteer(node: Node, trainer: Trainer, thread: Executor, watch: Watch) -> None:
     """Until the run is complete."""
     worker = _Volunteer(node, trainer, thread, watch)
-    watch.has_work_in_hand = worker.has_work_in_hand
+    watch.has_work_in_hand, watch.hand_over = worker.has_work_in_hand, worker.hand_over
     node.examiner.bench = Bench(trainer, thread)
     Keeper(node, worker.in_use).start()
     try:
@@ -36,6 +39,8 @@ async def volunteer(node: Node, trainer: Trainer, thread: Executor, watch: Watch
     except PhaseOver:
         trainer.at_rest = True
         raise
+    finally:
+        watch.hand_over = None
 
 
 class _Volunteer:
@@ -54,7 +59,8 @@ class _Volunteer:
         self._rolled_back: Shift | None = None
         self._idle_reason = ""
         self._divergences = self._deliveries_by_then = 0
-        self._speed = (self._clock(), 0)
+        self._speed = Speedometer(self._config)
+        self._deciding = asyncio.Lock()  # free only during a step or a wait
         self._feeding: set[str] = set()
 
     def in_use(self) -> set[str]:
@@ -64,21 +70,48 @@ class _Volunteer:
         feeding = any(each.feeding for each in self._node.modules.values())
         return bool(self._active) or self._courier.is_saving or feeding or self._planner.holds_news()
 
+    async def hand_over(self) -> None:
+        """Save all unsent work as contributions, and give them a moment to be merged. No step follows."""
+        node, loop = self._node, asyncio.get_running_loop()
+        await self._deciding.acquire()
+        free = loop.run_in_executor(self._thread, lambda: None)
+        while not (await asyncio.wait([free], timeout=LAST_STEP_SECONDS))[0] and not self._trainer.is_stepping:
+            pass  # a probe has put other weights in the model
+        with suppress(Diverged, OSError):  # then there is nothing to keep, or no room for it
+            if self._active:
+                await self._active.hand_over(free.done())
+        self._show("leaving", training=False)
+
+        async def merged() -> None:
+            while any(held.feeding for held in node.modules.values()) or self._planner.holds_news():
+                node.changed.clear()
+                await node.changed.wait()
+
+        await at_most(LAST_MERGE_SECONDS, merged())
+        if any(held.feeding for held in node.modules.values()):
+            logger.info("The last work is saved. The next `join` offers it again, unless the run has moved far on.")
+
     async def run(self) -> None:
         node = self._node
-        await self._resume()
+        async with self._deciding:
+            await self._resume()
         node.changed.set()
         while True:
             try:
-                if node.next_paths is not None:
-                    await self._courier.settle()
-                node.mind_the_phase()
-                if node.changed.is_set():
-                    node.changed.clear()
-                    self._choose()
-                waiting = await self._advance()
+                async with self._deciding:
+                    if node.next_paths is not None:
+                        await self._courier.settle()
+                    node.mind_the_phase()
+                    if node.changed.is_set():
+                        node.changed.clear()
+                        self._choose()
+                    waiting = await self._advance()
+                if isinstance(waiting, Shift):
+                    await self._step(waiting)
+                    continue
             except Diverged:
-                await self._roll_back()
+                async with self._deciding:
+                    await self._roll_back()
                 continue
             except Missing as error:
                 logger.warning("%s. It will be fetched again.", error)
@@ -88,7 +121,7 @@ class _Volunteer:
             if waiting is None:
                 continue
             self._show(waiting, training=False)
-            node.presence.tokens_per_second, self._speed = 0, (self._clock(), 0)
+            node.presence.tokens_per_second = 0
             idle = not self._chosen and not self._active and not node.folder.phase.outdated
             if idle and await self._planner.is_complete() and await self._finish():
                 return
@@ -131,7 +164,7 @@ class _Volunteer:
             return
         stayed_enough = bool(chosen and chosen.stayed_enough())
         under_way = self._active.path if self._active and self._active.has_data() else None
-        views = self._planner.views(under_way)
+        views = self._planner.views(under_way, self._speed.tokens_per_second)
         choice = choose_path(node.id, views, stayed_enough, self._config.round_tokens, node.host.random)
         self._idle_reason = choice.reason if choice.path is None else ""
         if choice.path == node.presence.path:
@@ -147,8 +180,8 @@ class _Volunteer:
         node.presence.path, node.presence.path_since_ms = choice.path, int(self._clock() * 1000)
         node.pulse.publish_soon()
 
-    async def _advance(self) -> str | None:
-        """Do the next thing. Returns what we wait for, if there is nothing."""
+    async def _advance(self) -> Shift | str | None:
+        """Do the next thing. Returns the shift if that is a step, and what we wait for if there is nothing."""
         if again := self._rolled_back:
             self._rolled_back = None
             await self._begin(again)
@@ -180,9 +213,7 @@ class _Volunteer:
                 return f"{held.holder.waiting_for()} of {held.module}"
             return f"done with path {active.name}" if reached else f"fetching data for path {active.name}"
         self._show(f"training path {active.name}", training=not leaving)
-        await active.step()
-        self._count_step()
-        return None
+        return active
 
     async def _begin(self, shift: Shift) -> None:
         await shift.begin()
@@ -201,17 +232,16 @@ class _Volunteer:
             self._feeding = feeding
             node.pulse.publish_soon()
 
-    def _count_step(self) -> None:
+    async def _step(self, shift: Shift) -> None:
+        began = self._clock()
+        await shift.step()
+        self._speed.count_step(self._clock() - began)
+        self._node.presence.tokens_per_second = self._speed.tokens_per_second
         self._node.examiner.budget.count_step()
         self._courier.count_step()
         self._watch.tokens_trained += self._config.step_tokens
         if self._trainer.recent_loss is not None:
             self._watch.losses.append(self._trainer.recent_loss)
-        since, steps = self._speed[0], self._speed[1] + 1
-        self._speed = (since, steps)
-        if (seconds := self._clock() - since) >= SPEED_WINDOW_SECONDS:
-            self._node.presence.tokens_per_second = int(steps * self._config.step_tokens / seconds)
-            self._speed = (self._clock(), 0)
 
     async def _roll_back(self) -> None:
         with suppress(Diverged):
