@@ -19,7 +19,7 @@ from dipaco.run.folder import RunFolder
 from tests.conftest import BRIEF
 from tests.hooks import die_at_call, note_modules
 from tests.processes import digests_of
-from tests.ranks import environments, errors_of, finish, start_rank, train_on
+from tests.ranks import call_on_ranks, environments, errors_of, finish, start_rank, train_on
 
 TWO_ROUNDS = ("training.inner_steps=2", "training.tokens_per_path=2048")
 FOUR_ROUNDS = ("training.inner_steps=2", "training.tokens_per_path=4096")
@@ -157,6 +157,17 @@ def test_holders_share_the_closing_and_too_many_ranks_are_refused(make_run):
     assert sorted(placement.closer_of.values()) == [0, 0, 1, 1]
     with pytest.raises(DipacoError, match="at most 32 ranks"):
         Placement(phase, lanes_of(phase), 33)
+
+
+def interfaces_of(world):
+    return os.environ["GLOO_SOCKET_IFNAME"], os.environ.get("NCCL_SOCKET_IFNAME")
+
+
+@pytest.mark.parametrize(("on_this_machine", "loopback"), [("2", True), ("1", False)])
+def test_ranks_keep_to_loopback_if_all_are_on_one_machine(monkeypatch, on_this_machine, loopback):
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", on_this_machine)
+    monkeypatch.delenv("NCCL_SOCKET_IFNAME", raising=False)
+    assert call_on_ranks(2, interfaces_of) == [("lo", "lo" if loopback else None)] * 2
 
 
 def test_each_rank_gets_a_card_of_its_own(monkeypatch):

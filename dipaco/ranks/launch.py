@@ -17,6 +17,7 @@ PATIENCE = "DIPACO_RANK_TIMEOUT"
 DEFAULT_PATIENCE_SECONDS = 300
 MEETING_FILE = "DIPACO_MEETING_FILE"  # only we set it
 EXIT_SECONDS = 5
+ON_LOOPBACK = dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), "lo0" if sys.platform == "darwin" else "lo")
 _REMEDY = "Start the ranks with torchrun, or unset RANK and WORLD_SIZE to run alone."
 
 
@@ -59,8 +60,8 @@ def own_command(arguments: Sequence[str]) -> list[str]:
 @contextmanager
 def launch_here(size: int, arguments: Sequence[str]) -> Iterator[Launch]:
     """This process is rank 0, and the others run the same command. They listen on loopback alone."""
-    patience, loopback = _patience(), "lo0" if sys.platform == "darwin" else "lo"
-    os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
+    patience = _patience()
+    os.environ.update(ON_LOOPBACK)
     with tempfile.TemporaryDirectory(prefix="dipaco-ranks-") as scratch:
         file, children = Path(scratch, "meeting"), []
         shared = {**os.environ, MEETING_FILE: str(file), "WORLD_SIZE": str(size), "LOCAL_WORLD_SIZE": str(size)}

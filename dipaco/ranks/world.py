@@ -1,5 +1,6 @@
 """All ranks of a job, and the groups among them."""
 
+import os
 import socket
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -9,7 +10,7 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from dipaco.ranks.launch import Launch
+from dipaco.ranks.launch import ON_LOOPBACK, Launch
 from dipaco.ranks.lifeline import Lifeline
 from dipaco.ranks.roll_call import roll_call
 from dipaco.ranks.talk import Group, Talk
@@ -67,6 +68,8 @@ ALONE = World(Talk(None))
 def assembled(launch: Launch, job: str) -> Iterator[World]:
     """If one rank leaves this block by an exception, all do. They should then exit without tidying up."""
     store, hosts = roll_call(launch, job)
+    if launch.local_size == launch.size:  # or torch would take unauthenticated connections from the network
+        os.environ.update(ON_LOOPBACK | os.environ)
     patience = timedelta(seconds=launch.patience)
     try:
         dist.init_process_group("gloo", store=store, rank=launch.rank, world_size=launch.size, timeout=patience)
