@@ -13,6 +13,8 @@ import numpy as np
 import pytest
 import torch
 
+from dipaco.data.near_copies import NearCopies
+from dipaco.data.preparation import Preparation
 from dipaco.data.token_files import decode_tokens
 from dipaco.peer.using.loading import held_out, open_dispatcher, open_tokenizer
 from dipaco.run.folder import RunFolder
@@ -169,7 +171,9 @@ def test_each_document_is_in_its_path_once_unless_it_is_held_out(cli, in_one_job
     }
     absent = {text for text, is_there in found.items() if not is_there}
     validation, test = (set(held_out(run, split)) & found.keys() for split in ("validation", "test"))
-    assert validation | test <= absent and len(absent) <= 3 * len(held_out(run, "test"))
+    near_copies = NearCopies(Preparation(run).plan_holding_out([]).sketches)
+    assert validation | test <= absent and len(absent) <= 4 * len(held_out(run, "test"))
+    assert all(text in near_copies for text in absent)
     status = json.loads(cli("status", in_one_job, "--json").out)
     assert [each["sequences"] * (each["length"] + 1) for each in status["buckets"]] == [
         len(tokens) for tokens in streams_of(in_one_job).values()
@@ -300,7 +304,7 @@ def test_init_accounts_for_every_record_and_stops_at_a_cap(cli, texts, tmp_path)
     settings = ["data.skip_bad_records=true", "data.max_documents=201", "data.held_out_documents=2"]
     report = cli(*init(tmp_path / "run", file, *settings, prepare=True)).out
     assert "Reading stopped at data.max_documents" in report
-    assert "Read 203 documents: kept 194, left out 9." in report
+    assert "Read 203 documents: kept 193, left out 10." in report and "1 repeat much of a held-out" in report
     assert "6 are held out" in report and "1 have fewer than 16 tokens" in report
 
 

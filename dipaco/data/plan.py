@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 from urllib.parse import quote, unquote_to_bytes
 
 from dipaco.data.sources import LeftOut, Part, Sources
+from dipaco.data.splits import Splits
 from dipaco.data.survey import Extent, Survey
 from dipaco.run.config import Config, DataConfig
 from dipaco.run.errors import DipacoError, plain
@@ -45,10 +46,11 @@ class Plan(Schema):
     sources: tuple[str, ...]  # percent-encoded, as a file's name may be any bytes
     parts: tuple[PlannedPart, ...]
     held_out: tuple[str, ...]  # hashes of documents
+    sketches: tuple[tuple[Count, ...], ...] = ()  # to find their near-copies
     estimated_tokens: Count
 
     @classmethod
-    def of(cls, run: str, sources: Sources, survey: Survey, held_out: tuple[str, ...], estimated_tokens: int) -> "Plan":
+    def of(cls, run: str, sources: Sources, survey: Survey, splits: Splits, estimated_tokens: int) -> "Plan":
         counted = survey.capped or len(survey.extents) == len(sources.parts)
         parts = []
         for number, part in enumerate(sources.parts):
@@ -63,7 +65,14 @@ class Plan(Schema):
             )
             parts.append(planned)
         names = tuple(quote(os.fsencode(name), safe="/:@*?[] ") for name in sources.pinned)
-        return cls(run=run, sources=names, parts=tuple(parts), held_out=held_out, estimated_tokens=estimated_tokens)
+        return cls(
+            run=run,
+            sources=names,
+            parts=tuple(parts),
+            held_out=splits.held_out_hashes(),
+            sketches=splits.sketches,
+            estimated_tokens=estimated_tokens,
+        )
 
     def most_shards(self, config: Config) -> int:
         """Each ends with a partly filled file for every path and bucket."""

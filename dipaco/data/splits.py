@@ -9,11 +9,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
+from dipaco.data.near_copies import Sketch, without_near_copies
 from dipaco.run.config import Config
 from dipaco.run.errors import DipacoError
 from dipaco.run.schema import Schema
 
 HELD_OUT_SHARE = 0.05  # the most that each held-out split takes
+MOST_NEAR_COPIES = 0.1  # of the sample; beyond that the held-out splits are made smaller
 LEAST_DOCUMENTS_PER_PATH = 8
 _ABOVE_ALL_RANKS = 1 << 128
 
@@ -29,6 +31,8 @@ class Splits:
     test: list[str]
     probe: list[str]
     sample: list[str]  # of the training documents, without copies, in no meaningful order
+    sketches: tuple[Sketch, ...]  # of the held-out documents
+    characters_held_out: int  # with their near-copies in the sample
 
     def held_out_hashes(self) -> tuple[str, ...]:
         return tuple(map(content_hash, (*self.validation, *self.test, *self.probe)))
@@ -44,9 +48,16 @@ def choose_splits(documents: Iterable[str], config: Config, origin: str, size: i
             f"Too few documents: {origin} gave {len(lowest):,} different ones, and "
             f"{config.model.path_count} paths need at least {least:,}. Add data, or lower model.experts."
         )
-    size = size or max(1, min(most_each, int((len(lowest) if whole else read) * HELD_OUT_SHARE)))
-    validation, test, probe = (lowest[part * size : (part + 1) * size] for part in range(3))
-    return Splits(validation, test, probe, lowest[3 * size :])
+    each = size or max(1, min(most_each, int((len(lowest) if whole else read) * HELD_OUT_SHARE)))
+    while True:
+        sample, sketches = without_near_copies(others := lowest[3 * each :], lowest[: 3 * each])
+        if size or each == 1 or len(sample) >= (1 - MOST_NEAR_COPIES) * len(others):
+            break
+        each //= 2
+    if not sample:
+        raise DipacoError(f"Too few documents: those that {origin} gave are near-copies of three. Add other text.")
+    validation, test, probe = (lowest[part * each : (part + 1) * each] for part in range(3))
+    return Splits(validation, test, probe, sample, sketches, sum(map(len, lowest)) - sum(map(len, sample)))
 
 
 def content_hash(document: str) -> str:

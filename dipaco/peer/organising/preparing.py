@@ -11,6 +11,7 @@ from itertools import chain
 
 import torch
 
+from dipaco.data.near_copies import NearCopies
 from dipaco.data.packing import Packer, Stream
 from dipaco.data.plan import Plan, Row, Span, rows_of
 from dipaco.data.preparation import Preparation, Rows, ShardRecord
@@ -28,6 +29,7 @@ BATCH_ROWS = 1024
 LEAST_SAVE_SECONDS = 2
 SAVE_SHARE = 0.01  # of a job's time
 HELD_OUT = LeftOut("are held out for validation, testing and probes", "")
+NEAR_COPY = LeftOut("repeat much of a held-out document", "")
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,7 @@ class Preparer:
         self._progress = progress
         self._preparation = Preparation(folder)
         self._held_out = frozenset(plan.held_out)
+        self._near_copies = NearCopies(plan.sketches)
         self._tokenizer = open_tokenizer(folder)
         self._dispatcher = open_dispatcher(folder, device)
         self._least = folder.config.least_document
@@ -87,6 +90,8 @@ class Preparer:
                 left_out.append(content)
             elif content_hash(content) in self._held_out:
                 left_out.append(HELD_OUT)
+            elif content in self._near_copies:
+                left_out.append(NEAR_COPY)
             else:
                 texts.append(content)
         documents = [each for each in self._tokenizer.encode(texts) if len(each) >= self._least]
