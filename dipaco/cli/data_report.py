@@ -1,6 +1,6 @@
 """Tells an organiser what became of their data."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from itertools import groupby
 
 from rich.console import Group, RenderableType
@@ -9,20 +9,31 @@ from rich.text import Text
 
 from dipaco.averaging.probe import SAMPLES
 from dipaco.cli.terminal import stderr
+from dipaco.data.sizing import MOST_CUT
 from dipaco.data.tally import Tally
 from dipaco.peer.organising.sealing import as_ranges
 from dipaco.peer.watching.data_status import DataStatus, ShardStatus, data_status
+from dipaco.run.config import Config
 from dipaco.run.errors import plain
 from dipaco.run.folder import RunFolder
 from dipaco.run.token_layout import probe_layout
 
-MANY_EPOCHS = 4
-MUCH_CUT = 0.1
+MANY_EPOCHS = 8
 
 
 def show_notes(notes: Iterable[str]) -> None:
     for note in notes:
         stderr.print(f"note: {note}")
+
+
+def describe_sizing(asked: Config, made: Config) -> Iterator[str]:
+    if asked.data.packing == "auto" and made.data.packing == "chunks":
+        yield f"The documents don't fill length buckets up to {made.model.context:,} tokens, so they are joined."
+    if (tokens := made.training.tokens_per_path) < asked.training.tokens_per_path:
+        yield (
+            f"The corpus is small, so each path trains on {tokens:,} tokens and not {asked.training.tokens_per_path:,} "
+            f"(data.max_epochs is {asked.data.max_epochs:g}). More text gives a longer run and a better model."
+        )
 
 
 def describe_tally(tally: Tally) -> str:
@@ -37,7 +48,7 @@ def describe_tally(tally: Tally) -> str:
 
 
 def describe_shards(folder: RunFolder, tally: Tally) -> str:
-    """Also warns of what would make the run poor."""
+    """Also warns of settings that don't suit the corpus."""
     config, sizes = folder.manifest.config, sorted(shard.tokens for shard in folder.manifest.shards)
     target, buckets = config.training.tokens_per_path, data_status(folder).buckets
     if (epochs := max(target * each.share / each.tokens for each in buckets if each.tokens)) > MANY_EPOCHS:
@@ -45,7 +56,7 @@ def describe_shards(folder: RunFolder, tally: Tally) -> str:
             " or curriculum.weights" if config.curriculum.weights else ""
         )
         _warn(f"a path will see its data {epochs:,.0f} times, so it may learn it by heart. {remedy}.")
-    if (cut := tally.tokens_cut / (tally.tokens_cut + sum(sizes) / config.router.overlap)) > MUCH_CUT:
+    if (cut := tally.tokens_cut / (tally.tokens_cut + sum(sizes) / config.router.overlap)) > MOST_CUT:
         _warn(f'{cut:.0%} of the tokens are left out. Lower data.least_bucket, or set data.packing="chunks".')
     if (longest := max(each.length for each in buckets if each.share)) < config.model.context:
         _warn(f"no training sequence has over {longest:,} tokens, but `eval` uses windows of {config.model.context:,}.")

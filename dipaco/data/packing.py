@@ -49,7 +49,7 @@ class Packer:
         self._store = store
         self._spool = spool
         self._end = end
-        self._buckets = config.buckets if config.data.packing == "buckets" else None
+        self._buckets = None if config.data.packing == "chunks" else config.buckets
         self._context = config.model.context
         self._type = token_type(config.model.token_bytes)
         self._layouts = {length: layout_of(config, length) for length in config.buckets}

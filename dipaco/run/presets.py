@@ -20,6 +20,7 @@ from dipaco.run.schema import Schema
 PRESETS = ("tiny", "demo", "consumer", "paper")
 TRAINED_TOKENIZERS = ("bpe", "unigram")
 MAX_FILE_BYTES = 100_000
+_FOR_BUCKETS = ("data.least_bucket", "data.greatest_bucket", "curriculum.")
 # tomllib's time and memory grow with the square of a key's parts.
 _DEEP_KEY = re.compile(r"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){32}""")
 
@@ -73,6 +74,12 @@ def _defaults(preset: dict[str, Any], given: dict[str, Any], known: dict[str, ob
     one_path = isinstance(experts, list) and all(count == 1 for count in experts)
     if one_path and not any(key.startswith("growth.") for key in given):  # there is nothing to grow into
         preset = {key: value for key, value in preset.items() if not key.startswith("growth.")}
+    if given.get("data.packing") == "chunks":
+        preset = {key: value for key, value in preset.items() if not key.startswith(_FOR_BUCKETS)}
+    elif any(key.startswith(_FOR_BUCKETS) for key in given):
+        preset = {"data.packing": "buckets"} | preset
+    if "training.tokens_per_path" in given:
+        preset = {key: value for key, value in preset.items() if key != "data.max_epochs"}
     if "model.init_from" not in given:
         return preset
     for key, value in given.items():  # before any download

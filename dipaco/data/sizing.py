@@ -1,0 +1,58 @@
+"""The settings that `init` derives from the corpus: the packing, and the length of a run on little text."""
+
+import math
+from collections.abc import Sequence
+
+from dipaco.data.packing import decompose
+from dipaco.data.splits import Splits
+from dipaco.data.tokenizer import Tokenizer, in_batches
+from dipaco.run.config import Config, CurriculumConfig
+
+SAMPLE_CHARACTERS = 250_000
+MOST_CUT = 0.1  # of the tokens
+LEAST_IN_FULL_CONTEXT = 0.01  # or the model would be used at positions that it has hardly trained on
+MOST_WARMUP = 0.25  # of a shortened run
+LEAST_ROUNDS = 10  # or a scheduled split could come after the last one
+LEAST_ROUND_SEQUENCES = 32  # shorter rounds aren't probed
+
+
+def sized_for_corpus(config: Config, tokenizer: Tokenizer, splits: Splits, corpus_tokens: int) -> Config:
+    """The result has neither `data.packing = "auto"` nor `data.max_epochs`: both are applied."""
+    some = next(in_batches(splits.sample, SAMPLE_CHARACTERS))
+    lengths = [len(document) for document in tokenizer.encode(some)]
+    if config.data.packing == "auto":
+        config = _with_packing(config, lengths)
+    if config.data.max_epochs is None:
+        return config
+    held_out = splits.characters_held_out * sum(lengths) / sum(map(len, some))
+    kept = 1 if config.data.packing == "chunks" else sum(_pieces(config, lengths)) / max(1, sum(lengths))
+    return _within_epochs(config, config.data.max_epochs, kept * (corpus_tokens - held_out))
+
+
+def _pieces(config: Config, lengths: Sequence[int]) -> list[int]:
+    buckets = config.buckets
+    return [size for length in lengths for _, size in decompose(length, buckets)]
+
+
+def _with_packing(config: Config, lengths: Sequence[int]) -> Config:
+    pieces, tokens, context = _pieces(config, lengths), sum(lengths), config.model.context
+    if sum(pieces) >= (1 - MOST_CUT) * tokens and pieces.count(context) * context >= LEAST_IN_FULL_CONTEXT * tokens:
+        return config.model_copy(update={"data": config.data.model_copy(update={"packing": "buckets"})})
+    data = config.data.model_copy(update={"packing": "chunks", "least_bucket": None, "greatest_bucket": None})
+    return config.model_copy(update={"data": data, "curriculum": CurriculumConfig()})
+
+
+def _within_epochs(config: Config, epochs: float, tokens: float) -> Config:
+    training, seed_model, steps_an_epoch = config.training, config.seed_model, tokens / config.step_tokens
+    steps = max(1, int(epochs * steps_an_epoch * config.router.overlap / config.model.path_count))
+    if steps * config.step_tokens < training.tokens_per_path:
+        a_round = max(steps // LEAST_ROUNDS, math.ceil(LEAST_ROUND_SEQUENCES / training.batch_size))
+        shorter = {
+            "tokens_per_path": steps * config.step_tokens,
+            "warmup_steps": min(training.warmup_steps, int(MOST_WARMUP * steps)),
+            "inner_steps": min(training.inner_steps, a_round),
+        }
+        training = training.model_copy(update=shorter)
+        seed_model = seed_model.model_copy(update={"steps": min(seed_model.steps, max(1, int(steps_an_epoch)))})
+    data = config.data.model_copy(update={"max_epochs": None})
+    return config.model_copy(update={"data": data, "training": training, "seed_model": seed_model})
