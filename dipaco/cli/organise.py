@@ -4,7 +4,7 @@ from argparse import Namespace
 from contextlib import nullcontext
 from pathlib import Path
 
-from dipaco.cli.data_report import describe_shards, describe_tally, show_notes
+from dipaco.cli.data_report import describe_shards, describe_sizing, describe_tally, show_notes
 from dipaco.cli.prepare import open_prepared
 from dipaco.cli.terminal import command_line, showing_progress, stderr
 from dipaco.data.preparation import Preparation
@@ -45,7 +45,7 @@ def make_run(path: Path, config: Config, sources: Sources, key: Key, device: str
     with showing_progress() as progress:
         founded = found_run(path, config, sources, key, choose_device(device), progress, prepare)
     folder, survey, model = founded.folder, founded.survey, founded.folder.manifest.config.model
-    show_notes(sources.notes)
+    show_notes([*sources.notes, *describe_sizing(config, folder.manifest.config)])
     paths = "1 path" if model.path_count == 1 else f"{model.path_count} paths"
     made = f"Made run {folder.id[:12]}" if prepare else "Made the tokenizer, seed model and router of a run"
     print(f"{made}: {paths} of {model.path_parameters:,} parameters.")

@@ -25,6 +25,7 @@ STARTER = {
     "model.vocabulary": "Size of the tokenizer that `init` trains.",
     "model.init_from": "A folder or a model on the hub to start from. It brings its own sizes and tokenizer.",
     "data.text_field": "The field or column that holds the text, if `init` can't tell.",
+    "data.max_epochs": "`init` shortens the run to so many passes over the text, unless you set only its length.",
     "growth.at": "Train one path until this share of the run, and split then. It helps when peers are few.",
     "training.tokens_per_path": "The run's length. About 20 for each parameter of a path is usual.",
     "training.batch_size": "Sequences in a step. A small card accumulates it over several passes.",
@@ -91,6 +92,8 @@ def _write(file: Path, preset: str, config: Config, changed: list[str]) -> None:
     for key in dict.fromkeys([*STARTER, *changed]):
         section, _, name = key.rpartition(".")
         value = reduce(getattr, key.split("."), config)
+        if value is None and key not in _SAMPLES:
+            continue
         line = f"{name} = {json.dumps(_SAMPLES[key] if value is None else value, ensure_ascii=False)}"
         sections[section] += [f"## {STARTER.get(key)}"] * bool(STARTER.get(key)) + [
             line if key in changed else f"# {line}"

@@ -24,11 +24,12 @@ class DataConfig(Schema):
     tokenizer: str = Field(default="bpe", min_length=1, max_length=1000)
     max_documents: Positive | None = None
     max_tokens: Positive | None = None
+    max_epochs: float | None = Field(default=None, gt=0, le=1e6, exclude_if=lambda epochs: epochs is None)
     held_out_documents: int = Field(ge=1, le=100_000)
     sample_mb: Positive
     scan_mb: Positive = 4000
     file_tokens: int = Field(ge=1000, le=64_000_000)
-    packing: Literal["buckets", "chunks"] = "buckets"
+    packing: Literal["auto", "buckets", "chunks"] = "auto"  # `init` decides "auto"
     least_bucket: int | None = Field(default=None, ge=2)
     greatest_bucket: int | None = Field(default=None, ge=2)
 
@@ -122,7 +123,7 @@ class Config(Schema):
     @property
     def least_document(self) -> int:
         """A document with fewer tokens is left out."""
-        return self.buckets[0] if self.data.packing == "buckets" else 1
+        return 1 if self.data.packing == "chunks" else self.buckets[0]
 
     @property
     def least_trained(self) -> int:

@@ -39,7 +39,7 @@ class Layout:
 
 
 def layout_of(config: Config, length: int) -> Layout:
-    stride = length + (config.data.packing == "buckets")
+    stride = length + (config.data.packing != "chunks")
     return Layout(length, stride, config.model.token_bytes, max(1, config.data.file_tokens // stride))
 
 

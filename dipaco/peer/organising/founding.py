@@ -14,6 +14,7 @@ import torch
 from dipaco.averaging.state import State
 from dipaco.data.plan import Plan
 from dipaco.data.preparation import Preparation
+from dipaco.data.sizing import sized_for_corpus
 from dipaco.data.sources import Sources
 from dipaco.data.splits import HeldOut, Splits, choose_splits
 from dipaco.data.survey import Survey, documents_within
@@ -64,11 +65,12 @@ def found_run(
     with _staged(path) as staging:
         config, tokenizer, survey, splits = _read(config, sources, progress)
         tokens = _estimate_tokens(config, survey, tokenizer, splits.sample)
+        config = sized_for_corpus(config, tokenizer, splits, tokens)
         compute_repeatably(config.model, device)
         manifest = _build(staging, config, tokenizer, splits, device, progress)
         folder, tally = RunFolder(staging / "run", sign(key, manifest)), survey.tally
         folder.save_manifest()
-        plan = Plan.of(folder.id, sources, survey, splits.held_out_hashes(), tokens)
+        plan = Plan.of(folder.id, sources, survey, splits, tokens)
         del splits
         preparation = Preparation(folder)
         preparation.save_plan(plan)

@@ -54,7 +54,7 @@ def reread(
             f"Give --data exactly the sources that `init` had, in their order, or {_PULL_THERE}."
         )
     tokens = sum(shard.tokens for shard in folder.manifest.shards) // folder.manifest.config.router.overlap
-    return Reread(splits, plan or Plan.of(folder.id, sources, survey, hashes, tokens))
+    return Reread(splits, plan or Plan.of(folder.id, sources, survey, splits, tokens))
 
 
 def _are_the_runs(splits: Splits, folder: RunFolder, model: RoutedModel) -> bool:
