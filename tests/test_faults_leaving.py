@@ -11,6 +11,7 @@ import pytest
 
 from dipaco.run.files import locked
 from dipaco.run.keys import short
+from tests.hooks import beside
 from tests.processes import LOOPBACK, PATIENCE_SECONDS, wait_until
 from tests.slow_swarm import (
     MERGED,
@@ -171,6 +172,17 @@ def test_21_ctrl_c_needs_no_answer_from_anyone(make_run, slow_swarm):
     newcomer = slow_swarm.join("newcomer", address)
     newcomer.wait_for("Trying again")
     press_ctrl_c(newcomer, code=130)
+
+
+def test_21_ctrl_c_loses_no_step_even_in_the_middle_of_one(make_run, slow_swarm):
+    founder, address = slow_swarm.bootstrap(make_run(*ONE_PATH))
+    slow_swarm.allow_steps(5)  # a round and two thirds
+    peer = slow_swarm.join("peer", address)
+    wait_until(beside(peer.home, "still").exists, "its sixth step")
+    press_ctrl_c(peer, code=130)
+    slow_swarm.allow_steps(0)
+    slow_swarm.join("peer", address)
+    wait_until(lambda: all(log.head.tokens == 5 * 128 for log in logs_of(founder).values()), "five steps to count")
 
 
 def press_ctrl_c(process, code):

@@ -129,6 +129,7 @@ class Say:
     trouble: Literal["refusal", "drop", "fork", "catch-up", "close", "screening"] | None = None
     lost: Signed[Contribution] | None = None
     merged: Signed[Contribution] | None = None
+    counted: int | None = None  # of the tokens of that
 
 
 Job = FetchPayload | Screen | Audit | FetchLog | FetchBlobs | Merge | MergePart | Adopt

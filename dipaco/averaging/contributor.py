@@ -173,7 +173,8 @@ class Contributor:
         remarks = [f"they came too late for round {round - 1}"] * (round > self._sent_in_round + 1)
         remarks += self._bounds_on(self.last, entry) if entry else []
         text = "; ".join([f"round {round} has our {body.tokens:,} tokens (loss {body.loss:.3f})", *remarks])
-        return [Say(text, merged=self.last)]
+        counted = counted_tokens(self._rules, entry.body.usual, body) if entry else None
+        return [Say(text, merged=self.last, counted=counted)]
 
     def _bounds_on(self, contribution: Signed[Contribution], entry: Entry) -> list[str]:
         counted = counted_tokens(self._rules, entry.body.usual, contribution.body)

@@ -280,7 +280,7 @@ class HeldModule:
         if say.lost:
             notices.lose(say.lost)
         if ours := say.lost or say.merged:
-            notices.ledger.note(ours, say.text, merged=ours is say.merged)
+            notices.ledger.note(ours, say.text, merged=ours is say.merged, counted=say.counted)
         if say.trouble:
             notices.tell(f"{say.trouble} {self.module}", text, recurring=say.trouble in ("refusal", "catch-up"))
         else:

@@ -25,13 +25,16 @@ class Ledger:
         self._merged_by_module: Counter[str] = Counter()
         self.sent = self.merged = 0
 
-    def note(self, contribution: Signed[Contribution], outcome: str, merged: bool = False) -> None:
+    def note(
+        self, contribution: Signed[Contribution], outcome: str, merged: bool = False, counted: int | None = None
+    ) -> None:
         """A switch of branch can change a fate."""
         body, before = contribution.body, self._fates.get(contribution.id)
         change = merged - bool(before and before.merged)
         self.sent, self.merged = self.sent + (before is None), self.merged + change
-        self._merged_by_module[body.module] += change * body.tokens
-        self._fates[contribution.id] = Fate(body.module, body.tokens, body.loss, outcome, merged)
+        tokens = counted or (before.tokens if before else body.tokens)
+        self._merged_by_module[body.module] += merged * tokens - (before.merged * before.tokens if before else 0)
+        self._fates[contribution.id] = Fate(body.module, tokens, body.loss, outcome, merged)
         if len(self._fates) > REMEMBERED:
             del self._fates[next(iter(self._fates))]
 

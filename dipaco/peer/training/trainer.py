@@ -1,6 +1,7 @@
 """One trainer's model, optimiser and unsent work. The swarm and `train` drive the same one."""
 
 import math
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -53,8 +54,6 @@ class Unsent:
 
 
 class Trainer:
-    is_stepping = False
-
     def __init__(
         self, folder: RunFolder, device: torch.device, repeatable: bool = True, team: Team | None = None
     ) -> None:
@@ -74,6 +73,7 @@ class Trainer:
         self._inner.restore_state({})
         self._slots = [_Slot() for _ in self._folder.topology.slots]
         self._places: dict[int, Place] = {}
+        self._probing = threading.Lock()  # while the model has other weights than ours
         self.recent_loss: float | None = None
         self.at_rest = False  # its driver has stopped between two calls, with no work half sent
 
@@ -116,11 +116,7 @@ class Trainer:
     def step(self, tokens_done: int) -> None:
         rate = learning_rate(self._config, tokens_done, self._config.training.tokens_per_path)
         batch, place = self._batches.take(self.place(self._path), tokens_done)
-        self.is_stepping = True
-        try:
-            loss = self._inner.step(batch, rate)
-        finally:
-            self.is_stepping = False
+        loss = self._inner.step(batch, rate)
         self._places[self._path] = place
         for slot in self._slots:
             slot.steps, slot.loss = slot.steps + 1, slot.loss + loss
@@ -143,9 +139,9 @@ class Trainer:
             raise Diverged
         measured = math.nan if held_out is None else float(self._model.losses(held_out.astype(np.int64)).mean())
         held_out_loss = measured if 0 <= measured <= MAX_LOSS else None
-        unsent = Unsent(
-            index, self._path, slot.steps, loss, self._model.read(index), self._anchor(index), held_out_loss
-        )
+        with self._probing:
+            weights = self._model.read(index)
+        unsent = Unsent(index, self._path, slot.steps, loss, weights, self._anchor(index), held_out_loss)
         slot.steps_in_hand, slot.steps, slot.loss = slot.steps, 0, 0.0
         return unsent
 
@@ -177,16 +173,17 @@ class Trainer:
             return None
         model, probed = self._model, self._folder.modules[module]
         ours, losses = [model.read(index) for index in range(len(self._slots))], []
-        try:
-            for index, slot in enumerate(self._slots):
-                if index != probed and slot.shared is not None:
-                    model.write(index, slot.shared)
-            for side in (-0.5, 0.5):
-                model.write(probed, base + change * np.float32(side))
-                losses.append(model.losses(rows.astype(np.int64)))
-        finally:
-            for index, weights in enumerate(ours):
-                model.write(index, weights)
+        with self._probing:
+            try:
+                for index, slot in enumerate(self._slots):
+                    if index != probed and slot.shared is not None:
+                        model.write(index, slot.shared)
+                for side in (-0.5, 0.5):
+                    model.write(probed, base + change * np.float32(side))
+                    losses.append(model.losses(rows.astype(np.int64)))
+            finally:
+                for index, weights in enumerate(ours):
+                    model.write(index, weights)
         return losses[0] - losses[1]
 
     def clear_residual(self, index: int) -> None:

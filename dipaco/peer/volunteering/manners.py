@@ -1,16 +1,18 @@
 """When a volunteer may work: within its owner's hours, and while it isn't paused."""
 
 import asyncio
+import math
 from collections.abc import Coroutine, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime, time
 from typing import Any
 
+from dipaco.dht.wire import IDLE_SECONDS
 from dipaco.peer.storage.state_dir import StateDir
 from dipaco.peer.swarm.watch import Watch
 from dipaco.run.errors import DipacoError
 from dipaco.run.hours import Hours
+from dipaco.run.store import CHUNK_BYTES
 
 LOOK_SECONDS = 0.25
 WIND_DOWN_SECONDS = 90  # a `consumer` contribution reaches two holders in that time, at 20 Mbit/s
@@ -43,10 +45,7 @@ class Manners:
                 await asyncio.wait([task], timeout=LOOK_SECONDS)
             if not task.done():
                 watch.wind_down()
-                with suppress(TimeoutError):
-                    async with asyncio.timeout(WIND_DOWN_SECONDS):
-                        while not task.done() and watch.has_work_in_hand():
-                            await asyncio.wait([task], timeout=LOOK_SECONDS)
+                await _wait_for_last_work(task, watch)
         finally:
             try:
                 await leave(task, watch)
@@ -56,6 +55,19 @@ class Manners:
         if task.cancelled():
             raise Resting(f"The volunteer is {reason}. Under torchrun, start it again then.")
         task.result()
+
+
+async def _wait_for_last_work(work: asyncio.Future[None], watch: Watch) -> None:
+    """On a slow link, for as long as the upload goes on, up to a round length."""
+    clock = asyncio.get_running_loop().time
+    began, deadline, sent_bytes = clock(), clock() + WIND_DOWN_SECONDS, math.inf
+    while not work.done() and watch.has_work_in_hand() and clock() < deadline:
+        await asyncio.wait([work], timeout=LOOK_SECONDS)
+        if node := watch.node:
+            sent_bytes = min(sent_bytes, total := node.host.network.traffic.sent_bytes)
+            if total >= sent_bytes + CHUNK_BYTES:
+                latest = began + node.folder.config.training.round_seconds
+                deadline, sent_bytes = max(deadline, min(clock() + IDLE_SECONDS, latest)), total
 
 
 async def leave(work: asyncio.Future[None], watch: Watch) -> None:

@@ -31,7 +31,7 @@ LONGEST_WAIT_SECONDS = 0.1
 class Shift:
     """Made when a path is chosen. It fetches the path while the shift before it still trains.
 
-    The trainer is touched only on its own thread, one call at a time. The event loop stays free for the network.
+    Until `hand_over`, the trainer is touched only on its own thread, one call at a time. The event loop stays free.
     """
 
     def __init__(self, node: Node, trainer: Trainer, thread: Executor, courier: Courier, path: int) -> None:
@@ -146,18 +146,15 @@ class Shift:
         if everything:
             await self._courier.settle()
 
-    async def hand_over(self, trainer_is_free: bool) -> None:
+    async def hand_over(self) -> None:
         """Sign and save all unsent work at once, even behind a contribution that is outstanding.
 
         A step that is under way isn't waited for. What it has changed by then is as sound as the steps before.
         """
         await self._courier.settle()
         slots = [slot for slot in range(len(self.held)) if self._trainer.unsent_steps(slot)]
-        compute = self._compute if trainer_is_free else asyncio.to_thread
-        parcels = [
-            Parcel(self.held[slot], self._base_of_work(slot), await compute(partial(self._trainer.take_work, slot)))
-            for slot in slots
-        ]
+        take = partial(asyncio.to_thread, self._trainer.take_work)
+        parcels = [Parcel(self.held[slot], self._base_of_work(slot), await take(slot)) for slot in slots]
         await self._courier.send(parcels)
 
     def _patience_for_a_state(self) -> float:

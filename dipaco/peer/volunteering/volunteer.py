@@ -74,12 +74,10 @@ class _Volunteer:
         """Save all unsent work as contributions, and give them a moment to be merged. No step follows."""
         node, loop = self._node, asyncio.get_running_loop()
         await self._deciding.acquire()
-        free = loop.run_in_executor(self._thread, lambda: None)
-        while not (await asyncio.wait([free], timeout=LAST_STEP_SECONDS))[0] and not self._trainer.is_stepping:
-            pass  # a probe has put other weights in the model
+        await at_most(LAST_STEP_SECONDS, loop.run_in_executor(self._thread, lambda: None))
         with suppress(Diverged, OSError):  # then there is nothing to keep, or no room for it
             if self._active:
-                await self._active.hand_over(free.done())
+                await self._active.hand_over()
         self._show("leaving", training=False)
 
         async def merged() -> None:
