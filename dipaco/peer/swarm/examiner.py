@@ -61,7 +61,7 @@ class Examiner:
         self._one_at_a_time = asyncio.Lock()
 
     def note_branch(self, log: Log) -> None:
-        """Anyone who forks a log can lead honest keys onto a branch that is then given up. We probe their work there."""
+        """Whoever forks a log can lead honest keys onto a branch that is then given up. We probe their work there."""
         known = self._branches[log.rules.module]
         if self.bench and not any(each.has(log.head) for each in known):
             for earlier in [each for each in known if log.has(each.head)]:
