@@ -3,9 +3,13 @@
 import codecs
 import errno
 import fcntl
+import math
 import os
 import re
 import secrets
+import shutil
+import tempfile
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,6 +17,7 @@ from pathlib import Path
 from dipaco.run.errors import DipacoError
 
 UNFINISHED = ".part"
+LOCK_POLL_SECONDS = 0.01
 UTF8 = "utf-8-sig"
 CODE_PAGE = "cp1252"
 _BYTE_ORDER_MARKS = {
@@ -67,6 +72,28 @@ def write_privately(path: Path, secret: bytes) -> None:
         scratch.write_bytes(secret)
 
 
+def link_or_copy(source: Path, target: Path) -> None:
+    """For a file that never changes. It lasts once the target's folder is synced."""
+    try:
+        target.hardlink_to(source.resolve())
+    except (FileNotFoundError, FileExistsError):
+        raise
+    except OSError:
+        with replacing(target) as scratch:
+            shutil.copyfile(source, scratch)
+
+
+def can_write(folder: Path) -> bool:
+    """It tries, as permission bits say nothing of a mount or a sandbox. They hold for root too; a full disk doesn't."""
+    try:
+        if not folder.stat().st_mode & 0o222:
+            return False
+        with tempfile.TemporaryFile(suffix=UNFINISHED, dir=folder):
+            return True
+    except OSError as error:
+        return error.errno in (errno.ENOSPC, errno.EDQUOT)
+
+
 def move_into_place(source: Path, target: Path) -> None:
     sync(source)
     source.replace(target)
@@ -92,11 +119,20 @@ def sync(path: Path) -> None:
 @contextmanager
 def locked(path: Path, remedy: str) -> Iterator[None]:
     """Hold a file or folder for this process alone. The system drops the lock however the process ends."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        if not try_lock(descriptor, fcntl.LOCK_EX):
+    with holding(path, fcntl.LOCK_EX, 0) as held:
+        if not held:
             raise DipacoError(f"Another dipaco-peer process is using {path}. {remedy}")
         yield
+
+
+@contextmanager
+def holding(path: Path, kind: int, patience_seconds: float = math.inf) -> Iterator[bool]:
+    """Yields whether it got the lock in that time."""
+    descriptor, deadline = os.open(path, os.O_RDONLY), time.monotonic() + patience_seconds
+    try:
+        while not (held := try_lock(descriptor, kind)) and time.monotonic() < deadline:
+            time.sleep(LOCK_POLL_SECONDS)
+        yield held
     finally:
         os.close(descriptor)
 

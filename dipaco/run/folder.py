@@ -9,8 +9,9 @@ modules/NAME/head             a copy of the newest commit; replacing it switches
 modules/NAME/commits/ID       every commit of the log
 preparation/                  the sources, and which job made which token files; never served
 splitting                     an empty file, while new modules' logs are being written
+switching                     an empty file, while the logs of one history replace those of another
 resharding/                   a draft of new shards, until they are signed; never served
-private/                      a trainer's own state, never served
+private/                      a trainer's own state, and histories that were replaced; never served
 """
 
 from collections.abc import Callable, Iterable
@@ -35,6 +36,7 @@ from dipaco.run.topology import Topology
 
 MANIFEST = "manifest"
 BLOBS = "blobs"
+MODULES = "modules"
 Content = TypeVar("Content")
 
 
@@ -46,7 +48,9 @@ class RunFolder:
         self.store = Store(path / BLOBS, discard_damaged)
         self.private = path / "private"
         self.splitting = path / "splitting"
+        self.switching = path / "switching"
         self._discard_damaged = discard_damaged
+        self._heard: list[Signed[Amendment]] = []  # in the charter, and not yet on disk
 
     @classmethod
     def open(cls, path: Path) -> "RunFolder":
@@ -97,7 +101,7 @@ class RunFolder:
 
     def in_phase(self, phase: Phase) -> "RunFolder":
         folder = RunFolder(self.path, self.signed, self._discard_damaged)
-        folder.store, folder.charter = self.store, self.charter
+        folder.store, folder.charter, folder._heard = self.store, self.charter, self._heard
         folder.phase = Phase(self.charter, phase.paths, phase.revision)
         return folder
 
@@ -124,12 +128,23 @@ class RunFolder:
 
     def amend(self, amendments: Iterable[Signed[Amendment]]) -> list[Signed[Amendment]]:
         """Save those that are news, and return them."""
+        self.save_amendments()
         news = []
         for each in in_order(amendments):  # one at a time, as a later one may be refused
             if self.charter.would_take(each):  # saved first: once taken it is never news again
                 write_atomically(self.path / "amendments" / each.id, each.text.encode())
                 news += self.charter.amend([each])
         return news
+
+    def hear(self, amendments: Iterable[Signed[Amendment]]) -> None:
+        """Take them in memory alone, for a command that may yet refuse. The next `amend` saves them."""
+        for each in in_order(amendments):
+            self._heard += self.charter.amend([each])
+
+    def save_amendments(self) -> None:
+        while self._heard:
+            write_atomically(self.path / "amendments" / self._heard[0].id, self._heard[0].text.encode())
+            del self._heard[0]
 
     def stored_evidence(self) -> list[Evidence]:
         return self._read_all("evidence", self._open_evidence)
@@ -165,7 +180,7 @@ class RunFolder:
         return evidence
 
     def module_folder(self, module: str) -> Path:
-        return self.path / "modules" / module
+        return self.path / MODULES / module
 
     @cached_property
     def index(self) -> ShardIndex:

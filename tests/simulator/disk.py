@@ -204,6 +204,10 @@ class FakePath:
             folders[str(target) + name.removeprefix(old)] = folders.pop(name)
         folders[target.folder][target.name] = folders[self.folder].pop(self.name)
 
+    def rmdir(self):
+        assert not self.iterdir()
+        self.remove_tree(ignore_errors=False)
+
     def remove_tree(self, ignore_errors):
         if self.is_dir():
             for child in self.iterdir():

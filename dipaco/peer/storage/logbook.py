@@ -10,10 +10,13 @@ from pathlib import Path
 
 from dipaco.averaging.log import Log
 from dipaco.averaging.rules import Rules
+from dipaco.peer.storage.replaced import Replaced
 from dipaco.run.bundle import Entry, open_commit
 from dipaco.run.errors import DipacoError, Invalid, Missing, TooNew
 from dipaco.run.files import remove_for_good, write_atomically
 from dipaco.run.folder import BLOBS, RunFolder
+from dipaco.run.phase import Phase
+from dipaco.run.revision import Point
 from dipaco.run.store import Store
 
 logger = logging.getLogger(__name__)
@@ -32,20 +35,37 @@ def load_log(folder: RunFolder, module: str, for_checkpoints: bool = False) -> L
         raise Invalid(f"in {place}, {error}") from None
 
 
+def is_stored(folder: RunFolder, log: Log) -> bool:
+    """Whether loading it from the folder would give the same."""
+    ours, theirs = folder.phase, log.rules.phase
+    try:
+        head = (folder.module_folder(log.rules.module) / "head").read_bytes()
+    except FileNotFoundError:
+        head = b""
+    same_phase = (ours.revision, ours.paths) == (theirs.revision, theirs.paths)
+    return same_phase and head == (log.entries[-1].text.encode() if log.round else b"")
+
+
 def _read_chain(place: Path) -> list[Entry]:
     if not (place / "head").exists():
         return []
     head = read_commit(place / "head")
-    entries = [read_commit(place / "commits" / head.id)]
-    while entries[-1].body.round > 1 and len(entries) < head.body.round:
-        entries.append(read_commit(place / "commits" / entries[-1].body.parent))
+    return read_chain_to(place / "commits", Point(round=head.body.round, commit=head.id))
+
+
+def read_chain_to(commits: Path, head: Point) -> list[Entry]:
+    entries = [read_commit(commits / head.commit)] if head.round else []
+    while 0 < len(entries) < head.round and entries[-1].body.round > 1:
+        entries.append(read_commit(commits / entries[-1].body.parent))
     return entries[::-1]
 
 
 def move_on(folder: RunFolder, paths: int = 1, latest: bool = False) -> RunFolder:
     """Into the latest revision that can be trained, with at least so many paths unless that takes the run back."""
     after = folder.moved_on(latest=latest)
-    _drop_what_was_taken_back(after)
+    if after.phase.since:
+        _keep_what_was_taken_back(after)
+        _drop_what_was_taken_back(after)
     if after.phase.since != folder.phase.since:
         return after
     before, after = after, after.moved_on(max(paths, folder.phase.paths), latest)
@@ -67,8 +87,28 @@ def _split_logs(before: RunFolder, after: RunFolder) -> None:
     remove_for_good(after.splitting)
 
 
+def _keep_what_was_taken_back(folder: RunFolder) -> None:
+    """As the folder had it, under the last revision before the run went back."""
+    heads, phase = {}, folder.phase
+    for file in folder.path.glob("modules/*/head"):
+        with suppress(Missing):
+            heads[file.parent.name] = read_commit(file)
+    points = {point.commit for point in phase.rollbacks[phase.since].points.values()}
+    void = [head.body.revision for head in heads.values() if head.body.revision < phase.since and head.id not in points]
+    if not void:
+        return
+    then = Phase(folder.charter, revision=min(number for number in phase.rollbacks if number > max(void)) - 1)
+    paths = max(then.first_paths, *(then.paths_shown_by(head, module) for module, head in heads.items()))
+    before, logs, forks = folder.in_phase(then.other(then.revision, paths)), {}, {}
+    for module in (each for each in before.modules if has_log(before, each)):
+        with suppress(Invalid, Missing):
+            log = logs[module] = load_log(before, module)
+            forks[module] = Log(Rules.of(phase.other(phase.revision, paths), module)).following(log.entries).round
+    Replaced(before).keep(logs, forks, time.time_ns() / 1e9, taken_back=True)
+
+
 def _drop_what_was_taken_back(folder: RunFolder) -> None:
-    for place in list(folder.path.glob("modules/*")) if folder.phase.since else ():
+    for place in list(folder.path.glob("modules/*")):
         if place.name not in folder.modules:
             remove_log(folder, place.name)
             continue

@@ -1,6 +1,7 @@
 """Performs the protocol's local jobs against a run's folder, for the swarm and for `train` alike."""
 
 import threading
+from collections.abc import Callable
 from contextlib import nullcontext
 from functools import cache
 
@@ -59,7 +60,10 @@ def recompute_merge(store: Store, rules: Rules, merged: Entry | Bundle[Partial])
 class States:
     """Only every eighth state is written to disk. The others are cached, or replayed from one that is."""
 
-    def __init__(self, folder: RunFolder, checkpoints: bool = False) -> None:
+    def __init__(
+        self, folder: RunFolder, checkpoints: bool = False, before_saving: Callable[[Adopt], object] | None = None
+    ) -> None:
+        self._before_saving = before_saving
         self._folder = folder
         self._store = folder.store
         self._cache = StateCache(cache_bytes(folder.topology), len(folder.topology.slots))
@@ -145,7 +149,20 @@ class States:
         return merged
 
     def _adopt(self, job: Adopt) -> list[Evidence]:
-        """A closer can't recompute the partial merges that it takes, so a wrong one doesn't void its commit."""
+        evidence = self.check(job)
+        with self._saving:
+            if not self._closed:
+                if self._before_saving:
+                    self._before_saving(job)
+                save_log(self._folder, job.log, job.previous)
+                self.saved[job.log.rules.module] = job.log
+        return evidence
+
+    def check(self, job: Adopt) -> list[Evidence]:
+        """All of an `Adopt` but saving the log.
+
+        A closer can't recompute the partial merges that it takes, so a wrong one doesn't void its commit.
+        """
         log, evidence, shared = job.log, [], job.previous.fork_round(job.log)
         first = log.round if job.merged_here else max(shared, log.round - VOID_WITHIN_COMMITS)
         for entry in log.entries[first:]:
@@ -160,10 +177,6 @@ class States:
         for blob in log.head_blobs():
             if not self._store.has(blob):
                 raise Missing(f"{self._store.path(blob)} is missing")
-        with self._saving:
-            if not self._closed:
-                save_log(self._folder, log, job.previous)
-                self.saved[log.rules.module] = log
         return evidence
 
     def _cached(self, log: Log, wanted: int) -> tuple[int, State] | None:

@@ -3,12 +3,15 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from dipaco.averaging.log import Log
 from dipaco.averaging.state import State
 from dipaco.peer.storage.credit import Credit, credit_table
 from dipaco.peer.storage.logbook import load_log, read_commit
+from dipaco.peer.storage.sharing import at_one_moment, using_blobs
 from dipaco.peer.storage.states import recompute_merge, replay
+from dipaco.peer.storage.switching import HALF_SWITCHED
 from dipaco.run.bundle import partials_in
 from dipaco.run.errors import Invalid, Missing, plain
 from dipaco.run.files import UNFINISHED
@@ -40,21 +43,48 @@ class Audit:
             self.fault(str(error))
 
 
+def verify_at(path: Path, progress: Progress) -> tuple[RunFolder, Audit]:
+    """A folder that a `bootstrap` may be changing meanwhile."""
+    with using_blobs(path):
+        folder, read = at_one_moment(path, lambda folder: (folder, _read(folder)))
+        return folder, _check(folder, *read, progress)
+
+
 def verify(folder: RunFolder, progress: Progress) -> Audit:
-    audit = Audit()
-    _check_files(folder, audit, progress)
+    return _check(folder, *_read(folder), progress)
+
+
+def _read(folder: RunFolder) -> tuple[dict[str, Log], Audit]:
+    audit, logs = Audit(), {}
     for read in (folder.stored_evidence, folder.issued_invitations):
         with audit.noting_faults():
             read()
-    modules, logs = folder.topology.modules(), {}
-    for done, module in enumerate(modules, 1):
+    if folder.switching.exists():
+        audit.fault(f"{folder.path} {HALF_SWITCHED}")
+    for module in folder.modules:
         with audit.noting_faults():
             logs[module] = load_log(folder, module)
-            _check_module(folder, logs[module], audit)
-        progress("Checking modules", done, len(modules))
+            _check_head(folder, logs[module])
+    return logs, audit
+
+
+def _check(folder: RunFolder, logs: dict[str, Log], audit: Audit, progress: Progress) -> Audit:
+    _check_files(folder, audit, progress)
+    for done, log in enumerate(logs.values(), 1):
+        with audit.noting_faults():
+            _check_module(folder, log, audit)
+        progress("Checking modules", done, len(logs))
     if not audit.faults:
         audit.credit = credit_table(folder.topology, logs)
     return audit
+
+
+def _check_head(folder: RunFolder, log: Log) -> None:
+    in_log = {log.commit_at(round) for round in range(1, log.round + 1)}
+    for path in folder.module_folder(log.rules.module).glob("commits/*"):
+        # A crash can leave one round's commit without its head. Only a lost head leaves later ones.
+        if path.name not in in_log and path.suffix != UNFINISHED and read_commit(path).body.round > 1 and not in_log:
+            raise Missing(f"{path.parent.parent / 'head'} is missing")
 
 
 def _check_files(folder: RunFolder, audit: Audit, progress: Progress) -> None:
@@ -80,11 +110,6 @@ def _check_module(folder: RunFolder, log: Log, audit: Audit) -> None:
     store, rules = folder.store, log.rules
     audit.commits += log.round
     audit.contributions += sum(len(entry.contributions) for entry in log.entries)
-    in_log = {entry.id for entry in log.entries}
-    for path in folder.module_folder(rules.module).glob("commits/*"):
-        # A crash can leave one round's commit without its head. Only a lost head leaves later ones.
-        if path.name not in in_log and path.suffix != UNFINISHED and read_commit(path).body.round > 1 and not in_log:
-            raise Missing(f"{path.parent.parent / 'head'} is missing")
     start = log.older_snapshot_round
     if not all(map(store.has, [log.state_at(start), *log.updates_after(start)])):
         start = log.snapshot_round
