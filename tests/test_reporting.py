@@ -5,6 +5,7 @@ import shutil
 import struct
 import subprocess
 import sys
+from argparse import Namespace
 from contextlib import suppress
 from pathlib import Path
 from urllib.parse import quote
@@ -15,6 +16,11 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 from tensorboardX.proto.event_pb2 import Event
 
+from dipaco.cli.reports import reporting
+from dipaco.peer.storage.logbook import load_logs
+from dipaco.peer.storage.milestones import at_milestone
+from dipaco.peer.watching.history import History
+from dipaco.run.folder import RunFolder
 from tests.processes import LOOPBACK, free_port, wait_until
 from tests.slow_swarm import ONE_PATH
 
@@ -88,12 +94,24 @@ def test_the_curve_goes_to_tensorboard_and_to_weights_and_biases(cli, trained_ru
     reporter.finish()
     curve = json.loads(reporter.output)["curve"]
     events = [each for file in tmp_path.glob("tb/*/events.*") for each in events_in(file) if each.summary.value]
+    assert {each.summary.value[0].tag for each in events} == {"loss", "held_out_perplexity"}
+    events = [each for each in events if each.summary.value[0].tag == "loss"]
     assert [each.step for each in events] == [point["tokens"] for point in curve] and len(curve) == 10
     assert [each.summary.value[0].simple_value for each in events] == pytest.approx([each["loss"] for each in curve])
     (record,) = tmp_path.glob("wandb/offline-run-*/*.wandb")
     assert all(repr(point["loss"]).encode() in record.read_bytes() for point in curve)
     monkeypatch.setitem(sys.modules, "wandb", None)
     assert "pip install wandb" in cli("status", trained_run, "--wandb", "test", code=1).err
+
+
+def test_tensorboard_gets_the_curve_anew_when_rounds_are_undone(trained_run, tmp_path):
+    logs, history = load_logs(RunFolder.open(trained_run)), History()
+    with reporting(Namespace(tensorboard=tmp_path, wandb=None), "run") as report:
+        for seen in (logs, at_milestone(logs, 2)):
+            report(history.follow(seen).curve(4), history.rewrites)
+    events = sorted((each for file in tmp_path.glob("run/*") for each in events_in(file)), key=lambda e: e.wall_time)
+    purged = max(number for number, each in enumerate(events) if each.HasField("session_log"))
+    assert {each.step for each in events[purged:] if each.summary.value} == {4096, 8192}
 
 
 @pytest.mark.skipif(not shutil.which("systemd-analyze"), reason="no systemd")

@@ -61,15 +61,21 @@ def save_plot(file: Path, status: Status, history: History) -> None:
 
 
 @contextmanager
-def reporting(arguments: Namespace, run: str) -> Iterator[Callable[[list[Point]], None]]:
-    """Yields a function that takes the whole curve, and passes on what is new. A point's step is its tokens."""
-    with ExitStack() as stack:
-        sinks = [stack.enter_context(_tensorboard(arguments.tensorboard, run))] if arguments.tensorboard else []
-        sinks += [stack.enter_context(_wandb(arguments.wandb, run))] if arguments.wandb else []
-        reported = 0
+def reporting(arguments: Namespace, run: str) -> Iterator[Callable[[list[Point], int], None]]:
+    """Yields a function that takes the whole curve and `History.rewrites`, and passes on what is new or has changed.
 
-        def report(points: list[Point]) -> None:
-            nonlocal reported
+    A point's step is its tokens.
+    """
+    with ExitStack() as stack, ExitStack() as board:
+        lasting = [stack.enter_context(_wandb(arguments.wandb, run))] if arguments.wandb else []
+        sinks, reported, rewrites_then = lasting, 0, None
+
+        def report(points: list[Point], rewrites: int) -> None:
+            nonlocal sinks, reported, rewrites_then
+            if arguments.tensorboard and rewrites != rewrites_then:
+                board.close()
+                sinks = [board.enter_context(_tensorboard(arguments.tensorboard, run)), *lasting]
+                reported, rewrites_then = 0, rewrites
             for point in points:
                 if point.tokens > reported:
                     reported, values = point.tokens, point.model_dump(exclude={"tokens"}, exclude_none=True)

@@ -14,6 +14,12 @@ from dipaco.run.model_config import ROUTING_TOKENS
 
 Losses = NDArray[np.float32]
 BATCH_TOKENS = 4096
+LARGEST_LOSS = 700  # nats a token; beyond it, a float can't hold the perplexity
+
+
+def perplexity_of(loss: float) -> float:
+    """Always finite, so that a diverged model's figure sorts last and is valid JSON."""
+    return math.exp(loss if loss < LARGEST_LOSS else LARGEST_LOSS)
 
 
 @dataclass(frozen=True)
@@ -43,6 +49,7 @@ class Totals:
         self._by_path = [(0.0, 0, 0)] * len(paths)
 
     def add(self, path: int, nats: float, tokens: int, documents: int) -> None:
+        nats = nats if math.isfinite(nats) else LARGEST_LOSS * tokens
         self._nats += nats
         self.tokens += tokens
         before = self._by_path[path]
@@ -50,11 +57,11 @@ class Totals:
 
     def score(self, documents: int, size_bytes: int) -> Score:
         paths = tuple(
-            PathScore(name, count, tokens, math.exp(nats / tokens) if tokens else None)
+            PathScore(name, count, tokens, perplexity_of(nats / tokens) if tokens else None)
             for name, (nats, tokens, count) in zip(self._names, self._by_path, strict=True)
         )
         bits_per_byte = self._nats / math.log(2) / max(1, size_bytes)
-        return Score(math.exp(self._nats / self.tokens), bits_per_byte, self.tokens, documents, paths)
+        return Score(perplexity_of(self._nats / self.tokens), bits_per_byte, self.tokens, documents, paths)
 
 
 def summed_losses(model: PathModel, documents: Sequence[Tokens]) -> Iterator[tuple[float, int]]:

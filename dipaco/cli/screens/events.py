@@ -45,7 +45,7 @@ def _changes(before: Status, after: Status) -> Iterator[str]:
     if after.milestones > before.milestones:
         yield f"Every module has passed milestone {after.milestones}."
     if after.complete and not before.complete:
-        yield "The run is complete."
+        yield "The run is over, and has diverged." if after.diverged else "The run is complete."
 
 
 def _name(peer: PeerStatus) -> str:

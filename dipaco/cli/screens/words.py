@@ -39,4 +39,7 @@ def tokens_done(status: Status) -> tuple[int, int]:
 
 def describe_progress(status: Status) -> str:
     done, whole = tokens_done(status)
-    return "complete" if status.complete else f"{done * 100 // whole}% trained"
+    share = f"{done * 100 // whole}% trained"
+    if status.diverged:
+        return f"{share} and diverged"
+    return "complete" if status.complete else share

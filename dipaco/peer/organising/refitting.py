@@ -1,6 +1,5 @@
 """Fits a new router for a run that has one, and measures the two."""
 
-import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -16,6 +15,7 @@ from dipaco.routing.numbering import Ancestry
 from dipaco.routing.routed import RoutedModel
 from dipaco.routing.router import Router
 from dipaco.routing.sample import Sample
+from dipaco.routing.scoring import perplexity_of
 from dipaco.routing.shares import with_shares
 from dipaco.run.config import Config
 from dipaco.run.errors import DipacoError
@@ -92,7 +92,7 @@ def _perplexities(
     losses = model.losses_by_path(documents, lambda _, *counts: progress("Comparing the routers", *counts))
     tokens = sum(len(each) - ROUTING_TOKENS for each in documents)
     choices = model.route(documents), np.array(fitted.route(documents)) % losses.shape[1], losses.argmin(axis=1)
-    old, new, best = (math.exp(losses[np.arange(len(documents)), paths].sum() / tokens) for paths in choices)
+    old, new, best = (perplexity_of(losses[np.arange(len(documents)), paths].sum() / tokens) for paths in choices)
     return Perplexities(old_router=old, new_router=new, best_path=best)
 
 

@@ -6,12 +6,13 @@ resumed at every round, on whatever rank, and memory doesn't grow with the numbe
 
 from dipaco.averaging.anchor import Diverged
 from dipaco.model.team import Follower, dismiss
+from dipaco.peer.training.gauged import GaugedRounds
 from dipaco.peer.training.lanes import Lane
-from dipaco.peer.training.rounds import Offer, Rounds
+from dipaco.peer.training.rounds import Offer
 from dipaco.peer.training.trainer import Trainer
 
 
-class LockStep(Rounds):
+class LockStep(GaugedRounds):
     checkpoints = False
     _worker: Trainer | Follower | None = None
 
@@ -47,8 +48,11 @@ class LockStep(Rounds):
             for tokens in self._steps_of(lane):
                 self._count_batch()
                 trainer.step(tokens)
-            offers = [self._signed(lane, module, trainer.cut(slot)) for slot, module in enumerate(lane.modules)]
+            first = trainer.pack(trainer.take_work(0, self._rows_due(lane)))
+            trainer.count_as_sent(0)
+            works = [first, *map(trainer.cut, range(1, len(lane.modules)))]
         except Diverged:
             raise self._divergence(lane.modules[0]) from None
+        offers = [self._signed(lane, module, work) for module, work in zip(lane.modules, works, strict=True)]
         trainer.save(file, [each.text for each in offers])
         return offers

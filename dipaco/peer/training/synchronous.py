@@ -8,6 +8,7 @@ import shutil
 from pathlib import Path
 from typing import Literal
 
+import numpy as np
 import torch
 from pydantic import Field
 
@@ -19,8 +20,9 @@ from dipaco.model.memory import is_out_of_memory
 from dipaco.model.path import PathModel, Weights
 from dipaco.model.schedule import learning_rate
 from dipaco.peer.storage.checkpoint import data_of, read_arrays, write_arrays
+from dipaco.peer.training.gauged import GaugedRounds
 from dipaco.peer.training.lanes import Lane
-from dipaco.peer.training.rounds import Offer, Rounds
+from dipaco.peer.training.rounds import Offer
 from dipaco.peer.training.trainer import MAX_LOSS
 from dipaco.ranks.shares import divide, part_of
 from dipaco.run.errors import DipacoError
@@ -37,9 +39,10 @@ class Record(Schema):
     offers: tuple[str, ...] = ()
 
 
-class Synchronous(Rounds):
+class Synchronous(GaugedRounds):
     checkpoints = True
     _inner: InnerLoop | None = None
+    _model: PathModel
     _weights: dict[str, Weights]
 
     @property
@@ -67,12 +70,12 @@ class Synchronous(Rounds):
         folder, world = self._folder, self._world
         if self._inner:
             self._inner.close()
-            del self._inner, self._weights
+            del self._inner, self._model, self._weights
         groups = {module: world.group(ranks) for module, ranks in self._placement.holders_of.items()}
         everyone = world.group(range(world.size))
         ours = [module for module, ranks in self._placement.holders_of.items() if world.rank in ranks]
         try:
-            model = PathModel(folder.config.model, folder.topology, self._device)
+            model = self._model = PathModel(folder.config.model, folder.topology, self._device)
             self._weights = {module: model.blank(folder.modules[module]) for module in ours}
             model.mount(self._weights.values())
             self._inner = InnerLoop(model, folder.config, holding=Holding(self._weights, groups, everyone))
@@ -93,9 +96,10 @@ class Synchronous(Rounds):
             for number, loss, place in theirs:
                 losses[self._lanes[number - 1]] += loss / (steps * self._folder.config.step_tokens)
                 self._places[number] = Place.parse(place)
+        held_out = {number: loss for theirs in talk.gather(self._measure(lanes)) for number, loss in theirs}
         self._serial += 1
         closing = [module for module, closer in self._placement.closer_of.items() if closer == talk.rank]
-        offers = self._gathered([offer for module in closing for offer in self._save(module, losses, steps)])
+        offers = self._gathered([offer for module in closing for offer in self._save(module, losses, held_out, steps)])
         if talk.rank == 0:
             self._write_record(offers)
         talk.wait_for_all()
@@ -125,7 +129,17 @@ class Synchronous(Rounds):
             for lane, loss in zip(ours, losses.tolist(), strict=True)
         ]
 
-    def _save(self, module: str, losses: dict[Lane, float], steps: int) -> list[Offer]:
+    def _measure(self, lanes: list[Lane]) -> list[tuple[int, float]]:
+        """The held-out loss of each lane that this rank leads, if it is due."""
+        found, mounted = [], self._model.mounted[:]
+        for lane in (each for each in lanes if self._placement.ranks_of[each][0] == self._world.rank):
+            if (rows := self._rows_due(lane)) is not None:
+                self._model.mount(self._weights[module] for module in lane.modules)
+                found.append((lane.number, float(self._model.losses(rows.astype(np.int64)).mean())))
+        self._model.mount(mounted)
+        return [(number, loss) for number, loss in found if 0 <= loss <= MAX_LOSS]
+
+    def _save(self, module: str, losses: dict[Lane, float], held_out: dict[int, float], steps: int) -> list[Offer]:
         """Every lane through the module signs the same change, so each path gets its tokens and its loss."""
         assert self._inner
         ours = {lane: loss for lane, loss in losses.items() if module in lane.modules}
@@ -138,7 +152,11 @@ class Synchronous(Rounds):
         file = self._optimisers(self._serial) / f"{module}.safetensors"
         write_arrays(file, Record(serial=self._serial), self._inner.export_state(module))
         blob = self._folder.store.put(payload)
-        return [self._signed(lane, module, Work(lane.path, steps, loss, blob, norm)) for lane, loss in ours.items()]
+        measured = {} if self._folder.modules[module] else held_out  # it travels with the first slot
+        return [
+            self._signed(lane, module, Work(lane.path, steps, loss, blob, norm, measured.get(lane.number)))
+            for lane, loss in ours.items()
+        ]
 
     def _write_record(self, offers: list[Offer]) -> None:
         phase, texts = self._folder.phase, tuple(each.text for each in offers)

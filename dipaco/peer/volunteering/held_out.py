@@ -3,18 +3,11 @@
 import math
 from contextlib import suppress
 
-import numpy as np
-
-from dipaco.data.token_files import Stored, decode_probe
+from dipaco.data.token_files import Stored
 from dipaco.dht.wire import PeerFailed
+from dipaco.peer.storage.held_out_rows import HELD_OUT_WITHIN_ROUNDS, MOST_FILES, POINTS_IN_A_RUN, held_out_rows
 from dipaco.peer.swarm.node import Node
-from dipaco.peer.watching.history import HELD_OUT_WITHIN_ROUNDS
 from dipaco.run.errors import Invalid, Missing
-
-POINTS_IN_A_RUN = 100
-LEAST_SEQUENCES, MOST_SEQUENCES = 8, 32
-SHARE_OF_A_ROUND = 0.01  # of its sequences
-MOST_FILES = 4
 
 
 class HeldOut:
@@ -45,13 +38,8 @@ class HeldOut:
 
     async def _fetch(self) -> None:
         folder = self._node.folder
-        training = folder.config.training
-        share = int(SHARE_OF_A_ROUND * training.inner_steps * training.batch_size)
-        each = min(max(share, LEAST_SEQUENCES), MOST_SEQUENCES) // len(self._files)
-        with suppress(PeerFailed, Missing, Invalid):  # it is only a gauge
+        with suppress(PeerFailed, Missing, Invalid):  # it is tried again a round later
             for file in self._files:
                 await self._node.fetch(file)
-            files = [decode_probe(folder.store.get(file), folder.config) for file in self._files]
-            rows = np.concatenate([rows[:: max(1, len(rows) // each)][:each] for rows in files])
-            self._rows = rows if len(rows) else None
+            self._rows = held_out_rows(folder.store, self._files, folder.config)
         self._fetching = False

@@ -8,13 +8,13 @@ from statistics import fmean
 
 from dipaco.averaging.log import Log
 from dipaco.averaging.rules import STALL_ROUNDS
+from dipaco.peer.storage.divergence import Gauge
 from dipaco.peer.storage.progress import phase_of
 from dipaco.run.bundle import Entry
 from dipaco.run.messages import Contribution
 from dipaco.run.schema import Schema
 
 CURVE_POINTS = 64
-HELD_OUT_WITHIN_ROUNDS = 16  # a trainer measures it at least so often
 SPEED_OVER_ROUNDS = 12
 LARGEST_LOSS = 50  # a diverged one has no perplexity that a float can hold
 
@@ -48,6 +48,8 @@ class History:
     def __init__(self) -> None:
         self._by_commit: dict[str, list[Stint]] = {}
         self.stints: list[Stint] = []  # oldest first
+        self.gauge = Gauge()
+        self.rewrites = 0  # how often more than a commit of it was undone
 
     def follow(self, logs: Mapping[str, Log]) -> "History":
         known, self._by_commit, dated = self._by_commit, {}, []
@@ -58,6 +60,7 @@ class History:
                 stints = self._by_commit.get(commit) or known.get(commit) or stints_of(entries[index])
                 self._by_commit[commit], latest_ms = stints, max([latest_ms, *(each.time_ms for each in stints)])
                 dated += [] if seen else [((latest_ms, each.round), each) for each in stints]
+        self.rewrites += len(known.keys() - self._by_commit.keys()) > 1
         self.stints = [stint for _, stint in sorted(dated, key=lambda pair: pair[0])]
         return self
 

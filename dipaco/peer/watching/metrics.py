@@ -10,9 +10,10 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from prometheus_client.registry import Collector
 
+from dipaco.peer.storage.held_out_rows import HELD_OUT_WITHIN_ROUNDS
 from dipaco.peer.swarm.entry import NodeOptions
 from dipaco.peer.swarm.node import Node
-from dipaco.peer.watching.history import HELD_OUT_WITHIN_ROUNDS, held_out_losses, stints_of
+from dipaco.peer.watching.history import held_out_losses, stints_of
 from dipaco.peer.watching.own_status import OwnStatus
 from dipaco.run.errors import DipacoError
 from dipaco.run.heartbeat import Reach
@@ -62,6 +63,8 @@ class _Facts(Collector):
         yield _each("path_merged_tokens", "As far as it has heard", "path", own.path_tokens)
         yield _each("module_round", "Of each module that it holds", "module", own.rounds)
         yield from _path_losses(watch.node)
+        if health := watch.node.health:
+            yield _gauge("diverged", "1 while held-out loss is clearly worse than at a milestone", health.diverged)
         if own.role == "volunteer":
             yield _gauge("tokens_per_second", "Its own training speed", own.tokens_per_second)
             yield _counter("trained_tokens", "By this volunteer", watch.tokens_trained)

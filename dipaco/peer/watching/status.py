@@ -6,7 +6,7 @@ from typing import Literal
 
 from dipaco.averaging.log import Log
 from dipaco.peer.storage.credit import Credit, credit_table
-from dipaco.peer.storage.progress import path_progress, phase_of
+from dipaco.peer.storage.progress import UNTRAINED_COPIES, has_untrained_copies, path_progress, phase_of
 from dipaco.peer.swarm.roster import Roster, lifetime_seconds
 from dipaco.peer.watching.alarms import alarms_of, is_mirrored, single_copies
 from dipaco.peer.watching.history import History, Point, held_out_losses, perplexity
@@ -69,6 +69,8 @@ class Status(Schema):
     version: Literal[1] = 1
     run: str
     complete: bool
+    diverged: bool = False  # held-out loss is clearly worse than at a milestone
+    best_milestone: int = 0
     state: RunState
     revision: int
     milestones: int  # that every module has passed
@@ -98,6 +100,9 @@ def build_status(
     mirrored = roster is not None and is_mirrored(mirrors, roster)
     alarms = alarms_of(phase.manifest, logs, roster, now, mirrored) if roster else []
     history = (history or History()).follow(logs)
+    health = history.gauge.read(logs)
+    alarms += [health.alarm] if health.alarm else []
+    alarms += [UNTRAINED_COPIES] if has_untrained_copies(logs) else []
     speed = history.tokens_per_second(now, phase.config.training.round_seconds) if roster else None
     roster, curve, held_out = roster or Roster(phase), history.curve(phase.paths), held_out_losses(history.stints)
     losses = defaultdict(list)
@@ -122,6 +127,8 @@ def build_status(
     return Status(
         run=phase.charter.run.id,
         complete=min(progress) >= target or phase.state == "ended",
+        diverged=health.diverged,
+        best_milestone=health.best,
         state=phase.state,
         revision=phase.revision,
         milestones=min(len(log.milestones) for log in logs.values()),
