@@ -73,7 +73,7 @@ def cli(capsys):
 
 @pytest.fixture(scope="session")
 def make_run(corpus, tmp_path_factory):
-    """A `tiny` run with some settings changed. Tests share it, so they change only copies."""
+    """A `tiny` run with some settings changed. Each call gives a new copy, as `bootstrap` writes to its DIR."""
     made = {}
 
     def make(*changes):
@@ -81,7 +81,7 @@ def make_run(corpus, tmp_path_factory):
             made[changes] = tmp_path_factory.mktemp("init") / "run"
             overrides = [word for change in changes for word in ("--set", change)]
             assert call_main("init", made[changes], "--config", "tiny", "--data", corpus, *overrides) == 0
-        return made[changes]
+        return shutil.copytree(made[changes], tmp_path_factory.mktemp("copy") / "run")
 
     return make
 
@@ -104,7 +104,8 @@ def assert_learned(cli):
     def check(start, pulled):
         cli("verify", pulled)
         assert json.loads(cli("status", pulled, "--json").out)["complete"]
-        before, after = (json.loads(cli("eval", folder, "--json").out)["perplexity"] for folder in (start, pulled))
+        scored = (cli("eval", *model, "--json") for model in ((start, "--milestone", 0), (pulled,)))
+        before, after = (json.loads(each.out)["perplexity"] for each in scored)
         assert after < 0.8 * before
 
     return check

@@ -197,14 +197,14 @@ def test_bad_input_gets_one_message_and_changes_nothing(cli, corpus, make_run, t
     (tmp_path / "few.txt").write_text("One short document.")
     (tmp_path / "alike.jsonl").write_text("".join(f'{{"text": "{"a b " * 50}{number}"}}\n' for number in range(60)))
     places = {"NEW": tmp_path / "new" / "run", "TMP": tmp_path, "CORPUS": corpus, "RUN": make_run()}
-    before = contents(tmp_path), contents(make_run())
+    before = contents(tmp_path), contents(places["RUN"])
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         for name, value in {**places, "CLOSED": closed.getsockname()[1]}.items():
             arguments = arguments.replace(name, str(value))
         result = cli(*arguments.split(), code=1)
     assert result.err.count("error: ") == 1 and named in result.err.splitlines()[-1]
-    assert (contents(tmp_path), contents(make_run())) == before
+    assert (contents(tmp_path), contents(places["RUN"])) == before
     assert not (tmp_path / "new").exists()
 
 

@@ -163,16 +163,30 @@ def test_work_from_before_a_much_lower_rate_is_merged_and_blamed_on_nobody():
         assert not any(each.said("larger than its steps") or each.said("We shun") for each in world.machines)
 
 
+def unserved(world):
+    manifest = world.run.manifest
+    return Sharding(router=manifest.router, index=Blob.of(b"lost"), shards=manifest.shards)
+
+
 def test_nodes_keep_to_the_old_shards_while_nobody_has_the_new_ones():
     with world_with() as world:
         founder, staying, restarted = world.found(2)
         wait_for_merges(world, staying, restarted)
-        manifest = world.run.manifest
-        world.revise(founder, sharding=Sharding(router=manifest.router, index=Blob.of(b"lost"), shards=manifest.shards))
+        world.revise(founder, sharding=unserved(world))
         world.wait(1)
         restarted.kill()
         wait_for_merges(world, staying, restarted.start())
         assert "no node in reach has the new shards" in notices_of(world.status(founder), staying)
+
+
+def test_a_newcomer_joins_and_finishes_a_run_whose_new_shards_nobody_has():
+    with world_with("training.tokens_per_path=1000") as world:
+        (founder,) = world.found()
+        world.wait(1)
+        world.revise(founder, sharding=unserved(world))
+        world.wait(1)
+        wait_for_merges(world, world.add().start(founder))
+        require_completion(world, founder)
 
 
 def test_status_and_newcomers_wait_for_the_slowest_path_before_a_second_split():

@@ -35,7 +35,8 @@ def test_four_volunteers_finish_a_run_and_anyone_pulls_it(cli, assert_learned, m
         copies = [digests[module] for digests in held if module in digests]
         assert len(copies) >= 3 and set(copies) == {digest}
     assert_learned(start, pulled)
-    assert not digests_of(start), "bootstrap only reads its DIR"
+    founder.wait_for("has its final model")
+    assert digests_of(start) == digests_of(pulled)
     assert "lacks the shards" in cli("train", pulled, code=1).err
 
     lost = RunFolder.open(pulled)

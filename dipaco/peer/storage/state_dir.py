@@ -111,7 +111,7 @@ class StateDir:
     def note_join_addresses(self, run: str, addresses: Sequence[str]) -> None:
         """For `invite`."""
         if list(addresses) != self.join_addresses(run):
-            write_atomically(self._join_file(run), _Addresses(addresses=tuple(addresses)).encode())
+            write_privately(self._join_file(run), _Addresses(addresses=tuple(addresses)).encode())
 
     def join_addresses(self, run: str) -> list[str]:
         with suppress(FileNotFoundError, Invalid):

@@ -3,16 +3,20 @@
 import asyncio
 import logging
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
-from dipaco.averaging.log import Log, beats
 from dipaco.dht.wire import PeerFailed
-from dipaco.peer.storage.logbook import load_logs, load_or_set_aside, move_on, save_log
+from dipaco.peer.storage.logbook import load_logs
+from dipaco.peer.storage.served import noting
+from dipaco.peer.storage.sharing import at_one_moment, serving, using_blobs
+from dipaco.peer.storage.switching import Logs
 from dipaco.peer.swarm.contact import meet
+from dipaco.peer.swarm.divergence_watch import check_health, ending_of
 from dipaco.peer.swarm.entry import NodeOptions, entering, settle_in, wait_for_run
+from dipaco.peer.swarm.following import Follower
 from dipaco.peer.swarm.host import Host
-from dipaco.peer.swarm.keeper import Keeper, sizes_of
-from dipaco.peer.swarm.keeping import within_budget
+from dipaco.peer.swarm.importing import import_files, import_logs, import_run, worth_a_copy
+from dipaco.peer.swarm.keeper import Keeper
 from dipaco.peer.swarm.node import Node, Presence
 from dipaco.peer.swarm.perseverance import take_part
 from dipaco.peer.swarm.planner import Planner
@@ -29,32 +33,63 @@ Ready = Callable[[RunFolder, list[str]], None]
 
 
 async def bootstrap(options: NodeOptions, source: RunFolder | None, ready: Ready) -> None:
-    async with entering(options) as host:
-        await serve_run(host, options, source, ready)
+    with ExitStack() as stack:
+        follower = None
+        if source:
+            stack.enter_context(serving(source.path))
+            follower = Follower(source)
+            stack.callback(follower.leave_no_trace)
+
+        def announce(folder: RunFolder, addresses: list[str]) -> None:
+            note = stack.enter_context(
+                noting(folder.id, options.state.path, source.path if source else None, addresses)
+            )
+            if follower:
+                follower.tell_to(note)
+            else:
+                note(False)
+            ready(folder, addresses)
+
+        async with entering(options) as host:
+            try:
+                await serve_run(host, options, source, announce, follower)
+            finally:
+                if follower:
+                    follower.finish()
 
 
-async def serve_run(host: Host, options: NodeOptions, source: RunFolder | None, ready: Ready) -> None:
-    """Until it is stopped. `source` is only read: the node works on a copy in its state folder."""
+async def serve_run(
+    host: Host, options: NodeOptions, source: RunFolder | None, ready: Ready, follower: Follower | None = None
+) -> None:
+    """Until it is stopped. The node works on a copy of `source` in its state folder; only a follower writes there."""
     folder, keep_bytes = await settle_in(host, options, await _find_run(host, options, source), "keeping")
+
+    def take_from_source(take: Callable[[RunFolder, Logs], RunFolder]) -> RunFolder:
+        assert source
+        if not follower:
+            return take(source, load_logs(source))
+        with using_blobs(source.path):  # another node may be following into it
+            return take(*at_one_moment(source.path, lambda now: (now, load_logs(now))))
+
     if source:
-        folder.amend(source.charter.amendments)
-        folder = move_on(folder, latest=source.store.has(folder.charter.manifests[-1].index))
-        folder = move_on(folder, source.phase.paths if source.phase.since == folder.phase.since else 1)
-        await asyncio.to_thread(_import_files, source, folder, keep_bytes)
-        await asyncio.to_thread(_import_logs, source, folder)
+        start = folder
+        folder = await asyncio.to_thread(
+            take_from_source, lambda now, logs: import_run(now, logs, start, keep_bytes, host.clock())
+        )
     announced = False
 
     def prepare_for(amended: RunFolder) -> None:
         options.allowance.room_to_keep(amended.charter, "keeping")
         if source:
-            _import_files(source, amended, keep_bytes)
+            import_files(source, amended, keep_bytes)
         if source and amended.phase.since:  # `amend` has left the state to go back to there
             with suppress(DipacoError, FileNotFoundError):
-                _import_logs(RunFolder.open(source.path), amended)
+                take_from_source(lambda now, logs: import_logs(now, logs, amended, host.clock(), split=False))
 
     async def keep(node: Node) -> None:
         nonlocal announced
         founded = {blob.id for blob in node.folder.files} if source else set()  # kept whatever the budget
+        founded.update(node.folder.modules if follower and follower.can_write else ())
         Keeper(node, lambda: founded).start()
         if source:
             node.spawn(_restore_forever(source, node))
@@ -64,21 +99,27 @@ async def serve_run(host: Host, options: NodeOptions, source: RunFolder | None, 
             announced = True
             options.state.note_join_addresses(folder.id, node.addresses)
             ready(folder, list(node.addresses))
-        node.spawn(_tell_when_complete(node))
+        if follower:
+            follower.start(node)
+        node.spawn(_tell_when_complete(node, follower))
         while True:
             node.mind_the_phase()
             node.changed.clear()
             await node.changed.wait()
+            if follower:
+                follower.wake()
 
     presence = Presence("bootstrap", keep_bytes, activity="keeping the run")
     await take_part(host, folder, presence, options, keep, prepare_for)
 
 
-async def _tell_when_complete(node: Node) -> None:
+async def _tell_when_complete(node: Node, follower: Follower | None) -> None:
     planner = Planner(node)
-    while not await planner.is_complete():
+    while not await planner.is_complete() or (follower and follower.works and not follower.is_final):
         await asyncio.sleep(heartbeat_seconds(node.folder.config))
-    logger.info("The run is complete. This node keeps serving it for `dipaco-peer pull`.")
+    await check_health(node)
+    saved = f", and {follower.path} has its final model" if follower and follower.works else ""
+    logger.info("The run %s%s. This node keeps serving it for `dipaco-peer pull`.", ending_of(node), saved)
 
 
 async def _find_run(host: Host, options: NodeOptions, source: RunFolder | None) -> Signed[Manifest]:
@@ -99,7 +140,7 @@ async def _find_run(host: Host, options: NodeOptions, source: RunFolder | None) 
 
 async def _restore_forever(source: RunFolder, node: Node) -> None:
     """A copy that was damaged may have been the swarm's only one."""
-    store, copied = node.folder.store, _worth_a_copy(node.folder, node.presence.keep_bytes)
+    store, copied = node.folder.store, worth_a_copy(node.folder, node.presence.keep_bytes)
 
     def restore(blob: Blob) -> None:
         if blob.id in copied:
@@ -129,11 +170,6 @@ def _amendments_in(source: RunFolder) -> list[Signed[Amendment]]:
     return []
 
 
-def _worth_a_copy(folder: RunFolder, keep_bytes: int) -> set[str]:
-    """Token files beyond the budget are only linked to, since a corpus may be larger than the state folder's disk."""
-    return {*within_budget(sizes_of(folder), keep_bytes), *(blob.id for blob in folder.manifest.base_files())}
-
-
 async def _pass_on_amendments(source: RunFolder, node: Node) -> None:
     while True:
         await asyncio.sleep(heartbeat_seconds(node.folder.config))
@@ -144,45 +180,3 @@ async def _pass_on_amendments(source: RunFolder, node: Node) -> None:
         if not node.folder.store.has(index := node.folder.charter.manifests[-1].index):
             with suppress(Missing, OSError):  # the other new files follow when the node moves on
                 await asyncio.to_thread(node.folder.store.copy_from, source.store, index)
-
-
-def _import_files(source: RunFolder, folder: RunFolder, keep_bytes: int) -> None:
-    if not folder.store.has(index := folder.manifest.index):
-        if index != folder.signed.body.index and not source.store.has(index):
-            return  # the run was resharded in another folder
-        folder.store.copy_from(source.store, index)
-    copied = _worth_a_copy(folder, keep_bytes)
-    for blob in filter(source.store.has, folder.files):
-        lacking = not folder.store.has(blob)
-        if blob.id in copied and (lacking or folder.store.path(blob).is_symlink()):  # the budget may have grown
-            folder.store.copy_from(source.store, blob)
-        elif lacking:  # checked when it is served, as reading a whole corpus now could take hours
-            folder.store.link_to(source.store, blob)
-    if linked := sum(folder.store.path(blob).is_symlink() for blob in folder.files):
-        logger.info(
-            "%s token files are beyond --keep-gb, so they are served from %s. Leave it there.",
-            f"{linked:,}",
-            source.path,
-        )
-    if absent := sum(not folder.store.has(blob) for blob in folder.files):
-        logger.warning(
-            "%s lacks %s of the run's files. Volunteers can train only if a peer or a mirror has them.",
-            source.path,
-            absent,
-        )
-
-
-def _import_logs(source: RunFolder, folder: RunFolder) -> None:
-    for module, stored in load_logs(source).items():
-        if module not in folder.modules:
-            continue
-        ours = load_or_set_aside(folder, module)
-        theirs = Log(ours.rules).following(stored.entries)
-        if not beats(ours.head, theirs.head) and theirs.round == stored.round:
-            for blob in theirs.head_blobs():
-                if not folder.store.has(blob):
-                    folder.store.copy_from(source.store, blob)
-            save_log(folder, theirs, ours)
-        for blob in filter(source.store.has, theirs.milestone_blobs()):
-            if not folder.store.has(blob):
-                folder.store.copy_from(source.store, blob)

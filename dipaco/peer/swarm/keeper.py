@@ -10,6 +10,7 @@ from dipaco.averaging.rules import Rules
 from dipaco.dht.wire import PeerFailed
 from dipaco.peer.storage.logbook import remove_log
 from dipaco.peer.swarm.allowance import room_for
+from dipaco.peer.swarm.divergence_watch import watch_health
 from dipaco.peer.swarm.keeping import Spare, duties_of, has_room, items_of, to_release, within_budget
 from dipaco.peer.swarm.milestone_keeper import MilestoneKeeper
 from dipaco.peer.swarm.node import Node
@@ -47,11 +48,11 @@ class Keeper:
         self._duties: set[str] = set()
         self._spare_since: dict[str, float] = {}
         self._copying = False
-        spare = 0 if self._is_volunteer else node.presence.keep_bytes - sum(self._sizes.values())
-        self._milestones = MilestoneKeeper(node, spare)
+        self._milestones = MilestoneKeeper(node, node.presence.keep_bytes - sum(self._sizes.values()))
 
     def start(self) -> None:
         self._node.spawn(self._milestones.complete_forever())
+        self._node.spawn(watch_health(self._node))
         self._node.spawn(self._review_forever())
         self._node.spawn(self._sweep_forever())
 
@@ -105,9 +106,9 @@ class Keeper:
         node = self._node
         node.bound = self._duties | set(self._in_use())
         for module in node.folder.modules:
-            if module in self._duties and node.roster.holdings(module):
+            if module in node.bound and node.roster.holdings(module):
                 node.hold(module)
-        node.sought = self._duties & node.folder.modules.keys() - node.modules.keys()
+        node.sought = node.bound & node.folder.modules.keys() - node.modules.keys()
         if not self._copying and (lacking := self._duties & self._files.keys() - node.folder.store.names()):
             self._copying = True
             node.spawn(self._copy(sorted(lacking)))
@@ -134,6 +135,7 @@ class Keeper:
         unbound_by = now - 2 * lifetime_seconds(node.folder.config)
         names = sorted(name for name, since in self._spare_since.items() if since < unbound_by)
         excess = sum(self._sizes[name] for name in extra) - node.presence.keep_bytes
+        excess += sum(kept.size for kept in node.replaced.kept)
         mirrored = self._on_a_mirror(self._spare_since)  # nobody needs us for these, so they go without the wait
         files = [name for name in sorted({*names, *mirrored}) if name in self._files and excess > 0]
         modules = [name for name in names if name in node.modules and node.modules[name].idle]
@@ -196,6 +198,8 @@ class Keeper:
             before, unused = unused, (store.unused(in_use) | self._abandoned()) - node.downloads.under_way()
             store.remove(sorted(unused & before))
             await asyncio.sleep(max(LEAST_SWEEP_SECONDS, node.folder.config.training.round_seconds))
+            if node.replaced.kept:
+                await asyncio.to_thread(node.replaced.prune, node.host.clock(), node.presence.keep_bytes)
             await asyncio.to_thread(store.discard_cut_short, node.folder.files)
             with suppress(Missing):
                 await asyncio.to_thread(store.chunk_hashes, node.host.random.choice(in_use))

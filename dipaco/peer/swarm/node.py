@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
 
+from dipaco.averaging.actions import Adopt
 from dipaco.averaging.log import Log
 from dipaco.averaging.rules import PATIENCE_ROUNDS
 from dipaco.averaging.trust import Trust
@@ -14,30 +15,32 @@ from dipaco.dht.addresses import for_others, peer_of
 from dipaco.dht.transfer import Downloads
 from dipaco.dht.wire import PeerFailed
 from dipaco.peer.mirroring.mirrors import MirrorChoices, Mirrors
+from dipaco.peer.storage.divergence import Health
 from dipaco.peer.storage.logbook import has_log, load_or_set_aside
+from dipaco.peer.storage.replaced import Replaced, is_worth_keeping
 from dipaco.peer.storage.states import States
 from dipaco.peer.swarm.bulletin import Bulletin
 from dipaco.peer.swarm.company import Company
-from dipaco.peer.swarm.contact import learn_amendments
 from dipaco.peer.swarm.examiner import Examiner
+from dipaco.peer.swarm.finding_index import read_index
 from dipaco.peer.swarm.hearsay import Hearsay
 from dipaco.peer.swarm.held import HeldModule, Services
 from dipaco.peer.swarm.host import Host
 from dipaco.peer.swarm.notices import Notices
 from dipaco.peer.swarm.pulse import Pulse
-from dipaco.peer.swarm.roster import Roster, heartbeat_seconds, index_mark
+from dipaco.peer.swarm.roster import Roster, index_mark
 from dipaco.peer.swarm.seating import Seating
 from dipaco.peer.swarm.serving import Server
 from dipaco.peer.swarm.waiting import at_most
-from dipaco.run.cells import MAX_DEPTH, NODES, Cell, cell_on_route
-from dipaco.run.errors import DipacoError, Missing
+from dipaco.run.cells import MAX_DEPTH, NODES, cell_on_route
+from dipaco.run.errors import DipacoError
 from dipaco.run.folder import RunFolder
 from dipaco.run.heartbeat import MAX_ADDRESSES, Heartbeat, node_priority
+from dipaco.run.phase import Phase
 from dipaco.run.signed import Signed
 from dipaco.run.store import Blob
 
 GOODBYE_SECONDS = 1.5
-NO_INDEX = "If it lasts, the organiser must run `dipaco-peer bootstrap` on the folder with the shards."
 
 
 class ShutOut(DipacoError):
@@ -88,11 +91,14 @@ class Node:
         self.company = Company(host, folder, self.roster, notices, self.spawn, initial_peers)
         self.pulse = Pulse(host, self)
         self.modules: dict[str, HeldModule] = {}
-        self.states = States(folder)
+        self.replaced = Replaced(folder)
+        self.health: Health | None = None  # by the held-out losses, if it holds the logs that have them
+        self.states = States(folder, before_saving=self._keep_what_loses)
         self.downloads = Downloads(host.network, folder.store)
         self.mirrors = Mirrors(folder, mirrors, self.downloads)
         self.changed = asyncio.Event()  # the roster, or a held module
         self.next_paths: int | None = None  # once its phase is over
+        self.revision_out_of_reach = 0  # the latest, if nobody serves its shards
         self.file_numbers: dict[str, int] = {}
         self.bound: set[str] = set()  # the modules and files that it must not let go of
         self.sought: set[str] = set()
@@ -139,6 +145,14 @@ class Node:
                     held.conclude()
                 if self.next_paths is None:  # or else it is back at once
                     await self.say_goodbye()
+
+    @property
+    def awaits_a_revision(self) -> bool:
+        """It doesn't stay for shards that nobody serves, unless the run goes on for longer with them."""
+        phase, latest = self.folder.phase, Phase(self.folder.charter)
+        if self.revision_out_of_reach != latest.revision:
+            return phase.outdated
+        return latest.target * latest.paths > phase.target * phase.paths
 
     def mind_the_phase(self) -> None:
         """Called where no work is half done."""
@@ -207,6 +221,7 @@ class Node:
         network, stored = self.host.network, self.folder.store.names()
         self.notices.show("mirror", self.mirrors.trouble)
         self.notices.show("network", network.trouble)
+        self.notices.show("replaced", self.replaced.notice())
         return Heartbeat(
             run=self.folder.id,
             expires_ms=expires_ms,
@@ -264,6 +279,13 @@ class Node:
     def _logs(self) -> list[Log]:
         return [held.holder.log for held in self.modules.values()]
 
+    def _keep_what_loses(self, job: Adopt) -> None:
+        """On a worker thread."""
+        if is_worth_keeping(job.previous, job.log):
+            module, held = job.log.rules.module, list(self.modules.values())
+            ours = {each.module: each.holder.log for each in held if each.holder.has_state} | {module: job.previous}
+            self.replaced.keep_losers(ours, {module: job.log}, self.host.clock())
+
     def _sources_of(self, blob: Blob, first: Sequence[str]) -> list[str]:
         holders = self.roster.file_holders(self.file_numbers[blob.id]) if blob.id in self.file_numbers else []
         self.host.random.shuffle(holders)
@@ -285,26 +307,8 @@ class Node:
             if log and has_log(self.folder, module):  # a damaged one is gone now, and the seed is no substitute
                 self.modules[module] = HeldModule(self._services, log)
         await network.serve(Server(self.host, self.folder, self.modules, self.file_numbers, self.trust, self.bulletin))
-        await self._read_index()
+        if not await read_index(self, self._initial_peers):
+            raise PhaseOver(self.folder.phase.paths)
         self.folder.store.discard_cut_short(self.folder.files)
         await self.pulse.beat()
         self.spawn(self.pulse.run())
-
-    async def _read_index(self) -> None:
-        while not self.file_numbers:
-            try:
-                self.file_numbers.update({blob.id: number for number, blob in enumerate(self.folder.files)})
-            except Missing:
-                await self.pulse.read([Cell(NODES)])
-                if any(beat.charter not in ("", self.folder.charter.digest) for beat in self.roster.live.values()):
-                    await learn_amendments(self.host.network, self._initial_peers, self.bulletin.amend)  # for mirrors
-                if self.folder.phase.outdated:  # that index may be gone for good
-                    raise PhaseOver(self.folder.phase.paths) from None
-                peers = self.host.random.sample(list(self.roster.live), len(self.roster.live))
-                try:
-                    await self.fetch(self.folder.manifest.index, peers)
-                except PeerFailed as error:
-                    self.notices.say("index", f"Waiting for the run's index: {error}. {NO_INDEX}")
-                    await asyncio.sleep(heartbeat_seconds(self.folder.config))
-                    await self.host.network.dial(self.company.reachable())
-                    await self.keep_up_network()

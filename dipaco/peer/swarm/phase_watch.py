@@ -63,7 +63,9 @@ class PhaseWatch:
         except PeerFailed:
             text = "The organiser has resharded the run, but no node in reach has the new shards yet, so we go on with "
             node.notices.show("resharding", f"{text}the old. A bootstrap node must serve the folder that has them.")
+            node.revision_out_of_reach = latest.revision
             between = latest.charter.manifests[self._phase.revision + 1 :]
             return any(node.folder.store.has(each.index) for each in between)
         node.notices.show("resharding", None)
+        node.revision_out_of_reach = 0
         return True

@@ -1,11 +1,13 @@
 """`train`: what must hold before its rounds begin."""
 
 import secrets
-from contextlib import nullcontext
+from contextlib import ExitStack
 
 import torch
 
 from dipaco.model.memory import require_room
+from dipaco.peer.storage.sharing import unserved
+from dipaco.peer.storage.switching import require_one_history
 from dipaco.peer.training.lock_step import LockStep
 from dipaco.peer.training.synchronous import Synchronous
 from dipaco.ranks.world import ALONE, World
@@ -23,11 +25,15 @@ def train(
     if not folder.manifest.prepared:
         raise DipacoError(f"{folder.path} has no signed shards. Run `dipaco-peer prepare`, then `dipaco-peer train`.")
     folder.require_shards()
+    require_one_history(folder)
     if (state := folder.phase.state) != "running":
         raise DipacoError(f"The run is {state}. To train it further, run `dipaco-peer amend DIR --offline --resume`.")
     key = require_organiser_key(folder.charter, "train")
     require_room(folder.config, device)
-    with nullcontext() if world.rank else locked(folder.path, "Wait for it, or train a copy."):
+    with ExitStack() as locks:
+        if world.rank == 0:
+            locks.enter_context(locked(folder.path, "Wait for it, or train a copy."))
+            locks.enter_context(unserved(folder.path))
         _require_one_folder(folder, world)
         (Synchronous if synchronous else LockStep)(folder, key, device, progress, world).run()
 
