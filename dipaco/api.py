@@ -9,10 +9,13 @@ from transformers import PreTrainedModel, TokenizersBackend
 from dipaco.data.sources import Sources
 from dipaco.model.device import choose_device
 from dipaco.peer.organising.founding import found_run
+from dipaco.peer.storage.logbook import load_logs
+from dipaco.peer.storage.sharing import at_one_moment
 from dipaco.peer.training.driver import train
 from dipaco.peer.using.exporting import export_path, load_alone
 from dipaco.peer.using.generating import path_named
 from dipaco.peer.using.loading import Split, held_out, open_model
+from dipaco.peer.using.opening import opened
 from dipaco.routing.scoring import PathScore, Score
 from dipaco.run.config import Config
 from dipaco.run.errors import DipacoError
@@ -46,7 +49,8 @@ class Run:
         train(self._open(), self._device, progress, synchronous)
 
     def route(self, texts: Sequence[str]) -> list[str]:
-        model = open_model(self._open(), self._device)
+        folder, logs = at_one_moment(self.folder, lambda folder: (folder, load_logs(folder)))
+        model = open_model(folder, self._device, logs=logs)
         documents = model.tokenizer.encode(_listed(texts))
         if not all(map(len, documents)):
             raise DipacoError("An empty text can't be routed. Give a few words in each.")
@@ -59,24 +63,25 @@ class Run:
         split: Split | None = None,
         reroute: int | None = None,
         early_stop: bool = False,
+        milestone: int | None = None,
     ) -> Score:
         """Some texts, or a held-out split; by default, validation."""
         if split not in (None, "validation", "test") or (split and texts is not None):
             raise DipacoError('Give `evaluate` either texts, or split="validation" or "test".')
-        folder = self._open()
-        texts = held_out(folder, split or "validation") if texts is None else texts
-        return open_model(folder, self._device, early_stop=early_stop).score(texts, reroute=reroute)
+        with opened(self.folder, milestone, early_stop) as (folder, logs):
+            texts = held_out(folder, split or "validation") if texts is None else texts
+            return open_model(folder, self._device, early_stop=early_stop, logs=logs).score(texts, reroute=reroute)
 
     def load_path(
-        self, path: str | None = None, *, early_stop: bool = False
+        self, path: str | None = None, *, early_stop: bool = False, milestone: int | None = None
     ) -> tuple[PreTrainedModel, TokenizersBackend]:
-        folder = self._open()
-        model, tokenizer, _ = load_alone(folder, path_named(folder.topology, path), early_stop)
+        with opened(self.folder, milestone, early_stop) as (folder, logs):
+            model, tokenizer, _ = load_alone(folder, logs, path_named(folder.topology, path), early_stop)
         return model.to(self._device), tokenizer
 
-    def export(self, path: str | None, out: Place, *, early_stop: bool = False) -> None:
-        folder = self._open()
-        export_path(folder, path_named(folder.topology, path), Path(out), early_stop)
+    def export(self, path: str | None, out: Place, *, early_stop: bool = False, milestone: int | None = None) -> None:
+        with opened(self.folder, milestone, early_stop) as (folder, logs):
+            export_path(folder, path_named(folder.topology, path), Path(out), early_stop, logs)
 
     def _open(self) -> RunFolder:
         return RunFolder.open(self.folder)

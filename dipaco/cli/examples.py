@@ -24,9 +24,10 @@ EXAMPLES = {
     "grow": ["grow my-run --experts 4,4"],
     "reshard": ["reshard my-run"],
     "pull": ["pull result --initial-peers ADDR"],
-    "eval": ["eval result", "eval result --data other-texts/ --json"],
+    "eval": ["eval result", "eval my-run --milestone 0", "eval result --data other-texts/ --json"],
     "generate": ["generate result 'Once upon a time' --tokens 100"],
     "export": ["export result --path 0,1 --out model"],
+    "recover": ["recover result", "recover result --out other-result"],
     "verify": ["verify result"],
 }
 FIRST_STEPS = ("demo", "join", "init", "bootstrap")

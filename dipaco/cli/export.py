@@ -4,12 +4,12 @@ from argparse import Namespace
 
 from dipaco.peer.using.exporting import export_path
 from dipaco.peer.using.generating import path_named
-from dipaco.run.folder import RunFolder
+from dipaco.peer.using.opening import opened
 
 
 def export_command(arguments: Namespace) -> None:
-    folder = RunFolder.open(arguments.dir)
-    path = path_named(folder.topology, arguments.path)
-    export_path(folder, path, arguments.out, arguments.early_stop)
+    with opened(arguments.dir, arguments.milestone, arguments.early_stop) as (folder, logs):
+        path = path_named(folder.topology, arguments.path)
+        export_path(folder, path, arguments.out, arguments.early_stop, logs)
     print(f"Path {folder.topology.paths[path].name} is in {arguments.out}, with its model card in README.md.")
     print("Load it with AutoModelForCausalLM and AutoTokenizer.")

@@ -7,18 +7,18 @@ from dipaco.model.device import choose_device
 from dipaco.model.sampling import Sampling
 from dipaco.peer.using.generating import continue_text, path_named
 from dipaco.peer.using.loading import open_model
+from dipaco.peer.using.opening import opened
 from dipaco.run.errors import plain
-from dipaco.run.folder import RunFolder
 
 
 def generate_command(arguments: Namespace) -> None:
-    folder = RunFolder.open(arguments.dir)
     sampling = Sampling(
         arguments.temperature, arguments.top_k, arguments.top_p, arguments.repetition_penalty, arguments.seed
     )
-    path = None if arguments.path is None else path_named(folder.topology, arguments.path)
-    routed = open_model(folder, choose_device(arguments.device), early_stop=arguments.early_stop)
-    continuation = continue_text(routed, arguments.prompt, arguments.tokens, sampling, path)
+    with opened(arguments.dir, arguments.milestone, arguments.early_stop) as (folder, logs):
+        path = None if arguments.path is None else path_named(folder.topology, arguments.path)
+        routed = open_model(folder, choose_device(arguments.device), early_stop=arguments.early_stop, logs=logs)
+        continuation = continue_text(routed, arguments.prompt, arguments.tokens, sampling, path)
     stderr.print(f"Path {folder.topology.paths[continuation.path].name}:")
     print(safe_lines(arguments.prompt), end="", flush=True)
     try:

@@ -13,10 +13,14 @@ from dipaco.peer.mirroring.mirror_naming import name_mirrors, require_room_for_m
 from dipaco.peer.organising.amending import invite, revoke, rotate_key, send_amendments
 from dipaco.peer.organising.revising import Standing, fetch_milestone, require_amendable, revise, with_settings
 from dipaco.peer.storage.logbook import load_logs
-from dipaco.peer.storage.state_dir import StateDir
+from dipaco.peer.storage.milestones import at_milestone
+from dipaco.peer.storage.progress import UNTRAINED_COPIES, has_untrained_copies, least_progress, phase_of
+from dipaco.peer.storage.served import known_addresses
+from dipaco.peer.storage.sharing import at_one_moment, using_blobs
+from dipaco.peer.storage.switching import Logs, carried_over
 from dipaco.peer.swarm.credentials import Credentials
 from dipaco.peer.watching.observer import observing
-from dipaco.run.charter import day_of
+from dipaco.run.charter import day_of, require_organiser_key
 from dipaco.run.errors import DipacoError
 from dipaco.run.files import locked
 from dipaco.run.folder import RunFolder
@@ -29,7 +33,7 @@ BUSY = "Stop it, or wait for it."
 
 
 def invite_command(arguments: Namespace) -> None:
-    folder = open_prepared(arguments.dir, "invite")
+    folder = RunFolder.open(arguments.dir)
     if not folder.charter.by_invitation:
         raise DipacoError(
             f"{folder.path} is an open run, which anyone may join with the line that `bootstrap` prints. "
@@ -38,7 +42,7 @@ def invite_command(arguments: Namespace) -> None:
     if arguments.days > MAX_DAYS:
         raise DipacoError(f"An invitation can last {MAX_DAYS:,} days at most. Lower --days.")
     addresses = swarm_addresses(folder, arguments, "give --initial-peers")
-    ticket = invite(folder, int((time.time() + arguments.days * 86_400) * 1000))
+    ticket = invite(open_prepared(arguments.dir, "invite"), int((time.time() + arguments.days * 86_400) * 1000))
     stderr.print(
         f"Invited guest {short(ticket.key.id)}, until {day_of(ticket.invitation.body.expires_ms)}. The line holds a "
         f"secret, so send it privately. To take it back: {command_line('revoke', folder.path, short(ticket.key.id))}"
@@ -57,19 +61,22 @@ def revoke_command(arguments: Namespace) -> None:
 
 
 def amend_command(arguments: Namespace) -> None:
-    folder = open_prepared(arguments.dir, "amend")
     revising = bool(arguments.set or arguments.state or arguments.back_to is not None)
     if arguments.offline and not revising and not arguments.rotate_key and arguments.mirrors is None:
         raise DipacoError("That would do nothing. Say what to change, or leave out --offline to send the amendments.")
     require_amendable(arguments.set)
     mirrors = require_room_for_mirrors(read_mirror_urls(arguments.mirrors or (), "--mirrors"))
+    folder = open_prepared(arguments.dir, "amend")
 
     async def change(standing: Standing) -> None:
         if revising:
-            with locked(folder.path, BUSY):
-                back = None if arguments.back_to is None else await fetch_milestone(folder, standing, arguments.back_to)
-                config = with_settings(folder, replace(standing, logs=back or standing.logs), arguments.set)
-                tell_of(standing.phase, revise(folder, standing, config, arguments.state, back_to=back))
+            require_organiser_key(folder.charter, "amend")
+            back = None if arguments.back_to is None else at_milestone(standing.logs, arguments.back_to)
+            config = with_settings(folder, replace(standing, logs=back or standing.logs), arguments.set)
+            with locked(folder.path, BUSY), using_blobs(folder.path):
+                if back:
+                    await fetch_milestone(folder, standing, back, arguments.back_to)
+                tell_of(standing, back, *revise(folder, standing, config, arguments.state, back_to=back))
         if arguments.mirrors is not None:
             name_mirrors(folder, mirrors, int(time.time() * 1000))
             print(f"The run's mirrors are now: {', '.join(mirrors) or 'none'}.")
@@ -87,21 +94,29 @@ def amend_command(arguments: Namespace) -> None:
     amend_with(folder, arguments, change)
 
 
-def tell_of(before: Phase, after: Phase) -> None:
+def tell_of(standing: Standing, back: Logs | None, before: Phase, after: Phase) -> None:
     print(f"Signed revision {after.revision}.", *describe_changes(before, after))
+    if standing.observer and standing.phase.sizes != before.sizes:
+        print("It takes effect once a `bootstrap` serves the folder with the shards that `grow` made.")
+    logs = carried_over(back or standing.logs, after)
+    while (paths := phase_of(logs).paths_due(least_progress(logs))) != phase_of(logs).paths:
+        logs = carried_over(logs, after.other(after.revision, paths))
+    if has_untrained_copies(logs):
+        print(UNTRAINED_COPIES)
 
 
 def amend_with(folder: RunFolder, arguments: Namespace, change: Callable[[Standing], Awaitable[None]]) -> None:
     """The swarm may know amendments, rounds and guests that the folder doesn't, so it is asked first."""
 
     async def alone() -> None:
-        await change(Standing(load_logs(folder)))
+        await change(Standing(at_one_moment(folder.path, load_logs)))
 
     async def with_the_swarm(addresses: list[str]) -> None:
         async with observing(addresses, Credentials(run=folder.id)) as observer:
             await observer.refresh()
-            folder.amend(observer.charter.amendments)
+            folder.hear(observer.charter.amendments)
             await change(Standing(observer.logs, observer))
+            folder.save_amendments()
             await send_amendments(folder, observer, addresses)
 
     if arguments.offline:
@@ -115,7 +130,7 @@ def amend_with(folder: RunFolder, arguments: Namespace, change: Callable[[Standi
 def swarm_addresses(
     folder: RunFolder, arguments: Namespace, remedy: str = "give --initial-peers or --offline"
 ) -> list[str]:
-    addresses: list[str] = arguments.initial_peers or StateDir(arguments.state_dir, None).join_addresses(folder.id)
+    addresses: list[str] = arguments.initial_peers or known_addresses(folder, arguments.state_dir)
     if not addresses:
         bootstrap = command_line("bootstrap", folder.path)
         raise DipacoError(f"No address of the run's swarm is known. Run `{bootstrap}` first, or {remedy}.")

@@ -11,13 +11,13 @@ from dipaco.cli.screens.canvas import Canvas
 from dipaco.cli.screens.views import report
 from dipaco.cli.terminal import print_lines, run_until_stopped, showing_progress, stderr, stdout
 from dipaco.peer.storage.logbook import load_logs
-from dipaco.peer.storage.verify import verify
+from dipaco.peer.storage.sharing import at_one_moment
+from dipaco.peer.storage.verify import verify_at
 from dipaco.peer.swarm.credentials import Credentials
 from dipaco.peer.watching.data_status import data_status
 from dipaco.peer.watching.history import History
 from dipaco.peer.watching.status import Status, build_status
 from dipaco.run.errors import DipacoError
-from dipaco.run.folder import RunFolder
 
 FILE_WIDTH = 160
 
@@ -28,9 +28,9 @@ def status_command(arguments: Namespace) -> None:
     check_wishes(arguments)
     credentials, data = Credentials(arguments.run), None
     if arguments.dir:
-        folder = RunFolder.open(arguments.dir)
+        folder, logs = at_one_moment(arguments.dir, lambda folder: (folder, load_logs(folder)))
         credentials.require_run(folder.id)
-        status = build_status(load_logs(folder), history=(history := History()))
+        status = build_status(logs, history=(history := History()))
         data = data_status(folder)
     else:
         status, history = run_until_stopped(_swarm_status(arguments.initial_peers, credentials))
@@ -53,7 +53,7 @@ def _save(arguments: Namespace, status: Status, history: History) -> None:
             stderr.print(f"Saved {file}.")
     if arguments.tensorboard or arguments.wandb:
         with reporting(arguments, status.run) as send:
-            send(history.curve(len(status.paths), most=None))
+            send(history.curve(len(status.paths), most=None), history.rewrites)
 
 
 def _canvas() -> Canvas:
@@ -70,9 +70,8 @@ async def _swarm_status(initial_peers: list[str], credentials: Credentials) -> t
 
 
 def verify_command(arguments: Namespace) -> None:
-    folder = RunFolder.open(arguments.dir)
     with showing_progress() as progress:
-        audit = verify(folder, progress)
+        folder, audit = verify_at(arguments.dir, progress)
     for fault in audit.faults:
         stderr.print(f"fault: {fault}")
     if audit.faults:

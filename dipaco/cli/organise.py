@@ -9,9 +9,13 @@ from dipaco.cli.prepare import open_prepared
 from dipaco.cli.terminal import command_line, showing_progress, stderr
 from dipaco.data.preparation import Preparation
 from dipaco.data.sources import Sources
+from dipaco.peer.storage.logbook import load_logs
+from dipaco.peer.storage.progress import UNTRAINED_COPIES, has_untrained_copies
 from dipaco.peer.swarm.traffic import Traffic
+from dipaco.peer.using.opening import alarm_for
 from dipaco.ranks.launch import launch_from_environment
 from dipaco.run.config import Config
+from dipaco.run.errors import DipacoError
 from dipaco.run.folder import RunFolder
 from dipaco.run.keys import Key, organiser_key_path
 from dipaco.run.presets import load_config
@@ -77,5 +81,10 @@ def train_command(arguments: Namespace) -> None:
         with nullcontext(silent) if world.rank else showing_progress() as progress:
             train(RunFolder.open(arguments.dir), device, progress, arguments.synchronous, world)
     if world.rank == 0:
+        folder = RunFolder.open(arguments.dir)
+        if alarm := alarm_for(folder, logs := load_logs(folder)):
+            raise DipacoError(f"The run is over. {alarm}")
+        if has_untrained_copies(logs):
+            stderr.print(f"warning: {UNTRAINED_COPIES}")
         print("The run is complete. Next, to measure it:")
         print(command_line("eval", arguments.dir))

@@ -249,7 +249,16 @@ def _using(command: NewCommand) -> None:
     export.add_argument("--out", type=Path, required=True, metavar="OUT", help="a new or empty folder")
 
     for sub in (evaluate, generate, export):
-        help = "use each path as it stood at its best milestone"
-        sub.add_argument("--early-stop", action="store_true", help=help)
+        either = sub.add_mutually_exclusive_group()
+        either.add_argument("--early-stop", action="store_true", help="use each path as it stood at its best milestone")
+        help = "use the run as it stood then; 0 is the starting model"
+        either.add_argument("--milestone", type=at_least(0, int), metavar="N", help=help)
+
+    recover = command("recover", "recover", "List or save the histories that lost a fork, or were taken back.")
+    flags.folder(recover, "a run's folder, or a node's state folder")
+    recover.add_argument("history", nargs="?", metavar="NAME", help="which one, if there are several")
+    recover.add_argument("--out", type=Path, metavar="OUT", help="save it in this new or empty folder")
+    help = "a pull of the run, for the modules and files that a volunteer didn't have"
+    recover.add_argument("--rest-from", type=Path, metavar="DIR", help=help)
 
     flags.folder(command("verify", "inspect", "Check a run's signatures, chains, digests and files."), "a run's folder")

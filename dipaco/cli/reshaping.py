@@ -2,7 +2,11 @@
 
 import math
 import re
+import tempfile
 from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from dipaco.cli.data_report import describe_shards, describe_tally
@@ -17,14 +21,18 @@ from dipaco.peer.organising.revising import (
     with_more_experts,
     with_settings,
 )
+from dipaco.peer.storage.logbook import load_logs
+from dipaco.peer.storage.sharing import at_one_moment, using_blobs
+from dipaco.peer.storage.switching import Logs
 from dipaco.peer.swarm.credentials import Credentials
 from dipaco.peer.watching.pull import pull
 from dipaco.run.charter import require_organiser_key
 from dipaco.run.config import Config
 from dipaco.run.errors import DipacoError, plain
-from dipaco.run.files import locked
+from dipaco.run.files import UNFINISHED, locked
 from dipaco.run.folder import RunFolder
 from dipaco.run.presets import overridden, setting_names
+from dipaco.run.progress import Progress
 from dipaco.run.revision import Sharding
 
 if TYPE_CHECKING:
@@ -32,9 +40,9 @@ if TYPE_CHECKING:
 
 
 def grow_command(arguments: Namespace) -> None:
+    experts = None if arguments.experts is None else _experts(arguments.experts)
     folder = open_prepared(arguments.dir, "grow")
     require_organiser_key(folder.charter, "grow")
-    experts = None if arguments.experts is None else _experts(arguments.experts)
     if experts is None or experts in folder.manifest.config.shapes:
         if arguments.data or arguments.no_prepare:
             raise DipacoError("A split that is scheduled has its shards already. Leave out --data and --no-prepare.")
@@ -47,9 +55,9 @@ def grow_command(arguments: Namespace) -> None:
 
 
 def reshard_command(arguments: Namespace) -> None:
+    require_amendable(arguments.set, with_new_shards=True)
     folder = open_prepared(arguments.dir, "reshard")
     require_organiser_key(folder.charter, "reshard")
-    require_amendable(arguments.set, with_new_shards=True)
     _with_new_shards(folder, None, ["router.kind=discriminative", *arguments.set], arguments)
 
 
@@ -76,23 +84,22 @@ def _with_new_shards(
 ) -> None:
     """The swarm trains on while they are made, so its standing is read again for the amendment."""
     _wanted(folder, experts, settings)  # a refusal shouldn't wait for the pull, or for torch
-    if not arguments.offline:
-        with showing_progress() as progress:
-            peers = swarm_addresses(folder, arguments)
-            folder = run_until_stopped(pull(folder.path, peers, False, progress, Credentials(folder.id)))
-    from dipaco.model.device import choose_device
-    from dipaco.peer.organising.resharding import discard_draft, draft_new_shards, make_new_shards
+    # `train` would clear away the new files, which no manifest names yet
+    with locked(folder.path, BUSY), using_blobs(folder.path):
+        with showing_progress() as progress, _latest_model(folder, arguments, progress) as (trained, logs):
+            from dipaco.model.device import choose_device
+            from dipaco.peer.organising.resharding import discard_draft, draft_new_shards, make_new_shards
 
-    key, revision = require_organiser_key(folder.charter, arguments.command), len(folder.charter.revisions)
-    job = (folder, _wanted(folder, experts, settings), key, arguments.data, choose_device(arguments.device))
-    with locked(folder.path, BUSY):  # `train` would clear away the new files, which no manifest names yet
-        with showing_progress() as progress:
+            folder.hear(trained.charter.amendments)
+            key, revision = require_organiser_key(folder.charter, arguments.command), len(folder.charter.revisions)
+            config = _wanted(folder, experts, settings)
+            job = (folder, config, key, arguments.data, choose_device(arguments.device), progress, (trained, logs))
             if arguments.no_prepare:
-                draft = draft_new_shards(*job, progress)
+                draft = draft_new_shards(*job)
                 print(f"The new router is fitted. Write its shards with `{command_line('prepare', draft)}`, in any")
                 print("number of jobs. Then run this command again without --no-prepare.")
                 return
-            new = make_new_shards(*job, progress)
+            new = make_new_shards(*job)
         print(describe_tally(new.tally), _describe(new), sep="\n")
 
         async def change(standing: Standing) -> None:
@@ -108,8 +115,24 @@ def _with_new_shards(
     print(", or from a mirror after `publish`." if folder.charter.mirrors else ".")
 
 
+@contextmanager
+def _latest_model(folder: RunFolder, arguments: Namespace, progress: Progress) -> Iterator[tuple[RunFolder, Logs]]:
+    """The swarm's is pulled into a scratch folder, so that a refusal leaves DIR as it was."""
+    if arguments.offline:
+        yield at_one_moment(folder.path, lambda now: (now, load_logs(now)))
+        return
+    peers = swarm_addresses(folder, arguments)
+    with tempfile.TemporaryDirectory(UNFINISHED, dir=folder.path) as scratch:
+        (pulled := RunFolder(Path(scratch), folder.signed)).save_manifest()
+        states = (blob for log in at_one_moment(folder.path, load_logs).values() for blob in log.head_blobs())
+        for blob in filter(folder.store.has, (*folder.manifest.base_files(), *states)):
+            pulled.store.link_to(folder.store, blob)  # saves fetching them
+        pulled = run_until_stopped(pull(pulled.path, peers, False, progress, Credentials(folder.id)))
+        yield pulled, load_logs(pulled)
+
+
 def _wanted(folder: RunFolder, experts: tuple[int, ...] | None, settings: list[str]) -> Config:
-    config = folder.manifest.config
+    config = folder.charter.manifests[-1].config
     if "growth.at" in setting_names(settings):
         raise DipacoError("growth.at can't be set together with new shards. Give it to `dipaco-peer amend`.")
     return overridden(with_more_experts(config, experts) if experts else config, settings)
@@ -120,7 +143,7 @@ def _sign_split(
 ) -> None:
     paths = math.prod(experts) if experts else standing.phase.paths
     config = splitting_now(config, folder.charter.manifests[-1].config, standing.logs, paths)
-    tell_of(standing.phase, revise(folder, standing, config, sharding=sharding))
+    tell_of(standing, None, *revise(folder, standing, config, sharding=sharding))
     if experts:
         each = config.training.tokens_per_path * config.model.path_count // paths
         print(f"The run has {paths:,} paths from now on, and ends when each has {each:,} tokens.")

@@ -14,9 +14,12 @@ from dipaco.dht.addresses import advice_for_private
 from dipaco.peer.organising.sealing import as_ranges
 from dipaco.peer.storage.logbook import load_logs
 from dipaco.peer.storage.milestones import stored_milestones
+from dipaco.peer.storage.progress import UNTRAINED_COPIES, has_untrained_copies
+from dipaco.peer.storage.sharing import at_one_moment
 from dipaco.peer.swarm.bootstrap import bootstrap
 from dipaco.peer.swarm.credentials import Credentials
 from dipaco.peer.swarm.roster import heartbeat_seconds
+from dipaco.peer.using.opening import alarm_for
 from dipaco.peer.watching.metrics import serving_metrics
 from dipaco.peer.watching.observer import observing
 from dipaco.peer.watching.pull import pull
@@ -53,7 +56,8 @@ def dashboard_command(arguments: Namespace) -> None:
                         show(status := await observer.refresh())
                         if arguments.tensorboard or arguments.wandb:
                             points = observer.history.curve(len(status.paths), most=None)
-                            report(points if status.complete else points[:-1])  # the last may still change
+                            settled = points if status.complete else points[:-1]  # the last may still change
+                            report(settled, observer.history.rewrites)
                         await asyncio.sleep(heartbeat_seconds(observer.phase.config))
 
     check_wishes(arguments)
@@ -67,7 +71,11 @@ def pull_command(arguments: Namespace) -> None:
         folder = run_until_stopped(
             pull(arguments.dir, peers, arguments.with_data, progress, credentials, mirrors, arguments.milestone)
         )
-    status = build_status(logs := load_logs(folder))
+    status = build_status(logs := at_one_moment(folder.path, load_logs))
+    if status.diverged:
+        logger.warning("%s", alarm_for(folder, logs))
+    if has_untrained_copies(logs):
+        logger.warning("%s", UNTRAINED_COPIES)
     if arguments.milestone == "all":
         stored = list(stored_milestones(folder.store, logs.values()))
         print(f"Milestones that are now here: {as_ranges(stored) or 'none'}.")

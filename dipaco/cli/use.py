@@ -3,17 +3,21 @@
 import json
 import math
 from argparse import Namespace
+from collections.abc import Callable
 from dataclasses import asdict
 
 from rich.console import Console
 from rich.table import Table
 
 from dipaco.cli.data_report import describe_tally, show_notes
+from dipaco.cli.screens.words import figure
 from dipaco.cli.terminal import showing_progress, stderr
 from dipaco.data.sources import Sources
 from dipaco.data.survey import Survey, documents_within
 from dipaco.model.device import choose_device
 from dipaco.peer.using.loading import Split, held_out, open_model
+from dipaco.peer.using.opening import opened
+from dipaco.routing.routed import RoutedModel
 from dipaco.routing.scoring import Score
 from dipaco.run.errors import DipacoError, plain
 from dipaco.run.folder import RunFolder
@@ -31,21 +35,26 @@ READING_SETTINGS = (
 
 
 def eval_command(arguments: Namespace) -> None:
-    folder = RunFolder.open(arguments.dir)
     split: Split = arguments.split or "validation"
     if arguments.set and not arguments.data:
         raise DipacoError("--set says how to read --data. Give both, or neither.")
-    with showing_progress() as progress:
+    with (
+        opened(arguments.dir, arguments.milestone, arguments.early_stop) as (folder, logs),
+        showing_progress() as progress,
+    ):
+
+        def load() -> RoutedModel:
+            return open_model(folder, choose_device(arguments.device), early_stop=arguments.early_stop, logs=logs)
+
         if arguments.data:
-            score = _score_sources(folder, arguments, progress)
+            score = _score_sources(folder, load, arguments, progress)
         else:
-            model = open_model(folder, choose_device(arguments.device), early_stop=arguments.early_stop)
-            score = model.score(held_out(folder, split), progress, arguments.reroute)
+            score = load().score(held_out(folder, split), progress, arguments.reroute)
     if arguments.json:
         print(json.dumps({"version": 1, **asdict(score)}))
     else:
         where = "your data" if arguments.data else f"the {split} split"
-        print(f"Perplexity {score.perplexity:.2f}, {score.bits_per_byte:.3f} bits per byte")
+        print(f"Perplexity {figure(score.perplexity, 2)}, {score.bits_per_byte:.3f} bits per byte")
         print(f"on {score.tokens:,} tokens in {score.documents:,} documents of {where}.")
         if arguments.reroute:
             print(f"The path was chosen again every {arguments.reroute:,} tokens, so a document may count for several.")
@@ -57,12 +66,13 @@ def _table_of_paths(score: Score) -> Table:
     for name in ("Documents", "Tokens", "Perplexity"):
         table.add_column(name, justify="right")
     for each in score.paths:
-        perplexity = "-" if each.perplexity is None else f"{each.perplexity:.2f}"
-        table.add_row(each.path, f"{each.documents:,}", f"{each.tokens:,}", perplexity)
+        table.add_row(each.path, f"{each.documents:,}", f"{each.tokens:,}", figure(each.perplexity, 2))
     return table
 
 
-def _score_sources(folder: RunFolder, arguments: Namespace, progress: Progress) -> Score:
+def _score_sources(
+    folder: RunFolder, load: Callable[[], RoutedModel], arguments: Namespace, progress: Progress
+) -> Score:
     for setting in setting_names(arguments.set):
         if setting not in READING_SETTINGS:
             raise DipacoError(f"`eval` can't set {plain(setting)!r}, only {', '.join(READING_SETTINGS)}.")
@@ -70,7 +80,7 @@ def _score_sources(folder: RunFolder, arguments: Namespace, progress: Progress) 
     if not reading.text_field and (the_runs := folder.config.data.text_field):
         reading = reading.model_copy(update={"text_field": f"{the_runs},text"})
     sources, most = Sources(arguments.data, reading), reading.max_documents or math.inf
-    model = open_model(folder, choose_device(arguments.device), early_stop=arguments.early_stop)
+    model = load()
     if reading.max_tokens:
         most = min(most, documents_within(reading.max_tokens, Survey(sources.parts, silent, most), model.tokenizer))
     survey = Survey(sources.parts, silent, most)

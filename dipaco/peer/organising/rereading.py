@@ -18,7 +18,7 @@ from dipaco.run.folder import RunFolder
 from dipaco.run.progress import Progress
 from dipaco.run.store import Blob
 
-_PULL_THERE = "`pull` into the folder that `init` made, and work there"
+_PULL_THERE = "work in the folder that `init` made"
 
 
 @dataclass(frozen=True)
@@ -28,19 +28,24 @@ class Reread:
 
 
 def reread(
-    folder: RunFolder, config: Config, names: Sequence[str] | None, model: RoutedModel, progress: Progress
+    folder: RunFolder,
+    preparation: Preparation,
+    config: Config,
+    names: Sequence[str] | None,
+    model: RoutedModel,
+    progress: Progress,
 ) -> Reread:
     """Reads as `init` did. It refuses sources that don't give the same held-out documents."""
     validation, test, data = held_out(folder, "validation"), held_out(folder, "test"), config.data
-    plan = Preparation(folder).plan_holding_out([content_hash(each) for each in (*validation, *test)])
+    plan = preparation.plan_holding_out([content_hash(each) for each in (*validation, *test)])
     if plan:
         sources = plan.open_sources(data, names, range(1), 1)
     elif names:
         sources = Sources(names, data)
     else:
         raise DipacoError(
-            f"{folder.path} doesn't say where the run's sources are: it has no usable preparation/plan.json. "
-            f"Give them as --data, as `init` had them, or {_PULL_THERE}."
+            f"{preparation.path.parent} doesn't say where the run's sources are: it has no usable "
+            f"preparation/plan.json. Give them as --data, as `init` had them, or {_PULL_THERE}."
         )
     most = data.max_documents or math.inf
     if data.max_tokens:

@@ -20,6 +20,7 @@ from dipaco.peer.organising.refitting import Comparison, new_encoder, refit
 from dipaco.peer.organising.rereading import reread
 from dipaco.peer.organising.sealing import finished_shards, seal
 from dipaco.peer.storage.logbook import load_logs
+from dipaco.peer.storage.switching import Logs
 from dipaco.peer.using.loading import open_model
 from dipaco.routing.sharding import probe_files
 from dipaco.run.config import Config
@@ -36,6 +37,8 @@ from dipaco.run.topology import topology_of
 
 DRAFT = "resharding"
 _NOTE = "note.json"
+Trained = tuple[RunFolder, Logs]
+"""The model to fit the router to, if it is not the one in the run's own folder."""
 
 
 @dataclass(frozen=True)
@@ -54,11 +57,17 @@ class _Note(Schema):
 
 
 def make_new_shards(
-    folder: RunFolder, config: Config, key: Key, sources: Sequence[str] | None, device: torch.device, progress: Progress
+    folder: RunFolder,
+    config: Config,
+    key: Key,
+    sources: Sequence[str] | None,
+    device: torch.device,
+    progress: Progress,
+    trained: Trained | None = None,
 ) -> Resharded:
     """`config` is the new final one. All that the result names is in the run's store afterwards."""
     with _alone(folder):
-        draft, note = _draft(folder, config, key, sources, device, progress)
+        draft, note = _draft(folder, config, key, sources, device, progress, trained)
         if not draft.manifest.prepared:
             _prepare(draft, config, sources, device, progress)
             draft = seal(draft, finished_shards(draft), key)
@@ -72,11 +81,17 @@ def make_new_shards(
 
 
 def draft_new_shards(
-    folder: RunFolder, config: Config, key: Key, sources: Sequence[str] | None, device: torch.device, progress: Progress
+    folder: RunFolder,
+    config: Config,
+    key: Key,
+    sources: Sequence[str] | None,
+    device: torch.device,
+    progress: Progress,
+    trained: Trained | None = None,
 ) -> Path:
     """Only fits the router. Jobs may then `prepare` the folder that it returns, and `make_new_shards` ends the work."""
     with _alone(folder):
-        return _draft(folder, config, key, sources, device, progress)[0].path
+        return _draft(folder, config, key, sources, device, progress, trained)[0].path
 
 
 def discard_draft(folder: RunFolder) -> None:
@@ -97,17 +112,24 @@ def _alone(folder: RunFolder) -> Iterator[None]:
 
 
 def _draft(
-    folder: RunFolder, config: Config, key: Key, sources: Sequence[str] | None, device: torch.device, progress: Progress
+    folder: RunFolder,
+    config: Config,
+    key: Key,
+    sources: Sequence[str] | None,
+    device: torch.device,
+    progress: Progress,
+    trained: Trained | None = None,
 ) -> tuple[RunFolder, _Note]:
-    path = folder.path / DRAFT
+    path, plans = folder.path / DRAFT, Preparation(folder)
+    folder, logs = trained or (folder, load_logs(folder))
     request = hash_of(folder.id, folder.manifest.router.id, config.shapes, config.router.encode())
-    _check(folder, config)
+    _check(folder, logs, config)
     with suppress(FileNotFoundError, Invalid):
         if holds_run(path) and (note := _Note.parse((path / _NOTE).read_bytes())).request == request:
             return RunFolder.open(path), note
-    model = open_model(folder, device)
+    model = open_model(folder, device, logs=logs)
     encoder = new_encoder(folder, config, model)
-    found = reread(folder, config, sources, model, progress)
+    found = reread(folder, plans, config, sources, model, progress)
     fitted, comparison = refit(folder, config, model, encoder, found.splits, progress)
     probes = list(probe_files(config, found.splits.probe, model.tokenizer, fitted.route))
     _empty(path)  # only now, so that a request which is refused costs no earlier draft
@@ -118,7 +140,7 @@ def _draft(
     return draft, note
 
 
-def _check(folder: RunFolder, config: Config) -> None:
+def _check(folder: RunFolder, logs: Logs, config: Config) -> None:
     old = folder.manifest.config
     if config.model.model_copy(update={"experts": old.model.experts}) != old.model:
         raise DipacoError("New shards can't change the model, but for model.experts. Make a new run for that.")
@@ -135,10 +157,10 @@ def _check(folder: RunFolder, config: Config) -> None:
             f"A discriminative router learns from trained paths, and only {len(folder.topology.paths):,} of the "
             f'{config.model.path_count:,} exist. Set router.kind="kmeans" now, and `reshard` after the last split.'
         )
-    if not any(log.round for log in load_logs(folder).values()):
+    if not any(log.round for log in logs.values()):
         raise DipacoError(
-            f"A discriminative router learns from trained paths, and {folder.path} has only the seed model. "
-            "`train` it, or `pull` the swarm's work into it, first."
+            "A discriminative router learns from trained paths, and the run has only the seed model. "
+            "`train` it, or let its swarm train, first."
         )
 
 

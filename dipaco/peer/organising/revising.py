@@ -12,8 +12,9 @@ from dipaco.averaging.log import Log
 from dipaco.dht.transfer import Downloads
 from dipaco.dht.wire import PeerFailed
 from dipaco.peer.storage.logbook import load_logs, load_or_set_aside, move_on, save_log
-from dipaco.peer.storage.milestones import NOT_KEPT, at_milestone
+from dipaco.peer.storage.milestones import NOT_KEPT
 from dipaco.peer.storage.progress import least_progress, phase_of
+from dipaco.peer.storage.sharing import changing_logs
 from dipaco.peer.storage.states import States
 from dipaco.peer.swarm.credentials import Credentials
 from dipaco.peer.watching.observer import Observer
@@ -26,7 +27,7 @@ from dipaco.run.phase import Phase
 from dipaco.run.presets import overridden, setting_names
 from dipaco.run.revision import AMENDABLE, MAX_REVISIONS, Point, Revision, Rollback, RunState, Sharding
 from dipaco.run.signed import sign
-from dipaco.run.store import Blob, Store
+from dipaco.run.store import Store
 
 Logs = Mapping[str, Log]
 LATEST_POSTPONEMENT = 0.9  # of the way to a split; an amendment takes time to spread
@@ -103,28 +104,24 @@ def splitting_now(config: Config, old: Config, logs: Logs, paths: int) -> Config
     return _with_splits(config, [min(at, done) if phase.paths < math.prod(to) <= paths else at for at, to in later])
 
 
-async def fetch_milestone(folder: RunFolder, standing: Standing, number: int) -> Logs:
-    """Into the folder, and checked: a run must never go back to a state that nobody has."""
-    logs, observer = at_milestone(standing.logs, number), standing.observer
+async def fetch_milestone(folder: RunFolder, standing: Standing, logs: Logs, number: int) -> None:
+    """Into the folder once all of it is checked: a run must never go back to a state that nobody has."""
+    observer, blobs = standing.observer, {blob: module for module, log in logs.items() for blob in log.head_blobs()}
     if observer and folder.charter.by_invitation:
         observer.network.card = Credentials().card(folder, observer.network.id, time.time())
-    try:
-        for module, log in logs.items():
-            if observer:
-                for blob in log.head_blobs():
-                    await _fetch_anew(folder, observer, blob, module)
-            await asyncio.to_thread(States(folder).at_head, log)
-    except (PeerFailed, Missing) as error:
-        raise DipacoError(f"Milestone {number} can't be had: {error}. {NOT_KEPT}.") from None
-    return logs
-
-
-async def _fetch_anew(folder: RunFolder, observer: Observer, blob: Blob, module: str) -> None:
-    """Even if the folder has it, as that doesn't show that the swarm does."""
     with tempfile.TemporaryDirectory(UNFINISHED, dir=folder.path) as scratch:
-        store = Store(Path(scratch))
-        await Downloads(observer.network, store).fetch(blob, list(observer.roster.holdings(module)))
-        folder.store.copy_from(store, blob)
+        fetched = folder.in_phase(phase_of(logs))
+        try:
+            if observer:  # even what the folder has, as that doesn't show that the swarm does
+                fetched.store = Store(Path(scratch))
+                for blob, module in blobs.items():
+                    await Downloads(observer.network, fetched.store).fetch(blob, list(observer.roster.holdings(module)))
+            for log in logs.values():
+                await asyncio.to_thread(States(fetched).at_head, log)
+        except (PeerFailed, Missing) as error:
+            raise DipacoError(f"Milestone {number} can't be had: {error}. {NOT_KEPT}.") from None
+        for blob in blobs if observer else ():
+            folder.store.copy_from(fetched.store, blob)
 
 
 def revise(
@@ -134,8 +131,8 @@ def revise(
     state: RunState | None = None,
     sharding: Sharding | None = None,
     back_to: Logs | None = None,
-) -> Phase:
-    """Signs and saves the next revision. Returns the phase that the run goes on in."""
+) -> tuple[Phase, Phase]:
+    """Signs and saves the next revision. Returns the phase before it, and the one that the run goes on in."""
     key, charter, before = require_organiser_key(folder.charter, "amend"), folder.charter, Phase(folder.charter)
     if before.revision >= MAX_REVISIONS:
         raise DipacoError(f"A run may have {MAX_REVISIONS} revisions. Start a new one from an export of this one.")
@@ -148,13 +145,28 @@ def revise(
     revision = Revision(
         number=before.revision + 1, config=config, state=state or before.state, sharding=sharding, rollback=rollback
     )
-    folder.amend([sign(key, Amendment(run=folder.id, term=charter.term, revisions=(revision,)))])
-    after = move_on(folder, latest=True)
-    for module, log in (back_to or {}).items():
-        save_log(after, log, load_or_set_aside(after, module))
-    while (paths := after.phase.paths_due(least_progress(load_logs(after)))) > after.phase.paths:
-        after = move_on(after, paths)  # so that the folder shows a split at once
-    return Phase(charter, phase_of(back_to or standing.logs).paths)
+    revisions = _around_unserved_shards(revision, standing, before)
+    with changing_logs(folder.path):
+        folder.amend([sign(key, Amendment(run=folder.id, term=charter.term, revisions=revisions))])
+        after = move_on(folder, latest=True)
+        for module, log in (back_to or {}).items():
+            save_log(after, log, load_or_set_aside(after, module))
+        while (paths := after.phase.paths_due(least_progress(load_logs(after)))) > after.phase.paths:
+            after = move_on(after, paths)  # so that the folder shows a split at once
+    return before.other(before.revision, standing.phase.paths), Phase(charter, phase_of(back_to or standing.logs).paths)
+
+
+def _around_unserved_shards(revision: Revision, standing: Standing, latest: Phase) -> tuple[Revision, ...]:
+    """Nodes take a revision only if they can get its shards. So while the swarm is still on older ones, the change is
+    signed twice: with those, to take effect now, and then with the latest again."""
+    used, wanted = standing.phase.manifest, latest.manifest
+    waiting = standing.observer and used.index != wanted.index and used.config.shapes == wanted.config.shapes
+    if not waiting or revision.sharding or revision.number == MAX_REVISIONS:
+        return (revision,)
+    old, new = (Sharding(router=each.router, index=each.index, shards=each.shards) for each in (used, wanted))
+    config = revision.config.model_copy(update={"router": used.config.router})
+    now = revision.model_copy(update={"config": config, "sharding": old})
+    return now, revision.model_copy(update={"number": revision.number + 1, "sharding": new, "rollback": None})
 
 
 def _no_later(new: Config, old: Config) -> list[float]:

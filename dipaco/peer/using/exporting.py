@@ -11,7 +11,9 @@ from transformers.utils.logging import disable_progress_bar
 from dipaco.averaging.log import Log
 from dipaco.data.tokenizer import Tokenizer
 from dipaco.model.path import PathModel
+from dipaco.peer.storage.divergence import Gauge
 from dipaco.peer.storage.logbook import load_logs
+from dipaco.peer.storage.switching import Logs
 from dipaco.peer.using.early_stopping import best_stop, load_path_at
 from dipaco.peer.using.loading import open_tokenizer
 from dipaco.peer.using.model_card import model_card
@@ -20,15 +22,15 @@ from dipaco.run.files import UNFINISHED, move_into_place, sync
 from dipaco.run.folder import RunFolder
 
 
-def export_path(folder: RunFolder, path: int, out: Path, early_stop: bool = False) -> None:
+def export_path(folder: RunFolder, path: int, out: Path, early_stop: bool = False, logs: Logs | None = None) -> None:
     """`out` shows all of it or none."""
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise DipacoError(f"{out} exists and is not an empty folder. Choose another --out.")
     target = out.resolve()
     if target == Path.cwd() or target.is_mount():
         raise DipacoError(f"{out} is in use, so an export can't take its place. Give --out {out / 'model'}.")
-    model, tokenizer, logs = load_alone(folder, path, early_stop)
-    card = model_card(folder, path, logs)
+    model, tokenizer, logs = load_alone(folder, logs or load_logs(folder), path, early_stop)
+    card = model_card(folder, path, logs, diverged=not early_stop and Gauge().read(logs).diverged)
     scratch = target.with_name(f"{target.name}.{secrets.token_hex(4)}{UNFINISHED}")
     scratch.mkdir(parents=True)
     try:
@@ -45,10 +47,10 @@ def export_path(folder: RunFolder, path: int, out: Path, early_stop: bool = Fals
 
 
 def load_alone(
-    folder: RunFolder, path: int, early_stop: bool
+    folder: RunFolder, logs: Logs, path: int, early_stop: bool
 ) -> tuple[PreTrainedModel, TokenizersBackend, dict[str, Log]]:
     """One path as plain `transformers` objects, and the logs as far as it has them."""
-    model, logs = PathModel(folder.config.model, folder.topology, torch.device("cpu")), load_logs(folder)
+    model, logs = PathModel(folder.config.model, folder.topology, torch.device("cpu")), dict(logs)
     if early_stop:
         stopped = zip(folder.topology.paths[path].modules, best_stop(folder, model, logs, path).rounds, strict=True)
         logs |= {module: logs[module].prefix(round) for module, round in stopped}

@@ -11,6 +11,7 @@ from dipaco.data.tokenizer import Tokenizer
 from dipaco.model.device import compute_repeatably
 from dipaco.model.path import PathModel
 from dipaco.peer.storage.logbook import load_logs
+from dipaco.peer.storage.switching import Logs
 from dipaco.peer.using.early_stopping import best_stop, load_path_at
 from dipaco.routing.features import Featuriser, featuriser
 from dipaco.routing.routed import RoutedModel
@@ -22,13 +23,13 @@ Split = Literal["validation", "test"]
 
 
 def open_model(
-    folder: RunFolder, device: torch.device, seed_only: bool = False, early_stop: bool = False
+    folder: RunFolder, device: torch.device, seed_only: bool = False, early_stop: bool = False, logs: Logs | None = None
 ) -> RoutedModel:
     """With `seed_only`, the model as it was before any round. With `early_stop`, each path at its best milestone."""
     compute_repeatably(folder.config.model, device)
     tokenizer, router = open_tokenizer(folder), open_router(folder)
     model = PathModel(folder.config.model, folder.topology, device)
-    logs = load_logs(folder)
+    logs = logs or load_logs(folder)
     stop_of = cache(partial(best_stop, folder, model, logs))
 
     def load_path(path: int | None) -> None:

@@ -13,7 +13,7 @@ from dipaco.run.model_config import FROM_A_FOLDER, ROUTING_TOKENS, ModelConfig
 _HUB_NAME = re.compile(r"((?:\w[\w.-]*/)?\w[\w.-]*)(?:@([\w./-]+))?", re.ASCII)
 
 
-def model_card(folder: RunFolder, path: int, logs: Mapping[str, Log]) -> str:
+def model_card(folder: RunFolder, path: int, logs: Mapping[str, Log], diverged: bool = False) -> str:
     model, paths = folder.config.model, folder.topology.paths
     entry, base = paths[path], _hub_name(model)
     tokens = min(logs[module].tokens_by_path[path] for module in entry.modules)
@@ -32,6 +32,7 @@ def model_card(folder: RunFolder, path: int, logs: Mapping[str, Log]) -> str:
         f"[DiPaCo](https://arxiv.org/abs/2403.10616) model, trained with dipaco-peer. {routing}",
         "Load this folder with `AutoModelForCausalLM` and `AutoTokenizer`.",
         "## Training",
+        *["**Training diverged or overfitted.** An earlier milestone had a clearly lower held-out loss."] * diverged,
         f"{_origin(model)} It has been trained on {tokens:,} tokens of the {folder.config.training.tokens_per_path:,} "
         f"planned for each path, in sequences of up to {model.context:,}. The run's id is `{folder.id}`.",
         _table(

@@ -1,12 +1,13 @@
 """`pull`: saves a swarm's run as it stands. Run again, it resumes or brings the folder up to date."""
 
 import asyncio
+import logging
 import random
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from functools import partial
-from itertools import count
+from itertools import count, takewhile
 from pathlib import Path
 from typing import Literal
 
@@ -16,12 +17,17 @@ from dipaco.averaging.rules import Rules
 from dipaco.dht.transfer import UPLOADS_PER_QUEUE, Downloads
 from dipaco.dht.wire import PeerFailed
 from dipaco.peer.mirroring.mirrors import MirrorChoices, Mirrors
-from dipaco.peer.storage.logbook import load_or_set_aside, move_on, read_commit
+from dipaco.peer.storage.divergence import Gauge
+from dipaco.peer.storage.logbook import read_commit
 from dipaco.peer.storage.milestones import NOT_KEPT, at_milestone
 from dipaco.peer.storage.progress import phase_of
+from dipaco.peer.storage.replaced import Kept
+from dipaco.peer.storage.sharing import changing_logs, is_served, reading_logs, remove_if_unread, using_blobs
 from dipaco.peer.storage.states import States
+from dipaco.peer.storage.switching import Logs, Switch
 from dipaco.peer.swarm.contact import learn_amendments
 from dipaco.peer.swarm.credentials import Credentials
+from dipaco.peer.watching.losers import tell_of_losers
 from dipaco.peer.watching.observer import Observer, observing
 from dipaco.run.errors import DipacoError, Invalid, Missing
 from dipaco.run.files import locked
@@ -30,6 +36,7 @@ from dipaco.run.phase import Phase
 from dipaco.run.progress import Progress
 from dipaco.run.store import Blob
 
+logger = logging.getLogger(__name__)
 ATTEMPTS = 4  # for the modules, whose holders drop old snapshots as the run moves on, and for each file
 FILES_AT_ONCE = 4  # from a mirror
 RETRY_SECONDS = 1
@@ -53,11 +60,16 @@ async def pull(
             raise DipacoError(f"{path} holds another run, which is never overwritten. Choose another folder.")
         if observer.charter.by_invitation:
             observer.network.card = await _card(observer, path, initial_peers, credentials)
+        made = [each for each in (path, *path.parents) if not each.exists()]
         path.mkdir(parents=True, exist_ok=True)
-        with locked(path, "Wait for it, or choose another folder."):
-            folder = RunFolder(path, observer.run, discard_damaged=True)
-            folder.save_manifest()
-            return await _Pull(observer, folder, progress, mirrors or MirrorChoices(), milestone).run(with_data)
+        try:
+            with locked(path, "Wait for it, or choose another folder."):
+                folder = RunFolder(path, observer.run, discard_damaged=True)
+                return await _Pull(observer, folder, progress, mirrors or MirrorChoices(), milestone).run(with_data)
+        finally:
+            for each in made:
+                with suppress(OSError):  # it is empty only if the pull was refused
+                    each.rmdir()
 
 
 async def _card(observer: Observer, path: Path, initial_peers: Sequence[str], credentials: Credentials) -> str | None:
@@ -87,10 +99,12 @@ class _Pull:
 
     async def run(self, with_data: bool) -> RunFolder:
         """Modules first: a folder that has its tokenizer is whole, so half a model never passes for one."""
-        await self._retrying(self._modules_and_index, refresh_first=True)
-        folder = self._folder
-        await self._files(folder.files if with_data else folder.manifest.base_files())
-        folder.store.remove(folder.store.unused([*folder.files, *self._of_modules]))
+        with using_blobs(self._folder.path):
+            await self._retrying(self._modules_and_index, refresh_first=True)
+            folder = self._folder
+            await self._files(folder.files if with_data else folder.manifest.base_files())
+        if not is_served(folder.path):  # or else that node clears away what is no longer needed
+            remove_if_unread(folder, lambda: folder.store.unused([*folder.files, *self._of_modules]))
         return folder
 
     async def _retrying(self, step: Callable[[], Awaitable[None]], refresh_first: bool = False) -> None:
@@ -100,7 +114,7 @@ class _Pull:
                     async with self._refreshing:
                         await self._observer.refresh()
                     self._refuse_to_go_back()
-                    self._folder.amend(self._observer.charter.amendments)
+                    self._folder.hear(self._observer.charter.amendments)
                 return await step()
             except (PeerFailed, Missing, Invalid) as error:
                 if attempt == ATTEMPTS:
@@ -123,28 +137,71 @@ class _Pull:
             self._require_shown(log)
         if isinstance(self._milestone, int):
             logs = at_milestone(logs, self._milestone)
-        phase = phase_of(logs)
-        folder = self._folder = move_on(move_on(self._folder, latest=True), phase.paths, latest=True)
-        # A folder can't have fewer paths than the run was taken back to. Those beyond are copies of their ancestors.
-        logs = {
-            module: logs.get(module)
-            or Log(Rules.of(folder.phase, module)).following(logs[folder.phase.module_in(phase, module)].entries)
-            for module in folder.modules
-        }
-        moves, states = [Adopt(*self._plan(log)) for log in logs.values()], States(folder)
-        for done, move in enumerate(moves):
-            self._progress("Fetching modules", done, len(moves))
+        folder, manifest = self._folder, phase_of(logs).manifest
+        plan = await asyncio.to_thread(self._plan, logs)
+        was_whole = folder.store.has(manifest.tokenizer)
+        if not holds_run(folder.path):
+            folder.save_manifest()
+        states = States(plan.folder)
+        for done, (module, log) in enumerate(plan.result.items()):
+            self._progress("Fetching modules", done, len(plan.result))
             try:
-                await self._fetch_state(move.log, move.log.round)
+                await self._fetch_state(log, log.round)
             except PeerFailed as error:
                 raise PeerFailed(f"{error}. {NOT_KEPT}") if isinstance(self._milestone, int) else error from None
-            await asyncio.to_thread(states.perform, move)
-            for round in move.log.milestones if self._milestone == "all" else ():
-                with suppress(PeerFailed):  # the command says which are here
-                    await self._fetch_state(move.log, round)
-        self._progress("Fetching modules", len(moves), len(moves))
-        await self._fetch(folder.manifest.index, list(observer.roster.live), of_the_run=True)
-        self._of_modules = [blob for move in moves for blob in (*move.log.kept_blobs(), *move.log.milestone_blobs())]
+            await asyncio.to_thread(states.check, Adopt(log, plan.ours[module]))
+        self._progress("Fetching modules", len(plan.result), len(plan.result))
+        await self._fetch_milestones(plan.result)
+        await self._fetch(manifest.index, list(observer.roster.live), of_the_run=True)
+        if was_whole and not all(map(folder.store.has, manifest.base_files())):  # so that it stays whole
+            await self._files(manifest.base_files())
+        switch, lost = await asyncio.to_thread(self._switch, logs, plan)
+        self._folder = switch.folder
+        self._of_modules = [
+            blob for log in switch.result.values() for blob in (*log.kept_blobs(), *log.milestone_blobs())
+        ]
+        if switch.ahead and not is_served(folder.path):
+            logger.warning("%s has rounds of %s that the swarm lacks, and keeps them.", folder.path, switch.ahead[0])
+        tell_of_losers(folder.path, observer.roster, switch.result if self._milestone in (None, "all") else {}, lost)
+
+    def _plan(self, logs: Logs) -> Switch:
+        with reading_logs(self._folder.path):
+            return self._allowed(Switch.plan(self._folder, logs, latest=True))
+
+    def _switch(self, logs: Logs, plan: Switch) -> tuple[Switch, Kept | None]:
+        """All modules at once, now that all their states are here."""
+        with changing_logs(self._folder.path):
+            switch = self._allowed(Switch.plan(self._folder, logs, known=plan.ours))
+            return switch, switch.make(self._folder, time.time())
+
+    def _allowed(self, switch: Switch) -> Switch:
+        undone = (switch.ours[name].entries[switch.ours[name].fork_round(log) :] for name, log in switch.theirs.items())
+        if any(entry.body.lock_step for entries in undone for entry in entries):
+            problem = "rounds from `train` that the swarm lacks"
+        elif switch.ahead and isinstance(self._milestone, int):
+            problem = "rounds after that milestone"
+        elif switch.ahead and switch.parted:
+            problem = f"rounds of another history, with more work than the swarm's in {switch.ahead[0]}"
+        else:
+            return switch
+        raise DipacoError(
+            f"{self._folder.path} has {problem}, and they are never overwritten. Pull into another folder."
+        )
+
+    async def _fetch_milestones(self, logs: Logs) -> None:
+        """All that are kept, or for a run that has diverged, the best of those."""
+        health = Gauge().read(logs)
+        if self._milestone == "all":
+            for log in logs.values():
+                for round in log.milestones:
+                    with suppress(PeerFailed):  # the command says which are here
+                        await self._fetch_state(log, round)
+        elif health.diverged and self._milestone is None:
+            for number in takewhile(bool, health.ranking):  # the seed model comes in any case
+                with suppress(PeerFailed):
+                    for log in logs.values():
+                        await self._fetch_state(log, log.milestones[number - 1])
+                    return
 
     async def _fetch_state(self, log: Log, round: int) -> None:
         for blob in log.blobs_for(round):
@@ -169,22 +226,6 @@ class _Pull:
             for worker in workers:
                 worker.cancel()
             await asyncio.wait(workers)  # none may write once the folder is unlocked
-
-    def _plan(self, theirs: Log) -> tuple[Log, Log]:
-        """The log to save, and the one that it replaces."""
-        module = theirs.rules.module
-        ours = load_or_set_aside(self._folder, module)
-        if any(entry.body.lock_step for entry in ours.entries[ours.fork_round(theirs) :]):
-            raise DipacoError(
-                f"{self._folder.path} has rounds from `train` that the swarm lacks, and they are never overwritten. "
-                "Pull into another folder."
-            )
-        if isinstance(self._milestone, int) and beats(ours.head, theirs.head):
-            raise DipacoError(
-                f"{self._folder.path} has rounds after that milestone, and they are never overwritten. "
-                "Pull into another folder."
-            )
-        return (ours if beats(ours.head, theirs.head) else theirs), ours
 
     def _require_shown(self, theirs: Log) -> None:
         module = theirs.rules.module
