@@ -63,9 +63,18 @@ def test_one_liar_raises_no_alarm(lie, others):
     assert not any(each.diverged for each in healths(*map(honest, range(others)), liar))
 
 
+def test_nor_does_one_that_reports_before_the_others():
+    assert not any(each.diverged for each in healths(lambda round: (round % 4, 40.0), lambda round: (round % 4, None)))
+
+
 def test_the_alarm_comes_within_a_few_rounds_and_one_liar_cannot_hide_it():
     found = healths(*(honest(number, ruined_from=21) for number in range(3)), lambda round: ((3 + round // 2) % 4, 0.0))
     assert 21 <= [each.diverged for each in found].index(True) <= 24 and found[28].best == 5
+
+
+def test_a_run_that_only_comes_back_to_its_seeds_loss_has_not_recovered():
+    found = healths(lambda round: (round % 4, 7.0 if round < 8 else 4.98 if round < 20 else 4.5))
+    assert found[19].diverged and not found[-1].diverged
 
 
 def test_newcomers_notice_what_those_before_them_had_reached():

@@ -20,6 +20,7 @@ from dipaco.run.phase import Phase
 
 MARGIN = 0.3  # in nats a token, or 35% more perplexity
 MARGIN_FOR_OTHER_TEXT = 1.5  # on top: a split or a reshard gives a path other sequences, which may be harder
+RECOVERY = 0.1  # below the seed model's loss, for a run that has been clearly above it
 ACTIVE_WITHIN_COMMITS = 4  # of those that have work of the path
 Text = tuple[str, int, int]
 """What fixes a path's sequences: the index, the number of paths, and how many are measured."""
@@ -40,9 +41,9 @@ class Health:
             return None
         where = f"milestone {self.best}" + ", the starting model" * (self.best == 0)
         return (
-            f"Training has diverged or overfitted: held-out loss is clearly worse than at {where}. To use that one, "
-            f"give `eval`, `generate` or `export` --milestone {self.best}. The organiser can train on from it with "
-            f"`amend --back-to {self.best}` and a lower training.learning_rate."
+            "Training has diverged or overfitted: held-out loss got clearly worse, and hasn't recovered. The best is "
+            f"{where}. To use it, give `eval`, `generate` or `export` --milestone {self.best}. The organiser can "
+            f"train on from it with `amend --back-to {self.best}` and a lower training.learning_rate."
         )
 
 
@@ -52,7 +53,9 @@ class _Track:
     def __init__(self, text: Text, seed_loss: float | None) -> None:
         self._text, self._text_since = text, 0
         self._trusted = math.inf if seed_loss is None else seed_loss
+        self._seed_loss = self._trusted
         self._best: dict[str, float] = {}  # of each key: its first, or one at a milestone
+        self._setback: dict[str, float] = {}  # the most that it has been above the seed's loss, until it recovers
         self._latest: dict[str, float] = {}
         self._seen: dict[str, int] = {}
         self._commits = 0
@@ -61,12 +64,13 @@ class _Track:
     def copy(self) -> "_Track":
         other = copy(self)
         other._best, other._latest, other._seen = self._best.copy(), self._latest.copy(), self._seen.copy()
-        other.at_milestones = self.at_milestones.copy()
+        other.at_milestones, other._setback = self.at_milestones.copy(), self._setback.copy()
         return other
 
     def add(self, text: Text, round: int, reports: list[tuple[str, int, float | None]]) -> None:
         if text != self._text:
             self._trusted = self._agreed() + MARGIN_FOR_OTHER_TEXT
+            self._seed_loss, self._setback = math.inf, {}
             self._text, self._text_since, self._best, self._latest = text, round, {}, {}
         self._commits += bool(reports)
         for key, base_round, loss in reports:
@@ -74,6 +78,8 @@ class _Track:
             if loss is not None and base_round >= self._text_since:  # older work may be on the old sequences
                 self._latest[key] = loss
                 self._best.setdefault(key, loss)
+                above = loss - self._seed_loss
+                self._setback[key] = max(above, self._setback.get(key, above)) if above > -RECOVERY else -math.inf
 
     def pass_milestone(self) -> None:
         active = self._active()
@@ -84,11 +90,15 @@ class _Track:
     def excesses(self) -> dict[str, float]:
         """How much worse each key that is training finds the path than it has been."""
         agreed = self._agreed()
-        return {key: loss - min(agreed, self._best[key]) for key, loss in self._active().items()}
+        return {
+            key: max(loss - min(agreed, self._best[key]), self._setback[key]) for key, loss in self._active().items()
+        }
+
+    def trainers(self) -> list[str]:
+        return [key for key, seen in self._seen.items() if seen > self._commits - ACTIVE_WITHIN_COMMITS]
 
     def _active(self) -> dict[str, float]:
-        since = self._commits - ACTIVE_WITHIN_COMMITS
-        return {key: loss for key, loss in self._latest.items() if self._seen[key] > since}
+        return {key: self._latest[key] for key in self.trainers() if key in self._latest}
 
     def _agreed(self) -> float:
         """The lowest loss that doesn't rest on one trainer's word."""
@@ -108,6 +118,7 @@ class Gauge:
         excesses = defaultdict(list)
         for key, excess in (pair for track in tracks for pair in track.excesses().items()):
             excesses[key].append(excess)
+        trainers = {key for track in tracks for key in track.trainers()}  # also those that have yet to measure
         witnesses = sum(fmean(each) > MARGIN for each in excesses.values())
 
         def level(number: int) -> tuple[float, int]:
@@ -115,7 +126,7 @@ class Gauge:
             return median(known) if known else math.inf, -number
 
         passed = min(len(log.milestones) for log in logs.values())
-        return Health(2 * witnesses > len(excesses), tuple(sorted(range(passed + 1), key=level)))
+        return Health(2 * witnesses > len(trainers), tuple(sorted(range(passed + 1), key=level)))
 
     def _tracks(self, log: Log) -> dict[int, _Track]:
         phase = log.rules.phase

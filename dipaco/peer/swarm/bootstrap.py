@@ -118,8 +118,8 @@ async def _tell_when_complete(node: Node, follower: Follower | None) -> None:
     while not await planner.is_complete() or (follower and follower.works and not follower.is_final):
         await asyncio.sleep(heartbeat_seconds(node.folder.config))
     await check_health(node)
-    saved = f", and {follower.path} has its final model" if follower and follower.works else ""
-    logger.info("The run %s%s. This node keeps serving it for `dipaco-peer pull`.", ending_of(node), saved)
+    saved = f" {follower.path} has its final model." if follower and follower.works else ""
+    logger.info("The run %s.%s This node keeps serving it for `dipaco-peer pull`.", ending_of(node), saved)
 
 
 async def _find_run(host: Host, options: NodeOptions, source: RunFolder | None) -> Signed[Manifest]:
