@@ -200,7 +200,7 @@ def test_status_and_newcomers_wait_for_the_slowest_path_before_a_second_split():
         assert len(world.status(founder).paths) == late.node.folder.phase.paths == 2
 
 
-@pytest.mark.parametrize("seed", [463, 543])
+@pytest.mark.parametrize("seed", [478, 543])
 def test_work_that_a_fault_cut_short_is_not_carried_into_the_next_phase(seed):
     assert simulate(seed).revisions
 

@@ -12,6 +12,7 @@ import pytest
 from dipaco import api
 from dipaco.peer.storage import switching
 from dipaco.peer.storage.logbook import load_logs, save_log
+from dipaco.peer.storage.milestones import stored_milestones
 from dipaco.peer.storage.replaced import COMPLETE_LOST, KEPT_DAYS, Replaced
 from dipaco.peer.using.opening import opened
 from dipaco.run.folder import RunFolder
@@ -67,6 +68,9 @@ def test_the_served_folder_ends_with_the_final_model_and_still_has_the_first(cli
     served = finished / "left-run"
     assert digests_of(served) == digests_of(next((finished / "left").glob("runs/*"))) != {}
     assert json.loads(cli("status", served, "--json").out)["complete"] and "is sound" in cli("verify", served).out
+    folders = (RunFolder.open(each) for each in (served, next((finished / "left").glob("runs/*"))))
+    here, on_the_node = (stored_milestones(each.store, load_logs(each).values()) for each in folders)
+    assert here == on_the_node and len(here) > 2
     fresh = cli("eval", make_run(*RUN), "--json")
     assert "This is the starting model" in fresh.err and "starting model" not in cli("eval", served).err
     assert perplexity(cli, served) < perplexity(cli, served, "--milestone", 0) == json.loads(fresh.out)["perplexity"]
@@ -188,7 +192,8 @@ def test_a_read_only_folder_serves_and_its_seed_is_not_passed_off_as_the_result(
     cli, make_run, sides, swarm, tmp_path, monkeypatch
 ):
     run = make_run(*RUN)
-    before = contents_of(run)
+    before, state = contents_of(run), RunFolder.open(next((tmp_path / "left").glob("runs/*")))
+    state.store.path(state.manifest.index).write_bytes(bytes(state.manifest.index.size))  # it is copied again
     run.chmod(0o555)
     founder, _ = swarm.bootstrap(run, name="left")
     founder.wait_for("The run is complete.")

@@ -1,12 +1,13 @@
 """What `bootstrap` takes from its DIR into the state folder."""
 
 import logging
+from contextlib import suppress
 
 from dipaco.peer.storage.logbook import move_on
 from dipaco.peer.storage.switching import Logs, Switch
 from dipaco.peer.swarm.keeper import sizes_of
 from dipaco.peer.swarm.keeping import within_budget
-from dipaco.run.errors import DipacoError
+from dipaco.run.errors import DipacoError, Missing
 from dipaco.run.folder import RunFolder
 
 logger = logging.getLogger(__name__)
@@ -45,6 +46,8 @@ def import_logs(source: RunFolder, logs: Logs, folder: RunFolder, now: float, sp
 
 
 def import_files(source: RunFolder, folder: RunFolder, keep_bytes: int) -> None:
+    with suppress(Missing):  # a damaged copy is discarded here, and so copied again
+        folder.store.chunk_hashes(folder.manifest.index)
     if not folder.store.has(index := folder.manifest.index):
         if index != folder.signed.body.index and not source.store.has(index):
             return  # the run was resharded in another folder
