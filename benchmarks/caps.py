@@ -4,6 +4,7 @@ Homes can reach each other only through a bootstrap node, so it relays. Each cas
 on its interface. Exits non-zero if any window is over a cap.
 """
 
+import shutil
 import sys
 import time
 from contextlib import suppress
@@ -56,7 +57,9 @@ def measure(scratch, case, arguments):
 
     with sealed_internet() as internet, SlowSwarm(scratch / case) as swarm:
         how = {"listen": LISTEN, "netns": internet.public("relay").netns}
-        relay, address = swarm.bootstrap(scratch / "seed", *caps("relay"), name="relay", **how)
+        relay, address = swarm.bootstrap(
+            shutil.copytree(scratch / "seed", scratch / case / "run"), *caps("relay"), name="relay", **how
+        )
         nodes = {"relay": relay}
         for name in ("home0", "home1"):
             how = {"listen": LISTEN, "netns": internet.home(name, keeps_ports=False).netns}

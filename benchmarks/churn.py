@@ -6,6 +6,7 @@ ends over 3% above the calm swarm's.
 """
 
 import json
+import shutil
 import sys
 from functools import partial
 from statistics import mean
@@ -53,7 +54,7 @@ def train(scratch, name, arguments, seed, stay):
     (scratch / name).mkdir()
     pulled = scratch / name / "pulled"
     with SlowSwarm(scratch / name) as swarm:
-        founder, address = swarm.bootstrap(scratch / "seed")
+        founder, address = swarm.bootstrap(shutil.copytree(scratch / "seed", scratch / name / "run"))
         join = partial(swarm.join, address=address, fault=note_what_is_sent, step_seconds=arguments.step_seconds)
         visitors = Visitors(join, arguments.peers, stay, seed)
         visitors.follow(

@@ -2,6 +2,8 @@
 
 import asyncio
 import json
+import os
+import shutil
 import time
 from collections import Counter
 from functools import partial
@@ -21,7 +23,8 @@ def shares_of_waiting(run, seconds):
     print_header("The volunteer", *columns)
     for case, stays in CASES.items():
         with Swarm(run.with_name(case)) as swarm:
-            _, address = swarm.bootstrap(run, "--keep-gb", 0)
+            served = shutil.copytree(run, swarm.folder / "run", copy_function=os.link)
+            _, address = swarm.bootstrap(served, "--keep-gb", 0)
             hook = partial(watch, swarm.folder / "volunteer", stays)
             volunteer = swarm.node("volunteer", "join", "--initial-peers", address, "--keep-gb", 0, prepare=hook)
             volunteer.wait_for("Now training")

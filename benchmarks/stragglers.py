@@ -4,6 +4,7 @@ Four real volunteers share every module. The other three are watched while the f
 and stopped with its daemon. Exits non-zero if either fault takes over 2% of the time that they spend in steps.
 """
 
+import shutil
 import sys
 import time
 from contextlib import nullcontext
@@ -37,7 +38,7 @@ def main():
 def watch(scratch, case, arguments):
     (scratch / case).mkdir()
     with SlowSwarm(scratch / case) as swarm:
-        founder, address = swarm.bootstrap(scratch / "seed")
+        founder, address = swarm.bootstrap(shutil.copytree(scratch / "seed", scratch / case / "run"))
         seconds = arguments.step_seconds
         others = [swarm.join(f"peer{number}", address, fault=time_steps, step_seconds=seconds) for number in range(3)]
         fourth = swarm.join("fourth", address, step_seconds=seconds * (10 if case == "ten times slower" else 1))

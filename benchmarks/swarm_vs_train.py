@@ -44,7 +44,8 @@ def compare(scratch, seed, arguments):
         assert digests_of(run_folder_of(holder)).items() <= digests_of(pulled).items(), "holders disagree"
     data = ["--data", *arguments.eval_data] if arguments.eval_data else []
     before, alone, together = (
-        json.loads(run("eval", folder, "--json", *data))["perplexity"] for folder in (start, trained, pulled)
+        json.loads(run("eval", *model, "--json", *data))["perplexity"]
+        for model in ([start, "--milestone", 0], [trained], [pulled])
     )
     ratios = [together / alone, tokens(pulled) / tokens(trained), swarm_seconds / train_seconds]
     print_row(seed, *(f"{value:.2f}" for value in (before, alone, together)), *(f"{value:.3f}" for value in ratios))

@@ -14,6 +14,7 @@ from dipaco.cli.node_options import node_options
 from dipaco.cli.screens.keyboard import POLL_SECONDS, keyboard
 from dipaco.cli.screens.own import OwnScreen, summary
 from dipaco.cli.terminal import command_line, run_until_stopped, stderr
+from dipaco.peer.swarm.divergence_watch import ending_of
 from dipaco.peer.swarm.entry import NodeOptions
 from dipaco.peer.volunteering.manners import LOOK_SECONDS, Manners, Resting
 from dipaco.peer.volunteering.standing import follow_standing
@@ -35,7 +36,7 @@ def join_command(arguments: Namespace) -> None:
             raise
         _start_afresh(arguments)
     if not launched or launched.rank == 0:
-        print("The run is complete. Thank you. To get the model:")
+        print(f"The run {ending_of(options.watch.node)}. Thank you. To get the model:")
         invitation = ["--invitation", "YOURS"] if arguments.invitation else []
         print(command_line("pull", "DIR", "--initial-peers", *arguments.initial_peers, *invitation))
 

@@ -57,6 +57,8 @@ class Manifest(Message):
     index: Blob
     shards: tuple[Shard, ...] = Field(min_length=1)  # for each path
     prepared: bool = True  # until then, the index is empty and the shards' sizes are those in the sample
+    # The seed model's held-out loss on each path that the run starts with.
+    seed_losses: tuple[float | None, ...] = Field(default=(), exclude_if=lambda losses: not losses)
 
     def base_files(self) -> list[Blob]:
         """Every file of the run but the shards' token files."""

@@ -78,14 +78,14 @@ def make_folders():
     shutil.copytree("init", "split")
     run("-c", TRAIN_PAST_THE_SPLIT)
 
-    founder = node("bootstrap", "first", "init")
+    founder = node("bootstrap", "first", shutil.copytree("init", "served"))
     address = wait_for(founder, "dipaco-peer join").split()[-1]
     for each in [node("join", name, "--initial-peers", address, "--threads", "1") for name in ("one", "two")]:
         each.communicate()
     command("pull", "pulled", "--initial-peers", address, "--with-data")
     stop(founder)
 
-    founder = node("bootstrap", "bootstrap", "init")
+    founder = node("bootstrap", "bootstrap", shutil.copytree("init", "served again"))
     address = wait_for(founder, "dipaco-peer join").split()[-1]
     volunteer = node("join", "volunteer", "--initial-peers", address, "--threads", "1", "--name", "volunteer")
     wait_for(volunteer, "has our", times=8)

@@ -26,6 +26,7 @@ from dipaco.model.warm_start import load_pretrained
 from dipaco.peer.organising.fitting import check_first_router, fit, train_seed
 from dipaco.peer.organising.preparing import Preparer
 from dipaco.peer.organising.sealing import seal
+from dipaco.peer.organising.seed_losses import with_seed_losses
 from dipaco.routing.sharding import probe_files
 from dipaco.run.config import Config
 from dipaco.run.errors import DipacoError, Invalid, plain
@@ -178,7 +179,7 @@ def _build(
         train_seed(model, staging / "sample", config, tokenizer, splits.sample, progress)
     fitted = fit(model, config, tokenizer, splits.sample, progress)
     probes = map(store.put, probe_files(config, splits.probe, tokenizer, fitted.route))
-    return Manifest(
+    manifest = Manifest(
         created_ms=time.time_ns() // 1_000_000,
         config=fitted.config,
         topology=topology,
@@ -195,3 +196,4 @@ def _build(
         ),
         prepared=False,
     )
+    return with_seed_losses(manifest, model, store)

@@ -15,6 +15,7 @@ from dipaco.model.memory import require_room
 from dipaco.model.team import Follower, dismiss
 from dipaco.peer.swarm.allowance import work_on
 from dipaco.peer.swarm.costs import Costs
+from dipaco.peer.swarm.divergence_watch import check_health
 from dipaco.peer.swarm.entry import NodeOptions, entering, settle_in, wait_for_run
 from dipaco.peer.swarm.node import Presence
 from dipaco.peer.swarm.perseverance import take_part
@@ -68,6 +69,8 @@ async def join(
                 lambda node: volunteer(node, trainer, thread, options.watch),
                 lambda amended: options.allowance.room_to_keep(amended.charter, work),
             )
+            assert options.watch.node
+            await check_health(options.watch.node)
             if team:
                 await asyncio.get_running_loop().run_in_executor(thread, dismiss, team)
         finally:

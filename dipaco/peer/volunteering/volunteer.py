@@ -120,7 +120,7 @@ class _Volunteer:
                 continue
             self._show(waiting, training=False)
             node.presence.tokens_per_second = 0
-            idle = not self._chosen and not self._active and not node.folder.phase.outdated
+            idle = not self._chosen and not self._active and not node.awaits_a_revision
             if idle and await self._planner.is_complete() and await self._finish():
                 return
             await node.changed.wait()
@@ -270,7 +270,7 @@ class _Volunteer:
         node.pulse.publish_soon()
         confirmed = await self._await_confirmation()
         node.mind_the_phase()
-        if self._planner.held_paths_fall_short() or node.folder.phase.outdated:
+        if self._planner.held_paths_fall_short() or node.awaits_a_revision:
             node.presence.stage = "running"
             return False
         if not confirmed:

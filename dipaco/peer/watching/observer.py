@@ -15,6 +15,7 @@ from dipaco.peer.storage.progress import least_progress
 from dipaco.peer.swarm.contact import fetch_best_log, learn_amendments, meet
 from dipaco.peer.swarm.credentials import Credentials
 from dipaco.peer.swarm.roster import Roster
+from dipaco.peer.swarm.shards_in_use import revision_in_use
 from dipaco.peer.watching.history import History
 from dipaco.peer.watching.status import Status, build_status
 from dipaco.run.cells import NODES, Cell
@@ -53,22 +54,23 @@ class Observer:
     async def refresh(self) -> Status:
         await self.network.upkeep(self._initial_peers)
         await learn_amendments(self.network, self._initial_peers, self.charter.amend)
-        if self.phase.outdated:
-            latest = Phase(self.charter)
-            self._enter(self.phase.paths if latest.since == self.phase.since else latest.first_paths)
-            self.roster = Roster(self.phase, self._admits)
         if not await self._read_everyone():
             await self.network.dial(self._initial_peers)
+            await self._read_everyone()
+        if (revision := revision_in_use(self.charter, self.roster.live.values())) > self.phase.revision:
+            latest = Phase(self.charter, revision=revision)
+            self._enter(self.phase.paths if latest.since == self.phase.since else latest.first_paths, revision)
+            self.roster = Roster(self.phase, self._admits)
             await self._read_everyone()
         self.roster.expel()
         await asyncio.gather(*map(self._follow, self.logs))
         while (paths := self.phase.paths_due(least_progress(self.logs))) != self.phase.paths:
-            self._enter(paths)
+            self._enter(paths, self.phase.revision)
             await asyncio.gather(*map(self._follow, self.logs))
         return build_status(self.logs, self.roster, self._clock(), self.history)
 
-    def _enter(self, paths: int) -> None:
-        before, logs, self.phase = self.phase, self.logs, Phase(self.charter, paths)
+    def _enter(self, paths: int, revision: int) -> None:
+        before, logs, self.phase = self.phase, self.logs, Phase(self.charter, paths, revision)
         self.logs = {
             module: Log(Rules.of(self.phase, module)).following(logs[self.phase.module_in(before, module)].entries)
             for module in self.phase.modules
