@@ -12,7 +12,7 @@ from dipaco.averaging.rules import Rules
 from dipaco.dht.requests import GetBlob, PutOffer
 from dipaco.peer.storage.credit import credit_table
 from dipaco.peer.swarm.credentials import Credentials
-from dipaco.run.cards import Card, Ticket
+from dipaco.run.cards import Card, Guest
 from dipaco.run.charter import Amendment, Charter
 from dipaco.run.errors import DipacoError, Invalid
 from dipaco.run.phase import Phase
@@ -26,8 +26,8 @@ from tests.slow_swarm import id_of
 INVITED = "swarm.access=invited"
 RUN = small_run(INVITED)
 NODE, GUEST, SUCCESSOR, STRANGER = map(key, range(4))
-TICKET = Ticket.issue(ORGANISER, RUN.id, GUEST, 5000)
-CARD = TICKET.card(NODE.id, "Ada")
+INVITEE = Guest.issue(ORGANISER, RUN.id, GUEST, 5000)
+CARD = INVITEE.card(NODE.id, "Ada")
 
 
 def amendment(signer=ORGANISER, term=0, run=RUN.id, **fields):
@@ -45,15 +45,15 @@ def amended(*amendments):
     [
         (None, 0, "it has none"),
         (CARD, 5000, "expired on 1970-01-01"),
-        (TICKET.card(STRANGER.id, ""), 0, "card of another key"),
-        (Ticket.issue(ORGANISER, "0" * 64, GUEST, 5000).card(NODE.id, ""), 0, "another key or run"),
-        (Ticket.issue(STRANGER, RUN.id, GUEST, 5000).card(NODE.id, ""), 0, "isn't signed by"),
-        (Ticket(STRANGER, TICKET.invitation).card(NODE.id, ""), 0, "someone else's invitation"),
+        (INVITEE.card(STRANGER.id, ""), 0, "card of another key"),
+        (Guest.issue(ORGANISER, "0" * 64, GUEST, 5000).card(NODE.id, ""), 0, "another key or run"),
+        (Guest.issue(STRANGER, RUN.id, GUEST, 5000).card(NODE.id, ""), 0, "isn't signed by"),
+        (Guest(STRANGER, INVITEE.invitation).card(NODE.id, ""), 0, "someone else's invitation"),
         (sign(GUEST, Card(run=RUN.id, member=NODE.id, name="")).text, 0, "it has none"),
     ],
 )
 def test_only_the_organisers_unexpired_invitation_admits_a_key(card, time_ms, reason):
-    assert Charter(RUN).refusal(NODE.id, Ticket.parse(TICKET.encode()).card(NODE.id, "Ada"), 4999) is None
+    assert Charter(RUN).refusal(NODE.id, Guest.parse(INVITEE.encode()).card(NODE.id, "Ada"), 4999) is None
     assert reason in Charter(RUN).refusal(NODE.id, card, time_ms)
 
 
@@ -85,11 +85,11 @@ def test_amendments_give_one_result_in_any_order_and_only_the_organisers_count()
 
 
 def test_a_replaced_key_can_do_nothing_more_and_only_listed_invitations_outlast_it():
-    charter = amended(amendment(successor=SUCCESSOR.id, kept_invitations=(TICKET.invitation.id,)))
+    charter = amended(amendment(successor=SUCCESSOR.id, kept_invitations=(INVITEE.invitation.id,)))
     assert charter.amend([amendment(successor=STRANGER.id), amendment(revoked=(NODE.id,))]) == []
     assert charter.organiser == SUCCESSOR.id and charter.refusal(NODE.id, CARD, 0) is None
-    assert "replaced" in charter.refusal(NODE.id, Ticket.issue(ORGANISER, RUN.id, GUEST, 9000).card(NODE.id, ""), 0)
-    assert charter.refusal(NODE.id, Ticket.issue(SUCCESSOR, RUN.id, GUEST, 9000).card(NODE.id, ""), 0) is None
+    assert "replaced" in charter.refusal(NODE.id, Guest.issue(ORGANISER, RUN.id, GUEST, 9000).card(NODE.id, ""), 0)
+    assert charter.refusal(NODE.id, Guest.issue(SUCCESSOR, RUN.id, GUEST, 9000).card(NODE.id, ""), 0) is None
 
 
 def test_one_owners_nodes_add_up_under_its_latest_name_and_a_borrowed_name_stays_apart():
@@ -115,8 +115,8 @@ def test_guests_train_with_the_organiser_away_until_they_expire_or_are_revoked()
         founder, lasting, expiring, revoked, stranger = machines
         for machine, rounds in ((founder, 99), (lasting, 99), (expiring, 10), (revoked, 99)):
             expires_ms = int((START + rounds * world.round_seconds) * 1000)
-            ticket = Ticket.issue(ORGANISER, world.run.id, key(machines.index(machine)), expires_ms)
-            machine.credentials = Credentials(ticket=ticket)
+            guest = Guest.issue(ORGANISER, world.run.id, key(machines.index(machine)), expires_ms)
+            machine.credentials = Credentials(guest=guest)
         founder.start()
         for machine in machines[1:]:
             machine.start(founder)
@@ -126,7 +126,7 @@ def test_guests_train_with_the_organiser_away_until_they_expire_or_are_revoked()
         for request in (offer, GetBlob(blob=world.run.files[-1], first_chunk=0, chunks=1)):
             with pytest.raises(DipacoError, match="it has none"):
                 founder.process.network.handler(stranger.key.id, request, None).send(None)
-        guest = revoked.credentials.ticket.key.id
+        guest = revoked.credentials.guest.key.id
         founder.node.bulletin.amend([amendment(run=world.run.id, revoked=(guest,))])
         world.wait_until(lambda: not revoked.up and not expiring.up, 10, "two to be shut out")
         assert "revoked it" in revoked.process.outcome and "expired" in expiring.process.outcome

@@ -5,6 +5,7 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
 
 from dipaco.cli.parser import UsageError, build_parser, commands_of
+from dipaco.run.errors import hiding_tickets
 
 FROM_ENVIRONMENT = (
     *("--initial-peers", "--invitation", "--state-dir", "--device", "--name", "--hours"),
@@ -54,7 +55,7 @@ def _parsed(parser: ArgumentParser, words: list[str], origin: str = "") -> Names
     try:
         return parser.parse_args(words, start)
     except UsageError as error:
-        raise UsageError(f"{origin}{error}") from None
+        raise UsageError(hiding_tickets(f"{origin}{error}")) from None
 
 
 def _open_to_environment(parser: ArgumentParser, arguments: Namespace) -> list[str]:

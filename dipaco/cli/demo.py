@@ -31,6 +31,7 @@ from dipaco.run.keys import Key
 from dipaco.run.model_config import ROUTING_TOKENS
 from dipaco.run.presets import load_config
 from dipaco.run.progress import silent
+from dipaco.run.tickets import TICKET_FILE, save_ticket, saved_tickets
 
 VOLUNTEERS = 4
 TEXT_CHARACTERS = 8_000_000
@@ -65,6 +66,8 @@ def demo_command(arguments: Namespace) -> None:
         run = make_run(scratch / "run", config, sources, Key.generate(), "auto")
         stderr.print(f"\n2. Training it with a bootstrap node and {VOLUNTEERS} volunteers, each its own process.")
         pulled = run_until_stopped(_train(run, scratch, arguments.out or scratch / "pulled"))
+        for ticket in saved_tickets(run.path / TICKET_FILE):  # nothing else outlasts the demo, and `bootstrap` needs it
+            save_ticket(pulled.path / TICKET_FILE, ticket, private=False)
         stderr.print("\n3. Trying the model that was pulled from the swarm.")
         _show_result(pulled)
     if arguments.out:

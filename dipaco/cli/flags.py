@@ -35,7 +35,7 @@ def json(parser: argparse.ArgumentParser) -> None:
 
 
 def peers(parser: argparse.ArgumentParser, required: bool = True) -> None:
-    _addresses(parser, "addresses of nodes in the swarm, each ending in /p2p/PEER_ID")
+    _addresses(parser, "addresses of nodes in the swarm, whole, as `bootstrap` prints them")
     parser.set_defaults(needs_peers=required)  # not argparse's to check, as they may come from elsewhere
     parser.add_argument("--run", type=run_id, metavar="ID", help="refuse any run whose id starts otherwise")
 
@@ -63,6 +63,17 @@ def invitation(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--invitation", metavar="WORD", help="for an invited run: the last word of the organiser's line"
     )
+
+
+def new_ticket(parser: argparse.ArgumentParser) -> None:
+    help = "make a new ticket and print the line that has it; the nodes that are in the run stay"
+    parser.add_argument("--replace-ticket", action="store_true", help=help)
+    parser.add_argument("--evict", action="store_true", help="with --replace-ticket: they need the new line too")
+
+
+def expose_text(parser: argparse.ArgumentParser) -> None:
+    help = "let whoever can read the mirror have the text of a run that isn't open"
+    parser.add_argument("--expose-text", action="store_true", help=help)
 
 
 def _addresses(parser: "argparse._ActionsContainer", help: str) -> None:

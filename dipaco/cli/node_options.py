@@ -12,8 +12,9 @@ from dipaco.peer.storage.state_dir import StateDir
 from dipaco.peer.swarm.allowance import Allowance, machine_memory_bytes
 from dipaco.peer.swarm.credentials import Credentials
 from dipaco.peer.swarm.entry import NodeOptions
-from dipaco.run.cards import Ticket
+from dipaco.run.cards import Guest
 from dipaco.run.mirror_urls import read_mirror_urls, read_permissions
+from dipaco.run.tickets import TICKET_FILE, own_tickets_path, tickets_in, without_ticket
 
 
 def node_options(arguments: Namespace) -> NodeOptions:
@@ -27,7 +28,10 @@ def node_options(arguments: Namespace) -> NodeOptions:
     )
     keep_bytes = int(min(arguments.keep_gb, 1e9) * 1e9)
     credentials, mirrors = credentials_of(arguments), replace(mirrors_of(arguments), throttle=caps.download)
-    return NodeOptions(state, listening, arguments.initial_peers, keep_bytes, credentials, allowance, mirrors)
+    if source := getattr(arguments, "dir", None):  # `bootstrap DIR`
+        credentials = replace(credentials, ticket_files=(source / TICKET_FILE, own_tickets_path()))
+    peers = [without_ticket(address).rstrip("/") for address in arguments.initial_peers]
+    return NodeOptions(state, listening, peers, keep_bytes, credentials, allowance, mirrors)
 
 
 def check_addresses(arguments: Namespace) -> None:
@@ -44,5 +48,6 @@ def mirrors_of(arguments: Namespace) -> MirrorChoices:
 
 
 def credentials_of(arguments: Namespace) -> Credentials:
-    ticket = None if arguments.invitation is None else Ticket.parse(arguments.invitation)
-    return Credentials(arguments.run, ticket, getattr(arguments, "name", ""), getattr(arguments, "owner_key", None))
+    guest = None if arguments.invitation is None else Guest.parse(arguments.invitation)
+    name, owner_key = getattr(arguments, "name", ""), getattr(arguments, "owner_key", None)
+    return Credentials(arguments.run, guest, name, owner_key, tickets_in(arguments.initial_peers))

@@ -11,6 +11,8 @@ from functools import lru_cache
 from dipaco.dht.imports import Multiaddr
 from dipaco.run.errors import DipacoError
 from dipaco.run.heartbeat import MAX_ADDRESSES
+from dipaco.run.mirror_urls import is_public
+from dipaco.run.tickets import without_ticket
 
 _HOSTS = {"ip4", "ip6", "dns", "dns4", "dns6"}
 MAX_ADDRESS_CHARACTERS = 400
@@ -32,6 +34,7 @@ class Scope(IntEnum):
 
 def peer_of(address: str) -> str:
     """The id at the end of a peer's address."""
+    address = without_ticket(address)
     names = _protocols(address)
     if len(names) < 3 or names[-1] != "p2p":
         raise DipacoError(
@@ -82,24 +85,32 @@ def tcp_ports(addresses: Iterable[str]) -> list[int]:
     return list(dict.fromkeys(int(each[4]) for each in parts if each[3] == "tcp"))
 
 
-def scope_of(address: str) -> Scope:
-    """For a relayed address, the relay's."""
-    host = host_of(address)
+def ip_of(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+    """None for a name. An IPv6 address that stands for an IPv4 one is that."""
     try:
         ip = ipaddress.ip_address(host)
     except ValueError:
+        return None
+    return (ip.ipv4_mapped or ip) if isinstance(ip, ipaddress.IPv6Address) else ip
+
+
+@lru_cache(maxsize=4096)
+def scope_of(address: str) -> Scope:
+    """For a relayed address, the relay's."""
+    host = host_of(address)
+    if (ip := ip_of(host)) is None:
         if host == "localhost":
             return Scope.MACHINE
         return Scope.PUBLIC if "." in host and not host.endswith(_LOCAL_NAMES) else Scope.PRIVATE
     if ip.is_loopback:
         return Scope.MACHINE
-    return Scope.PUBLIC if ip.is_global or ip in _UNASSIGNED else Scope.PRIVATE
+    return Scope.PUBLIC if is_public(str(ip)) or ip in _UNASSIGNED else Scope.PRIVATE
 
 
 def by_peer(addresses: Iterable[str]) -> dict[str, list[str]]:
     """Groups addresses from an untrusted source, in their order, and drops the malformed."""
     grouped: dict[str, list[str]] = {}
-    for address in dict.fromkeys(addresses):
+    for address in dict.fromkeys(map(without_ticket, addresses)):
         if len(address) <= MAX_ADDRESS_CHARACTERS and _DIALLABLE.fullmatch(address) and _protocols(address):
             grouped.setdefault(peer_of(address), []).append(address.rstrip("/"))
     return {peer: known[:MAX_ADDRESSES] for peer, known in grouped.items()}

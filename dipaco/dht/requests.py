@@ -16,7 +16,7 @@ SPAN_CHUNKS = 4
 
 
 class _Request(Advisory):
-    card: CardText | None = None  # the asker's, in an invited run
+    card: CardText | None = None  # the asker's, unless the run is open
 
 
 class Hello(_Request):

@@ -1,4 +1,8 @@
-"""Who a node belongs to. An owner's key signs a card for each of its nodes, and the organiser's invites an owner."""
+"""Who a node belongs to, and who let it in.
+
+An owner's key signs a card for each of its nodes. The organiser's key invites an owner, or the run's ticket signs a
+pass for one node. A node with no owner shows its pass as its card.
+"""
 
 import base64
 import binascii
@@ -11,12 +15,12 @@ from pydantic import Field
 from dipaco.run.errors import DipacoError, Invalid
 from dipaco.run.keys import SECRET_BYTES, Key
 from dipaco.run.schema import Count, Hash, Message, PeerId
-from dipaco.run.signed import Signed, open_signed, sign
+from dipaco.run.signed import Signed, kind_of, open_signed, sign
 
 MAX_NAME = 40
 MAX_CARD_CHARACTERS = 1200
 CardText = Annotated[str, Field(max_length=MAX_CARD_CHARACTERS)]
-_TICKET_PREFIX = "dpi1-"
+_INVITATION_PREFIX = "dpi1-"
 
 
 class Invitation(Message):
@@ -24,6 +28,12 @@ class Invitation(Message):
     run: Hash
     guest: PeerId
     expires_ms: int = Field(ge=0, lt=10**14)
+
+
+class Pass(Message):
+    KIND = "pass"
+    run: Hash
+    member: PeerId
 
 
 class Card(Message):
@@ -34,44 +44,58 @@ class Card(Message):
     member: PeerId
     name: str = Field(max_length=MAX_NAME)
     invitation: str | None = None
+    ticket_pass: str | None = Field(default=None, exclude_if=lambda text: text is None)
 
 
 @dataclass(frozen=True)
 class Member:
-    """What a card says, with both signatures checked."""
+    """What a card says, with its signatures checked."""
 
     run: str
     key: str
     owner: str
     name: str
-    invitation: Signed[Invitation] | None
+    invitation: Signed[Invitation] | None = None
+    ticket: str | None = None  # the key that signed its pass
+
+    @property
+    def voice(self) -> str:
+        """One guest's nodes count as one. Any other key counts by itself."""
+        return self.owner if self.invitation else self.key
 
 
-@lru_cache(maxsize=1024)  # one comes with every request in an invited run
+@lru_cache(maxsize=1024)  # one comes with every request, unless the run is open
 def open_card(text: str) -> Member:
+    if kind_of(text) == Pass.KIND:
+        alone = open_signed(Pass, text)
+        return Member(alone.body.run, alone.body.member, alone.body.member, "", ticket=alone.signer)
     card = open_signed(Card, text)
     invitation = None if card.body.invitation is None else open_signed(Invitation, card.body.invitation)
     if invitation and (invitation.body.guest, invitation.body.run) != (card.signer, card.body.run):
         raise Invalid("a card with someone else's invitation")
-    return Member(card.body.run, card.body.member, card.signer, card.body.name, invitation)
+    shown = None if card.body.ticket_pass is None else open_signed(Pass, card.body.ticket_pass)
+    if shown and (shown.body.member, shown.body.run) != (card.body.member, card.body.run):
+        raise Invalid("a card with someone else's pass")
+    ticket = shown.signer if shown else None
+    return Member(card.body.run, card.body.member, card.signer, card.body.name, invitation, ticket)
 
 
 @dataclass(frozen=True)
-class Ticket:
+class Guest:
     """An invitation with its guest's secret key: all that a volunteer needs, in one word."""
 
     key: Key
     invitation: Signed[Invitation]
 
     @classmethod
-    def issue(cls, organiser: Key, run: str, guest: Key, expires_ms: Count) -> "Ticket":
+    def issue(cls, organiser: Key, run: str, guest: Key, expires_ms: Count) -> "Guest":
         return cls(guest, sign(organiser, Invitation(run=run, guest=guest.id, expires_ms=expires_ms)))
 
     @classmethod
-    def parse(cls, word: str) -> "Ticket":
+    def parse(cls, word: str) -> "Guest":
         try:
-            if word.startswith(_TICKET_PREFIX):
-                content = base64.urlsafe_b64decode(word.removeprefix(_TICKET_PREFIX) + "==")
+            if word.startswith(_INVITATION_PREFIX):
+                content = base64.urlsafe_b64decode(word.removeprefix(_INVITATION_PREFIX) + "==")
                 invitation = open_signed(Invitation, content[SECRET_BYTES:])
                 if (key := Key(content[:SECRET_BYTES])).id == invitation.body.guest:
                     return cls(key, invitation)
@@ -81,7 +105,7 @@ class Ticket:
 
     def encode(self) -> str:
         content = self.key.secret + self.invitation.text.encode()
-        return _TICKET_PREFIX + base64.urlsafe_b64encode(content).decode().rstrip("=")
+        return _INVITATION_PREFIX + base64.urlsafe_b64encode(content).decode().rstrip("=")
 
     def card(self, member: str, name: str) -> str:
         card = Card(run=self.invitation.body.run, member=member, name=name, invitation=self.invitation.text)

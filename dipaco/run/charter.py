@@ -23,11 +23,21 @@ from dipaco.run.signed import Signed
 MAX_AMENDMENT_CHARACTERS = 2_000_000  # of all together
 MAX_AMENDMENTS = 256
 MAX_LISTED = 10_000
+MAX_TICKETS = 1000
 
 
 class MirrorList(Schema):
     time_ms: Count  # of a term's lists the latest holds, whatever order they come in
     urls: tuple[MirrorUrl, ...] = Field(max_length=MAX_MIRRORS)
+
+
+class NewTicket(Schema):
+    """Tickets go by their public halves."""
+
+    time_ms: Count  # of a term's the latest holds, whatever order they come in
+    ticket: PeerId
+    former: tuple[PeerId, ...] = Field(max_length=MAX_TICKETS)
+    kept_nodes: tuple[PeerId, ...] = Field(max_length=MAX_LISTED)  # which a former ticket still admits
 
 
 class Amendment(Message):
@@ -38,6 +48,7 @@ class Amendment(Message):
     successor: PeerId | None = None
     kept_invitations: tuple[Hash, ...] = Field(default=(), max_length=MAX_LISTED)  # all others end with the term
     mirrors: MirrorList | None = Field(default=None, exclude_if=lambda mirrors: mirrors is None)
+    new_ticket: NewTicket | None = Field(default=None, exclude_if=lambda new: new is None)
     revisions: tuple[Revision, ...] = Field(default=(), max_length=MAX_REVISIONS)
 
 
@@ -45,17 +56,26 @@ class Charter:
     def __init__(self, run: Signed[Manifest]) -> None:
         self.run = run
         self.by_invitation = run.body.config.swarm.access == "invited"
+        self.by_ticket = run.body.config.swarm.access == "ticket"
+        self.is_open = run.body.config.swarm.access == "open"
         self.organisers = [run.signer]  # the present one last
         self.amendments: list[Signed[Amendment]] = []  # those in force, in the order of their terms
         self.revoked: set[str] = set()
         self.kept_invitations: set[str] = set()
         self.mirror_list: MirrorList | None = None
+        self.new_ticket: NewTicket | None = None
+        self.all_tickets = frozenset(filter(None, [run.body.ticket]))  # that it has ever had
+        self.kept_nodes: frozenset[str] = frozenset()
         self.revisions: tuple[Revision, ...] = ()  # as far as they follow each other without a gap
         self.manifests = [run.body]  # as signed, and after each revision
 
     @property
     def mirrors(self) -> tuple[str, ...]:
         return self.mirror_list.urls if self.mirror_list else ()
+
+    @property
+    def ticket(self) -> str | None:
+        return self.new_ticket.ticket if self.new_ticket else self.run.body.ticket
 
     @property
     def organiser(self) -> str:
@@ -81,7 +101,7 @@ class Charter:
         return trial._add(amendment)
 
     def card_problem(self, key: str, card: str | None, time_ms: int) -> str | None:
-        """The part of admission that never changes for a given time, so that a log can rest on it."""
+        """The part of admission that never changes for a given time, so that a log can rest on it. Not the ticket."""
         try:
             member = None if card is None else open_card(card)
         except Invalid as error:
@@ -100,6 +120,13 @@ class Charter:
 
     def refusal(self, key: str, card: str | None, time_ms: int) -> str | None:
         """Why a key may not take part, by all that is known now."""
+        if (problem := self.work_refusal(key, card, time_ms)) or not self.by_ticket:
+            return problem
+        present = key in self.kept_nodes or (card and open_card(card).ticket in (self.ticket, self.organiser))
+        return None if present else "the organiser has replaced its ticket"
+
+    def work_refusal(self, key: str, card: str | None, time_ms: int) -> str | None:
+        """Why we take no work that a key has signed. Any ticket of the run will do, so replacing one undoes nothing."""
         if problem := self.card_problem(key, card, time_ms):
             return problem
         member = None if card is None else open_card(card)
@@ -107,6 +134,10 @@ class Charter:
             return "the organiser has revoked it"
         if key in self.organisers[:-1] or (member and self._has_lapsed(member)):
             return "it rests on a key that the organiser has replaced"
+        if self.by_ticket and not (member and member.ticket):
+            return "this run takes a ticket, and it has none"
+        if self.by_ticket and member and member.ticket not in self.all_tickets and member.ticket != self.organiser:
+            return "its ticket isn't one that this node knows as the run's"
         return None
 
     def _has_lapsed(self, member: Member) -> bool:
@@ -133,7 +164,17 @@ class Charter:
         self.revoked.update(body.revoked)
         lists = filter(None, (self.mirror_list, body.mirrors))
         self.mirror_list = max(lists, key=lambda each: (each.time_ms, each.urls), default=None)
+        if body.new_ticket or body.successor:
+            self._change_ticket()
         return True
+
+    def _change_ticket(self) -> None:
+        since = max((number for number, each in enumerate(self.amendments) if each.body.successor), default=0)
+        changes = [each.body.new_ticket for each in self.amendments[since:] if each.body.new_ticket]
+        self.new_ticket = max(changes, key=lambda each: (each.time_ms, each.ticket), default=None)
+        named = (ticket for each in changes for ticket in (each.ticket, *each.former))
+        self.all_tickets = frozenset(filter(None, [self.run.body.ticket, *named]))
+        self.kept_nodes = frozenset(self.new_ticket.kept_nodes if self.new_ticket else ())
 
     def _revise(self, amendments: Sequence[Signed[Amendment]]) -> None:
         """Changes nothing if it raises."""

@@ -5,7 +5,7 @@ from typing import Literal, Self
 from pydantic import Field, model_validator
 
 from dipaco.run.config import Config
-from dipaco.run.schema import Count, Message, Positive, Schema
+from dipaco.run.schema import Count, Message, PeerId, Positive, Schema
 from dipaco.run.store import Blob
 from dipaco.run.token_layout import HEADER_BYTES, probe_layout
 from dipaco.run.topology import Topology, topology_of
@@ -59,6 +59,7 @@ class Manifest(Message):
     prepared: bool = True  # until then, the index is empty and the shards' sizes are those in the sample
     # The seed model's held-out loss on each path that the run starts with.
     seed_losses: tuple[float | None, ...] = Field(default=(), exclude_if=lambda losses: not losses)
+    ticket: PeerId | None = Field(default=None, exclude_if=lambda key: key is None)  # its public half
 
     def base_files(self) -> list[Blob]:
         """Every file of the run but the shards' token files."""

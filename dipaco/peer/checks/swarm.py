@@ -24,6 +24,7 @@ from dipaco.run.folder import RunFolder
 from dipaco.run.keys import Key, short
 from dipaco.run.manifest import Manifest
 from dipaco.run.signed import FORMAT_VERSION, Signed
+from dipaco.run.tickets import without_ticket
 
 SPEED_SECONDS = 5
 LEAST_TELLING_BYTES = 1_000_000
@@ -51,6 +52,9 @@ async def check_network(
         show(await _clock(network, peer, run))
         try:
             network.card = credentials.card(folder, network.id, time.time())
+            if not folder.charter.is_open:
+                shown = "ticket" if folder.charter.by_ticket else "invitation"
+                show(Finding("ok", "access", f"The {shown} admits this machine."))
             show(await _speed(network, peer, folder))
         except DipacoError as error:
             show(Finding("FAIL", "access", str(error)))
@@ -68,7 +72,7 @@ async def _meet(
         return None
     if not runs:
         remedy = "Check the address, that its node is running, and that its TCP port is open."
-        show(Finding("FAIL", "peers", f"Nobody answered at {addresses[0]}. {remedy}"))
+        show(Finding("FAIL", "peers", f"Nobody answered at {without_ticket(addresses[0])}. {remedy}"))
         return None
     peer, run = next(iter(runs.items()))
     try:

@@ -1,4 +1,4 @@
-"""What only a run's organiser can do: invite, revoke, and replace the organiser's key."""
+"""What only a run's organiser can do: invite, revoke, and replace the ticket or the organiser's key."""
 
 import asyncio
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -8,22 +8,23 @@ from dipaco.dht.addresses import peer_of
 from dipaco.dht.requests import PutAmendments
 from dipaco.dht.wire import PeerFailed
 from dipaco.peer.watching.observer import Observer
-from dipaco.run.cards import Ticket, open_card
-from dipaco.run.charter import MAX_LISTED, Amendment, require_organiser_key
+from dipaco.run.cards import Guest, open_card
+from dipaco.run.charter import MAX_LISTED, MAX_TICKETS, Amendment, NewTicket, require_organiser_key
 from dipaco.run.errors import DipacoError, plain
 from dipaco.run.files import write_atomically
 from dipaco.run.folder import RunFolder
 from dipaco.run.keys import Key, is_key_id, organiser_key_path, short
 from dipaco.run.signed import sign
+from dipaco.run.tickets import TICKET_FILE, Ticket, save_ticket
 
 LEAST_ID_CHARACTERS = 8
 
 
-def invite(folder: RunFolder, expires_ms: int) -> Ticket:
+def invite(folder: RunFolder, expires_ms: int) -> Guest:
     """The folder notes the invitation, without its secret, so that it can outlast a change of key."""
-    ticket = Ticket.issue(require_organiser_key(folder.charter, "invite"), folder.id, Key.generate(), expires_ms)
-    write_atomically(folder.path / "invitations" / ticket.key.id, ticket.invitation.text.encode())
-    return ticket
+    guest = Guest.issue(require_organiser_key(folder.charter, "invite"), folder.id, Key.generate(), expires_ms)
+    write_atomically(folder.path / "invitations" / guest.key.id, guest.invitation.text.encode())
+    return guest
 
 
 def revoke(folder: RunFolder, words: Sequence[str], cards: Mapping[str, str | None]) -> set[str]:
@@ -47,6 +48,30 @@ def revoke(folder: RunFolder, words: Sequence[str], cards: Mapping[str, str | No
     return keys
 
 
+def replace_ticket(folder: RunFolder, cards: Mapping[str, str | None] | None, now_ms: int) -> Ticket:
+    """The nodes in `cards` that are admitted now stay so, and those kept last time. With None, no node does."""
+    key, charter, ticket = require_organiser_key(folder.charter, "amend"), folder.charter, Ticket.generate()
+    if len(charter.all_tickets) >= MAX_TICKETS:
+        raise DipacoError(f"The run has had {MAX_TICKETS:,} tickets, which is the limit. Start a new run.")
+    admitted = {node for node, card in (cards or {}).items() if not charter.refusal(node, card, now_ms)}
+    kept = sorted((admitted | charter.kept_nodes) - charter.revoked) if cards is not None else []
+    if len(kept) > MAX_LISTED:
+        raise DipacoError(f"The run has {len(kept):,} nodes, and only {MAX_LISTED:,} can be kept. Add --evict.")
+    new = NewTicket(
+        time_ms=max(now_ms, charter.new_ticket.time_ms + 1) if charter.new_ticket else now_ms,
+        ticket=ticket.key.id,
+        former=tuple(sorted(charter.all_tickets)),
+        kept_nodes=tuple(kept),
+    )
+    amendment = sign(key, Amendment(run=folder.id, term=charter.term, new_ticket=new))
+    charter.would_take(amendment)  # a refusal changes nothing
+    save_ticket(
+        folder.path / TICKET_FILE, ticket, private=False
+    )  # first, or a crash would leave a run that nobody can join
+    folder.amend([amendment])
+    return ticket
+
+
 def rotate_key(folder: RunFolder, cards: Mapping[str, str | None], now_ms: int) -> Path:
     """Returns where the new key is. Unexpired invitations stay good if this folder made them, or they are in use."""
     key, charter, successor = require_organiser_key(folder.charter, "amend"), folder.charter, Key.generate()
@@ -56,6 +81,7 @@ def rotate_key(folder: RunFolder, cards: Mapping[str, str | None], now_ms: int) 
     kept = charter.kept_invitations | {each.id for each in known if each.signer == key.id}
     kept -= {each.id for each in known if each.body.expires_ms <= now_ms}
     _require_room(len(kept), "invitations")
+    new, former = charter.new_ticket, tuple(sorted(charter.all_tickets - {charter.ticket}))
     successor.save(organiser_key_path(successor.id))
     body = Amendment(
         run=folder.id,
@@ -64,6 +90,7 @@ def rotate_key(folder: RunFolder, cards: Mapping[str, str | None], now_ms: int) 
         successor=successor.id,
         kept_invitations=tuple(sorted(kept)),
         mirrors=charter.mirror_list,
+        new_ticket=new and new.model_copy(update={"former": former}),
         revisions=charter.revisions,
     )
     folder.amend([sign(key, body)])

@@ -39,6 +39,7 @@ from dipaco.run.pretrained import is_folder
 from dipaco.run.progress import Progress
 from dipaco.run.signed import sign
 from dipaco.run.store import Store
+from dipaco.run.tickets import TICKET_FILE, Ticket, save_ticket
 from dipaco.run.topology import build_topology
 
 STAGING = f"init{UNFINISHED}"
@@ -69,6 +70,8 @@ def found_run(
         config = sized_for_corpus(config, tokenizer, splits, tokens)
         compute_repeatably(config.model, device)
         manifest = _build(staging, config, tokenizer, splits, device, progress)
+        ticket = Ticket.generate() if config.swarm.access == "ticket" else None
+        manifest = manifest.model_copy(update={"ticket": ticket and ticket.key.id})
         folder, tally = RunFolder(staging / "run", sign(key, manifest)), survey.tally
         folder.save_manifest()
         plan = Plan.of(folder.id, sources, survey, splits, tokens)
@@ -80,6 +83,8 @@ def found_run(
             record = Preparer(folder, plan, device, progress).prepare(sources.parts, 0, 1)
             preparation.clear_workplace(0)
             folder, tally = seal(folder, [record], key), record.tally
+        if ticket:
+            save_ticket(path / TICKET_FILE, ticket, private=False)
         for name in (BLOBS, preparation.path.name, MANIFEST):
             (folder.path / name).rename(path / name)
     return Founded(RunFolder(path, folder.signed), tally, survey)

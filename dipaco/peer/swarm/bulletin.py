@@ -76,7 +76,7 @@ class Bulletin:
             self._file(evidence)
 
     def amend(self, amendments: Iterable[Signed[Amendment]]) -> None:
-        mirrors_before = self._folder.charter.mirrors
+        mirrors_before, ticket_before = self._folder.charter.mirrors, self._folder.charter.ticket
         for each in self._folder.amend(amendments):
             if each.body.successor:
                 logger.info("The organiser's key is now %s.", each.body.successor)
@@ -84,6 +84,10 @@ class Bulletin:
                 logger.info("The organiser has revoked %s.", ", ".join(map(short, each.body.revoked[:8])))
         if (mirrors := self._folder.charter.mirrors) != mirrors_before:
             logger.info("The run's mirrors are now: %s.", ", ".join(mirrors) or "none")
+        if self._folder.charter.ticket != ticket_before and self._host.key.id in self._folder.charter.kept_nodes:
+            logger.info(
+                "The organiser has replaced the ticket. This node stays; a new one, or `pull`, needs the new one."
+            )
 
     def read(self, heartbeats: Sequence[Signed[Heartbeat]]) -> None:
         """Also those of nodes that we don't admit: the amendment that would admit one may be what it brings."""

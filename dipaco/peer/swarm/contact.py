@@ -18,6 +18,7 @@ from dipaco.run.errors import DipacoError, Invalid, TooNew
 from dipaco.run.keys import short
 from dipaco.run.manifest import Manifest
 from dipaco.run.signed import MAX_SIGNED_CHARACTERS, Signed, open_signed
+from dipaco.run.tickets import without_ticket
 
 MAX_REPLY_BYTES = 3 * MAX_SIGNED_CHARACTERS  # room for one signed text, escaped
 MAX_TIME_BYTES = 100
@@ -55,8 +56,9 @@ async def meet(network: Network, addresses: Sequence[str], clock: Callable[[], f
     answers = await asyncio.gather(*(greet(network, peer) for peer in peers))
     runs = {run: peer for peer, run in zip(peers, answers, strict=True) if run}
     if not runs:
+        first = without_ticket(addresses[0])
         more = f" or {len(addresses) - 1} more" if len(addresses) > 1 else ""
-        raise PeerFailed(f"Nobody answered at {addresses[0]}{more}. Check the address, and that its node is running.")
+        raise PeerFailed(f"Nobody answered at {first}{more}. Check the address, and that its node is running.")
     if len(runs) > 1:
         told = ", ".join(f"{short(peer)} has run {run.id[:12]}" for run, peer in runs.items())
         raise DipacoError(f"The initial peers belong to different runs: {told}. Give those of one run.")

@@ -1,27 +1,46 @@
-"""What a user brings to a run: the run that they expect, an invitation, and a name."""
+"""What a user brings to a run: the run that they expect, its ticket or an invitation, and a name."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from dipaco.run.cards import Card, Ticket
+from dipaco.run.cards import Card, Guest, Pass
+from dipaco.run.charter import Charter
 from dipaco.run.errors import DipacoError
 from dipaco.run.files import write_privately
 from dipaco.run.folder import RunFolder
 from dipaco.run.keys import Key, find_organiser_key, organiser_key_path
 from dipaco.run.signed import sign
+from dipaco.run.tickets import TICKET_FILE, Ticket, save_ticket, saved_tickets, tickets_in
 
 OWN_INVITATION_SECONDS = 10 * 365 * 86_400
+_AS_ORGANISER = "Its organiser can make a new ticket with `dipaco-peer amend DIR --replace-ticket`."
 
 
 @dataclass(frozen=True)
 class Credentials:
     run: str | None = None  # the start of its id
-    ticket: Ticket | None = None
+    guest: Guest | None = None
     name: str = ""
     owner_key: Path | None = None
+    tickets: tuple[Ticket, ...] = ()  # from the addresses
+    ticket_files: tuple[Path, ...] = ()  # read at each use, as `amend` may add to them
+    as_organiser: bool = False
+
+    @classmethod
+    def of_organiser(cls, folder: RunFolder) -> "Credentials":
+        """For commands that change a run. The organiser's key does if the ticket is lost or out of date."""
+        return cls(folder.id, ticket_files=(folder.path / TICKET_FILE,), as_organiser=True)
+
+    def with_tickets_in(self, addresses: Iterable[str]) -> "Credentials":
+        return replace(self, tickets=tuple(dict.fromkeys([*self.tickets, *tickets_in(addresses)])))
+
+    def with_tickets_of(self, folder: RunFolder) -> "Credentials":
+        return replace(self, ticket_files=(*self.ticket_files, folder.path / TICKET_FILE))
 
     def require_run(self, run: str) -> None:
-        expected = [self.run or "", *([self.ticket.invitation.body.run] if self.ticket else [])]
+        expected = [self.run or "", *([self.guest.invitation.body.run] if self.guest else [])]
         if other := next((each for each in expected if not run.startswith(each)), None):
             raise DipacoError(
                 f"These peers serve run {run[:32]}, not {other[:32]}. Ask the organiser for the run's present line."
@@ -29,29 +48,63 @@ class Credentials:
 
     def card(self, folder: RunFolder, member: str, now: float) -> str | None:
         """Raises if the run doesn't admit this key."""
-        card = None
-        if folder.charter.by_invitation:
-            card = self._find_ticket(folder).card(member, self.name)
+        charter = folder.charter
+        card = self.with_tickets_of(folder).pass_for(charter, member)
+        if charter.by_invitation:
+            card = self._find_invitation(folder).card(member, self.name)
         elif self.name and self.owner_key:
-            card = sign(Key.load_or_create(self.owner_key), Card(run=folder.id, member=member, name=self.name)).text
-        if reason := folder.charter.refusal(member, card, int(now * 1000)):
-            remedy = "Ask the organiser for a new invitation." if folder.charter.by_invitation else "Ask them why."
+            named = Card(run=folder.id, member=member, name=self.name, ticket_pass=card)
+            card = sign(Key.load_or_create(self.owner_key), named).text
+        if reason := charter.refusal(member, card, int(now * 1000)):
+            remedy = "Ask the organiser for a new invitation." if charter.by_invitation else "Ask them why."
             raise DipacoError(f"This node may not take part in run {folder.id[:12]}: {reason}. {remedy}")
         return card
 
-    def keep_ticket(self, folder: RunFolder) -> None:
-        """Once it has proved good, so that the next start needs no --invitation."""
-        if self.ticket and _saved_ticket(folder) != self.ticket.encode():
-            write_privately(folder.private / "invitation", self.ticket.encode().encode())
+    def pass_for(self, charter: Charter, member: str) -> str | None:
+        """None in a run that has no ticket. Raises unless one of ours admits this key."""
+        if not charter.by_ticket and not self.tickets:
+            return None
+        ticket = self.best_ticket(charter)
+        key = ticket.key if ticket and (ticket.key.id == charter.ticket or member in charter.kept_nodes) else None
+        if key is None and self.as_organiser:
+            key = find_organiser_key(charter.organiser)
+        if key is None or not charter.by_ticket:
+            raise DipacoError(self._why_not(charter, ticket))
+        return sign(key, Pass(run=charter.run.id, member=member)).text
 
-    def _find_ticket(self, folder: RunFolder) -> Ticket:
-        if self.ticket:
-            return self.ticket
-        if saved := _saved_ticket(folder):
-            return Ticket.parse(saved)
+    def best_ticket(self, charter: Charter) -> Ticket | None:
+        """The run's present one, or else one that it had before."""
+        ours = [*self.tickets, *(ticket for file in self.ticket_files for ticket in saved_tickets(file))]
+        known = (ticket for ticket in ours if ticket.key.id in charter.all_tickets)
+        return max(known, key=lambda ticket: ticket.key.id == charter.ticket, default=None)
+
+    def keep(self, folder: RunFolder) -> None:
+        """In a state folder, once they have proved good, so that the next start needs neither."""
+        if self.guest and _saved_invitation(folder) != self.guest.encode():
+            write_privately(folder.private / "invitation", self.guest.encode().encode())
+        if ticket := self.best_ticket(folder.charter):
+            with suppress(OSError):  # a node on a full disk says so in its own time
+                save_ticket(folder.path / TICKET_FILE, ticket, private=True)
+
+    def _why_not(self, charter: Charter, former: Ticket | None) -> str:
+        run = f"run {charter.run.id[:12]}"
+        if former:
+            return f"The organiser has replaced the ticket of {run}. Ask them for the new address, and give it whole."
+        if self.tickets:
+            return f"The ticket in the address is not for {run}, which is served there. Ask for the run's present line."
+        return (
+            f"To get into {run} takes its ticket, and there is none here. Give --initial-peers the whole address from "
+            f"the organiser's line, which ends in /ticket/ and 32 characters. {_AS_ORGANISER}"
+        )
+
+    def _find_invitation(self, folder: RunFolder) -> Guest:
+        if self.guest:
+            return self.guest
+        if saved := _saved_invitation(folder):
+            return Guest.parse(saved)
         if organiser := find_organiser_key(folder.charter.organiser):
             expires_ms = folder.manifest.created_ms + OWN_INVITATION_SECONDS * 1000
-            return Ticket.issue(organiser, folder.id, organiser, expires_ms)
+            return Guest.issue(organiser, folder.id, organiser, expires_ms)
         successor = folder.charter.organiser if folder.charter.term else None
         raise DipacoError(
             f"Run {folder.id[:12]} is by invitation. Ask its organiser for one, and give it with --invitation. "
@@ -59,6 +112,6 @@ class Credentials:
         )
 
 
-def _saved_ticket(folder: RunFolder) -> str | None:
+def _saved_invitation(folder: RunFolder) -> str | None:
     file = folder.private / "invitation"
     return file.read_text(errors="replace") if file.exists() else None

@@ -35,7 +35,7 @@ async def take_part(
     notices, trust, next_paths = Notices(folder, host.clock), None, None
     loop, pause = asyncio.get_running_loop(), FIRST_PAUSE_BEATS
     card = options.credentials.card(folder, host.key.id, host.clock())
-    options.credentials.keep_ticket(folder)
+    options.credentials.keep(folder)
     while True:
         started, trouble = loop.time(), None
         try:
@@ -88,5 +88,5 @@ def _passing_trouble(cause: BaseException, folder: RunFolder) -> str | None:
             "The disk is full. All that is stored is whole. Free some space for the state folder, or lower --keep-gb."
         )
     if isinstance(cause, ShutOut):
-        return "The organiser's key has changed, so this node starts afresh."
+        return "The organiser's key or the run's ticket has changed, so this node starts afresh."
     return str(cause) if isinstance(cause, WrongClock) else None

@@ -92,10 +92,15 @@ class Server:
                 raise Refused("it has no such evidence")
 
     def _refusal(self, peer: str, request: Request) -> str | None:
-        """Anyone may read the manifest and the logs. A shunned node may still download, so that it can recover."""
+        """Anyone may read the manifest and the amendments, which say who is admitted.
+
+        A shunned node may still download, so that it can recover.
+        """
         if isinstance(request, PutOffer | PutHead):
             return self._trust.refusal(peer, request.card)
-        if isinstance(request, GetBlob):
+        if isinstance(request, GetBlob) or (
+            self._folder.charter.by_ticket and isinstance(request, GetLog | GetEvidence)
+        ):
             return self._trust.bar(peer, request.card)
         return None
 

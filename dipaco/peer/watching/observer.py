@@ -37,6 +37,7 @@ class Observer:
         run: Signed[Manifest],
         initial_peers: Sequence[str],
         clock: Callable[[], float] = time.time,
+        credentials: Credentials | None = None,
     ) -> None:
         self.network = network
         self.run = run
@@ -45,15 +46,22 @@ class Observer:
         self.roster = Roster(self.phase, self._admits)
         self.logs = {module: Log(Rules.of(self.phase, module)) for module in self.phase.modules}
         self.history = History()
+        self._credentials = (credentials or Credentials()).with_tickets_in(initial_peers)
         self._initial_peers = initial_peers
         self._guides = set(map(peer_of, initial_peers))
         self._clock = clock
         self._turns = asyncio.Semaphore(PARALLEL_LOGS)
         network.addresses_of = lambda peer: self.roster.addresses_of(peer)
 
+    async def get_in(self) -> None:
+        """Raises if the run takes a ticket, and ours is missing or has been replaced."""
+        await learn_amendments(self.network, self._initial_peers, self.charter.amend)
+        if shown := self._credentials.pass_for(self.charter, self.network.id):
+            self.network.card = shown
+
     async def refresh(self) -> Status:
         await self.network.upkeep(self._initial_peers)
-        await learn_amendments(self.network, self._initial_peers, self.charter.amend)
+        await self.get_in()
         if not await self._read_everyone():
             await self.network.dial(self._initial_peers)
             await self._read_everyone()
@@ -102,11 +110,13 @@ class Observer:
 async def observing(initial_peers: Sequence[str], credentials: Credentials | None = None) -> AsyncIterator[Observer]:
     for address in initial_peers:
         peer_of(address)
+    credentials = (credentials or Credentials()).with_tickets_in(initial_peers)
     async with Network(Listening()) as network:
         run = await _meet_with_retries(network, initial_peers)
-        if credentials:
-            credentials.require_run(run.id)
-        yield Observer(network, run, initial_peers)
+        credentials.require_run(run.id)
+        observer = Observer(network, run, initial_peers, credentials=credentials)
+        await observer.get_in()
+        yield observer
 
 
 async def _meet_with_retries(network: Network, initial_peers: Sequence[str]) -> Signed[Manifest]:
