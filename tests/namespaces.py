@@ -4,6 +4,7 @@ The bridge lies in a namespace too, and no link or route leads out, so no packet
 """
 
 import os
+import re
 import secrets
 import shutil
 import signal
@@ -113,6 +114,13 @@ class Internet:
 
     def close_ports(self, host):
         _nft(host.router, "flush chain ip router opened")
+
+    def count_private_dials(self, host):
+        """Returns a function that tells how many packets it has sent to open a connection to a private address."""
+        rule = "ip daddr { 127.0.0.0/8, 192.168.0.0/16 } tcp flags == syn counter"
+        _nft(host.netns, f"table ip dials {{ chain out {{ type filter hook output priority 0; {rule}; }}; }}")
+        listing = host.command("nft", "list", "table", "ip", "dials")
+        return lambda: int(re.search(r"packets (\d+)", subprocess.check_output(listing, text=True))[1])
 
     def partition(self, *sides):
         """Each side is a list of hosts. Packets between sides vanish; a host on no side still reaches all."""

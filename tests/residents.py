@@ -95,6 +95,7 @@ class Resident:
         with Path("/run/netns", self.host.netns).open() as namespace:
             assert ctypes.CDLL(None).setns(namespace.fileno(), 0) == 0
         await self.network.__aenter__()
+        self.network.trust(self.initial_peers)
         await self.network.serve(lambda *call: self.handler(*call))
         self._beating = asyncio.create_task(self._beat_forever())
 

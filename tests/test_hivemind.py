@@ -138,6 +138,7 @@ def test_a_dead_daemon_comes_back_at_its_address_even_if_the_first_try_fails(tmp
         Key.load_or_create(tmp_path / "key")
         async with serving() as hub, serving(lambda *call: call[2].send(b"here"), tmp_path / "key") as node:
             known, before = await hub.addresses(), await node.addresses()
+            node.trust(known)
             await hub.directory.publish(beat := heartbeat(Key.generate()), ROOT)
             with monkeypatch.context() as patch:
                 patch.setattr(Daemon, "start", refuse_to_start)

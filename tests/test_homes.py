@@ -6,7 +6,7 @@ from itertools import combinations
 import pytest
 
 from dipaco.dht import dialback, leases, reachability, relay, upkeep, wire
-from dipaco.dht.addresses import MAX_ADDRESS_CHARACTERS
+from dipaco.dht.addresses import MAX_ADDRESS_CHARACTERS, for_others
 from dipaco.dht.requests import Hello
 from dipaco.dht.wire import PeerFailed
 from dipaco.run.keys import Key
@@ -145,7 +145,8 @@ def test_a_verdict_comes_late_if_it_must_and_changes_both_ways(town, monkeypatch
 def test_housemates_dial_each_other_until_strangers_come(town):
     ann = town.home("ann", listen=FIXED_PORT)
     town.internet.forward_port(ann.host, PORT)
-    bob = town.settle(town.internet.housemate("bob", ann.host), listen=FIXED_PORT)
+    inside = ann.wait_until(lambda: for_others(ann.addresses), "her address")
+    bob = town.settle(town.internet.housemate("bob", ann.host), listen=FIXED_PORT, initial_peers=inside)
     bob.wait_until(lambda: bob.network._upkeep._reachability.verdict, "a verdict on the home network")
     assert bob.reaches == ["direct"] and bob.fetches_from(ann) and bob.has_direct_connection(ann)
 

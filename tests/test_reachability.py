@@ -156,6 +156,7 @@ def test_a_relay_serves_only_tenants_and_when_full_cuts_only_the_quiet(monkeypat
                 await each.serve(lambda peer, request, stream: stream.send(b"here"))
                 await each.dial([address])
             for each in (first, second, third):
+                each.trust([address])
                 each.addresses_of = lambda peer: [f"{address}/p2p-circuit/p2p/{peer}"]
             await tenant._upkeep._leases.top_up({hub.id: [address]})
             with pytest.raises(Busy):
@@ -175,7 +176,8 @@ def test_upkeep_on_loopback_waits_for_no_silent_address(monkeypatch):
     async def scenario():
         with socket.create_server(("127.0.0.1", 0)) as silent:
             async with serving() as node:
-                await node.upkeep([f"/ip4/127.0.0.1/tcp/{silent.getsockname()[1]}/p2p/{PEER}"])
+                node.trust(given := [f"/ip4/127.0.0.1/tcp/{silent.getsockname()[1]}/p2p/{PEER}"])
+                await node.upkeep(given)
                 assert daemon_of(node).background._tasks, "the dial is still under way"
                 assert (node.reach, node.trouble) == ("direct", None)
 

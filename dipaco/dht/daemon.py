@@ -5,8 +5,9 @@ import sys
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager, closing, suppress
 from dataclasses import dataclass, field
+from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from dipaco.dht.addresses import CIRCUIT, first_hop
 from dipaco.dht.background import Background
@@ -16,10 +17,12 @@ from dipaco.dht.wire import PeerFailed, Pipe
 from dipaco.run.errors import DipacoError, plain
 
 DIAL_SECONDS = 8
+MAX_REFERRALS = 8192
 # In a session of its own the daemon doesn't get our Ctrl-C, so we can still say goodbye through it. It stops by
 # itself when our connection to it closes, even if we are killed.
 _DETACH = "import os, sys; os.setsid(); os.execv(sys.argv[1], sys.argv[1:])"
 _P2P_CODE = b"\xa5\x03"
+_MAX_ID_BYTES = 44
 
 
 @dataclass(frozen=True)
@@ -43,10 +46,14 @@ class _UnfinishedCalls(dict[Any, asyncio.Future[bytes]]):
 class Daemon(P2P):  # type: ignore[misc]
     """No method hangs. Those that involve a peer raise `PeerFailed`, also when the daemon is dead."""
 
+    DHT_MODE_MAPPING: ClassVar[dict[str, dict[str, int]]] = {"off": {}}  # locator.py takes its place, and says why
+
     def __init__(self) -> None:
         super().__init__()
         self.background = Background()  # what ends with the daemon
         self.caps = Caps()
+        self.introduce: Callable[[str, str], Awaitable[bool]] | None = None  # to a peer, by the one that named it
+        self._referrers: dict[bytes, PeerID] = {}
 
     @classmethod
     async def start(cls, listening: Listening, reachable: bool) -> "Daemon":
@@ -56,7 +63,8 @@ class Daemon(P2P):  # type: ignore[misc]
                 host_maddrs=list(listening.host_addresses),
                 no_listen=not listening.host_addresses,
                 announce_maddrs=list(listening.announce_addresses) or None,
-                dht_mode="server" if reachable else "client",
+                dht_mode="off",
+                auto_nat=False,  # it would dial for strangers; dialback.py does that job
                 force_reachability="public" if reachable else "private",  # only a private daemon punches holes
                 identity_path=listening.identity and str(listening.identity),
                 check_if_identity_free=False,  # it only understands RSA keys; we lock the key's file instead
@@ -87,6 +95,21 @@ class Daemon(P2P):  # type: ignore[misc]
     def running(self) -> bool:
         """hivemind's `is_alive` stays true after the daemon has died."""
         return self._child.returncode is None
+
+    async def call_protobuf_handler(self, peer: PeerID, *call: object) -> Any:
+        """Every call of hivemind's DHT comes here."""
+        try:
+            reply = await super().call_protobuf_handler(peer, *call)
+        except P2PDaemonError:
+            referrer = self._referrers.get(peer.to_bytes())
+            if not (referrer and self.introduce and await self.introduce(str(peer), str(referrer))):
+                raise
+            reply = await super().call_protobuf_handler(peer, *call)
+        if len(self._referrers) > MAX_REFERRALS:
+            self._referrers.clear()
+        named = (each for result in getattr(reply, "results", ()) for each in result.nearest_peer_ids)
+        self._referrers.update((each, peer) for each in islice(named, MAX_REFERRALS) if len(each) <= _MAX_ID_BYTES)
+        return reply
 
     async def own_addresses(self) -> list[str]:
         """Without the id at the end. If the daemon doesn't answer, those that it last gave."""

@@ -5,21 +5,24 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from dipaco.dht.addresses import CIRCUIT, first_hop, peer_of
+from dipaco.dht.belief import KnownAddresses
 from dipaco.dht.daemon import DIAL_SECONDS, Daemon, Listening
 from dipaco.dht.imports import DHTID, DHTNode, PeerID, PingRequest
+from dipaco.dht.locator import Locator
 from dipaco.dht.records import HeartbeatValidator
 from dipaco.run.errors import DipacoError
 
 
 class Link:
-    def __init__(self, daemon: Daemon, dht: DHTNode, reachable: bool) -> None:
+    def __init__(self, daemon: Daemon, dht: DHTNode, reachable: bool, known: KnownAddresses) -> None:
         self.daemon = daemon
         self.dht = dht
+        self.locator = Locator(daemon, dht, known)
         self.reachable = reachable  # and so a DHT server
         self.id = str(daemon.peer_id)
 
     @classmethod
-    async def start(cls, listening: Listening, reachable: bool) -> "Link":
+    async def start(cls, listening: Listening, reachable: bool, known: KnownAddresses) -> "Link":
         daemon = await Daemon.start(listening, reachable)
         try:
             async with asyncio.timeout(DIAL_SECONDS):
@@ -41,15 +44,15 @@ class Link:
             if isinstance(error, TimeoutError):
                 raise DipacoError("The network daemon started, but doesn't answer. Try again.") from None
             raise
-        return cls(daemon, dht, reachable)
+        return cls(daemon, dht, reachable, known)
 
     def dht_peers(self) -> set[str]:
-        return set(map(str, self.dht.protocol.routing_table.peer_id_to_uid))
+        return self.locator.dht_peers()
 
     async def enter(self, peer: str, addresses: Sequence[str], as_server: bool) -> str | None:
         """Connect to a peer, and enter the DHT through it or else through its relay. Returns its id if that worked."""
         with suppress(DipacoError):
-            await self.daemon.connect(peer, addresses)
+            await self.locator.connect(peer, addresses)
             relays = [peer_of(first_hop(address)) for address in addresses if CIRCUIT in address]
             for server in dict.fromkeys([peer, *relays]):
                 if await self._ping(server, as_server):

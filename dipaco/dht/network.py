@@ -76,16 +76,29 @@ class Network:
         self.reach = self._upkeep.reach
         return await self._upkeep.addresses()
 
-    async def dial(self, addresses: Iterable[str]) -> list[str]:
+    def trust(self, addresses: Iterable[str]) -> None:
+        """These are the user's word, so they may be dialled even if they are private."""
+        self._upkeep.known.give(addresses)
+
+    def worth_remembering(self, addresses: Iterable[str]) -> list[str]:
+        """Leaves out the private addresses that are only a stranger's word."""
+        return self._upkeep.known.among(addresses)
+
+    async def dial(self, addresses: Sequence[str]) -> list[str]:
+        """`seek`, only ever for addresses that the user gave."""
+        self.trust(addresses)
+        return await self.seek(addresses)
+
+    async def seek(self, addresses: Iterable[str]) -> list[str]:
         """Dial all at once and enter the DHT through those that answer. Returns their ids."""
         dials = [self._upkeep.enter(peer, known) for peer, known in by_peer(addresses).items()]
         return await early_results(dials, STRAGGLER_SECONDS)
 
     @asynccontextmanager
     async def ask(self, peer: str, request: Request) -> AsyncIterator[Stream]:
-        daemon = self._upkeep.link.daemon
+        daemon, locator = self._upkeep.link.daemon, self._upkeep.link.locator
         if addresses := by_peer(self.addresses_of(peer)).get(peer):
-            await daemon.connect(peer, addresses)
+            await locator.connect(peer, addresses)
         with closing(await daemon.open(peer, PROTOCOL)) as pipe:
             stream = pipe.framed(self.traffic)
             try:

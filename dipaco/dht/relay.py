@@ -5,17 +5,19 @@ after 128 KiB, whatever the flags say. So this file answers libp2p's circuit pro
 bytes: the two ends encrypt and authenticate between themselves, and punch holes, as with any relay.
 
 A lease is an open stream, on which the relay and its tenant exchange empty frames. When it ends, both know.
+A relay also leads to any public peer that it is connected to, for those who fail to dial that peer themselves.
 """
 
 import asyncio
 import resource
 import time
+from collections.abc import Iterable
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
 
 import base58
 
-from dipaco.dht.addresses import host_of
+from dipaco.dht.addresses import Scope, host_of, scope_of
 from dipaco.dht.daemon import DIAL_SECONDS, Daemon
 from dipaco.dht.wire import Busy, Pipe, Refused
 
@@ -81,12 +83,16 @@ class Relay:
             with suppress(OSError, EOFError, RuntimeError):  # uvloop raises RuntimeError for a closed socket
                 async with asyncio.timeout(DIAL_SECONDS):
                     request = await _read_message(source)
-                wanted = (each.peer for each in self._leases if request == _HOP_CONNECT + _naming(each.peer))
-                if tenant := next(wanted, None):
+                tenants = (each.peer for each in self._leases)
+                if tenant := _named_in(request, tenants) or _named_in(request, await self._public_peers()):
                     await self._join(circuit, await self._daemon.open(tenant, STOP_PROTOCOL))
         finally:
             circuit.cut()
             self._circuits.discard(circuit)
+
+    async def _public_peers(self) -> list[str]:
+        connections = await self._daemon.direct_connections() if self._reachable else {}
+        return [peer for peer, address in connections.items() if scope_of(address) == Scope.PUBLIC]
 
     async def _join(self, circuit: _Circuit, tenant: Pipe) -> None:
         source = circuit.source
@@ -133,6 +139,10 @@ async def _copy(circuit: _Circuit, source: Pipe, target: Pipe) -> None:
                 circuit.used_at = time.monotonic()
             target.writer.write(piece)
             await target.writer.drain()
+
+
+def _named_in(request: bytes, peers: Iterable[str]) -> str | None:
+    return next((peer for peer in peers if request == _HOP_CONNECT + _naming(peer)), None)
 
 
 def _naming(peer: str) -> bytes:

@@ -12,9 +12,10 @@ from dataclasses import replace
 from itertools import starmap, zip_longest
 from math import inf
 
-from dipaco.dht import dialback
+from dipaco.dht import dialback, locator
 from dipaco.dht.addresses import Scope, by_peer, first_hop, scope_of, tcp_ports, with_free_port
 from dipaco.dht.background import Background, early_results
+from dipaco.dht.belief import KnownAddresses
 from dipaco.dht.daemon import Listening
 from dipaco.dht.leases import WANTED, Leases
 from dipaco.dht.link import Link
@@ -45,6 +46,7 @@ class Upkeep:
     link: Link
 
     def __init__(self, listening: Listening, on_start: Callable[[Link], Awaitable[None]]) -> None:
+        self.known = KnownAddresses()
         self._listening = listening
         self._on_start = on_start
         self._hosts: list[str] = []  # with real ports in place of 0
@@ -61,10 +63,11 @@ class Upkeep:
         announce = self._listening.announce_addresses or self._announced
         verdict = self._reachability.verdict
         listening = replace(self._listening, host_addresses=self._hosts, announce_addresses=announce)
-        link = await Link.start(listening, reachable=bool(self._hosts) and (not verdict or verdict.reachable))
+        link = await Link.start(listening, bool(self._hosts) and (not verdict or verdict.reachable), self.known)
         try:
             if self._hosts:
                 await link.daemon.accept(dialback.PROTOCOL, self._witness.answer)
+                await link.daemon.accept(locator.PROTOCOL, link.locator.answer)
                 await Relay(link.daemon, link.reachable).start()
             await self._on_start(link)
         except BaseException:

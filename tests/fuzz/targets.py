@@ -16,7 +16,8 @@ from dipaco.cli.screens.canvas import Canvas
 from dipaco.cli.screens.views import VIEWS, Viewer, report
 from dipaco.data.batches import Batches, Place
 from dipaco.data.token_files import decode_probe, encode_probe
-from dipaco.dht.addresses import by_peer
+from dipaco.dht.addresses import by_peer, scope_of
+from dipaco.dht.locator import Places
 from dipaco.dht.records import cells_open_to
 from dipaco.dht.requests import GetBlob, GetLog, LogPage, PutOffer
 from dipaco.dht.wire import parse_request
@@ -25,8 +26,8 @@ from dipaco.peer.swarm.roster import Roster
 from dipaco.peer.swarm.seating import Seating
 from dipaco.peer.watching.status import build_status
 from dipaco.run.bundle import open_commit, open_input, seal
-from dipaco.run.cards import Card, Ticket, open_card
-from dipaco.run.charter import Amendment, Charter
+from dipaco.run.cards import Card, Guest, Pass, open_card
+from dipaco.run.charter import Amendment, Charter, NewTicket
 from dipaco.run.errors import DipacoError
 from dipaco.run.evidence import Evidence
 from dipaco.run.heartbeat import Heartbeat, Holding
@@ -36,14 +37,20 @@ from dipaco.run.phase import Phase
 from dipaco.run.revision import Point, Revision, Rollback, Sharding
 from dipaco.run.signed import FORMAT_VERSION, open_signed, sign
 from dipaco.run.store import Blob
+from dipaco.run.tickets import Ticket, tickets_in
 from dipaco.run.token_layout import check_buckets
 from tests.protocol_world import MODULE, ORGANISER, commit, contribution, key, small_run
 
 RUN = small_run("growth.at=[0.5]")
 RULES = Rules.of(Phase(Charter(RUN)), MODULE)
 CONFIG, EMPTY, STRANGER = RUN.body.config, Log(RULES), key(1)
-TICKET = Ticket.issue(ORGANISER, RUN.id, key(2), 10**13)
-WORK = contribution(RULES, STRANGER, card=TICKET.card(STRANGER.id, "Name"))[0]
+INVITEE = Guest.issue(ORGANISER, RUN.id, key(2), 10**13)
+PASS = sign(key(4), Pass(run=RUN.id, member=STRANGER.id))
+BY_TICKET = Charter(small_run("swarm.access=ticket"))
+NEW_TICKET = NewTicket(time_ms=1, ticket=key(4).id, former=(key(5).id,), kept_nodes=(STRANGER.id,))
+ADDRESS = f"/ip4/127.0.0.1/tcp/1/p2p/{STRANGER.id}"
+CARD = Card(run=RUN.id, member=STRANGER.id, name="", invitation=INVITEE.invitation.text, ticket_pass=PASS.text)
+WORK = contribution(RULES, STRANGER, card=INVITEE.card(STRANGER.id, "Name"))[0]
 OTHER = contribution(RULES, key(3), path=1)[0]
 ENTRY = commit(EMPTY, WORK, OTHER)
 PARTIAL = Partial(
@@ -52,6 +59,9 @@ PARTIAL = Partial(
 SEED = {module: Point(round=0, commit=EMPTY.head.commit) for module in Phase(RULES.charter, 1).modules}
 SHARDING = Sharding(router=RUN.body.router, index=RUN.body.index, shards=RUN.body.shards)
 REVISION = Revision(number=1, config=CONFIG, sharding=SHARDING, rollback=Rollback(paths=1, points=SEED))
+AMENDMENT = Amendment(
+    run=RUN.id, term=0, revoked=(STRANGER.id,), successor=key(6).id, new_ticket=NEW_TICKET, revisions=(REVISION,)
+)
 BEAT = Heartbeat(
     run=RUN.id,
     expires_ms=20_000,
@@ -125,10 +135,16 @@ def use_manifest(content):
     build_status({module: Log(Rules.of(Phase(charter), module)) for module in run.body.topology.modules()})
 
 
-def use_card(content):
-    card = text_of(signed("card", content, TICKET.key))
-    RULES.charter.refusal(STRANGER.id, card, 0)
+def use_card(content, kind="card"):
+    card = text_of(signed(kind, content, INVITEE.key))
+    for charter in (RULES.charter, BY_TICKET):
+        charter.refusal(STRANGER.id, card, 0)
     open_card(card)
+
+
+def use_places(content):
+    for addresses in by_peer(Places.parse(content).addresses).values():
+        sorted(addresses, key=scope_of)
 
 
 def use_amendment(content):
@@ -162,14 +178,14 @@ TARGETS = {
     ),
     "heartbeat": Target(use_heartbeat, [BEAT.encode()]),
     "manifest": Target(use_manifest, [RUN.body.encode()]),
-    "card": Target(
-        use_card, [Card(run=RUN.id, member=STRANGER.id, name="", invitation=TICKET.invitation.text).encode()]
+    "card": Target(use_card, [CARD.encode()]),
+    "pass": Target(lambda raw: use_card(raw, "pass"), [PASS.body.encode()]),
+    "ticket": Target(
+        lambda raw: tickets_in([f"{ADDRESS}/ticket/{text_of(raw)}"]), [Ticket(bytes(16)).encode().encode()]
     ),
-    "ticket": Target(lambda raw: Ticket.parse(text_of(raw)), [TICKET.encode().encode()]),
-    "amendment": Target(
-        use_amendment,
-        [Amendment(run=RUN.id, term=0, revoked=(STRANGER.id,), successor=key(6).id, revisions=(REVISION,)).encode()],
-    ),
+    "places": Target(use_places, [Places(addresses=(ADDRESS,)).encode()]),
+    "invitation": Target(lambda raw: Guest.parse(text_of(raw)), [INVITEE.encode().encode()]),
+    "amendment": Target(use_amendment, [AMENDMENT.encode()]),
     "evidence": Target(
         lambda raw: Evidence.parse(raw).accused(RUN.id),
         [Evidence(texts=(ENTRY.text,)).encode(), Evidence.of_two(ENTRY, commit(EMPTY, WORK)).encode()],

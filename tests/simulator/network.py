@@ -95,6 +95,15 @@ class FakeNetwork:
     async def serve(self, handler):
         self.handler = handler
 
+    def trust(self, addresses):
+        """Every machine here has a public address."""
+
+    def worth_remembering(self, addresses):
+        return list(addresses)
+
+    async def seek(self, addresses):
+        return await self.dial(addresses)
+
     async def dial(self, addresses):
         peers = list(dict.fromkeys(address.rpartition("/")[2] for address in addresses))
         answers = {peer: self.links.listener(peer) for peer in peers if peer != self.id}

@@ -4,9 +4,11 @@ import asyncio
 import logging
 import math
 from collections.abc import Callable, Coroutine, Iterable, Sequence
+from itertools import chain
 from statistics import median
 from typing import Any
 
+from dipaco.dht.addresses import Scope, by_peer, scope_of
 from dipaco.peer.storage.state_dir import AddressBook
 from dipaco.peer.swarm.contact import clock_advice, clock_error, clock_tolerance, greet
 from dipaco.peer.swarm.host import Host
@@ -57,8 +59,11 @@ class Company:
         self._twin: Heartbeat | None = None
 
     async def enter(self) -> None:
-        if not self._host.network.has_peers:
-            await self._host.network.dial(self._remembered())
+        """The book takes a private address only once it may be dialled. Its public ones are still hearsay."""
+        network, noted = self._host.network, chain.from_iterable(by_peer(self._book.addresses).values())
+        network.trust([*self._initial_peers, *(each for each in noted if scope_of(each) < Scope.PUBLIC)])
+        if not network.has_peers:
+            await network.seek(self._remembered())
 
     def reachable(self) -> list[str]:
         """The addresses of nodes that anyone can dial, bootstrap nodes first."""
@@ -109,8 +114,8 @@ class Company:
                 logger.info("%s: %s%s.", verb, ", ".join(map(short, peers[:8])), more)
         self._beats += 1
         routine = self._beats % CLOCK_EVERY_BEATS == 0
-        if (arrived and (not crowded or self._beats < CLOCK_EVERY_BEATS)) or routine or self._beats == 1:
-            self._book.remember([*self._initial_peers, *self.reachable()])
+        if not crowded or (arrived and self._beats < CLOCK_EVERY_BEATS) or routine or self._beats == 1:
+            self._book.remember(self._host.network.worth_remembering([*self._initial_peers, *self.reachable()]))
         if arrived and not crowded:
             self._spawn(self._dial([each for peer in arrived for each in self._roster.addresses_of(peer)]))
         if routine or (arrived and len(arrived) == len(others)):
@@ -143,7 +148,7 @@ class Company:
     async def _look_for_the_absent(self, most: int, crowded: bool) -> None:
         """A node that restarts alone forms a swarm of its own until someone from the old one pings it."""
         absent = [each for each in self._remembered() if each.rpartition("/")[2] not in self._roster.live]
-        reached = await self._host.network.dial(self._host.random.sample(absent, min(len(absent), most)))
+        reached = await self._host.network.seek(self._host.random.sample(absent, min(len(absent), most)))
         if reached and not crowded:  # one that answers but has no heartbeat may disagree with us about the time
             await self._compare_clocks([*reached, *self._others()])
         for peer in reached:
@@ -160,7 +165,7 @@ class Company:
             self._notices.tell("run", f"{text} To join the new one, stop this node and start it again.")
 
     async def _dial(self, addresses: Sequence[str]) -> None:
-        await self._host.network.dial(addresses[:DIALS_AT_ONCE])
+        await self._host.network.seek(addresses[:DIALS_AT_ONCE])
 
     async def _compare_clocks(self, peers: Sequence[str]) -> None:
         host, tolerance = self._host, clock_tolerance(self._config)

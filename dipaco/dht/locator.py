@@ -1,0 +1,186 @@
+"""Connects to a peer, at addresses that `belief.py` allows. Every address that the daemon gets passes through here.
+
+hivemind's DHT names peers without addresses, and counts on the daemon's own DHT to find them. That one dials whatever
+any stranger tells it, so it is off. In its place a node asks a peer where another is, and that peer asks the other.
+"""
+
+import asyncio
+import math
+import random
+import time
+from collections.abc import Callable, Coroutine, Hashable, Sequence
+from contextlib import closing, suppress
+from functools import partial
+from typing import Any, TypeVar
+
+from pydantic import Field
+
+from dipaco.dht.addresses import CIRCUIT, Scope, by_peer, first_hop, scope_of
+from dipaco.dht.background import early_results
+from dipaco.dht.belief import KnownAddresses, believed
+from dipaco.dht.daemon import Daemon
+from dipaco.dht.imports import DHTID, DHTNode
+from dipaco.dht.wire import Busy, PeerFailed, Pipe
+from dipaco.run.errors import DipacoError
+from dipaco.run.heartbeat import MAX_ADDRESSES, MAX_LINE, Line
+from dipaco.run.schema import Advisory, PeerId
+
+PROTOCOL = "dipaco-locate"
+ANSWER_SECONDS = 2
+DETOUR_SECONDS = 3
+SOON_SECONDS, AGAIN_SECONDS, LATER_SECONDS = 1, 10, 30  # for which an answer is used again
+NEIGHBOURS_ASKED = 8
+DETOURS = 2
+MAX_ANSWERING = 64
+MAX_REMEMBERED = 4096
+_MAX_MESSAGE_BYTES = (MAX_ADDRESSES + 1) * MAX_LINE
+Result = TypeVar("Result")
+
+
+class Where(Advisory):
+    peer: PeerId
+
+
+class Places(Advisory):
+    addresses: tuple[Line, ...] = Field(max_length=MAX_ADDRESSES)
+
+
+class Locator:
+    def __init__(self, daemon: Daemon, dht: DHTNode, known: KnownAddresses) -> None:
+        self._daemon = daemon
+        self._dht = dht
+        self._known = known
+        self._me = str(daemon.peer_id)
+        self._recent: dict[Hashable, tuple[float, asyncio.Task[Any]]] = {}
+        self._answering = 0
+        daemon.introduce = self._introduce
+
+    async def connect(self, peer: str, heard: Sequence[str]) -> None:
+        """`heard` is anybody's word. Returns at once if there is a connection already."""
+        public = [each for each in heard if scope_of(each) == Scope.PUBLIC]
+        private = by_peer(first_hop(each) for each in heard if each not in public)
+        for hop, addresses in private.items():
+            if set(addresses).isdisjoint(self._known.of(hop)):
+                seconds = LATER_SECONDS if public else SOON_SECONDS
+                await self._shared(tuple(addresses), seconds, partial(self._ask_neighbours, hop, not public))
+        try:
+            await self._daemon.connect(peer, await self._dialable(peer, heard))
+        except PeerFailed:
+            detour = any(CIRCUIT not in each for each in public)
+            if not (detour and await self._shared(("detour", peer), AGAIN_SECONDS, partial(self._detour, peer))):
+                raise
+
+    async def answer(self, pipe: Pipe) -> None:
+        stream = pipe.framed()
+        self._answering += 1
+        try:
+            if self._answering > MAX_ANSWERING:
+                raise Busy
+            peer = Where.parse(await stream.receive(_MAX_MESSAGE_BYTES)).peer
+            await stream.send(Places(addresses=tuple((await self._places_of(peer))[:MAX_ADDRESSES])).encode())
+        except DipacoError as error:
+            await stream.refuse(error)
+        finally:
+            self._answering -= 1
+
+    async def _places_of(self, peer: str) -> list[str]:
+        if peer == self._me:
+            own = sorted(await self._daemon.own_addresses(), key=scope_of, reverse=True)
+            return [f"{address}/p2p/{peer}" for address in own]
+        if peer in self.dht_peers() or peer in await self._connections():
+            return await self._shared((peer, peer), SOON_SECONDS, partial(self._ask, peer, peer)) or []
+        return []
+
+    async def _ask(self, speaker: str, peer: str) -> list[str]:
+        """What we believe of the answer. Each node on the way does the same, so no word gains by being passed on."""
+        with suppress(DipacoError, TimeoutError):
+            async with asyncio.timeout(ANSWER_SECONDS):
+                with closing(await self._daemon.open(speaker, PROTOCOL)) as pipe:
+                    stream = pipe.framed()
+                    await stream.send(Where(peer=peer).encode())
+                    told = Places.parse(await stream.receive(_MAX_MESSAGE_BYTES)).addresses
+            distance = Scope.PUBLIC if pipe.relayed or not pipe.address else scope_of(pipe.address)
+            self._known.confirm(peer, addresses := await believed(by_peer(told).get(peer, ()), distance))
+            return addresses
+        return []
+
+    async def _introduce(self, peer: str, referrer: str) -> bool:
+        """For a peer that the DHT has named. It goes on if the DHT's call times out, and so serves the next."""
+
+        async def introduce() -> bool:
+            with suppress(PeerFailed, ValueError):  # ValueError: an id of another kind of key
+                if addresses := await self._ask(referrer, peer):
+                    await self._daemon.connect(peer, addresses)
+                    return True
+            return False
+
+        return bool(await self._shared(("introduce", peer), SOON_SECONDS, introduce))
+
+    async def _ask_neighbours(self, peer: str, search: bool) -> None:
+        connections, servers = await self._daemon.direct_connections(), self.dht_peers()
+        near = [each for each, address in connections.items() if scope_of(address) < Scope.PUBLIC]
+        if peer in connections:
+            near = [peer] if peer in near else []
+        random.shuffle(near)
+        asked = sorted(near, key=lambda each: each not in servers)[:NEIGHBOURS_ASKED]
+        asking = [self._daemon.background.spawn(self._ask(each, peer)) for each in asked]
+        if not await early_results(asking, grace_seconds=0) and search and len(near) > len(asked):
+            with suppress(TimeoutError):  # on a large network: the lookup ends at the peer, and is introduced to it
+                async with asyncio.timeout(ANSWER_SECONDS):
+                    await self._dht.find_nearest_nodes([DHTID.generate(source=peer)])
+            if peer in await self._daemon.direct_connections():
+                await self._ask(peer, peer)
+
+    async def _dialable(self, peer: str, heard: Sequence[str]) -> list[str]:
+        addresses: list[str] = []
+        hops: dict[str, list[str]] = {peer: [], **by_peer(map(first_hop, heard))}
+        for hop, told in hops.items():
+            known = self._known.of(hop)
+            unknown = tuple(each for each in told if each not in known and scope_of(each) == Scope.PUBLIC)
+            public = (
+                await self._shared(unknown, LATER_SECONDS, partial(believed, unknown, Scope.PUBLIC)) if unknown else []
+            )
+            found = [*known, *(public or ())]
+            addresses += found if hop == peer else [_through(each, peer) for each in found if CIRCUIT not in each]
+        return list(dict.fromkeys(addresses))
+
+    async def _detour(self, peer: str) -> bool:
+        """Witnesses reached it, and we can't. Its router may let in only them, or be our own."""
+        connections = await self._connections()
+        relays = [
+            f"{connections[each]}/p2p/{each}"
+            for each in self.dht_peers() & connections.keys() - {peer}
+            if scope_of(connections[each]) == Scope.PUBLIC
+        ]
+        circuits = [_through(each, peer) for each in random.sample(relays, min(len(relays), DETOURS))]
+        with suppress(PeerFailed, TimeoutError):
+            async with asyncio.timeout(DETOUR_SECONDS):
+                await self._daemon.connect(peer, circuits)
+                return True
+        return False
+
+    async def _connections(self) -> dict[str, str]:
+        return await self._shared("connections", 0, self._daemon.direct_connections) or {}
+
+    def dht_peers(self) -> set[str]:
+        return set(map(str, self._dht.protocol.routing_table.peer_id_to_uid))
+
+    async def _shared(
+        self, key: Hashable, seconds: float, work: Callable[[], Coroutine[Any, Any, Result]]
+    ) -> Result | None:
+        """One task serves all who ask while it runs, and for so long after it began. None if the daemon stopped."""
+        now = time.monotonic()
+        until, task = self._recent.get(key, (-math.inf, None))
+        if task is None or (task.done() and now >= until):
+            self._recent.pop(key, None)
+            self._recent[key] = now + seconds, (task := self._daemon.background.spawn(work()))
+            if len(self._recent) > MAX_REMEMBERED:
+                del self._recent[next(iter(self._recent))]
+        if not task.done():
+            await asyncio.wait([task])
+        result: Result | None = None if task.cancelled() or task.exception() else task.result()
+        return result
+
+
+def _through(relay: str, peer: str) -> str:
+    return f"{relay}{CIRCUIT}/p2p/{peer}"
