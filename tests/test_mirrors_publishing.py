@@ -25,19 +25,24 @@ def run(trained_run, tmp_path):
     return shutil.copytree(trained_run, tmp_path / "run")
 
 
+@pytest.fixture
+def publish(cli):
+    return lambda *arguments, **expected: cli("publish", *arguments, "--expose-text", **expected)
+
+
 def mirrors_of(path):
     return RunFolder.open(path).charter.mirrors
 
 
-def test_a_published_copy_is_a_whole_run_with_nothing_private(cli, run, tmp_path):
+def test_a_published_copy_is_a_whole_run_with_nothing_private(cli, publish, run, tmp_path):
     for name in ("private/trainer", "invitations/guest", "preparation/job", "shards/0", "blobs/stray", "notes.txt"):
         (run / name).parent.mkdir(exist_ok=True)
         (run / name).write_text("for the organiser's eyes")
     site = tmp_path / "a site" / "blobs" / "run"
-    told = cli("publish", run, site).out
+    told = publish(run, site).out
     assert "--public-url" in told and "--mirror" in told and not mirrors_of(run)
-    assert "now names" in cli("publish", run, site, "--public-url", f"{URL}/").out
-    again = cli("publish", run, site, "--public-url", URL).out
+    assert "now names" in publish(run, site, "--public-url", f"{URL}/").out
+    again = publish(run, site, "--public-url", URL).out
     assert "uploaded 0 of" in again and "already names" in again
     assert mirrors_of(run) == mirrors_of(site) == (URL,) and len(list(site.glob("amendments/*"))) == 1
     assert {path.name for path in site.iterdir()} == {"manifest", "amendments", "blobs", "modules"}
@@ -45,7 +50,7 @@ def test_a_published_copy_is_a_whole_run_with_nothing_private(cli, run, tmp_path
     assert "shards are not here" not in cli("verify", site).out and digests_of(site) == digests_of(run)
 
 
-def test_a_broken_upload_shows_no_half_file_names_no_mirror_and_resumes(cli, run, tmp_path, monkeypatch):
+def test_a_broken_upload_shows_no_half_file_names_no_mirror_and_resumes(cli, publish, run, tmp_path, monkeypatch):
     site, folder, put_file = tmp_path / "site", RunFolder.open(run), LocalFileSystem.put_file
     unlucky, cut = folder.files[-1], folder.files[0]
 
@@ -57,30 +62,30 @@ def test_a_broken_upload_shows_no_half_file_names_no_mirror_and_resumes(cli, run
 
     with monkeypatch.context() as patch:
         patch.setattr(LocalFileSystem, "put_file", breaking)
-        assert "the line broke" in cli("publish", run, site, "--public-url", URL, code=1).err
+        assert "the line broke" in publish(run, site, "--public-url", URL, code=1).err
     assert not (site / "blobs" / unlucky.id).exists() and not (site / "manifest").exists() and not mirrors_of(run)
     (site / "blobs" / cut.id).write_bytes(b"cut short")
     whole = {path: path.stat().st_ino for path in site.glob("blobs/" + "?" * 64) if path.name != cut.id}
-    cli("publish", run, site)
+    publish(run, site)
     assert whole and all(path.stat().st_ino == inode for path, inode in whole.items())
     assert not list(site.rglob("*.part"))
     cli("verify", site)
 
 
-def test_any_fsspec_target_will_do(cli, run, tmp_path):
+def test_any_fsspec_target_will_do(cli, publish, run, tmp_path):
     memory, url = fsspec.filesystem("memory"), f"memory://{tmp_path.name}"
-    cli("publish", run, url)
-    assert "uploaded 0 of" in cli("publish", run, url).out
+    publish(run, url)
+    assert "uploaded 0 of" in publish(run, url).out
     memory.get(url, str(tmp_path / "copy"), recursive=True)
     memory.rm(url, recursive=True)
     cli("verify", tmp_path / "copy")
 
 
-def test_publish_refuses_in_one_message(cli, run, make_run, tmp_path):
+def test_publish_refuses_in_one_message(publish, run, make_run, tmp_path):
     site, folder = tmp_path / "site", RunFolder.open(run)
 
     def refusal(*arguments, source=run):
-        (line,) = (line for line in cli("publish", source, *arguments, code=1).err.splitlines() if "error" in line)
+        (line,) = (line for line in publish(source, *arguments, code=1).err.splitlines() if "error" in line)
         assert "bug" not in line and "hunter2" not in line
         return line
 
@@ -94,7 +99,7 @@ def test_publish_refuses_in_one_message(cli, run, make_run, tmp_path):
     assert "Check the path" in refusal(tmp_path / "file" / "site")
     assert not site.exists()
 
-    cli("publish", run, site)
+    publish(run, site)
     assert "another run" in refusal(site, source=make_run(*INVITED))
     (site / "manifest").unlink()
     assert "another run" in refusal(site, source=make_run(*INVITED))
@@ -106,32 +111,42 @@ def test_publish_refuses_in_one_message(cli, run, make_run, tmp_path):
     assert "lacks the shards" in refusal(tmp_path / "third")
 
 
-def test_without_the_key_it_copies_and_says_how_to_use_the_mirror(cli, run, tmp_path, monkeypatch):
+def test_without_the_key_it_copies_and_says_how_to_use_the_mirror(publish, run, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "config"))
-    assert f"--mirror {URL}" in cli("publish", run, tmp_path / "site", "--public-url", URL).out
+    assert f"--mirror {URL}" in publish(run, tmp_path / "site", "--public-url", URL).out
     assert not mirrors_of(run) and (tmp_path / "site/manifest").exists()
 
 
-def test_it_warns_that_a_mirror_exposes_an_invited_run(cli, make_run, run, tmp_path):
-    assert "by invitation" in cli("publish", make_run(*INVITED), tmp_path / "invited").err
-    assert "by invitation" not in cli("publish", run, tmp_path / "open").err
+def test_only_an_open_runs_text_goes_to_a_mirror_unasked(cli, make_run, copy, tmp_path):
+    site = tmp_path / "site"
+    for name, settings in (("ticket", BRIEF), ("invitation", INVITED)):
+        run = copy(make_run(*settings), name)
+        for command in (["publish", run, site, "--public-url", URL], ["amend", run, "--offline", "--mirrors", URL]):
+            refusal = cli(*command, code=1).err
+            assert name in refusal and "--expose-text" in refusal
+        assert not site.exists() and not mirrors_of(run)
+    cli("publish", make_run(*BRIEF, "swarm.access=open"), site)
 
 
-def test_amend_replaces_the_list_and_a_new_key_keeps_it(cli, run, tmp_path):
+def test_amend_replaces_the_list_and_a_new_key_keeps_it(cli, publish, run, tmp_path):
     eight = tuple(f"{URL}{number}" for number in range(8))
-    cli("amend", run, "--offline", "--mirrors", *eight)
+    cli("amend", run, "--offline", "--expose-text", "--mirrors", *eight)
     cli("amend", run, "--offline", "--rotate-key")
     assert mirrors_of(run) == eight
-    assert "the limit is 8" in cli("publish", run, tmp_path / "site", "--public-url", URL, code=1).err
+    assert "the limit is 8" in publish(run, tmp_path / "site", "--public-url", URL, code=1).err
     assert "the limit is 8" in cli("amend", run, "--offline", "--mirrors", *eight, URL, code=1).err
-    assert "--allow-mirror http://nas/run" in cli("amend", run, "--offline", "--mirrors", "http://nas/run").out
-    cli("publish", run, tmp_path / "site", "--public-url", URL)
+    assert (
+        "--allow-mirror http://nas/run"
+        in cli("amend", run, "--offline", "--expose-text", "--mirrors", "http://nas/run").out
+    )
+    publish(run, tmp_path / "site", "--public-url", URL)
     assert mirrors_of(tmp_path / "site") == ("http://nas/run", URL)
+    cli("amend", run, "--offline", "--mirrors", URL)  # a shorter list exposes nothing more
     cli("amend", run, "--offline", "--mirrors")
     assert mirrors_of(run) == ()
 
 
-def test_publish_to_a_real_s3_server_and_read_it_back(cli, run, aws, tmp_path):  # noqa: F811
+def test_publish_to_a_real_s3_server_and_read_it_back(cli, publish, run, aws, tmp_path):  # noqa: F811
     url, stored = "s3://bucket/runs/a+b", tmp_path / "s3/bucket/runs/a+b"
     (tmp_path / "s3/bucket").mkdir(parents=True)
 
@@ -145,11 +160,11 @@ def test_publish_to_a_real_s3_server_and_read_it_back(cli, run, aws, tmp_path): 
 
     with serving_s3(tmp_path / "s3") as endpoint:
         aws(endpoint, "wrong")
-        assert "AWS_SECRET_ACCESS_KEY" in cli("publish", run, url, code=1).err
+        assert "AWS_SECRET_ACCESS_KEY" in publish(run, url, code=1).err
         aws(endpoint)
-        assert "that the bucket exists" in cli("publish", run, "s3://absent/run", code=1).err
-        assert f"--allow-mirror {url}" in cli("publish", run, url).out
-        assert "uploaded 0 of" in cli("publish", run, url).out
+        assert "that the bucket exists" in publish(run, "s3://absent/run", code=1).err
+        assert f"--allow-mirror {url}" in publish(run, url).out
+        assert "uploaded 0 of" in publish(run, url).out
         source = RunFolder.open(run)
         node = RunFolder(tmp_path / "node", source.signed)
         node.amend(source.charter.amendments)

@@ -11,14 +11,20 @@ import pytest
 from dipaco.data.bucket import LANES
 from dipaco.peer.mirroring import mirrors
 from dipaco.peer.mirroring.mirror_faults import NO_MIRROR_WORKS
+from dipaco.peer.mirroring.mirror_naming import name_mirrors
 from dipaco.peer.swarm import keeper
+from dipaco.peer.swarm.roster import Roster
+from dipaco.peer.swarm.seating import Seating
 from dipaco.peer.watching import pull
 from dipaco.run.errors import Missing
 from dipaco.run.folder import RunFolder
+from dipaco.run.heartbeat import Heartbeat
+from dipaco.run.signed import sign
 from dipaco.run.store import Store
 from tests.conftest import BRIEF
 from tests.mirror_servers import aws, dead_url, serve, serving_s3  # noqa: F401
 from tests.processes import run_folder_of, wait_until
+from tests.protocol_world import key
 
 MANY_FILES = ("data.packing=chunks", "data.file_tokens=1024")  # far more than a trainer holds at once
 TWO_PATHS = (*MANY_FILES, "model.experts=[1,2]")
@@ -40,7 +46,7 @@ def drop_token_files(run):
 @pytest.mark.long
 def test_a_volunteer_trains_from_a_mirror_alone_with_a_bounded_cache(cli, copy_of, swarm, serve, tmp_path):  # noqa: F811
     run, web = copy_of(*MANY_FILES, "model.experts=[1,1]", "training.tokens_per_path=1024000"), serve(tmp_path / "site")
-    cli("publish", run.path, web.folder, "--public-url", web.url)
+    cli("publish", "--expose-text", run.path, web.folder, "--public-url", web.url)
     drop_token_files(run)
     _, address = swarm.bootstrap(run.path)
     files, spare = {blob.id for blob in run.index.files()}, 8
@@ -80,9 +86,36 @@ def test_a_broken_download_is_swept_unless_it_is_wanted_or_under_way(copy_of, mo
     assert {path.stem for path in run.store.folder.glob("*.part")} == {needed, duty, under_way}
 
 
+def test_volunteers_leave_token_files_only_to_the_runs_mirror_and_a_bootstrap_node_together(copy_of):
+    run, me, url = copy_of(*BRIEF), key(0), "https://example.org/run"  # only ever named, never read
+    token_files = {blob.id for blob in run.index.files()}
+
+    def duties(bootstrap_has, choices):
+        roster = Roster(run.phase)
+        bits = f"{sum(1 << number for number, blob in enumerate(run.files) if blob.id in bootstrap_has):x}"
+        beat = Heartbeat(run=run.id, expires_ms=1000, role="volunteer", keep_bytes=10**12)
+        founder = beat.model_copy(update={"role": "bootstrap", "bound_files": bits})
+        roster.update(0, [sign(me, beat), sign(key(1), founder)])
+        node = SimpleNamespace(
+            id=me.id,
+            folder=run,
+            roster=roster,
+            presence=SimpleNamespace(role="volunteer"),
+            seating=Seating(me.id, run.config, roster),
+            mirrors=mirrors.Mirrors(run, choices, None),
+        )
+        asyncio.run((keeping := keeper.Keeper(node))._find_duties())
+        return keeping._duties & token_files
+
+    assert duties(token_files, mirrors.MirrorChoices(given=(url,))) == token_files, "others can't read our own"
+    name_mirrors(run, (url,), 0)
+    assert duties(token_files, mirrors.MirrorChoices()) == set()
+    assert duties(token_files - {min(token_files)}, mirrors.MirrorChoices()) == {min(token_files)}
+
+
 def test_a_pull_outlasts_a_failure_of_each_of_many_files(cli, copy_of, swarm, serve, tmp_path, monkeypatch):  # noqa: F811
     run, web = copy_of(*BRIEF), serve(tmp_path / "site")
-    cli("publish", run.path, web.folder)
+    cli("publish", "--expose-text", run.path, web.folder)
     drop_token_files(run)
     _, address = swarm.bootstrap(run.path)
     unlucky = {blob.id for blob in run.index.files()[: 2 * pull.ATTEMPTS]}
@@ -103,7 +136,7 @@ def test_a_pull_outlasts_a_failure_of_each_of_many_files(cli, copy_of, swarm, se
 def test_peers_stand_in_for_mirrors_that_are_corrupt_dead_or_private(cli, copy_of, swarm, serve, tmp_path):  # noqa: F811
     run, private, corrupt, dead = copy_of(*BRIEF), serve(tmp_path / "site"), serve(tmp_path / "site"), dead_url()
     corrupt.fault = lambda request: request.answer(request.content()[::-1])
-    cli("publish", run.path, private.folder, "--public-url", private.url)
+    cli("publish", "--expose-text", run.path, private.folder, "--public-url", private.url)
     _, address = swarm.bootstrap(run.path)
     peer = swarm.join("peer", address, "--mirror", corrupt.url, dead)
     peer.finish()
@@ -120,7 +153,7 @@ def test_peers_stand_in_for_mirrors_that_are_corrupt_dead_or_private(cli, copy_o
 @pytest.mark.long
 def test_volunteers_finish_a_run_whose_token_files_only_a_mirror_has(cli, copy_of, swarm, serve, tmp_path):  # noqa: F811
     run, web = copy_of(*TWO_PATHS), serve(tmp_path / "site")
-    cli("publish", run.path, web.folder, "--public-url", web.url)
+    cli("publish", "--expose-text", run.path, web.folder, "--public-url", web.url)
     drop_token_files(run)
     founder, address = swarm.bootstrap(run.path)
     founder.wait_for(f"--allow-mirror {web.url}")
@@ -136,7 +169,6 @@ def test_volunteers_finish_a_run_whose_token_files_only_a_mirror_has(cli, copy_o
         peer.finish()
         assert "paused" not in peer.output and "more than --keep-gb" not in peer.output
     assert web.files_asked().count(run.manifest.index.id) == 2, "they knew the mirror before they had the index"
-    assert len(token_files_in(run_folder_of(roomy), run)) < len(run.index.files()), "it keeps none for others"
 
     pulled = tmp_path / "pulled"
     lost = min({blob.id for blob in run.index.files()} - token_files_in(run_folder_of(founder), run))
@@ -151,7 +183,7 @@ def test_volunteers_finish_a_run_whose_token_files_only_a_mirror_has(cli, copy_o
 @pytest.mark.long
 def test_training_outlives_a_mirror_that_breaks(cli, assert_learned, copy_of, swarm, serve, tmp_path):  # noqa: F811
     run, web = copy_of(*TWO_PATHS), serve(tmp_path / "site")
-    cli("publish", run.path, web.folder, "--public-url", web.url)
+    cli("publish", "--expose-text", run.path, web.folder, "--public-url", web.url)
     web.fault = lambda request: request.answer(request.content() if len(web.requests) < 60 else b"")
     _, address = swarm.bootstrap(run.path)
     peer = swarm.join("peer", address, "--allow-mirror", web.url, "--keep-gb", 0)
@@ -167,7 +199,7 @@ def test_a_volunteer_trains_from_an_s3_server(cli, assert_learned, copy_of, swar
     (tmp_path / "s3/bucket").mkdir(parents=True)
     with serving_s3(tmp_path / "s3") as endpoint:
         aws(endpoint)
-        cli("publish", run.path, "s3://bucket/run")
+        cli("publish", "--expose-text", run.path, "s3://bucket/run")
         drop_token_files(run)
         _, address = swarm.bootstrap(run.path, "--keep-gb", 0.01, "--allow-mirror", "s3://bucket")
         swarm.join("peer", address, "--allow-mirror", "s3://bucket/run").finish()

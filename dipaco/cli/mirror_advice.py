@@ -2,15 +2,21 @@
 
 import shlex
 
-from dipaco.cli.terminal import stderr
 from dipaco.peer.mirroring.s3_links import custom_endpoint
+from dipaco.run.errors import DipacoError
 from dipaco.run.folder import RunFolder
 from dipaco.run.mirror_urls import is_plainly_private
 
 
-def warn_of_exposure(folder: RunFolder) -> None:
-    if folder.charter.by_invitation:
-        stderr.print("warning: This run is by invitation, but whoever can read a mirror gets its data without one.")
+def require_consent(folder: RunFolder, given: bool) -> None:
+    """A mirror checks no ticket or invitation, and any node tells its URL to anyone."""
+    if not given and not folder.charter.is_open:
+        key = "an invitation" if folder.charter.by_invitation else "its ticket"
+        raise DipacoError(
+            f"This run's text goes only to those with {key}, but whoever can read a mirror would get all of it. If the "
+            "text may be public, or only the right people can read that place, add --expose-text. Otherwise do "
+            "without a mirror: `bootstrap` serves the text."
+        )
 
 
 def advise_on(url: str) -> None:

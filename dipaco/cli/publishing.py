@@ -3,7 +3,7 @@
 import time
 from argparse import Namespace
 
-from dipaco.cli.mirror_advice import advise_on, warn_of_exposure
+from dipaco.cli.mirror_advice import advise_on, require_consent
 from dipaco.cli.prepare import open_prepared
 from dipaco.cli.terminal import command_line, showing_progress
 from dipaco.peer.mirroring.mirror_naming import name_mirrors, require_room_for_mirrors
@@ -16,11 +16,11 @@ from dipaco.run.mirror_urls import read_mirror_urls
 def publish_command(arguments: Namespace) -> None:
     url, target = _public_url(arguments), Target(arguments.url)
     folder = open_prepared(arguments.dir, "publish")
+    require_consent(folder, arguments.expose_text)
     charter = folder.charter
     to_name = None
     if url and url not in charter.mirrors and find_organiser_key(charter.organiser):
         to_name = require_room_for_mirrors((*charter.mirrors, url))
-    warn_of_exposure(folder)
 
     def name_it() -> None:
         if to_name:

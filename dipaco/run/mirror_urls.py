@@ -1,6 +1,7 @@
 """What may name a mirror, and which addresses a stranger's word may lead to."""
 
 import re
+import socket
 from collections.abc import Iterable
 from contextlib import suppress
 from ipaddress import IPv4Address, IPv6Address, ip_address, ip_network
@@ -91,6 +92,15 @@ def is_public(address: str) -> bool:
         inner = IPv4Address(ip.packed[-4:]) if ip in _NAT64 else ip.ipv4_mapped or ip.sixtofour
         return is_public(str(inner)) if inner else ip in _GLOBAL_UNICAST and ip.is_global
     return ip.is_global and not ip.is_multicast and not any(ip in each for each in _NOT_PUBLIC)
+
+
+def is_on_our_network(address: str) -> bool:
+    """With IPv6 the machines of a home have public addresses, which share their first 64 bits."""
+    with suppress(OSError, ValueError), socket.socket(socket.AF_INET6, socket.SOCK_DGRAM) as probe:
+        theirs = IPv6Address(address)
+        probe.connect((address, 1))  # sends nothing, and picks the address that we would come from
+        return not theirs.ipv4_mapped and IPv6Address(probe.getsockname()[0]).packed[:8] == theirs.packed[:8]
+    return False
 
 
 def is_plainly_private(url: str) -> bool:

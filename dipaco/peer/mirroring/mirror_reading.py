@@ -16,7 +16,7 @@ from yarl import URL
 from dipaco.dht.throttle import Throttle
 from dipaco.peer.mirroring.mirror_faults import MirrorFailed, NotAllowed, Refusal, TooSlow, WrongFile
 from dipaco.run.errors import plain
-from dipaco.run.mirror_urls import is_public, permits, without_secrets
+from dipaco.run.mirror_urls import is_on_our_network, is_public, permits, without_secrets
 from dipaco.run.store import CHUNK_BYTES, Blob, blob_id
 
 IDLE_SECONDS = 10
@@ -134,7 +134,7 @@ class _Gate:
 
     def open_socket(self, target: tuple[Any, ...]) -> socket.socket:
         family, kind, protocol, _, (address, *_) = target
-        if not self.anywhere and not is_public(address):
+        if not self.anywhere and (not is_public(address) or is_on_our_network(address)):
             self.refused = True
             raise PermissionError("not a public address")
         self.passed = True

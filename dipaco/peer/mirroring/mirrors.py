@@ -85,6 +85,11 @@ class Mirrors:
         return any(each.failures < STRIKES for each in self._all())
 
     @property
+    def serve_everyone(self) -> bool:
+        """Likewise, of those that the run names. Other nodes never learn of the user's own."""
+        return any(each.failures < STRIKES and each.url in self._folder.charter.mirrors for each in self._all())
+
+    @property
     def proven(self) -> bool:
         """Some mirror has lately given a token file, and hasn't failed since."""
         return any(self._is_proven(each, 2 * CHECK_EVERY_ROUNDS) for each in self._all())

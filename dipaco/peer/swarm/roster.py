@@ -2,6 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
+from functools import reduce
+from operator import or_
 
 from dipaco.averaging.log import merit
 from dipaco.run.cells import Cell, Standing
@@ -75,6 +77,10 @@ class Roster:
 
     def file_holders(self, number: int) -> list[str]:
         return [peer for peer, beat in self.live.items() if int(beat.files, 16) >> number & 1]
+
+    def files_kept_by(self, peers: Iterable[str]) -> int:
+        """A bit for each file that one of these live nodes has, and is bound to keep."""
+        return reduce(or_, (int(self.live[peer].bound_files, 16) for peer in peers), 0)
 
     def files_held(self) -> tuple[int, int]:
         """Two sets of bits: the files that at least one live node has, and those that at least two have."""
