@@ -15,6 +15,7 @@ from dipaco.run.folder import RunFolder
 from dipaco.run.keys import Key
 from dipaco.run.messages import Contribution
 from dipaco.run.signed import open_signed
+from dipaco.run.tickets import TICKET_FILE, saved_tickets
 from tests.hooks import all_of, beside, slow_training
 from tests.processes import Swarm, run_folder_of, wait_until
 
@@ -59,14 +60,16 @@ def id_of(process):
 
 
 def address_of(process, known_to):
-    """As another node remembers it."""
+    """As another node remembers it, with the run's ticket."""
     book = run_folder_of(known_to) / "private" / "addresses.json"
 
     def remembered():
         addresses = json.loads(book.read_text())["addresses"] if book.exists() else []
         return next((each for each in addresses if each.endswith(id_of(process))), None)
 
-    return wait_until(remembered, f"{known_to.home.name} to meet {process.home.name}")
+    address = wait_until(remembered, f"{known_to.home.name} to meet {process.home.name}")
+    tickets = saved_tickets(run_folder_of(known_to) / TICKET_FILE)
+    return tickets[0].added_to([address])[0] if tickets else address
 
 
 def entry_of(process, status):
