@@ -64,7 +64,7 @@ class Daemon(P2P):  # type: ignore[misc]
                 no_listen=not listening.host_addresses,
                 announce_maddrs=list(listening.announce_addresses) or None,
                 dht_mode="off",
-                auto_nat=False,  # it would dial for strangers; dialback.py does that job
+                auto_nat=not reachable,  # the flag for hole punching; a public daemon would also dial for strangers
                 force_reachability="public" if reachable else "private",  # only a private daemon punches holes
                 identity_path=listening.identity and str(listening.identity),
                 check_if_identity_free=False,  # it only understands RSA keys; we lock the key's file instead
