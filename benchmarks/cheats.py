@@ -108,7 +108,9 @@ class TrainingWorld(World):
 
     def make_run(self):
         config = self._source.config
-        config = config.model_copy(update={"swarm": config.swarm.model_copy(update={"screening": self._defended})})
+        config = config.model_copy(
+            update={"swarm": config.swarm.model_copy(update={"screening": self._defended, "access": "open"})}
+        )
         manifest = self._source.manifest.model_copy(update={"created_ms": 0, "config": config})
         folder = RunFolder(Mount(Disk()).root / "run", sign(ORGANISER, manifest))
         for blob in self._source.files:

@@ -22,6 +22,7 @@ from benchmarks.common import loopback_bytes, new_run, parser_for, print_header,
 from dipaco.averaging.contributor import Work
 from dipaco.dht.daemon import Listening
 from dipaco.peer.storage.state_dir import StateDir
+from dipaco.peer.swarm.credentials import Credentials
 from dipaco.peer.swarm.entry import NodeOptions, entering
 from dipaco.peer.swarm.node import Presence
 from dipaco.peer.swarm.perseverance import take_part
@@ -178,7 +179,8 @@ def our_peer(pipe, number, seed, folder, addresses):
 
     async def run():
         state, source = StateDir(folder, None), RunFolder.open(seed)
-        options = NodeOptions(state, Listening(state.identity, [LOOPBACK]), addresses, 0)
+        credentials = Credentials().with_tickets_of(source)
+        options = NodeOptions(state, Listening(state.identity, [LOOPBACK]), addresses, 0, credentials)
         async with entering(options) as host:
             own = state.enter(source.signed)
             for blob in source.files:

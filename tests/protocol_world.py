@@ -38,6 +38,7 @@ SMALL = [
     "model.width=8",
     "model.mlp_width=8",
     "model.vocabulary=257",
+    "swarm.access=open",
     f"training.round_seconds={ROUND_SECONDS}",
     "training.tokens_per_path=1000000000",
 ]

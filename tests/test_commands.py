@@ -43,7 +43,7 @@ def test_init_shows_progress_balances_the_shards_and_ends_with_the_next_command(
     assert result.out.splitlines()[-1] == f"dipaco-peer bootstrap '{folder}'"
     tokens = [shard.tokens for shard in RunFolder.open(folder).manifest.shards]
     assert len(tokens) == 4 and max(tokens) < 1.1 * min(tokens)
-    assert sorted(child.name for child in folder.iterdir()) == ["blobs", "manifest", "preparation"]
+    assert sorted(child.name for child in folder.iterdir()) == ["blobs", "manifest", "preparation", "ticket"]
     cli("verify", folder)
 
 
@@ -134,6 +134,7 @@ def test_verify_names_any_file_that_is_altered_or_lost(cli, trained_run, copy):
     folder = copy(trained_run)
     for never_served in ("private", "preparation"):
         shutil.rmtree(folder / never_served)
+    (folder / "ticket").unlink()
     assert "the 32 merges" in cli("verify", folder).out
     needed = {blob.id for blob in RunFolder.open(folder).files} | {"head", "manifest"}
     for file, content in sorted(contents(folder).items())[::3]:
@@ -174,7 +175,7 @@ def test_verify_names_any_file_that_is_altered_or_lost(cli, trained_run, copy):
         ("dashboard --initial-peers nonsense", "'nonsense'"),
         ("pull NEW --initial-peers nonsense", "'nonsense'"),
         (f"pull NEW --initial-peers /ip4/127.0.0.1/tcp/CLOSED/p2p/{PEER}", "Nobody answered at /ip4/127.0.0.1"),
-        ("invite RUN", "is an open run"),
+        ("invite RUN", "needs no invitations"),
         ("revoke RUN 12345678 --offline", "no known key ends in it"),
         ("amend RUN --rotate-key --state-dir TMP", "--initial-peers or --offline"),
         ("status RUN --run 0123456789abcdef", "not 0123456789abcdef"),

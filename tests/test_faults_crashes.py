@@ -148,7 +148,7 @@ def test_12_after_every_process_is_killed_the_run_resumes_from_any_state_folder(
         else:
             port = free_port()
             nodes[name] = slow_swarm.join(name, entry, listen=port)
-            own = f"{port}/p2p/{id_of(nodes[name])}"
+            own = f"{port}/p2p/{id_of(nodes[name])}{address[address.index('/ticket/') :]}"
             nodes[name].wait_for("Now training")
         entry = own if len(nodes) == 1 else entry
     peers = [nodes["peer0"], nodes["peer1"]]

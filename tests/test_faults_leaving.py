@@ -80,7 +80,7 @@ def test_01_with_nobody_up_a_newcomer_retries_and_a_member_carries_on(make_run, 
     founder.kill()
     newcomer = slow_swarm.join("newcomer", address)
     newcomer.wait_for("Trying again", times=2)
-    assert f"Nobody answered at {address}" in newcomer.output
+    assert f"Nobody answered at {address.partition('/ticket/')[0]}." in newcomer.output
     member.wait_for("No other node is in sight")
     member.wait_for(MERGED, times=member.output.count(MERGED) + 4)
 

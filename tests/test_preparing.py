@@ -151,7 +151,7 @@ def test_jobs_divide_sources_that_init_only_sampled(cli, large_sources, tmp_path
     for shard in range(4):
         cli(*job(many, shard, 4), "--data", sources)
     for folder in (one, many):
-        assert f"Read {DOCUMENTS} documents" in cli("publish", folder, f"{folder}-mirror").err
+        assert f"Read {DOCUMENTS} documents" in cli("publish", folder, f"{folder}-mirror", "--expose-text").err
     assert streams_of(one) == streams_of(many)
 
 

@@ -28,7 +28,7 @@ class Closing:
         self._key = key
         self._rules = rules
         self._lock_step = lock_step
-        self._card = card if rules.charter.by_invitation else None
+        self._card = None if rules.charter.is_open else card
         self._life = life_at(now)
         self._closed_round = 0
         self._screening_since = math.inf

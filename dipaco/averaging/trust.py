@@ -118,6 +118,9 @@ class Trust:
         """Why the run doesn't admit a key."""
         return self.charter.refusal(key, card, int(self._now * 1000))
 
+    def bar_on_work(self, key: str, card: str | None) -> str | None:
+        return self.charter.work_refusal(key, card, int(self._now * 1000))
+
     def shunned(self) -> list[str]:
         return [*self.convicted, *self._shunned]
 
@@ -205,7 +208,7 @@ class Trust:
         body = entry.body
         if body.lock_step:
             return None if entry.signer == self.charter.organiser else "the organiser has replaced that key"
-        return self.reason_to_shun(entry.signer) or self.charter.refusal(entry.signer, body.card, body.time_ms)
+        return self.reason_to_shun(entry.signer) or self.charter.work_refusal(entry.signer, body.card, body.time_ms)
 
     def _record_for(self, key: str, subject: str, verdict: Verdict | None) -> _Record | None:
         """None if the subject has been counted already."""

@@ -9,9 +9,9 @@ from dipaco.run.bundle import Bundle, Input
 def distrust(trust: Trust, log: Log, offered: Input) -> str | None:
     """Why we take nothing from those behind it. A partial merge has no card; the node checks that of its sender."""
     if isinstance(offered, Bundle):
-        barred = (trust.bar(each.signer, log.card_of(each)) for each in offered.contributions)
+        barred = (trust.bar_on_work(each.signer, log.card_of(each)) for each in offered.contributions)
         return trust.reason_to_shun(offered.signer) or next(filter(None, barred), None)
-    return trust.refusal(offered.signer, log.card_of(offered))
+    return trust.reason_to_shun(offered.signer) or trust.bar_on_work(offered.signer, log.card_of(offered))
 
 
 def note_refusal(trust: Trust, log: Log, offered: Input, reason: str | None) -> None:

@@ -5,9 +5,10 @@ from argparse import Namespace
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
 
-from dipaco.cli.mirror_advice import advise_on, warn_of_exposure
+from dipaco.cli.mirror_advice import advise_on, require_consent
 from dipaco.cli.prepare import open_prepared
 from dipaco.cli.terminal import command_line, run_until_stopped, stderr
+from dipaco.cli.ticketing import check_ticket_flags, hand_out_new_ticket
 from dipaco.dht.addresses import peer_of
 from dipaco.peer.mirroring.mirror_naming import name_mirrors, require_room_for_mirrors
 from dipaco.peer.organising.amending import invite, revoke, rotate_key, send_amendments
@@ -36,18 +37,18 @@ def invite_command(arguments: Namespace) -> None:
     folder = RunFolder.open(arguments.dir)
     if not folder.charter.by_invitation:
         raise DipacoError(
-            f"{folder.path} is an open run, which anyone may join with the line that `bootstrap` prints. "
+            f"{folder.path} needs no invitations: volunteers join it with the line that `bootstrap` prints. "
             "For a run by invitation, give `init` --set swarm.access=invited."
         )
     if arguments.days > MAX_DAYS:
         raise DipacoError(f"An invitation can last {MAX_DAYS:,} days at most. Lower --days.")
     addresses = swarm_addresses(folder, arguments, "give --initial-peers")
-    ticket = invite(open_prepared(arguments.dir, "invite"), int((time.time() + arguments.days * 86_400) * 1000))
+    guest = invite(open_prepared(arguments.dir, "invite"), int((time.time() + arguments.days * 86_400) * 1000))
     stderr.print(
-        f"Invited guest {short(ticket.key.id)}, until {day_of(ticket.invitation.body.expires_ms)}. The line holds a "
-        f"secret, so send it privately. To take it back: {command_line('revoke', folder.path, short(ticket.key.id))}"
+        f"Invited guest {short(guest.key.id)}, until {day_of(guest.invitation.body.expires_ms)}. The line holds a "
+        f"secret, so send it privately. To take it back: {command_line('revoke', folder.path, short(guest.key.id))}"
     )
-    print(command_line("join", "--initial-peers", *addresses, "--invitation", ticket.encode()))
+    print(command_line("join", "--initial-peers", *addresses, "--invitation", guest.encode()))
 
 
 def revoke_command(arguments: Namespace) -> None:
@@ -62,10 +63,17 @@ def revoke_command(arguments: Namespace) -> None:
 
 def amend_command(arguments: Namespace) -> None:
     revising = bool(arguments.set or arguments.state or arguments.back_to is not None)
-    if arguments.offline and not revising and not arguments.rotate_key and arguments.mirrors is None:
+    check_ticket_flags(folder := RunFolder.open(arguments.dir), arguments)
+    if (
+        arguments.offline
+        and not (revising or arguments.rotate_key or arguments.replace_ticket)
+        and arguments.mirrors is None
+    ):
         raise DipacoError("That would do nothing. Say what to change, or leave out --offline to send the amendments.")
     require_amendable(arguments.set)
     mirrors = require_room_for_mirrors(read_mirror_urls(arguments.mirrors or (), "--mirrors"))
+    if set(mirrors) - set(folder.charter.mirrors):
+        require_consent(folder, arguments.expose_text)
     folder = open_prepared(arguments.dir, "amend")
 
     async def change(standing: Standing) -> None:
@@ -82,8 +90,9 @@ def amend_command(arguments: Namespace) -> None:
             print(f"The run's mirrors are now: {', '.join(mirrors) or 'none'}.")
             for url in mirrors:
                 advise_on(url)
-            if mirrors:
-                warn_of_exposure(folder)
+        if arguments.replace_ticket:
+            addresses = [] if arguments.offline else swarm_addresses(folder, arguments)
+            hand_out_new_ticket(folder, standing.cards, arguments.evict, addresses)
         if arguments.rotate_key:
             path = rotate_key(folder, standing.cards, int(time.time() * 1000))
             print(f"The run's organiser is now {folder.charter.organiser}. Keep a copy of its key, {path}.")
@@ -112,7 +121,7 @@ def amend_with(folder: RunFolder, arguments: Namespace, change: Callable[[Standi
         await change(Standing(at_one_moment(folder.path, load_logs)))
 
     async def with_the_swarm(addresses: list[str]) -> None:
-        async with observing(addresses, Credentials(run=folder.id)) as observer:
+        async with observing(addresses, Credentials.of_organiser(folder)) as observer:
             await observer.refresh()
             folder.hear(observer.charter.amendments)
             await change(Standing(observer.logs, observer))

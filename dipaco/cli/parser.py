@@ -83,7 +83,7 @@ def _volunteering(command: NewCommand) -> None:
     join.add_argument(
         "--name", type=public_name, default="", help="a public name, under which your nodes' credit adds up"
     )
-    help = "the key that owns that name in an open run; copy it to your other machines (default: %(default)s)"
+    help = "the key that owns that name, unless you are invited; copy it to your other machines (default: %(default)s)"
     owner_key = platformdirs.user_config_path("dipaco") / "owner.key"
     join.add_argument("--owner-key", type=Path, default=owner_key, metavar="FILE", help=help)
     help = "memory to use on each CUDA card, with the driver's share (default: all of it)"
@@ -162,6 +162,7 @@ def _organising(command: NewCommand) -> None:
     flags.folder(publish, "the run's folder, with its shards")
     publish.add_argument("url", metavar="URL", help="a folder, s3://BUCKET/PREFIX, or any other target of fsspec")
     publish.add_argument("--public-url", metavar="URL", help="where peers read it, over HTTP(S) or S3, if not at URL")
+    flags.expose_text(publish)
 
 
 def _changing(command: NewCommand) -> None:
@@ -180,6 +181,8 @@ def _changing(command: NewCommand) -> None:
     amend.add_argument("--rotate-key", action="store_true", help="replace the organiser's key with a new one")
     help = "replace the run's list of mirrors; with no URL, empty it"
     amend.add_argument("--mirrors", nargs="*", metavar="URL", help=help)
+    flags.expose_text(amend)
+    flags.new_ticket(amend)
     flags.overrides(amend, "change one setting that is safe to change, such as training.tokens_per_path")
     either = amend.add_mutually_exclusive_group()
     for flag, state, help in [

@@ -32,7 +32,7 @@ STARTER = {
     "training.learning_rate": "The peak rate of the inner steps.",
     "training.inner_steps": "Steps between two merges. More of them mean less traffic.",
     "training.round_seconds": "When a slower volunteer sends what it has. Keep it near the time of those steps.",
-    "swarm.access": '"open" admits anyone, and "invited" only those with a line from `dipaco-peer invite`.',
+    "swarm.access": '"ticket" admits whoever has the printed line, "invited" only guests, and "open" anyone.',
 }
 _SAMPLES = {"model.init_from": "HuggingFaceTB/SmolLM2-135M", "data.text_field": "text"}
 

@@ -10,6 +10,7 @@ from dipaco.cli.reports import check_wishes, reporting
 from dipaco.cli.screens.dashboard import showing_dashboard
 from dipaco.cli.screens.words import describe_progress
 from dipaco.cli.terminal import command_line, run_until_stopped, showing_progress
+from dipaco.cli.ticketing import keep_pulled_ticket
 from dipaco.dht.addresses import advice_for_private
 from dipaco.peer.organising.sealing import as_ranges
 from dipaco.peer.storage.logbook import load_logs
@@ -18,6 +19,7 @@ from dipaco.peer.storage.progress import UNTRAINED_COPIES, has_untrained_copies
 from dipaco.peer.storage.sharing import at_one_moment
 from dipaco.peer.swarm.bootstrap import bootstrap
 from dipaco.peer.swarm.credentials import Credentials
+from dipaco.peer.swarm.join_line import handing_out
 from dipaco.peer.swarm.roster import heartbeat_seconds
 from dipaco.peer.using.opening import alarm_for
 from dipaco.peer.watching.metrics import serving_metrics
@@ -40,8 +42,8 @@ def bootstrap_command(arguments: Namespace) -> None:
             logger.warning("%s", advice)
 
     async def serve() -> None:
-        async with serving_metrics(arguments.metrics, options):
-            await bootstrap(options, source, print_join_line)
+        async with serving_metrics(arguments.metrics, options), handing_out(options, print_join_line) as ready:
+            await bootstrap(options, source, ready)
 
     options, source = node_options(arguments), arguments.dir and open_prepared(arguments.dir, "bootstrap")
     run_until_stopped(serve())
@@ -71,6 +73,7 @@ def pull_command(arguments: Namespace) -> None:
         folder = run_until_stopped(
             pull(arguments.dir, peers, arguments.with_data, progress, credentials, mirrors, arguments.milestone)
         )
+    keep_pulled_ticket(folder, credentials, arguments.with_data)
     status = build_status(logs := at_one_moment(folder.path, load_logs))
     if status.diverged:
         logger.warning("%s", alarm_for(folder, logs))

@@ -77,7 +77,7 @@ class OuterConfig(Schema):
 
 class SwarmConfig(Schema):
     cell_size: int = Field(default=8, ge=2, le=MAX_CELL_SIZE)
-    access: Literal["open", "invited"] = "open"
+    access: Literal["ticket", "open", "invited"] = "ticket"
     screening: bool = True
 
 

@@ -1,5 +1,7 @@
 """Errors that are meant for people."""
 
+import re
+
 
 class DipacoError(Exception):
     """Shown as it is, without a traceback. The text gives the cause and the remedy."""
@@ -26,6 +28,15 @@ def first_cause(error: BaseException) -> BaseException:
 
 def explain(error: BaseException) -> str:
     """The cause and the remedy, for any error."""
+    return hiding_tickets(_explained(error))
+
+
+def hiding_tickets(text: str) -> str:
+    """People paste messages into bug reports, and a message may quote an address that was typed in the wrong place."""
+    return re.sub(r"/ticket/\w{16,}", "/ticket/...", text)
+
+
+def _explained(error: BaseException) -> str:
     if isinstance(error, Missing):
         return f"{error}. Run `dipaco-peer pull` on the folder again, or restore the file from a copy."
     if isinstance(error, DipacoError):

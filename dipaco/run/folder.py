@@ -1,6 +1,7 @@
 """A run on disk. `init`, `train`, `pull` and a node's state folder all use this one layout.
 
 manifest                      the signed manifest
+ticket                        the secret in the run's address, if it has one; never served
 amendments/ID                 what the organiser has signed since
 invitations/KEY               those that `invite` has made from this folder, without their secrets
 evidence/KEY                  proof that a key cheated

@@ -89,7 +89,7 @@ class Commit(Message):
     weights: Weights
     update: Blob
     state: Blob  # its id is the module's digest
-    card: CardText | None = None  # in an invited run
+    card: CardText | None = None  # unless the run is open
 
 
 class Head(Advisory):

@@ -5,7 +5,7 @@ from random import Random
 
 from dipaco.peer.swarm.contact import clock_tolerance
 from dipaco.peer.swarm.credentials import Credentials
-from dipaco.run.cards import Ticket
+from dipaco.run.cards import Guest
 from tests.simulator import cheats
 from tests.simulator.network import Weather
 from tests.simulator.toy import ORGANISER
@@ -27,7 +27,7 @@ def simulate(seed, echo=False):
     experts, finite = choose(["[1]", "[1,2]", *TOPOLOGIES]), choose([True, False, False, False])
     settings = [f"model.experts={experts}", f"training.round_seconds={choose([4, 4, 6, 6, 6, 12, 60])}"]
     settings += [f"swarm.cell_size={choose([2, 2, 8])}", *[f"training.tokens_per_path={TOPOLOGIES[experts]}"] * finite]
-    settings += [f"swarm.access={choose(['open'] * 9 + ['invited'])}"]
+    settings += [f"swarm.access={choose(['ticket'] * 6 + ['open'] * 3 + ['invited'])}"]
     way = seed % CHEATS_EVERY_SEEDS == CHEATS_EVERY_SEEDS - 1 and choose(WAYS)
     settings += [*PROBED, "training.tokens_per_path=1000000000"] if way else []
     changing = seed % CHANGES_EVERY_SEEDS == CHANGES_EVERY_SEEDS - 2
@@ -133,7 +133,7 @@ class Storm:
     def _add(self, *role, **options):
         world, machine = self._world, self._world.add(*role, **options)
         if world.run.charter.by_invitation:
-            machine.credentials = Credentials(ticket=Ticket.issue(ORGANISER, world.run.id, machine.key, 10**13))
+            machine.credentials = Credentials(guest=Guest.issue(ORGANISER, world.run.id, machine.key, 10**13))
         return machine
 
     def _restart(self, machine):

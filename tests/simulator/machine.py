@@ -20,6 +20,7 @@ from dipaco.run.schema import hash_of
 from tests.simulator.disk import Disk, Mount
 from tests.simulator.loop import ProcessLoop
 from tests.simulator.network import FakeNetwork
+from tests.simulator.toy import TICKET
 
 
 class Machine:
@@ -35,7 +36,7 @@ class Machine:
         self.source = source  # the DIR that a founder serves
         self.address = f"/dns/{name}.invalid/tcp/1/p2p/{key.id}"
         self.dht_id = int(hash_of(key.id)[:15], 16)
-        self.credentials = Credentials()
+        self.credentials = Credentials(tickets=(TICKET,) if world.run.charter.by_ticket else ())
         self.cheat = None  # how it misbehaves, if it does
         self.skew = 0.0
         self.upload_rate = self.download_rate = math.inf  # bytes a second

@@ -17,11 +17,13 @@ from dipaco.run.manifest import Manifest, Shard, ShardIndex
 from dipaco.run.presets import load_config
 from dipaco.run.signed import sign
 from dipaco.run.store import Store
+from dipaco.run.tickets import Ticket
 from dipaco.run.topology import build_topology
 from tests.simulator.disk import Disk, Mount
 
 PULL = np.float32(0.05)
 ORGANISER = Key(bytes(32))
+TICKET = Ticket(bytes(16))
 SETTINGS = [
     "model.width=8",
     "model.mlp_width=8",
@@ -29,6 +31,7 @@ SETTINGS = [
     "model.context=33",
     "data.file_tokens=2000",
     "data.packing=chunks",
+    "swarm.access=open",
     "training.batch_size=1",
     "training.inner_steps=3",
     "training.warmup_steps=0",
@@ -58,6 +61,7 @@ def toy_run(*settings):
         index=store.put(ShardIndex(paths=files_by_path(packer.finish(), len(paths))).encode()),
         shards=tuple(Shard(documents=1, tokens=count, probe=probe) for count in tokens),
         **dict.fromkeys(["tokenizer", "router", "validation", "test"], text),
+        ticket=TICKET.key.id if config.swarm.access == "ticket" else None,
     )
     folder = RunFolder(path, sign(ORGANISER, manifest))
     folder.save_manifest()

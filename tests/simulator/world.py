@@ -141,7 +141,8 @@ class World:
         watcher = _Watcher(machine)
         watcher.loop = ProcessLoop(self.scheduler, watcher, lambda: 0, self.errors.append)
         network = FakeNetwork(self.links, watcher, lambda *request: None)
-        task = watcher.loop.create_task(Observer(network, self.run.signed, [through.address], machine.clock).refresh())
+        observer = Observer(network, self.run.signed, [through.address], machine.clock, through.credentials)
+        task = watcher.loop.create_task(observer.refresh())
         while not task.done():
             self.scheduler.run_until(self.scheduler.now + 0.1)
         return task.result()

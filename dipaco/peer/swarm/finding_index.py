@@ -37,7 +37,7 @@ async def read_index(node: "Node", initial_peers: Sequence[str]) -> bool:
                     return False
                 node.notices.say("index", f"Waiting for the run's index: {error}. {NO_INDEX}")
                 await asyncio.sleep(heartbeat_seconds(node.folder.config))
-                await node.host.network.dial(node.company.reachable())
+                await node.host.network.seek(node.company.reachable())
                 await node.keep_up_network()
     return True
 

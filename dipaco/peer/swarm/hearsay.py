@@ -101,4 +101,4 @@ def _blames_most(beat: Heartbeat, live: Mapping[str, Heartbeat]) -> bool:
 
 
 def _voice(peer: str, card: str | None) -> str:
-    return open_card(card).owner if card else peer
+    return open_card(card).voice if card else peer

@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
+from itertools import compress
 
 from dipaco.averaging.log import beats
 from dipaco.averaging.rules import Rules
@@ -43,7 +44,6 @@ class Keeper:
         self._sizes = sizes_of(folder)
         self._is_volunteer = node.presence.role == "volunteer"  # a bootstrap node is there for when mirrors fail
         self._token_files = self._files.keys() - {blob.id for blob in folder.manifest.base_files()}
-        self._without_token_files = {name: size for name, size in self._sizes.items() if name not in self._token_files}
         self._members: object = None
         self._duties: set[str] = set()
         self._spare_since: dict[str, float] = {}
@@ -81,10 +81,11 @@ class Keeper:
         below = {child: self._budgets_in(child, "volunteer") for child in cell.children}
         budgets = self._budgets_in(cell, "volunteer")
         lasting = max(self._budgets_in(cell, "bootstrap").values(), default=0)
-        mirrored = self._is_volunteer and node.mirrors.usable
-        sizes = self._without_token_files if mirrored else self._sizes
+        # Volunteers leave a token file to a mirror and a bootstrap node together, never to a mirror alone.
+        relieved = self._is_volunteer and node.mirrors.serve_everyone
+        mirrored = node.roster.files_kept_by(self._budgets_in(cell, "bootstrap")) if relieved else 0
 
-        def is_able(child: Cell) -> bool:
+        def is_able(child: Cell, sizes: dict[str, int]) -> bool:
             """A full cell may have more below it, which we can't see."""
             full = len(below[child]) >= capacity_of(NODES, node.folder.config)
             return full or (bool(below[child]) and has_room(items_of(child, sizes, ()).values(), below[child].values()))
@@ -93,7 +94,10 @@ class Keeper:
             if node.presence.role == "bootstrap":
                 return set(within_budget(self._sizes, node.presence.keep_bytes))
             covered = set(within_budget(self._sizes, lasting))
-            return duties_of(node.id, items_of(cell, sizes, set(filter(is_able, below))), budgets, covered)
+            safe = self._token_files.intersection(compress(self._files, map(int, reversed(f"{mirrored:b}"))))
+            sizes = {name: size for name, size in self._sizes.items() if name not in safe}
+            able = {child for child in below if is_able(child, sizes)}
+            return duties_of(node.id, items_of(cell, sizes, able), budgets, covered)
 
         if (members := (cell, below, budgets, lasting, mirrored)) != self._members:
             self._members, self._duties = members, await asyncio.to_thread(duties)

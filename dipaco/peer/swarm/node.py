@@ -298,7 +298,7 @@ class Node:
     async def _start(self) -> None:
         network = self.host.network
         network.addresses_of = self.roster.addresses_of
-        if self.folder.charter.by_invitation:
+        if not self.folder.charter.is_open:
             network.card, network.admits = self._card, self._stores
         await self.company.enter()
         await self.keep_up_network()
