@@ -129,6 +129,23 @@ def test_a_run_is_paused_resumed_lengthened_and_ended():
         assert world.status(founder).complete
 
 
+def test_a_volunteer_that_slept_through_the_organisers_end_changes_nothing():
+    with world_with("model.experts=[1]") as world:
+        founder, sleeper, other = world.found(2)
+        wait_for_merges(world, sleeper, other)
+        world.partition([sleeper])
+        sleeper.freeze()
+        world.revise(founder, state="ended", ended_ms=int(1000 * world.scheduler.now))
+        world.wait(6)
+        final = log_of(founder).head
+        world.checkers.require = lambda *_: None  # they know of no void commits
+        sleeper.thaw()
+        world.wait_until(lambda: log_of(sleeper).head.tokens > final.tokens, 10, "it to train on alone")
+        world.heal()
+        world.wait_until(lambda: not sleeper.up, 20, "it to leave")
+        assert sleeper.process.outcome == "complete" and log_of(founder).head == final
+
+
 def test_a_revision_leaves_everyone_on_their_paths():
     with world_with("model.experts=[2,2]") as world:
         founder, *volunteers = world.found(4)

@@ -49,6 +49,8 @@ class Closing:
     def next_job(self, now: float, log: Log, group: Group, catching_up: bool) -> Merge | MergePart | None:
         rules, inputs, oldest = self._rules, self.pool.inputs, self.pool.oldest_arrival
         self.wake_at = math.inf
+        if rules.is_over(now):
+            return None
         complete = self.pool.complete_since(now, group)
         if self._lock_step or not inputs:
             return Merge(log, inputs, log.weigh(inputs)) if now >= complete else None
@@ -109,7 +111,7 @@ class Closing:
             rules=self._rules.version,
             revision=self._rules.phase.revision,
             paths=self._rules.phase.paths,
-            time_ms=max(int(now * 1000), job.log.next_close_ms(self._key.id)),
+            time_ms=max(int(min(now * 1000, self._rules.final_ms)), job.log.next_close_ms(self._key.id)),
             life=self._life,
             lock_step=self._lock_step,
             checkpoint=self._rules.checkpoint,

@@ -140,6 +140,9 @@ class Contributor:
                 self.send(now, self.queued.popleft())
                 report += self.poll(now)
             return report
+        if self._rules.is_over(now):
+            self.last = None
+            return [Say(f"our {contribution.body.tokens:,} tokens came after the organiser's end", lost=contribution)]
         self._reported = None
         holder.offer(contribution, self._key.id)  # so that it is merged even if nobody else can be reached
         return [*self.offering.poll(now, contribution, holder.group, holder.log)]

@@ -24,6 +24,7 @@ SNAPSHOT_EVERY_COMMITS = 8
 KEPT_FOR_JOINERS_COMMITS = 40  # a link that needs longer for a snapshot can't carry the updates either
 PATIENCE_ROUNDS = 5
 STALL_ROUNDS = 3
+ROUNDS_AFTER_THE_END = 5
 FUTURE_TOLERANCE_SECONDS = 30
 
 
@@ -87,7 +88,17 @@ class Rules:
                 point = rollback.points[self.under(revision, rollback.paths).module]
                 if entry.body.round >= point.round and entry.id != point.commit:
                     return True
-        return False
+        return entry.body.time_ms > self.final_ms
+
+    @cached_property
+    def final_ms(self) -> float:
+        """The last date for a commit. A run that the organiser has ended still takes the work that was in hand."""
+        ended_ms = self.phase.revisions[-1].ended_ms if self.phase.revisions else None
+        return math.inf if ended_ms is None else ended_ms + ROUNDS_AFTER_THE_END * self.round_ms
+
+    def is_over(self, now: float) -> bool:
+        """No merge begins in the last round length, so that its commit is in time."""
+        return now * 1000 > self.final_ms - self.round_ms
 
     @cached_property
     def peak_rate(self) -> float:

@@ -62,6 +62,7 @@ class Revision(Schema):
     state: RunState = "running"
     sharding: Sharding | None = None
     rollback: Rollback | None = None
+    ended_ms: Count | None = Field(default=None, exclude_if=lambda time: time is None)  # if the swarm was told at once
 
 
 def revised(manifest: Manifest, revision: Revision) -> Manifest:

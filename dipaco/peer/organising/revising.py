@@ -142,8 +142,12 @@ def revise(
     if back_to:
         points = {module: Point(round=log.round, commit=log.head.commit) for module, log in back_to.items()}
         rollback = Rollback(paths=phase_of(back_to).paths, points=points)
+    state, ended_ms = state or before.state, None
+    if state == "ended":
+        now_ms = time.time_ns() // 1_000_000 if standing.observer else None
+        ended_ms = before.revisions[-1].ended_ms if before.state == "ended" else now_ms
     revision = Revision(
-        number=before.revision + 1, config=config, state=state or before.state, sharding=sharding, rollback=rollback
+        number=before.revision + 1, config=config, state=state, sharding=sharding, rollback=rollback, ended_ms=ended_ms
     )
     revisions = _around_unserved_shards(revision, standing, before)
     with changing_logs(folder.path):

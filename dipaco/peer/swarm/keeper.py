@@ -192,10 +192,10 @@ class Keeper:
     async def _sweep_forever(self) -> None:
         """A blob goes once it has been unused at two sweeps, so never between being stored and being named.
 
-        Each sweep also reads one blob, so that damage is found while other copies last.
+        Each sweep also reads one blob that hasn't had its turn, so that damage is found while other copies last.
         """
         node, store = self._node, self._node.folder.store
-        unused: set[str] = set()
+        unused, read = set[str](), set[str]()
         while True:
             in_use = [*node.folder.files, *(blob for held in node.modules.values() for blob in held.blobs_in_use())]
             in_use += [*node.bulletin.blobs_in_use(), *self._milestones.blobs_in_use()]
@@ -205,5 +205,8 @@ class Keeper:
             if node.replaced.kept:
                 await asyncio.to_thread(node.replaced.prune, node.host.clock(), node.presence.keep_bytes)
             await asyncio.to_thread(store.discard_cut_short, node.folder.files)
+            unread = [blob for blob in in_use if blob.id not in read]
+            blob, read = node.host.random.choice(unread or in_use), read if unread else set()
+            read = {each.id for each in in_use if each.id in read} | {blob.id}
             with suppress(Missing):
-                await asyncio.to_thread(store.chunk_hashes, node.host.random.choice(in_use))
+                await asyncio.to_thread(store.chunk_hashes, blob)
