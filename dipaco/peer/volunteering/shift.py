@@ -153,8 +153,10 @@ class Shift:
         """
         await self._courier.settle()
         slots = [slot for slot in range(len(self.held)) if self._trainer.unsent_steps(slot)]
-        take = partial(asyncio.to_thread, self._trainer.take_work)
-        parcels = [Parcel(self.held[slot], self._base_of_work(slot), await take(slot)) for slot in slots]
+        parcels = [
+            Parcel(self.held[slot], self._base_of_work(slot), await asyncio.to_thread(self._trainer.take_work, slot))
+            for slot in slots
+        ]
         await self._courier.send(parcels)
 
     def _patience_for_a_state(self) -> float:
