@@ -61,6 +61,14 @@ def test_one_key_cant_fill_idle_time_with_backdated_commits(cheat, forked_before
     assert winner(honest, backdated) is honest
 
 
+def test_neither_a_copied_contribution_nor_a_fork_from_the_seed_gets_idle_time_believed():
+    start = after_calm_rounds(3, rounds=6)
+    honest = grown(start, (0, 2), rounds(100, 104))
+    with_a_copy = start.extended([commit(start, honest.entries[6].inputs[0], closer=key(5), time_ms=7 * ROUND_MS)])
+    assert winner(honest, grown(with_a_copy, [5], rounds(8, 99))) is honest
+    assert winner(start, grown(start.prefix(0), [5], rounds(1, 70))) is start
+
+
 def test_a_lone_keys_work_stands_if_a_holder_followed_it_or_the_module_was_waiting_for_it():
     start = after_calm_rounds(3)
     lone, late = grown(start, [1], rounds(5, 104)), grown(start, (0, 2), rounds(100, 104))
@@ -96,6 +104,13 @@ def test_a_complete_log_wins_over_less_work_from_train_and_over_an_end_that_came
     assert winner(complete, grown(complete.prefix(2), [4], rounds(9, 9), tokens=2 * FULL)) is complete
     slower = grown(Log(SHORT), [4], rounds(1, 2))
     assert winner(complete, slower, {key(9).id: complete.head, key(4).id: slower.head}) is complete
+
+
+def test_one_key_cant_replace_an_ending_that_a_keeper_has():
+    honest, forged = grown(Log(SHORT), [0], rounds(2, 4)), grown(Log(SHORT), [4], rounds(1, 3))
+    heads = {key(9).id: honest.head, key(4).id: forged.head}
+    assert winner(honest, forged) is forged and winner(honest, forged, heads) is honest
+    assert winner(honest, forged, heads | {key(8).id: forged.head}) is forged
 
 
 def test_after_a_partition_the_side_with_more_tokens_wins_however_few_it_is():

@@ -144,6 +144,25 @@ def test_a_volunteer_that_slept_through_the_organisers_end_changes_nothing():
         world.heal()
         world.wait_until(lambda: not sleeper.up, 20, "it to leave")
         assert sleeper.process.outcome == "complete" and log_of(founder).head == final
+        assert sleeper.said("The history that is replaced is kept")
+
+
+def test_backdated_commits_dont_extend_a_run_that_has_ended():
+    with world_with("model.experts=[1]") as world:
+        founder, cheat, other = world.found(2)
+        wait_for_merges(world, cheat, other)
+        world.partition([cheat])
+        world.revise(founder, state="ended", ended_ms=int(1000 * world.scheduler.now))
+        world.checkers.require = lambda *_: None  # they expect the longer log to win
+        other.kill()
+        world.wait(3)
+        cheat.speed, cheat.node.bulletin.amend = 0, lambda amendments: None
+        world.wait(8)
+        final = log_of(founder).head
+        assert log_of(cheat).has(final) and log_of(cheat).round > final.round
+        world.heal()
+        world.wait_until(lambda: founder.said("is on no other holder"), 6, "the founder to decline")
+        assert log_of(founder).head == final and world.status(founder).modules[0].digest == final.digest
 
 
 def test_a_revision_leaves_everyone_on_their_paths():

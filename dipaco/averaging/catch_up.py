@@ -5,7 +5,7 @@ from collections import deque
 from typing import Literal
 
 from dipaco.averaging.actions import Audit, FetchBlobs, FetchLog
-from dipaco.averaging.forks import backers, wins
+from dipaco.averaging.forks import backed_round, others_than, wins
 from dipaco.averaging.group import Group, preference
 from dipaco.averaging.log import Log, beats, is_early, merit
 from dipaco.averaging.rules import KEPT_FOR_JOINERS_COMMITS, SNAPSHOT_EVERY_COMMITS, STALE_AFTER_COMMITS, Rules
@@ -46,6 +46,7 @@ class CatchUp:
         self._best_from = ""
         self._pursued: Head | None = None
         self.wary = False  # whether we wait for a second holder; once no branch moves, agreement matters more
+        self.settled = False  # whether our log has been the run's end for long
         self.choosy = False  # whether we object to commits, likewise
         self.declined_at = -math.inf
         self.training = False
@@ -197,17 +198,16 @@ class CatchUp:
         return reason
 
     def _backed_round(self, theirs: Log, ours: Log) -> int:
-        """Nothing shows that a snapshot is what its log makes. So a newcomer wants a second holder's word for it."""
-        fork, snapshot = ours.fork_round(theirs), theirs.snapshot_round
+        """Nothing shows that a snapshot is what its log makes, or that a commit is as old as its date. So a newcomer
+        wants a second holder's word for the first, and a finished run for the second."""
+        fork, others = ours.fork_round(theirs), others_than(self.source, theirs, self._heads)
+        backed, is_guide = max(fork, backed_round(theirs, others)), self.source in self._trust.guides
+        if self.settled and fork == ours.round and not is_guide:
+            return backed
         is_new = not ours.round or (self._joined_at is not None and fork < self._joined_at + 2 * SNAPSHOT_EVERY_COMMITS)
         can_replay = ours.round and fork == ours.round >= theirs.older_snapshot_round
-        if not (self.wary and self._rules.screening and is_new) or can_replay or snapshot <= fork:
-            return theirs.round
-        others = {peer: head for peer, head in self._heads.items() if peer != self.source and head.round}
-        others = {peer: head for peer, head in others.items() if not beats(head, theirs.head)}  # they may have gone on
-        if backers(theirs, snapshot, others) or len(others) <= (self.source in self._trust.guides):
-            return theirs.round
-        return max([fork, *(head.round for head in others.values() if theirs.has(head))])
+        is_in_doubt = self.wary and self._rules.screening and is_new and not can_replay and len(others) > is_guide
+        return backed if is_in_doubt and backed < theirs.snapshot_round else theirs.round
 
     def _obstacle(self, now: float, theirs: Log, ours: Log) -> tuple[Entry, str] | None:
         fork = ours.fork_round(theirs)
@@ -215,8 +215,6 @@ class CatchUp:
             return early, "is dated in the future, so it waits; its clock or ours is wrong"
         if ahead := next((entry for entry in theirs.entries[fork:] if self._rules.is_ahead(entry.body)), None):
             return ahead, "is of a later phase of the run, so it waits until this node has moved on"
-        if ours.is_complete and fork == ours.round < theirs.round:  # the first rules allowed that
-            return theirs.entries[fork], "comes after the module was complete"
         if void := first_void(theirs, self._trust):
             return void, "doesn't recompute, so it is void"
         if objection := self.choosy and self._trust.first_objection(theirs, fork, self.training):

@@ -8,7 +8,7 @@ from dipaco.averaging.group import Group
 from dipaco.averaging.log import Log
 from dipaco.averaging.offering import Offering
 from dipaco.averaging.pool import Pool
-from dipaco.averaging.rules import Rules
+from dipaco.averaging.rules import STALE_AFTER_COMMITS, Rules
 from dipaco.averaging.weighing import tokens_by_path
 from dipaco.run.bundle import Input, seal
 from dipaco.run.config import MAX_COMMIT_INPUTS
@@ -52,6 +52,8 @@ class Closing:
         if rules.is_over(now):
             return None
         complete = self.pool.complete_since(now, group)
+        if self.pool.is_fetching_work_from(log.round - STALE_AFTER_COMMITS // 2):  # or a slow link's would go stale
+            complete = math.inf
         if self._lock_step or not inputs:
             return Merge(log, inputs, log.weigh(inputs)) if now >= complete else None
         our_turn = group.ranked(log).index(self._key.id) * rules.turn_seconds

@@ -30,6 +30,8 @@ def wins(log: Log, other: Log, heads: Heads) -> bool:
     ahead, behind = (log, other) if beats(log.head, other.head) else (other, log)
     if all(entry.body.lock_step for entry in behind.entries[fork:]) or _is_witnessed(ahead, behind, fork, heads):
         return ahead is log
+    if behind.is_complete and _is_witnessed(behind, ahead, fork, heads):
+        return behind is log
     believed, claimed = _believed(ahead, behind, fork, heads)
     overturned = believed < claimed and believed < _believed(behind, ahead, fork, heads)[0]
     return (behind if overturned else ahead) is log
@@ -38,6 +40,16 @@ def wins(log: Log, other: Log, heads: Heads) -> bool:
 def backers(log: Log, round: int, heads: Heads) -> set[str]:
     """The holders that have this log, at least as far as that round."""
     return {peer for peer, head in heads.items() if head.round >= round and log.has(head)}
+
+
+def backed_round(log: Log, others: Heads) -> int:
+    """How far any of these holders has the log."""
+    return max((head.round for head in others.values() if log.has(head)), default=0)
+
+
+def others_than(source: str | None, log: Log, heads: Heads) -> dict[str, Head]:
+    """The holders that could vouch for its log. One with a better head may only have gone on since."""
+    return {peer: head for peer, head in heads.items() if peer != source and head.round and not beats(head, log.head)}
 
 
 def _is_witnessed(log: Log, rival: Log, fork: int, heads: Heads) -> bool:
@@ -60,11 +72,12 @@ def _believed(log: Log, rival: Log, fork: int, heads: Heads) -> tuple[int, int]:
                 made_ms[key].append(time_ms)
     speeds, least = _speeds(log, shared), rules.config.round_tokens / rules.round_ms
     typical, believed = median(speeds.values() or [0]), by_train
+    closers = {entry.signer for entry in branch}  # anyone can copy another's contribution into a branch
     began_ms = {key: time_ms for entry in shared for key, _, time_ms in _work_in(log, entry)}
     for key, times in made_ms.items():
         end = max(times)
         start = max(began_ms.get(key, min(times) - rules.round_ms), forked_ms - EARLIER_ROUNDS * rules.round_ms)
-        if len(tokens) == 1 and backers(log, fork + 1, heads) <= {key}:
+        if closers == {key} and backers(log, fork + 1, heads) <= {key}:
             start += _idle_ms(key, shared, rival.entries[fork:], forked_ms, range(start, end), rules.round_ms)
         speed = max(least, SPEED_SLACK * speeds.get(key, typical))
         believed += min(tokens[key], int(speed * max(0, end - start)))
@@ -96,11 +109,13 @@ def _speeds(log: Log, entries: Sequence[Entry]) -> dict[str, float]:
 def _idle_ms(key: str, shared: Sequence[Entry], rival: Sequence[Entry], forked_ms: int, span: range, unit: int) -> int:
     """How much of a lone key's time lies in long gaps between the rival's commits.
 
-    If it was the module's only trainer, the first gap is the swarm's waiting for it, and isn't held against it.
+    If it was the module's only trainer, the first gap is the swarm's waiting for it, and isn't held against it. Nor is
+    the time since the rival's last commit, if it was training when they parted.
     """
     if any(entry.body.lock_step for entry in rival):
         return 0
-    was_alone = bool(shared) and {each.signer for each in shared[-1].contributions} == {key}
-    times = sorted([*([] if was_alone else [forked_ms]), *(entry.body.time_ms for entry in rival)])
+    trainers = {each.signer for entry in shared[-1:] for each in entry.contributions}
+    times = [entry.body.time_ms for entry in rival]
+    times = sorted([*[forked_ms] * (trainers != {key}), *times, *[span.stop] * (key not in trainers)])
     gaps = ((start, end) for start, end in pairwise(times) if end - start > IDLE_AFTER_ROUNDS * unit)
     return sum(max(0, min(end, span.stop) - max(start, span.start)) for start, end in gaps)

@@ -150,6 +150,8 @@ class Holder:
             self._go_back(void.body.round - 1, f"round {void.body.round} doesn't recompute", "Its closer is shunned")
         stirred_at = max(self.opened_at, self._catch_up.declined_at)
         self._catch_up.wary = now < stirred_at + STALL_ROUNDS * self._rules.round_seconds
+        is_at_the_end = self.log.round > 0 and (self.log.is_complete or self._rules.is_over(now))
+        self._catch_up.settled = is_at_the_end and now > self.opened_at + self._rules.patience_seconds
         self._catch_up.choosy = self.has_state and self._catch_up.wary
         self._stranded_since = min(self._stranded_since, now) if self.is_stranded else math.inf
         actions: list[Action] = [

@@ -134,6 +134,11 @@ class Pool:
             absent += [f"cell {cell.digits}" for cell in group.below if cell.trainers and cell.digits not in heard]
         return sorted(absent)
 
+    def is_fetching_work_from(self, round: int) -> bool:
+        """Or from before it."""
+        on_its_way = (offer.input for offer in self._offers.values() if offer.arrived_at == math.inf)
+        return any(each.body.base_round <= round for each in contributions_in(*on_its_way))
+
     def complete_since(self, now: float, group: Group) -> float:
         """Since when nobody has been absent."""
         complete = self.inputs and not self.absent(group)

@@ -20,6 +20,7 @@ class Tally:
         self._rules = rules
         self._advances: Counter[tuple[int, int]] = Counter()  # by the number of paths at the time, and the path
         self._run_tokens = 0  # that the whole run would have, if every module were as far
+        self._latest_ms = 0
         self.by_path: Counter[int] = Counter()
         self.by_key: Counter[str] = Counter()  # without what the module inherited in a split
         self.tokens = 0
@@ -49,8 +50,9 @@ class Tally:
                 self._advance(rules, path, tokens)
         passed = min(int(self._run_tokens // rules.milestone_tokens), MAX_MILESTONES)
         self.milestones += (commit.round,) * (passed - len(self.milestones))
+        self._latest_ms = max(self._latest_ms, commit.time_ms)
         if self.completed_ms is None and self.is_complete(self._rules):
-            self.completed_ms = NO_TIME_MS if commit.lock_step else commit.time_ms
+            self.completed_ms = NO_TIME_MS if commit.lock_step else self._latest_ms
         return counts
 
     def progress(self, rules: Rules, path: int) -> int:

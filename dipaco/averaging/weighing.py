@@ -107,7 +107,8 @@ def _middle(votes: Sequence[float]) -> float:
 
 def _span(rules: Rules, tokens: int) -> float:
     """A change grows with about the 3/4 power of its tokens. A short one also carries what rounding held back."""
-    tokens = min(max(tokens, rules.least_usual_tokens), rules.weighed_tokens)
+    tokens = max(tokens, rules.least_usual_tokens)
+    tokens = tokens if rules.version == 1 else min(tokens, rules.weighed_tokens)
     return math.sqrt(tokens * math.sqrt(tokens))
 
 

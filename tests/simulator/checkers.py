@@ -21,7 +21,7 @@ class Checkers:
         self._world = world
         self._run_files = {blob.id for blob in world.run.files}
         self._token_files = {blob.id for blob in world.run.index.files()}
-        self.history = History(world.run, self.require)
+        self.history = History(world.run, self.require, world.config_of)
         self.heads = defaultdict(dict)  # on each machine's disk, for each module
         self.sent = {}  # each contribution that was offered, with the process and the holder that made it
         self.damaged = set()

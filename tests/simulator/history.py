@@ -44,12 +44,13 @@ class Known:
 
 
 class History:
-    def __init__(self, run, require):
+    def __init__(self, run, require, config_of):
         self.commits = {}
         self.blobs = {}
         self.most_inputs = 0
         self._run = run
         self._require = require
+        self._config_of = config_of  # a revision
         self._sequences = {}
         self._merged_in = {}
         self._seeds = [
@@ -61,6 +62,8 @@ class History:
     def may_replace(self, new, old):
         """Less work may, if it is more than the old branch's keys did at the nominal speed, or than one key claims
         for a long time."""
+        if new.ended_ms and old.ended_ms and not old.descends_from(new):
+            return True  # by who else has each
         if new.merit >= old.merit or old.descends_from(new):
             return new.merit >= old.merit
         config, fork = self._run.config, next((each for each in old.chain() if new.descends_from(each)), None)
@@ -102,7 +105,7 @@ class History:
 
     def _worth(self, entry, parent):
         """Progress is kept for the paths after the last split."""
-        config, usual, paths = self._run.manifest.config, entry.body.usual, entry.body.paths
+        config, usual, paths = self._config_of(entry.body.revision), entry.body.usual, entry.body.paths
         length, heirs = config.training.tokens_per_path, config.model.path_count // paths
         earned, tokens, progress = (
             (parent.earned, parent.tokens, parent.progress.copy()) if parent else (0, 0, Counter())
@@ -117,8 +120,10 @@ class History:
             progress.update(dict.fromkeys(range(path, config.model.path_count, paths), Fraction(advance, heirs)))
         ours = self._run.manifest.topology.paths_through(entry.body.module)
         complete = heirs == 1 and all(progress[path] >= length for path in ours)
-        self._require(not (parent and parent.ended_ms), f"lost history: {entry.body.module} went on after its end")
-        return earned, tokens, progress, entry.body.time_ms * complete
+        was_complete = parent and heirs == 1 and all(parent.progress[path] >= length for path in ours)
+        self._require(not was_complete, f"lost history: {entry.body.module} went on after its end")
+        latest_ms = max(entry.body.time_ms, round(1000 * parent.latest_time) if parent else 0)
+        return earned, tokens, progress, latest_ms * complete
 
     def _replay(self, state, entry):
         config, module = self._run.config, entry.body.module

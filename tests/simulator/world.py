@@ -109,6 +109,10 @@ class World:
             FakeDirectory.estrange([machine.process.network.directory for machine in side if machine.up])
         self._sides = []
 
+    def config_of(self, revision):
+        revised = (each.config for amendment in self._amendments for each in amendment.body.revisions)
+        return [self.run.manifest.config, *revised][revision]
+
     def revise(self, through, *settings, **more):
         """The organiser signs the next revision, and one node gets it."""
         self.revisions += 1

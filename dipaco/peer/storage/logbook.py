@@ -65,6 +65,9 @@ def move_on(folder: RunFolder, paths: int = 1, latest: bool = False) -> RunFolde
     after = folder.moved_on(latest=latest)
     if after.phase.since:
         _keep_what_was_taken_back(after)
+    if after.phase.state == "ended":
+        _keep_what_came_after_the_end(after)
+    if after.phase.since or after.phase.state == "ended":
         _drop_what_was_taken_back(after)
     if after.phase.since != folder.phase.since:
         return after
@@ -104,6 +107,17 @@ def _keep_what_was_taken_back(folder: RunFolder) -> None:
         with suppress(Invalid, Missing):
             log = logs[module] = load_log(before, module)
             forks[module] = Log(Rules.of(phase.other(phase.revision, paths), module)).following(log.entries).round
+    Replaced(before).keep(logs, forks, time.time_ns() / 1e9, taken_back=True)
+
+
+def _keep_what_came_after_the_end(folder: RunFolder) -> None:
+    phase = folder.phase
+    revision = max([0, *(each.number for each in phase.revisions if each.state != "ended")])
+    before, logs, forks = folder.in_phase(phase.other(revision, phase.paths)), {}, {}
+    for module in (each for each in folder.modules if has_log(folder, each)):
+        with suppress(Invalid, Missing):
+            log = logs[module] = load_log(before, module)
+            forks[module] = Log(Rules.of(phase, module)).following(log.entries).round
     Replaced(before).keep(logs, forks, time.time_ns() / 1e9, taken_back=True)
 
 

@@ -44,6 +44,7 @@ class Switch:
     folder: RunFolder  # in the phase that it will be in
     ours: Logs
     theirs: Logs  # may lack modules
+    given_up: frozenset[str] = frozenset()  # modules in which the swarm didn't believe our branch
 
     @classmethod
     def plan(
@@ -69,7 +70,8 @@ class Switch:
     @property
     def ahead(self) -> list[str]:
         """The modules in which the folder has more work."""
-        return [module for module, log in self.theirs.items() if beats(self.ours[module].head, log.head)]
+        better = (module for module, log in self.theirs.items() if beats(self.ours[module].head, log.head))
+        return [module for module in better if module not in self.given_up]
 
     @property
     def behind(self) -> list[str]:

@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import Callable, Sequence
 
-from dipaco.averaging.forks import wins
+from dipaco.averaging.forks import Heads, backed_round, others_than, wins
 from dipaco.averaging.log import Log
 from dipaco.dht.addresses import by_peer
 from dipaco.dht.network import Network
@@ -132,5 +132,15 @@ async def fetch_best_log(network: Network, roster: Roster, known: Log) -> Log:
             except (PeerFailed, Invalid):
                 continue
             seen.add(theirs.head.commit)
+            theirs = _as_far_as_backed(theirs, known, others_than(peer, theirs, heads), roster)
             known = theirs if wins(theirs, known, heads) else known
     return known
+
+
+def _as_far_as_backed(theirs: Log, known: Log, others: Heads, roster: Roster) -> Log:
+    """One node's word isn't enough for a snapshot, or for commits after the end, where others could give theirs."""
+    if len(others) < 2 and others.keys().isdisjoint(roster.bootstrap_nodes()):
+        return theirs
+    backed = theirs.prefix(max(known.fork_round(theirs), backed_round(theirs, others)))
+    is_final = backed.is_complete or theirs.rules.is_over(max(beat.expires_ms for beat in roster.live.values()) / 1000)
+    return backed if is_final or backed.round < theirs.snapshot_round else theirs

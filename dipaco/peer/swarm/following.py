@@ -5,6 +5,7 @@ import logging
 import threading
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from dipaco.averaging.log import Log
@@ -21,6 +22,7 @@ from dipaco.peer.swarm.waiting import at_most
 from dipaco.run.errors import DipacoError, Missing, explain
 from dipaco.run.files import UNFINISHED, can_write
 from dipaco.run.folder import MODULES, RunFolder
+from dipaco.run.messages import Head
 from dipaco.run.store import Blob
 
 logger = logging.getLogger(__name__)
@@ -48,6 +50,7 @@ class Follower:
         self._node: Node | None = None
         self._woken = asyncio.Event()
         self._logs: Mapping[str, Log] = {}  # as DIR has them
+        self._taken: dict[str, Head] = {}  # from the node
         self._done: object = None
         self._copied: set[Blob] = set()
         self._swept = False
@@ -148,10 +151,14 @@ class Follower:
             folder = RunFolder.open(self.path)
             folder.hear(node.folder.charter.amendments)
             switch = Switch.plan(folder, logs, known=self._logs)
+            left = (name for name, log in switch.theirs.items() if not switch.ours[name].has(log.head))
+            given_up = frozenset(name for name in left if self._taken.get(name) == switch.ours[name].head)
+            switch = replace(switch, given_up=given_up)
             if switch.ahead and switch.parted:
                 raise DipacoError("It has another history, with more work. Restart `bootstrap` to serve that one.")
             switch.make(folder, node.host.clock())
             self._logs = switch.result
+            self._taken |= {module: log.head for module, log in switch.taken.items()}
 
     def _unused(self, source: RunFolder) -> list[str]:
         """States and updates alone. Milestones that DIR got from elsewhere stay, and ours while the node has them."""
