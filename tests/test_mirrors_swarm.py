@@ -69,7 +69,7 @@ def test_a_broken_download_is_swept_unless_it_is_wanted_or_under_way(copy_of, mo
     node = SimpleNamespace(
         folder=run,
         modules={},
-        presence=SimpleNamespace(role="volunteer"),
+        presence=SimpleNamespace(role="volunteer", keep_bytes=0),
         bulletin=SimpleNamespace(blobs_in_use=list),
         downloads=SimpleNamespace(under_way=lambda: {f"{under_way}.part"}),
         host=SimpleNamespace(random=SimpleNamespace(choice=lambda blobs: blobs[0])),
@@ -100,7 +100,7 @@ def test_volunteers_leave_token_files_only_to_the_runs_mirror_and_a_bootstrap_no
             id=me.id,
             folder=run,
             roster=roster,
-            presence=SimpleNamespace(role="volunteer"),
+            presence=SimpleNamespace(role="volunteer", keep_bytes=0),
             seating=Seating(me.id, run.config, roster),
             mirrors=mirrors.Mirrors(run, choices, None),
         )
