@@ -69,6 +69,7 @@ def test_a_broken_download_is_swept_unless_it_is_wanted_or_under_way(copy_of, mo
     node = SimpleNamespace(
         folder=run,
         modules={},
+        replaced=SimpleNamespace(kept=()),
         presence=SimpleNamespace(role="volunteer", keep_bytes=0),
         bulletin=SimpleNamespace(blobs_in_use=list),
         downloads=SimpleNamespace(under_way=lambda: {f"{under_way}.part"}),
