@@ -12,9 +12,9 @@ for source in wheel git; do
     "${PYTHON:-python3}" -m venv "$source"
     if [ "$source" = wheel ]; then
         wheel/bin/pip wheel --quiet --no-deps --wheel-dir dist "$url"
-        wheel/bin/pip install --quiet dist/dipaco-*.whl
+        wheel/bin/pip install --quiet --constraint "$checkout/constraints.txt" dist/dipaco-*.whl
     else
-        git/bin/pip install --quiet "$url"
+        git/bin/pip install --quiet --constraint "$checkout/constraints.txt" "$url"
     fi
     SECONDS=0
     "$source/bin/dipaco-peer" demo --out "$source-run" "$@"
