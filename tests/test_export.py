@@ -87,7 +87,7 @@ def test_only_one_paths_states_are_loaded(cli, trained_run, tmp_path, monkeypatc
     ],
 )
 def test_an_export_that_fails_changes_nothing(cli, trained_run, tmp_path, monkeypatch, arguments, message):
-    def full(*_):
+    def full(*_, **__):
         raise OSError(28, "No space left on device")
 
     monkeypatch.setattr(exporting.TokenizersBackend, "save_pretrained", full)

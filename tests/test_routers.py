@@ -204,7 +204,7 @@ def test_a_carried_encoder_is_only_what_its_weights_bear_out(encoders, change):
 def test_an_encoder_in_a_pickle_or_nowhere_is_refused(encoders, tmp_path):
     (tmp_path / "config.json").write_bytes((encoders / "bert" / "config.json").read_bytes())
     torch.save({}, tmp_path / "pytorch_model.bin")
-    for name, cause in ((tmp_path, r"can't be used \(.*safetensors"), (tmp_path / "absent", "is not a folder")):
+    for name, cause in ((tmp_path, "weights in a pickle"), (tmp_path / "absent", "is not a folder")):
         with pytest.raises(DipacoError, match=cause):
             Encoder.named(str(name))
 

@@ -12,7 +12,8 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from dipaco.model.inner import InnerLoop
-from dipaco.model.path import parameter_shapes
+from dipaco.model.path import PathModel, parameter_shapes
+from dipaco.model.warm_start import load_pretrained
 from dipaco.peer.using.loading import open_seed_model, open_tokenizer
 from dipaco.run.errors import DipacoError, Invalid
 from dipaco.run.folder import RunFolder
@@ -22,6 +23,7 @@ from tests.conftest import call_main
 from tests.pretrained import SOURCES, VOCABULARY, save_source, settings, write_openings
 from tests.processes import digests_of
 
+POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 160000\n"
 SHORT = ("training.batch_size=2", "training.inner_steps=2", "training.tokens_per_path=256", "training.warmup_steps=0")
 
 
@@ -135,6 +137,25 @@ def configured(**changes):
     return change
 
 
+def replaced(name, text):
+    return lambda folder: (folder / name).write_text(text)
+
+
+def only(name, text=""):
+    def change(folder):
+        for file in folder.iterdir():
+            file.unlink()
+        (folder / name).write_text(text)
+
+    return change
+
+
+def without_a_shard(folder):
+    (folder / "model.safetensors").rename(folder / "model-1.safetensors")
+    index = {"weight_map": {"a": "model-1.safetensors", "b": "model-2.safetensors"}}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+
+
 def pickled(folder):
     torch.save(load_file(folder / "model.safetensors"), folder / "pytorch_model.bin")
     (folder / "model.safetensors").unlink()
@@ -161,9 +182,19 @@ def without_a_tokenizer(folder):
         (configured(quantization_config={"quant_method": "gptq"}), "is quantised"),
         (configured(scale_attn_weights=False), "doesn't give its logits"),
         (configured(vocab_size=260), "the model has only 260"),
-        (pickled, "safetensors"),
+        (pickled, "weights in a pickle"),
         (without_a_tensor, "lack transformer.ln_f.bias"),
         (without_a_tokenizer, "tokenizer"),
+        (configured(vocab_size=324), "a vocabulary of 320, but its config.json says 324"),
+        (configured(n_inner=8), "has the shape [64], but its config.json makes it [8]"),
+        (replaced("model.safetensors", POINTER), "model.safetensors is a Git LFS pointer"),
+        (replaced("tokenizer.json", POINTER), "`git lfs pull`"),
+        (replaced("model.safetensors", "\0" * 100), "cut short or damaged"),
+        (replaced("config.json", "{,"), "can't be loaded"),
+        (without_a_shard, "model-2.safetensors is missing"),
+        (only("model.gguf"), "has no config.json"),
+        (only("adapter_config.json", '{"base_model_name_or_path": "a/base"}'), "an adapter for a/base"),
+        (replaced("chat_template.jinja", "x" * 50_001), "can't carry its special tokens or chat template"),
     ],
 )
 def test_a_source_that_cannot_be_used_gets_one_message(cli, started, few, tmp_path, spoil, message):
@@ -173,6 +204,43 @@ def test_a_source_that_cannot_be_used_gets_one_message(cli, started, few, tmp_pa
     )
     assert result.err.count("error: ") == 1 and message in result.err.splitlines()[-1]
     assert "This is a bug" not in result.err and not (tmp_path / "run").exists()
+
+
+def renamed(rename):
+    def change(folder):
+        tensors = {rename(name): each.clone() for name, each in load_file(folder / "model.safetensors").items()}
+        save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+
+    return change
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        renamed(lambda name: f"_orig_mod.{name}"),
+        renamed(lambda name: f"module._orig_mod.{name}"),
+        renamed(lambda name: name.replace(".mlp.", "._orig_mod.mlp.")),
+        replaced("adapter_config.json", '{"peft_type": "LORA"}'),  # left beside the merged weights
+    ],
+)
+def test_weights_that_were_saved_in_a_wrapper_load(started, tmp_path, change):
+    _, source, run = started("qwen3")
+    change(source := shutil.copytree(source, tmp_path / "source"))
+    model = PathModel(load_config("tiny", [f"model.init_from={source}"]).model, run.topology, torch.device("cpu"))
+    load_pretrained(model, str(source))
+    expected = open_seed_model(run, torch.device("cpu"))
+    assert all((model.read(slot) == expected.read(slot)).all() for slot in range(len(run.topology.slots)))
+
+
+def test_a_head_that_the_config_wrongly_calls_tied_is_kept(cli, started, few, tmp_path):
+    model, source, _ = started("qwen3")
+    configured(tie_word_embeddings=True)(source := shutil.copytree(source, tmp_path / "source"))
+    chosen = [f"model.init_from={source}", "model.embedding=shared"]
+    cli("init", tmp_path / "run", "--config", "tiny", "--data", few, *settings(*chosen))
+    path = open_seed_model(RunFolder.open(tmp_path / "run"), torch.device("cpu"))
+    assert not path.config.tie_embeddings and path.network.lm_head.weight.equal(model.lm_head.weight)
+    with pytest.raises(DipacoError, match="has a head of its own"):
+        load_config("tiny", [*chosen, "model.tie_embeddings=true"])
 
 
 @pytest.mark.parametrize(

@@ -2,31 +2,34 @@
 
 import json
 from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
 
 import numpy as np
 import tokenizers
 from numpy.typing import NDArray
-from tokenizers import decoders, models, pre_tokenizers, trainers
+from tokenizers import decoders, models, pre_tokenizers, processors, trainers
 
-from dipaco.run.errors import DipacoError, plain
-from dipaco.run.files import encoding_of
-from dipaco.run.manifest import MAX_TOKENIZER_BYTES
+from dipaco.data.given_tokenizer import OUR_END, read_tokenizer
+from dipaco.run.errors import Invalid
+from dipaco.run.markers import Markers
 
 Tokens = NDArray[np.int64]
 TRAINABLE = ("bpe", "unigram")
 BATCH_CHARACTERS = 1_000_000
-_OUR_END = "<|end|>"
-_USUAL_ENDS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]", _OUR_END)
-_CHOICES = "Give data.tokenizer bpe, unigram, a tokenizer.json, a model's folder, or a model's name on the hub."
 
 
 class Tokenizer:
-    def __init__(self, content: bytes, end_of_document: int) -> None:
+    """A given one has `markers`, and reads special tokens as its model does. To a trained one they are text."""
+
+    def __init__(self, content: bytes, end_of_document: int, markers: Markers | None = None) -> None:
         self.content = content
         self.end_of_document = end_of_document
+        self.markers = markers
+        self.start_of_document = markers.start if markers else None
+        self.splits_special_tokens = markers is None or markers.split_special_tokens
         self._inner = tokenizers.Tokenizer.from_str(content.decode())
-        self._inner.encode_special_tokens = True  # a document that spells out the marker doesn't end there
+        self._inner.encode_special_tokens = self.splits_special_tokens
+        if markers and any(self._inner.id_to_token(each) is None for each in markers.ids):
+            raise Invalid("The run names a special token that its tokenizer lacks. Ask its organiser for a new run.")
 
     @classmethod
     def train(cls, documents: Iterable[str], vocabulary: int, kind: str = "bpe") -> "Tokenizer":
@@ -36,48 +39,57 @@ class Tokenizer:
         inner.decoder = decoders.ByteLevel()
         trainer = (trainers.BpeTrainer if kind == "bpe" else trainers.UnigramTrainer)(
             vocab_size=vocabulary,
-            special_tokens=[_OUR_END],
+            special_tokens=[OUR_END],
             initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
             show_progress=False,
         )
         inner.train_from_iterator(documents, trainer)
-        return cls._of(inner, _OUR_END)
+        return cls._of(inner, OUR_END)
 
     @classmethod
-    def named(cls, name: str) -> "Tokenizer":
-        path = Path(name).expanduser()
-        if not path.exists() and (name.startswith(("/", ".", "~")) or name.endswith(".json")):
-            raise DipacoError(f"The tokenizer {name} does not exist. {_CHOICES}")
-        try:
-            inner, end = _from_file(path) if path.is_file() else _from_model(str(path) if path.is_dir() else name)
-        except Exception as error:  # `tokenizers` raises the bare class
-            cause = plain(str(error).partition("\n")[0], 200)
-            raise DipacoError(f"The tokenizer {name} can't be loaded ({cause}). {_CHOICES}") from None
-        inner.no_truncation()
-        inner.no_padding()
-        if isinstance(inner.model, models.BPE):
-            inner.model.dropout = None  # or a document's tokens would differ from job to job
-        end = end or next((each for each in _USUAL_ENDS if inner.token_to_id(each) is not None), _OUR_END)
-        inner.add_special_tokens([end])
-        return cls._of(inner, end)
+    def named(cls, name: str, pretrained: bool = False) -> "Tokenizer":
+        """Only a `pretrained` model expects a marker before each document."""
+        given = read_tokenizer(name)
+        markers = given.markers if pretrained else given.markers.model_copy(update={"start": None})
+        return cls._of(given.inner, given.end, markers)
 
     @classmethod
-    def _of(cls, inner: tokenizers.Tokenizer, end: str) -> "Tokenizer":
-        return cls(inner.to_str().encode(), inner.get_vocab()[end])
+    def _of(cls, inner: tokenizers.Tokenizer, end: str, markers: Markers | None = None) -> "Tokenizer":
+        return cls(inner.to_str().encode(), inner.get_vocab()[end], markers)
 
     @property
     def size(self) -> int:
         return int(max(self._inner.get_vocab().values())) + 1
 
+    @property
+    def stops(self) -> list[int]:
+        """The tokens that end a generated text."""
+        return [self.end_of_document, *(self.markers.stops if self.markers else ())]
+
+    @property
+    def unknown(self) -> int | None:
+        """The token for what it can't spell."""
+        model = json.loads(self.content)["model"]
+        token: int | None = self._inner.token_to_id(name) if (name := model.get("unk_token")) else model.get("unk_id")
+        return token
+
     def encode(self, documents: Sequence[str]) -> list[Tokens]:
+        """Each starts with `start_of_document`, if the run has one, unless it is empty. None gets the end marker."""
         encodings = self._inner.encode_batch_fast(documents, add_special_tokens=False)
-        return [np.array(encoding.ids, np.int64) for encoding in encodings]
+        return [np.array(self._started(encoding.ids), np.int64) for encoding in encodings]
 
     def encode_in_batches(self, documents: Iterable[str]) -> Iterator[list[Tokens]]:
         return map(self.encode, in_batches(documents))
 
-    def decode(self, tokens: list[int]) -> str:
-        return str(self._inner.decode(tokens))
+    def decode(self, tokens: list[int], markers: bool = False) -> str:
+        """With `markers`, special tokens are spelled out."""
+        return str(self._inner.decode(tokens, skip_special_tokens=not markers))
+
+    def bytes_after(self, text: str, opening: list[int]) -> int:
+        """How much of a text is left after its first tokens."""
+        if opening[:1] == [self.start_of_document]:
+            text, opening = text.removeprefix(self.decode(opening[:1], markers=True)), opening[1:]
+        return len(text.encode()) - len(self.decode(opening, markers=True).encode())
 
     def decode_as_they_come(self, prompt: list[int], tokens: Iterable[int]) -> Iterator[str]:
         """The text that follows a prompt's. A character waits for its last byte, which may never come."""
@@ -89,9 +101,17 @@ class Tokenizer:
                 yield text[shown:]
                 shown = len(text)
 
-    def bare(self) -> tokenizers.Tokenizer:
-        """A copy for other programs. Like `encode`, it puts no markers around a text."""
-        return tokenizers.Tokenizer.from_str(json.dumps(json.loads(self.content) | {"post_processor": None}))
+    def for_export(self) -> tokenizers.Tokenizer:
+        """A copy for other programs. Like `encode`, it puts nothing around a text but `start_of_document`."""
+        inner = tokenizers.Tokenizer.from_str(json.dumps(json.loads(self.content) | {"post_processor": None}))
+        if (start := self.start_of_document) is not None:
+            marker = {"id": "start", "ids": [start], "tokens": [inner.id_to_token(start)]}
+            inner.post_processor = processors.TemplateProcessing("start $A", "start $A start:1 $B:1", [marker])
+        return inner
+
+    def _started(self, ids: list[int]) -> list[int]:
+        start = self.start_of_document
+        return ids if start is None or not ids or ids[0] == start else [start, *ids]  # a chat template spells it out
 
 
 def in_batches(documents: Iterable[str], characters: int = BATCH_CHARACTERS) -> Iterator[list[str]]:
@@ -105,22 +125,3 @@ def in_batches(documents: Iterable[str], characters: int = BATCH_CHARACTERS) -> 
             batch, size = [], 0
     if batch:
         yield batch
-
-
-def _from_file(path: Path) -> tuple[tokenizers.Tokenizer, None]:
-    if path.stat().st_size > MAX_TOKENIZER_BYTES:
-        raise ValueError(f"it is over the limit of {MAX_TOKENIZER_BYTES:,} bytes")
-    raw = path.read_bytes()
-    text = raw.decode(encoding_of(raw) or "utf-8")
-    json.loads(text)  # for its message, which names the line
-    return tokenizers.Tokenizer.from_str(text), None
-
-
-def _from_model(name: str) -> tuple[tokenizers.Tokenizer, str | None]:
-    from transformers import AutoTokenizer
-
-    name, _, revision = (name, "", "") if Path(name).is_dir() else name.partition("@")
-    loaded = AutoTokenizer.from_pretrained(name, revision=revision or "main", trust_remote_code=False)
-    if loaded.get_vocab().keys() <= set(loaded.all_special_tokens):  # what transformers makes where files are absent
-        raise ValueError("the model has no tokenizer files")
-    return loaded.backend_tokenizer, loaded.eos_token

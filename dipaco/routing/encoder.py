@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 from pydantic import Field
 
 from dipaco.run.errors import DipacoError, Invalid, plain
+from dipaco.run.model_files import TOKENIZER, ModelFiles, explaining
 from dipaco.run.schema import Schema
 
 MAX_PARAMETERS = 60_000_000  # at two bytes each
@@ -66,17 +67,16 @@ class Encoder:
         path = Path(name).expanduser()
         if not path.is_dir() and (path.exists() or name.startswith(("/", ".", "~"))):
             raise DipacoError(f"The encoder {plain(name, 1000)} is not a folder. {_CHOICES}")
-        source, _, revision = (str(path), "", "") if path.is_dir() else name.partition("@")
-        try:
-            with _quietly():
-                return cls._copy_of(source, {"revision": revision or "main", "trust_remote_code": False})
-        except Exception as error:  # transformers and tokenizers raise all kinds
-            cause = plain(str(error).partition("\n")[0], 200)
-            raise DipacoError(f"The encoder {plain(name, 1000)} can't be used ({cause}). {_CHOICES}") from None
+        with explaining("encoder", name, _CHOICES), _quietly():
+            try:
+                return cls._copy_of(ModelFiles.fetch(name, TOKENIZER))
+            except Invalid as error:  # to the organiser it is a bad choice, and needs that remedy
+                raise ValueError(error) from None
 
     @classmethod
-    def _copy_of(cls, source: str, options: dict[str, Any]) -> "Encoder":
-        config = transformers.AutoConfig.from_pretrained(source, **options)
+    def _copy_of(cls, files: ModelFiles) -> "Encoder":
+        source = files.folder
+        config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
         if config.model_type not in ("bert", "roberta"):
             raise ValueError(f"it is a {config.model_type}")
         shape = EncoderShape.parse(
@@ -85,13 +85,14 @@ class Encoder:
         wanted = shape.parameters()
         if (size := sum(int(np.prod(each)) for each in wanted.values())) > MAX_PARAMETERS:
             raise ValueError(f"it has {size:,} parameters")
+        files.weights()
         network, report = transformers.AutoModel.from_pretrained(
-            source, use_safetensors=True, dtype=torch.float32, output_loading_info=True, **options
+            source, use_safetensors=True, dtype=torch.float32, output_loading_info=True, trust_remote_code=False
         )
         if absent := sorted(wanted.keys() & set(report["missing_keys"])):
             raise ValueError(f"it lacks {absent[0]}")
         weights = {key: network.get_parameter(key).detach().half().numpy() for key in wanted}
-        tokenizer = transformers.AutoTokenizer.from_pretrained(source, **options).backend_tokenizer
+        tokenizer = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False).backend_tokenizer
         copy = cls.from_arrays(cls(shape, tokenizer.to_str(), weights).arrays())
         if not (copy._embed(network, copy._reader(), [_TRIAL]) * copy.on(network.device)([_TRIAL])).sum() > 0.999:
             raise ValueError("it has settings or weights that a copy can't keep")

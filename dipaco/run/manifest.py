@@ -5,6 +5,7 @@ from typing import Literal, Self
 from pydantic import Field, model_validator
 
 from dipaco.run.config import Config
+from dipaco.run.markers import Markers
 from dipaco.run.schema import Count, Message, PeerId, Positive, Schema
 from dipaco.run.store import Blob
 from dipaco.run.token_layout import HEADER_BYTES, probe_layout
@@ -51,6 +52,7 @@ class Manifest(Message):
     seeds: tuple[Blob, ...]  # the seed model's state, for each slot
     tokenizer: Blob
     end_of_document: Count = 0
+    markers: Markers | None = Field(default=None, exclude_if=lambda markers: markers is None)  # of a given tokenizer
     router: Blob
     validation: Blob
     test: Blob
@@ -81,6 +83,8 @@ class Manifest(Message):
             raise ValueError("the topology doesn't match the model's size")
         if self.end_of_document >= model.vocabulary:
             raise ValueError("the end of a document must be a token of the vocabulary")
+        if self.markers and max(self.markers.ids, default=0) >= model.vocabulary:
+            raise ValueError("each special token must be a token of the vocabulary")
         limits = [(self.index, MAX_INDEX_BYTES), (self.tokenizer, MAX_TOKENIZER_BYTES), (self.router, MAX_ROUTER_BYTES)]
         limits += [(split, MAX_HELD_OUT_BYTES) for split in (self.validation, self.test)]
         limits += [(seed, HEADER_BYTES + 4 * slot.size) for seed, slot in zip(self.seeds, topology.slots, strict=True)]

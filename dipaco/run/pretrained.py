@@ -1,8 +1,8 @@
 """The settings that `model.init_from` brings. Only the organiser reads its source; peers get the seed's weights."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from pathlib import Path
+import re
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from typing import Any
 
 from pydantic import ValidationError
@@ -10,10 +10,12 @@ from pydantic import ValidationError
 from dipaco.run.architecture import FAMILIES, Architecture
 from dipaco.run.errors import DipacoError, plain
 from dipaco.run.model_config import ROUTING_TOKENS, separates_embedding_and_head
+from dipaco.run.model_files import CONFIG, SETTINGS, WEIGHTS, WEIGHTS_INDEX, ModelFiles, explaining
 
 # The presets' rates are for random weights, and would undo what the source has learned.
 FINE_TUNING = {"seed_model.steps": 0, "training.optimizer": "adamw", "training.learning_rate": 1e-4}
 _CHOICES = f"Give model.init_from a folder or a name on the hub, of a {', '.join(FAMILIES)} model in safetensors."
+_HEAD_OR_EMBEDDING = re.compile(r"(^|\.)((?P<head>lm_head)|embed_tokens|wte)\.weight$")
 
 
 def settings_from(source: str, preset: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
@@ -35,7 +37,7 @@ def settings_from(source: str, preset: Mapping[str, Any], given: Mapping[str, An
             raise DipacoError(
                 f"{key} can't be set with model.init_from, which brings its own ({plain(str(value))}). Leave it out."
             )
-    if given.get("model.tie_embeddings") and not found.tie_word_embeddings:
+    if given.get("model.tie_embeddings") and (not found.tie_word_embeddings or has_own_head(source)):
         raise DipacoError(
             f"model.tie_embeddings can't be true: {plain(source)} has a head of its own, which would be lost. "
             "Leave it out."
@@ -51,31 +53,31 @@ def settings_from(source: str, preset: Mapping[str, Any], given: Mapping[str, An
     }
 
 
-def is_folder(source: str) -> bool:
-    return Path(source).expanduser().is_dir()
+def reading(source: str) -> AbstractContextManager[None]:
+    return explaining("model", source, _CHOICES)
 
 
-@contextmanager
-def reading(source: str) -> Iterator[dict[str, Any]]:
-    """Yields the arguments of a `from_pretrained`, and turns its many kinds of failure into one message."""
-    if is_folder(source):
-        name, revision = str(Path(source).expanduser()), ""
-    elif source.startswith(("/", ".", "~")) or Path(source).exists():
-        raise DipacoError(f"{plain(source, 1000)} is not a folder. {_CHOICES}")
-    else:
-        name, _, revision = source.partition("@")
-    try:
-        yield {"pretrained_model_name_or_path": name, "revision": revision or "main", "trust_remote_code": False}
-    except Exception as error:
-        cause = plain(str(error).strip().partition("\n")[0], 200)
-        raise DipacoError(f"The model {plain(source, 1000)} can't be loaded ({cause}). {_CHOICES}") from None
+def has_own_head(source: str) -> bool:
+    """Whether the files hold a head that differs from the embedding, whatever the config says. It fetches them."""
+    from safetensors import safe_open
+
+    with reading(source):
+        found = {}
+        for file in ModelFiles.fetch(source, SETTINGS).weights():
+            with safe_open(file, "pt") as tensors:
+                for name in tensors.keys():  # noqa: SIM118 (it is no mapping)
+                    if match := _HEAD_OR_EMBEDDING.search(name):
+                        found["head" if match["head"] else "embedding"] = tensors.get_tensor(name)
+        return len(found) == 2 and not found["head"].equal(found["embedding"])
 
 
 def _read_config(source: str) -> Any:
     from transformers import AutoConfig  # takes seconds, which only a warm start should pay
 
-    with reading(source) as arguments:
-        found = AutoConfig.from_pretrained(**arguments)
+    with reading(source):
+        files = ModelFiles.fetch(source, SETTINGS)
+        _require_whole_model(files)
+        found = AutoConfig.from_pretrained(files.folder, trust_remote_code=False)
     if found.model_type not in FAMILIES:
         raise DipacoError(f"{plain(source, 1000)} is a {plain(found.model_type)} model. {_CHOICES}")
     if getattr(found, "quantization_config", None):
@@ -83,6 +85,23 @@ def _read_config(source: str) -> Any:
             f"{plain(source, 1000)} is quantised, so it can't be trained. Give the model it was made from."
         )
     return found
+
+
+def _require_whole_model(files: ModelFiles) -> None:
+    source, adapter = plain(files.source, 1000), files.settings("adapter_config.json")
+    if adapter:  # a merged model's folder may have kept that file
+        ModelFiles.fetch(files.source, [WEIGHTS, WEIGHTS_INDEX], files.commit)
+    if adapter and not any((files.folder / name).is_file() for name in (WEIGHTS, WEIGHTS_INDEX)):
+        base = plain(str(adapter.get("base_model_name_or_path") or "its base model"))
+        raise DipacoError(
+            f"{source} is an adapter for {base}, and not a whole model. Merge it first, with peft's "
+            "`merge_and_unload`, then save the result and its tokenizer with `save_pretrained`, and give that folder."
+        )
+    if not (files.folder / CONFIG).is_file():
+        raise DipacoError(
+            f"{source} has no {CONFIG}. Give a folder that `save_pretrained` wrote, such as a trainer's checkpoint-N. "
+            "For a GGUF or ONNX file, give the model that it was made from."
+        )
 
 
 def _architecture_of(source: str, found: Any) -> Architecture:

@@ -12,6 +12,7 @@ from pathlib import Path
 import torch
 
 from dipaco.averaging.state import State
+from dipaco.data.coverage import refuse_if_lossy
 from dipaco.data.plan import Plan
 from dipaco.data.preparation import Preparation
 from dipaco.data.sizing import sized_for_corpus
@@ -35,7 +36,9 @@ from dipaco.run.folder import BLOBS, MANIFEST, RunFolder, require_room_for_run
 from dipaco.run.keys import Key
 from dipaco.run.manifest import MAX_SHARD_FILES, Manifest, Shard, ShardIndex
 from dipaco.run.model_config import FROM_A_FOLDER, LEAST_VOCABULARY
-from dipaco.run.pretrained import is_folder
+from dipaco.run.model_files import is_folder
+from dipaco.run.presets import overridden
+from dipaco.run.pretrained import has_own_head
 from dipaco.run.progress import Progress
 from dipaco.run.signed import sign
 from dipaco.run.store import Store
@@ -65,7 +68,7 @@ def found_run(
 ) -> Founded:
     check_first_router(config)
     with _staged(path) as staging:
-        config, tokenizer, survey, splits = _read(config, sources, progress)
+        config, tokenizer, survey, splits = _read(_as_the_weights_are(config, progress), sources, progress)
         tokens = _estimate_tokens(config, survey, tokenizer, splits.sample)
         config = sized_for_corpus(config, tokenizer, splits, tokens)
         compute_repeatably(config.model, device)
@@ -108,14 +111,25 @@ def _staged(path: Path) -> Iterator[Path]:
                     folder.rmdir()
 
 
+def _as_the_weights_are(config: Config, progress: Progress) -> Config:
+    """Fetches a source's weights before the corpus has cost any time. Some call a head tied that isn't."""
+    if not (source := config.model.init_from):
+        return config
+    progress("Fetching the pretrained model", 0, 1)
+    untied = has_own_head(source)
+    progress("Fetching the pretrained model", 1, 1)
+    return overridden(config, ["model.tie_embeddings=false"]) if untied else config
+
+
 def _read(config: Config, sources: Sources, progress: Progress) -> tuple[Config, Tokenizer, Survey, Splits]:
     data, more = config.data, len(sources.parts) - 1
     origin = plain(sources.parts[0].name, 1000) + (f" and {more:,} more" if more else "")
     origin += ", up to the cap," if data.max_documents or data.max_tokens else ""
     most = data.max_documents or math.inf
     surveying = partial(Survey, sources.parts, progress, scan_bytes=data.scan_mb * 1e6)
-    tokenizer = None if data.tokenizer in TRAINABLE and not config.model.init_from else Tokenizer.named(data.tokenizer)
-    if tokenizer:
+    pretrained, tokenizer = bool(config.model.init_from), None
+    if pretrained or data.tokenizer not in TRAINABLE:
+        tokenizer = Tokenizer.named(data.tokenizer, pretrained)
         config = _with_tokenizer(config, tokenizer)
     if data.max_tokens:
         start = surveying(most, CHARACTERS_PER_TOKEN * data.max_tokens)
@@ -123,6 +137,9 @@ def _read(config: Config, sources: Sources, progress: Progress) -> tuple[Config,
         most = min(most, documents_within(data.max_tokens, surveying(most, scan_bytes=math.inf), tokenizer))
     survey = surveying(most)
     splits = choose_splits(survey, config, origin)
+    if tokenizer and tokenizer.markers:
+        remedy = "Give model.init_from a model" if pretrained else "Set data.tokenizer=bpe, or give one"
+        refuse_if_lossy(tokenizer, splits.sample, f"{remedy} that was made for such text.")
     return config, tokenizer or _train_tokenizer(config, splits, progress), survey, splits
 
 
@@ -191,6 +208,7 @@ def _build(
         seeds=tuple(store.put(State(model.read(slot)).encode()) for slot in range(len(topology.slots))),
         tokenizer=store.put(tokenizer.content),
         end_of_document=tokenizer.end_of_document,
+        markers=tokenizer.markers,
         router=store.put(fitted.encode()),
         validation=store.put(HeldOut(documents=tuple(splits.validation)).encode()),
         test=store.put(HeldOut(documents=tuple(splits.test)).encode()),

@@ -1,8 +1,12 @@
 """Writes one path as a folder that `transformers` loads without any code of ours."""
 
+import json
 import secrets
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import torch
 from transformers import GenerationConfig, PreTrainedModel, TokenizersBackend
@@ -20,6 +24,7 @@ from dipaco.peer.using.model_card import model_card
 from dipaco.run.errors import DipacoError
 from dipaco.run.files import UNFINISHED, move_into_place, sync
 from dipaco.run.folder import RunFolder
+from dipaco.run.markers import Markers
 
 
 def export_path(folder: RunFolder, path: int, out: Path, early_stop: bool = False, logs: Logs | None = None) -> None:
@@ -36,7 +41,8 @@ def export_path(folder: RunFolder, path: int, out: Path, early_stop: bool = Fals
     try:
         disable_progress_bar()
         model.save_pretrained(scratch)
-        tokenizer.save_pretrained(scratch)
+        tokenizer.save_pretrained(scratch, save_jinja_files=False)  # so no file has a name from the manifest
+        _add_older_names(scratch)
         (scratch / "README.md").write_text(card, encoding="utf-8")
         for file in scratch.iterdir():
             shutil.copymode(scratch / "README.md", file)  # safetensors would let only this user read the weights
@@ -56,26 +62,59 @@ def load_alone(
         logs |= {module: logs[module].prefix(round) for module, round in stopped}
     load_path_at(folder, model, logs, path, None)
     tokenizer = open_tokenizer(folder)
-    return _for_use(model, tokenizer.end_of_document), _plain_tokenizer(tokenizer, model.config.positions), logs
+    return _for_use(model, tokenizer), _plain_tokenizer(tokenizer, model.config.positions), logs
 
 
-def _for_use(model: PathModel, end: int) -> PreTrainedModel:
-    network = model.network
-    network.config.update({"use_cache": True, "bos_token_id": end, "eos_token_id": end})
-    network.generation_config = GenerationConfig(bos_token_id=end, eos_token_id=end, pad_token_id=end, use_cache=True)
+def _for_use(model: PathModel, tokenizer: Tokenizer) -> PreTrainedModel:
+    network, roles, stops = model.network, _roles(tokenizer), tokenizer.stops
+    starts = tokenizer.start_of_document, (tokenizer.markers or Markers()).bos_token_id, roles.get("bos_token")
+    ids = {
+        "bos_token_id": next((each for each in starts if each is not None), tokenizer.end_of_document),
+        "eos_token_id": stops if len(stops) > 1 else stops[0],
+    }
+    network.config.update({"use_cache": True, **ids})
+    network.generation_config = GenerationConfig.from_dict(
+        {"use_cache": True, "pad_token_id": roles["pad_token"], **ids}
+    )
     network.eval()
     return network
 
 
+def _roles(tokenizer: Tokenizer) -> dict[str, int]:
+    given = {str(role): token for role, token in (tokenizer.markers or Markers()).roles.items()}
+    return {"eos_token": tokenizer.end_of_document, "pad_token": tokenizer.end_of_document} | given
+
+
 def _plain_tokenizer(tokenizer: Tokenizer, positions: int) -> TokenizersBackend:
-    """As in training, nothing is put around a text, and a text that spells out a marker doesn't get its token."""
-    inner = tokenizer.bare()
-    end = inner.id_to_token(tokenizer.end_of_document)
+    """It gives the ids of training."""
+    inner, markers = tokenizer.for_export(), tokenizer.markers or Markers()
+    templates = markers.chat_templates
     return TokenizersBackend(
         tokenizer_object=inner,
-        eos_token=end,
-        pad_token=end,
+        **{role: inner.id_to_token(token) for role, token in _roles(tokenizer).items()},
+        extra_special_tokens=[inner.id_to_token(token) for token in markers.others],
+        chat_template=templates["default"] if templates.keys() == {"default"} else dict(templates) or None,
         model_max_length=positions,
-        split_special_tokens=True,
+        model_input_names=["input_ids", "attention_mask"],  # transformers 4 would add token types
+        split_special_tokens=tokenizer.splits_special_tokens,
         clean_up_tokenization_spaces=False,
     )
+
+
+def _add_older_names(folder: Path) -> None:
+    """Those that transformers 4 and the converters for other runtimes read. Version 5 reads them too."""
+    with _editing(folder / "config.json") as config:
+        if rope := dict(config.get("rope_parameters") or {}):
+            config["rope_theta"] = rope.pop("rope_theta")
+            config["rope_scaling"] = None if rope["rope_type"] == "default" else rope
+    with _editing(folder / "tokenizer_config.json") as config:
+        config["tokenizer_class"] = "PreTrainedTokenizerFast"
+        if others := config.pop("extra_special_tokens", None):
+            config["additional_special_tokens"] = others
+
+
+@contextmanager
+def _editing(file: Path) -> Iterator[dict[str, Any]]:
+    content = json.loads(file.read_bytes())
+    yield content
+    file.write_text(json.dumps(content, indent=2, sort_keys=True) + "\n", encoding="utf-8")

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import takewhile
 
 from dipaco.model.sampling import Sampling, sample
 from dipaco.routing.routed import RoutedModel
@@ -31,6 +32,7 @@ def continue_text(
         (path,) = routed.route([encoded])
     routed.load_path(path)
     written = sample(routed.model, encoded.tolist(), tokens, tokenizer.end_of_document, sampling or Sampling())
+    written = takewhile(lambda token: token not in tokenizer.stops, written)
     return Continuation(path, tokenizer.decode_as_they_come(encoded.tolist(), written))
 
 

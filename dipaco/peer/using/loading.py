@@ -61,7 +61,8 @@ def open_dispatcher(folder: RunFolder, device: torch.device) -> Dispatcher:
 
 
 def open_tokenizer(folder: RunFolder) -> Tokenizer:
-    return Tokenizer(folder.store.get(folder.manifest.tokenizer), folder.manifest.end_of_document)
+    manifest = folder.manifest
+    return Tokenizer(folder.store.get(manifest.tokenizer), manifest.end_of_document, manifest.markers)
 
 
 def open_router(folder: RunFolder) -> Router:

@@ -1,0 +1,76 @@
+"""What any request to the Hugging Face hub may meet: a rate limit, a proxy, or no connection."""
+
+from collections.abc import Callable, Iterator
+from http import HTTPStatus
+from typing import TypeVar
+from urllib.parse import urlsplit
+from urllib.request import getproxies, proxy_bypass
+
+from huggingface_hub import constants, errors
+from huggingface_hub.utils import http_backoff, httpx  # type: ignore[attr-defined]
+
+from dipaco.run.errors import plain
+
+Result = TypeVar("Result")
+LOG_IN = "log in with `hf auth login` or set HF_TOKEN."
+_PROXY_SCHEMES = ("http", "https", "socks5", "socks5h")
+
+
+def after_rate_limit(ask: Callable[[], Result]) -> Result:
+    """For the calls of `huggingface_hub` that don't use its own backoff, which waits as long as the hub says."""
+    try:
+        return ask()
+    except errors.HfHubHTTPError as error:
+        if error.response.status_code != HTTPStatus.TOO_MANY_REQUESTS:
+            raise
+        request = error.response.request
+    http_backoff("GET", str(request.url), headers=request.headers, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+    return ask()
+
+
+def connection_problem(error: BaseException) -> str | None:
+    """The cause and the remedy, to follow the name of what was asked for, if the hub gave no usable answer."""
+    for cause in causes(error):
+        text = plain(" ".join(str(cause).split()) or type(cause).__name__)
+        if isinstance(cause, errors.OfflineModeIsEnabled):
+            return "can't be read while HF_HUB_OFFLINE is set. Unset it, or download the files and give their folder."
+        if isinstance(cause, errors.HfHubHTTPError):
+            if cause.response.status_code == HTTPStatus.TOO_MANY_REQUESTS:
+                return f"is held back by the hub's rate limit. Try again later or, for a higher limit, {LOG_IN}"
+            if cause.response.status_code >= HTTPStatus.INTERNAL_SERVER_ERROR:
+                return f"can't be fetched, as {constants.ENDPOINT} is failing ({text}). Try again later."
+        if isinstance(cause, ValueError) and "proxy" in text.lower() and (unknown := _unknown_proxy()):
+            return (
+                f"can't be reached, as {unknown} names a kind of proxy that the hub's client can't use. "
+                "Start its address with socks5:// or http://, or unset it."
+            )
+        if isinstance(cause, httpx.TransportError | ConnectionError) or type(cause).__module__.startswith("socksio"):
+            if variable := _proxy_in_use():
+                return (
+                    f"can't be reached through the proxy in {variable} ({text}). "
+                    "Check that the proxy is running and lets you through, or unset it."
+                )
+            return f"can't be fetched from {constants.ENDPOINT} ({text}). Check the connection, then try again."
+    return None
+
+
+def causes(error: BaseException | None) -> Iterator[BaseException]:
+    """The libraries wrap the error that tells."""
+    while error:
+        yield error
+        error = error.__cause__
+
+
+def _unknown_proxy() -> str | None:
+    """The variable's name only: its value may hold a password."""
+    for kind, address in getproxies().items():
+        scheme, found, _ = address.lower().partition("://")
+        if kind in ("http", "https", "all") and found and scheme not in _PROXY_SCHEMES:
+            return f"{kind.upper()}_PROXY"
+    return None
+
+
+def _proxy_in_use() -> str | None:
+    hub = urlsplit(constants.ENDPOINT)
+    kinds = [kind for kind in (hub.scheme, "all") if getproxies().get(kind)]
+    return f"{kinds[0].upper()}_PROXY" if kinds and not proxy_bypass(hub.netloc) else None
