@@ -69,8 +69,10 @@ class Run:
         if split not in (None, "validation", "test") or (split and texts is not None):
             raise DipacoError('Give `evaluate` either texts, or split="validation" or "test".')
         with opened(self.folder, milestone, early_stop) as (folder, logs):
-            texts = held_out(folder, split or "validation") if texts is None else texts
-            return open_model(folder, self._device, early_stop=early_stop, logs=logs).score(texts, reroute=reroute)
+            model = open_model(folder, self._device, early_stop=early_stop, logs=logs)
+            if texts is None:
+                return model.score(held_out(folder, split or "validation"), reroute=reroute)
+            return model.score(texts, reroute=reroute, held_out=False)
 
     def load_path(
         self, path: str | None = None, *, early_stop: bool = False, milestone: int | None = None

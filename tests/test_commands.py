@@ -189,13 +189,14 @@ def test_verify_names_any_file_that_is_altered_or_lost(cli, trained_run, copy):
         ("doctor --initial-peers nonsense", "'nonsense'"),
         (f"join --initial-peers /ip4/127.0.0.1/tcp/1/p2p/{PEER} --device cpu --max-gpu-gb 4", "caps a CUDA card"),
         ("status", "either a run's DIR or --initial-peers"),
-        ("eval RUN --data TMP/few.txt", "over 32 tokens"),
+        ("eval RUN --data TMP/one.txt", "two tokens or more"),
         *[(f"{name} TMP", "holds no run") for name in ("train", "eval", "status", "verify", "bootstrap")],
     ],
 )
 def test_bad_input_gets_one_message_and_changes_nothing(cli, corpus, make_run, tmp_path, arguments, named):
     (tmp_path / "empty.txt").touch()
     (tmp_path / "few.txt").write_text("One short document.")
+    (tmp_path / "one.txt").write_text("a")
     (tmp_path / "alike.jsonl").write_text("".join(f'{{"text": "{"a b " * 50}{number}"}}\n' for number in range(60)))
     places = {"NEW": tmp_path / "new" / "run", "TMP": tmp_path, "CORPUS": corpus, "RUN": make_run()}
     before = contents(tmp_path), contents(places["RUN"])

@@ -30,20 +30,41 @@ def test_features_see_the_first_32_tokens_and_nothing_else(routed):
     )
 
 
-def test_the_score_is_that_of_a_plain_loop_over_each_token_after_the_32nd(routed):
+def test_the_score_is_that_of_a_plain_loop_over_each_token_that_the_router_has_not_seen(routed):
     model, texts = routed
-    texts = [text[:600] for text in texts[:6]]
+    texts = [text[:size] for text, size in zip(texts, (600, 12, 600, 40, 600, 90), strict=False)]
     nats, size = [], 0
     for text, document in zip(texts, model.tokenizer.encode(texts), strict=True):
-        model.load_path(*model.route([document]))
-        size += len(text.encode()) - len(model.tokenizer.decode(document[:32].tolist()).encode())
-        for position in range(32, len(document)):
+        first = 32 if len(document) > 32 else len(document) // 2
+        model.load_path(*model.route([document[:first]]))
+        size += len(text.encode()) - len(model.tokenizer.decode(document[:first].tolist()).encode())
+        for position in range(first, len(document)):
             window = torch.tensor(document[None, (position - 1) // 64 * 64 : position])
             nats.append(-model.model.network(window).logits[0, -1].log_softmax(0)[document[position]].item())
-    score = model.score([*texts, "too short"], silent)
+    score = model.score([*texts, "a", ""], silent)
     assert (score.tokens, score.documents) == (len(nats), 6)
     assert score.perplexity == pytest.approx(math.exp(np.mean(nats)), rel=1e-4)
     assert score.bits_per_byte == pytest.approx(sum(nats) / math.log(2) / size, rel=1e-4)
+
+
+@pytest.mark.parametrize("reroute", [None, 100])
+@pytest.mark.parametrize("length", [2, 3, 9, 32, 33])
+def test_no_scored_token_of_a_short_row_reaches_the_router(routed, length, reroute):
+    model, _ = routed
+    text, shown = "~" * length, []
+    assert len(model.tokenizer.encode([text])[0]) == length
+    watched = replace(model, featurise=lambda documents: shown.extend(documents) or model.featurise(documents))
+    score = watched.score([text], reroute=reroute)
+    assert score.documents == 1 and score.tokens == length - len(*shown) == {2: 1, 3: 2, 9: 5, 32: 16, 33: 1}[length]
+    assert score.bits_per_byte == pytest.approx(math.log2(score.perplexity))
+
+
+def test_short_rows_are_not_padded_to_the_context(routed, monkeypatch):
+    model, _ = routed
+    shapes, summed_loss = [], model.model.summed_loss
+    monkeypatch.setattr(model.model, "summed_loss", lambda *both: shapes.append(both[0].shape) or summed_loss(*both))
+    assert model.score(["~" * 9] * 600).tokens == 3000
+    assert shapes == [(512, 8), (88, 8)]
 
 
 def test_eval_reports_each_path_and_the_paths_add_up(cli, trained_run, documents, tmp_path):

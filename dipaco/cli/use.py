@@ -21,7 +21,6 @@ from dipaco.routing.routed import RoutedModel
 from dipaco.routing.scoring import Score
 from dipaco.run.errors import DipacoError, plain
 from dipaco.run.folder import RunFolder
-from dipaco.run.model_config import ROUTING_TOKENS
 from dipaco.run.presets import load_config, setting_names
 from dipaco.run.progress import Progress, silent
 
@@ -84,10 +83,10 @@ def _score_sources(
     if reading.max_tokens:
         most = min(most, documents_within(reading.max_tokens, Survey(sources.parts, silent, most), model.tokenizer))
     survey = Survey(sources.parts, silent, most)
-    score = model.score(survey, progress, arguments.reroute)
+    score = model.score(survey, progress, arguments.reroute, held_out=False)
     if short := survey.tally.kept - score.documents:
         survey.tally.kept -= short
-        survey.tally.left_out[f"have no more than the {ROUTING_TOKENS} tokens that the router sees"] = short
+        survey.tally.left_out["have a single token, which nothing predicts"] = short
     show_notes(sources.notes)
     stderr.print(describe_tally(survey.tally))
     return score

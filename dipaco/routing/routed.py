@@ -7,14 +7,14 @@ from itertools import chain
 import numpy as np
 from numpy.typing import NDArray
 
+from dipaco.data.coverage import refuse_if_lossy
 from dipaco.data.tokenizer import Tokenizer, Tokens, in_batches
 from dipaco.model.path import PathModel
 from dipaco.routing.features import Featuriser
 from dipaco.routing.rerouting import CANDIDATES, Contest
 from dipaco.routing.router import Router
-from dipaco.routing.scoring import Score, Totals, summed_losses, token_losses
+from dipaco.routing.scoring import Score, Totals, first_scored, openings, summed_losses, token_losses
 from dipaco.run.errors import DipacoError
-from dipaco.run.model_config import ROUTING_TOKENS
 from dipaco.run.progress import Progress, silent
 
 GROUP_CHARACTERS = 32_000_000  # in memory at once; each group loads every path again
@@ -37,10 +37,13 @@ class RoutedModel:
         self.load_path(None)
         return self.model
 
-    def score(self, texts: Iterable[str], progress: Progress = silent, reroute: int | None = None) -> Score:
-        """Score every token after a document's 32nd: the router has seen the ones before.
+    def score(
+        self, texts: Iterable[str], progress: Progress = silent, reroute: int | None = None, held_out: bool = True
+    ) -> Score:
+        """Score every token after a document's 32nd, or the later half of a shorter one: the router sees the rest.
 
-        With `reroute`, the path is chosen again after every so many tokens, from the earlier ones alone.
+        With `reroute`, the path is chosen again after every so many tokens, from the earlier ones alone. Text that
+        isn't `held_out` from the run's own is refused if the tokenizer loses much of it.
         """
         if isinstance(texts, str):
             raise DipacoError("`score` takes a list of documents, and got one string. Put it in a list.")
@@ -48,23 +51,25 @@ class RoutedModel:
             raise DipacoError(f"A path can't be chosen every {reroute} tokens. Give 1 or more.")
         totals, size, count = Totals(self.path_names), 0, 0
         for group in in_batches(texts, GROUP_CHARACTERS):
+            if not held_out:  # unknown tokens are easy to predict, so the score would flatter
+                refuse_if_lossy(self.tokenizer, group, "A score would mean nothing, so give text like the run's own.")
             documents = []
             for text, document in zip(group, chain.from_iterable(self.tokenizer.encode_in_batches(group)), strict=True):
-                if len(document) > ROUTING_TOKENS:
+                if first := first_scored(len(document)):
                     documents.append(document)
-                    size += len(text.encode()) - len(self.tokenizer.decode(document[:ROUTING_TOKENS].tolist()).encode())
+                    size += self.tokenizer.bytes_after(text, document[:first].tolist())
             count += len(documents)
             if reroute:
                 _add_contests(totals, self.reroute(documents, reroute, progress))
             else:
                 self._add_routed(totals, documents, progress)
         if not count:
-            raise DipacoError(f"No document has over {ROUTING_TOKENS} tokens, so none can be scored. Give longer ones.")
+            raise DipacoError("No document has two tokens or more, so none can be scored. Give longer ones.")
         return totals.score(count, size)
 
     def reroute(self, documents: Sequence[Tokens], every: int, progress: Progress = silent) -> list[Contest]:
         """The path and the loss of each scored token. Every document must have some."""
-        ranks = self.router.rank(self.featurise(documents)) % len(self.path_names)
+        ranks = self.router.rank(self.featurise(openings(documents))) % len(self.path_names)
         candidates = [list(dict.fromkeys(ranked.tolist()))[:CANDIDATES] for ranked in ranks]
         contests = [Contest(len(each), every, best[0]) for each, best in zip(documents, candidates, strict=True)]
         paths = sorted(set(chain.from_iterable(candidates)))
@@ -84,13 +89,15 @@ class RoutedModel:
         for path in range(paths if documents else 0):
             progress("Scoring with each path", path, paths)
             self.load_path(path)
-            table[:, path] = [each[ROUTING_TOKENS:].sum(dtype=float) for each in token_losses(self.model, documents)]
+            table[:, path] = [
+                each[first_scored(len(each)) :].sum(dtype=float) for each in token_losses(self.model, documents)
+            ]
         progress("Scoring with each path", paths, paths)
         return table
 
     def _add_routed(self, totals: Totals, documents: Sequence[Tokens], progress: Progress) -> None:
-        total = totals.tokens + sum(len(document) - ROUTING_TOKENS for document in documents)
-        routes = self.route(documents)
+        total = totals.tokens + sum(len(document) - first_scored(len(document)) for document in documents)
+        routes = self.route(openings(documents))
         for path in sorted(set(routes)):
             self.load_path(path)
             own = [document for document, route in zip(documents, routes, strict=True) if route == path]

@@ -1,7 +1,7 @@
-"""What is scored: every token after a document's 32nd, once, in windows of the context length."""
+"""What is scored: every token that the router hasn't seen, once, in windows of the context length."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,6 +15,16 @@ from dipaco.run.model_config import ROUTING_TOKENS
 Losses = NDArray[np.float32]
 BATCH_TOKENS = 4096
 LARGEST_LOSS = 700  # nats a token; beyond it, a float can't hold the perplexity
+
+
+def first_scored(length: int) -> int:
+    """The router gets the tokens before it. A short document is halved, and one of a single token can't be scored."""
+    return ROUTING_TOKENS if length > ROUTING_TOKENS else length // 2
+
+
+def openings(documents: Sequence[Tokens]) -> list[Tokens]:
+    """What may choose the paths that score them."""
+    return [document[: first_scored(len(document))] for document in documents]
 
 
 def perplexity_of(loss: float) -> float:
@@ -66,7 +76,7 @@ class Totals:
 
 def summed_losses(model: PathModel, documents: Sequence[Tokens]) -> Iterator[tuple[float, int]]:
     """The loss and the number of the scored tokens, a batch at a time."""
-    for inputs, targets in _batches(model, documents, ROUTING_TOKENS):
+    for inputs, targets in _batches(model, documents, first_scored):
         with torch.inference_mode():
             loss = model.summed_loss(inputs, targets).item()
         yield loss, int((targets != IGNORED).sum())
@@ -76,7 +86,7 @@ def summed_losses(model: PathModel, documents: Sequence[Tokens]) -> Iterator[tup
 def token_losses(model: PathModel, documents: Sequence[Tokens]) -> list[Losses]:
     """For each document, the loss of each of its tokens. Nothing predicts the first, which gets 0."""
     found, at = np.empty(sum(len(document) - 1 for document in documents), np.float32), 0
-    for inputs, targets in _batches(model, documents, 1):
+    for inputs, targets in _batches(model, documents, lambda _: 1):
         logits = model.network(input_ids=inputs).logits.float().flatten(0, 1)
         losses = torch.nn.functional.cross_entropy(logits, targets.flatten(), ignore_index=IGNORED, reduction="none")
         kept = losses[targets.flatten() != IGNORED].cpu().numpy()
@@ -86,16 +96,34 @@ def token_losses(model: PathModel, documents: Sequence[Tokens]) -> list[Losses]:
     return [np.insert(each, 0, 0) for each in np.split(found, ends[:-1])]
 
 
-def _batches(model: PathModel, documents: Sequence[Tokens], first: int) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-    context = model.config.context
-    windows = np.concatenate([_windows(document, context, first) for document in documents])
-    for batch in model.tensor(windows).split(max(1, BATCH_TOKENS // context)):
-        yield batch[:, 0], batch[:, 1]
+def _batches(
+    model: PathModel, documents: Sequence[Tokens], first: Callable[[int], int]
+) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+    """Inputs and targets, in the documents' order. A batch is only as wide as its longest window."""
+    windows: list[Tokens] = []
+    width = 0
+    for document in documents:
+        for window in _windows(document, model.config.context, first(len(document))):
+            if windows and (len(windows) + 1) * max(width, window.shape[1]) > BATCH_TOKENS:
+                yield _padded(model, windows, width)
+                windows, width = [], 0
+            windows.append(window)
+            width = max(width, window.shape[1])
+    if windows:
+        yield _padded(model, windows, width)
 
 
-def _windows(document: Tokens, context: int, first: int) -> Tokens:
-    """Shaped (windows, 2, context): inputs and targets. Each token from `first` on is a target exactly once."""
-    padding = (0, -(len(document) - 1) % context)
-    targets = np.pad(document[1:], padding, constant_values=IGNORED)
-    targets[: first - 1] = IGNORED
-    return np.stack([np.pad(document[:-1], padding).reshape(-1, context), targets.reshape(-1, context)], axis=1)
+def _windows(document: Tokens, context: int, first: int) -> list[Tokens]:
+    """Each is shaped (2, up to `context`): inputs and targets. Each token from `first` on is a target exactly once."""
+    both = np.stack([document[:-1], document[1:]])
+    both[1, : first - 1] = IGNORED
+    return np.split(both, range(context, both.shape[1], context), axis=1)
+
+
+def _padded(model: PathModel, windows: Sequence[Tokens], width: int) -> tuple[torch.Tensor, torch.Tensor]:
+    batch = np.zeros((2, len(windows), width), np.int64)
+    batch[1] = IGNORED
+    for row, window in enumerate(windows):
+        batch[:, row, : window.shape[1]] = window
+    inputs, targets = model.tensor(batch)
+    return inputs, targets

@@ -15,12 +15,11 @@ from dipaco.routing.numbering import Ancestry
 from dipaco.routing.routed import RoutedModel
 from dipaco.routing.router import Router
 from dipaco.routing.sample import Sample
-from dipaco.routing.scoring import perplexity_of
+from dipaco.routing.scoring import first_scored, openings, perplexity_of
 from dipaco.routing.shares import with_shares
 from dipaco.run.config import Config
 from dipaco.run.errors import DipacoError
 from dipaco.run.folder import RunFolder
-from dipaco.run.model_config import ROUTING_TOKENS
 from dipaco.run.progress import Progress
 from dipaco.run.schema import Count, Schema
 
@@ -73,12 +72,12 @@ def _discriminate(
 ) -> Router:
     if len(documents) < before.paths:
         raise DipacoError(
-            f"Only {len(documents):,} held-out documents have over {ROUTING_TOKENS} tokens, too few to tell "
+            f"Only {len(documents):,} held-out documents can be scored, too few to tell "
             f"{before.paths:,} paths apart. Choose another router.kind, or a higher data.held_out_documents in "
             "a new run."
         )
     labels = model.losses_by_path(documents, progress).argmin(axis=1)
-    centroids = classifier_centroids(featurise(documents), labels, sample, before)
+    centroids = classifier_centroids(featurise(openings(documents)), labels, sample, before)
     # The paper's bias correction: left alone, a classifier gives the rarer paths even less than they win.
     won = np.bincount(labels, [len(each) for each in documents], before.paths).astype(np.float64)
     return with_shares(centroids, sample, np.ones(before.paths) if config.router.balanced else won)
@@ -90,11 +89,12 @@ def _perplexities(
     if not documents:
         return None
     losses = model.losses_by_path(documents, lambda _, *counts: progress("Comparing the routers", *counts))
-    tokens = sum(len(each) - ROUTING_TOKENS for each in documents)
-    choices = model.route(documents), np.array(fitted.route(documents)) % losses.shape[1], losses.argmin(axis=1)
+    tokens = sum(len(each) - first_scored(len(each)) for each in documents)
+    seen = openings(documents)
+    choices = model.route(seen), np.array(fitted.route(seen)) % losses.shape[1], losses.argmin(axis=1)
     old, new, best = (perplexity_of(losses[np.arange(len(documents)), paths].sum() / tokens) for paths in choices)
     return Perplexities(old_router=old, new_router=new, best_path=best)
 
 
 def _long_enough(model: RoutedModel, texts: Sequence[str]) -> list[Tokens]:
-    return [each for batch in model.tokenizer.encode_in_batches(texts) for each in batch if len(each) > ROUTING_TOKENS]
+    return [each for batch in model.tokenizer.encode_in_batches(texts) for each in batch if first_scored(len(each))]
