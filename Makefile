@@ -15,8 +15,12 @@ test: lint pytest
 pytest: .venv/installed
 	$(PYTEST) $(ARGS)
 
-test-long: .venv/installed
-	$(PYTEST) -m long $(ARGS)
+# Exports must load there too.
+.venv/transformers-4: | .venv/installed
+	$(BIN)/pip install --quiet --target $@ 'transformers<5'
+
+test-long: .venv/installed .venv/transformers-4
+	TRANSFORMERS_4=$(CURDIR)/.venv/transformers-4 $(PYTEST) -m long $(ARGS)
 
 simulate: .venv/installed
 	$(BIN)/python -m tests.simulator $(or $(ARGS),0 10000)
