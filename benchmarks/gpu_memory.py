@@ -8,9 +8,8 @@ import resource
 import torch
 
 from benchmarks.inner_loop import RATE, batches_of, model_of, seconds_of
-from dipaco.model.device import precision_for
 from dipaco.model.inner import InnerLoop
-from dipaco.model.memory import cap_memory, require_room
+from dipaco.model.memory import cap_memory, kernels_for, require_room
 from dipaco.run.errors import DipacoError
 from dipaco.run.footprint import pass_bytes, state_bytes
 from dipaco.run.presets import load_config
@@ -31,8 +30,7 @@ def measure(config, gigabytes, wish):
         inner.step(batch, RATE)
     model.losses(batches[-1][:8])  # a probe
     seconds = seconds_of(lambda: inner.step(batches[-1], RATE), CUDA)
-    mixed = precision_for(config.model, CUDA) != torch.float32
-    reckoned = state_bytes(config) + pass_bytes(config, inner.fits[0], mixed)
+    reckoned = state_bytes(config) + pass_bytes(config, inner.fits[0], kernels_for(config, CUDA))
     free, total = torch.cuda.mem_get_info()
     sizes = [reckoned, torch.cuda.max_memory_allocated(), total - free]
     sizes.append(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024)

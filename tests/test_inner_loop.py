@@ -10,7 +10,7 @@ from torch._dynamo.utils import counters
 
 from benchmarks.inner_loop import batches_of, model_of
 from benchmarks.plain import PlainLoop
-from dipaco.model import attention, device, memory
+from dipaco.model import attention, memory
 from dipaco.model.compiling import tokens_before_compiling
 from dipaco.model.inner import InnerLoop
 from dipaco.model.muon import turn_into_updates
@@ -18,9 +18,9 @@ from dipaco.model.passes import Passes
 from dipaco.run import footprint
 from dipaco.run.errors import DipacoError
 from dipaco.run.folder import RunFolder
-from dipaco.run.footprint import Fit, fits_within, pass_bytes, state_bytes
+from dipaco.run.footprint import Fit, Kernels, fits_within, pass_bytes, state_bytes
 from dipaco.run.presets import load_config, overridden
-from tests.devices import CPU, DEVICES
+from tests.devices import CPU, DEVICES, pretend_a_card
 from tests.test_training import first_batches
 
 
@@ -62,7 +62,7 @@ def test_micro_batches_recomputation_and_a_loss_in_pieces_change_nothing(text, m
     assert curve(frugal, batches) == pytest.approx(whole, rel=1e-4)
 
 
-@pytest.mark.parametrize("name", ["dipaco_written_out", "dipaco_float32"])
+@pytest.mark.parametrize("name", ["dipaco_written_out", "dipaco_float32", "dipaco_ungrouped"])
 def test_each_attention_is_the_fused_one(name):
     module = SimpleNamespace(num_key_value_groups=2, is_causal=True)
     query, key, value = torch.randn(3, 2, 4, 9, 8, generator=torch.Generator().manual_seed(0))
@@ -120,16 +120,6 @@ def test_after_running_out_of_memory_the_step_is_done_again_in_less(text, monkey
         inner.step(batches[0], 0)
 
 
-def pretend_a_card(monkeypatch, gigabytes, free=None, generation=8):
-    total = int(gigabytes * 2**30)
-    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(total_memory=total))
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (generation, 5))
-    monkeypatch.setattr(torch.cuda, "get_per_process_memory_fraction", lambda _: 1.0)
-    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (total if free is None else free, total))
-    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda _: 0)
-    return torch.device("cuda:0")
-
-
 def test_a_larger_card_takes_more_at_once_and_one_too_small_or_too_busy_is_refused(monkeypatch):
     config = load_config("consumer", [])
     chosen = [memory.fits_for(config, pretend_a_card(monkeypatch, size))[0] for size in (4, 6, 24)]
@@ -140,21 +130,12 @@ def test_a_larger_card_takes_more_at_once_and_one_too_small_or_too_busy_is_refus
             memory.require_room(config, pretend_a_card(monkeypatch, size, free))
 
 
-@pytest.mark.parametrize(("generation", "precision"), [(6, torch.float32), (7, torch.float16), (12, torch.bfloat16)])
-def test_the_precision_follows_the_card(monkeypatch, generation, precision):
-    card = pretend_a_card(monkeypatch, 8, generation=generation)
-    assert device.precision_for(load_config("tiny", []).model, card) == precision
-    monkeypatch.setenv("DIPACO_PRECISION", "fp8")
-    with pytest.raises(DipacoError, match="one of: auto, float32"):
-        device.precision_for(load_config("tiny", []).model, card)
-
-
 def test_the_reckoned_memory_is_what_the_state_takes_and_each_way_back_takes_less(text):
     config = text[0]
     held = sum(each.nbytes for each in loop_of(config).export_state().values()) + 8 * config.model.path_parameters
     assert state_bytes(config) == pytest.approx(held, rel=0.01)
     large = load_config("consumer", [])
-    needs = [pass_bytes(large, fit, True) for fit in fits_within(large, math.inf, 16_384, True)]
+    needs = [pass_bytes(large, fit, Kernels(True)) for fit in fits_within(large, math.inf, 16_384, Kernels(True))]
     assert len(needs) > 5 and needs == sorted(set(needs), reverse=True)
 
 

@@ -8,7 +8,6 @@ from functools import partial
 
 import numpy as np
 import pytest
-import torch
 
 from dipaco.model.device import device_of_rank
 from dipaco.peer.storage.logbook import load_logs
@@ -17,6 +16,7 @@ from dipaco.peer.training.lanes import Placement, blocks_of, lanes_of
 from dipaco.run.errors import DipacoError
 from dipaco.run.folder import RunFolder
 from tests.conftest import BRIEF
+from tests.devices import AMPERE, pretend_cards
 from tests.hooks import die_at_call, note_modules
 from tests.processes import digests_of
 from tests.ranks import call_on_ranks, environments, errors_of, finish, start_rank, train_on
@@ -171,7 +171,7 @@ def test_ranks_keep_to_loopback_if_all_are_on_one_machine(monkeypatch, on_this_m
 
 
 def test_each_rank_gets_a_card_of_its_own(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 3)
+    pretend_cards(monkeypatch, [AMPERE] * 3)
     for wish, expected in [("auto", [0, 1]), ("all", [0, 1]), ("cuda:2,cuda:0", [2, 0]), ("cuda:1", [1, 1])]:
         assert [device_of_rank(wish, rank, 2).index for rank in range(2)] == expected
     for wish, ranks in [("auto", 4), ("cuda:0,cuda:1,cuda:2", 2)]:

@@ -2,14 +2,12 @@
 
 import numpy as np
 import pytest
-import torch
 
 from dipaco.averaging.anchor import Diverged
 from dipaco.averaging.codec import decode
 from dipaco.averaging.probe import SAMPLES, Reading
 from dipaco.data.batches import Batches, Place
 from dipaco.data.token_files import decode_probe
-from dipaco.model.device import choose_device
 from dipaco.model.inner import InnerLoop
 from dipaco.model.path import PathModel
 from dipaco.model.schedule import learning_rate
@@ -60,14 +58,6 @@ def test_a_path_learns_real_text_through_its_flat_buffers(folder, device, optimi
     for slot, weights in enumerate(start):
         model.write(slot, weights)
     assert inner.step(batches[0], 1e-2).item() == pytest.approx(losses[0], rel=1e-3)
-
-
-def test_the_best_device_is_chosen(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
-    for cuda, mps, expected in [(True, True, "cuda"), (False, True, "mps"), (False, False, "cpu")]:
-        monkeypatch.setattr(torch.cuda, "is_available", lambda cuda=cuda: cuda)
-        monkeypatch.setattr(torch.backends.mps, "is_available", lambda mps=mps: mps)
-        assert choose_device().type == expected
 
 
 @pytest.mark.parametrize(("schedule", "at_half", "at_three_quarters"), [("hold", 1, 0.5), ("cosine", 0.5, 0.1464)])

@@ -10,6 +10,8 @@ from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+import torch
+
 from dipaco.cli.defaults import FROM_ENVIRONMENT, variable_of
 from dipaco.cli.demo_text import write_python_text
 from dipaco.cli.generate import safe_lines
@@ -53,6 +55,7 @@ class _Child:
 
 def demo_command(arguments: Namespace) -> None:
     config = load_config(arguments.config, arguments.set)
+    device = choose_device(arguments.device)
     if arguments.out:
         require_room_for_run(arguments.out)
     with tempfile.TemporaryDirectory(prefix="dipaco-demo-") as name:
@@ -63,27 +66,28 @@ def demo_command(arguments: Namespace) -> None:
             write_python_text(scratch / "python.jsonl", TEXT_CHARACTERS)
             sources = Sources([str(scratch / "python.jsonl")], config.data)
         stderr.print(f"1. Making a run from {'your text' if arguments.data else 'the source and help of Python'}.")
-        run = make_run(scratch / "run", config, sources, Key.generate(), "auto")
+        run = make_run(scratch / "run", config, sources, Key.generate(), str(device))
         stderr.print(f"\n2. Training it with a bootstrap node and {VOLUNTEERS} volunteers, each its own process.")
-        pulled = run_until_stopped(_train(run, scratch, arguments.out or scratch / "pulled"))
+        pulled = run_until_stopped(_train(run, scratch, arguments.out or scratch / "pulled", device))
         for ticket in saved_tickets(run.path / TICKET_FILE):  # nothing else outlasts the demo, and `bootstrap` needs it
             save_ticket(pulled.path / TICKET_FILE, ticket, private=False)
         stderr.print("\n3. Trying the model that was pulled from the swarm.")
-        _show_result(pulled)
+        _show_result(pulled, device)
     if arguments.out:
         print(f"\nThe run is in {arguments.out}. Try: {command_line('verify', arguments.out)}")
     else:
         print("\nNothing was kept. To keep the run, give --out DIR.")
 
 
-async def _train(run: RunFolder, scratch: Path, out: Path) -> RunFolder:
+async def _train(run: RunFolder, scratch: Path, out: Path, device: torch.device) -> RunFolder:
     async with AsyncExitStack() as stack:
         founder = await stack.enter_async_context(_child("bootstrap node", scratch, "bootstrap", str(run.path)))
         assert founder.process.stdout
         addresses = (await founder.process.stdout.readline()).decode().split()[3:]
         if not addresses:
             raise founder.failure()
-        join = ["join", "--initial-peers", *addresses, "--threads", str(max(1, min(2, cores() // VOLUNTEERS)))]
+        threads = max(1, min(2, cores() // VOLUNTEERS))
+        join = ["join", "--initial-peers", *addresses, "--threads", str(threads), "--device", str(device)]
         volunteers = [
             await stack.enter_async_context(_child(f"volunteer {number + 1}", scratch, *join))
             for number in range(VOLUNTEERS)
@@ -105,7 +109,7 @@ async def _train(run: RunFolder, scratch: Path, out: Path) -> RunFolder:
 async def _child(name: str, scratch: Path, *arguments: str) -> AsyncIterator[_Child]:
     log = scratch / f"{name}.log"
     place = ["--state-dir", str(scratch / name), "--host-maddrs", "/ip4/127.0.0.1/tcp/0"]
-    meant_for_others = set(map(variable_of, FROM_ENVIRONMENT)) - {"DIPACO_DEVICE"}
+    meant_for_others = set(map(variable_of, FROM_ENVIRONMENT))
     environment = {name: value for name, value in os.environ.items() if name not in meant_for_others}
     with log.open("wb") as errors:
         process = await asyncio.create_subprocess_exec(
@@ -121,8 +125,8 @@ async def _child(name: str, scratch: Path, *arguments: str) -> AsyncIterator[_Ch
             process.kill()
 
 
-def _show_result(folder: RunFolder) -> None:
-    device, texts = choose_device(), held_out(folder, "validation")
+def _show_result(folder: RunFolder, device: torch.device) -> None:
+    texts = held_out(folder, "validation")
     model = open_model(folder, device)
     with showing_progress() as progress:
         before = open_model(folder, device, seed_only=True).score(texts, lambda _, *counts: progress("Before", *counts))

@@ -43,11 +43,14 @@ def join_command(arguments: Namespace) -> None:
 
 def _join(arguments: Namespace, options: NodeOptions, manners: Manners) -> None:
     from dipaco.cli.ranks import on_ranks
+    from dipaco.model.device import check_for_idle_gpu
     from dipaco.model.memory import cap_memory
 
     def remember(run: str) -> None:
         options.state.note_join(to_remember(arguments, run))
 
+    if idle := check_for_idle_gpu(arguments.device):
+        logger.warning("Using the CPU. %s", idle)
     with on_ranks(arguments, "join") as (world, device):
         if arguments.max_gpu_gb:
             cap_memory(device, arguments.max_gpu_gb * 1e9)

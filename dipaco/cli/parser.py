@@ -66,6 +66,7 @@ def _volunteering(command: NewCommand) -> None:
     demo.add_argument("--config", default="demo", metavar="FILE-OR-PRESET", help="(default: demo)")
     flags.data(demo, "text to train on (default: this Python's own source and help)")
     flags.overrides(demo)
+    flags.device(demo)
 
     join = command(
         "join",

@@ -11,6 +11,7 @@ from torch._inductor.runtime.cache_dir_utils import default_cache_dir
 from torch.utils._pytree import tree_leaves
 
 from dipaco.model.device import from_environment
+from dipaco.model.inventory import gpu_of
 from dipaco.run.config import Config
 
 # Compiling saves passes over activations. After so many, it has earned its cost with an empty cache.
@@ -23,7 +24,7 @@ def tokens_before_compiling(config: Config, device: torch.device, tokens: int, r
     if (wish := from_environment("DIPACO_COMPILE", ("always", "never"))) is not None:
         return 0 if wish == "always" else math.inf
     break_even = ACTIVATIONS_TO_BREAK_EVEN.get(device.type, math.inf) / config.model.token_activations
-    if tokens < break_even:
+    if tokens < break_even or (device.type == "cuda" and not gpu_of(device).has_triton):
         return math.inf
     return 0 if repeatable else SHARE_BEFORE_A_VOLUNTEER_COMPILES * break_even
 

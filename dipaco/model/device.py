@@ -1,42 +1,79 @@
 """Where to compute, in what precision, and on how many threads."""
 
+import logging
 import os
 
 import torch
 
+from dipaco.model.inventory import count_gpus, gpu_of, obstacle_on, obstacle_to_any_gpu
+from dipaco.model.torch_builds import Obstacle
 from dipaco.run.errors import DipacoError
 from dipaco.run.model_config import ModelConfig
 
+logger = logging.getLogger(__name__)
 PARAMETERS_PER_THREAD = 500_000  # below this, another thread costs more than it gives
 LEAST_WIDTH_FOR_BFLOAT16 = 128  # on a CPU; below this, the conversions cost more than it gives
 PRECISIONS = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
 
 def choose_device(name: str = "auto") -> torch.device:
+    others = ["cpu", *(["mps"] if torch.backends.mps.is_available() else [])]
+    if name in others:
+        return torch.device(name)
+    cards = [torch.device("cuda", number) for number in range(count_gpus())]
+    if name in ("auto", "cuda") and (card := next((each for each in cards if not obstacle_on(each)), None)):
+        return card if card.index else torch.device("cuda")
     if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
-    usable = ["cpu", *(["mps"] if torch.backends.mps.is_available() else [])]
-    if cards := torch.cuda.device_count():
-        usable += ["cuda", *(f"cuda:{card}" for card in range(cards))]
-    if name not in usable:
-        raise DipacoError(f"This machine has no device {name!r}. Give --device one of: auto, {', '.join(usable)}.")
-    return torch.device(name)
+        if (obstacle := obstacle_to_any_gpu()) and obstacle.is_fault:
+            logger.warning("Using the CPU. %s", obstacle.text)
+        return torch.device(others[-1])
+    if name in map(str, cards):
+        if not (obstacle := obstacle_on(torch.device(name))):
+            return torch.device(name)
+        raise _refusal(obstacle)
+    if name.startswith("cuda") and (obstacle := obstacle_to_any_gpu()):
+        raise _refusal(obstacle)
+    usable = [*others, *(["cuda"] if cards else []), *map(str, cards)]
+    raise DipacoError(f"This machine has no device {name!r}. Give --device one of: auto, {', '.join(usable)}.")
+
+
+def check_for_idle_gpu(wish: str) -> str | None:
+    """A volunteer is left alone for days, so it mustn't take the CPU for a fault that one line mends.
+
+    Returns why a card stays idle, if that is no such fault.
+    """
+    obstacle = obstacle_to_any_gpu() if wish in ("auto", "all") else None
+    if obstacle and obstacle.is_fault:
+        raise _refusal(obstacle)
+    return obstacle.text if obstacle else None
+
+
+def _refusal(obstacle: Obstacle) -> DipacoError:
+    return DipacoError(f"{obstacle.text} To do without the card, give --device cpu.")
 
 
 def device_names(wish: str) -> list[str]:
     """One for each rank on this machine."""
     if wish == "all":
-        return [f"cuda:{card}" for card in range(torch.cuda.device_count())] or ["auto"]
+        cards = (torch.device("cuda", number) for number in range(count_gpus()))
+        return [str(card) for card in cards if _is_wanted(card)] or ["auto"]
     names = [name.strip() for name in wish.split(",")]
     if len(names) > 1 and not all(name == "cpu" or name.startswith("cuda:") for name in names):
         raise DipacoError(f"--device {wish} can't be used: a list takes cuda:N and cpu, as in cuda:0,cuda:1.")
     return names
 
 
+def _is_wanted(card: torch.device) -> bool:
+    """All but those that no torch can use, such as a processor's own graphics. The others get their remedy."""
+    obstacle = obstacle_on(card)
+    return not obstacle or obstacle.is_fault
+
+
 def device_of_rank(wish: str, rank: int, ranks: int) -> torch.device:
     """Among the ranks on this machine. A single card or `cpu` is for all of them; otherwise each gets its own."""
     if wish in ("auto", "all", "cuda"):
-        names = device_names("all") if torch.cuda.device_count() else ["cuda" if wish == "cuda" else "cpu"] * ranks
+        if (names := device_names("all")) == ["auto"]:
+            names = ["cuda" if wish == "cuda" or torch.cuda.device_count() else "cpu"] * ranks
     else:
         names = device_names(wish) if "," in wish else [wish] * ranks
     if len(names) < ranks or ("," in wish and len(names) > ranks) or "mps" in names:
@@ -56,8 +93,7 @@ def precision_for(model: ModelConfig, device: torch.device) -> torch.dtype:
     if wish := from_environment("DIPACO_PRECISION", tuple(PRECISIONS)):
         return PRECISIONS[wish]
     if device.type == "cuda":
-        generation = torch.cuda.get_device_capability(device)[0]
-        return torch.bfloat16 if generation >= 8 else torch.float16 if generation == 7 else torch.float32
+        return gpu_of(device).precision
     if device.type == "cpu" and model.width >= LEAST_WIDTH_FOR_BFLOAT16 and has_bfloat16_instructions():
         return torch.bfloat16
     return torch.float32

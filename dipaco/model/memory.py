@@ -2,17 +2,18 @@
 
 import torch
 
+from dipaco.model.attention import keeps_scores
 from dipaco.model.device import precision_for
 from dipaco.run.config import Config
 from dipaco.run.errors import DipacoError
 from dipaco.run.footprint import (
-    CPU_PASS_BYTES,
-    CPU_TOKENS_AT_ONCE,
     DRIVER_BYTES,
     GPU_TOKENS_AT_ONCE,
     Fit,
+    Kernels,
+    fits_on_cpu,
     fits_within,
-    pass_bytes,
+    least_step_bytes,
     state_bytes,
 )
 
@@ -22,9 +23,15 @@ USABLE = 0.9  # the allocator leaves gaps
 def fits_for(config: Config, device: torch.device) -> list[Fit]:
     """From the card's size and not from what is free just now, so that a run repeats."""
     if device.type != "cuda":
-        return fits_within(config, CPU_PASS_BYTES, CPU_TOKENS_AT_ONCE, _is_mixed(config, device))
+        return fits_on_cpu(config, kernels_for(config, device))
     room = USABLE * _allowed_bytes(device) - state_bytes(config)
-    return fits_within(config, room, GPU_TOKENS_AT_ONCE, _is_mixed(config, device))
+    return fits_within(config, room, GPU_TOKENS_AT_ONCE, kernels_for(config, device))
+
+
+def kernels_for(config: Config, device: torch.device) -> Kernels:
+    model, precision = config.model, precision_for(config.model, device)
+    head_width = model.architecture.head_width if model.architecture else model.width // model.heads
+    return Kernels(precision != torch.float32, keeps_scores(device, precision, config.buckets[-1], head_width))
 
 
 def cap_memory(device: torch.device, most_bytes: float) -> None:
@@ -56,7 +63,7 @@ def no_room(config: Config, device: torch.device) -> DipacoError:
 
 
 def _least_bytes(config: Config, device: torch.device) -> int:
-    return state_bytes(config) + pass_bytes(config, fits_for(config, device)[-1], _is_mixed(config, device))
+    return least_step_bytes(config, kernels_for(config, device))
 
 
 def _allowed_bytes(device: torch.device) -> float:
@@ -67,7 +74,3 @@ def _allowed_bytes(device: torch.device) -> float:
 
 def _free_bytes(device: torch.device) -> int:
     return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
-
-
-def _is_mixed(config: Config, device: torch.device) -> bool:
-    return precision_for(config.model, device) != torch.float32

@@ -8,6 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch.nn import functional
 
+from dipaco.model.attention import evaluation_attention_for
 from dipaco.model.network import build_network
 from dipaco.run.errors import Invalid
 from dipaco.run.model_config import ModelConfig
@@ -53,6 +54,7 @@ class PathModel:
         if sorted(listed) != sorted(_shapes(self.network).items()):
             raise Invalid("The run's table of parameters doesn't fit this version's model. Upgrade dipaco-peer.")
         torch.nn.Module.to(self.network, device)
+        self.network.config._attn_implementation = evaluation_attention_for(device)
         self.config = config
         self.device = device
         named = dict(self.network.named_parameters())

@@ -8,6 +8,9 @@ DRIVER_BYTES = 800_000_000  # its own share of a card, and a desktop's
 LOGITS_AT_ONCE = 1 << 26
 BYTES_PER_LOGIT = 14  # uncompiled: the logits in two precisions, their softmax, and gradients
 MIXED_BYTES_PER_ACTIVATION = 2.5  # the residual stream and its norms stay in float32
+BYTES_PER_KEPT_SCORE = 6  # of attention that isn't fused: the softmax, at most in two precisions
+BYTES_PER_LIVE_SCORE = 12  # and in the block at work: the scores, masked, or their gradients
+LONGEST_WRITTEN_OUT = 256  # attention on a CPU; its scores grow with the square of the length
 CPU_TOKENS_AT_ONCE = 2048  # more only spills the caches
 CPU_PASS_BYTES = 2_000_000_000
 GPU_TOKENS_AT_ONCE = 16_384  # more is no faster
@@ -22,6 +25,12 @@ class Fit:
         return f"{self.tokens:,} tokens at once" + (", recomputing activations" if self.recompute else "")
 
 
+@dataclass(frozen=True)
+class Kernels:
+    mixed: bool  # products are in 16 bits
+    keep_scores: bool = False  # attention isn't fused
+
+
 def scored_at_once(vocabulary: int) -> int:
     return max(1, LOGITS_AT_ONCE // vocabulary)
 
@@ -33,18 +42,20 @@ def state_bytes(config: Config) -> int:
     return 12 * model.path_parameters + 4 * (tables if config.training.optimizer == "muon" else model.path_parameters)
 
 
-def pass_bytes(config: Config, fit: Fit, mixed: bool) -> int:
+def pass_bytes(config: Config, fit: Fit, kernels: Kernels) -> int:
     """Uncompiled, which takes the most."""
-    model = config.model
+    model, mixed = config.model, kernels.mixed
     kept = 1 if fit.recompute else model.blocks
     activations = (MIXED_BYTES_PER_ACTIVATION if mixed else 4) * model.block_activations * (kept + 1)
+    if kernels.keep_scores:
+        activations += (BYTES_PER_KEPT_SCORE * kept + BYTES_PER_LIVE_SCORE) * model.heads * config.buckets[-1]
     inputs = 4 * model.width * model.blocks * fit.recompute
     logits = BYTES_PER_LOGIT * model.vocabulary * min(fit.tokens, scored_at_once(model.vocabulary))
     casts = 2 * mixed * model.path_parameters * kept // model.blocks
     return int(fit.tokens * (activations + inputs)) + logits + casts + 8 * model.vocabulary * model.width
 
 
-def fits_within(config: Config, room: float, most_tokens: int, mixed: bool) -> list[Fit]:
+def fits_within(config: Config, room: float, most_tokens: int, kernels: Kernels) -> list[Fit]:
     """The fastest first, and each smaller than the one before. The smallest of all is always there."""
     longest, sizes = config.buckets[-1], []
     sequences = max(1, min(most_tokens, config.step_tokens) // longest)
@@ -53,7 +64,21 @@ def fits_within(config: Config, room: float, most_tokens: int, mixed: bool) -> l
         sequences //= 2
     fits, least = [], Fit(longest, True)
     for fit in (Fit(tokens, recompute) for recompute in (False, True) for tokens in sizes):
-        if (needed := pass_bytes(config, fit, mixed)) < room or fit == least:
+        if (needed := pass_bytes(config, fit, kernels)) < room or fit == least:
             fits.append(fit)
             room = needed
     return fits
+
+
+def fits_on_cpu(config: Config, kernels: Kernels) -> list[Fit]:
+    return fits_within(config, CPU_PASS_BYTES, CPU_TOKENS_AT_ONCE, kernels)
+
+
+def least_step_bytes(config: Config, kernels: Kernels) -> int:
+    return state_bytes(config) + pass_bytes(config, Fit(config.buckets[-1], True), kernels)
+
+
+def cpu_step_bytes(config: Config) -> int:
+    """The most that it takes, with or without bfloat16 instructions."""
+    ways = Kernels(mixed=False), Kernels(mixed=True, keep_scores=config.buckets[-1] <= LONGEST_WRITTEN_OUT)
+    return state_bytes(config) + max(pass_bytes(config, fits_on_cpu(config, each)[0], each) for each in ways)

@@ -14,7 +14,8 @@ from pathlib import Path
 
 import torch
 
-from dipaco.model.device import choose_device, cores, describe, device_names
+from dipaco.model.device import check_for_idle_gpu, choose_device, cores, describe, device_names
+from dipaco.model.inventory import gpu_of
 from dipaco.model.memory import require_room
 from dipaco.peer.checks.finding import Finding
 from dipaco.peer.swarm.allowance import machine_memory_bytes, work_on
@@ -30,22 +31,23 @@ _SET_THE_CLOCK = "Turn on automatic time in your system's settings."
 
 
 def check_machine(wish: str, state_dir: Path, charter: Charter | None) -> Iterator[Finding]:
-    costs, kind = Costs.of(charter) if charter else None, "cpu"
+    costs, device = Costs.of(charter) if charter else None, torch.device("cpu")
     try:
+        idle = check_for_idle_gpu(wish)
         for device in map(choose_device, device_names(wish)):
-            kind = device.type
-            yield _device(device, wish, charter)
+            found = _device(device, charter)
+            yield Finding("warn", "device", f"{found.text} {idle}") if idle and found.level == "ok" else found
     except DipacoError as error:
         yield Finding("FAIL", "device", str(error))
-    needed = costs.memory_bytes[work_on(kind)] if costs else None
+    needed = costs.memory_bytes[work_on(device.type)] if costs else None
     yield _enough("memory", machine_memory_bytes(), needed, USUAL_MEMORY_BYTES, "in all", "Use a machine with more.")
     yield _disk(state_dir, costs.disk_bytes if costs else None)
-    yield _compiler(kind)
+    yield _compiler(device)
     if charter is None:  # otherwise it was set against the peers' clocks
         yield _clock()
 
 
-def _device(device: torch.device, wish: str, charter: Charter | None) -> Finding:
+def _device(device: torch.device, charter: Charter | None) -> Finding:
     try:
         ones = torch.ones(64, 64, device=device)
         if float((ones @ ones).mean()) != len(ones):
@@ -58,10 +60,6 @@ def _device(device: torch.device, wish: str, charter: Charter | None) -> Finding
     if device.type == "cuda":
         free, total = torch.cuda.mem_get_info(device)
         return Finding("ok", "device", f"{describe(device)}, with {free / 1e9:.1f} of {total / 1e9:.1f} GB free.")
-    if device.type == "cpu" and wish != "cpu" and shutil.which("nvidia-smi"):
-        remedy = "Update the driver" if torch.version.cuda else "Install a torch that is built for CUDA (pytorch.org)"
-        text = f"This machine has an NVIDIA driver, but torch {torch.__version__} finds no card. {remedy}."
-        return Finding("warn", "device", text)
     where = f"{cores()} CPU cores" if device.type == "cpu" else describe(device)
     return Finding("ok", "device", f"{where}, with torch {torch.__version__}.")
 
@@ -87,10 +85,10 @@ def _disk(state_dir: Path, needed: int | None) -> Finding:
     return _enough("disk", free, needed, USUAL_DISK_BYTES, f"free for {state_dir}", remedy)
 
 
-def _compiler(kind: str) -> Finding:
+def _compiler(device: torch.device) -> Finding:
     """The one that torch would call, with the headers that its kernels need."""
-    if kind == "mps":
-        return Finding("ok", "compiler", "None is used on MPS.")
+    if (kind := device.type) == "mps" or (kind == "cuda" and not gpu_of(device).has_triton):
+        return Finding("ok", "compiler", f"None is used on {describe(device)}.")
     usual = ("CC", "gcc") if kind == "cuda" else ("CXX", "clang++" if sys.platform == "darwin" else "g++")
     compiler, language = os.environ.get(*usual), "c" if kind == "cuda" else "c++"
     command = [compiler, "-fsyntax-only", "-I", sysconfig.get_path("include"), "-x", language, "-"]

@@ -15,6 +15,7 @@ from dipaco.peer.storage.state_cache import cache_bytes
 from dipaco.run.charter import Charter
 from dipaco.run.config import Config
 from dipaco.run.errors import DipacoError
+from dipaco.run.footprint import cpu_step_bytes
 from dipaco.run.manifest import MAX_PROBE_SEQUENCES, Manifest
 from dipaco.run.phase import Phase
 from dipaco.run.token_layout import layout_of, probe_layout
@@ -24,7 +25,6 @@ Work = Literal["keeping", "training on a GPU", "training on the CPU"]
 PROGRAM_BYTES = 600_000_000
 HOST_BYTES_PER_PARAMETER = 20  # of a path: anchors, residuals, the optimiser as it is saved, weights that a probe parks
 PROBE_BYTES_PER_PARAMETER = 16  # of the largest module: the base, the change, and their sum on its way to the device
-DEVICE_BYTES_PER_PARAMETER = 20  # weights, gradients and the optimiser
 CHECKPOINT_BYTES_PER_PARAMETER = 24  # the old one and the new
 
 
@@ -68,10 +68,7 @@ def memory_needed(manifest: Manifest, work: Work) -> int:
     uncached = max(0, 4 * model.path_parameters - cached // 2)  # a trainer keeps the shared weights in any case
     host = keeping + uncached + data
     host += HOST_BYTES_PER_PARAMETER * model.path_parameters + PROBE_BYTES_PER_PARAMETER * largest
-    if work == "training on a GPU":
-        return host
-    activations = 4 * model.context * model.token_activations
-    return host + DEVICE_BYTES_PER_PARAMETER * model.path_parameters + activations
+    return host if work == "training on a GPU" else host + cpu_step_bytes(config)
 
 
 def disk_needed(charter: Charter) -> int:

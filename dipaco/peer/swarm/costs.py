@@ -7,7 +7,7 @@ from dipaco.peer.swarm.allowance import Work, disk_needed, memory_needed
 from dipaco.peer.swarm.traffic import COMFORTABLE_SHARE, Traffic
 from dipaco.run.charter import Charter
 from dipaco.run.config import Config
-from dipaco.run.footprint import DRIVER_BYTES, Fit, pass_bytes, state_bytes
+from dipaco.run.footprint import DRIVER_BYTES, Kernels, least_step_bytes
 from dipaco.run.keys import Key
 from dipaco.run.manifest import Manifest, Shard
 from dipaco.run.signed import sign
@@ -26,7 +26,7 @@ class Costs:
     def of(cls, charter: Charter) -> "Costs":
         manifest = charter.manifests[-1]
         config, memory = manifest.config, {work: memory_needed(manifest, work) for work in get_args(Work)}
-        card = DRIVER_BYTES + state_bytes(config) + pass_bytes(config, Fit(config.buckets[-1], True), mixed=True)
+        card = DRIVER_BYTES + least_step_bytes(config, Kernels(mixed=True))
         return cls(disk_needed(charter), memory, card, Traffic.of(manifest))
 
     def in_words(self, work: Work, keep_bytes: int) -> str:
