@@ -12,6 +12,7 @@ from dipaco.cli.defaults import FROM_ENVIRONMENT, parse, variable_of
 from dipaco.cli.examples import EXAMPLES
 from dipaco.cli.parser import build_parser, commands_of
 from dipaco.dht import wire
+from dipaco.dht.addresses import by_peer
 from dipaco.peer.checks import swarm as swarm_checks
 from dipaco.peer.swarm.costs import Costs, draft_of
 from dipaco.run.folder import RunFolder
@@ -67,6 +68,18 @@ def test_the_environment_fills_in_what_is_not_typed(cli, monkeypatch):
     assert "DIPACO_MAX_UPLOAD_MBIT gives argument --max-upload-mbit" in cli("join", code=2).err
 
 
+def test_a_typed_list_has_spaces_or_commas_between(cli):
+    for command in (["status"], ["join"], ["pull", "out"], ["amend", "run"], ["bootstrap"]):
+        typed = parse([*command, "--initial-peers", "a,b", "c,", ",", "d e", "--initial-peers=f, g"])
+        assert typed.initial_peers == list("abcdefg")
+    join = parse(shlex.split("join --initial-peers a --host-maddrs b,c --announce-maddrs d,e --hours 22-7,12-13"))
+    assert (join.host_maddrs, join.announce_maddrs, len(join.hours)) == (["b", "c"], ["d", "e"], 2)
+    mirrors = ["https://a/x,y", "s3://bucket"]
+    assert parse(["amend", "run", "--mirrors", ",".join(mirrors)]).mirrors == mirrors
+    assert parse(["bootstrap", "--allow-mirror", "nas,b:80,s3://bucket"]).allow_mirror == ["nas", "b:80", "s3://bucket"]
+    assert "at least one value" in cli("bootstrap", "--host-maddrs", ",", code=2).err
+
+
 @pytest.mark.parametrize("preset", PRESETS)
 def test_a_starter_file_is_its_preset_with_or_without_its_comment_signs(cli, tmp_path, preset):
     changes = ["seed=7", "training.inner_steps=9", "outer.sqrt_paths=true"]
@@ -106,6 +119,9 @@ def test_doctor_checks_the_way_to_a_swarm(cli, make_run, swarm, monkeypatch):
     doctor = ["doctor", "--host-maddrs", LOOPBACK, "--initial-peers", address]
     result = cli(*doctor)
     assert levels(result).items() >= dict.fromkeys(["peers", "version", "clock", "speed", "reachability"], "ok").items()
+    quic = re.sub(r"/tcp/(\d+)", r"/udp/\1/quic-v1", address)
+    assert by_peer([quic, address]) == by_peer([address])
+    cli("status", "--initial-peers", f"{quic},{address}")
     assert "Mbit/s down" in result.out and "the run needs about" in result.out
 
     real = swarm_checks.clock_error

@@ -1,5 +1,8 @@
 """`generate`."""
 
+import io
+import unicodedata
+from contextlib import redirect_stdout
 from dataclasses import replace
 
 import pytest
@@ -85,6 +88,25 @@ def test_text_is_shown_as_it_is_sampled_and_cannot_steer_the_terminal(cli, train
     monkeypatch.setattr(generating, "sample", scripted)
     cli("generate", trained_run, "Say ")
     assert shown == ["Say one", "?[2J??", "\nthree"]
+
+
+def test_every_scripts_spaces_and_joiners_are_kept_and_what_reorders_text_is_not(cli, trained_run):
+    kept = "one\u3000two\xa0three\u200cfour\u202f! \U0001f469\u200d\U0001f52c \u200b\u2060\xad\u200f \U0001fae8"
+    assert cli("generate", trained_run, kept, "--tokens", 1).out.startswith(kept)
+    everything = "".join(map(chr, range(0x110000))).replace("\t", "").replace("\n", "")
+    shown = set(generate.safe_lines(everything))
+    assert not {"Cc", "Cs", "Zl", "Zp"} & set(map(unicodedata.category, shown))
+    assert not {"LRE", "RLE", "LRO", "RLO", "PDF", "LRI", "RLI", "FSI", "PDI"} & set(
+        map(unicodedata.bidirectional, shown)
+    )
+    assert all(each in shown for each in everything if each.isprintable() or unicodedata.category(each) == "Zs")
+
+
+@pytest.mark.parametrize(("encoding", "start"), [("latin-1", b"caf\xe9 ??"), ("ascii", b"caf? ??")])
+def test_a_terminal_that_lacks_a_character_gets_a_substitute(cli, trained_run, encoding, start):
+    with redirect_stdout(terminal := io.TextIOWrapper(io.BytesIO(), encoding)):
+        cli("generate", trained_run, "café 日本", "--temperature", 100, "--top-k", 0, "--tokens", 30)
+    assert terminal.buffer.getvalue().startswith(start)
 
 
 def test_a_diverged_path_is_named_as_such(routed, prompt):

@@ -11,7 +11,6 @@ FROM_ENVIRONMENT = (
     *("--initial-peers", "--invitation", "--state-dir", "--device", "--name", "--hours"),
     *("--max-upload-mbit", "--max-download-mbit", "--max-disk-gb", "--max-gpu-gb", "--metrics", "--log-format"),
 )
-LISTS = ("--initial-peers", "--hours")
 NOT_REMEMBERED = ("--state-dir", "--debug", "--log-format", "--invitation")  # the last is saved with its run
 Flags = dict[str, list[str]]
 """For each flag, all of its words."""
@@ -27,8 +26,7 @@ def parse(typed: Sequence[str]) -> Namespace:
     arguments = _parsed(parser, list(typed) or ["--help"])
     for flag in _open_to_environment(parser, arguments):
         if value := os.environ.get(variable_of(flag), "").strip():
-            filled = [f"{flag}={each}" for each in (value.replace(",", " ").split() if flag in LISTS else [value])]
-            words = [arguments.command, *filled, *arguments.words[1:]]
+            words = [arguments.command, f"{flag}={value}", *arguments.words[1:]]
             arguments = _parsed(parser, words, f"{variable_of(flag)} gives ")
     if arguments.command == "join" and not arguments.initial_peers:
         from dipaco.peer.storage.state_dir import StateDir  # here, so that --help stays quick

@@ -2,11 +2,12 @@
 
 import argparse
 import math
+from functools import partial
 from pathlib import Path
 
 import platformdirs
 
-from dipaco.cli.values import at_least, endpoint, run_id
+from dipaco.cli.values import Extended, Listed, at_least, endpoint, run_id, urls, words
 
 
 def folder(parser: argparse.ArgumentParser, help: str, nargs: str | None = None) -> None:
@@ -54,9 +55,10 @@ def state_dir(parser: argparse.ArgumentParser, command: str) -> None:
 
 
 def listening(parser: argparse.ArgumentParser, port: int) -> None:
-    add, host = parser.add_argument, f"/ip4/0.0.0.0/tcp/{port}"
-    add("--host-maddrs", nargs="+", default=[host], metavar="MADDR", help=f"where to listen (default: {host})")
-    add("--announce-maddrs", nargs="+", default=[], metavar="MADDR", help="where others reach it, if elsewhere")
+    add = partial(parser.add_argument, nargs="+", type=words, action=Listed, metavar="MADDR")
+    host = f"/ip4/0.0.0.0/tcp/{port}"
+    add("--host-maddrs", default=[host], help=f"where to listen (default: {host})")
+    add("--announce-maddrs", default=[], help="where others reach it, if elsewhere")
 
 
 def invitation(parser: argparse.ArgumentParser) -> None:
@@ -77,7 +79,9 @@ def expose_text(parser: argparse.ArgumentParser) -> None:
 
 
 def _addresses(parser: "argparse._ActionsContainer", help: str) -> None:
-    parser.add_argument("--initial-peers", nargs="+", action="extend", default=[], metavar="ADDR", help=help)
+    parser.add_argument(
+        "--initial-peers", nargs="+", type=words, action=Extended, default=[], metavar="ADDR", help=help
+    )
 
 
 def node(parser: argparse.ArgumentParser, name: str, port: int, keep_gb: int) -> None:
@@ -104,7 +108,7 @@ def mirrors(parser: argparse.ArgumentParser) -> None:
         ("--mirror", "also fetch the run's files from here, where `publish` put them"),
         ("--allow-mirror", "use the run's own mirrors at this URL or host, even at a private address"),
     ]:
-        parser.add_argument(flag, nargs="+", action="extend", default=[], metavar="URL", help=help)
+        parser.add_argument(flag, nargs="+", type=urls, action=Extended, default=[], metavar="URL", help=help)
 
 
 def reports(parser: argparse.ArgumentParser) -> None:

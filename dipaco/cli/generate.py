@@ -1,5 +1,6 @@
 """`generate`."""
 
+import re
 from argparse import Namespace
 
 from dipaco.cli.terminal import stderr
@@ -8,7 +9,9 @@ from dipaco.model.sampling import Sampling
 from dipaco.peer.using.generating import continue_text, path_named
 from dipaco.peer.using.loading import open_model
 from dipaco.peer.using.opening import opened
-from dipaco.run.errors import plain
+
+# Controls but the newline; other line breaks; what overrides the direction of text; surrogates; invisible tags.
+_STEERING = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u206f\ud800-\udfff\U000e0000-\U000e007f]")
 
 
 def generate_command(arguments: Namespace) -> None:
@@ -30,4 +33,4 @@ def generate_command(arguments: Namespace) -> None:
 
 def safe_lines(text: str) -> str:
     """Strangers trained the model, so its words can't be allowed to steer the terminal."""
-    return "\n".join(plain(line, len(line)) for line in text.replace("\t", "    ").split("\n"))
+    return _STEERING.sub("?", text.replace("\t", "    "))

@@ -9,7 +9,7 @@ from dipaco.cli.mirror_advice import advise_on, require_consent
 from dipaco.cli.prepare import open_prepared
 from dipaco.cli.terminal import command_line, run_until_stopped, stderr
 from dipaco.cli.ticketing import check_ticket_flags, hand_out_new_ticket
-from dipaco.dht.addresses import peer_of
+from dipaco.dht.addresses import check_peers
 from dipaco.peer.mirroring.mirror_naming import name_mirrors, require_room_for_mirrors
 from dipaco.peer.organising.amending import invite, revoke, rotate_key, send_amendments
 from dipaco.peer.organising.revising import Standing, fetch_milestone, require_amendable, revise, with_settings
@@ -143,6 +143,5 @@ def swarm_addresses(
     if not addresses:
         bootstrap = command_line("bootstrap", folder.path)
         raise DipacoError(f"No address of the run's swarm is known. Run `{bootstrap}` first, or {remedy}.")
-    for address in addresses:
-        peer_of(address)
+    check_peers(addresses)
     return addresses

@@ -1,6 +1,7 @@
 """The entry point: parse, run one command, and turn any expected failure into one message."""
 
 import importlib
+import io
 import os
 import signal
 import sys
@@ -21,6 +22,8 @@ INTERRUPTED = 130
 
 def main(argv: Sequence[str] | None = None) -> NoReturn:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a locale such as Latin-1 lacks most characters
+        sys.stdout.reconfigure(errors="replace")
     try:
         arguments = parse(sys.argv[1:] if argv is None else argv)
     except UsageError as error:

@@ -4,7 +4,7 @@ import math
 from argparse import Namespace
 from dataclasses import replace
 
-from dipaco.dht.addresses import check_own_address, peer_of
+from dipaco.dht.addresses import check_own_address, check_peers
 from dipaco.dht.daemon import Listening
 from dipaco.dht.throttle import Caps, Throttle
 from dipaco.peer.mirroring.mirrors import MirrorChoices
@@ -35,8 +35,7 @@ def node_options(arguments: Namespace) -> NodeOptions:
 
 
 def check_addresses(arguments: Namespace) -> None:
-    for address in arguments.initial_peers:
-        peer_of(address)
+    check_peers(arguments.initial_peers)
     for address in arguments.host_maddrs:
         check_own_address("--host-maddrs", address, needs_port=False)
     for address in arguments.announce_maddrs:

@@ -10,7 +10,7 @@ import platformdirs
 
 from dipaco.cli import flags
 from dipaco.cli.examples import examples_for
-from dipaco.cli.values import at_least, hours, public_name
+from dipaco.cli.values import Extended, Listed, at_least, hours, public_name, urls
 
 BOOTSTRAP_PORT = 41337
 NewCommand = Callable[..., argparse.ArgumentParser]
@@ -90,7 +90,7 @@ def _volunteering(command: NewCommand) -> None:
     help = "memory to use on each CUDA card, with the driver's share (default: all of it)"
     join.add_argument("--max-gpu-gb", type=at_least(1, float), metavar="GB", help=help)
     help = "work only at these local times, as in 22-7 or 9:30-17:00, and free the GPU between"
-    join.add_argument("--hours", type=hours, nargs="+", action="extend", default=[], metavar="FROM-TO", help=help)
+    join.add_argument("--hours", type=hours, nargs="+", action=Extended, default=[], metavar="FROM-TO", help=help)
 
     flags.state_dir(
         command("pause", "pausing", "Have this machine's volunteer send its work and free the GPU."), "join"
@@ -181,7 +181,7 @@ def _changing(command: NewCommand) -> None:
     flags.folder(amend, "the run's folder")
     amend.add_argument("--rotate-key", action="store_true", help="replace the organiser's key with a new one")
     help = "replace the run's list of mirrors; with no URL, empty it"
-    amend.add_argument("--mirrors", nargs="*", metavar="URL", help=help)
+    amend.add_argument("--mirrors", nargs="*", type=urls, action=Listed, metavar="URL", help=help)
     flags.expose_text(amend)
     flags.new_ticket(amend)
     flags.overrides(amend, "change one setting that is safe to change, such as training.tokens_per_path")

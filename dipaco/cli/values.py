@@ -4,10 +4,40 @@ import argparse
 import math
 import re
 from collections.abc import Callable
+from typing import Any
 
 from dipaco.run.hours import Hours
 
 LOOPBACK = "127.0.0.1"
+
+
+class Listed(argparse.Action):
+    """Takes values with spaces or commas between. Its `type` gives a list for each word."""
+
+    def __call__(self, _: object, namespace: argparse.Namespace, lists: Any, flag: str | None = None) -> None:
+        if lists and not any(lists):
+            raise argparse.ArgumentError(self, "expected at least one value")
+        setattr(namespace, self.dest, [*self._earlier(namespace), *(each for values in lists for each in values)])
+
+    def _earlier(self, namespace: argparse.Namespace) -> list[Any]:
+        return []
+
+
+class Extended(Listed):
+    """A repeated flag adds to its list."""
+
+    def _earlier(self, namespace: argparse.Namespace) -> list[Any]:
+        return list(getattr(namespace, self.dest))
+
+
+def words(text: str) -> list[str]:
+    return text.replace(",", " ").split()
+
+
+def urls(text: str) -> list[str]:
+    """A comma may be part of a URL's path, but not if another URL follows it."""
+    parts = re.split(r",(?=\s|$|\w+://)", text)
+    return [each for part in parts for each in (part.split() if "://" in part else words(part))]
 
 
 def run_id(text: str) -> str:
@@ -33,10 +63,11 @@ def at_least(least: int, kind: type[float]) -> Callable[[str], float]:
     return number
 
 
-def hours(text: str) -> Hours:
-    if (span := Hours.parse(text)) is None:
+def hours(text: str) -> list[Hours]:
+    spans = [span for word in words(text) if (span := Hours.parse(word))]
+    if len(spans) < len(words(text)):
         raise argparse.ArgumentTypeError(f"{text!r} must be two different times of day, as in 22-7 or 9:30-17:00")
-    return span
+    return spans
 
 
 def endpoint(text: str) -> tuple[str, int]:

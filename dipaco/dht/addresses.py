@@ -17,10 +17,10 @@ from dipaco.run.tickets import without_ticket
 _HOSTS = {"ip4", "ip6", "dns", "dns4", "dns6"}
 MAX_ADDRESS_CHARACTERS = 400
 CIRCUIT = "/p2p-circuit"
-# One address that the daemon can't parse would fail a dial to all of that peer's.
-_DIALLABLE = re.compile(
-    r"/\w+/[\w.:-]+/(tcp/\d+(/wss?)?|udp/\d+/quic(-v1)?)/p2p/\w+(/p2p-circuit/p2p/\w+)?/?", re.ASCII
-)
+_PLACE = r"/\w+/[\w.:-]+/tcp/\d+(/wss?)?"
+# One address that the daemon can't parse would fail a dial to all of that peer's, and one of QUIC might win the race.
+_DIALLABLE = re.compile(rf"{_PLACE}/p2p/\w+(/p2p-circuit/p2p/\w+)?/?", re.ASCII)
+_ONLY_TCP = "Nodes talk over TCP only, as hivemind's daemon cuts replies short over QUIC."
 _LOCAL_NAMES = (".local", ".lan", ".internal", ".home.arpa")
 # libp2p counts these as public. Python's answer depends on its version.
 _UNASSIGNED = ipaddress.ip_network("192.0.0.128/27")
@@ -44,9 +44,19 @@ def peer_of(address: str) -> str:
     return address.rstrip("/").rpartition("/")[2]
 
 
+def check_peers(addresses: Sequence[str]) -> None:
+    """That the user gave. One of QUIC beside others is passed over, as an earlier `bootstrap` may have printed it."""
+    for address in addresses:
+        peer_of(address)
+    if addresses and all(_protocols(without_ticket(address))[1] == "udp" for address in addresses):
+        raise DipacoError(f"{without_ticket(addresses[0])!r} can't be dialled. {_ONLY_TCP} Give its TCP address.")
+
+
 def check_own_address(flag: str, address: str, needs_port: bool) -> None:
-    names = _protocols(address)
-    if not names or "p2p" in names or (needs_port and address.split("/")[4] == "0"):
+    if address.split("/")[3:4] == ["udp"]:
+        raise DipacoError(f"{flag} can't be {address!r}. {_ONLY_TCP} Leave it out, or give a TCP address.")
+    is_place = _protocols(address) and re.fullmatch(f"{_PLACE}/?", address, re.ASCII)
+    if not is_place or (needs_port and address.split("/")[4] == "0"):
         port = "a port other than 0" if needs_port else "a port"
         raise DipacoError(f"{flag} can't be {address!r}. Give a host and {port}, as in /ip4/192.0.2.7/tcp/41337.")
 
@@ -57,8 +67,6 @@ def with_free_port(address: str, last_time: str | None = None) -> str:
     The daemon would share a port with another daemon without a word, and get half of its connections.
     """
     _, kind, host, transport, port, *rest = address.split("/")
-    if transport != "tcp":
-        return address
     if last_time:
         with suppress(DipacoError):
             return with_free_port(last_time)

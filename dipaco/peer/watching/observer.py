@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager, suppress
 
 from dipaco.averaging.log import Log
 from dipaco.averaging.rules import Rules
-from dipaco.dht.addresses import peer_of
+from dipaco.dht.addresses import check_peers, peer_of
 from dipaco.dht.daemon import Listening
 from dipaco.dht.network import Network
 from dipaco.dht.wire import PeerFailed
@@ -108,8 +108,7 @@ class Observer:
 
 @asynccontextmanager
 async def observing(initial_peers: Sequence[str], credentials: Credentials | None = None) -> AsyncIterator[Observer]:
-    for address in initial_peers:
-        peer_of(address)
+    check_peers(initial_peers)
     credentials = (credentials or Credentials()).with_tickets_in(initial_peers)
     async with Network(Listening()) as network:
         run = await _meet_with_retries(network, initial_peers)
