@@ -5,6 +5,7 @@ import errno
 import gzip
 import logging
 import ssl
+import threading
 from random import Random
 from types import SimpleNamespace
 
@@ -18,6 +19,7 @@ from dipaco.peer.mirroring import mirror_reading, mirrors
 from dipaco.peer.mirroring.mirror_faults import NO_MIRROR_WORKS
 from dipaco.peer.mirroring.mirror_reading import Reading
 from dipaco.peer.mirroring.mirrors import STRIKES, MirrorChoices, Mirrors
+from dipaco.peer.mirroring.s3_links import OwnAccount, anonymous_link
 from dipaco.run.charter import MirrorList
 from dipaco.run.folder import RunFolder
 from dipaco.run.store import CHUNK_BYTES, Blob, Store
@@ -203,7 +205,7 @@ def test_one_bad_file_holds_up_no_other_that_only_the_mirror_has(web, reader):
         with pytest.raises(PeerFailed, match="lacks file"):
             node.fetch(peers_have_it=False)
     node.blob = web.blob
-    assert node.fetch(peers_have_it=False) == "mirror" and len(web.requests) == 2
+    assert node.fetch(peers_have_it=False) == "mirror" and len(web.requests) == 3  # two were for the absent one
 
 
 def test_one_read_proves_a_list_of_mirrors_and_a_bootstrap_node_needs_none(web, reader):
@@ -307,6 +309,59 @@ def test_a_public_mirror_is_used_unasked_but_each_connection_is_judged_anew(web,
     assert node.fetch() == "mirror"
     web.fault = redirect_to("")
     assert node.fetch() == "peers" and web.connections == 2 and "private address" in node.mirrors.trouble
+
+
+def test_a_file_is_found_in_its_usual_folder_or_in_the_overflow_and_the_last_place_is_tried_first(web, reader):
+    usual, node = web.folder / "run/blobs" / web.blob.id, reader(given=(web.mirror,))
+    (other := web.folder / "run/overflow/blobs" / web.blob.id[:2] / web.blob.id).parent.mkdir(parents=True)
+    for old, new in [(usual, usual), (usual, other), (other, other), (other, usual)]:
+        old.rename(new)
+        web.requests.clear()
+        assert node.fetch() == "mirror" and len(web.requests) == len({old, new})
+
+
+@pytest.mark.parametrize("secret", [SECRET, None])
+@pytest.mark.parametrize(
+    ("bucket", "region", "start"),
+    [
+        ("run", "af-south-1", "https://run.s3.af-south-1.amazonaws.com/a"),
+        ("my.run", "eu-south-2", "https://s3.eu-south-2.amazonaws.com/my.run/a"),
+        ("run", "cn-north-1", "https://run.s3.cn-north-1.amazonaws.com.cn/a"),
+    ],
+)
+def test_a_link_to_amazon_has_the_host_of_the_buckets_region(aws, monkeypatch, secret, bucket, region, start):  # noqa: F811
+    aws("", secret)
+    monkeypatch.delenv("AWS_ENDPOINT_URL")
+    url = f"s3://{bucket}/a"
+    assert OwnAccount().link(url, region).partition("?")[0] == anonymous_link(url, region) == start
+    monkeypatch.setenv("AWS_DEFAULT_REGION", region)
+    assert OwnAccount().link(url, None).startswith(start)
+    aws("https://minio.example.org", secret)
+    assert OwnAccount().link(url, region).startswith(f"https://minio.example.org/{bucket}/a")
+
+
+@pytest.mark.parametrize("secret", [SECRET, None])
+def test_reads_at_once_all_move_to_a_region_that_the_global_host_does_not_serve(web, reader, aws, monkeypatch, secret):  # noqa: F811
+    """The local server stands in for Amazon's hosts, whose names come to it as the first part of the path."""
+    run, both_asked = mirror_reading.Reading.run, threading.Barrier(2, timeout=60)
+    monkeypatch.setattr(mirror_reading.Reading, "run", lambda self, link: run(self, link.replace("https:/", web.url)))
+
+    def amazon(request):
+        host = request.path.split("/")[1]
+        if host == "run.s3.af-south-1.amazonaws.com" and (not secret or "%2Faf-south-1%2Fs3" in request.path):
+            return request.answer(CONTENT)
+        both_asked.wait()
+        request.answer(b"<Code>IllegalLocationConstraintException</Code>", 400, x_amz_bucket_region="af-south-1")
+
+    async def two_reads(mirrors):
+        (mirror,) = mirrors._all()
+        await asyncio.gather(*(mirrors._read(mirror, web.blob, 1, each.extend) for each in received))
+
+    aws("", secret)
+    monkeypatch.delenv("AWS_ENDPOINT_URL")
+    web.fault, received = amazon, [bytearray(), bytearray()]
+    uvloop.run(two_reads(reader(named=("s3://run",), allowed=(web.url, *["s3://run"] * bool(secret))).mirrors))
+    assert received == [CONTENT, CONTENT] and len(web.requests) == 4
 
 
 @pytest.mark.parametrize("secret", [SECRET, None])

@@ -6,6 +6,7 @@ from argparse import Namespace
 from dipaco.cli.mirror_advice import advise_on, require_consent
 from dipaco.cli.prepare import open_prepared
 from dipaco.cli.terminal import command_line, showing_progress
+from dipaco.peer.mirroring.hub_target import HubTarget
 from dipaco.peer.mirroring.mirror_naming import name_mirrors, require_room_for_mirrors
 from dipaco.peer.mirroring.mirror_target import Target
 from dipaco.peer.mirroring.publishing import publish
@@ -14,7 +15,7 @@ from dipaco.run.mirror_urls import read_mirror_urls
 
 
 def publish_command(arguments: Namespace) -> None:
-    url, target = _public_url(arguments), Target(arguments.url)
+    url, target = _public_url(arguments), _target(arguments.url)
     folder = open_prepared(arguments.dir, "publish")
     require_consent(folder, arguments.expose_text)
     charter = folder.charter
@@ -32,7 +33,9 @@ def publish_command(arguments: Namespace) -> None:
         f"Published run {folder.id[:12]} to {target.name}: uploaded {result.uploaded_files:,} of {result.files:,} "
         f"files, {result.uploaded_bytes / 1e6:,.1f} MB."
     )
-    if url is None:
+    if url is None and target.served_at:
+        print(f"If it is public, run this again with --public-url {target.served_at} to name it in the run.")
+    elif url is None:
         print(
             "Peers read mirrors over HTTP(S) or S3 only. Once it is served so, run this again with --public-url URL "
             "to name it in the run, or have volunteers add --mirror URL."
@@ -48,6 +51,11 @@ def publish_command(arguments: Namespace) -> None:
             f"The organiser's key isn't here, so the run doesn't name this mirror. Volunteers can add --mirror {url}, "
             "or the organiser can list it with `dipaco-peer amend DIR --mirrors`."
         )
+
+
+def _target(url: str) -> Target:
+    """A bucket on the hub has no commits and no folders."""
+    return HubTarget(url) if url.startswith("hf://") and not url.startswith("hf://buckets/") else Target(url)
 
 
 def _public_url(arguments: Namespace) -> str | None:

@@ -34,4 +34,5 @@ class Refusal(MirrorFailed):
     def __init__(self, status: int, blob: Blob, region: str | None) -> None:
         deed = "lacks" if status == HTTPStatus.NOT_FOUND else "won't give"
         super().__init__(f"it {deed} file {blob.id[:12]} (HTTP {status})")
+        self.status = status
         self.region = region  # where S3 says that the bucket is

@@ -1,7 +1,8 @@
 """The place that `publish` writes to, through fsspec."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from dipaco.run.errors import DipacoError
 from dipaco.run.files import UNFINISHED, move_into_place
 from dipaco.run.mirror_urls import without_secrets
 
+UPLOADS_AT_ONCE = 8
 # These have no folders, and show a file only once it is whole. A rename there would be a second copy.
 _OBJECT_STORES = {"s3", "s3a", "gs", "gcs", "abfs", "az", "oss", "oci", "hf"}
 
@@ -22,6 +24,7 @@ class Target:
 
     def __init__(self, url: str) -> None:
         self.name = without_secrets(url)
+        self.served_at: str | None = None  # where it can be read, if it is public
         self._url = url
         self._own = threading.local()
         if not url.strip():
@@ -51,8 +54,22 @@ class Target:
             return bytes(self._system().cat_file(self._place(name), start=0, end=min(size, limit))) if size else b""
         return None
 
-    def upload(self, source: Path, name: str) -> None:
-        """No reader sees the file before it is whole."""
+    def upload(self, files: Mapping[str, Path], check: Callable[[str], object], report: Callable[[int], None]) -> None:
+        """No reader sees a file before it is whole. `check` may refuse a name. `report` gets the number done."""
+
+        def send(name: str) -> None:
+            check(name)
+            self._put(files[name], name)
+
+        pool = ThreadPoolExecutor(UPLOADS_AT_ONCE)
+        try:
+            for done, future in enumerate(as_completed([pool.submit(send, name) for name in files]), 1):
+                future.result()
+                report(done)
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+    def _put(self, source: Path, name: str) -> None:
         place = self._place(name)
         with self._explaining():
             system = self._system()

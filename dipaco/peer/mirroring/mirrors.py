@@ -9,6 +9,7 @@ from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from dipaco.dht.throttle import Throttle
 from dipaco.dht.transfer import Downloads
 from dipaco.dht.wire import PeerFailed
 from dipaco.peer.mirroring.mirror_faults import NO_MIRROR_WORKS, MirrorFailed, NotAllowed, Refusal, TooSlow, WrongFile
+from dipaco.peer.mirroring.overflow import overflow_name
 from dipaco.peer.mirroring.s3_links import OwnAccount, anonymous_link, custom_endpoint, is_region
 from dipaco.run.folder import BLOBS, RunFolder
 from dipaco.run.mirror_urls import permits
@@ -57,6 +59,7 @@ class _Mirror:
     failed_at: float = -math.inf
     gave_data_at: float = -math.inf
     region: str | None = None
+    overflowed: bool = False  # the last file that it gave was in its overflow, so the next probably is
     told_at: dict[type[MirrorFailed], float] = field(default_factory=dict)
     told_paused: bool = False
 
@@ -183,30 +186,36 @@ class Mirrors:
             Reading,
         )  # here, so that a node without mirrors never loads aiohttp
 
-        async def read() -> None:
-            link, permissions = await self._link(mirror, blob), self._choices.allowed
+        async def read(overflowed: bool, region: str | None) -> None:
+            name = f"{BLOBS}/{blob.id}"
+            link = await self._link(mirror, overflow_name(name) if overflowed else name, region)
+            permissions = self._choices.allowed
             if self._choices.trusts(mirror.url):  # its own server only, not wherever that redirects
                 permissions += ("/".join(link.split("/")[:3]),)
             await Reading(blob, least_rate, permissions, write, self._choices.throttle).run(link)
+            mirror.overflowed = overflowed
 
+        overflowed, region = mirror.overflowed, mirror.region  # another read may change them meanwhile
         try:
-            await read()
+            await read(overflowed, region)
         except Refusal as refusal:
-            region = refusal.region
-            if not mirror.url.startswith("s3://") or not region or region == mirror.region or not is_region(region):
+            if not mirror.url.startswith("s3://") and refusal.status == HTTPStatus.NOT_FOUND:
+                await read(not overflowed, region)
+            elif mirror.url.startswith("s3://") and refusal.region != region and is_region(refusal.region or ""):
+                mirror.region = refusal.region
+                await read(overflowed, refusal.region)
+            else:
                 raise
-            mirror.region = region
-            await read()
 
-    async def _link(self, mirror: _Mirror, blob: Blob) -> str:
-        url = f"{mirror.url}/{BLOBS}/{blob.id}"
+    async def _link(self, mirror: _Mirror, name: str, region: str | None) -> str:
+        url = f"{mirror.url}/{name}"
         if not url.startswith("s3://"):
             return url
         if not self._choices.trusts(mirror.url):
-            return anonymous_link(url, mirror.region)
+            return anonymous_link(url, region)
         try:
             async with asyncio.timeout(LINK_SECONDS):
-                return await asyncio.to_thread(self._account.link, url, mirror.region)
+                return await asyncio.to_thread(self._account.link, url, region)
         except TimeoutError:
             raise MirrorFailed("this machine's AWS credentials took too long to find") from None
 

@@ -1,10 +1,9 @@
 """`publish`: copies a run to a target, in the layout of a run's folder. Only what is named here ever leaves."""
 
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import TypeVar
+from pathlib import Path
 
 from dipaco.peer.mirroring.mirror_target import Target
 from dipaco.peer.storage.logbook import load_logs
@@ -15,10 +14,6 @@ from dipaco.run.files import UNFINISHED
 from dipaco.run.folder import BLOBS, MANIFEST, RunFolder
 from dipaco.run.progress import Progress
 from dipaco.run.signed import MAX_SIGNED_CHARACTERS, open_signed
-from dipaco.run.store import Blob
-
-UPLOADS_AT_ONCE = 8
-Item = TypeVar("Item")
 
 
 @dataclass(frozen=True)
@@ -37,28 +32,22 @@ def publish(folder: RunFolder, target: Target, progress: Progress, once_whole: C
     there = target.sizes(BLOBS) | target.sizes("modules") | target.sizes("amendments")
     _refuse_remains_of_another_run(folder, target, list(there))
 
-    def upload(name: str) -> None:
-        target.upload(folder.path / name, name)
+    def upload(stage: str, files: dict[str, Path], check: Callable[[str], object] = lambda _: None) -> None:
+        target.upload(files, check, lambda done: progress(f"Uploading {stage}", done, len(files)))
 
-    def upload_blob(blob: Blob) -> None:
-        folder.store.chunk_hashes(blob)
-        upload(f"{BLOBS}/{blob.id}")
+    def lacking(names: Iterable[str]) -> dict[str, Path]:
+        return {name: folder.path / name for name in names if there.get(name) != (folder.path / name).stat().st_size}
 
-    def lacking(names: list[str]) -> list[str]:
-        return [name for name in names if there.get(name) != (folder.path / name).stat().st_size]
-
-    new = [blob for blob in blobs if there.get(f"{BLOBS}/{blob.id}") != blob.size]
-    _for_each(upload_blob, new, "Uploading files", progress)
-    commits = [f"modules/{log.rules.module}/commits/{entry.id}" for log in logs for entry in log.entries]
-    _for_each(upload, lacking(commits), "Uploading logs", progress)
-    for log in logs:  # from the commit, since `train` may have moved the folder's head meanwhile
-        place = f"modules/{log.rules.module}"
-        target.upload(folder.path / place / "commits" / log.entries[-1].id, f"{place}/head")
+    new = {f"{BLOBS}/{blob.id}": blob for blob in blobs if there.get(f"{BLOBS}/{blob.id}") != blob.size}
+    upload("files", {name: folder.path / name for name in new}, lambda name: folder.store.chunk_hashes(new[name]))
+    entries = {f"modules/{log.rules.module}": log.entries for log in logs}
+    upload("logs", lacking(f"{place}/commits/{entry.id}" for place in entries for entry in entries[place]))
+    # From the commits, since `train` may have moved the folder's heads meanwhile.
+    upload("heads", {f"{place}/head": folder.path / place / "commits" / entries[place][-1].id for place in entries})
     once_whole()
-    for name in lacking([f"amendments/{each.id}" for each in folder.charter.amendments]):
-        upload(name)
-    upload(MANIFEST)
-    return Published(len(blobs), len(new), sum(blob.size for blob in new))
+    upload("amendments", lacking(f"amendments/{each.id}" for each in folder.charter.amendments))
+    upload("the manifest", {MANIFEST: folder.path / MANIFEST})
+    return Published(len(blobs), len(new), sum(blob.size for blob in new.values()))
 
 
 def _require_own_place(folder: RunFolder, target: Target) -> None:
@@ -82,13 +71,3 @@ def _refuse_remains_of_another_run(folder: RunFolder, target: Target, names: lis
 
 def _another_run(target: Target) -> DipacoError:
     return DipacoError(f"{target.name} holds another run, which is never overwritten. Choose another place.")
-
-
-def _for_each(work: Callable[[Item], None], items: Sequence[Item], stage: str, progress: Progress) -> None:
-    pool = ThreadPoolExecutor(UPLOADS_AT_ONCE)
-    try:
-        for done, future in enumerate(as_completed([pool.submit(work, item) for item in items]), 1):
-            future.result()
-            progress(stage, done, len(items))
-    finally:
-        pool.shutdown(cancel_futures=True)

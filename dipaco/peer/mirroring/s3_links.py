@@ -24,6 +24,7 @@ def anonymous_link(url: str, region: str | None) -> str:
     """At Amazon, with nothing of this machine's settings."""
     bucket, key = _split(url)
     host = f"s3.{region}.amazonaws.com" if region else "s3.amazonaws.com"
+    host += ".cn" if region and region.startswith("cn-") else ""
     # Amazon's certificate doesn't cover a bucket with a dot in its name.
     return f"https://{host}/{bucket}/{quote(key)}" if "." in bucket else f"https://{bucket}.{host}/{quote(key)}"
 
@@ -51,7 +52,17 @@ def _new_client(region: str | None) -> Any:
 
     session = botocore.session.Session()
     config = botocore.config.Config(signature_version="s3v4" if session.get_credentials() else botocore.UNSIGNED)
-    return session.create_client("s3", region_name=region, config=config)
+    client = session.create_client("s3", region_name=region, config=config)
+    client.meta.events.register_first("before-endpoint-resolution.s3", _keep_the_region)
+    return client
+
+
+def _keep_the_region(context: dict[str, Any], **_: object) -> None:
+    """botocore would link to Amazon's global host, which has no bucket of a region that opened after March 2019.
+
+    Its setting for that, virtual addressing, would also put the bucket's name before the host of a user's own endpoint.
+    """
+    context["use_global_endpoint"] = False
 
 
 def _split(url: str) -> tuple[str, str]:
