@@ -18,6 +18,7 @@ class Hub(ThreadingHTTPServer):
         self.revisions = {}  # by repository, then by branch or commit: the commit and its files
         self.gated = set()
         self.refused = set()  # paths whose download fails
+        self.limit = None  # given a request, the headers of a 429 to answer it with, or None
         self.downloads = []  # the path and the bytes sent, for each request
 
     def __enter__(self):
@@ -50,6 +51,9 @@ class Hub(ThreadingHTTPServer):
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         url = urlsplit(self.path)
+        if self.server.limit and (headers := self.server.limit((self.command, self.path))):
+            self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            return self._fail(429, "", headers)
         if not (found := _API.fullmatch(url.path) or _FILE.fullmatch(url.path)):
             return self._fail(404, "")
         repository, action, revision, path = (unquote(each or "") for each in found.groups())

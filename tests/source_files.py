@@ -10,7 +10,7 @@ import lzma
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from dipaco.data.readers.compression import zstd
+from dipaco.data.readers.streams import zstd
 from dipaco.data.sources import Sources
 from dipaco.run.presets import load_config
 
@@ -42,6 +42,18 @@ def reader(tmp_path):
         return rows
 
     return save_and_read
+
+
+def saver(tmp_path, monkeypatch):
+    """The fixture `save`: writes files under the working directory."""
+    monkeypatch.chdir(tmp_path)
+
+    def write(files):
+        for name, content in files.items():
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+
+    return write
 
 
 def short_id(value):

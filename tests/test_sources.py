@@ -4,7 +4,6 @@ import csv
 import gzip
 import json
 import random
-import re
 from types import SimpleNamespace
 
 import pyarrow as pa
@@ -13,7 +12,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from dipaco.cli import use
-from dipaco.data.readers import compression
+from dipaco.run.errors import DipacoError
 from dipaco.run.folder import RunFolder
 from tests.source_files import (
     PACKERS,
@@ -25,8 +24,10 @@ from tests.source_files import (
     parquet,
     reader,
     records,
+    rows_of,
     saved,
     short_id,
+    sources_of,
     table,
 )
 
@@ -75,13 +76,43 @@ def test_the_western_code_page_is_assumed_aloud_and_any_other_can_be_named(read,
     }.items():
         content, expected = as_text(suffix, [text])
         assert read(f"a.{suffix}", content.encode(encoding), encoding=encoding) == expected
-        assert read(f"a.{suffix}", content, encoding=encoding) == expected
-        assert "is UTF-8, so it was read as that" in read.notes
+        assert read(f"a.{suffix}", content.encode("utf-8-sig"), encoding=encoding) == expected
 
 
-def test_a_code_page_is_noticed_after_many_blocks_of_ascii(read):
-    texts = ["plain " * 20_000] * 10 + ["café"]
-    assert read("a.jsonl", json_lines(records(texts)).encode("cp1252")) == texts
+@pytest.mark.parametrize(
+    ("encoding", "text"),
+    [
+        ("cp1254", "Bir kış günü yağmur yağıyordu, ve çocuk kapının önünde ışığı bekliyordu."),  # noqa: RUF001
+        ("cp1250", "Zażółć gęślą jaźń, proszę pana o pomoc w tej sprawie."),
+        ("cp1251", "Привет, добрый мир, как твои дела сегодня?"),
+        ("cp1253", "Καλημέρα κόσμε, τι κάνεις σήμερα;"),
+        ("cp949", "안녕하세요, 오늘 날씨가 좋습니다."),
+    ],
+)
+def test_no_other_code_page_is_taken_for_the_western_one(read, encoding, text):
+    text = "A line of English.\n" * 50 + text
+    with pytest.raises(DipacoError, match=f"neither UTF-8 nor clearly Windows-1252; it may be {encoding}.*encoding="):
+        read("a.txt", text.encode(encoding), skip_bad_records=True)
+    assert read("a.txt", text.encode(encoding), encoding=encoding) == [text]
+
+
+def test_a_named_encoding_wins_for_a_file_given_by_itself_and_a_folder_may_mix_in_utf8(read, tmp_path):
+    assert read("a.txt", "目录: one".encode("gbk"), encoding="gbk") == ["目录: one"]
+    assert "also valid UTF-8" in read.notes
+    (tmp_path / "a.txt").write_bytes("这是中文文本".encode("gbk"))
+    (tmp_path / "b.txt").write_bytes("这是中文文本".encode())
+    assert rows_of(sources := sources_of(tmp_path, encoding="gbk")) == ["这是中文文本"] * 2
+    assert "b.txt is UTF-8" in sources.notes[0]
+
+
+def test_one_stray_byte_spoils_only_its_line_of_utf8(read):
+    first, stray, last = read("a.txt", "déjà vu\n".encode() + b"\xe9\n" + "naïve".encode(), skip_bad_records=True)
+    assert (first, last) == ("déjà vu", "naïve") and "line 2 is not valid UTF-8" in stray.where
+
+
+def test_a_declaration_or_an_escape_inside_utf8_changes_nothing(read):
+    for text in ("<meta charset=iso-8859-1> déjà vu", "# coding: latin-1\ndéjà", "\x1b[0m +AGE- ~{a~}"):
+        assert read("a.txt", text) == [text]
 
 
 @pytest.mark.parametrize("suffix", WRITERS)
@@ -91,11 +122,8 @@ def test_a_long_field_is_read_whole(read, suffix):
 
 
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=60)
-@given(
-    st.lists(st.text('a é😀"\\,;\t\n[]{}:', min_size=1).filter(str.strip), min_size=1, max_size=5), st.integers(4, 40)
-)
-def test_any_text_survives_wherever_the_blocks_end(read, monkeypatch, texts, block_bytes):
-    monkeypatch.setattr(compression, "BLOCK_BYTES", block_bytes)
+@given(st.lists(st.text('a é😀"\\,;\t\n[]{}:', min_size=1).filter(str.strip), min_size=1, max_size=5))
+def test_any_text_survives(read, texts):
     for suffix, write in TEXT_WRITERS.items():
         content = write(records(texts)).replace("\n", "\r\n")
         assert read(f"a.{suffix}", content.encode("utf-8-sig")) == texts
@@ -106,8 +134,6 @@ def test_any_text_survives_wherever_the_blocks_end(read, monkeypatch, texts, blo
     [
         ("a.JSONL.GZ", gzip.compress(json_lines(ROWS).encode())),
         ("c4.json.gz", gzip.compress(json_lines(ROWS).encode("utf-16"))),
-        ("unpacked by the browser.jsonl.gz", json_lines(ROWS)),
-        ("packed all the same.jsonl", gzip.compress(json_lines(ROWS).encode())),
         ("no suffix [1]", json_lines(ROWS)),
         ("list without a suffix", json_list(ROWS)),
         ("one line without a suffix", json.dumps(ROWS)),
@@ -135,7 +161,7 @@ def test_any_text_survives_wherever_the_blocks_end(read, monkeypatch, texts, blo
         ("hint.csv", "sep=~\n" + table(ROWS, "~")),
         ("quoted.csv", table(ROWS, quoting=csv.QUOTE_ALL)),
         ("header.csv", table(records(TEXTS, " TEXT "))),
-        ("title.csv", "Content\nExported by Ada, 2024\n\n" + table(ROWS, ";")),
+        ("title.csv", "Reviews\nExported by Ada, 2024\n\n" + table(ROWS, ";")),
         ("padded.csv", "Report,,,,\n,,,,\n" + table([{**row, "": "", " ": ""} for row in ROWS]) + ",,,,\n"),
         ("one column.csv", table([{"text": text} for text in TEXTS])),
         ("dictionary.parquet", parquet({"text": pa.array(TEXTS).dictionary_encode()}, compression="zstd")),
@@ -153,7 +179,7 @@ def test_what_lies_above_a_header_or_beside_the_records_is_mentioned(read):
     assert read("a.csv", "Survey results\nid,text\n1,a\n") == ["a"]
     assert "on line 2, so what is above it was not read: 'Survey results'" in read.notes
     assert read("a.json", json.dumps({"authors": [{"name": "Ada"}], "pages": ROWS})) == TEXTS
-    assert "The list 'authors'" in read.notes and "read from its list 'pages'" in read.notes
+    assert "read from its member 'pages', and no other" in read.notes
 
 
 def test_tables_that_quote_nothing_keep_their_quotes_and_commas(read):
@@ -165,7 +191,7 @@ def test_tables_that_quote_nothing_keep_their_quotes_and_commas(read):
 
 def test_quotes_that_may_have_joined_rows_are_mentioned(read):
     assert read("a.tsv", 'id\ttext\n1\t"a\n2\tb"\n') == ["a\n2\tb"]
-    assert "line 2 opens a quote, so 2 lines were read as one row" in read.notes
+    assert "a quote on line 2 that joins 2 lines into one row" in read.notes
 
 
 def test_a_space_after_every_separator_is_no_part_of_a_cell(read):
@@ -174,15 +200,19 @@ def test_a_space_after_every_separator_is_no_part_of_a_cell(read):
 
 def test_a_value_that_could_name_a_column_is_not_taken_for_the_header(read):
     texts = ["It was a long day, and then\na longer night." * 2, "Nothing else happened that week." * 2]
-    assert read("a.csv", table([{"kind": "news", "story": texts[0]}, {"kind": "article", "story": texts[1]}])) == texts
+    content = table([{"kind": "news", "story": texts[0]}, {"kind": "article", "story": texts[1]}])
+    with pytest.raises(DipacoError, match="line 1 may be a title or the header, as line 5 could be"):
+        read("a.csv", content)
+    assert read("a.csv", content, text_field="story") == texts
 
 
 @pytest.mark.parametrize("suffix", WRITERS)
 def test_the_text_column_is_found_and_mentioned_or_else_named(read, suffix):
     prose = ["A sentence that is long enough to be the text of its record."] * 3
-    for field, texts in {"Body": ["a", "b"], "story": prose}.items():
-        assert read(f"a.{suffix}", saved(suffix, texts, field)) == texts
-        assert f"was taken from {field!r}" in read.notes
+    assert read(f"a.{suffix}", saved(suffix, prose, "Body")) == prose
+    assert "had its text taken from 'Body'" in read.notes
+    with pytest.raises(DipacoError, match=r"no field 'text', only: id, story, language.*data\.text_field=NAME"):
+        read(f"a.{suffix}", saved(suffix, prose, "story"))
     assert read(f"a.{suffix}", saved(suffix, prose), text_field="Language") == ["en"] * 3
     assert read.notes == ""
 
@@ -219,13 +249,15 @@ STORY = "It was a long day, and then a longer night. " * 5
 @pytest.mark.parametrize("end", ["\n", "\n\n"])
 def test_a_row_with_the_word_text_does_not_replace_the_header(read, first, end):
     content = end.join([f"{first},type,message", "bob,text,Hello", f'ann,text,"{STORY}"', ""])
-    assert read("a.csv", content) == ["Hello", STORY]
+    with pytest.raises(DipacoError, match="line 1 may be a title or the header"):
+        read("a.csv", content)
+    assert read("a.csv", content, text_field="message") == ["Hello", STORY]
 
 
 @pytest.mark.parametrize(
     "top",
     [
-        "Exported by,Alice\nid,story,language",
+        "Exported by,Alice\nid,body,language",
         "Exported by,Alice\nDate,today\nid,text,language",
         "Exported by,Alice,Sales\n\nid,text,language",
         "Posts, pages, and drafts\nid,text,language",
@@ -238,49 +270,88 @@ def test_a_title_of_several_cells_is_not_taken_for_the_header(read, top):
 
 def test_quotes_that_join_rows_across_a_blank_or_short_one_are_mentioned(read):
     assert len(read("a.tsv", 'id\ttext\n1\t"a\n\n2\n3\tb"\n')) == 1
-    assert "4 lines were read as one row" in read.notes
+    assert "joins 4 lines into one row" in read.notes
 
 
 @pytest.mark.parametrize(
-    ("whole", "expected", "unread"),
+    ("whole", "places"),
     [
-        ({"text": "Export of my blog", "data": ROWS}, TEXTS, "text"),
-        ({"document": "export.pdf", "pages": ROWS}, TEXTS, "document"),
-        ({"data": ROWS, "drafts": {"a": {"text": "draft"}}}, TEXTS, "drafts"),
-        ({"text": "A post", "comments": ROWS}, ["A post"], "comments"),
+        ({"text": "Export of my blog", "data": ROWS}, "a field of its own and in 'data'"),
+        ({"pages": ROWS, "document": "export.pdf"}, "'pages' and in a field of its own"),
+        ({"train": records([STORY] * 5000), "test": ROWS}, "'train' and in 'test'"),
     ],
 )
-def test_of_an_object_with_text_and_records_what_is_not_read_is_mentioned(read, whole, expected, unread):
-    assert read("a.json", json.dumps(whole)) == expected
-    assert re.search(f"'{unread}'.* not read", read.notes)
+def test_an_object_with_text_in_two_places_is_neither_cut_down_nor_pooled(read, whole, places):
+    with pytest.raises(DipacoError, match=f"has text in {places}"):
+        read("a.json", json.dumps(whole))
+
+
+POSTS = [{"id": 7, "Post": {"title": "A", "text": "one"}}, {"id": 8, "Post": {"title": None, "text": "two"}}]
+
+
+@pytest.mark.parametrize("suffix", ["jsonl", "json", "parquet", "arrow"])
+def test_a_field_may_be_nested(read, suffix):
+    content = WRITERS[suffix]([*POSTS, {"id": 9, "Post": None}])
+    *texts, empty = read(f"a.{suffix}", content, text_field="post.text")
+    assert (texts, empty.reason, read.notes) == (["one", "two"], "had no text", "")
+    assert read(f"a.{suffix}", WRITERS[suffix](POSTS), text_field="{post.title}: {post.text}") == ["A: one", ": two"]
+    with pytest.raises(DipacoError, match=r"only: id, Post\.title, Post\.text"):
+        read(f"a.{suffix}", content)
+
+
+def test_nested_fields_are_found_in_a_wrapped_list(read):
+    assert read("a.json", json.dumps({"data": POSTS}), text_field="post.text") == ["one", "two"]
+
+
+@pytest.mark.parametrize("suffix", WRITERS)
+def test_a_template_joins_fields_and_a_name_may_have_a_dot(read, suffix):
+    rows = [{"n": 1, "a.b": "Why?", "Answer": "So."}, {"n": 2, "a.b": " ", "Answer": ""}]
+    content = WRITERS[suffix](rows)
+    assert read(f"a.{suffix}", content, text_field=r"{n}, {a.b}\n\n{answer}")[0] == "1, Why?\n\nSo."
+    joined, empty = read(f"a.{suffix}", content, text_field="Q: {a.b}\nA: {answer}")
+    assert (joined, empty.reason, read.notes) == ("Q: Why?\nA: So.", "had no text", "")
+    with pytest.raises(DipacoError, match=r"has no field '\{n\} \{reply\}', only: n, a.b, Answer"):
+        read(f"a.{suffix}", content, text_field="{n} {reply}")
+
+
+@pytest.mark.parametrize("between", ["\n<|endoftext|>\n", "<|endoftext|>", " <|endoftext|> ", "\n\n<|endoftext|>\n\n"])
+def test_end_markers_end_documents_however_long_or_short(read, between):
+    stories = ["Short.", "\n\n".join([STORY.strip()] * 40), *["字" * 2995] * 60]
+    assert read("a.txt", between.join(["", *stories, ""])) == stories
+    assert read("a.txt", between.join(stories[2:])) == stories[2:]
+
+
+def test_the_tokenizer_s_own_marker_counts_too_but_none_in_records_or_code(read, tmp_path):
+    text = "a</s>b<|endoftext|>c"
+    assert read("a.jsonl", json_lines([{"text": text}])) == read("a.py", text) == [text]
+    assert read("a.txt", text) == ["a</s>b", "c"]
+    (sources := sources_of(tmp_path / "a.txt")).also_end_at("</s>")
+    assert rows_of(sources) == ["a", "b", "c"]
 
 
 @pytest.mark.parametrize("suffix", WRITERS)
 def test_the_first_of_several_named_fields_is_taken_and_a_later_one_aloud(read, suffix):
     for field, named in [("Review", "review,language"), ("Well, then", "Well, then"), ("a,b", "a,b,language")]:
         assert read(f"a.{suffix}", saved(suffix, ["x"], field), text_field=named) == ["x"]
-        assert read.notes == ""
+        assert ("and not: language. To join" in read.notes) == bool(read.notes) == ("language" in named)
     assert read(f"a.{suffix}", saved(suffix, ["x"]), text_field="Reveiw, text") == ["x"]
-    assert "has no field 'Reveiw', so its text was taken from 'text'" in read.notes
+    assert "had its text taken from 'text'" in read.notes
 
 
 def test_eval_falls_back_on_text_unless_it_is_given_a_field(cli, trained_run, tmp_path, monkeypatch):
     folder = RunFolder.open(trained_run)
-    data = folder.config.data.model_copy(update={"text_field": "Review"})
+    data = folder.config.data.model_copy(update={"text_field": "{Title}: {Review}"})
     as_named = SimpleNamespace(config=folder.config.model_copy(update={"data": data}))
     model = use.open_model(folder, use.choose_device("cpu"))
     monkeypatch.setattr(use, "RunFolder", SimpleNamespace(open=lambda path: as_named))
     monkeypatch.setattr(use, "open_model", lambda *arguments, **options: model)
     (file := tmp_path / "a.jsonl").write_bytes(saved("jsonl", [STORY]))
     assert "1 documents" in cli("eval", trained_run, "--data", file).out
+    (stories := tmp_path / "a.txt").write_text(f"{STORY}<|endoftext|>{STORY}<|end|>{STORY}")
+    assert "3 documents" in cli("eval", trained_run, "--data", stories).out
     assert "several names" in cli("eval", trained_run, "--data", file, "--set", "data.text_field=txet", code=1).err
 
 
 def test_json_lines_that_are_named_as_text_are_mentioned(read):
     assert len(read("a.txt", json_lines(ROWS))) == 1
     assert "looks like JSON Lines" in read.notes
-
-
-def test_a_rule_of_dashes_is_not_taken_for_a_word_of_another_script(read):
-    text = "Café\n" + "\u2014" * 20
-    assert read("a.txt", text.encode("cp1252")) == [text]

@@ -10,8 +10,10 @@ import socket
 import sys
 import tarfile
 import zipfile
+from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from itertools import islice
+from unittest import mock
 
 import pytest
 
@@ -221,6 +223,39 @@ def test_a_dataset_that_cannot_be_read_is_explained(hub, client, tmp_path, name,
     hub.refused.add("failing.parquet")
     with pytest.raises(DipacoError, match=message):
         client(read, name)
+
+
+def read_without_sleeping(name):
+    with mock.patch("time.sleep") as sleep:
+        return read(name), [call.args[0] for call in sleep.call_args_list]
+
+
+@pytest.mark.parametrize(
+    ("file", "content", "headers"),
+    [("a.jsonl", lines("a"), {"RateLimit": '"api";r=0;t=40'}), ("a.zip", zipped("a"), {"Retry-After": "40"})],
+    ids=["streamed", "built"],
+)
+def test_every_request_waits_as_long_as_a_429_asks(hub, client, monkeypatch, file, content, headers):
+    hub.publish(f"ada/limited-{file}", {"README.md": b"About", file: content})
+    refusals, answered = Counter(), []
+
+    def limit(request):
+        refusals[request] += 1
+        if refusals[request] <= (2 if request[0] == "HEAD" else 1):  # the client repeats a HEAD once before it waits
+            return headers
+        answered.append(refusals.pop(request))
+        return None
+
+    monkeypatch.setattr(hub, "limit", limit)
+    rows, waits = client(read_without_sleeping, f"hf://ada/limited-{file}")
+    assert rows == ["a"]
+    assert len(waits) >= len(answered) > 5 and all(40 <= wait <= 45 for wait in waits)
+
+
+def test_a_limit_that_never_ends_is_explained(hub, client, monkeypatch):
+    monkeypatch.setattr(hub, "limit", lambda each: {"Retry-After": "40"})
+    with pytest.raises(DipacoError, match=r"keeps limiting your requests.*HF_TOKEN"):
+        client(read_without_sleeping, "c4")
 
 
 @pytest.mark.long  # needs a client of its own

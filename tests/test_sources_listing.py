@@ -7,20 +7,10 @@ import pytest
 
 from dipaco.data.readers.local import END_BYTES
 from dipaco.run.errors import DipacoError
-from tests.source_files import rows_of, saved, sources_of
+from tests.source_files import rows_of, saved, saver, sources_of
 
-
-@pytest.fixture
-def save(tmp_path, monkeypatch):
-    """Writes files under the working directory."""
-    monkeypatch.chdir(tmp_path)
-
-    def write(files):
-        for name, content in files.items():
-            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-            (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-
-    return write
+FRENCH = "Le café est déjà fermé."
+save = pytest.fixture(saver)
 
 
 def test_folders_and_patterns_are_read_in_order_and_once(save, tmp_path):
@@ -32,7 +22,7 @@ def test_folders_and_patterns_are_read_in_order_and_once(save, tmp_path):
 
 
 def test_every_file_of_a_folder_that_is_not_read_is_mentioned(save, tmp_path):
-    others = ["photo.png", ".hidden.txt", "README.md", "state.json", "dataset_info.json", "__MACOSX"]
+    others = ["photo.png", ".hidden.txt", "README.md", "cache-1f.arrow", "dataset_info.json", "__MACOSX"]
     save({"d/data.arrow": saved("arrow", ["kept"]), "d/empty.txt": "", **{f"d/{name}": "{}" for name in others}})
     (tmp_path / "d/gone.txt").symlink_to("nowhere")
     sources = sources_of("d")
@@ -51,9 +41,9 @@ def test_a_pattern_may_name_files_without_a_suffix(save):
 
 
 def test_many_files_alike_make_few_notes_however_often_they_are_read(save):
-    save({f"d/{number}.txt": "café".encode("cp1252") for number in range(20)})
+    save({f"d/{number}.txt": FRENCH.encode("cp1252") for number in range(20)})
     sources = sources_of("d")
-    assert rows_of(sources) == rows_of(sources) == ["café"] * 20
+    assert rows_of(sources) == rows_of(sources) == [FRENCH] * 20
     assert sources.notes[5:] == ["More files than these were read as Windows-1252."]
 
 
@@ -84,7 +74,7 @@ def test_a_quick_fingerprint_sees_the_ends_and_a_whole_one_sees_everything(save)
         ("*.csv", "matches no files"),
         ("allenai/c4", "If it is a dataset on the hub, write hf://allenai/c4"),
         ("https://example.invalid/a.jsonl", "is a URL, .*Download"),
-        ("photos", "photos has no files whose names end as"),
+        ("photos", "photos has no files of .*not a known format.: a.png"),
         ("pipe", "pipe is not a regular file"),
         ("gone.txt", "gone.txt can't be read: No such file"),
     ],
@@ -105,7 +95,7 @@ def test_a_lone_object_with_no_text_field_is_passed_over_in_a_folder(save, stray
     for name in ("d", "d/*.json"):
         kept, left_out = rows_of(sources := sources_of(name))
         assert kept == "kept" and "no text field" in left_out.reason
-        assert "config.json is one JSON object with no text field" in sources.notes[-1]
+        assert "config.json has no text field, so was not read" in sources.notes[-1]
 
 
 def test_a_pattern_may_start_in_a_folder_with_brackets(save):

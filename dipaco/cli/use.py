@@ -76,10 +76,11 @@ def _score_sources(
         if setting not in READING_SETTINGS:
             raise DipacoError(f"`eval` can't set {plain(setting)!r}, only {', '.join(READING_SETTINGS)}.")
     reading = load_config("tiny", arguments.set).data  # these have the same defaults in every preset
-    if not reading.text_field and (the_runs := folder.config.data.text_field):
-        reading = reading.model_copy(update={"text_field": f"{the_runs},text"})
-    sources, most = Sources(arguments.data, reading), reading.max_documents or math.inf
+    if the_runs := None if reading.text_field else folder.config.data.text_field:
+        reading = reading.model_copy(update={"text_field": the_runs})
+    sources, most = Sources(arguments.data, reading, or_text=bool(the_runs)), reading.max_documents or math.inf
     model = load()
+    sources.also_end_at(model.tokenizer.end_marker)
     if reading.max_tokens:
         most = min(most, documents_within(reading.max_tokens, Survey(sources.parts, silent, most), model.tokenizer))
     survey = Survey(sources.parts, silent, most)

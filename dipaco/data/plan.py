@@ -2,17 +2,20 @@
 
 import os
 from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
 from itertools import islice
 from typing import Literal, NamedTuple
 from urllib.parse import quote, unquote_to_bytes
 
-from dipaco.data.sources import LeftOut, Part, Sources
+from dipaco.data.sources import LeftOut, NoField, Part, Sources
 from dipaco.data.splits import Splits
 from dipaco.data.survey import Extent, Survey
 from dipaco.run.config import Config, DataConfig
 from dipaco.run.errors import DipacoError, plain
 from dipaco.run.manifest import MAX_SHARD_FILES
 from dipaco.run.schema import Count, Hash, Schema
+
+_LISTED_OTHERWISE = " dipaco-peer 0.1.0 chose a folder's files otherwise: give those of plan.json as --data, in order."
 
 
 class SourcesGone(DipacoError):
@@ -41,9 +44,10 @@ class Row(NamedTuple):
 
 
 class Plan(Schema):
-    version: Literal[1] = 1
+    version: Literal[1, 2] = 2  # also of the readers, as all jobs must number rows alike
     run: Hash  # the id before the index is signed
     sources: tuple[str, ...]  # percent-encoded, as a file's name may be any bytes
+    end_markers: tuple[str, ...] = ()  # that `init` cut running text at
     parts: tuple[PlannedPart, ...]
     held_out: tuple[str, ...]  # hashes of documents
     sketches: tuple[tuple[Count, ...], ...] = ()  # to find their near-copies
@@ -68,6 +72,7 @@ class Plan(Schema):
         return cls(
             run=run,
             sources=names,
+            end_markers=tuple(sources.end_markers),
             parts=tuple(parts),
             held_out=splits.held_out_hashes(),
             sketches=splits.sketches,
@@ -82,22 +87,24 @@ class Plan(Schema):
     def open_sources(self, config: DataConfig, moved_to: Sequence[str] | None, ours: range, shards: int) -> Sources:
         """Refuses sources that have changed. Others' parts are read only if they were touched."""
         try:
-            sources = Sources(moved_to or [os.fsdecode(unquote_to_bytes(name)) for name in self.sources], config)
+            names = moved_to or [os.fsdecode(unquote_to_bytes(name)) for name in self.sources]
+            sources = Sources(names, config, self.end_markers)
         except DipacoError as error:
             if moved_to:
                 raise
             raise SourcesGone(f"The sources that `init` read can't be opened: {error}") from None
-        if change := self._change_in(sources.parts, {part for part, _, _ in self._shares(ours, shards)}):
+        our_parts = {part for part, _, _ in self._shares(ours, shards)}
+        if change := self._change_in(sources.parts, our_parts):
             raise DipacoError(
                 f"The sources have changed since `init`: {change}. Restore them, give --data where they are now, "
-                "or make a new run."
+                f"or make a new run.{_LISTED_OTHERWISE if self.version == 1 else ''}"
             )
         if not moved_to and (touched := self._touched_unread(sources.parts)):
             raise DipacoError(
                 f"The sources may have changed since `init`: {plain(touched, 1000)} was modified, and `init` didn't "
                 "read all of it. If it was only touched or copied, say so by giving the sources as --data."
             )
-        return sources
+        return self._as_counted(sources, config, our_parts) if self.version == 1 else sources
 
     def spans(self, parts: Sequence[Part], shard: int, shards: int) -> list[Span]:
         """One shard's rows. A part that it shares with another is counted first, unless `init` did that."""
@@ -120,6 +127,31 @@ class Plan(Schema):
                 yield number, start, end
             before += part.weight * shards
 
+    def _as_counted(self, sources: Sources, config: DataConfig, ours: Collection[int]) -> Sources:
+        """The readers of 0.1.0 made this plan. They could guess the text's field, which its counts tell again."""
+        weighed = all(part.rows is not None for part in self.parts)  # a weight then counts rows and characters
+        for number in sorted(ours):
+            if (planned := self.parts[number]).rows is None:
+                continue
+            rows = weight = 0
+            most = planned.rows if config.max_documents or config.max_tokens else None
+            try:
+                for row in islice(sources.parts[number].rows(), most):
+                    rows, weight = rows + 1, weight + 1 + (len(row) if isinstance(row, str) else 0)
+            except NoField as error:
+                fields = config.text_field or "text"
+                for name in error.names if weighed else ():
+                    if name not in fields.split(","):
+                        named = config.model_copy(update={"text_field": f"{fields},{name}"})
+                        with suppress(DipacoError):
+                            return self._as_counted(Sources(sources.pinned, named, ()), named, ours)
+                raise _read_otherwise(planned) from None
+            except DipacoError as error:
+                raise DipacoError(f"{error} {_read_otherwise(planned)}") from None
+            if rows != planned.rows or (weighed and weight != planned.weight):
+                raise _read_otherwise(planned)
+        return sources
+
     def _touched_unread(self, found: Sequence[Part]) -> str | None:
         pairs = zip(self.parts, found, strict=True)
         return next((now.name for was, now in pairs if was.rows is None and was.modified_ns != now.modified_ns), None)
@@ -134,6 +166,13 @@ class Plan(Schema):
                 was = "what it" if part.name == planned.name else f"what {plain(planned.name, 1000)}"
                 return f"{plain(part.name, 1000)} is not {was} was"
         return None
+
+
+def _read_otherwise(part: PlannedPart) -> DipacoError:
+    return DipacoError(
+        f"{plain(part.name, 1000)} no longer gives the documents that it gave the `init` of dipaco-peer 0.1.0. "
+        "Finish this step with that version, or make a new run."
+    )
 
 
 def rows_of(parts: Sequence[Part], spans: Sequence[Span]) -> Iterator[Row]:

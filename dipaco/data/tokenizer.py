@@ -58,6 +58,10 @@ class Tokenizer:
         return cls(inner.to_str().encode(), inner.get_vocab()[end], markers)
 
     @property
+    def end_marker(self) -> str:
+        return str(self._inner.id_to_token(self.end_of_document))
+
+    @property
     def size(self) -> int:
         return int(max(self._inner.get_vocab().values())) + 1
 

@@ -5,7 +5,6 @@ import errno
 import fcntl
 import math
 import os
-import re
 import secrets
 import shutil
 import tempfile
@@ -20,13 +19,6 @@ UNFINISHED = ".part"
 LOCK_POLL_SECONDS = 0.01
 UTF8 = "utf-8-sig"
 CODE_PAGE = "cp1252"
-_BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF8: UTF8,
-    codecs.BOM_UTF32_LE: "utf-32",  # starts as UTF-16's does, so it comes first
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 
 
 @contextmanager
@@ -149,35 +141,25 @@ def try_lock(descriptor: int, kind: int) -> bool:
     return True
 
 
-def encoding_of(sample: bytes, named: str | None = None) -> str | None:
-    """The encoding of a user's text: what its first bytes show, or UTF-8, or the one `named`, or Windows-1252.
-
-    None if it can be none of them. The rule is fixed, not statistical, so that every machine reads a file alike.
-    """
-    for mark, encoding in _BYTE_ORDER_MARKS.items():
-        if sample.startswith(mark):
-            return encoding
-    if named:
-        return UTF8 if is_mostly_utf8(sample) and b"\0" not in sample[:1000] else named
-    even, odd = sample[0:1000:2].count(0), sample[1:1000:2].count(0)
-    if max(even, odd) > max(1, 4 * min(even, odd), len(sample[:1000]) // 20):  # the high bytes of ASCII in UTF-16
-        return "utf-16-be" if even > odd else "utf-16-le"
-    valid, invalid = _utf8_counts(sample)
-    if invalid <= 4 * valid:  # a code page makes valid UTF-8 only by rare chance, so this is UTF-8 with damage
+def encoding_of(sample: bytes) -> str | None:
+    """The encoding of a user's text, if it is Unicode or Windows-1252. Other guesses are too often wrong."""
+    if sample.startswith(codecs.BOM_UTF8) or (b"\0" not in sample and (sample.isascii() or is_mostly_utf8(sample))):
         return UTF8
-    sample = re.sub(rb"([\x80-\xff])\1{3,}", rb"\1", sample)  # a rule of dashes is no word
-    invalid = _utf8_counts(sample)[1]
-    in_runs = sum(map(len, re.findall(rb"[\x80-\xff]{4,}", sample)))  # whole words, as in Cyrillic or Chinese
-    return CODE_PAGE if 4 * in_runs <= invalid else None
+    if (guess := guess_encoding(sample)).startswith("utf"):
+        return guess
+    return CODE_PAGE if sample.decode(guess, "replace") == sample.decode(CODE_PAGE, "replace") else None
+
+
+def guess_encoding(sample: bytes) -> str:
+    import chardet  # slow to load, and most files never need it
+
+    if b"\0" not in sample:  # lines of ASCII would outvote the rest
+        sample = b"\n".join(line for line in sample.splitlines() if not line.isascii())
+    return chardet.detect(sample, prefer_superset=True, compat_names=False)["encoding"] or UTF8
 
 
 def is_mostly_utf8(sample: bytes) -> bool:
-    """Judged by what is not ASCII, so false if it has nothing else."""
-    valid, invalid = _utf8_counts(sample)
-    return valid > 4 * invalid
-
-
-def _utf8_counts(sample: bytes) -> tuple[int, int]:
-    """Characters beyond ASCII that are valid UTF-8, and bytes that are not."""
-    text = sample.decode(errors="ignore")
-    return len(text) - len(text.encode("ascii", "ignore")), len(sample) - len(text.encode())
+    """Judged by what is not ASCII, so false if it has nothing else. chardet takes damaged UTF-8 for a code page."""
+    valid = sample.decode(errors="ignore")
+    size = len(valid.encode())
+    return size - len(valid.encode("ascii", "ignore")) >= max(1, 2 * (len(sample) - size))

@@ -1,138 +1,134 @@
-"""Finds the field or column that holds the text, and takes it from each record."""
+"""Looks up the fields or columns that hold the text, and takes it from each record."""
 
+import re
 import unicodedata
-from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import lru_cache
-from itertools import chain
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import reduce
+from operator import getitem
+from typing import Any
 
 from dipaco.data.readers.reading import NAME_THE_FIELD, LeftOut, Reading, Row
 from dipaco.run.errors import DipacoError, plain
 
-USUAL_NAMES = {"content", "contents", "raw_content", "body", "document", "article", "markdown"}
-SAMPLE_RECORDS = 100
-SAMPLE_CHARACTERS = 1_000_000
-SHARE_OF_LETTERS = 0.9
+USUAL_NAMES = ("content", "contents", "raw_content", "body", "document", "article", "markdown", "txt")
+_IN_BRACES = re.compile(r"\{([^{}]+)\}")
 _SEVERAL = "If files differ, list several names, as in data.text_field=Review,text."
 
 Record = tuple[int, object]  # with its line; a `LeftOut` stands for one that could not be parsed
+
+
+class NoField(DipacoError):
+    names: Sequence[str] = ()  # those that the file has
+
+
+@dataclass(frozen=True)
+class Fields:
+    names: list[str]
+    between: list[str]  # a template's own text: before, between and after its fields
+
+    def row(self, number: int, values: Sequence[object], reading: Reading) -> Row:
+        if not self.between:
+            return reading.row(number, values[0])
+        if odd := next((value for value in values if isinstance(value, list | dict)), None):
+            return reading.row(number, odd)
+        texts = ["" if value in (None, [], {}) else str(value) for value in values]
+        joined = self.between[0] + "".join(text + after for text, after in zip(texts, self.between[1:], strict=True))
+        return reading.row(number, joined if any(map(str.strip, texts)) else None)
 
 
 def folded(name: str) -> str:
     return unicodedata.normalize("NFKC", name).strip().lstrip("\ufeff").casefold()
 
 
-@lru_cache(maxsize=8)
-def _wanted(text_field: str | None) -> dict[str, str]:
-    """The names in the setting, in order, by their folded form. A name may have commas, so longer ones go first."""
-    pieces = (text_field or "text").split(",")
+def wanted(reading: Reading) -> list[Fields]:
+    """The choices that `data.text_field` gives, best first. A name may have commas, so longer ones go first."""
+    setting = reading.context.config.text_field or "text"
+    last = [Fields(["text"], [])] * reading.context.or_text
+    if len(pieces := _IN_BRACES.split(setting)) > 1:
+        between = [piece.replace("\\n", "\n").replace("\\t", "\t") for piece in pieces[::2]]
+        return [Fields(pieces[1::2], between), *last]
+    pieces = setting.split(",")
     names = (",".join(pieces[start:end]) for start in range(len(pieces)) for end in range(len(pieces), start, -1))
-    return {folded(name): name for name in names if name.strip()}
+    return [Fields([name], []) for name in names if name.strip()] + last
 
 
-def is_wanted(name: str, reading: Reading) -> bool:
-    return folded(name) in _wanted(reading.config.text_field)
+def text_names(reading: Reading) -> set[str]:
+    """Every name, folded, by which a column or a top-level key may show that it holds text."""
+    names = {folded(name) for each in wanted(reading) for name in each.names}
+    return {*names, *(() if reading.context.config.text_field else USUAL_NAMES)}
 
 
-def names_the_text(name: str, reading: Reading) -> bool:
-    return is_wanted(name, reading) or (not reading.config.text_field and folded(name) in USUAL_NAMES)
+def path_to(name: str, record: dict[str, Any]) -> list[str]:
+    """The keys that lead to a field, in any letter case, or none. A dot in its name may lead into an object."""
+    if name in record:
+        return [name]
+    name, keys = folded(name), {folded(key): key for key in record}
+    if name in keys:
+        return [keys[name]]
+    for start, key in keys.items():
+        if name.startswith(f"{start}."):
+            if record[key] is None:
+                return [key]
+            if isinstance(record[key], dict) and (rest := path_to(name[len(start) + 1 :], record[key])):
+                return [key, *rest]
+    return []
 
 
-def plainly_named(names: Sequence[str], reading: Reading) -> str | None:
-    """The first field that the user named, or else `text`, in any letter case."""
-    present = set(map(folded, names))
-    wanted = next((name for key, name in _wanted(reading.config.text_field).items() if key in present), None)
-    if wanted is None:
-        return None
-    matches = [name for name in names if name == wanted] or [name for name in names if folded(name) == folded(wanted)]
-    if len(matches) > 1:
-        raise DipacoError(f"{reading.name} has {len(matches)} fields called {plain(wanted)!r}. Rename all but one.")
-    return matches[0]
+def choose(members: Sequence[tuple[str, object]], where: str, reading: Reading) -> Fields:
+    """By the first record or the header: the user's choice, or `text`, or else the one field with a usual name."""
+    record, setting = dict(members), reading.context.config.text_field
+    listed = plain(", ".join(_names_in(record))) or "none"
+    found = [each for each in wanted(reading) if all(path_to(name, record) for name in each.names)]
+    usual = [key for key in record if folded(key) in USUAL_NAMES]
+    if not found and (setting or len(usual) != 1):
+        remedy = f"Set data.text_field to one of them. {_SEVERAL}" if setting else f"So {NAME_THE_FIELD}."
+        error = NoField(f"{where} has no field {plain(setting or 'text')!r}, only: {listed}. {remedy}")
+        error.names = list(record)
+        raise error
+    fields = found[0] if found else Fields(usual, [])
+    for name in fields.names:
+        if [key for key, _ in members].count(path_to(name, record)[0]) > 1:
+            raise DipacoError(f"{where} has several fields called {plain(name)!r}. Rename all but one.")
+    taken = plain(fields.names[0].strip())
+    if not fields.between and folded(fields.names[0].split(",")[0]) != folded((setting or "text").split(",")[0]):
+        reading.note("had their text in another field", f"had its text taken from {taken!r}, out of: {listed}.")
+    elif not reading.context.or_text and (unread := plain(", ".join(each.names[0] for each in found[1:]))):
+        sentence = f"had its text taken from {taken!r}, and not: {unread}. To join fields, write '{{first}} {{next}}'."
+        reading.note("had several of the named fields", sentence)
+    return fields
 
 
-def choose_field(names: Sequence[str], sample: Iterable[Mapping[str, object]], where: str, reading: Reading) -> str:
-    named = reading.config.text_field
-    if (field := plainly_named(names, reading)) is not None:
-        if named and folded(field.split(",")[0]) != folded(first := named.split(",")[0]):  # it may be misspelt
-            sentence = f"{reading.name} has no field {plain(first)!r}, so its text was taken from {plain(field)!r}."
-            reading.note("lacked the first field that data.text_field names", sentence)
-        return field
-    listed = plain(", ".join(names)) or "none"
-    if named:
-        raise DipacoError(
-            f"{where} has no field {plain(named)!r}, only: {listed}. Set data.text_field to one of them. {_SEVERAL}"
-        )
-    letters: Counter[str | None] = Counter()
-    for record in sample:
-        # Letters in lists and objects count for no field, so that a chat's title is not taken for its text.
-        for name, value in record.items():
-            letters[name if isinstance(value, str) else None] += _letters(value)
-    usual = [name for name in names if folded(name) in USUAL_NAMES and letters[name]]
-    fullest = [name for name in names if letters[name] > SHARE_OF_LETTERS * letters.total()]
-    found = [name for name in usual if name in fullest] or usual + fullest  # the two signs must not disagree
-    if len(found) != 1 or letters[None] > SHARE_OF_LETTERS * letters.total():
-        raise DipacoError(
-            f"{where} has no field 'text', and it isn't clear which of these holds the text: {listed}. "
-            f"Name it with --set data.text_field=NAME. {_SEVERAL}"
-        )
-    reading.note(
-        "had their text in another field than 'text'",
-        f"The text of {reading.name} was taken from {plain(found[0])!r}, out of: {listed}. "
-        "To take another, use --set data.text_field=NAME.",
-    )
-    return found[0]
+def _names_in(record: dict[str, Any]) -> Iterator[str]:
+    for key, value in record.items():
+        yield from [f"{key}.{name}" for name in _names_in(value)] if value and isinstance(value, dict) else [key]
 
 
 def texts_of(records: Iterator[Record], reading: Reading) -> Iterator[Row]:
     """The rows of records that each name their own fields, or are bare strings."""
-    field = None
-    for first in records:
-        if isinstance(first[1], dict):
-            sample = _sample(first, records, reading)
-            objects = [record for _, record in sample if isinstance(record, dict)]
-            names = list(dict.fromkeys(chain.from_iterable(objects)))
-            field = choose_field(names, objects, reading.at(first[0]), reading)
-            records = chain(sample, records)
-            break
-        yield _bare(*first, reading)
+    fields, refusal = None, None
     for number, record in records:
-        if not isinstance(record, dict):
-            yield _bare(number, record, reading)
-        elif field in record:
-            yield reading.row(number, record[field])
+        if isinstance(record, LeftOut):
+            yield record
+        elif record is None or isinstance(record, str):
+            yield reading.row(number, record)
+        elif not isinstance(record, dict):
+            yield reading.bad(number, "is not a JSON object or string", 'Make it look like {"text": "..."}')
         else:
-            yield _in_other_case(number, record, str(field), reading)
+            try:
+                fields = fields or choose(list(record.items()), reading.at(number), reading)
+            except NoField as error:
+                refusal = refusal or error
+                if not reading.context.config.skip_bad_records:
+                    raise
+            yield _text_of(number, record, fields or wanted(reading)[0], reading)
+    if refusal and not fields:  # a few records may lack the field, but not all
+        raise refusal
 
 
-def _sample(first: Record, records: Iterator[Record], reading: Reading) -> list[Record]:
-    sample, size = [], 0
-    for number, record in chain([first], records):
-        sample.append((number, record))
-        if isinstance(record, dict) and plainly_named(list(record), reading) is not None:
-            break
-        size += len(str(record))
-        if len(sample) == SAMPLE_RECORDS or size > SAMPLE_CHARACTERS:
-            break
-    return sample
-
-
-def _letters(value: object) -> int:
-    if isinstance(value, list | dict):
-        return sum(map(_letters, value.values() if isinstance(value, dict) else value))
-    return sum(map(str.isalpha, value[:10_000])) if isinstance(value, str) else 0
-
-
-def _bare(number: int, record: object, reading: Reading) -> Row:
-    if isinstance(record, LeftOut):
-        return record
-    if record is None or isinstance(record, str):
-        return reading.row(number, record)
-    return reading.bad(number, "is not a JSON object or string", 'Make it look like {"text": "..."}')
-
-
-def _in_other_case(number: int, record: dict[str, object], field: str, reading: Reading) -> Row:
-    for name, value in record.items():
-        if folded(name) == folded(field):
-            return reading.row(number, value)
-    cause = f"has no field {plain(field)!r}, only: {plain(', '.join(record)) or 'none'}"
+def _text_of(number: int, record: dict[str, Any], fields: Fields, reading: Reading) -> Row:
+    paths = [path_to(name, record) for name in fields.names]
+    if all(paths):
+        return fields.row(number, [reduce(getitem, path, record) for path in paths], reading)
+    cause = f"has no field {plain(fields.names[paths.index([])])!r}, only: {plain(', '.join(record)) or 'none'}"
     return reading.bad(number, cause, f"Mend it, {NAME_THE_FIELD}")

@@ -1,99 +1,93 @@
-"""Tells a file's format, from its first bytes or else its name, and hands it to that format's reader."""
+"""Tells a file's format, and hands it to that format's reader."""
 
+import io
 import re
+import shutil
 import tempfile
 from collections.abc import Iterator
-from itertools import chain
 from pathlib import PurePath
 from typing import IO
 
-from dipaco.data.readers import compression
-from dipaco.data.readers.decoding import decoded
-from dipaco.data.readers.json_records import first_lines, is_object, read_json
+from dipaco.data.readers.json_records import JSON_LINES, read_json
 from dipaco.data.readers.reading import Reading, Row
 from dipaco.data.readers.running_text import read_running_text
+from dipaco.data.readers.streams import HEAD_BYTES, UNPACKERS, Unpacked, decoded
 from dipaco.data.readers.tables import read_table
 from dipaco.run.errors import DipacoError
 
-READABLE = "text, Markdown, JSON Lines, JSON, CSV, TSV, Parquet or Arrow"
-FORMATS = {
-    **dict.fromkeys([".txt", ".text", ".md", ".markdown", ".rst"], "text"),
-    **dict.fromkeys([".jsonl", ".ndjson", ".jsonlines"], "JSON Lines"),
-    ".json": "JSON",
-    **dict.fromkeys([".csv", ".tsv", ".tab"], "table"),
-    **dict.fromkeys([".parquet", ".pq"], "Parquet"),
-    **dict.fromkeys([".arrow", ".arrows", ".feather", ".ipc"], "Arrow"),
+READABLE = "text, Markdown, source code, JSON Lines, JSON, CSV, TSV, Parquet or Arrow"
+_SUFFIXES = {
+    "text": "txt text md markdown rst",
+    "code": "py pyi pyx c h cc cpp cxx hh hpp cu cs java kt scala go rs swift dart zig js mjs cjs jsx ts tsx vue "
+    "svelte css scss rb php pl lua r jl hs ml ex exs erl clj lisp el f90 sh bash ps1",
+    "JSON Lines": "jsonl ndjson jsonlines",
+    "JSON": "json",
+    "table": "csv tsv tab",
+    "Parquet": "parquet pq",
+    "Arrow": "arrow arrows feather ipc",
 }
+FORMATS = {f".{suffix}": kind for kind, suffixes in _SUFFIXES.items() for suffix in suffixes.split()}
 _COLUMNAR = {"Parquet": rb"PAR1[\0\x15]", "Arrow": rb"ARROW1\0\0|\xff\xff\xff\xff"}
 _UNREADABLE = {
-    rb"PK\x03\x04": f"a zip archive or an Office file. Unpack it, or export it as {READABLE}",
+    rb"\x1f\x8b|\x28\xb5\x2f\xfd|BZh[1-9]1AY&SY|\xfd7zXZ": "compressed. Add its .gz, .zst, .bz2 or .xz to its name",
+    rb"PK\x03\x04|\xd0\xcf\x11\xe0": f"a zip archive or an Office file. Unpack it, or export it as {READABLE}",
     rb"(?s).{257}ustar(\0|  \0)": "a tar archive. Unpack it, and give the folder",
     rb"%PDF-": f"a PDF. Export it as {READABLE}",
-    rb"\xd0\xcf\x11\xe0": f"an Office file. Export it as {READABLE}",
     rb"\x89PNG|\xff\xd8\xff|GIF8[79]a": f"an image. Give {READABLE}",
     rb"version https://git-lfs": "a Git LFS pointer, not the data. Fetch that with `git lfs pull`",
 }
-_JSON_LIST = re.compile(r'\s*\[\s*\{\s*"')
 
 
 def format_of(name: str) -> str | None:
     """What a file's name says that it holds."""
     path = PurePath(name.lower().rstrip())
-    return FORMATS.get((path.with_suffix("") if path.suffix in compression.SUFFIXES else path).suffix)
+    return FORMATS.get((path.with_suffix("") if path.suffix in UNPACKERS else path).suffix)
 
 
 def read_file(file: IO[bytes], name: str, reading: Reading) -> Iterator[Row]:
-    packed = compression.compression_of(file) is not None
-    blocks = compression.unpacked(file, reading.name)
-    if not (start := next(blocks, b"")):
+    suffix = PurePath(name.lower().rstrip()).suffix
+    stream = io.BufferedReader(Unpacked(file, suffix, reading), HEAD_BYTES)
+    if not (head := stream.peek()):
         return
-    for magic, what in _UNREADABLE.items():
-        if re.match(magic, start):
-            raise DipacoError(f"{reading.name} is {what}.")
-    blocks = chain([start], blocks)
-    kind = next((kind for kind, magic in _COLUMNAR.items() if re.match(magic, start)), format_of(name))
-    if kind not in _COLUMNAR:
-        yield from _read_text(decoded(blocks, reading), kind, reading)
-        return
-    from dipaco.data.readers.columnar import read_columnar
+    if what := next((what for magic, what in _UNREADABLE.items() if re.match(magic, head)), None):
+        raise DipacoError(f"{reading.name} is {what}.")
+    kind = next((kind for kind, magic in _COLUMNAR.items() if re.match(magic, head)), format_of(name))
+    if kind in _COLUMNAR:
+        from dipaco.data.readers.columnar import read_columnar
 
-    if packed:
+        if suffix not in UNPACKERS:
+            yield from read_columnar(file, kind, reading)
+            return
         with tempfile.TemporaryFile() as copy:  # these formats are read from their end
-            copy.writelines(blocks)
+            shutil.copyfileobj(stream, copy)
             yield from read_columnar(copy, kind, reading)
-    else:
-        yield from read_columnar(file, kind, reading)
+        return
+    try:
+        yield from _read_text(*decoded(stream, head, reading), kind, reading)
+    except UnicodeError as error:  # some codecs raise it without asking the error handler
+        raise DipacoError(f"{reading.name} is not {reading.encoding} ({error}). Check data.encoding.") from None
 
 
-def _read_text(blocks: Iterator[str], kind: str | None, reading: Reading) -> Iterator[Row]:
-    if kind == "text":
-        lines, blocks = first_lines(blocks)
-        if lines and all(map(is_object, lines)):
-            sentence = f"{reading.name} looks like JSON Lines, but was read as running text, as its name says."
-            reading.note("looked like JSON Lines", f"{sentence} To read its records, make the name end in .jsonl.")
-    elif kind is None:
-        lines, blocks = first_lines(blocks)
-        kind = "JSON" if lines and (is_object(lines[0]) or _JSON_LIST.match("".join(lines) + '"')) else "text"
-        if kind == "text":
-            sentence = f"The name of {reading.name} doesn't tell its format, so it was read as running text."
-            reading.note("were taken for running text", sentence)
-    if kind == "text":
-        return read_running_text(blocks, reading)
+def _read_text(text: IO[str], head: str, kind: str | None, reading: Reading) -> Iterator[Row]:
+    if kind == "code":
+        return read_running_text(text, head, [], reading)  # a marker in code is only a string
     if kind == "table":
-        return read_table(blocks, reading)
-    return read_json(blocks, reading, named_lines=kind == "JSON Lines")
+        return read_table(text, head, reading)
+    if kind in ("JSON", "JSON Lines") or (kind is None and re.match(r'\s*(\[\s*)?\{\s*"', head)):
+        return read_json(text, head, kind == "JSON Lines", reading)
+    if kind is None:
+        reading.note("were taken for running text", "was read as running text, as its name doesn't tell its format.")
+    elif JSON_LINES.match(head):
+        reading.note("looked like JSON Lines", "looks like JSON Lines. To read its records, end its name in .jsonl.")
+    return read_running_text(text, head, reading.context.end_markers, reading)
 
 
-def unless_empty(rows: Iterator[Row], alone: bool, reading: Reading) -> Iterator[Row]:
+def unless_empty(rows: Iterator[Row], reading: Reading) -> Iterator[Row]:
     """An empty file is an error if the user named that very file, and otherwise worth a note."""
     if (first := next(rows, None)) is not None:
         yield first
         yield from rows
-    elif alone:
-        raise empty_file(reading.name)
+    elif reading.alone:
+        raise DipacoError(f"{reading.name} is empty: it has no text. Fill it, or leave it out of --data.")
     else:
-        reading.note("were empty", f"{reading.name} is empty.")
-
-
-def empty_file(name: str) -> DipacoError:
-    return DipacoError(f"{name} is empty: it has no text. Fill it, or leave it out of --data.")
+        reading.note("were empty", "is empty.")

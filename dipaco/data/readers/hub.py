@@ -7,17 +7,17 @@ import io
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import datasets
-from huggingface_hub import HfApi, HfFileSystem, constants, errors
-from huggingface_hub.utils import disable_progress_bars, httpx  # type: ignore[attr-defined]
+from huggingface_hub import HfApi, HfFileSystem, constants, errors, get_session
+from huggingface_hub.utils import disable_progress_bars, http_backoff, httpx  # type: ignore[attr-defined]
 
 from dipaco.data.readers.fields import texts_of
 from dipaco.data.readers.formats import READABLE, format_of, read_file, unless_empty
 from dipaco.data.readers.hub_names import SYNTAX, HubName
-from dipaco.data.readers.reading import Notes, Reading, Row, shown
-from dipaco.run.config import DataConfig
+from dipaco.data.readers.reading import Context, Reading, Row, shown, some_of
 from dipaco.run.errors import DipacoError, plain
 
 ANSWER_SECONDS = 10
@@ -35,8 +35,7 @@ class HubFile:
     path: str
     size: int
     is_plain: bool  # in a format that is read here, with no options from the dataset's card
-    config: DataConfig
-    notes: Notes
+    context: Context
     modified_ns: int = 0
 
     @property
@@ -51,9 +50,9 @@ class HubFile:
         return hashlib.sha256(self.name.encode()).hexdigest()  # the commit in it fixes every byte
 
     def rows(self) -> Iterator[Row]:
-        reading = Reading(self.name, self.config, self.notes)
+        reading = Reading(self.name, self.context, alone=False)
         with _explaining(self.name):
-            yield from unless_empty(self._streamed(reading) if self.is_plain else self._built(reading), False, reading)
+            yield from unless_empty(self._streamed(reading) if self.is_plain else self._built(reading), reading)
 
     def _streamed(self, reading: Reading) -> Iterator[Row]:
         with HfFileSystem().open(self.name, "rb") as remote, io.BufferedReader(_Remote(remote, self.name)) as file:
@@ -72,37 +71,36 @@ class HubFile:
         yield from texts_of(enumerate(records, 1), reading)
 
 
-def open_hub(name: HubName, config: DataConfig, notes: Notes) -> tuple[str, list[HubFile]]:
+def open_hub(name: HubName, context: Context) -> tuple[str, list[HubFile]]:
     """The name with its commit, config and split filled in, and its files in order."""
     with _explaining(str(name)):
-        # Asked first because, unlike `datasets`, it neither retries nor falls back on a stale cache.
+        # Asked first because, unlike `datasets`, it fails at once and never falls back on a stale cache.
         info = HfApi().dataset_info(
             name.repository, revision=name.revision, timeout=ANSWER_SECONDS, expand=["sha", "siblings"]
         )
         commit = info.sha
         builder = _builder(dataclasses.replace(name, revision=commit))
         splits = {str(split): files for split, files in builder.config.data_files.items()}
-        pinned = HubName(name.repository, commit, builder.config.name, _split(name, list(splits), notes))
+        pinned = HubName(name.repository, commit, builder.config.name, _split(name, list(splits), context))
         urls, root = splits[str(pinned.split)], _root(pinned)
         if not all(url.startswith(root) for url in urls):  # `datasets` lets another revision pass
             raise DipacoError(f"{shown(name)} {_OUTSIDE}")
         hub, options = HfFileSystem(), _has_options(builder.config)
         if len(builder.builder_configs) <= 1:  # or the rest may be another config's
             in_splits = {url.removeprefix(root) for each in splits.values() for url in each}
-            _note_the_rest(pinned, {each.rfilename for each in info.siblings or ()} - in_splits, notes)
+            _note_the_rest(pinned, {each.rfilename for each in info.siblings or ()} - in_splits, context)
         files = [
-            HubFile(pinned, url.removeprefix(root), hub.size(url), bool(format_of(url)) and not options, config, notes)
+            HubFile(pinned, url.removeprefix(root), hub.size(url), bool(format_of(url)) and not options, context)
             for url in urls
         ]
     return str(pinned), files
 
 
-def _note_the_rest(dataset: HubName, paths: set[str], notes: Notes) -> None:
+def _note_the_rest(dataset: HubName, paths: set[str], context: Context) -> None:
     if rest := sorted(path for path in paths if format_of(path) and not _NOT_DATA.search(path)):
-        more = f" and {len(rest) - 3:,} more" if len(rest) > 3 else ""
-        notes.add(
+        context.note(
             "were in no split",
-            f"Not read in hf://{dataset.repository} (in no split): {shown(', '.join(rest[:3]))}{more}. "
+            f"Not read in hf://{dataset.repository} (in no split): {some_of(rest)}. "
             "To read them, download them and give their folder.",
         )
 
@@ -128,12 +126,12 @@ def _has_options(config: Any) -> bool:
     return any(getattr(config, name) != getattr(usual, name) for name in names)
 
 
-def _split(name: HubName, splits: list[str], notes: Notes) -> str:
+def _split(name: HubName, splits: list[str], context: Context) -> str:
     split = name.split or (splits[0] if len(splits) == 1 else "train")
     if split not in splits:
         raise DipacoError(f"{shown(name)} has no split {split!r}, only: {plain(', '.join(splits))}. Write {SYNTAX}.")
     if not name.split and (others := plain(", ".join(other for other in splits if other != split))):
-        notes.add("had splits that were not read", f"Of {shown(name)}, the split {split!r} is read, and not: {others}.")
+        context.note("had other splits", f"Of {shown(name)}, the split {split!r} is read, and not: {others}.")
     return split
 
 
@@ -157,9 +155,17 @@ class _Remote(io.RawIOBase):
             return int(self._file.readinto(buffer))
 
 
+def _wait_out_rate_limits() -> None:
+    """The hub's client backs off when it downloads, but not when it asks about a dataset, as `datasets` often does."""
+    for method in ("GET", "POST"):
+        patient = partial(http_backoff, method, retry_on_status_codes=429, retry_on_exceptions=())
+        setattr(get_session(), method.lower(), patient)
+
+
 @contextmanager
 def _explaining(name: str) -> Iterator[None]:
     try:
+        _wait_out_rate_limits()
         yield
     except DipacoError:
         raise
@@ -178,6 +184,8 @@ def _problem(error: Exception) -> str:
         return "names a revision that the dataset doesn't have. Give a branch, a tag or a commit after the @."
     if isinstance(error, errors.OfflineModeIsEnabled):
         return "can't be read while HF_HUB_OFFLINE is set. Unset it, or download the files and give their folder."
+    if "429 Too Many Requests" in text:
+        return f"can't be fetched, as the hub keeps limiting your requests. Try later or, for a higher limit, {log_in}"
     if isinstance(error, httpx.TransportError | ConnectionError | errors.HfHubHTTPError):
         return f"can't be fetched from {constants.ENDPOINT} ({text}). Check the connection, then try again."
     if "files don't belong to" in text:

@@ -4,20 +4,18 @@ import glob
 import hashlib
 import os
 import re
-from collections import defaultdict
+import stat
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from dipaco.data.readers.formats import READABLE, empty_file, format_of, read_file, unless_empty
-from dipaco.data.readers.reading import Notes, Reading, Row, encodable, shown
-from dipaco.run.config import DataConfig
+from dipaco.data.readers.formats import READABLE, format_of, read_file, unless_empty
+from dipaco.data.readers.reading import Context, Reading, Row, encodable, shown
+from dipaco.data.readers.selection import ignored_by_git, is_hidden, worth_reading
 from dipaco.run.errors import DipacoError
 
 END_BYTES = 1 << 20
-_ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e)(\.\w+)?", re.IGNORECASE)
-_DATASETS_OWN = re.compile(r"(state|dataset_info|dataset_infos|dataset_dict)\.json|cache-\w+\.arrow")
 
 
 @dataclass(frozen=True)
@@ -26,8 +24,7 @@ class LocalFile:
     size: int
     modified_ns: int
     alone: bool  # named by itself, not by a folder or pattern
-    config: DataConfig
-    notes: Notes
+    context: Context
 
     @property
     def name(self) -> str:
@@ -47,12 +44,12 @@ class LocalFile:
             return hashlib.sha256(b"%d\0%b%b" % (size, start, file.read(END_BYTES))).hexdigest()
 
     def rows(self) -> Iterator[Row]:
-        reading = Reading(self.name, self.config, self.notes, self.alone)
+        reading = Reading(self.name, self.context, self.alone)
         with _explaining(self.path), self.path.open("rb") as file:
-            yield from unless_empty(read_file(file, self.path.name, reading), self.alone, reading)
+            yield from unless_empty(read_file(file, self.path.name, reading), reading)
 
 
-def open_local(name: str, config: DataConfig, notes: Notes) -> tuple[str, list[LocalFile]]:
+def open_local(name: str, context: Context) -> tuple[str, list[LocalFile]]:
     """The name made absolute, and its files in order."""
     if not os.path.lexists(name):
         name = os.path.expanduser(name)  # noqa: PTH111 (a quoted pattern keeps its ~, and Path would drop a last /)
@@ -60,16 +57,12 @@ def open_local(name: str, config: DataConfig, notes: Notes) -> tuple[str, list[L
         if os.path.lexists(name):
             path = _absolute(Path(name))
             pinned, alone = str(path), not path.is_dir()
-            files = [_checked(path)] if alone else _worth_reading(list(_walk(path, set())), pinned, notes)
+            files = [_checked(path)] if alone else worth_reading(list(_walk(path, set())), path, pinned, context)
         else:
             pinned, alone = _absolute_pattern(name), False
-            files = _matching(name, pinned, notes)
-        stats = [file.stat() for file in files]
-    parts = [
-        LocalFile(file, stat.st_size, stat.st_mtime_ns, alone, config, notes)
-        for file, stat in zip(files, stats, strict=True)
-    ]
-    return pinned, parts
+            files = _matching(name, pinned, context)
+        stats = {file: file.stat() for file in files}
+    return pinned, [LocalFile(file, each.st_size, each.st_mtime_ns, alone, context) for file, each in stats.items()]
 
 
 @contextmanager
@@ -97,15 +90,14 @@ def _absolute_pattern(name: str) -> str:
 
 
 def _checked(file: Path) -> Path:
-    size = file.stat().st_size
-    if not file.is_file():
+    if not stat.S_ISREG(file.stat().st_mode):
         raise DipacoError(f"{shown(file)} is not a regular file, and the data is read twice. Save it to a file first.")
-    if not size:
-        raise empty_file(shown(file))
+    if format_of(file.name) == "code" and ignored_by_git(file.parent)(file):  # a shell's *.py brings it along
+        raise DipacoError(f"{shown(file)} is code that git ignores, and may hold secrets. Give its folder, or a copy.")
     return file
 
 
-def _matching(name: str, pattern: str, notes: Notes) -> list[Path]:
+def _matching(name: str, pattern: str, context: Context) -> list[Path]:
     found = glob.glob(pattern, recursive=True) if name else []  # noqa: PTH207 (the pattern is absolute)
     if not found and re.match(r"\w+://", name):
         raise DipacoError(f"{shown(name)} is a URL, and only hf:// ones are read. Download it, and give the file.")
@@ -117,9 +109,9 @@ def _matching(name: str, pattern: str, notes: Notes) -> list[Path]:
     walked: set[Path] = set()
     for match in sorted(_absolute(Path(each)) for each in found):
         files.update(_walk(match, walked) if match.is_dir() else [match])
-    if not any(format_of(file.name) or not file.is_file() for file in files) and not walked:
-        return sorted(files)  # such as part-*: the pattern says that they are the data
-    return _worth_reading(sorted(files), name, notes)
+    unknown = not walked and not any(format_of(file.name) or not file.is_file() for file in files)
+    top = Path(os.path.commonpath([_absolute(Path(each)).parent for each in found]))
+    return worth_reading(sorted(files), top, name, context, any_name=unknown)  # such as part-*: they are the data
 
 
 def _walk(folder: Path, walked: set[Path]) -> Iterator[Path]:
@@ -128,44 +120,7 @@ def _walk(folder: Path, walked: set[Path]) -> Iterator[Path]:
         return
     walked.add(real)
     for entry in sorted(folder.iterdir()):
-        if entry.is_dir() and not _is_hidden(entry):
+        if entry.is_dir() and not is_hidden(entry):
             yield from _walk(entry, walked)
         else:
             yield entry
-
-
-def _worth_reading(files: list[Path], name: str, notes: Notes) -> list[Path]:
-    with_records = {file.parent for file in files if format_of(file.name) not in (None, "text")}
-    saved_datasets = {file.parent for file in files if re.fullmatch(r"dataset_(info|infos|dict)\.json", file.name)}
-    by_reason: dict[str | None, list[Path]] = defaultdict(list)
-    for file in files:
-        by_reason[_why_not(file, with_records, saved_datasets)].append(file)
-    for reason, passed_over in by_reason.items():
-        if reason:
-            names = ", ".join(shown(file.name) for file in passed_over[:3])
-            more = f" and {len(passed_over) - 3:,} more" if len(passed_over) > 3 else ""
-            notes.add(f"were not read ({reason})", f"Not read in {shown(name)} ({reason}): {names}{more}.")
-    if not by_reason[None]:
-        raise DipacoError(
-            f"{shown(name)} has no files whose names end as those of {READABLE} do, such as .txt or .jsonl.gz. "
-            "Files with other names can be given one by one, or by a pattern."
-        )
-    return by_reason[None]
-
-
-def _why_not(file: Path, with_records: set[Path], saved_datasets: set[Path]) -> str | None:
-    if _is_hidden(file):
-        return "hidden"
-    if not format_of(file.name):
-        return "not a known format"
-    if not file.is_file():
-        return "a broken link, or not a regular file"
-    if file.parent in saved_datasets and _DATASETS_OWN.fullmatch(file.name):
-        return "the datasets library's own"
-    if _ABOUT_THE_DATA.fullmatch(file.name) and any(folder.is_relative_to(file.parent) for folder in with_records):
-        return "about the data, not part of it"
-    return None
-
-
-def _is_hidden(path: Path) -> bool:
-    return path.name.startswith((".", "~$")) or path.name == "__MACOSX"

@@ -2,25 +2,29 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from dipaco.run.config import DataConfig
 from dipaco.run.errors import DipacoError, plain
+from dipaco.run.files import is_mostly_utf8
 
 MAX_RECORD_CHARACTERS = 16_000_000
 MAX_NESTING = 100
+MAX_EXPANSION = 500  # text shrinks to between a third and a twentieth
+FREE_BYTES = 64_000_000  # this much may be unpacked from a file of any size
 NOTES_OF_A_KIND = 5
 
 NO_TEXT = "had no text"
 BAD_RECORD = "were bad records"
-NOT_DATA = "were lone JSON objects with no text field"
-REPEATED_HEADER = "repeated a table's header"
 
 TOO_LONG = f"is over the limit of {MAX_RECORD_CHARACTERS:,} characters"
 TOO_DEEP = f"is nested over the limit of {MAX_NESTING} levels"
 NAME_THE_FIELD = "name the field with the text by --set data.text_field=NAME"
+NAME_THE_ENCODING = "name the file's encoding with --set data.encoding=NAME"
+_KINDS = {bool: "true or false", list: "a list", dict: "an object"}
+_HALF_A_CHARACTER = re.compile("[\ud800-\udc7f\udd00-\udfff]")  # the other surrogates stand for bad bytes
 
 
 @dataclass(frozen=True)
@@ -32,14 +36,6 @@ class LeftOut:
 
 
 Row = str | LeftOut
-
-
-class Twice:
-    """The value of a key that one JSON object gives twice, differently."""
-
-
-_HALF_A_CHARACTER = re.compile("[\ud800-\udc7f\udd00-\udfff]")  # the other surrogates stand for bad bytes
-_KINDS = {bool: "true or false", list: "a list", dict: "an object", Twice: "two different values"}
 
 
 class Part(Protocol):
@@ -62,49 +58,46 @@ class Part(Protocol):
         """One for each record, the same on every call and machine."""
 
 
-class Notes:
-    """Sentences for the user. A million files alike must not make a million of them."""
+@dataclass
+class Context:
+    """What all the files of one `--data` share."""
 
-    def __init__(self) -> None:
-        self.sentences: list[str] = []
-        self._counts: Counter[str] = Counter()
+    config: DataConfig
+    end_markers: list[str] = field(default_factory=list)  # each ends a document of running text
+    or_text: bool = False  # the field `text` will do in a file that lacks `data.text_field`
+    notes: list[str] = field(default_factory=list)
+    _counts: Counter[str] = field(default_factory=Counter)
 
-    def add(self, kind: str, sentence: str) -> None:
-        """`kind` ends the sentence "More files than these ..."."""
-        if self._counts[kind] <= NOTES_OF_A_KIND and sentence not in self.sentences:
+    def note(self, kind: str, sentence: str) -> None:
+        """A million files alike must not make a million notes. `kind` ends the sentence "More files than these"."""
+        if self._counts[kind] <= NOTES_OF_A_KIND and sentence not in self.notes:
             self._counts[kind] += 1
-            self.sentences.append(
-                sentence if self._counts[kind] <= NOTES_OF_A_KIND else f"More files than these {kind}."
-            )
+            self.notes.append(sentence if self._counts[kind] <= NOTES_OF_A_KIND else f"More files than these {kind}.")
 
 
 class Reading:
     """One pass over one file."""
 
-    def __init__(self, name: str, config: DataConfig, notes: Notes, alone: bool = True) -> None:
+    def __init__(self, name: str, context: Context, alone: bool) -> None:
         self.name = shown(name)
-        self.alone = alone  # not just found in a folder or by a pattern
-        self.config = config
-        self.note = notes.add
+        self.context = context
+        self.alone = alone  # not just found in a folder, in a dataset or by a pattern
         self.unit = "line"
         self.encoding = "UTF-8"
+        self.is_guessed = False  # to be in a code page
 
     def at(self, number: int) -> str:
         return f"{self.name}, {self.unit} {number}"
 
+    def note(self, kind: str, predicate: str) -> None:
+        self.context.note(kind, f"{self.name} {predicate}")
+
     def bad(self, number: int, cause: str, remedy: str = "Mend it") -> LeftOut:
         """Refuses a record, unless the user chose to skip such records."""
         where = f"{self.at(number)} {cause}"
-        if self.config.skip_bad_records:
+        if self.context.config.skip_bad_records:
             return LeftOut(BAD_RECORD, where)
         raise DipacoError(f"{where}. {remedy}, or skip such records with --set data.skip_bad_records=true.")
-
-    def undecodable(self, number: int) -> LeftOut:
-        remedy = "Mend it, name the file's encoding with --set data.encoding=NAME"
-        return self.bad(number, f"is not valid {self.encoding} text", remedy)
-
-    def has_nul(self, number: int) -> LeftOut:
-        return self.bad(number, "has a NUL byte, so it is not text", "Save the file as UTF-8")
 
     def row(self, number: int, text: object) -> Row:
         """What becomes of the value in a record's text field."""
@@ -115,20 +108,36 @@ class Reading:
             return LeftOut(NO_TEXT, f"{self.at(number)} has no text")
         if len(text) > MAX_RECORD_CHARACTERS:
             return self.bad(number, TOO_LONG, "Split it")
-        if is_unicode(text):
-            return text
-        if half := _HALF_A_CHARACTER.search(text):
-            cause = f"has the escape \\u{ord(half[0]):x}, which is half a character, as of an emoji that was cut"
-            return self.bad(number, cause, "Delete it")
-        return self.undecodable(number)
+        return self.garbled(number, text) or text
+
+    def garbled(self, number: int, text: str) -> LeftOut | None:
+        if text.isascii():
+            return None
+        if self.is_guessed and is_mostly_utf8(text.encode(self.encoding, "replace")):
+            return self.bad(number, "is UTF-8, but the file's start is not", f"Mend it, {NAME_THE_ENCODING}")
+        try:
+            text.encode()
+        except UnicodeEncodeError:  # a lone surrogate, which is also what bytes that can't be decoded become
+            if half := _HALF_A_CHARACTER.search(text):
+                cause = f"has the escape \\u{ord(half[0]):x}, which is half a character, as of an emoji that was cut"
+                return self.bad(number, cause, "Delete it")
+            return self.bad(number, f"is not valid {self.encoding} text", f"Mend it, {NAME_THE_ENCODING}")
+        return None
+
+    def check_expansion(self, stored: int, unpacked: int) -> None:
+        if unpacked > most_unpacked(stored):
+            raise DipacoError(
+                f"{self.name} unpacks to over {MAX_EXPANSION} times its size, which is the limit. "
+                "If it really is text, save it as text or JSON Lines, without compression."
+            )
 
 
-def is_unicode(text: str) -> bool:
-    """False with a lone surrogate, which is also what bytes that can't be decoded become."""
-    try:
-        return text.isascii() or bool(text.encode())
-    except UnicodeEncodeError:
-        return False
+def most_unpacked(stored: int) -> int:
+    return max(FREE_BYTES, MAX_EXPANSION * stored)
+
+
+def some_of(names: Sequence[str]) -> str:
+    return shown(", ".join(names[:3])) + (f" and {len(names) - 3:,} more" if len(names) > 3 else "")
 
 
 def encodable(name: object) -> str:

@@ -1,167 +1,141 @@
 """CSV and TSV. Quoting is strict, since a lenient reader lets one stray quote swallow the rows after it."""
 
 import csv
+import re
 from collections import deque
 from collections.abc import Iterator
-from itertools import chain
+from itertools import islice
+from typing import IO, NamedTuple
 
-from dipaco.data.readers.decoding import numbered_lines
-from dipaco.data.readers.fields import SAMPLE_CHARACTERS, SAMPLE_RECORDS, choose_field, folded, plainly_named
-from dipaco.data.readers.reading import MAX_RECORD_CHARACTERS, REPEATED_HEADER, TOO_LONG, LeftOut, Reading, Row
-from dipaco.data.readers.table_header import LINES_TO_SEARCH, Header, find_header, starts_with_a_header, two_headers
-from dipaco.run.errors import DipacoError
+from dipaco.data.readers.fields import USUAL_NAMES, choose, folded, path_to, text_names
+from dipaco.data.readers.reading import MAX_RECORD_CHARACTERS, NAME_THE_FIELD, TOO_LONG, LeftOut, Reading, Row
+from dipaco.data.readers.streams import numbered_lines
+from dipaco.run.errors import DipacoError, plain
 
-_LONGEST_LABEL = 300
-
-Line = tuple[int, str]
-Cells = tuple[int, list[str] | LeftOut]
+LINES_TO_SEARCH = 30
+_NO_SEPARATOR = "\udc00"  # no decoded text has it, so a table of one column keeps its commas
 
 
-def read_table(blocks: Iterator[str], reading: Reading) -> Iterator[Row]:
+class _Header(NamedTuple):
+    line: int
+    separator: str
+    cells: list[str]
+    spaced: bool  # a space follows every separator, and is no part of a cell
+
+    @property
+    def width(self) -> int:
+        return sum(bool(cell.strip()) for cell in self.cells)
+
+
+def read_table(text: IO[str], head: str, reading: Reading) -> Iterator[Row]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARACTERS + 1))
-    lines = _Lines(numbered_lines(blocks, MAX_RECORD_CHARACTERS))
-    top = lines.top()
-    if (header := find_header([line for line in top if not line[1].isspace()], reading)) is None:
+    if (header := _header(top := head.split("\n"), reading)) is None:
         return
-    lines.put_back([line for line in top if line[0] > header.line])
-    records, names = _records(lines, header, reading), header.names
-    sample = _sample(records, 1 if plainly_named(names, reading) else SAMPLE_RECORDS)
-    sound = [cells for _, cells in sample if isinstance(cells, list)]
-    named = (dict(zip(names, cells, strict=False)) for cells in sound)
-    guessing = plainly_named(names, reading) is None
-    if guessing and starts_with_a_header(sound):
-        raise two_headers(header, reading)
-    column = names.index(choose_field(names, named, reading.at(header.line), reading))
-    if guessing and sound and list(map(folded, sound[0][column : column + 1])) == ["text"]:
-        raise two_headers(header, reading)
-    labels = list(map(folded, names))
-    # Some programs end every row with a separator. On one row alone, it shows that the cells have shifted.
-    most_cells = max([len(header.cells), *map(len, sound[:1])])
-    for number, cells in chain(sample, records):
+    names = [cell.strip() for cell in header.cells]
+    fields = choose([(name, "") for name in names], f"{reading.at(header.line)}, as the header,", reading)
+    columns = [names.index(path_to(name, dict.fromkeys(names, ""))[0]) for name in fields.names]
+    labels, most_cells = list(map(folded, names)), 0
+    while not labels[-1]:  # spreadsheets add empty cells on the right
+        labels.pop()
+    for number, cells, ended in _rows(text, top, header, reading):
         if isinstance(cells, LeftOut):
             yield cells
-        elif _is_header_again(cells, labels):
-            if list(map(folded, cells[column : column + 1])) != [labels[column]]:
-                raise DipacoError(
-                    f"{reading.at(number)} repeats the header with its columns in another order. "
-                    "Split the file there, and give both parts."
-                )
-            yield LeftOut(REPEATED_HEADER, f"{reading.at(number)} repeats the header")
-        elif len(cells) > most_cells or any(map(str.strip, cells[len(names) :])) or len(cells) <= column:
-            cause = f"has {len(cells)} cell{'s' * (len(cells) > 1)}, but the header has {len(names)}"
+            continue
+        # Some programs end every row with a separator. On one row alone, it shows that the cells have shifted.
+        most_cells = most_cells or max(len(names), len(cells))
+        if 1 < len(labels) <= len(cells) and {folded(cell[:300]) for cell in cells}.issuperset(labels):
+            if any(folded(cells[column]) != labels[column] for column in columns):
+                raise DipacoError(f"{reading.at(number)} repeats the header in another order. Split the file there.")
+            yield LeftOut("repeated a table's header", f"{reading.at(number)} repeats the header")
+        elif len(cells) < len(labels) and not ended:
+            yield reading.bad(number, "has too few cells and no line end, so the file seems cut short", "Get it whole")
+        elif not max(columns) < len(cells) <= most_cells or any(map(str.strip, cells[len(labels) :])):
+            cause = f"has {len(cells)} cell{'s' * (len(cells) > 1)}, but the header has {len(labels)}"
             yield reading.bad(number, cause, "Put quotes around text that has a separator or a line end in it")
+        elif any("\0" in cells[column] for column in columns):
+            yield reading.bad(number, "has a NUL byte, so it is not text", "Save the file as UTF-8")
         else:
-            if len(cells) < len(names):
-                sentence = f"{reading.name} has rows with fewer cells than its header. Their text was read."
-                reading.note("had short rows", sentence)
-            yield reading.has_nul(number) if "\0" in cells[column] else reading.row(number, cells[column])
+            if len(cells) < len(labels):
+                reading.note("had short rows", "has rows with fewer cells than its header. Their text was read.")
+            yield fields.row(number, [cells[column] for column in columns], reading)
 
 
-def _is_header_again(cells: list[str], labels: list[str]) -> bool:
-    """In any order or letter case, as where two exports were joined."""
-    short = (folded(cell) for cell in cells if len(cell) <= _LONGEST_LABEL)
-    return 1 < len(labels) <= len(cells) and set(short).issuperset(labels)
+def _header(top: list[str], reading: Reading) -> _Header | None:
+    """The first line that has the text column's name as a cell, and the separator that makes it one."""
+    lines = list(islice(((n, line) for n, line in enumerate(top, 1) if line.strip(' \t,;|"')), LINES_TO_SEARCH))
+    hint = re.match(r'(?i)"?sep=([^"\n])', lines[0][1]) if lines else None  # Excel's
+    separators = _NO_SEPARATOR + (hint[1] if hint else ",\t;|")
+    ways = [_split(number, line, each) for number, line in lines[bool(hint) :] for each in separators]
+    names = text_names(reading)
+    named = [way for way in ways if names.intersection(folded(cell[:300]) for cell in way.cells)]
+    if not named:  # the message will list its cells
+        return max((way for way in ways if way.line == ways[0].line), key=lambda way: way.width, default=None)
+    header = min(named, key=lambda way: (way.line, -len(way.cells)))
+    above = [way for way in ways if way.line < header.line]
+    # A value may be a word such as "text", so a title must be narrower, punctuated as prose, or set apart.
+    rivals = [way for way in above if way.width >= max(2, header.width) and way.spaced <= header.spaced]
+    if above and not top[header.line - 2].strip(' \t,;|"') and "".join(top[header.line : header.line + 1]).strip():
+        rivals = []
+    if header.width == 1 and folded(header.cells[0]) in USUAL_NAMES and not reading.context.config.text_field:
+        rivals += [way for way in named if way.width > 1]  # it may be a title, such as "Content"
+    if rivals:
+        first, second = sorted([header.line, rivals[0].line])
+        raise DipacoError(
+            f"{reading.at(first)} may be a title or the header, as line {second} could be the header too. "
+            f"Delete what is above the header, or {NAME_THE_FIELD}."
+        )
+    if above:
+        sentence = f"has its header on line {header.line}, so what is above it was not read"
+        reading.note("had lines above their header", f"{sentence}: {plain(above[0].cells[0], 60)!r}.")
+    return header
 
 
-class _TooLong(Exception):
-    """A record has passed the limit."""
+def _split(number: int, line: str, separator: str) -> _Header:
+    cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
+    return _Header(number, separator, cells, 0 < line.count(separator) == line.count(f"{separator} "))
 
 
-class _Lines:
-    """Feeds the parser, and keeps the lines of the current record so that reading can go on after a bad one."""
+def _rows(
+    text: IO[str], top: list[str], header: _Header, reading: Reading
+) -> Iterator[tuple[int, list[str] | LeftOut, bool]]:
+    """The cells of each row that has any, with its first line, and whether its last line ends."""
+    first, last, size, ended = header.line + 1, header.line, 0, True
 
-    def __init__(self, lines: Iterator[Line]) -> None:
-        self.taken: list[Line] = []
-        self._size = 0
-        self._failed_at = 0
-        self._lines = lines
-        self._again: deque[Line] = deque()
+    def lines() -> Iterator[str]:
+        nonlocal last, size, ended
+        for number, line in islice(numbered_lines(text), header.line, None):
+            last, size, ended = number, size + len(line), line.endswith("\n")
+            if size - ended > MAX_RECORD_CHARACTERS:
+                raise DipacoError(f"{reading.at(first)} has a quote that is not closed, or {TOO_LONG}. Mend it.")
+            yield line
 
-    def top(self) -> list[Line]:
-        top: list[Line] = []
-        size = 0
-        for line in self._lines:
-            if top or not line[1].isspace():
-                top.append(line)
-                size += len(line[1])
-            if len(top) == LINES_TO_SEARCH or size > SAMPLE_CHARACTERS:
-                break
-        return top
-
-    def put_back(self, lines: list[Line]) -> None:
-        self._again.extendleft(reversed(lines))
-
-    def give_up_record(self) -> None:
-        self._failed_at = max(self._failed_at, self.taken[-1][0])
-        self.put_back(self.taken[1:])
-
-    def start_record(self) -> None:
-        self.taken, self._size = [], 0
-
-    def __iter__(self) -> Iterator[str]:
-        return self
-
-    def __next__(self) -> str:
-        if self.taken and self.taken[-1][0] < self._failed_at:
-            raise csv.Error  # an earlier record was inside a quote here too, and this one would fail where it did
-        number, line = self._again.popleft() if self._again else next(self._lines)
-        self.taken.append((number, line))
-        self._size += len(line)
-        if self._size - line.endswith("\n") > MAX_RECORD_CHARACTERS:
-            raise _TooLong
-        return line
-
-
-def _records(lines: _Lines, header: Header, reading: Reading) -> Iterator[Cells]:
-    parser = csv.reader(lines, delimiter=header.separator, skipinitialspace=header.spaced, strict=True)
+    separator = header.separator
+    quote = None if separator == "\t" and _is_unquoted(top[header.line :], reading) else '"'
+    parser = csv.reader(lines(), delimiter=separator, skipinitialspace=header.spaced, quotechar=quote, strict=True)
     while True:
-        lines.start_record()
+        first, size = last + 1, 0
         try:
-            cells = next(parser, None)
-        except (csv.Error, _TooLong) as error:
-            yield lines.taken[0][0], _misquoted(lines.taken, isinstance(error, _TooLong), header, reading)
-            lines.give_up_record()
+            if (cells := next(parser, None)) is None:
+                return
+        except csv.Error:
+            cause, remedy = "has a quote that is not properly closed", "Close it and double each quote inside it"
+            if last > first:  # it may have swallowed rows, so it can't be skipped as one
+                raise DipacoError(f"{reading.at(first)} {cause}. {remedy}.") from None
+            yield first, reading.bad(first, cause, remedy), ended
             continue
-        if cells is None:
-            return
-        if header.separator == "\t" and len(lines.taken) > 1 and _could_be_rows(cells):
-            reading.note(
-                "had a quoted cell that looks like several rows",
-                f"{reading.at(lines.taken[0][0])} opens a quote, so {len(lines.taken)} lines were read as one row. "
-                "If each is a row, save the file with quoted cells.",
-            )
-        if not any(map(str.strip, cells)):
-            continue
-        number = lines.taken[0][0]
-        if len(cells) < len(header.names) and not lines.taken[-1][1].endswith("\n"):
-            cause = "has too few cells and no line end, so the file seems cut short"
-            yield number, reading.bad(number, cause, "Get a whole copy")
-        else:
-            yield number, cells
+        if separator == "\t" and any("\n" in cell and "\t" in cell for cell in cells):
+            sentence = f"has a quote on line {first} that joins {last - first + 1} lines into one row."
+            reading.note("had quotes that join lines", f"{sentence} If each is a row, save it with quoted cells.")
+        if any(map(str.strip, cells)):
+            yield first, cells, ended
 
 
-def _could_be_rows(cells: list[str]) -> bool:
-    """In TSV without quoting, two stray quotes can pair up across rows."""
-    return any("\n" in cell and "\t" in cell for cell in cells)
-
-
-def _misquoted(taken: list[Line], too_long: bool, header: Header, reading: Reading) -> list[str] | LeftOut:
-    number, line = taken[0]
-    if too_long and len(taken) == 1:
-        return reading.bad(number, TOO_LONG, "Split it")
-    if header.separator == "\t" and len(cells := line.rstrip("\n").split("\t")) == len(header.cells):
-        # Many programs write TSV without any quoting.
-        reading.note("had quotes that were read as text", f"{reading.name} has stray quotes, which were read as text.")
-        return cells
-    cause = f"has a quote that is not closed, or {TOO_LONG}" if too_long else "has a quote that is not properly closed"
-    return reading.bad(number, cause, "Close it and double each quote inside it")
-
-
-def _sample(records: Iterator[Cells], count: int) -> list[Cells]:
-    sample, size = [], 0
-    for number, cells in records:
-        sample.append((number, cells))
-        size += sum(map(len, cells)) if isinstance(cells, list) else 0
-        if len(sample) == count or size > SAMPLE_CHARACTERS:
-            break
-    return sample
+def _is_unquoted(top: list[str], reading: Reading) -> bool:
+    """Many programs write TSV without any quoting, so that a cell may go on after a quote."""
+    try:
+        deque(csv.reader(top, delimiter="\t", strict=True), maxlen=0)
+    except csv.Error as error:
+        if "expected after" in str(error):  # and not just cut where `top` ends
+            reading.note("had stray quotes", "has stray quotes, so all its quotes were read as text.")
+            return True
+    return False

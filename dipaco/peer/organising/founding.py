@@ -13,6 +13,7 @@ import torch
 
 from dipaco.averaging.state import State
 from dipaco.data.coverage import refuse_if_lossy
+from dipaco.data.given_tokenizer import OUR_END
 from dipaco.data.plan import Plan
 from dipaco.data.preparation import Preparation
 from dipaco.data.sizing import sized_for_corpus
@@ -131,6 +132,7 @@ def _read(config: Config, sources: Sources, progress: Progress) -> tuple[Config,
     if pretrained or data.tokenizer not in TRAINABLE:
         tokenizer = Tokenizer.named(data.tokenizer, pretrained)
         config = _with_tokenizer(config, tokenizer)
+    sources.also_end_at(tokenizer.end_marker if tokenizer else OUR_END)
     if data.max_tokens:
         start = surveying(most, CHARACTERS_PER_TOKEN * data.max_tokens)
         tokenizer = tokenizer or _train_tokenizer(config, choose_splits(start, config, origin), progress)

@@ -42,6 +42,7 @@ def reread(
         sources = plan.open_sources(data, names, range(1), 1)
     elif names:
         sources = Sources(names, data)
+        sources.also_end_at(model.tokenizer.end_marker)
     else:
         raise DipacoError(
             f"{preparation.path.parent} doesn't say where the run's sources are: it has no usable "
