@@ -13,20 +13,24 @@ class ModelHub(Hub):
     def __init__(self):
         super().__init__()
         self.limits = {}  # by a pattern of the method and path: how many more requests get a 429, and its headers
+        self.limit = self._refusal
 
         class Handler(self.RequestHandlerClass):
-            def do_GET(handler):
-                for pattern, (count, headers) in self.limits.items():
-                    if count and re.search(pattern, f"{handler.command} {handler.path}"):
-                        self.limits[pattern] = count - 1, headers
-                        return handler._send(429, b"", headers)
-                is_api = handler.path.startswith("/api/")
-                handler.path = handler.path.replace("/models/", "/datasets/") if is_api else f"/datasets{handler.path}"
+            def do_GET(self):
+                """A model's routes differ from a dataset's only in their start."""
+                self.path = re.sub(r"^(/api)?/(?:models/|datasets/)?", r"\1/datasets/", self.path)
                 return super().do_GET()
 
             do_HEAD = do_POST = do_GET
 
         self.RequestHandlerClass = Handler
+
+    def _refusal(self, request):
+        for pattern, (count, headers) in self.limits.items():
+            if count and re.search(pattern, " ".join(request)):
+                self.limits[pattern] = count - 1, headers
+                return headers
+        return None
 
 
 class SocksProxy(socketserver.ThreadingTCPServer):

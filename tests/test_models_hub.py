@@ -8,15 +8,14 @@ import pytest
 
 from dipaco.run.errors import DipacoError
 from tests.model_hub import ModelHub, SocksProxy
-from tests.test_sources_hub import client_of
+from tests.test_sources_hub import client_of, read
 
 RATE_LIMIT = {"RateLimit": '"api";r=0;t=41', "RateLimit-Policy": '"fixed window";"api";q=500;w=300'}
 
 
-def start_from(name, environment=()):
-    """In the client's process. Returns the chat template or the refusal, and each wait that was asked for."""
+def start_from(name):
+    """Returns the chat template."""
     import torch
-    from huggingface_hub import close_session
 
     from dipaco.data.tokenizer import Tokenizer
     from dipaco.model.path import PathModel, parameter_shapes
@@ -24,13 +23,30 @@ def start_from(name, environment=()):
     from dipaco.run.presets import load_config
     from dipaco.run.topology import build_topology
 
+    config = load_config("tiny", [f"model.init_from={name}"])
+    topology = build_topology(config, parameter_shapes(config.model))
+    load_pretrained(PathModel(config.model, topology, torch.device("cpu")), name)
+    return Tokenizer.named(name, pretrained=True).markers.chat_templates["default"]
+
+
+def read_dataset(name):
+    return read(f"hf://{name}-text")[0]
+
+
+def read_mirror(name):
+    from dipaco.peer.mirroring.hub_target import HubTarget
+
+    return HubTarget(f"hf://datasets/{name}").read("chat_template.jinja", 100).decode()
+
+
+def outcome_of(name, environment=(), use=start_from):
+    """In the client's process. Returns the result or the refusal, and each wait that was asked for."""
+    from huggingface_hub import close_session
+
     with mock.patch.dict(os.environ, environment), mock.patch("time.sleep") as sleep:
         close_session()  # a session keeps the proxies that it saw
         try:
-            config = load_config("tiny", [f"model.init_from={name}"])
-            topology = build_topology(config, parameter_shapes(config.model))
-            load_pretrained(PathModel(config.model, topology, torch.device("cpu")), name)
-            result = Tokenizer.named(name, pretrained=True).markers.chat_templates["default"]
+            result = use(name)
         except DipacoError as error:
             result = str(error)
     return result, [call.args[0] for call in sleep.call_args_list]
@@ -57,7 +73,7 @@ def hub():
 @pytest.fixture(scope="module")
 def client(hub, tmp_path_factory):
     with client_of(hub.environment(tmp_path_factory.mktemp("hf"))) as process:
-        yield lambda *arguments: process.submit(start_from, *arguments).result()
+        yield lambda *arguments: process.submit(outcome_of, *arguments).result()
 
 
 @pytest.fixture
@@ -66,6 +82,7 @@ def name(hub, files):
     hub.limits.clear()
     hub.downloads.clear()
     hub.publish(name := f"an/example-{len(hub.revisions)}", files)
+    hub.publish(f"{name}-text", {"a.jsonl": b'{"text": "loaded"}'})
     return name
 
 
@@ -79,8 +96,8 @@ def test_only_the_files_that_a_run_needs_are_fetched_and_from_its_revision(hub, 
 @pytest.mark.parametrize(
     ("request_", "headers"),
     [
-        (r"GET /api/models/an/[^/]+(/revision/\w+)?$", RATE_LIMIT),
-        (r"GET /api/models/an/[^/]+(/revision/\w+)?$", {"Retry-After": "41"}),
+        (r"GET /api/\w+/an/[^/]+$", RATE_LIMIT),
+        (r"GET /api/\w+/an/[^/]+$", {"Retry-After": "41"}),
         ("/tree/", RATE_LIMIT),
         ("HEAD .*/config.json", {"Retry-After": "41"}),
         ("HEAD .*/chat_template.jinja", RATE_LIMIT),
@@ -114,9 +131,13 @@ def test_a_model_in_another_format_gets_its_remedy(hub, client, files, name, kep
     assert message in client(name)[0]
 
 
-def test_a_socks_proxy_is_used(hub, client, name):
+every_use = pytest.mark.parametrize("use", [start_from, read_dataset, read_mirror])
+
+
+@every_use
+def test_a_socks_proxy_is_used(hub, client, name, use):
     with SocksProxy(hub) as proxy:
-        assert client(name, {"ALL_PROXY": proxy.url, "NO_PROXY": ""})[0] == "loaded"
+        assert client(name, {"ALL_PROXY": proxy.url, "NO_PROXY": ""}, use)[0] == "loaded"
         assert proxy.connections >= len(hub.downloads) > 0
 
 
@@ -129,9 +150,10 @@ def test_a_socks_proxy_is_used(hub, client, name):
         ("socks4", "Start its address with socks5://"),
     ],
 )
-def test_a_proxy_that_fails_is_named_without_its_password(client, name, scheme, message):
+@every_use
+def test_a_proxy_that_fails_is_named_without_its_password(client, name, scheme, message, use):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         proxy = f"{scheme}://me:secret@127.0.0.1:{closed.getsockname()[1]}"
-        result, _ = client(name, {"ALL_PROXY": proxy, "NO_PROXY": ""})
+        result, _ = client(name, {"ALL_PROXY": proxy, "NO_PROXY": ""}, use)
     assert message in result and "secret" not in result and "model.init_from" not in result

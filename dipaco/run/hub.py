@@ -31,26 +31,35 @@ def after_rate_limit(ask: Callable[[], Result]) -> Result:
 def connection_problem(error: BaseException) -> str | None:
     """The cause and the remedy, to follow the name of what was asked for, if the hub gave no usable answer."""
     for cause in causes(error):
-        text = plain(" ".join(str(cause).split()) or type(cause).__name__)
         if isinstance(cause, errors.OfflineModeIsEnabled):
             return "can't be read while HF_HUB_OFFLINE is set. Unset it, or download the files and give their folder."
         if isinstance(cause, errors.HfHubHTTPError):
             if cause.response.status_code == HTTPStatus.TOO_MANY_REQUESTS:
                 return f"is held back by the hub's rate limit. Try again later or, for a higher limit, {LOG_IN}"
             if cause.response.status_code >= HTTPStatus.INTERNAL_SERVER_ERROR:
-                return f"can't be fetched, as {constants.ENDPOINT} is failing ({text}). Try again later."
-        if isinstance(cause, ValueError) and "proxy" in text.lower() and (unknown := _unknown_proxy()):
+                return f"can't be fetched, as {constants.ENDPOINT} is failing ({_text(cause)}). Try again later."
+        if isinstance(cause, httpx.TransportError | ConnectionError) and not _proxy_in_use():
+            return f"can't be fetched from {constants.ENDPOINT} ({_text(cause)}). Check the connection, then try again."
+    problem = proxy_problem(error)
+    return problem and f"can't be fetched. {problem}"
+
+
+def proxy_problem(error: BaseException) -> str | None:
+    """The cause and the remedy, if a request failed at a proxy or behind one."""
+    for cause in causes(error):
+        if isinstance(cause, ValueError) and "proxy" in str(cause).lower() and (variable := _unknown_proxy()):
             return (
-                f"can't be reached, as {unknown} names a kind of proxy that the hub's client can't use. "
+                f"{variable} names a kind of proxy that the hub's client can't use. "
                 "Start its address with socks5:// or http://, or unset it."
             )
-        if isinstance(cause, httpx.TransportError | ConnectionError) or type(cause).__module__.startswith("socksio"):
-            if variable := _proxy_in_use():
-                return (
-                    f"can't be reached through the proxy in {variable} ({text}). "
-                    "Check that the proxy is running and lets you through, or unset it."
-                )
-            return f"can't be fetched from {constants.ENDPOINT} ({text}). Check the connection, then try again."
+        failed = isinstance(cause, httpx.TransportError | ConnectionError) or type(cause).__module__.startswith(
+            "socksio"
+        )
+        if failed and (variable := _proxy_in_use()):
+            return (
+                f"The hub can't be reached through the proxy in {variable} ({_text(cause)}). "
+                "Check that the proxy is running and lets you through, or unset it."
+            )
     return None
 
 
@@ -59,6 +68,10 @@ def causes(error: BaseException | None) -> Iterator[BaseException]:
     while error:
         yield error
         error = error.__cause__
+
+
+def _text(error: BaseException) -> str:
+    return plain(" ".join(str(error).split()) or type(error).__name__)
 
 
 def _unknown_proxy() -> str | None:

@@ -19,6 +19,7 @@ from dipaco.data.readers.formats import READABLE, format_of, read_file, unless_e
 from dipaco.data.readers.hub_names import SYNTAX, HubName
 from dipaco.data.readers.reading import Context, Reading, Row, shown, some_of
 from dipaco.run.errors import DipacoError, plain
+from dipaco.run.hub import proxy_problem
 
 ANSWER_SECONDS = 10
 # Builders that hold text, and run nothing that a dataset brings along, as one for pickles would.
@@ -186,6 +187,8 @@ def _problem(error: Exception) -> str:
         return "can't be read while HF_HUB_OFFLINE is set. Unset it, or download the files and give their folder."
     if "429 Too Many Requests" in text:
         return f"can't be fetched, as the hub keeps limiting your requests. Try later or, for a higher limit, {log_in}"
+    if proxy := proxy_problem(error):
+        return f"can't be fetched. {proxy}"
     if isinstance(error, httpx.TransportError | ConnectionError | errors.HfHubHTTPError):
         return f"can't be fetched from {constants.ENDPOINT} ({text}). Check the connection, then try again."
     if "files don't belong to" in text:

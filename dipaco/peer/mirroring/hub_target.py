@@ -18,7 +18,7 @@ from huggingface_hub.utils import (  # type: ignore[attr-defined]
 
 from dipaco.peer.mirroring.mirror_target import Target
 from dipaco.peer.mirroring.overflow import overflow_name, usual_name
-from dipaco.run.hub import LOG_IN
+from dipaco.run.hub import LOG_IN, proxy_problem
 
 FILES_IN_A_COMMIT = 250  # the hub gives a commit a minute, and checks each file in it
 FILES_IN_A_FOLDER = 9_000  # of the hub's 10,000 entries
@@ -99,7 +99,7 @@ class HubTarget(Target):
             return (
                 f"Make the repository and its branch if they don't exist. With a token that may write to it, {LOG_IN}"
             )
-        return super()._remedy(error)
+        return proxy_problem(error) or super()._remedy(error)
 
 
 def _patiently(ask: Callable[[], Result]) -> Result:
