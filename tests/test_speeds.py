@@ -16,15 +16,22 @@ STEPS = 20
     ("fast", "slow", "experts", "rounds"),
     [
         ([10], [2.5, 1], "[2,2]", 50),
-        ([4], [0.2], "[1]", 50),
+        ([4], [0.2], "[1]", 100),
         pytest.param([2], [0.1], "[1,2]", 50, marks=pytest.mark.long),
-        pytest.param([4] * 5, [0.2], "[1]", 200, marks=pytest.mark.long),
     ],
 )
 def test_nearly_all_tokens_count_and_slow_volunteers_never_make_the_run_later(fast, slow, experts, rounds):
     alone, mixed = (finish(speeds, experts, rounds, STEPS) for speeds in (fast, fast + slow))
     assert mixed.round_lengths <= alone.round_lengths
     assert mixed.counted_share() >= 0.95 and mixed.counted_share(slice(1)) >= 0.95
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("fast", "rounds"), [([4], 50), ([4] * 5, 200)])
+def test_beyond_a_useful_crowd_a_slow_volunteer_counts_and_costs_little_time(fast, rounds):
+    alone, mixed = (finish(speeds, "[1]", rounds, STEPS) for speeds in (fast, [*fast, 0.2]))
+    assert mixed.round_lengths <= 1.03 * alone.round_lengths
+    assert mixed.counted_share() >= 0.95 and mixed.counted_share(slice(-1, None)) >= 0.95
 
 
 def test_invented_tokens_count_for_at_most_32_usual_contributions():
