@@ -185,6 +185,14 @@ def test_any_damaged_byte_gives_rows_or_a_message(read, suffix):
             read(f"a.{suffix}", whole[:at] + chance.randbytes(1) + whole[at + 1 :], skip_bad_records=True)
 
 
+def test_a_column_whose_statistics_contradict_its_schema_does_not_end_the_process(read):
+    whole = parquet({"text": ["a"]}, store_schema=False)
+    optional, required = b"\x25\x02\x18\x04text", b"\x25\x00\x18\x04text"  # in the schema's Thrift
+    assert whole.count(optional) == 1
+    with pytest.raises(DipacoError, match="is damaged"):
+        read("a.parquet", whole.replace(optional, required))
+
+
 @pytest.mark.parametrize("name", ["a.jsonl", "a.json"])
 def test_nesting_is_read_up_to_the_limit_and_no_further(read, name):
     def nested(levels):

@@ -25,7 +25,8 @@ def read_columnar(file: IO[bytes], kind: str, reading: Reading) -> Iterator[Row]
         schema = parquet.schema_arrow if parquet else _arrow(file, size, []).schema
         fields = choose(members := _members(schema), reading.name, reading)
         paths = [path_to(name, dict(members)) for name in fields.names]
-        for batch in _groups(parquet, paths, reading) if parquet else _batches(file, size, schema, paths, reading):
+        batches = _groups(parquet, size, paths, reading) if parquet else _batches(file, size, schema, paths, reading)
+        for batch in batches:
             for scalars in zip(*(_column(batch, path, reading) for path in paths), strict=True):
                 values, number = list(map(_value, scalars)), number + 1
                 total += sum(len(value) for value in values if isinstance(value, str))
@@ -42,16 +43,12 @@ def _members(fields: Iterable[pa.Field]) -> list[tuple[str, object]]:
     return [(each.name, dict(_members(each.type)) if pa.types.is_struct(each.type) else "") for each in fields]
 
 
-def _groups(parquet: pq.ParquetFile, paths: list[list[str]], reading: Reading) -> Iterator[pa.RecordBatch]:
-    columns = [".".join(path) for path in paths]
+def _groups(parquet: pq.ParquetFile, size: int, paths: list[list[str]], reading: Reading) -> Iterator[pa.RecordBatch]:
     for index in range(parquet.num_row_groups):
-        group, rows = parquet.metadata.row_group(index), ROWS_AT_ONCE
-        for chunk in map(group.column, range(group.num_columns)):
-            if any(f"{chunk.path_in_schema}.".startswith(f"{column}.") for column in columns):
-                stored, unpacked = chunk.total_compressed_size, chunk.total_uncompressed_size
-                reading.check_expansion(stored, unpacked)
-                rows = min(rows, most_unpacked(stored) // max(1, unpacked))  # each row may repeat all of it
-        yield from parquet.iter_batches(rows, [index], columns, use_threads=False)
+        # Not by the column, as pyarrow aborts the process when asked about one whose statistics are damaged.
+        reading.check_expansion(size, unpacked := parquet.metadata.row_group(index).total_byte_size)
+        rows = min(ROWS_AT_ONCE, most_unpacked(size) // max(1, unpacked))  # each row may repeat all of it
+        yield from parquet.iter_batches(rows, [index], [".".join(path) for path in paths], use_threads=False)
 
 
 def _arrow(file: IO[bytes], size: int, columns: list[int]) -> pa.RecordBatchStreamReader | pa.RecordBatchFileReader:

@@ -12,7 +12,7 @@ from dipaco.data.readers.reading import NAME_THE_FIELD, LeftOut, Reading, Row
 from dipaco.run.errors import DipacoError, plain
 
 USUAL_NAMES = ("content", "contents", "raw_content", "body", "document", "article", "markdown", "txt")
-_IN_BRACES = re.compile(r"\{([^{}]+)\}")
+_IN_BRACES = re.compile(r"\{([^{}]*\w[^{}]*)\}")
 _SEVERAL = "If files differ, list several names, as in data.text_field=Review,text."
 
 Record = tuple[int, object]  # with its line; a `LeftOut` stands for one that could not be parsed
