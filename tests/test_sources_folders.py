@@ -65,7 +65,7 @@ def test_saved_splits_without_train_are_read_only_if_there_is_one(save):
     ],
 )
 def test_a_file_that_is_the_training_file_s_other_split_is_not_pooled_with_it(save, training, others):
-    prose = ["d/the test of time.txt", "d/the train robbery.txt"]
+    prose = ["d/the test of time.txt", "d/the train robbery.txt", "d/train.md", "d/eval.md"]
     save(dict.fromkeys([f"d/{name}" for name in (training, *others)] + prose, saved("jsonl", ["a"])))
     assert set(names_in("d")) == {f"d/{training}", *prose}
     assert all(name in sources_of("d").notes[0] for name in others)

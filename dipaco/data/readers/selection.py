@@ -70,7 +70,7 @@ def _rules(files: list[Path], top: Path, any_name: bool) -> Iterator[Rule]:
     yield "about the data, not part of it", lambda file: _ABOUT_THE_DATA.fullmatch(file.name) and file.parent in above
     # Names that differ only in the split's name and the shard's number.
     shapes = {file: re.sub(r"-\d{5}-of-[^.]*|\d+", "", str(file.relative_to(top)).lower()) for file in files}
-    known = set(shapes.values())
+    known = {shape for shape in shapes.values() if not shape.endswith((".md", ".rst"))}  # not a manual's eval.md
     held_out = {shape for shape in known if known & {_HELD_OUT.sub("train", shape)} - {shape}}
     yield "another split", lambda file: shapes[file] in held_out
 
