@@ -2,6 +2,7 @@
 
 import math
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -22,7 +23,7 @@ from dipaco.model.torch_builds import CUDA_BUILDS, RELEASE, ROCM_BUILD, Build, o
 from dipaco.run.errors import DipacoError
 from dipaco.run.footprint import Fit, Kernels, pass_bytes
 from dipaco.run.presets import load_config
-from tests.devices import AMPERE, CPU, pretend_cards
+from tests.devices import AMPERE, CPU, DEVICES, pretend_cards
 from tests.pretrained import SOURCES, write_openings
 from tests.processes import LOOPBACK
 from tests.protocol_world import key
@@ -270,6 +271,16 @@ def test_on_a_card_evaluation_is_the_same_and_torch_never_gets_grouped_heads(mon
     monkeypatch.setattr(functional, "scaled_dot_product_attention", watched)
     network.config._attn_implementation = attention.evaluation_attention_for(CARD)
     assert torch.allclose(logits(), expected, atol=1e-5) and heads == {(4, 4, 4, False)}
+
+
+@pytest.mark.parametrize("device", DEVICES[:2])
+def test_grouped_heads_need_no_math_kernel_in_float32(device):
+    query = torch.randn(2, 8, 32, 16, device=device, requires_grad=True)
+    key, value = torch.randn(2, 2, 2, 32, 16, device=device)
+    attend = attention.AttentionInterface()[attention.attention_for(device, torch.float32, 32)]
+    with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]):
+        attend(SimpleNamespace(num_key_value_groups=4), query, key, value, None)[0].sum().backward()
+    assert query.grad.isfinite().all() and query.grad.any()
 
 
 def test_the_estimate_covers_what_the_math_kernel_keeps():
