@@ -4,6 +4,7 @@ import os
 import shutil
 from dataclasses import dataclass
 
+import platformdirs
 import pytest
 from hypothesis import settings
 
@@ -31,6 +32,12 @@ def private_home(tmp_path_factory):
     for flag in FROM_ENVIRONMENT:
         os.environ.pop(variable_of(flag), None)
     os.environ["DIPACO_COMPILE"] = "never"  # runs that a test stops early are declared long
+
+
+@pytest.fixture(autouse=True)
+def no_bootstrap_node_known():
+    """Copies of a run share its id, so a command would find the nodes of earlier tests."""
+    shutil.rmtree(platformdirs.user_data_path("dipaco") / "served", ignore_errors=True)
 
 
 @pytest.fixture(scope="session")

@@ -82,6 +82,7 @@ def test_a_run_goes_from_train_to_a_swarm_and_back(cli, make_run, swarm, tmp_pat
     lengthen(folder, 3072)
     cli("train", folder, "--synchronous")
     lengthen(folder, 5120)
+    trained = digests_of(folder)
     founder, address = swarm.bootstrap(folder)
     for each in join_as_team(swarm, address, None, None):
         each.finish()
@@ -93,5 +94,5 @@ def test_a_run_goes_from_train_to_a_swarm_and_back(cli, make_run, swarm, tmp_pat
     cli("verify", pulled)
     assert json.loads(cli("status", pulled, "--json").out)["complete"]
     for module, log in load_logs(RunFolder.open(pulled)).items():
-        assert log.prefix(3).head.digest == digests_of(folder)[module]
+        assert log.prefix(3).head.digest == trained[module]
         assert re.fullmatch("TTTF+T+", "".join(str(each.body.lock_step)[0] for each in log.entries))
