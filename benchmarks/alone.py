@@ -7,13 +7,13 @@ from contextlib import contextmanager
 import torch
 
 from dipaco.data.sources import Sources
-from dipaco.peer.organising.founding import found_run
-from dipaco.peer.using.loading import held_out, open_model
-from dipaco.run.charter import Amendment
+from dipaco.run.events import silent
 from dipaco.run.folder import RunFolder
 from dipaco.run.keys import Key
-from dipaco.run.progress import silent
+from dipaco.run.policy import Amendment
 from dipaco.run.signed import sign
+from dipaco.workflows.init import found_run
+from dipaco.workflows.load_model import held_out, open_model
 
 CPU = torch.device("cpu")
 KEY = Key(bytes(32))

@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.common import new_run, parser_for, print_header, print_row
-from dipaco.peer.swarm.allowance import disk_needed
+from dipaco.peer.resources import disk_needed
 from dipaco.run.folder import RunFolder
 from tests.namespaces import sealed_internet
 from tests.slow_swarm import SlowSwarm
@@ -49,7 +49,7 @@ def main():
 
 
 def measure(scratch, case, arguments):
-    capped, disk = CASES[case], 1.05 * disk_needed(RunFolder.open(scratch / "seed").charter)
+    capped, disk = CASES[case], 1.05 * disk_needed(RunFolder.open(scratch / "seed").policy)
 
     def caps(name):
         mbit = ["--max-upload-mbit", arguments.mbit, "--max-download-mbit", arguments.mbit]

@@ -18,12 +18,12 @@ import torch
 
 from benchmarks.alone import CPU, perplexity_of
 from benchmarks.common import new_run, parser_for, print_header, print_row
-from dipaco.averaging.trust import Trust
-from dipaco.peer.storage import states
-from dipaco.peer.storage.logbook import load_logs
-from dipaco.peer.training.trainer import Trainer
+from dipaco.averaging.reputation import Reputation
 from dipaco.run.folder import RunFolder
 from dipaco.run.signed import sign
+from dipaco.storage import states
+from dipaco.storage.logs import load_logs
+from dipaco.training.trainer import Trainer
 from tests.simulator import cheats
 from tests.simulator.disk import Disk, Mount
 from tests.simulator.toy import ORGANISER
@@ -68,8 +68,8 @@ class Outcome:
     honest: int  # contributions
     refused: int
     unmerged: int
-    shunned: int  # of the cheats, by the bootstrap node
-    wronged: int  # honest keys that any honest node shunned
+    banned: int  # of the cheats, by the bootstrap node
+    wronged: int  # honest keys that any honest node banned
     probe_share: float  # of honest trainers' processor time
 
 
@@ -155,7 +155,7 @@ def table(pool, path, defences, arguments):
             f"{sum(each.round_lengths for each in runs) / sum(each.round_lengths for each in alone):.2f}",
             f"{refused:.1%}",
             f"{unmerged:.1%}",
-            f"{sum(each.shunned for each in runs)} of {CHEATS * len(runs) * (way != 'None')}",
+            f"{sum(each.banned for each in runs)} of {CHEATS * len(runs) * (way != 'None')}",
             sum(each.wronged for each in runs),
             f"{probing:.1%}",
         )
@@ -170,7 +170,7 @@ def train(job):
     harmful = set()
     with ExitStack() as stack:
         world = stack.enter_context(TrainingWorld(seed, RunFolder.open(path), defended, echo))
-        stack.enter_context(patch.object(Trust, "_remember", _noting(harmful)))
+        stack.enter_context(patch.object(Reputation, "_remember", _noting(harmful)))
         stack.enter_context(patch.object(world.checkers, "require", lambda *check: None))  # we count, and don't stop
         if not defended:
             stack.enter_context(patch.object(states, "recompute_merge", lambda *merge: False))
@@ -185,7 +185,7 @@ def train(job):
             honest=len(sent),
             refused=sum(each.id in harmful for each in sent),
             unmerged=len(sent - merged),
-            shunned=sum(bool(founder.said(f"We shun {each.key.id[-8:]}")) for each in cheaters),
+            banned=sum(bool(founder.said(f"We shun {each.key.id[-8:]}")) for each in cheaters),
             wronged=sum(any(node.said(f"We shun {key[-8:]}") for node in (founder, *honest)) for key in keys),
             probe_share=world.seconds["probes"] / world.seconds.total(),
         )
@@ -205,10 +205,10 @@ def _start(world, way):
     return founder, honest, cheaters
 
 
-def _noting(harmful, remember=Trust._remember):
-    def noting(trust, subject, verdict):
+def _noting(harmful, remember=Reputation._remember):
+    def noting(reputation, subject, verdict):
         harmful.update([subject] if verdict == "harms" else [])
-        remember(trust, subject, verdict)
+        remember(reputation, subject, verdict)
 
     return noting
 

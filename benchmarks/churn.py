@@ -12,9 +12,9 @@ from functools import partial
 from statistics import mean
 
 from benchmarks.common import Visitors, new_run, output_of, parser_for, print_header, print_row
-from dipaco.peer.storage.logbook import load_logs
 from dipaco.run.folder import RunFolder
 from dipaco.run.presets import load_config
+from dipaco.storage.logs import load_logs
 from tests.hooks import beside, wrap
 from tests.slow_swarm import SlowSwarm, heads_of
 

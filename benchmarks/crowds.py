@@ -4,8 +4,8 @@ import json
 from statistics import fmean
 
 from benchmarks.common import new_run, output_of, parser_for, print_header, print_row
-from dipaco.peer.storage.logbook import load_logs
 from dipaco.run.folder import RunFolder
+from dipaco.storage.logs import load_logs
 
 SETTINGS = ("model.experts=[1]", "training.tokens_per_path=1310720")
 

@@ -74,10 +74,10 @@ def watch(home, stays):
         write_atomically(beside(home, "waits"), json.dumps(dict(seen)).encode())
         return loss
 
-    wrap("dipaco.peer.swarm.node.Node.fetch", fetch)
-    wrap("dipaco.peer.volunteering.feed.Feed.is_ready", reading)
+    wrap("dipaco.peer.node.Node.fetch", fetch)
+    wrap("dipaco.peer.prefetcher.Feed.is_ready", reading)
     wrap("dipaco.data.batches.Batches.take", reading)
-    wrap("dipaco.peer.volunteering.volunteer._Volunteer._show", show)
+    wrap("dipaco.peer.volunteer._Volunteer._show", show)
     wrap(STEP, step)
     if stays:
-        wrap("dipaco.peer.volunteering.shift.Shift.stayed_enough", lambda *_: False)
+        wrap("dipaco.peer.path_worker.Shift.stayed_enough", lambda *_: False)

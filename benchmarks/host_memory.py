@@ -21,9 +21,9 @@ from benchmarks.common import print_header, print_row
 from benchmarks.large_run import Holding, Volunteer, make_run, parser_for
 from dipaco.averaging.merge import change_in
 from dipaco.averaging.rules import SNAPSHOT_EVERY_COMMITS
-from dipaco.peer.swarm.allowance import memory_needed
-from dipaco.run.bundle import open_commit
+from dipaco.peer.resources import memory_needed
 from dipaco.run.folder import RunFolder
+from dipaco.run.messages import open_commit
 from tests.hooks import wrap
 
 OTHER_TRAINERS = 3
@@ -96,11 +96,11 @@ def volunteer(path, history, device):
 
     def contribute():
         with gauge.watching(CUTTING):
-            return [peer.signed(module, peer.trainer.cut(slot)) for slot, module in enumerate(peer.modules)]
+            return [peer.signed(module, peer.trainer.pseudo_gradient(slot)) for slot, module in enumerate(peer.modules)]
 
     for slot, ours in enumerate(contribute()):  # from its second round on, it holds momentum and residuals
         peer.close(ours.body.module, [ours, *peer.from_others(ours.body.module, OTHER_TRAINERS)])
-        peer.take_up(slot)
+        peer.apply(slot)
     step(peer)
     contributions = contribute()
     with gauge.watching(REST):
@@ -118,7 +118,7 @@ def volunteer(path, history, device):
         with gauge.watching(CLOSING):
             peer.close(ours.body.module, [ours, *peer.from_others(ours.body.module, OTHER_TRAINERS)])
         with gauge.watching(TAKING_UP):
-            peer.take_up(slot)
+            peer.apply(slot)
     for number, each in enumerate(peer.folder.topology.paths):
         if number and len(set(each.experts)) == 1:  # between them, these paths have every module
             with gauge.watching(MOVING):

@@ -19,11 +19,11 @@ from benchmarks.feeding import shares_of_waiting
 from dipaco.data.sources import Sources
 from dipaco.data.survey import Survey
 from dipaco.model.device import compute_repeatably, cores
-from dipaco.peer.using.loading import open_seed_model, open_tokenizer
 from dipaco.routing.features import featurise
+from dipaco.run.events import silent
 from dipaco.run.folder import RunFolder
 from dipaco.run.presets import load_config
-from dipaco.run.progress import silent
+from dipaco.workflows.load_model import open_seed_model, open_tokenizer
 from tests.processes import command
 
 SETTINGS = ("training.tokens_per_path=1000000000",)

@@ -35,7 +35,7 @@ COPY, SNAPSHOT = "A plain copy of the weights", "Snapshot, every eighth round"
 # The product calls these from within a stage, so they are timed where they are.
 WITHIN = {
     f"{PathModel.__module__}.PathModel.read": "read",
-    f"{Anchor.__module__}.Anchor.cut": "encode",
+    f"{Anchor.__module__}.Anchor.pseudo_gradient": "encode",
     f"{Store.__module__}.Store.put": "hash and store",
     f"{merge.__module__}.merge": "merge",
     f"{outer_step.__module__}.outer_step": "outer step",
@@ -81,7 +81,7 @@ async def one_round(peer, watch, send, inputs):
             target[:] = weights
         del weights, target
         with watch.timing("Cut"):
-            ours = peer.signed(module, peer.trainer.cut(slot))
+            ours = peer.signed(module, peer.trainer.pseudo_gradient(slot))
         with watch.timing("Transfer on loopback"):
             await send(ours.body.payload)
         with watch.timing("Check a payload"):
@@ -92,7 +92,7 @@ async def one_round(peer, watch, send, inputs):
         with watch.timing(f"Close, with {inputs} inputs"):
             peer.close(module, [ours, *others])
         with watch.timing("Take up"):
-            peer.take_up(slot)
+            peer.apply(slot)
         state = peer.states.at_head(peer.logs[module])
         with watch.timing(SNAPSHOT):
             snapshot = store.put_parts(state.parts())

@@ -13,25 +13,24 @@ import numpy as np
 from benchmarks.alone import KEY
 from dipaco.averaging.actions import Adopt, Merge
 from dipaco.averaging.codec import Payload, encode
-from dipaco.averaging.contributor import Work
+from dipaco.averaging.contributor import PseudoGradient
 from dipaco.averaging.state import State
 from dipaco.data.batches import Batches
 from dipaco.data.packing import Packer, files_by_path
 from dipaco.data.token_files import encode_probe
-from dipaco.model import muon
+from dipaco.model import optimiser
 from dipaco.model.device import choose_device
 from dipaco.model.path import parameter_shapes
-from dipaco.peer.storage.logbook import load_logs
-from dipaco.peer.storage.states import States
-from dipaco.peer.training.trainer import Trainer
-from dipaco.run.bundle import open_commit, seal
 from dipaco.run.folder import BLOBS, RunFolder
 from dipaco.run.manifest import Manifest, Shard, ShardIndex
-from dipaco.run.messages import Commit, Contribution
+from dipaco.run.messages import Commit, Contribution, open_commit, seal
 from dipaco.run.presets import load_config
 from dipaco.run.signed import sign
 from dipaco.run.store import Store
 from dipaco.run.topology import build_topology
+from dipaco.storage.logs import load_logs
+from dipaco.storage.states import States
+from dipaco.training.trainer import Trainer
 
 SHORT_STEPS = ["training.batch_size=1", "model.context=64"]
 
@@ -87,7 +86,7 @@ class Holding:
             module=module,
             lane=lane,
             sequence=log.round + 1,
-            life=0,
+            incarnation=0,
             base=log.head.commit,
             base_round=log.round,
             path=work.path,
@@ -105,7 +104,7 @@ class Holding:
         if rules.size not in self._made_up:
             content = encode(noise(rules.size, 1e-5), encoding)
             self._made_up[rules.size] = self.folder.store.put(content), Payload(content, rules.size, encoding).norm()
-        work = Work(max(rules.shard_tokens), 1, 1.0, *self._made_up[rules.size])
+        work = PseudoGradient(max(rules.shard_tokens), 1, 1.0, *self._made_up[rules.size])
         return [self.signed(module, work, lane) for lane in range(2, 2 + trainers)]
 
     def close(self, module, inputs):
@@ -117,7 +116,7 @@ class Holding:
             module=module,
             round=log.round + 1,
             parent=log.head.commit,
-            life=0,
+            incarnation=0,
             paths=self.folder.phase.paths,
             revision=0,
             time_ms=0,
@@ -152,11 +151,11 @@ class Volunteer(Holding):
         self.trainer.enter(path, batches, [self.states.at_head(self.logs[each]).weights for each in self.modules])
 
     def step(self):
-        with patch.object(muon, "NEWTON_SCHULZ_STEPS", 0):
+        with patch.object(optimiser, "NEWTON_SCHULZ_STEPS", 0):
             self.trainer.step(self.folder.config.training.tokens_per_path // 4)
 
-    def take_up(self, slot):
-        self.trainer.take_up(slot, self.states.at_head(self.logs[self.modules[slot]]).weights)
+    def apply(self, slot):
+        self.trainer.apply(slot, self.states.at_head(self.logs[self.modules[slot]]).weights)
 
     def checkpoint(self):
         self.trainer.save(self.folder.private / "trainer.safetensors")

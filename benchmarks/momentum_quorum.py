@@ -9,9 +9,9 @@ from pathlib import Path
 
 from benchmarks.alone import CPU, KEY, found, perplexity_of, variant_of
 from benchmarks.common import parser_for, print_header, print_row, text_for
-from dipaco.peer.training.lock_step import LockStep
+from dipaco.run.events import silent
 from dipaco.run.presets import load_config
-from dipaco.run.progress import silent
+from dipaco.training.lock_step import LockStep
 
 ALWAYS, ONLY_WITH_ALL = 0.0, 0.99
 

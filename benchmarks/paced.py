@@ -12,7 +12,7 @@ from tests.hooks import beside, wrap
 REAL_STEP_EVERY = 10
 REAL_TOKENS = 128
 FLOAT32_SLOWDOWN = 3  # probes run in float32, and a GPU's steps in 16 bits
-TRAINER = "dipaco.peer.training.trainer.Trainer"
+TRAINER = "dipaco.training.trainer.Trainer"
 CALLS = {
     "training": ["dipaco.model.inner.InnerLoop.step"],
     "batches": ["dipaco.data.batches.Batches.take"],

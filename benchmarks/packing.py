@@ -11,14 +11,14 @@ from statistics import mean
 
 from benchmarks.alone import CPU, KEY, a_worker_on_each_core, found, perplexity_of, variant_of
 from benchmarks.common import parser_for, print_header, print_row, text_for
-from dipaco.data.batches import Batches, Place
+from dipaco.data.batches import Batches, DataPosition
 from dipaco.model.device import compute_repeatably
 from dipaco.model.inner import InnerLoop
-from dipaco.peer.training.lock_step import LockStep
-from dipaco.peer.using.loading import open_seed_model
+from dipaco.run.events import silent
 from dipaco.run.folder import RunFolder
 from dipaco.run.presets import load_config
-from dipaco.run.progress import silent
+from dipaco.training.lock_step import LockStep
+from dipaco.workflows.load_model import open_seed_model
 
 SETTINGS = ("model.experts=[1]", "model.context=512", "training.batch_size=4", "seed_model.steps=1")
 ARMS = {
@@ -82,7 +82,7 @@ def steps_a_second(paths, steady):
 
 
 def _timed_steps(folder, config):
-    inner, place = InnerLoop(open_seed_model(folder, CPU), config), Place()
+    inner, place = InnerLoop(open_seed_model(folder, CPU), config), DataPosition()
     batches = Batches(folder.store, folder.index.paths[0], config, 0, "timing")
     while True:
         started = time.process_time()

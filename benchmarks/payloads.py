@@ -18,10 +18,10 @@ from benchmarks.alone import a_worker_on_each_core
 from benchmarks.quality.trial import Laboratory, Trial
 from benchmarks.sparse import CHUNK, SparseCodec, sparse_anchor
 from dipaco.averaging.codec import decode, encode
-from dipaco.peer.storage import states
-from dipaco.peer.training import trainer
 from dipaco.run.files import write_atomically
 from dipaco.run.schema import hash_of
+from dipaco.storage import states
+from dipaco.training import trainer
 
 
 @dataclass(frozen=True)

@@ -75,7 +75,7 @@ def note_traffic(home):
             print(json.dumps({"time": time.time(), "modules": len(node.modules), **counts}), file=journal)
         call()
 
-    wrap("dipaco.peer.swarm.node.Node.see", see)
+    wrap("dipaco.peer.node.Node.see", see)
 
 
 def _notes_of(process):

@@ -17,8 +17,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from benchmarks.common import print_header, print_row
 from benchmarks.inner_loop import model_of
+from dipaco.distributed.reducer import ModuleReplicas, Reducer
 from dipaco.model.path import parameter_shapes
-from dipaco.ranks.reducer import Reducer, Replicas
 from dipaco.run.presets import load_config
 from dipaco.run.topology import build_topology
 from tests.ranks import call_on_ranks, take_a_core
@@ -38,7 +38,7 @@ def plain_step(network, batch):
 
 
 def our_step(model, groups, everyone):
-    replicas = {p: Replicas(*groups[each.slot]) for each in model.mounted for p in each.parameters.values()}
+    replicas = {p: ModuleReplicas(*groups[each.slot]) for each in model.mounted for p in each.parameters.values()}
     reducer = Reducer({each: replicas[each] for each in model.network.parameters()}, everyone)
 
     def step(batch):
@@ -98,7 +98,7 @@ def measure(world, arguments, several):
     seconds, order = {name: [] for name in steps}, np.random.default_rng(0)
     for _ in range(3 + arguments.turns):
         for name in order.permutation(list(steps)):
-            world.talk.wait_for_all()
+            world.comm.barrier()
             began = time.perf_counter()
             steps[name](batch)
             if device.type == "cuda":

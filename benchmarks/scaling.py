@@ -14,11 +14,11 @@ from statistics import median
 from benchmarks.alone import CPU, KEY
 from benchmarks.common import print_header, print_row
 from benchmarks.large_run import make_run
-from dipaco.peer.training.lock_step import LockStep
-from dipaco.peer.training.synchronous import Synchronous
+from dipaco.run.events import silent
 from dipaco.run.folder import RunFolder
 from dipaco.run.presets import load_config
-from dipaco.run.progress import silent
+from dipaco.training.lock_step import LockStep
+from dipaco.training.synchronous import Synchronous
 from tests.ranks import call_on_ranks, take_a_core
 
 WAYS = {

@@ -16,9 +16,9 @@ from unittest.mock import patch
 from benchmarks.alone import CPU, KEY, a_worker_on_each_core, found, perplexity_of, variant_of
 from benchmarks.common import parser_for, print_header, print_row
 from dipaco.data import bucket
-from dipaco.peer.training.lock_step import LockStep
+from dipaco.run.events import silent
 from dipaco.run.presets import load_config
-from dipaco.run.progress import silent
+from dipaco.training.lock_step import LockStep
 
 SETTINGS = ("model.experts=[1]", "training.tokens_per_path=1024000", "data.held_out_documents=200", "data.sample_mb=8")
 ARMS = {"Mixed": ("mixed", bucket.LANES), "Sorted": ("sorted", bucket.LANES), "Sorted, in one lane": ("sorted", 1)}

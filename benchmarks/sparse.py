@@ -56,9 +56,9 @@ def sparse_anchor(codec, decay, sizes):
     """
 
     class SparseAnchor(Anchor):
-        def cut(self, weights):
+        def pseudo_gradient(self, weights):
             self.residual = self.residual * np.float32(decay)
-            change = decode(super().cut(weights)[0], len(weights), "float32")
+            change = decode(super().pseudo_gradient(weights)[0], len(weights), "float32")
             payload = codec.encode(change)
             sent = codec.decode(payload, len(change))
             sizes.append((len(payload), len(change)))

@@ -6,14 +6,14 @@ from pathlib import Path
 
 from benchmarks.alone import CPU, KEY, REROUTE, found, revised
 from benchmarks.common import parser_for, print_header, print_row, text_for
-from dipaco.peer.organising.revising import splitting_now
-from dipaco.peer.storage.logbook import load_logs
-from dipaco.peer.training.lock_step import LockStep
-from dipaco.peer.using.loading import held_out, open_model
+from dipaco.run.events import silent
 from dipaco.run.folder import RunFolder
+from dipaco.run.policy import Revision
 from dipaco.run.presets import load_config
-from dipaco.run.progress import silent
-from dipaco.run.revision import Revision
+from dipaco.storage.logs import load_logs
+from dipaco.training.lock_step import LockStep
+from dipaco.workflows.load_model import held_out, open_model
+from dipaco.workflows.revise import splitting_now
 
 
 def main():

@@ -18,16 +18,16 @@ import torch
 from benchmarks.alone import CPU, KEY, a_worker_on_each_core, found, perplexity_of, variant_of
 from benchmarks.inner_loop import batches_of, seconds_of
 from benchmarks.plain import PlainLoop
-from dipaco.data.batches import Batches, Place
+from dipaco.data.batches import Batches, DataPosition
 from dipaco.model.device import choose_device
 from dipaco.model.inner import InnerLoop
 from dipaco.model.schedule import learning_rate
-from dipaco.peer.training.lock_step import LockStep
-from dipaco.peer.using.loading import held_out, open_model, open_seed_model
 from dipaco.run.files import write_atomically
 from dipaco.run.folder import RunFolder, holds_run
 from dipaco.run.presets import load_config, overridden
 from dipaco.run.schema import hash_of
+from dipaco.training.lock_step import LockStep
+from dipaco.workflows.load_model import held_out, open_model, open_seed_model
 
 WARM_UP_SHARE = 0.05  # AdamW wants more than the preset gives Muon
 TIMED_EVERY = 20  # of our steps, a plain one is timed too
@@ -49,7 +49,7 @@ def plain_loop(folder, device=CPU):
 
 
 def steps_of(folder, config):
-    batches, place = Batches(folder.store, folder.index.paths[0], config, 0, "train"), Place()
+    batches, place = Batches(folder.store, folder.index.paths[0], config, 0, "train"), DataPosition()
     for tokens in range(0, config.training.tokens_per_path, config.step_tokens):
         batch, place = batches.take(place, tokens)
         yield batch, learning_rate(config, tokens, config.training.tokens_per_path)

@@ -19,14 +19,14 @@ import psutil
 import torch
 
 from benchmarks.common import loopback_bytes, new_run, parser_for, print_header, print_row
-from dipaco.averaging.contributor import Work
+from dipaco.averaging.contributor import PseudoGradient
 from dipaco.dht.daemon import Listening
-from dipaco.peer.storage.state_dir import StateDir
-from dipaco.peer.swarm.credentials import Credentials
-from dipaco.peer.swarm.entry import NodeOptions, entering
-from dipaco.peer.swarm.node import Presence
-from dipaco.peer.swarm.perseverance import take_part
+from dipaco.peer.credentials import Credentials
+from dipaco.peer.node import Presence
+from dipaco.peer.startup import NodeOptions, entering
+from dipaco.peer.supervisor import take_part
 from dipaco.run.folder import RunFolder
+from dipaco.storage.state_dir import StateDir
 from tests.processes import LOOPBACK
 from tests.protocol_world import encoded
 
@@ -160,7 +160,7 @@ def our_peer(pipe, number, seed, folder, addresses):
         held = node.hold(module)
         held.training, rules = True, held.holder.log.rules
         tensors = {round: tensor_of(number, round, rules.size) for round in (1, 2)}
-        node.pulse.publish_soon()
+        node.heartbeat.publish_soon()
         pipe.send(list(node.addresses))
 
         async def until(condition):
@@ -172,7 +172,9 @@ def our_peer(pipe, number, seed, folder, addresses):
         while round := await asyncio.to_thread(pipe.recv):
             content, norm = await asyncio.to_thread(encoded, tensors[round])
             payload = await asyncio.to_thread(node.folder.store.put, content)
-            await held.contribute(held.holder.log, Work(0, rules.config.training.inner_steps, 0, payload, norm))
+            await held.contribute(
+                held.holder.log, PseudoGradient(0, rules.config.training.inner_steps, 0, payload, norm)
+            )
             await until(lambda: not held.contributor.outstanding)
             pipe.send(held.holder.log.round)
         pipe.send(node.states.at_head(held.holder.log).weights)

@@ -17,13 +17,13 @@ from benchmarks.alone import CPU, KEY, found
 from benchmarks.common import print_header, print_row
 from dipaco.data.sources import Sources
 from dipaco.data.survey import Survey
-from dipaco.peer.training.lock_step import LockStep
-from dipaco.peer.using.exporting import export_path
-from dipaco.peer.using.loading import open_model, open_tokenizer
+from dipaco.run.events import silent
 from dipaco.run.folder import RunFolder
 from dipaco.run.presets import load_config
 from dipaco.run.pretrained import reading
-from dipaco.run.progress import silent
+from dipaco.training.lock_step import LockStep
+from dipaco.workflows.export import export_path
+from dipaco.workflows.load_model import open_model, open_tokenizer
 
 SETTINGS = (
     *("data.max_documents=120", "training.batch_size=2", "training.warmup_steps=0"),

@@ -8,21 +8,21 @@ from transformers import PreTrainedModel, TokenizersBackend
 
 from dipaco.data.sources import Sources
 from dipaco.model.device import choose_device
-from dipaco.peer.organising.founding import found_run
-from dipaco.peer.storage.logbook import load_logs
-from dipaco.peer.storage.sharing import at_one_moment
-from dipaco.peer.training.driver import train
-from dipaco.peer.using.exporting import export_path, load_alone
-from dipaco.peer.using.generating import path_named
-from dipaco.peer.using.loading import Split, held_out, open_model
-from dipaco.peer.using.opening import opened
 from dipaco.routing.scoring import PathScore, Score
 from dipaco.run.config import Config
 from dipaco.run.errors import DipacoError
+from dipaco.run.events import Progress, silent
 from dipaco.run.folder import RunFolder
 from dipaco.run.keys import Key, organiser_key_path
 from dipaco.run.presets import load_config
-from dipaco.run.progress import Progress, silent
+from dipaco.storage.locks import at_one_moment
+from dipaco.storage.logs import load_logs
+from dipaco.training.train import train
+from dipaco.workflows.export import export_path, load_alone
+from dipaco.workflows.generate import path_named
+from dipaco.workflows.init import found_run
+from dipaco.workflows.load_model import SplitName, held_out, open_model
+from dipaco.workflows.open_result import opened
 
 __all__ = ["Config", "DipacoError", "PathScore", "Run", "Score", "init", "load_config"]
 Place = str | PathLike[str]
@@ -60,7 +60,7 @@ class Run:
         self,
         texts: Iterable[str] | None = None,
         *,
-        split: Split | None = None,
+        split: SplitName | None = None,
         reroute: int | None = None,
         early_stop: bool = False,
         milestone: int | None = None,

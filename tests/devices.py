@@ -3,8 +3,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from dipaco.model.gpus import Gpu
-from dipaco.model.torch_builds import CUDA_BUILDS
+from dipaco.model.gpu_support import CUDA_BUILDS, Gpu
 
 CPU, CUDA = torch.device("cpu"), torch.device("cuda")
 NEEDS_CUDA = [pytest.mark.cuda, pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")]

@@ -13,16 +13,16 @@ import time
 from itertools import count
 
 from dipaco.averaging.codec import decode, encode, norm_of
-from dipaco.peer.storage.logbook import read_commit
 from dipaco.run.keys import Key
 from dipaco.run.messages import Contribution
 from dipaco.run.signed import open_signed
 from dipaco.run.store import CHUNK_BYTES, Blob
+from dipaco.storage.logs import read_commit
 
 STEP = "dipaco.model.inner.InnerLoop.step"
 SEND = "dipaco.dht.wire.Stream.send"
-SAVE_LOG = "dipaco.peer.storage.logbook.save_log"
-PERFORM = "dipaco.peer.storage.states.States.perform"
+SAVE_LOG = "dipaco.storage.logs.save_log"
+PERFORM = "dipaco.storage.states.States.perform"
 
 
 def wrap(name, wrapper):
@@ -73,8 +73,8 @@ def slow_training(home, seconds, allowance):
 
 def flip_changes(home):
     """It sends the opposite of its work, and probes nothing."""
-    wrap("dipaco.averaging.anchor.Anchor.cut", lambda call, _, weights: _flipped(call()[0], len(weights)))
-    wrap("dipaco.peer.swarm.examiner.Examiner._can_probe", lambda *_: False)
+    wrap("dipaco.averaging.anchor.Anchor.pseudo_gradient", lambda call, _, weights: _flipped(call()[0], len(weights)))
+    wrap("dipaco.peer.validator.Validator._can_probe", lambda *_: False)
 
 
 def _flipped(payload, size):
@@ -83,7 +83,7 @@ def _flipped(payload, size):
 
 
 def die_sending_a_contribution(home):
-    """It has offered the contribution, and a closer is fetching it."""
+    """It has offered the contribution, and a proposer is fetching it."""
 
     def is_contribution(_, content=b"", *__):
         saved = (open_signed(Contribution, file.read_bytes()) for file in _whole(home.glob("runs/*/private/outbox/*")))
@@ -184,9 +184,9 @@ def _whole(files):
 
 def hang_while_preparing():
     """It saves after each few documents, and stops for good once it has written more than it has saved."""
-    from dipaco.peer.organising import preparing
+    from dipaco.workflows import prepare
 
-    preparing.BATCH_ROWS, preparing.LEAST_SAVE_SECONDS, preparing.SAVE_SHARE = 25, 0, float("inf")
+    prepare.BATCH_ROWS, prepare.LEAST_SAVE_SECONDS, prepare.SAVE_SHARE = 25, 0, float("inf")
     calls = count(1)
 
     def add(call, *_):
@@ -214,7 +214,7 @@ def note_modules(journal):
         return call()
 
     for method in ("at_head", "perform"):
-        wrap(f"dipaco.peer.storage.states.States.{method}", note)
+        wrap(f"dipaco.storage.states.States.{method}", note)
 
 
 def slow_passes(seconds):
@@ -224,7 +224,7 @@ def slow_passes(seconds):
         time.sleep(seconds * inputs.numel() / 128)
         return call()
 
-    wrap("dipaco.model.passes.Passes.add_gradients", add_gradients)
+    wrap("dipaco.model.accumulator.Passes.add_gradients", add_gradients)
 
 
 def check_replicas(journal):
@@ -232,9 +232,9 @@ def check_replicas(journal):
 
     def carry_out(call, member, *_):
         loss = call()
-        digests = member._team.talk.gather([Blob.of(each.read().tobytes()).id for each in member._model.mounted])
+        digests = member._dp_group.comm.gather([Blob.of(each.read().tobytes()).id for each in member._model.mounted])
         with journal.open("a") as file:
             file.write(f"{all(each == digests[0] for each in digests)}\n")
         return loss
 
-    wrap("dipaco.model.team._Member.carry_out", carry_out)
+    wrap("dipaco.model.data_parallel._Member.carry_out", carry_out)

@@ -19,9 +19,9 @@ def work(log, number, time_ms=None, **fields):
     return contribution(log.rules, key(number), np.zeros(log.rules.size, np.float32), **usual | fields)[0]
 
 
-def closed(log, *inputs, closer=None):
+def closed(log, *inputs, proposer=None):
     time_ms = max(each.body.sequence for each in inputs)
-    return log.extended([commit(log, *in_merge_order(inputs), closer=closer, time_ms=time_ms)])
+    return log.extended([commit(log, *in_merge_order(inputs), proposer=proposer, time_ms=time_ms)])
 
 
 def after_calm_rounds(keys, rounds=4, rules=RULES):

@@ -34,7 +34,7 @@ class WebServer(ThreadingHTTPServer):
         self.tls = None
         self.requests = []
         self.connections = 0
-        self.closing = threading.Event()
+        self.proposer = threading.Event()
 
     def verify_request(self, request, address):
         self.connections += 1
@@ -94,7 +94,7 @@ def serving(folder):
         try:
             yield server
         finally:
-            server.closing.set()
+            server.proposer.set()
             server.shutdown()
 
 

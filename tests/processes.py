@@ -161,8 +161,8 @@ def status(*arguments):
 
 def digests_of(folder):
     """Each module's digest in a run's folder, for the modules that have commits there."""
-    from dipaco.peer.storage.logbook import load_logs
     from dipaco.run.folder import RunFolder
+    from dipaco.storage.logs import load_logs
 
     return {name: log.head.digest for name, log in load_logs(RunFolder.open(folder)).items() if log.round}
 

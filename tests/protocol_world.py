@@ -6,29 +6,28 @@ from random import Random
 
 import numpy as np
 
-from dipaco.averaging.actions import Accuse, Announce, Audit, FetchBlobs, FetchLog, FetchPayload, Offer, Say, Screen
+from dipaco.averaging.actions import Accuse, Announce, Audit, FetchBlobs, FetchLog, FetchPayload, Notify, Offer, Screen
 from dipaco.averaging.codec import decode, encode, norm_of
-from dipaco.averaging.contributor import Contributor, Work
+from dipaco.averaging.contributor import Contributor, PseudoGradient
 from dipaco.averaging.group import Group
 from dipaco.averaging.holder import Holder
+from dipaco.averaging.reputation import Reputation
 from dipaco.averaging.rules import Rules
 from dipaco.averaging.state import State, state_size
-from dipaco.averaging.trust import Trust
 from dipaco.model.path import parameter_shapes
-from dipaco.peer.storage.logbook import load_log
-from dipaco.peer.storage.states import BadMerge, States
-from dipaco.run.bundle import contributions_in, open_commit, seal
-from dipaco.run.charter import Charter
 from dipaco.run.errors import Invalid, Missing
 from dipaco.run.folder import RunFolder
 from dipaco.run.keys import Key
 from dipaco.run.manifest import Manifest, Shard
-from dipaco.run.messages import Commit, Contribution
+from dipaco.run.messages import Commit, Contribution, contributions_in, open_commit, seal
 from dipaco.run.phase import Phase
+from dipaco.run.policy import Policy
 from dipaco.run.presets import load_config
 from dipaco.run.signed import sign
 from dipaco.run.store import Blob
 from dipaco.run.topology import build_topology
+from dipaco.storage.logs import load_log
+from dipaco.storage.states import BadMerge, States
 
 MODULE = "level0-expert0"  # shared by all four paths
 ROUND_SECONDS = 100
@@ -64,7 +63,7 @@ def small_run(*changes, shard_tokens=(1000, 1000, 1000, 1000)):
 
 
 def rules_with(*changes, **more):
-    return Rules.of(Phase(Charter(small_run(*changes, **more))), MODULE)
+    return Rules.of(Phase(Policy(small_run(*changes, **more))), MODULE)
 
 
 def encoded(change, encoding="4bit"):
@@ -85,19 +84,19 @@ def contribution(rules, author, change=None, **fields):
     payload, norm = encoded(change, rules.config.outer.payload)
     usual = {"run": rules.run, "module": rules.module, "lane": 0, "sequence": 1, "base": "0" * 64, "base_round": 0}
     usual |= {"path": 0, "steps": 1, "tokens": rules.config.round_tokens, "loss": 1.0, "payload": Blob.of(payload)}
-    return sign(author, Contribution(**usual | {"life": 0, "norm": norm} | fields)), payload
+    return sign(author, Contribution(**usual | {"incarnation": 0, "norm": norm} | fields)), payload
 
 
-def commit(log, *inputs, closer=None, **fields):
+def commit(log, *inputs, proposer=None, **fields):
     """Its update and its digest are made up."""
     rules, known = log.rules, all(each.body.path in log.rules.shard_tokens for each in contributions_in(*inputs))
     weighing = log.weigh(inputs if known else [contribution(rules, ORGANISER)[0]])
-    usual = {"run": rules.run, "module": MODULE, "round": log.round + 1, "parent": log.head.commit, "life": 0}
+    usual = {"run": rules.run, "module": MODULE, "round": log.round + 1, "parent": log.head.commit, "incarnation": 0}
     usual |= {"paths": rules.phase.paths, "revision": rules.phase.revision, "rules": rules.version}
     usual |= {"time_ms": 10_000 * log.round, "lock_step": False, "inputs": tuple(each.id for each in inputs)}
     usual |= {"update": Blob(id="1" * 64, size=rules.payload_size), "usual": weighing.usual}
     usual |= {"state": Blob(id="2" * 64, size=state_size(rules.size)), "weights": weighing.weights}
-    return open_commit(seal(closer or key(1), Commit(**usual | fields), inputs).text)
+    return open_commit(seal(proposer or key(1), Commit(**usual | fields), inputs).text)
 
 
 class Peer:
@@ -117,8 +116,8 @@ class Peer:
     def start(self, now):
         """Also a restart: all that survives is on disk."""
         self.states = States(self.folder)
-        self.trust = Trust(self.id, self.folder.charter, now)
-        self.holder = Holder(self.key, load_log(self.folder, MODULE), True, now, self.trust)
+        self.reputation = Reputation(self.id, self.folder.policy, now)
+        self.holder = Holder(self.key, load_log(self.folder, MODULE), True, now, self.reputation)
         self.contributor = Contributor(self.key, self.holder)
         self.contributor.start(now)
         self.steps = 0.0
@@ -134,7 +133,7 @@ class World:
     def __init__(self, folder):
         self.folder = folder
         self.run = small_run()
-        self.rules = Rules.of(Phase(Charter(self.run)), MODULE)
+        self.rules = Rules.of(Phase(Policy(self.run)), MODULE)
         self.random = Random(0)
         self.now = 1000.0
         self.peers = {}
@@ -168,14 +167,14 @@ class World:
     def _tick(self, peer):
         if self.now % 5 == 0 or len(peer.holder.group.holders) == 1:
             seen = [other for other in self.peers.values() if self._linked(peer, other) or other.id in self.listed]
-            feeding = {each.id: bool(each.steps_per_second or each.contributor.outstanding) for each in seen}
-            peer.holder.see_group(Group.of(feeding))
+            contributing = {each.id: bool(each.steps_per_second or each.contributor.outstanding) for each in seen}
+            peer.holder.see_group(Group.of(contributing))
             for other in seen:
                 peer.holder.hear(other.id, other.log.head)
         peer.steps += peer.steps_per_second
         if peer.contributor.due(self.now, int(peer.steps)):
             payload, norm = encoded(self._numbers.standard_normal(self.rules.size, np.float32) * peer.steps**0.75 / 100)
-            work = Work(peer.path, int(peer.steps), 1.0, peer.folder.store.put(payload), norm)
+            work = PseudoGradient(peer.path, int(peer.steps), 1.0, peer.folder.store.put(payload), norm)
             peer.sent.append(peer.contributor.sign(self.now, peer.log, work))
             peer.contributor.send(self.now, peer.sent[-1])
             peer.steps = 0
@@ -191,7 +190,7 @@ class World:
         return other if self._linked(peer, other) else None
 
     def _perform(self, peer, action):
-        if isinstance(action, Say):
+        if isinstance(action, Notify):
             peer.said.append(action.text)
         elif isinstance(action, Accuse):
             self._convict(peer, action.evidence)
@@ -214,8 +213,8 @@ class World:
 
     def _convict(self, peer, evidence):
         key, deed = evidence.accused(self.run.id)
-        peer.trust.convicted[key] = deed
-        peer.trust.void.update({key: evidence.merge().id} if evidence.merge() else {})
+        peer.reputation.convicted[key] = deed
+        peer.reputation.void.update({key: evidence.merge().id} if evidence.merge() else {})
 
     def _result_of(self, peer, job):
         if isinstance(job, Screen | Audit):

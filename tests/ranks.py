@@ -7,8 +7,8 @@ from unittest.mock import patch
 
 import torch
 
-from dipaco.ranks.launch import launch_from_environment
-from dipaco.ranks.world import ALONE, assembled
+from dipaco.distributed.groups import ALONE, assembled
+from dipaco.distributed.launch import launch_from_environment
 from tests.forking import FORKS, start_fork_server
 from tests.processes import PATIENCE_SECONDS, free_port
 

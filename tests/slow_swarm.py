@@ -7,15 +7,14 @@ from functools import lru_cache, partial
 
 import psutil
 
-from dipaco.peer.storage.logbook import load_logs
-from dipaco.run.bundle import open_commit
 from dipaco.run.errors import Missing
 from dipaco.run.files import write_atomically
 from dipaco.run.folder import RunFolder
 from dipaco.run.keys import Key
-from dipaco.run.messages import Contribution
+from dipaco.run.messages import Contribution, open_commit
 from dipaco.run.signed import open_signed
 from dipaco.run.tickets import TICKET_FILE, saved_tickets
+from dipaco.storage.logs import load_logs
 from tests.hooks import all_of, beside, slow_training
 from tests.processes import Swarm, run_folder_of, wait_until
 

@@ -13,12 +13,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dipaco.data import packing
-from dipaco.data.batches import Batches, Place
+from dipaco.data.batches import Batches, Curriculum, DataPosition
 from dipaco.data.bucket import LANES, Bucket, Order
-from dipaco.data.curriculum import Curriculum
 from dipaco.data.packing import Packer, decompose, files_by_path
 from dipaco.dht.wire import PeerFailed
-from dipaco.peer.volunteering.feed import TRIES, Feed
+from dipaco.peer.prefetcher import TRIES, Prefetcher
 from dipaco.run.errors import DipacoError, Invalid, Missing
 from dipaco.run.manifest import ShardIndex
 from dipaco.run.presets import load_config
@@ -48,7 +47,7 @@ class Corpus:
         return Batches(self.store, self.files, self.config, 0, stream, head_start)
 
     def take(self, count, place=None, **order):
-        batches, place, taken = self.batches(**order), place or Place(), []
+        batches, place, taken = self.batches(**order), place or DataPosition(), []
         for _ in range(count):
             batch, place = batches.take(place, place.steps * self.config.step_tokens)
             taken.append(batch.tolist())
@@ -96,7 +95,7 @@ def test_batches_follow_from_the_stream_and_the_place_and_not_from_the_jobs(tmp_
     one, many = (Corpus(tmp_path / str(n), lengths(300), f"data.packing={packing}", jobs=n) for n in (1, 37))
     assert one.files != many.files
     start, place = one.take(70)
-    assert start + one.take(80, Place.parse(place.encode()))[0] == many.take(150)[0]
+    assert start + one.take(80, DataPosition.parse(place.encode()))[0] == many.take(150)[0]
     assert one.take(1, stream="theirs")[0] != start[:1]
 
 
@@ -131,7 +130,7 @@ def test_every_batch_of_a_sorted_corpus_spans_it(tmp_path):
 def test_training_starts_with_one_file_and_needs_only_those_that_it_names(tmp_path):
     corpus = Corpus(tmp_path / "all", [64] * 15_000, ONE_BUCKET, "data.file_tokens=4000")
     source, corpus.store = corpus.store, Store(tmp_path / "ours")
-    batches, place, seen = corpus.batches(), Place(), []
+    batches, place, seen = corpus.batches(), DataPosition(), []
     batches.absent = frozenset(batches.files_ahead(place))
     assert not batches.is_ready(place, 0)
     with pytest.raises(Missing):
@@ -151,7 +150,7 @@ def test_training_starts_with_one_file_and_needs_only_those_that_it_names(tmp_pa
 
 def test_a_lane_waits_for_its_file_and_nothing_repeats_or_is_lost_meanwhile(tmp_path):
     corpus = Corpus(tmp_path, [64] * 800, ONE_BUCKET)
-    batches, place, seen = corpus.batches(), Place(), []
+    batches, place, seen = corpus.batches(), DataPosition(), []
     for absent in (set(corpus.files[64][10:]), set()):
         batches.absent = frozenset(absent)
         while len(seen) < 800 and batches.is_ready(place, 0):
@@ -174,8 +173,8 @@ def test_files_that_nobody_has_dont_keep_a_volunteer_from_the_others(tmp_path):
 
     host = SimpleNamespace(clock=lambda: 0)
     node = SimpleNamespace(folder=folder, id="us", host=host, spawn=spawned.append, fetch=fetch, changed=Mock())
-    feed = Feed(node, 0, Place)
-    lost = feed.batches.by_urgency(Place(), 0)[: 2 * TRIES]
+    feed = Prefetcher(node, 0, DataPosition)
+    lost = feed.batches.by_urgency(DataPosition(), 0)[: 2 * TRIES]
     with patch("asyncio.sleep", AsyncMock()):
         for _ in range(4):
             ready = feed.is_ready(0)

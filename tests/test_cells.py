@@ -11,11 +11,10 @@ from dipaco.averaging.log import Log
 from dipaco.averaging.merge import in_merge_order, merge
 from dipaco.averaging.pool import Pool
 from dipaco.averaging.weighing import tokens_by_path
-from dipaco.peer.swarm.seating import capacity_of
-from dipaco.run.bundle import MAX_BUNDLE_CHARACTERS, open_input, partials_in, seal
+from dipaco.peer.placement import capacity_of
 from dipaco.run.cells import NODES
 from dipaco.run.errors import Invalid
-from dipaco.run.messages import Partial
+from dipaco.run.messages import MAX_BUNDLE_CHARACTERS, Partial, open_input, partials_in, seal
 from dipaco.run.store import Blob
 from tests.protocol_world import MODULE, contribution, key, rules_with
 from tests.simulator.scenes import SHARED, log_of, recover, wait_for_merges, world_with
@@ -91,9 +90,9 @@ def test_a_crowd_settles_into_cells_and_all_its_work_is_merged_through_them():
         wait_for_merges(world, *peers)
         world.wait(3)
         for topic in (NODES, SHARED):
-            seated = Counter(machine.node.seating.cell(topic) for machine in world.machines)
-            assert max(seated.values()) <= capacity_of(topic, world.config)
-            assert all(cell.parent in seated for cell in seated)
+            members = Counter(machine.node.placement.cell(topic) for machine in world.machines)
+            assert max(members.values()) <= capacity_of(topic, world.config)
+            assert all(cell.parent in members for cell in members)
         fullest = max(log_of(founder).entries, key=lambda entry: len(entry.contributions))
         assert len(fullest.contributions) >= 18 and len(fullest.inputs) <= 8 and any(partials_in(fullest.inputs))
         assert len(world.status(founder).peers) == 21

@@ -1,4 +1,4 @@
-"""Whole nodes that misbehave, in the simulator. Its checkers fail any test in which an honest key is shunned."""
+"""Whole nodes that misbehave, in the simulator. Its checkers fail any test in which an honest key is banned."""
 
 from dataclasses import replace
 
@@ -7,11 +7,11 @@ import pytest
 from dipaco.averaging.actions import MergedPart, MergePart, Offer
 from dipaco.averaging.codec import decode, encode, norm_of
 from dipaco.averaging.pool import Pool
-from dipaco.peer.storage.verify import verify
+from dipaco.run.events import silent
 from dipaco.run.evidence import Evidence
 from dipaco.run.heartbeat import Holding
-from dipaco.run.progress import silent
 from dipaco.run.signed import sign
+from dipaco.workflows.verify import verify
 from tests.simulator import cheats
 from tests.simulator.scenes import SHARED, log_of, wait_for_merges, world_with
 
@@ -24,11 +24,11 @@ def swarm_with(world, way, honest=4, cheating=1):
     return founder, peers, [way(world.add()).machine.start(founder) for _ in range(cheating)]
 
 
-def wait_until_shunned(world, nodes, cheaters, rounds=20):
-    def shunned():
+def wait_until_banned(world, nodes, cheaters, rounds=20):
+    def banned():
         return all(node.said(f"We shun {each.key.id[-8:]}") for node in nodes for each in cheaters)
 
-    world.wait_until(shunned, rounds, "the cheats to be shunned")
+    world.wait_until(banned, rounds, "the cheats to be shunned")
 
 
 def settle(world, founder, peers):
@@ -49,7 +49,7 @@ def work_of(log, machines, after=0):
 def test_two_cheats_in_league_are_shunned_by_trainers_and_keepers_alike(way):
     with world_with(ONE_MODULE, "training.batch_size=8", "training.inner_steps=6") as world:
         founder, peers, cheaters = swarm_with(world, way, honest=5, cheating=2)
-        wait_until_shunned(world, [founder, *peers], cheaters, rounds=20 + 12 * (way is cheats.HonestAtFirst))
+        wait_until_banned(world, [founder, *peers], cheaters, rounds=20 + 12 * (way is cheats.HonestAtFirst))
         world.wait(2)
         round = log_of(founder).round
         status = world.status(founder)
@@ -71,9 +71,9 @@ def test_changes_that_are_not_finite_zero_huge_or_copied_earn_nothing(way):
 def test_a_commit_that_doesnt_recompute_is_void_and_the_evidence_reaches_a_later_joiner():
     with world_with(ONE_MODULE) as world:
         founder, peers, (cheat,) = swarm_with(world, cheats.BadCommits)
-        wait_until_shunned(world, [founder, *peers], [cheat])
+        wait_until_banned(world, [founder, *peers], [cheat])
         peers.append(world.add().start(founder))
-        wait_until_shunned(world, peers, [cheat], rounds=3)
+        wait_until_banned(world, peers, [cheat], rounds=3)
         assert peers[-1].said("signed a merge that doesn't recompute")
         assert not any(entry.signer == cheat.key.id for entry in settle(world, founder, peers).entries)
         founder.kill()
@@ -81,13 +81,13 @@ def test_a_commit_that_doesnt_recompute_is_void_and_the_evidence_reaches_a_later
         world.partition([founder])
         founder.output.clear()
         founder.start()
-        wait_until_shunned(world, [founder], [cheat], rounds=1)
+        wait_until_banned(world, [founder], [cheat], rounds=1)
 
 
 def test_a_commit_that_names_a_state_that_holders_already_have_is_replayed_all_the_same():
     with world_with(ONE_MODULE) as world:
         founder, peers, cheaters = swarm_with(world, cheats.OldDigest, honest=2)
-        wait_until_shunned(world, [founder, *peers], cheaters)
+        wait_until_banned(world, [founder, *peers], cheaters)
         assert any(each.said("doesn't lead to its digest") for each in peers)
 
 
@@ -116,7 +116,7 @@ def test_a_partial_merge_that_doesnt_recompute_convicts_its_merger_and_voids_not
         cheat = next(each for each, group in groups.items() if group.digits and len(group.trainers) > 1)
         BadPartials(cheat).corrupt_node(cheat.node)
         peers.remove(cheat)
-        wait_until_shunned(world, [founder, *peers], [cheat])
+        wait_until_banned(world, [founder, *peers], [cheat])
         assert founder.said("doesn't recompute") and not any(each.said("so we go back") for each in (founder, *peers))
         wait_for_merges(world, *peers)
 
@@ -138,12 +138,12 @@ class TwoCommits(cheats.Cheat):
     """Once the others have its commit, it swaps that for a better one on the same parent."""
 
     def corrupt_module(self, held):
-        holder, honest_close = held.holder, held.holder.closing.with_commit
+        holder, honest_close = held.holder, held.holder.proposer.with_commit
 
         def close(now, job, merged):
             first, round = honest_close(now, job, merged), job.log.round
             for later in range(1, 100):
-                holder.closing._closed_round = round
+                holder.proposer._closed_round = round
                 second = honest_close(now + later / 1000, job, merged)
                 if second.head.commit < first.head.commit:
                     self.machine.process.loop.call_later(1, swap, first, second)
@@ -153,16 +153,16 @@ class TwoCommits(cheats.Cheat):
         def swap(first, second):
             if holder.log.head == first.head:
                 holder.log = second
-                self.machine.node.pulse.publish_soon()
+                self.machine.node.heartbeat.publish_soon()
 
-        holder.closing.with_commit = close
+        holder.proposer.with_commit = close
 
 
 @pytest.mark.parametrize(("way", "deed"), [(TwoContributions, "under one number"), (TwoCommits, "on one parent")])
 def test_a_key_that_signs_twice_is_shunned_by_all_and_no_history_is_voided(way, deed):
     with world_with(ONE_MODULE) as world:
         founder, peers, (cheat,) = swarm_with(world, way)
-        wait_until_shunned(world, [founder, *peers], [cheat])
+        wait_until_banned(world, [founder, *peers], [cheat])
         assert founder.said(deed) and not any(each.said("so we go back") for each in (founder, *peers))
         settle(world, founder, peers)
 
@@ -173,10 +173,10 @@ class FalseAccuser(cheats.Cheat):
 
         def doubts():
             honest = [entry for held in node.modules.values() for entry in held.holder.log.entries[-2:]]
-            node.bulletin.evidence = {each.signer: Evidence(texts=(each.text,)) for each in honest}
-            return dict.fromkeys(node.bulletin.evidence.keys() - {node.id}, "evidence")
+            node.gossip.evidence = {each.signer: Evidence(texts=(each.text,)) for each in honest}
+            return dict.fromkeys(node.gossip.evidence.keys() - {node.id}, "evidence")
 
-        node.trust.doubts = doubts
+        node.reputation.doubts = doubts
 
 
 def test_a_sound_commit_passed_off_as_evidence_convicts_nobody():
@@ -184,19 +184,19 @@ def test_a_sound_commit_passed_off_as_evidence_convicts_nobody():
         founder, peers, _ = swarm_with(world, FalseAccuser)
         world.wait(8)
         settle(world, founder, peers)
-        assert all(each.node.bulletin._asked_at and not each.node.trust.convicted for each in (founder, *peers))
+        assert all(each.node.gossip._asked_at and not each.node.reputation.convicted for each in (founder, *peers))
 
 
 class LeavesOut(cheats.Cheat):
     def corrupt_module(self, held):
-        honest_next, victim = held.holder.closing.next_job, self.world.machines[1].key.id
+        honest_next, victim = held.holder.proposer.next_job, self.world.machines[1].key.id
 
         def next_job(now, log, group, busy):
             job = honest_next(now, log, group, busy)
             inputs = job and tuple(each for each in job.inputs if each.signer != victim)
             return inputs and replace(job, inputs=inputs, weighing=log.weigh(inputs))
 
-        held.holder.closing.next_job = next_job
+        held.holder.proposer.next_job = next_job
 
 
 def test_a_commit_that_leaves_someone_out_delays_them_a_round_and_no_more():
@@ -232,7 +232,7 @@ def test_slander_gets_no_honest_key_shunned_even_as_the_honest_leave():
         for peer in peers[1:]:
             peer.interrupt()
         world.wait(2)
-        assert peers[0].key.id in founder.node.roster.live
+        assert peers[0].key.id in founder.node.peer_table.live
 
 
 def test_work_that_was_mostly_done_before_a_commit_names_the_state_before_it(monkeypatch):
@@ -242,12 +242,12 @@ def test_work_that_was_mostly_done_before_a_commit_names_the_state_before_it(mon
         slow.speed, rounds, lags = 0.9, [0], []
         world.wait(1)
         trainer, held = slow.process.trainer, slow.node.modules[SHARED]
-        step, take_up, take_work, sign_work = trainer.step, trainer.take_up, trainer.take_work, held.contributor.sign
+        step, apply, take_unsent, sign_work = trainer.step, trainer.apply, trainer.take_unsent, held.contributor.sign
         taken_up, taken = [held.holder.log.round], []
 
-        def noting_take_up(slot, state):
+        def noting_apply(slot, state):
             taken_up.append(held.holder.log.round)
-            take_up(slot, state)
+            apply(slot, state)
 
         def noting_step(tokens):
             rounds.append(taken_up[-1])
@@ -255,14 +255,14 @@ def test_work_that_was_mostly_done_before_a_commit_names_the_state_before_it(mon
 
         def noting_take(*arguments):
             taken[:] = rounds  # steps go on while the work is packed
-            return take_work(*arguments)
+            return take_unsent(*arguments)
 
         def noting_sign(now, base, work):
             steps = taken[-work.steps :]
             lags.append((steps[len(steps) // 2] - base.round, held.holder.log.round - base.round))
             return sign_work(now, base, work)
 
-        trainer.step, trainer.take_up, trainer.take_work = noting_step, noting_take_up, noting_take
+        trainer.step, trainer.apply, trainer.take_unsent = noting_step, noting_apply, noting_take
         held.contributor.sign = noting_sign
         world.wait(20)
         assert {middle for middle, _ in lags[1:]} == {0} and {head for _, head in lags} == {0, 1}
@@ -270,7 +270,7 @@ def test_work_that_was_mostly_done_before_a_commit_names_the_state_before_it(mon
 
 def accuse(accusers, victim):
     for each in accusers:
-        each.node.trust.doubts = lambda: {victim.key.id: "suspect"}
+        each.node.reputation.doubts = lambda: {victim.key.id: "suspect"}
 
 
 def test_a_keeper_follows_the_work_of_a_key_that_as_many_vouch_for_as_doubt():
@@ -289,7 +289,7 @@ def test_a_keeper_that_declined_a_runs_last_commits_has_them_before_the_voluntee
         founder, victim, *peers = world.found(4)
         world.wait(4)
         for each in peers:
-            each.node.trust.proven_keys = tuple
+            each.node.reputation.proven_keys = tuple
         accuse(peers, victim)
         world.wait_until(lambda: not any(each.up for each in (victim, *peers)), 30, "the run's end")
         assert founder.said("several trainers doubt") and not victim.said("No bootstrap node confirmed")
@@ -301,11 +301,11 @@ def test_a_keeper_passes_its_turn_until_a_trainer_vouches_for_the_work():
         founder, *peers = world.found()
         peers = [cheats.Silence(world.add()).machine.start(founder)]
         world.wait(8)
-        assert founder.node.modules[SHARED].holder.closing.pool.offered() and log_of(founder).round == 0
+        assert founder.node.modules[SHARED].holder.proposer.pool.offered() and log_of(founder).round == 0
         peers += [world.add().start(founder) for _ in range(2)]
         world.wait(8)
         for peer in peers[1:]:
-            peer.node.modules[SHARED].holder.closing.next_job = lambda *arguments: None
+            peer.node.modules[SHARED].holder.proposer.next_job = lambda *arguments: None
         world.wait_until(lambda: log_of(founder).entries[-1].signer == founder.key.id, 8, "the keeper to close")
 
 
@@ -317,8 +317,8 @@ class Boaster(cheats.Cheat):
 
         def describe(expires_ms):
             self.machine.process.network.handler, beat = None, honest_describe(expires_ms)
-            head = node.hold(SHARED).holder.log.head.model_copy(update={"merit": 10**9})
-            boast = Holding(head=head, feeding=False, tokens_by_path={0: target})
+            head = node.hold(SHARED).holder.log.head.model_copy(update={"chain_weight": 10**9})
+            boast = Holding(head=head, contributing=False, tokens_by_path={0: target})
             return beat.model_copy(update={"holdings": {SHARED: boast}, "path": None})
 
         node.describe = describe

@@ -9,14 +9,13 @@ from pathlib import Path
 import pytest
 
 from dipaco.cli.defaults import FROM_ENVIRONMENT, parse, variable_of
-from dipaco.cli.examples import EXAMPLES
-from dipaco.cli.parser import build_parser, commands_of
+from dipaco.cli.parser import EXAMPLES, build_parser, commands_of
 from dipaco.dht import wire
 from dipaco.dht.addresses import by_peer
-from dipaco.peer.checks import swarm as swarm_checks
-from dipaco.peer.swarm.costs import Costs, draft_of
+from dipaco.peer.resources import Costs, draft_of
 from dipaco.run.folder import RunFolder
 from dipaco.run.presets import PRESETS, load_config
+from dipaco.workflows import doctor_swarm as swarm_checks
 from tests.conftest import BRIEF
 from tests.processes import LOOPBACK, free_port
 from tests.protocol_world import key
@@ -92,7 +91,7 @@ def test_a_starter_file_is_its_preset_with_or_without_its_comment_signs(cli, tmp
 
 def test_the_costs_that_config_shows_are_those_of_the_run(make_run):
     run = RunFolder.open(make_run())
-    real, drafted = Costs.of(run.charter), Costs.of(draft_of(run.manifest.config, run.manifest.topology))
+    real, drafted = Costs.of(run.policy), Costs.of(draft_of(run.manifest.config, run.manifest.topology))
     assert (drafted.memory_bytes, drafted.traffic.mbit) == (real.memory_bytes, real.traffic.mbit)
     assert drafted.disk_bytes == pytest.approx(real.disk_bytes, rel=0.1)
 

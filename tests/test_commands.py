@@ -9,9 +9,9 @@ from functools import partial
 import pytest
 
 from dipaco.averaging.actions import Adopt
-from dipaco.peer.storage.states import States
-from dipaco.peer.training.trainer import Trainer
 from dipaco.run.folder import RunFolder
+from dipaco.storage.states import States
+from dipaco.training.trainer import Trainer
 from tests.conftest import BRIEF, call_main
 from tests.hooks import slow_training
 from tests.processes import digests_of, wait_until

@@ -7,12 +7,12 @@ import pytest
 import torch
 
 from benchmarks.inner_loop import batches_of, model_of
-from dipaco.model import replay
+from dipaco.model import accumulator
 from dipaco.model.device import compute_repeatably
 from dipaco.model.inner import InnerLoop
-from dipaco.peer.storage.logbook import load_logs
 from dipaco.run.folder import RunFolder
 from dipaco.run.presets import load_config
+from dipaco.storage.logs import load_logs
 from tests.conftest import BRIEF
 from tests.devices import CUDA, NEEDS_CUDA
 from tests.processes import digests_of, run_folder_of
@@ -34,16 +34,16 @@ def test_a_replayed_step_is_the_step_to_the_bit(monkeypatch, precision):
     monkeypatch.setenv("DIPACO_PRECISION", precision)
     config = load_config("demo", [])
     compute_repeatably(config.model, CUDA)
-    assert replay.replay_pays(config, CUDA)
+    assert accumulator.replay_pays(config, CUDA)
     replayed = trained(config)
-    monkeypatch.setattr(replay, "MOST_ACTIVATIONS", 0)
+    monkeypatch.setattr(accumulator, "MOST_ACTIVATIONS", 0)
     assert np.array_equal(trained(config), replayed)
 
 
 @pytest.mark.parametrize("precision", ["bfloat16", "float16"])
 def test_a_step_never_waits_for_the_card_and_its_attention_is_fused(monkeypatch, precision):
     monkeypatch.setenv("DIPACO_PRECISION", precision)
-    monkeypatch.setattr(replay, "MOST_ACTIVATIONS", 0)
+    monkeypatch.setattr(accumulator, "MOST_ACTIVATIONS", 0)
     config = load_config("demo", [])
     inner, batches = InnerLoop(model_of(config, CUDA), config), batches_of(config)
     inner.step(batches[0], 1e-3)

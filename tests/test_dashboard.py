@@ -10,27 +10,27 @@ from dipaco.averaging.log import Log
 from dipaco.averaging.rules import Rules
 from dipaco.cli.screens.canvas import Canvas
 from dipaco.cli.screens.views import VIEWS, Viewer
-from dipaco.peer.storage.credit import Credit
-from dipaco.peer.swarm.notices import Notices
-from dipaco.peer.swarm.roster import Roster
-from dipaco.peer.watching.history import History, Point, Stint
-from dipaco.peer.watching.status import ModuleStatus, PathStatus, PeerStatus, build_status
-from dipaco.run.charter import Charter
+from dipaco.monitoring.history import CurvePoint, History, PathRound
+from dipaco.monitoring.status import ModuleStatus, PathStatus, PeerStatus, build_status
+from dipaco.peer.notices import Notices
+from dipaco.peer.peer_table import PeerTable
 from dipaco.run.folder import RunFolder
 from dipaco.run.heartbeat import Heartbeat, Holding
 from dipaco.run.phase import Phase
+from dipaco.run.policy import Policy
 from dipaco.run.signed import sign
+from dipaco.storage.progress import Credit
 from tests.protocol_world import MODULE, ROUND_SECONDS, key, small_run
 
 RUN = small_run()
-LOGS = {module: Log(Rules.of(Phase(Charter(RUN)), module)) for module in RUN.body.topology.modules()}
+LOGS = {module: Log(Rules.of(Phase(Policy(RUN)), module)) for module in RUN.body.topology.modules()}
 
 
 def status_with(beats, now=0):
     usual = {"run": RUN.id, "expires_ms": 1000 * (now + 20), "role": "volunteer", "files": "f"}
-    roster = Roster(Phase(Charter(RUN)))
-    roster.update(now, [sign(key(number), Heartbeat(**usual | beat)) for number, beat in enumerate(beats)])
-    return build_status(LOGS, roster, now)
+    peer_table = PeerTable(Phase(Policy(RUN)))
+    peer_table.update(now, [sign(key(number), Heartbeat(**usual | beat)) for number, beat in enumerate(beats)])
+    return build_status(LOGS, peer_table, now)
 
 
 def screen(status, view="Overview", width=80, height=24, viewer=None, ascii_only=False):
@@ -52,7 +52,7 @@ def swarm_of(experts, peers):
         "tokens_per_second": 250_000,
         "seconds_left": 7500,
         "alarms": [],
-        "curve": [Point(tokens=n * 10**7, loss=4 + 1 / n, held_out_perplexity=45 + 90 / n) for n in range(1, 60)],
+        "curve": [CurvePoint(tokens=n * 10**7, loss=4 + 1 / n, held_out_perplexity=45 + 90 / n) for n in range(1, 60)],
         "paths": [
             PathStatus(name=name, tokens_merged=10**9, trainers=ids[n :: len(names)], **path)
             for n, name in enumerate(names)
@@ -111,7 +111,7 @@ def test_events_tell_what_changed():
 
 def test_the_speed_is_that_of_recent_commits_and_a_stalled_run_has_none():
     history = History()
-    history.stints = [Stint(1000 * second, MODULE, second, 0, 500, 3.0, None) for second in range(0, 100, 10)]
+    history.path_rounds = [PathRound(1000 * second, MODULE, second, 0, 500, 3.0, None) for second in range(0, 100, 10)]
     assert history.tokens_per_second(now=95, round_seconds=10) == 50
     assert history.tokens_per_second(now=200, round_seconds=10) is None
 
@@ -150,7 +150,7 @@ def test_single_copies_count_live_nodes_only():
 
 def test_a_module_with_trainers_and_no_commits_raises_an_alarm():
     holdings = {
-        module: Holding(head=log.head, feeding=module == MODULE, tokens_by_path={}) for module, log in LOGS.items()
+        module: Holding(head=log.head, contributing=module == MODULE, tokens_by_path={}) for module, log in LOGS.items()
     }
     assert status_with([{"holdings": holdings}], now=2 * ROUND_SECONDS).alarms == []
     (alarm,) = status_with([{"holdings": holdings}], now=4 * ROUND_SECONDS).alarms

@@ -11,8 +11,8 @@ from dipaco.data.splits import choose_splits, content_hash
 from dipaco.data.survey import Survey, documents_within
 from dipaco.data.tokenizer import Tokenizer
 from dipaco.run.errors import DipacoError
+from dipaco.run.events import silent
 from dipaco.run.presets import load_config
-from dipaco.run.progress import silent
 
 CONFIG = load_config("tiny", [])
 ODD_TEXT = "def naïve(日本):\n\t<|end|> 🙂"

@@ -8,13 +8,13 @@ import pytest
 
 from dipaco.averaging.log import Log
 from dipaco.averaging.rules import Rules
-from dipaco.peer.storage.divergence import Gauge
-from dipaco.peer.storage.logbook import load_logs
 from dipaco.routing.scoring import Totals
-from dipaco.run.charter import Charter
 from dipaco.run.folder import RunFolder
 from dipaco.run.phase import Phase
+from dipaco.run.policy import Policy
 from dipaco.run.signed import sign
+from dipaco.storage.divergence import HealthReader
+from dipaco.storage.logs import load_logs
 from tests.processes import run_folder_of, wait_until
 from tests.protocol_world import MODULE, ORGANISER, commit, contribution, key, small_run
 
@@ -27,7 +27,7 @@ def healths(*trainers):
     """After each round of a run with a milestone every fourth. A trainer gives a round's path and loss, or None."""
     run = small_run(f"training.tokens_per_path={10240 * ROUNDS}", "swarm.screening=false")
     run = sign(ORGANISER, run.body.model_copy(update={"seed_losses": (5.0,) * 4}))
-    log, gauge, found = Log(Rules.of(Phase(Charter(run)), MODULE)), Gauge(), []
+    log, gauge, found = Log(Rules.of(Phase(Policy(run)), MODULE)), HealthReader(), []
     for round in range(ROUNDS - 1):
         said = {number: each for number, trainer in enumerate(trainers) if (each := trainer(round))}
         common = {"sequence": round + 1, "base_round": round, "tokens": 40960 // len(said)}
@@ -37,7 +37,7 @@ def healths(*trainers):
         ]
         log = log.extended([commit(log, *sorted(works, key=lambda each: (each.body.path, each.signer)))])
         found.append(gauge.read({MODULE: log}))
-        assert found[-1] == Gauge().read({MODULE: log})
+        assert found[-1] == HealthReader().read({MODULE: log})
     return found
 
 

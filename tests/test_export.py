@@ -9,14 +9,14 @@ from markdown_it import MarkdownIt
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from dipaco.model.sampling import Sampling, sample
-from dipaco.peer.storage.credit import Credit
-from dipaco.peer.storage.logbook import load_logs
-from dipaco.peer.storage.states import States
-from dipaco.peer.using import exporting, model_card
-from dipaco.peer.using.generating import path_named
-from dipaco.peer.using.loading import open_model
 from dipaco.run.folder import RunFolder
 from dipaco.run.keys import short
+from dipaco.storage.logs import load_logs
+from dipaco.storage.progress import Credit
+from dipaco.storage.states import States
+from dipaco.workflows import export, model_card
+from dipaco.workflows.generate import path_named
+from dipaco.workflows.load_model import open_model
 from tests.conftest import BRIEF
 
 
@@ -90,7 +90,7 @@ def test_an_export_that_fails_changes_nothing(cli, trained_run, tmp_path, monkey
     def full(*_, **__):
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr(exporting.TokenizersBackend, "save_pretrained", full)
+    monkeypatch.setattr(export.TokenizersBackend, "save_pretrained", full)
     monkeypatch.chdir(tmp_path)
     (tmp_path / "mine").write_text("kept")
     assert message in cli("export", trained_run, *arguments.split(), code=1).err

@@ -56,10 +56,10 @@ def test_03_peers_die_while_they_send_and_while_they_close(cli, make_run, slow_s
     assert all(digests_of(run_folder_of(node)) == digests_of(tmp_path / "pulled") for node in (founder, *survivors))
 
     history = logs_of(founder)
-    closer = slow_swarm.join(victims[0].home.name, address)  # with a commit that nobody else has
-    closer.wait_for("switched to a better branch")
-    wait_for_agreement([founder, *survivors, closer])
-    assert all(log.fork_round(history[module]) == history[module].round for module, log in logs_of(closer).items())
+    proposer = slow_swarm.join(victims[0].home.name, address)  # with a commit that nobody else has
+    proposer.wait_for("switched to a better branch")
+    wait_for_agreement([founder, *survivors, proposer])
+    assert all(log.fork_round(history[module]) == history[module].round for module, log in logs_of(proposer).items())
 
 
 def test_06_a_download_outlives_its_donor_and_keeps_its_chunks(make_run, slow_swarm, tmp_path):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from dipaco.averaging.forks import wins
+from dipaco.averaging.fork_choice import wins
 from dipaco.averaging.log import Log
 from dipaco.run.errors import Invalid
 from tests.logs import FULL, ROUND_MS, after_calm_rounds, closed, work
@@ -14,7 +14,7 @@ ONE_MODULE = "model.experts=[1]"
 
 def grown(log, keys, times_ms, **fields):
     for time_ms in times_ms:
-        log = closed(log, *(work(log, number, time_ms, **fields) for number in keys), closer=key(keys[0]))
+        log = closed(log, *(work(log, number, time_ms, **fields) for number in keys), proposer=key(keys[0]))
     return log
 
 
@@ -64,7 +64,7 @@ def test_one_key_cant_fill_idle_time_with_backdated_commits(cheat, forked_before
 def test_neither_a_copied_contribution_nor_a_fork_from_the_seed_gets_idle_time_believed():
     start = after_calm_rounds(3, rounds=6)
     honest = grown(start, (0, 2), rounds(100, 104))
-    with_a_copy = start.extended([commit(start, honest.entries[6].inputs[0], closer=key(5), time_ms=7 * ROUND_MS)])
+    with_a_copy = start.extended([commit(start, honest.entries[6].inputs[0], proposer=key(5), time_ms=7 * ROUND_MS)])
     assert winner(honest, grown(with_a_copy, [5], rounds(8, 99))) is honest
     assert winner(start, grown(start.prefix(0), [5], rounds(1, 70))) is start
 
@@ -84,7 +84,7 @@ SHORT = rules_with("model.experts=[4,1]", f"training.tokens_per_path={3 * FULL}"
 def by_train(log, rounds):
     for _ in range(rounds):
         lane = contribution(log.rules, ORGANISER, lane=1, sequence=log.round + 1, base_round=log.round)[0]
-        log = log.extended([commit(log, lane, closer=ORGANISER, lock_step=True, time_ms=0)])
+        log = log.extended([commit(log, lane, proposer=ORGANISER, lock_step=True, time_ms=0)])
     return log
 
 
@@ -142,7 +142,7 @@ def test_a_key_that_alone_fills_idle_time_gives_way_and_status_agrees():
         later = log_of(founder)
         assert log_of(lone).head.tokens > later.head.tokens
         world.heal()
-        world.wait_until(lambda: lone.key.id in founder.node.roster.live, 3, "them to meet")
+        world.wait_until(lambda: lone.key.id in founder.node.peer_table.live, 3, "them to meet")
         assert world.status(founder).modules[0].digest in {each.body.state.id for each in log_of(founder).entries}
         world.wait_until(lambda: log_of(lone).has(later.head), 6, "the lone key to give way")
         assert log_of(founder).has(later.head) and lone.said("are undone")
@@ -161,7 +161,7 @@ def test_a_newcomer_takes_no_snapshot_that_one_key_alone_has():
         world.links.blocked |= {pair for each in (founder, *peers) for pair in ((each, stranger), (stranger, each))}
         newcomer = world.add(speed=0).start(founder, stranger)
         world.wait(6)
-        assert stranger.key.id in newcomer.node.roster.holdings(SHARED)
+        assert stranger.key.id in newcomer.node.peer_table.holdings(SHARED)
         assert log_of(stranger).head.tokens > log_of(founder).head.tokens
         assert log_of(newcomer).round and log_of(founder).has(log_of(newcomer).head)
         assert newcomer.said("is on no other holder")

@@ -6,16 +6,16 @@ import pytest
 
 from dipaco.dht.requests import Hello
 from dipaco.dht.wire import parse_request
-from dipaco.peer.storage.logbook import load_or_set_aside
-from dipaco.run.cards import Card, Invitation
-from dipaco.run.charter import Amendment
+from dipaco.run.certificates import Certificate, Invitation
 from dipaco.run.errors import DipacoError, Invalid, TooNew
 from dipaco.run.folder import RunFolder
 from dipaco.run.heartbeat import Heartbeat
 from dipaco.run.manifest import Manifest
 from dipaco.run.messages import Commit, Contribution, Partial
+from dipaco.run.policy import Amendment
 from dipaco.run.schema import hash_of
 from dipaco.run.signed import FORMAT_VERSION, open_signed, sign
+from dipaco.storage.logs import load_or_set_aside
 from tests.protocol_world import MODULE, ORGANISER, small_run
 
 RUN = small_run()
@@ -28,15 +28,15 @@ def signed_text(kind, body, version=FORMAT_VERSION):
 
 
 def test_wire_kinds_are_fixed_whatever_the_classes_are_called():
-    schemas = Manifest, Amendment, Invitation, Card, Heartbeat, Contribution, Partial, Commit
+    schemas = Manifest, Amendment, Invitation, Certificate, Heartbeat, Contribution, Partial, Commit
     kinds = "manifest amendment invitation card heartbeat contribution partial commit"
     assert [each.KIND for each in schemas] == kinds.split()
 
-    class Renamed(Card):
+    class Renamed(Certificate):
         pass
 
     text = sign(ORGANISER, Renamed(run=RUN.id, member=ORGANISER.id, name="Ada")).text
-    assert open_signed(Card, text).body.name == "Ada"
+    assert open_signed(Certificate, text).body.name == "Ada"
 
 
 @pytest.mark.parametrize(("section", "name", "value"), [("training", "novelty", 1), ("outer", "payload", "2bit")])

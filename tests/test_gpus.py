@@ -13,13 +13,13 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from benchmarks.inner_loop import model_of
 from dipaco.cli import demo
-from dipaco.model import attention, inventory
-from dipaco.model.compiling import tokens_before_compiling
+from dipaco.model import gpu_inventory
+from dipaco.model import network as attention
+from dipaco.model.accumulator import tokens_before_compiling
 from dipaco.model.device import check_for_idle_gpu, choose_device, device_names, precision_for
-from dipaco.model.gpus import Gpu
+from dipaco.model.gpu_support import CUDA_BUILDS, RELEASE, ROCM_BUILD, Build, Gpu, obstacle_to
 from dipaco.model.inner import InnerLoop
 from dipaco.model.memory import fits_for, kernels_for
-from dipaco.model.torch_builds import CUDA_BUILDS, RELEASE, ROCM_BUILD, Build, obstacle_to
 from dipaco.run.errors import DipacoError
 from dipaco.run.footprint import Fit, Kernels, pass_bytes
 from dipaco.run.presets import load_config
@@ -28,7 +28,7 @@ from tests.pretrained import SOURCES, write_openings
 from tests.processes import LOOPBACK
 from tests.protocol_world import key
 
-CARD = torch.device("cuda:0")
+CERTIFICATE = torch.device("cuda:0")
 CU130, CU126 = CUDA_BUILDS
 PYPI = Build("2.16.0+cu132", "13.2", [*CU130.kernels, "compute_120"])
 NO_GPU = Build("2.13.0+cpu", None, [])
@@ -81,7 +81,7 @@ def line(suffix, installer="pip install"):
 @pytest.fixture(autouse=True)
 def system(monkeypatch, tmp_path):
     """A machine with no card, and a function that gives it NVIDIA's or AMD's as their drivers show them."""
-    monkeypatch.setattr(inventory, "SYSFS", tmp_path / "sys")
+    monkeypatch.setattr(gpu_inventory, "SYSFS", tmp_path / "sys")
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: False)
     for name in ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "DIPACO_PRECISION"):
         monkeypatch.delenv(name, raising=False)
@@ -112,10 +112,10 @@ def system(monkeypatch, tmp_path):
 def test_each_card_gets_what_it_is_good_at(monkeypatch, name, architecture, precision, kernel, builds):
     gpu, config = Gpu(name, architecture), load_config("consumer", [])
     pretend_cards(monkeypatch, [gpu], ROCM_BUILD if gpu.is_amd else CU126)
-    assert precision_for(config.model, CARD) == getattr(torch, precision)
-    assert (attention.attention_for(CARD, gpu.precision, 1024) == "dipaco_ungrouped") == (kernel != "flash")
-    assert attention.attention_for(CARD, torch.float32, 1024) == "dipaco_ungrouped"
-    assert kernels_for(config, CARD) == Kernels(precision != "float32", kernel == "math")
+    assert precision_for(config.model, CERTIFICATE) == getattr(torch, precision)
+    assert (attention.attention_for(CERTIFICATE, gpu.precision, 1024) == "dipaco_ungrouped") == (kernel != "flash")
+    assert attention.attention_for(CERTIFICATE, torch.float32, 1024) == "dipaco_ungrouped"
+    assert kernels_for(config, CERTIFICATE) == Kernels(precision != "float32", kernel == "math")
     having = [each.version.partition("+")[2] for each in (*CUDA_BUILDS, ROCM_BUILD) if gpu.runs(each.kernels)]
     assert having == builds.split()
 
@@ -168,7 +168,7 @@ def test_the_cause_and_the_remedy(gpu, driver, build, is_fault, words):
 def test_join_and_doctor_give_the_line_that_mends_a_card(cli, monkeypatch, system, tmp_path, gpu, driver, cause):
     system(gpu, driver)
     pretend_cards(monkeypatch, [gpu], PYPI, starts=gpu is PASCAL)
-    monkeypatch.setattr(inventory.importlib.util, "find_spec", lambda _: True)
+    monkeypatch.setattr(gpu_inventory.importlib.util, "find_spec", lambda _: True)
     join = ["join", "--initial-peers", f"/ip4/127.0.0.1/tcp/1/p2p/{key(0).id}", "--state-dir", tmp_path / "state"]
     said = [cli(*join, "--device", wish, code=1).err for wish in ("auto", "all", "cuda", "cuda:0")]
     said += [each for each in cli("doctor", "--host-maddrs", LOOPBACK, code=1).out.splitlines() if "FAIL" in each]
@@ -229,12 +229,12 @@ def test_a_precision_can_be_forced_and_a_card_without_triton_is_not_compiled_for
     monkeypatch.delenv("DIPACO_COMPILE")
     for gpu, expected in [(PASCAL, math.inf), (TURING, 0)]:
         pretend_cards(monkeypatch, [gpu])
-        assert tokens_before_compiling(config, CARD, 10**10, repeatable=True) == expected
+        assert tokens_before_compiling(config, CERTIFICATE, 10**10, repeatable=True) == expected
     monkeypatch.setenv("DIPACO_PRECISION", "float32")
-    assert precision_for(config.model, CARD) == torch.float32
+    assert precision_for(config.model, CERTIFICATE) == torch.float32
     monkeypatch.setenv("DIPACO_PRECISION", "fp8")
     with pytest.raises(DipacoError, match="one of: auto, float32"):
-        precision_for(config.model, CARD)
+        precision_for(config.model, CERTIFICATE)
 
 
 def test_the_demo_does_everything_on_the_device_in_the_environment(cli, monkeypatch, documents, tmp_path):
@@ -269,7 +269,7 @@ def test_on_a_card_evaluation_is_the_same_and_torch_never_gets_grouped_heads(mon
 
     expected = logits()
     monkeypatch.setattr(functional, "scaled_dot_product_attention", watched)
-    network.config._attn_implementation = attention.evaluation_attention_for(CARD)
+    network.config._attn_implementation = attention.evaluation_attention_for(CERTIFICATE)
     assert torch.allclose(logits(), expected, atol=1e-5) and heads == {(4, 4, 4, False)}
 
 
@@ -301,6 +301,6 @@ def test_a_card_that_keeps_its_scores_takes_less_at_once(monkeypatch):
     config, tokens = load_config("consumer", []), []
     for gpu in (RDNA_3, RDNA_2):
         pretend_cards(monkeypatch, [gpu], ROCM_BUILD, gigabytes=16)
-        tokens.append(fits_for(config, CARD)[0].tokens)
+        tokens.append(fits_for(config, CERTIFICATE)[0].tokens)
     assert tokens[0] > tokens[1]
     assert not TURING.fuses_attention(torch.float16, 100) and AMPERE.fuses_attention(torch.bfloat16, 100)

@@ -4,9 +4,9 @@ from itertools import pairwise
 
 import pytest
 
-from dipaco.peer.storage.milestones import at_milestone, stored_milestones
-from dipaco.run.revision import Point, Rollback, Sharding
+from dipaco.run.policy import Rollback, RollbackPoint, Sharding
 from dipaco.run.store import Blob
+from dipaco.storage.progress import at_milestone, stored_milestones
 from tests.simulator.faults import simulate
 from tests.simulator.scenes import MERGED, SHARED, log_of, notices_of, recover, wait_for_merges, world_with
 from tests.simulator.verdict import require_completion
@@ -156,7 +156,7 @@ def test_backdated_commits_dont_extend_a_run_that_has_ended():
         world.checkers.require = lambda *_: None  # they expect the longer log to win
         other.kill()
         world.wait(3)
-        cheat.speed, cheat.node.bulletin.amend = 0, lambda amendments: None
+        cheat.speed, cheat.node.gossip.amend = 0, lambda amendments: None
         world.wait(8)
         final = log_of(founder).head
         assert log_of(cheat).has(final) and log_of(cheat).round > final.round
@@ -256,7 +256,7 @@ def test_a_run_goes_back_to_a_milestone_that_only_the_bootstrap_node_has_kept(mi
         assert not any(all(map(each.node.folder.store.has, back[SHARED].head_blobs())) for each in volunteers)
         absent.kill()
         world.checkers.damaged.update(world.machines)  # to them, going back is a fault
-        points = {module: Point(round=log.round, commit=log.head.commit) for module, log in back.items()}
+        points = {module: RollbackPoint(round=log.round, commit=log.head.commit) for module, log in back.items()}
         world.revise(volunteers[0], rollback=Rollback(paths=paths, points=points))
         wait_for_words(world, [founder, *volunteers], "taken back to a milestone", 3)
         assert len(world.status(founder).paths) == paths

@@ -5,7 +5,9 @@ from itertools import combinations
 
 import pytest
 
-from dipaco.dht import dialback, leases, reachability, relay, upkeep, wire
+from dipaco.dht import reachability, relay, upkeep, wire
+from dipaco.dht import reachability as dialback
+from dipaco.dht import relay as leases
 from dipaco.dht.addresses import MAX_ADDRESS_CHARACTERS, for_others
 from dipaco.dht.requests import Hello
 from dipaco.dht.wire import PeerFailed

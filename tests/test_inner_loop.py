@@ -10,11 +10,10 @@ from torch._dynamo.utils import counters
 
 from benchmarks.inner_loop import batches_of, model_of
 from benchmarks.plain import PlainLoop
-from dipaco.model import attention, memory
-from dipaco.model.compiling import tokens_before_compiling
+from dipaco.model import memory, network
+from dipaco.model.accumulator import Passes, tokens_before_compiling
 from dipaco.model.inner import InnerLoop
-from dipaco.model.muon import turn_into_updates
-from dipaco.model.passes import Passes
+from dipaco.model.optimiser import turn_into_updates
 from dipaco.run import footprint
 from dipaco.run.errors import DipacoError
 from dipaco.run.folder import RunFolder
@@ -67,7 +66,7 @@ def test_each_attention_is_the_fused_one(name):
     module = SimpleNamespace(num_key_value_groups=2, is_causal=True)
     query, key, value = torch.randn(3, 2, 4, 9, 8, generator=torch.Generator().manual_seed(0))
     ours, fused = (
-        attention.AttentionInterface()[each](module, query, key[:, :2], value[:, :2], None, scaling=0.3)[0]
+        network.AttentionInterface()[each](module, query, key[:, :2], value[:, :2], None, scaling=0.3)[0]
         for each in (name, "sdpa")
     )
     assert torch.allclose(ours, fused, atol=1e-5)

@@ -10,13 +10,13 @@ import pytest
 from dipaco.averaging.log import Log
 from dipaco.averaging.rules import Rules
 from dipaco.dht.requests import GetBlob, PutOffer
-from dipaco.peer.storage.credit import credit_table
-from dipaco.peer.swarm.credentials import Credentials
-from dipaco.run.cards import Card, Guest
-from dipaco.run.charter import Amendment, Charter
+from dipaco.peer.credentials import Credentials
+from dipaco.run.certificates import Certificate, Guest
 from dipaco.run.errors import DipacoError, Invalid
 from dipaco.run.phase import Phase
+from dipaco.run.policy import Amendment, Policy
 from dipaco.run.signed import sign
+from dipaco.storage.progress import credit_table
 from tests.conftest import BRIEF
 from tests.protocol_world import MODULE, ORGANISER, commit, contribution, key, small_run
 from tests.simulator.scenes import log_of, wait_for_merges, world_with
@@ -27,7 +27,7 @@ INVITED = "swarm.access=invited"
 RUN = small_run(INVITED)
 NODE, GUEST, SUCCESSOR, STRANGER = map(key, range(4))
 INVITEE = Guest.issue(ORGANISER, RUN.id, GUEST, 5000)
-CARD = INVITEE.card(NODE.id, "Ada")
+CERTIFICATE = INVITEE.certificate(NODE.id, "Ada")
 
 
 def amendment(signer=ORGANISER, term=0, run=RUN.id, **fields):
@@ -35,41 +35,43 @@ def amendment(signer=ORGANISER, term=0, run=RUN.id, **fields):
 
 
 def amended(*amendments):
-    charter = Charter(RUN)
-    charter.amend(amendments)
-    return charter
+    policy = Policy(RUN)
+    policy.amend(amendments)
+    return policy
 
 
 @pytest.mark.parametrize(
-    ("card", "time_ms", "reason"),
+    ("certificate", "time_ms", "reason"),
     [
         (None, 0, "it has none"),
-        (CARD, 5000, "expired on 1970-01-01"),
-        (INVITEE.card(STRANGER.id, ""), 0, "card of another key"),
-        (Guest.issue(ORGANISER, "0" * 64, GUEST, 5000).card(NODE.id, ""), 0, "another key or run"),
-        (Guest.issue(STRANGER, RUN.id, GUEST, 5000).card(NODE.id, ""), 0, "isn't signed by"),
-        (Guest(STRANGER, INVITEE.invitation).card(NODE.id, ""), 0, "someone else's invitation"),
-        (sign(GUEST, Card(run=RUN.id, member=NODE.id, name="")).text, 0, "it has none"),
+        (CERTIFICATE, 5000, "expired on 1970-01-01"),
+        (INVITEE.certificate(STRANGER.id, ""), 0, "card of another key"),
+        (Guest.issue(ORGANISER, "0" * 64, GUEST, 5000).certificate(NODE.id, ""), 0, "another key or run"),
+        (Guest.issue(STRANGER, RUN.id, GUEST, 5000).certificate(NODE.id, ""), 0, "isn't signed by"),
+        (Guest(STRANGER, INVITEE.invitation).certificate(NODE.id, ""), 0, "someone else's invitation"),
+        (sign(GUEST, Certificate(run=RUN.id, member=NODE.id, name="")).text, 0, "it has none"),
     ],
 )
-def test_only_the_organisers_unexpired_invitation_admits_a_key(card, time_ms, reason):
-    assert Charter(RUN).refusal(NODE.id, Guest.parse(INVITEE.encode()).card(NODE.id, "Ada"), 4999) is None
-    assert reason in Charter(RUN).refusal(NODE.id, card, time_ms)
+def test_only_the_organisers_unexpired_invitation_admits_a_key(certificate, time_ms, reason):
+    assert Policy(RUN).refusal(NODE.id, Guest.parse(INVITEE.encode()).certificate(NODE.id, "Ada"), 4999) is None
+    assert reason in Policy(RUN).refusal(NODE.id, certificate, time_ms)
 
 
 def test_a_log_of_an_invited_run_takes_no_work_and_no_commit_without_an_invitation():
-    empty = Log(Rules.of(Phase(Charter(RUN)), MODULE))
+    empty = Log(Rules.of(Phase(Policy(RUN)), MODULE))
 
     def work(author, **fields):
         return contribution(empty.rules, author, **fields)[0]
 
-    log = empty.extended([commit(empty, work(NODE, card=CARD), closer=NODE, card=CARD, time_ms=1000)])
+    log = empty.extended(
+        [commit(empty, work(NODE, certificate=CERTIFICATE), proposer=NODE, certificate=CERTIFICATE, time_ms=1000)]
+    )
     assert log.refusal(work(NODE, sequence=2)) is None, "the log has its card"
     assert "it has none" in log.refusal(work(STRANGER))
     with pytest.raises(Invalid, match="may not close"):
-        log.extended([commit(log, work(NODE, sequence=2), closer=STRANGER)])
+        log.extended([commit(log, work(NODE, sequence=2), proposer=STRANGER)])
     with pytest.raises(Invalid, match="expired"):
-        log.extended([commit(log, work(NODE, sequence=2), closer=NODE, card=CARD, time_ms=5000)])
+        log.extended([commit(log, work(NODE, sequence=2), proposer=NODE, certificate=CERTIFICATE, time_ms=5000)])
 
 
 def test_amendments_give_one_result_in_any_order_and_only_the_organisers_count():
@@ -85,22 +87,24 @@ def test_amendments_give_one_result_in_any_order_and_only_the_organisers_count()
 
 
 def test_a_replaced_key_can_do_nothing_more_and_only_listed_invitations_outlast_it():
-    charter = amended(amendment(successor=SUCCESSOR.id, kept_invitations=(INVITEE.invitation.id,)))
-    assert charter.amend([amendment(successor=STRANGER.id), amendment(revoked=(NODE.id,))]) == []
-    assert charter.organiser == SUCCESSOR.id and charter.refusal(NODE.id, CARD, 0) is None
-    assert "replaced" in charter.refusal(NODE.id, Guest.issue(ORGANISER, RUN.id, GUEST, 9000).card(NODE.id, ""), 0)
-    assert charter.refusal(NODE.id, Guest.issue(SUCCESSOR, RUN.id, GUEST, 9000).card(NODE.id, ""), 0) is None
+    policy = amended(amendment(successor=SUCCESSOR.id, kept_invitations=(INVITEE.invitation.id,)))
+    assert policy.amend([amendment(successor=STRANGER.id), amendment(revoked=(NODE.id,))]) == []
+    assert policy.organiser == SUCCESSOR.id and policy.refusal(NODE.id, CERTIFICATE, 0) is None
+    assert "replaced" in policy.refusal(
+        NODE.id, Guest.issue(ORGANISER, RUN.id, GUEST, 9000).certificate(NODE.id, ""), 0
+    )
+    assert policy.refusal(NODE.id, Guest.issue(SUCCESSOR, RUN.id, GUEST, 9000).certificate(NODE.id, ""), 0) is None
 
 
 def test_one_owners_nodes_add_up_under_its_latest_name_and_a_borrowed_name_stays_apart():
     run = small_run("model.experts=[1]", shard_tokens=(1,))
-    log = Log(Rules.of(Phase(Charter(run)), MODULE))
+    log = Log(Rules.of(Phase(Policy(run)), MODULE))
     for sequence, (node, owner, name) in enumerate(
         [(4, GUEST, "Old"), (5, GUEST, "A\x1bda"), (6, STRANGER, "A\x1bda")], 1
     ):
-        card = sign(owner, Card(run=run.id, member=key(node).id, name=name)).text
+        certificate = sign(owner, Certificate(run=run.id, member=key(node).id, name=name)).text
         log = log.extended(
-            [commit(log, contribution(log.rules, key(node), sequence=sequence, tokens=10, card=card)[0])]
+            [commit(log, contribution(log.rules, key(node), sequence=sequence, tokens=10, certificate=certificate)[0])]
         )
     table = credit_table(run.body.topology, {MODULE: log})
     assert [(each.owner, each.name, each.tokens) for each in table] == [
@@ -127,7 +131,7 @@ def test_guests_train_with_the_organiser_away_until_they_expire_or_are_revoked()
             with pytest.raises(DipacoError, match="it has none"):
                 founder.process.network.handler(stranger.key.id, request, None).send(None)
         guest = revoked.credentials.guest.key.id
-        founder.node.bulletin.amend([amendment(run=world.run.id, revoked=(guest,))])
+        founder.node.gossip.amend([amendment(run=world.run.id, revoked=(guest,))])
         world.wait_until(lambda: not revoked.up and not expiring.up, 10, "two to be shut out")
         assert "revoked it" in revoked.process.outcome and "expired" in expiring.process.outcome
         assert lasting.said("The organiser has revoked")

@@ -12,10 +12,10 @@ from dipaco.dht.network import Network
 from dipaco.dht.quotas import BURST_SECONDS, MAX_INCOMING_STREAMS, MAX_STREAMS_PER_PEER, REQUESTS_PER_SECOND, Quotas
 from dipaco.dht.requests import MAX_REQUEST_BYTES, PutOffer
 from dipaco.dht.wire import Busy, PeerFailed
-from dipaco.peer.swarm.allowance import Allowance, disk_needed
-from dipaco.run.charter import Charter
+from dipaco.peer.resources import ResourceLimits, disk_needed
 from dipaco.run.errors import DipacoError, Invalid
 from dipaco.run.manifest import Manifest
+from dipaco.run.policy import Policy
 from dipaco.run.store import MAX_BLOB_BYTES
 from tests.protocol_world import key, small_run
 from tests.test_network import serving
@@ -99,14 +99,14 @@ def test_a_manifest_cant_name_a_place_on_disk(name):
 
 def test_a_run_takes_no_more_than_the_volunteer_allows():
     needed, greedy = (
-        disk_needed(Charter(RUN)),
+        disk_needed(Policy(RUN)),
         small_run("training.batch_size=65536", "training.tokens_per_path=1e9"),
     )
-    assert Allowance(10**9, needed + 5).room_to_keep(Charter(RUN), "training on the CPU") == 5
+    assert ResourceLimits(10**9, needed + 5).room_to_keep(Policy(RUN), "training on the CPU") == 5
     with pytest.raises(DipacoError, match="--max-disk-gb"):
-        Allowance(10**9, needed - 1).room_to_keep(Charter(RUN), "training on the CPU")
+        ResourceLimits(10**9, needed - 1).room_to_keep(Policy(RUN), "training on the CPU")
     with pytest.raises(DipacoError, match="--max-memory-gb"):
-        Allowance(7 * 10**8).room_to_keep(Charter(greedy), "training on the CPU")
+        ResourceLimits(7 * 10**8).room_to_keep(Policy(greedy), "training on the CPU")
 
 
 def test_the_transport_hides_what_it_carries_notices_changes_and_proves_who_is_at_each_end():

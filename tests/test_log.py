@@ -4,22 +4,21 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dipaco.averaging.log import PACKED_AT_ONCE, PARSED_COMMITS, Log, beats
+from dipaco.averaging.log import PACKED_AT_ONCE, PARSED_COMMITS, Log, outranks
 from dipaco.averaging.rules import Rules
-from dipaco.peer.storage import logbook
-from dipaco.run.bundle import open_commit
-from dipaco.run.charter import Charter
 from dipaco.run.errors import DipacoError, Invalid
 from dipaco.run.folder import RunFolder
 from dipaco.run.keys import Key
-from dipaco.run.messages import Commit, Contribution
+from dipaco.run.messages import Commit, Contribution, open_commit
 from dipaco.run.phase import Phase
+from dipaco.run.policy import Policy
 from dipaco.run.signed import open_signed
 from dipaco.run.store import Blob
+from dipaco.storage import logs as logbook
 from tests.protocol_world import MODULE, ORGANISER, commit, contribution, key, small_run
 
 RUN = small_run()
-RULES = Rules.of(Phase(Charter(RUN)), MODULE)
+RULES = Rules.of(Phase(Policy(RUN)), MODULE)
 EMPTY = Log(RULES)
 ALICE, BOB = key(1), key(2)
 
@@ -92,7 +91,7 @@ def test_a_key_file_is_private_lasting_and_checked(tmp_path):
         (lambda log: commit(log, offer(BOB, base_round=10, payload=offer(sequence=3).body.payload)), "a copy"),
         (lambda log: commit(log, offer(BOB, base_round=10, norm=1e3)), "larger than its steps"),
         (lambda log: commit(log, offer(BOB, base_round=10), weights=(0.5,)), "wrong weights"),
-        (lambda log: commit(log, offer(BOB, base_round=10, card="dipaco")), "not a signed card"),
+        (lambda log: commit(log, offer(BOB, base_round=10, certificate="dipaco")), "not a signed card"),
         (lambda log: commit(log, offer(BOB, base_round=10), parent="3" * 64), "doesn't follow"),
         (lambda log: commit(log, offer(BOB, base_round=10), time_ms=90_001), "too soon"),
         (lambda log: commit(log, offer(BOB, base_round=10), lock_step=True), "claims lock-step"),
@@ -111,7 +110,7 @@ def test_the_organisers_lock_step_commits_need_no_clock():
     log = EMPTY
     for sequence in (1, 2):
         lanes = [offer(ORGANISER, lane=lane, sequence=sequence) for lane in (1, 2)]
-        log = log.extended([commit(log, *lanes, closer=ORGANISER, lock_step=True, time_ms=0)])
+        log = log.extended([commit(log, *lanes, proposer=ORGANISER, lock_step=True, time_ms=0)])
     assert log.tokens_by_path[0] == 4 * RULES.config.round_tokens
 
 
@@ -120,9 +119,9 @@ def test_more_work_beats_more_rounds_and_then_the_lower_hash_wins():
     longer = EMPTY.extended([commit(EMPTY, offer(tokens=full // 4))])
     longer = longer.extended([commit(longer, offer(BOB, tokens=full // 4))]).head
     heavier = EMPTY.extended([commit(EMPTY, offer(tokens=full))]).head
-    assert beats(heavier, longer) and not beats(longer, heavier)
+    assert outranks(heavier, longer) and not outranks(longer, heavier)
     low, high = sorted((grown(EMPTY, 1, author).head for author in (ALICE, BOB)), key=lambda head: head.commit)
-    assert beats(low, high) and not beats(high, low) and not beats(low, low)
+    assert outranks(low, high) and not outranks(high, low) and not outranks(low, low)
 
 
 @pytest.mark.parametrize("shared", [0, 1, 13, 20])

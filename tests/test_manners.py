@@ -12,10 +12,10 @@ import pytest
 from dipaco.cli.defaults import parse
 from dipaco.dht import throttle
 from dipaco.dht.wire import Stream, Traffic
-from dipaco.peer.storage.state_dir import StateDir
-from dipaco.peer.volunteering.manners import Manners
+from dipaco.peer.schedule import WorkSchedule
 from dipaco.run.folder import RunFolder
 from dipaco.run.hours import Hours
+from dipaco.storage.state_dir import StateDir
 from tests.conftest import BRIEF
 from tests.slow_swarm import ONE_PATH, inputs_of, logs_of, outbox_of
 
@@ -33,8 +33,8 @@ from tests.slow_swarm import ONE_PATH, inputs_of, logs_of, outbox_of
     ],
 )
 def test_a_volunteer_rests_outside_its_hours(tmp_path, spans, now, until):
-    manners = Manners(StateDir(tmp_path, None), [Hours.parse(each) for each in spans])
-    assert manners.reason_to_rest(now) == (until and f"outside its hours, until {until}")
+    schedule = WorkSchedule(StateDir(tmp_path, None), [Hours.parse(each) for each in spans])
+    assert schedule.reason_to_rest(now) == (until and f"outside its hours, until {until}")
 
 
 @pytest.mark.parametrize("text", ["7", "7-7", "25-3", "9:60-10", "24:30-1", "nine-five"])

@@ -14,16 +14,15 @@ from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 from transformers import AutoModelForCausalLM, AutoTokenizer, TokenizersBackend
 
 from dipaco import api
-from dipaco.data.coverage import refuse_if_lossy
 from dipaco.data.token_files import decode_tokens
-from dipaco.data.tokenizer import Tokenizer
-from dipaco.peer.using import generating
-from dipaco.peer.using.loading import open_model, open_tokenizer
+from dipaco.data.tokenizer import Tokenizer, refuse_if_lossy
 from dipaco.run.errors import DipacoError, Invalid
 from dipaco.run.folder import RunFolder
 from dipaco.run.manifest import Manifest
 from dipaco.run.markers import Markers
 from dipaco.run.token_layout import layout_of
+from dipaco.workflows import generate
+from dipaco.workflows.load_model import open_model, open_tokenizer
 from tests.pretrained import SOURCES, save_source, settings, write_openings
 
 SPECIAL = ["<stop>", "<s>", "<|turn|>", "<|done|>", "<pad>"]
@@ -102,8 +101,8 @@ def test_eval_scores_what_the_source_does_after_its_start_marker(place):
 def test_generate_starts_with_the_marker_and_stops_at_any_of_the_sources_ends(place, monkeypatch):
     routed, prompts = open_model(RunFolder.open(place / "run"), torch.device("cpu")), []
     reply = routed.tokenizer.encode([" river"])[0].tolist()[1:]
-    monkeypatch.setattr(generating, "sample", lambda _, prompt, *__: prompts.append(prompt) or [*reply, STOP, *reply])
-    assert "".join(generating.continue_text(routed, "the", 9).pieces) == " river"
+    monkeypatch.setattr(generate, "sample", lambda _, prompt, *__: prompts.append(prompt) or [*reply, STOP, *reply])
+    assert "".join(generate.continue_text(routed, "the", 9).pieces) == " river"
     assert prompts == [AutoTokenizer.from_pretrained(place / "source")("the").input_ids]
 
 

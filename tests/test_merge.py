@@ -115,18 +115,18 @@ def test_error_feedback_sends_later_what_rounding_held_back():
     anchor, weights, received = Anchor(np.zeros(640, np.float32), "4bit"), 0, 0
     for _ in range(50):
         weights = weights + noise(640)  # the same change each time, so plain rounding would err the same way
-        received = received + decode(anchor.cut(weights)[0], 640, "4bit")
+        received = received + decode(anchor.pseudo_gradient(weights)[0], 640, "4bit")
     assert np.abs(received - weights).max() < 0.5
 
 
 def test_taking_up_keeps_unsent_work():
     start, work, state = noise(64, 0), noise(64, 1), noise(64, 2)
-    assert np.array_equal(Anchor(start, "float32").take_up(start, state), state)
+    assert np.array_equal(Anchor(start, "float32").apply(start, state), state)
     anchor = Anchor(start, "float32")
-    weights = anchor.take_up(start + work, state)
-    assert np.allclose(decode(anchor.cut(weights)[0], 64, "float32"), work, atol=1e-6)
+    weights = anchor.apply(start + work, state)
+    assert np.allclose(decode(anchor.pseudo_gradient(weights)[0], 64, "float32"), work, atol=1e-6)
 
 
 def test_weights_that_are_not_finite_are_never_sent():
     with pytest.raises(Diverged):
-        Anchor(noise(64), "4bit").cut(noise(64) * np.inf)
+        Anchor(noise(64), "4bit").pseudo_gradient(noise(64) * np.inf)

@@ -15,9 +15,9 @@ import uvloop
 
 from dipaco.dht.transfer import Downloads
 from dipaco.dht.wire import PeerFailed
-from dipaco.peer.mirroring import hub_target
-from dipaco.peer.mirroring.mirrors import MirrorChoices, Mirrors
 from dipaco.run.folder import RunFolder
+from dipaco.storage.mirrors import MirrorChoices, Mirrors
+from dipaco.workflows import publish_hub
 from tests.conftest import call_main
 from tests.hub import Hub, _entries
 from tests.processes import digests_of
@@ -86,7 +86,7 @@ def entries_in_folders(files):
 
 
 def publish_there(*arguments):
-    hub_target.FILES_IN_A_FOLDER, hub_target.FILES_IN_A_COMMIT = ENTRIES_IN_A_FOLDER - 2, FILES_IN_A_COMMIT
+    publish_hub.FILES_IN_A_FOLDER, publish_hub.FILES_IN_A_COMMIT = ENTRIES_IN_A_FOLDER - 2, FILES_IN_A_COMMIT
     with redirect_stdout(said := io.StringIO()), redirect_stderr(said):
         return call_main("publish", *arguments, "--expose-text"), said.getvalue()
 

@@ -6,17 +6,17 @@ import pytest
 
 from dipaco.averaging.log import Log
 from dipaco.averaging.rules import Rules
-from dipaco.peer.mirroring.mirror_faults import NO_MIRROR_WORKS
-from dipaco.peer.mirroring.mirrors import MirrorChoices
-from dipaco.peer.mirroring.s3_links import anonymous_link, is_region
-from dipaco.peer.swarm.roster import Roster
-from dipaco.peer.watching.status import build_status
-from dipaco.run.charter import Amendment, Charter, MirrorList
+from dipaco.monitoring.status import build_status
+from dipaco.peer.peer_table import PeerTable
 from dipaco.run.errors import DipacoError, Invalid
 from dipaco.run.heartbeat import Heartbeat
 from dipaco.run.mirror_urls import is_plainly_private, is_public, permits, read_mirror_urls, read_permissions
 from dipaco.run.phase import Phase
+from dipaco.run.policy import Amendment, MirrorList, Policy
 from dipaco.run.signed import sign
+from dipaco.storage.mirror_errors import NO_MIRROR_WORKS
+from dipaco.storage.mirrors import MirrorChoices
+from dipaco.storage.s3_links import anonymous_link, is_region
 from tests.protocol_world import ORGANISER, key, small_run
 
 RUN = small_run()
@@ -70,12 +70,12 @@ def test_the_latest_list_holds_in_any_order_and_a_change_of_key_ends_the_old_key
         ([listing(9, A), rotation], (B,)),
     ]:
         for order in permutations(amendments):
-            charter = Charter(RUN)
+            policy = Policy(RUN)
             for each in order:
-                charter.amend([each])
-            assert charter.mirrors == expected
-    charter.amend([listing(3, C, signer=successor, term=1)])
-    assert charter.mirrors == (C,)
+                policy.amend([each])
+            assert policy.mirrors == expected
+    policy.amend([listing(3, C, signer=successor, term=1)])
+    assert policy.mirrors == (C,)
 
 
 def test_only_addresses_of_the_open_internet_are_public():
@@ -114,16 +114,16 @@ def test_a_strangers_bucket_is_read_at_amazon_without_the_users_settings(monkeyp
 
 
 def test_status_lists_mirrors_and_raises_no_alarm_over_files_while_one_works():
-    charter = Charter(RUN)
-    logs = {module: Log(Rules.of(Phase(charter), module)) for module in RUN.body.topology.modules()}
-    roster = Roster(Phase(Charter(RUN)))
+    policy = Policy(RUN)
+    logs = {module: Log(Rules.of(Phase(policy), module)) for module in RUN.body.topology.modules()}
+    peer_table = PeerTable(Phase(Policy(RUN)))
     beat = Heartbeat(run=RUN.id, expires_ms=9000, role="volunteer", files="1", file_count=40)
-    roster.update(0, [sign(key(0), beat)])
-    plain = build_status(logs, roster)
-    charter.amend([listing(1, A)])
-    mirrored = build_status(logs, roster)
+    peer_table.update(0, [sign(key(0), beat)])
+    plain = build_status(logs, peer_table)
+    policy.amend([listing(1, A)])
+    mirrored = build_status(logs, peer_table)
     assert "No live node has" in str(plain.alarms) and plain.single_copies and plain.mirrors == []
     assert "No live node has" not in str(mirrored.alarms) and not mirrored.single_copies and mirrored.mirrors == [A]
     failing = beat.model_copy(update={"expires_ms": 9001, "notices": (f"{NO_MIRROR_WORKS} Mirror {A} is paused.",)})
-    roster.update(0, [sign(key(0), failing)])
-    assert build_status(logs, roster).alarms == plain.alarms
+    peer_table.update(0, [sign(key(0), failing)])
+    assert build_status(logs, peer_table).alarms == plain.alarms

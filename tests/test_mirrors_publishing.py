@@ -10,8 +10,8 @@ from fsspec.implementations.local import LocalFileSystem
 
 from dipaco.dht.transfer import Downloads
 from dipaco.dht.wire import PeerFailed
-from dipaco.peer.mirroring.mirrors import MirrorChoices, Mirrors
 from dipaco.run.folder import RunFolder
+from dipaco.storage.mirrors import MirrorChoices, Mirrors
 from tests.conftest import BRIEF
 from tests.mirror_servers import aws, serving_s3  # noqa: F401
 from tests.processes import digests_of
@@ -31,7 +31,7 @@ def publish(cli):
 
 
 def mirrors_of(path):
-    return RunFolder.open(path).charter.mirrors
+    return RunFolder.open(path).policy.mirrors
 
 
 def test_a_published_copy_is_a_whole_run_with_nothing_private(cli, publish, run, tmp_path):
@@ -167,7 +167,7 @@ def test_publish_to_a_real_s3_server_and_read_it_back(cli, publish, run, aws, tm
         assert "uploaded 0 of" in publish(run, url).out
         source = RunFolder.open(run)
         node = RunFolder(tmp_path / "node", source.signed)
-        node.amend(source.charter.amendments)
+        node.amend(source.policy.amendments)
         uvloop.run(read_back(node))
     assert all(map(node.store.has, source.files))
     cli("verify", stored)

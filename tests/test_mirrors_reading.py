@@ -15,14 +15,14 @@ import uvloop
 from dipaco.dht.throttle import Throttle
 from dipaco.dht.transfer import Downloads
 from dipaco.dht.wire import PeerFailed
-from dipaco.peer.mirroring import mirror_reading, mirrors
-from dipaco.peer.mirroring.mirror_faults import NO_MIRROR_WORKS
-from dipaco.peer.mirroring.mirror_reading import Reading
-from dipaco.peer.mirroring.mirrors import STRIKES, MirrorChoices, Mirrors
-from dipaco.peer.mirroring.s3_links import OwnAccount, anonymous_link
-from dipaco.run.charter import MirrorList
 from dipaco.run.folder import RunFolder
+from dipaco.run.policy import MirrorList
 from dipaco.run.store import CHUNK_BYTES, Blob, Store
+from dipaco.storage import mirror_download, mirrors
+from dipaco.storage.mirror_download import MirrorDownload
+from dipaco.storage.mirror_errors import NO_MIRROR_WORKS
+from dipaco.storage.mirrors import STRIKES, MirrorChoices, Mirrors
+from dipaco.storage.s3_links import OwnAccount, anonymous_link
 from tests.mirror_servers import KEY, SECRET, aws, dead_url, serve  # noqa: F401
 from tests.protocol_world import small_run
 
@@ -35,7 +35,7 @@ class Reader:
     def __init__(self, path, blob, named, given, allowed):
         self.blob = blob
         self.folder = RunFolder(path, small_run())
-        self.folder.charter.mirror_list = MirrorList(time_ms=0, urls=named)
+        self.folder.policy.mirror_list = MirrorList(time_ms=0, urls=named)
         downloads = Downloads(None, self.folder.store)
         self.mirrors = Mirrors(self.folder, MirrorChoices(given, allowed), downloads)
 
@@ -98,13 +98,13 @@ def reader(web, tmp_path, clock):
 
 def endless(request):
     request.answer()
-    while not request.server.closing.is_set():
+    while not request.server.proposer.is_set():
         request.wfile.write(CONTENT)
 
 
 def trickle(request):
     request.answer(request.content()[:CHUNK_BYTES])
-    while not request.server.closing.wait(0.01):
+    while not request.server.proposer.wait(0.01):
         request.wfile.write(b"x")
 
 
@@ -125,7 +125,7 @@ FAULTS = {
     "in a loop": (redirect_to(""), "redirects too often"),
     "sent to a file": (redirect_to("file://"), "other than HTTP"),
     "sent to nonsense": (redirect_to("http://["), "broken"),
-    "hanging": (lambda request: request.server.closing.wait(), "too slow"),
+    "hanging": (lambda request: request.server.proposer.wait(), "too slow"),
     "trickling": (trickle, "too slow"),
 }
 
@@ -143,7 +143,7 @@ def test_a_mirror_comes_before_peers_and_gets_no_saved_password(web, reader, tmp
 def test_peers_stand_in_for_a_faulty_mirror_which_is_paused(web, reader, said, fault, monkeypatch):
     web.fault, words = FAULTS[fault]
     if words == "too slow":
-        monkeypatch.setattr(mirror_reading, "IDLE_SECONDS", 0.2)
+        monkeypatch.setattr(mirror_download, "IDLE_SECONDS", 0.2)
     node = reader(named=(web.mirror,), allowed=("127.0.0.1",))
     assert node.fetch() == "peers" and not node.mirrors.proven
     assert words in node.mirrors.trouble and web.mirror in node.mirrors.trouble
@@ -215,7 +215,7 @@ def test_one_read_proves_a_list_of_mirrors_and_a_bootstrap_node_needs_none(web, 
 
 
 def test_a_mirror_that_was_too_slow_gets_more_time_if_peers_fail(web, reader, monkeypatch):
-    rates, run = [], Reading.run
+    rates, run = [], MirrorDownload.run
 
     async def too_slow_at_first(reading, link):
         rates.append(reading.least_rate)
@@ -223,7 +223,7 @@ def test_a_mirror_that_was_too_slow_gets_more_time_if_peers_fail(web, reader, mo
             raise mirrors.TooSlow("it is too slow")
         await run(reading, link)
 
-    monkeypatch.setattr(Reading, "run", too_slow_at_first)
+    monkeypatch.setattr(MirrorDownload, "run", too_slow_at_first)
     assert reader(given=(web.mirror,)).fetch(peers_give_it=False) == "mirror"
     assert rates == [mirrors.LEAST_RATE_BESIDE_PEERS, mirrors.LEAST_RATE_ALONE]
 
@@ -232,7 +232,7 @@ def test_a_hanging_read_can_be_cancelled_and_a_full_disk_is_not_the_mirrors_faul
     def write(chunk):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    reading, link = Reading(web.blob, 1, [web.url], write), f"{web.mirror}/blobs/{web.blob.id}"
+    reading, link = MirrorDownload(web.blob, 1, [web.url], write), f"{web.mirror}/blobs/{web.blob.id}"
     with pytest.raises(OSError, match="No space"):
         uvloop.run(reading.run(link))
 
@@ -287,7 +287,7 @@ def test_a_capped_https_download_is_whole_though_the_server_hangs_up_before_it_i
     trust(tmp_path / "mirror.pem", monkeypatch)
     content, got = CONTENT[: kibibytes * 1024], bytearray()
     blob = Store(web.folder).put(content)
-    uvloop.run(Reading(blob, 1, [web.url], got.extend, Throttle(mbit=40)).run(f"{web.url}/{blob.id}"))
+    uvloop.run(MirrorDownload(blob, 1, [web.url], got.extend, Throttle(mbit=40)).run(f"{web.url}/{blob.id}"))
     assert got == content
 
 
@@ -304,7 +304,7 @@ def test_a_signed_redirect_is_followed_to_the_letter(web, reader):
 
 def test_a_public_mirror_is_used_unasked_but_each_connection_is_judged_anew(web, reader, monkeypatch):
     verdicts = [True, True, False]  # as if its name led to a private address by the time of the redirect
-    monkeypatch.setattr(mirror_reading, "is_public", lambda address: verdicts.pop(0))
+    monkeypatch.setattr(mirror_download, "is_public", lambda address: verdicts.pop(0))
     node = reader(named=(web.mirror,))
     assert node.fetch() == "mirror"
     web.fault = redirect_to("")
@@ -343,8 +343,8 @@ def test_a_link_to_amazon_has_the_host_of_the_buckets_region(aws, monkeypatch, s
 @pytest.mark.parametrize("secret", [SECRET, None])
 def test_reads_at_once_all_move_to_a_region_that_the_global_host_does_not_serve(web, reader, aws, monkeypatch, secret):  # noqa: F811
     """The local server stands in for Amazon's hosts, whose names come to it as the first part of the path."""
-    run, both_asked = mirror_reading.Reading.run, threading.Barrier(2, timeout=60)
-    monkeypatch.setattr(mirror_reading.Reading, "run", lambda self, link: run(self, link.replace("https:/", web.url)))
+    run, both_asked = mirror_download.Reading.run, threading.Barrier(2, timeout=60)
+    monkeypatch.setattr(mirror_download.Reading, "run", lambda self, link: run(self, link.replace("https:/", web.url)))
 
     def amazon(request):
         host = request.path.split("/")[1]

@@ -9,18 +9,18 @@ from types import SimpleNamespace
 import pytest
 
 from dipaco.data.bucket import LANES
-from dipaco.peer.mirroring import mirrors
-from dipaco.peer.mirroring.mirror_faults import NO_MIRROR_WORKS
-from dipaco.peer.mirroring.mirror_naming import name_mirrors
-from dipaco.peer.swarm import keeper
-from dipaco.peer.swarm.roster import Roster
-from dipaco.peer.swarm.seating import Seating
-from dipaco.peer.watching import pull
+from dipaco.peer import keeper
+from dipaco.peer.peer_table import PeerTable
+from dipaco.peer.placement import Placement
 from dipaco.run.errors import Missing
 from dipaco.run.folder import RunFolder
 from dipaco.run.heartbeat import Heartbeat
 from dipaco.run.signed import sign
 from dipaco.run.store import Store
+from dipaco.storage import mirrors
+from dipaco.storage.mirror_errors import NO_MIRROR_WORKS
+from dipaco.workflows import pull
+from dipaco.workflows.publish import name_mirrors
 from tests.conftest import BRIEF
 from tests.mirror_servers import aws, dead_url, serve, serving_s3  # noqa: F401
 from tests.processes import run_folder_of, wait_until
@@ -71,7 +71,7 @@ def test_a_broken_download_is_swept_unless_it_is_wanted_or_under_way(copy_of, mo
         modules={},
         replaced=SimpleNamespace(kept=()),
         presence=SimpleNamespace(role="volunteer", keep_bytes=0),
-        bulletin=SimpleNamespace(blobs_in_use=list),
+        gossip=SimpleNamespace(blobs_in_use=list),
         downloads=SimpleNamespace(under_way=lambda: {f"{under_way}.part"}),
         host=SimpleNamespace(random=SimpleNamespace(choice=lambda blobs: blobs[0])),
     )
@@ -92,17 +92,17 @@ def test_volunteers_leave_token_files_only_to_the_runs_mirror_and_a_bootstrap_no
     token_files = {blob.id for blob in run.index.files()}
 
     def duties(bootstrap_has, choices):
-        roster = Roster(run.phase)
+        peer_table = PeerTable(run.phase)
         bits = f"{sum(1 << number for number, blob in enumerate(run.files) if blob.id in bootstrap_has):x}"
         beat = Heartbeat(run=run.id, expires_ms=1000, role="volunteer", keep_bytes=10**12)
         founder = beat.model_copy(update={"role": "bootstrap", "bound_files": bits})
-        roster.update(0, [sign(me, beat), sign(key(1), founder)])
+        peer_table.update(0, [sign(me, beat), sign(key(1), founder)])
         node = SimpleNamespace(
             id=me.id,
             folder=run,
-            roster=roster,
+            peer_table=peer_table,
             presence=SimpleNamespace(role="volunteer", keep_bytes=0),
-            seating=Seating(me.id, run.config, roster),
+            placement=Placement(me.id, run.config, peer_table),
             mirrors=mirrors.Mirrors(run, choices, None),
         )
         asyncio.run((keeping := keeper.Keeper(node))._find_duties())

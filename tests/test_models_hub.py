@@ -34,7 +34,7 @@ def read_dataset(name):
 
 
 def read_mirror(name):
-    from dipaco.peer.mirroring.hub_target import HubTarget
+    from dipaco.workflows.publish_hub import HubTarget
 
     return HubTarget(f"hf://datasets/{name}").read("chat_template.jinja", 100).decode()
 

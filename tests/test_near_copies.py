@@ -6,15 +6,14 @@ import random
 import pytest
 
 from dipaco.cli.prepare import open_prepared
-from dipaco.data.near_copies import NearCopies, without_near_copies
 from dipaco.data.preparation import Preparation
-from dipaco.data.splits import choose_splits
+from dipaco.data.splits import NearCopies, choose_splits, without_near_copies
 from dipaco.data.token_files import decode_tokens
-from dipaco.peer.using.loading import held_out, open_tokenizer
 from dipaco.run.errors import DipacoError
 from dipaco.run.folder import RunFolder
 from dipaco.run.presets import load_config
 from dipaco.run.token_layout import layout_of
+from dipaco.workflows.load_model import held_out, open_tokenizer
 
 CONFIG = load_config("tiny")
 

@@ -12,7 +12,7 @@ from dipaco.dht.daemon import Listening
 from dipaco.dht.network import Network
 from dipaco.dht.requests import Hello, Time, Welcome
 from dipaco.dht.wire import PeerFailed
-from dipaco.peer.swarm.contact import meet
+from dipaco.peer.rpc_client import meet
 from dipaco.run.errors import DipacoError
 from tests.processes import LOOPBACK
 from tests.protocol_world import key, small_run

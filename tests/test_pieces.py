@@ -97,8 +97,8 @@ def test_a_cut_gives_the_plain_bits_and_changes_nothing_if_it_fails():
     start, residual, weights = noise(COUNT, 0), noise(COUNT, 1), noise(COUNT, 2)
     anchor, change = Anchor(start, "4bit", residual), weights - start + residual
     with pytest.raises(Diverged):
-        anchor.cut(np.append(weights[:-1], np.float32(np.nan)))
-    payload, norm = anchor.cut(weights)
+        anchor.pseudo_gradient(np.append(weights[:-1], np.float32(np.nan)))
+    payload, norm = anchor.pseudo_gradient(weights)
     sent = plain_decode(plain_encode(change), COUNT)
     assert (payload[HEADER_BYTES:], norm) == (plain_encode(change), plain_norm(sent))
     assert anchor.residual.tobytes() == (change - sent).tobytes()
@@ -130,8 +130,8 @@ def test_no_stage_holds_a_module_that_it_doesnt_need(monkeypatch):
     weights, (offered, payload) = noise(rules.size), contribution(rules, key(0))
     anchor, state = Anchor(weights, "4bit"), State(weights.copy(), weights.copy())
     vectors_needed = [
-        (1, lambda: anchor.cut(weights)),
-        (1, lambda: anchor.take_up(weights, weights)),
+        (1, lambda: anchor.pseudo_gradient(weights)),
+        (1, lambda: anchor.apply(weights, weights)),
         (0, lambda: check_payload(rules, offered, payload)),
         (1, lambda: merge(rules, [offered] * 4, [0.25] * 4, lambda _: payload)),
         (2, lambda: outer_step(rules, state, [offered], payload)),

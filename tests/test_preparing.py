@@ -13,12 +13,12 @@ import numpy as np
 import pytest
 import torch
 
-from dipaco.data.near_copies import NearCopies
 from dipaco.data.preparation import Preparation
+from dipaco.data.splits import NearCopies
 from dipaco.data.token_files import decode_tokens
-from dipaco.peer.using.loading import held_out, open_dispatcher, open_tokenizer
 from dipaco.run.folder import RunFolder
 from dipaco.run.token_layout import layout_of
+from dipaco.workflows.load_model import held_out, open_dispatcher, open_tokenizer
 from tests.conftest import call_main
 from tests.hooks import hang_while_preparing
 from tests.processes import digests_of

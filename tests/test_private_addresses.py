@@ -8,8 +8,8 @@ import uvloop
 
 from dipaco.dht import locator
 from dipaco.dht.addresses import Scope, for_others
-from dipaco.dht.belief import believed
 from dipaco.dht.daemon import Listening
+from dipaco.dht.locator import believed
 from dipaco.dht.network import Network
 from dipaco.dht.requests import Hello
 from dipaco.dht.wire import PeerFailed
@@ -112,7 +112,7 @@ def test_a_housemate_is_reached_though_the_router_turns_no_dial_back_in(town):  
 def test_a_runs_mirror_may_not_be_a_neighbour_with_a_public_ipv6_address():
     script = """
 import contextlib, socket
-from dipaco.peer.mirroring.mirror_reading import _Gate
+from dipaco.storage.mirror_download import _Gate
 for address in ("2a00:0:0:1::9", "2a00:0:0:2::9"):
     with contextlib.suppress(PermissionError):
         _Gate(anywhere=False).open_socket((socket.AF_INET6, socket.SOCK_STREAM, 0, "", (address, 80))).close()

@@ -10,11 +10,11 @@ import numpy as np
 import pytest
 
 from dipaco.model.device import device_of_rank
-from dipaco.peer.storage.logbook import load_logs
-from dipaco.peer.storage.states import States
-from dipaco.peer.training.lanes import Placement, blocks_of, lanes_of
 from dipaco.run.errors import DipacoError
 from dipaco.run.folder import RunFolder
+from dipaco.storage.logs import load_logs
+from dipaco.storage.states import States
+from dipaco.training.rounds import LanePlacement, blocks_of, lanes_of
 from tests.conftest import BRIEF
 from tests.devices import AMPERE, pretend_cards
 from tests.hooks import die_at_call, note_modules
@@ -54,8 +54,8 @@ def test_four_ranks_give_the_digests_of_one_and_each_reads_only_its_own_modules(
 def test_when_a_rank_is_killed_all_say_so_and_other_numbers_of_ranks_resume(make_run, trained_run, copy, swarm):
     folder = copy(make_run(*BRIEF))
     for size, function, call in [
-        (3, "dipaco.peer.storage.logbook.save_log", 3),
-        (2, "dipaco.peer.training.trainer.Trainer.save", 6),
+        (3, "dipaco.storage.logs.save_log", 3),
+        (2, "dipaco.training.trainer.Trainer.save", 6),
     ]:
         killed = partial(die_at_call, function, call)
         first, _, *others = train_on(swarm, size, folder, prepare={1: killed}.get)
@@ -68,7 +68,7 @@ def test_when_a_rank_is_killed_all_say_so_and_other_numbers_of_ranks_resume(make
 def test_a_run_that_splits_twice_gives_the_same_digests_on_ranks_that_are_killed(cli, make_run, copy, swarm):
     start = make_run(*FOUR_ROUNDS, "model.experts=[4,1]", "growth.experts=[[1,1],[2,1]]", "growth.at=[0.25,0.5]")
     cli("train", alone := copy(start, "alone"))
-    killed = partial(die_at_call, "dipaco.peer.storage.logbook.save_log", 2)
+    killed = partial(die_at_call, "dipaco.storage.logs.save_log", 2)
     errors_of(train_on(swarm, 3, folder := copy(start), prepare={2: killed}.get)[:2])
     finish(train_on(swarm, 2, folder))
     assert digests_of(folder) == digests_of(alone) and len(digests_of(alone)) == 5
@@ -152,11 +152,11 @@ def test_every_rank_has_work_and_the_loads_differ_by_one_at_most(lanes, ranks):
 
 def test_holders_share_the_closing_and_too_many_ranks_are_refused(make_run):
     phase = RunFolder.open(make_run()).phase
-    placement = Placement(phase, lanes_of(phase), 2)
-    assert all(closer in placement.holders_of[module] for module, closer in placement.closer_of.items())
-    assert sorted(placement.closer_of.values()) == [0, 0, 1, 1]
+    placement = LanePlacement(phase, lanes_of(phase), 2)
+    assert all(proposer in placement.holders_of[module] for module, proposer in placement.proposer_of.items())
+    assert sorted(placement.proposer_of.values()) == [0, 0, 1, 1]
     with pytest.raises(DipacoError, match="at most 32 ranks"):
-        Placement(phase, lanes_of(phase), 33)
+        LanePlacement(phase, lanes_of(phase), 33)
 
 
 def interfaces_of(world):

@@ -8,17 +8,18 @@ import pytest
 import uvloop
 
 from dipaco.cli import swarm as commands
-from dipaco.dht import dialback, relay, upkeep
+from dipaco.dht import reachability, relay, upkeep
 from dipaco.dht.addresses import Scope, by_peer, scope_of, tcp_ports
 from dipaco.dht.daemon import Listening
-from dipaco.dht.dialback import Report, ask_witness
 from dipaco.dht.network import Network
 from dipaco.dht.reachability import (
     RETEST_SECONDS,
     RETRY_SECONDS,
     SETTLED_SECONDS,
+    DialVerdict,
     Reachability,
-    Verdict,
+    Report,
+    ask_witness,
     choose_witnesses,
     for_the_swarm,
     judge,
@@ -33,7 +34,7 @@ from tests.test_network import serving
 
 PUBLIC, OTHER_PUBLIC, PRIVATE = "/ip4/192.0.0.130/tcp/7", "/ip4/192.0.0.131/tcp/7", "/ip4/192.168.1.5/tcp/7"
 YES, NO = (Report.model_validate({"seen_at": "192.0.0.130", "open_ports": ports}) for ports in ((7,), ()))
-REACHED, UNREACHED = Verdict(True, Scope.PUBLIC, PUBLIC), Verdict(False, Scope.PUBLIC)
+REACHED, UNREACHED = DialVerdict(True, Scope.PUBLIC, PUBLIC), DialVerdict(False, Scope.PUBLIC)
 PEER = Key.generate().id
 
 
@@ -75,7 +76,7 @@ def test_a_strangers_malformed_addresses_are_dropped():
         ([NO], Scope.PUBLIC, [PUBLIC], [PUBLIC], UNREACHED),
         ([NO], Scope.PUBLIC, [OTHER_PUBLIC], [OTHER_PUBLIC], None),  # a tunnel, which the witness didn't try
         ([NO], Scope.PRIVATE, [PUBLIC, PRIVATE], [], None),
-        ([NO], Scope.PRIVATE, [PRIVATE], [], Verdict(False, Scope.PRIVATE)),
+        ([NO], Scope.PRIVATE, [PRIVATE], [], DialVerdict(False, Scope.PRIVATE)),
     ],
 )
 def test_witnesses_decide_by_majority_about_what_they_tried(reports, scope, own, announced, verdict):
@@ -108,14 +109,14 @@ def test_a_founder_that_served_untested_gets_a_second_test_and_serves_again_when
 
 
 def test_a_node_that_only_housemates_reach_takes_a_relay_in_a_swarm_that_strangers_can_join():
-    at_home = Verdict(True, Scope.PRIVATE, PRIVATE)
+    at_home = DialVerdict(True, Scope.PRIVATE, PRIVATE)
     assert for_the_swarm(at_home, [PRIVATE], [PRIVATE]) == for_the_swarm(at_home, [PUBLIC], [PUBLIC]) == at_home
     assert not for_the_swarm(at_home, [PRIVATE], [PRIVATE, PUBLIC]).reachable
 
 
 def test_a_node_tests_again_soon_only_if_something_has_changed():
     state = Reachability()
-    state.record(0, Verdict(True, Scope.PRIVATE, PRIVATE), [PRIVATE])
+    state.record(0, DialVerdict(True, Scope.PRIVATE, PRIVATE), [PRIVATE])
     assert not state.due(RETRY_SECONDS, Scope.PRIVATE, [PRIVATE])
     assert state.due(RETEST_SECONDS, Scope.PRIVATE, [PRIVATE])
     assert state.due(RETRY_SECONDS, Scope.PUBLIC, [PRIVATE]) and state.due(RETRY_SECONDS, Scope.PRIVATE, [PUBLIC])
@@ -123,7 +124,7 @@ def test_a_node_tests_again_soon_only_if_something_has_changed():
 
 
 def test_a_witness_dials_only_the_asker_and_not_too_often(monkeypatch):
-    monkeypatch.setattr(dialback, "PER_IP_AND_MINUTE", 2)
+    monkeypatch.setattr(reachability, "PER_IP_AND_MINUTE", 2)
 
     async def scenario():
         async with serving() as witness, serving() as asker:
@@ -131,12 +132,12 @@ def test_a_witness_dials_only_the_asker_and_not_too_often(monkeypatch):
             ours, theirs = tcp_ports([*await asker.addresses(), *await witness.addresses()])
             report = await ask_witness(daemon_of(asker), witness.id, [theirs, ours])
             assert (str(report.seen_at), report.open_ports) == ("127.0.0.1", (ours,))
-            stream = (await daemon_of(asker).open(witness.id, dialback.PROTOCOL)).framed()
+            stream = (await daemon_of(asker).open(witness.id, reachability.PROTOCOL)).framed()
             await stream.send(b'{"ports": [%d], "ip": "127.0.0.2"}' % ours)
             with pytest.raises(Refused, match="by its ip"):
                 await stream.receive(100)
             with pytest.raises(Busy):
-                await (await daemon_of(asker).open(witness.id, dialback.PROTOCOL)).framed().receive(100)
+                await (await daemon_of(asker).open(witness.id, reachability.PROTOCOL)).framed().receive(100)
 
     uvloop.run(scenario())
 

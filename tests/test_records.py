@@ -8,9 +8,9 @@ import pytest
 import uvloop
 
 from dipaco.dht.daemon import Listening
+from dipaco.dht.directory import MAX_RECORDS_PER_KEY, BoundedStorage, HeartbeatValidator, key_of
 from dipaco.dht.imports import DHTID, DHTRecord, MSGPackSerializer
 from dipaco.dht.network import Network
-from dipaco.dht.records import MAX_RECORDS_PER_KEY, BoundedStorage, HeartbeatValidator, key_of
 from dipaco.run.cells import NODES, Cell, cell_on_route
 from dipaco.run.heartbeat import Heartbeat
 from dipaco.run.keys import Key

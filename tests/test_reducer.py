@@ -11,8 +11,8 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from dipaco.ranks.reducer import Reducer, Replicas
-from dipaco.ranks.shares import Speeds, divide
+from dipaco.distributed.groups import Speeds, divide
+from dipaco.distributed.reducer import ModuleReplicas, Reducer
 from tests.ranks import call_on_ranks
 
 # Groups of 4, 3, 2 and 1 ranks. They overlap, and rank 1 passes through two of them in the other order.
@@ -78,7 +78,9 @@ def flat(tensors):
 
 def reducer_for(world, blocks, bucket_bytes):
     groups = {name: world.group(ranks) for name, ranks in HOLDERS.items()}
-    ours = {each: Replicas(name, groups[name]) for name in ROUTES[world.rank] for each in blocks[name].parameters()}
+    ours = {
+        each: ModuleReplicas(name, groups[name]) for name in ROUTES[world.rank] for each in blocks[name].parameters()
+    }
     return Reducer(ours, world.group(range(world.size)), bucket_bytes)
 
 
@@ -124,7 +126,7 @@ def watch_a_step(world):
         blocks["all"].last.bias.sum().backward()
     with pytest.raises(ValueError, match="The ranks disagree about"):
         everyone = world.group(range(world.size))
-        Reducer({nn.Parameter(torch.zeros(3 + (world.rank == 2))): Replicas("unlike", everyone)}, everyone)
+        Reducer({nn.Parameter(torch.zeros(3 + (world.rank == 2))): ModuleReplicas("unlike", everyone)}, everyone)
     return seen
 
 

@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from dipaco.peer.storage.logbook import load_logs
 from dipaco.run.folder import RunFolder
 from dipaco.run.keys import Key, organiser_key_path
+from dipaco.storage.logs import load_logs
 from tests.released import ORGANISER, unpack
 
 

@@ -1,6 +1,6 @@
 """What a node keeps of the branches that it gives up."""
 
-from dipaco.peer.storage.replaced import Replaced
+from dipaco.storage.replaced import Replaced
 from tests.simulator.scenes import log_of, recover, world_with
 
 

@@ -17,10 +17,10 @@ from prometheus_client.parser import text_string_to_metric_families
 from tensorboardX.proto.event_pb2 import Event
 
 from dipaco.cli.reports import reporting
-from dipaco.peer.storage.logbook import load_logs
-from dipaco.peer.storage.milestones import at_milestone
-from dipaco.peer.watching.history import History
+from dipaco.monitoring.history import History
 from dipaco.run.folder import RunFolder
+from dipaco.storage.logs import load_logs
+from dipaco.storage.progress import at_milestone
 from tests.processes import LOOPBACK, free_port, wait_until
 from tests.slow_swarm import ONE_PATH
 

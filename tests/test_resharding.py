@@ -9,15 +9,15 @@ import torch
 
 from dipaco.data.preparation import Preparation
 from dipaco.data.splits import content_hash
-from dipaco.peer.organising.preparing import HELD_OUT
-from dipaco.peer.organising.resharding import DRAFT, discard_draft, draft_new_shards, make_new_shards
-from dipaco.peer.using.loading import held_out, open_dispatcher, open_model
 from dipaco.run.config import Config
 from dipaco.run.errors import DipacoError
+from dipaco.run.events import silent
 from dipaco.run.folder import RunFolder
 from dipaco.run.keys import Key, organiser_key_path
 from dipaco.run.manifest import ShardIndex
-from dipaco.run.progress import silent
+from dipaco.workflows.load_model import held_out, open_dispatcher, open_model
+from dipaco.workflows.prepare import HELD_OUT
+from dipaco.workflows.reshard import DRAFT, discard_draft, draft_new_shards, make_new_shards
 from tests.conftest import BRIEF, call_main
 
 CPU = torch.device("cpu")

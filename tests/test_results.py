@@ -10,12 +10,12 @@ from pathlib import Path
 import pytest
 
 from dipaco import api
-from dipaco.peer.storage import switching
-from dipaco.peer.storage.logbook import load_logs, save_log
-from dipaco.peer.storage.milestones import stored_milestones
-from dipaco.peer.storage.replaced import COMPLETE_LOST, KEPT_DAYS, Replaced
-from dipaco.peer.using.opening import opened
 from dipaco.run.folder import RunFolder
+from dipaco.storage import switching
+from dipaco.storage.logs import load_logs, save_log
+from dipaco.storage.progress import stored_milestones
+from dipaco.storage.replaced import COMPLETE_LOST, KEPT_DAYS, Replaced
+from dipaco.workflows.open_result import opened
 from tests.processes import Swarm, digests_of, run_folder_of, wait_until
 
 RUN = ("model.experts=[1,1]", "training.inner_steps=2", "training.tokens_per_path=10240")

@@ -7,17 +7,16 @@ import pytest
 
 from dipaco.averaging.log import Log
 from dipaco.averaging.rules import Rules
-from dipaco.peer.storage import logbook
-from dipaco.peer.storage.logbook import load_logs, save_log
-from dipaco.peer.storage.milestones import stored_milestones
-from dipaco.run.charter import Amendment, Charter
 from dipaco.run.errors import DipacoError, Invalid
 from dipaco.run.folder import RunFolder
 from dipaco.run.phase import Phase
+from dipaco.run.policy import Amendment, Policy, Revision, Rollback, RollbackPoint
 from dipaco.run.presets import load_config, overridden
-from dipaco.run.revision import Point, Revision, Rollback
 from dipaco.run.signed import sign
 from dipaco.run.topology import path_experts
+from dipaco.storage import logs as logbook
+from dipaco.storage.logs import load_logs, save_log
+from dipaco.storage.progress import stored_milestones
 from tests.conftest import BRIEF
 from tests.protocol_world import MODULE, ORGANISER, commit, contribution, key, small_run
 
@@ -113,31 +112,34 @@ def test_amend_refuses_what_is_not_safe_and_signs_nothing(cli, growing, setting,
         (amendment(1, "swarm.screening=false"), "changes swarm.screening"),
         (amendment(1, "growth.at=[]"), "undoes a split"),
         (amendment(1, signer=key(3)), "didn't sign"),
-        (amendment(1, rollback=Rollback(paths=4, points={MODULE: Point(round=0, commit="0" * 64)})), "never had"),
+        (
+            amendment(1, rollback=Rollback(paths=4, points={MODULE: RollbackPoint(round=0, commit="0" * 64)})),
+            "never had",
+        ),
     ],
 )
 def test_nodes_refuse_it_too(bad, words):
-    charter = Charter(RUN)
+    policy = Policy(RUN)
     with pytest.raises(Invalid, match=words):
-        charter.amend([bad])
-    assert not charter.amendments and not charter.revisions
+        policy.amend([bad])
+    assert not policy.amendments and not policy.revisions
 
 
 def test_revisions_take_effect_in_order_and_a_rival_is_refused():
-    charter = Charter(RUN)
-    charter.amend([amendment(2, state="paused")])
-    assert Phase(charter).state == "running"
-    charter.amend([amendment(1, "outer.momentum=0.5")])
-    assert (Phase(charter).revision, Phase(charter).state) == (2, "paused")
+    policy = Policy(RUN)
+    policy.amend([amendment(2, state="paused")])
+    assert Phase(policy).state == "running"
+    policy.amend([amendment(1, "outer.momentum=0.5")])
+    assert (Phase(policy).revision, Phase(policy).state) == (2, "paused")
     with pytest.raises(Invalid, match="different folders"):
-        charter.amend([amendment(2, state="ended")])
+        policy.amend([amendment(2, state="ended")])
     with pytest.raises(Invalid, match="lacks some of the run's revisions"):
-        charter.amend([sign(ORGANISER, Amendment(run=RUN.id, term=0, successor=key(5).id))])
+        policy.amend([sign(ORGANISER, Amendment(run=RUN.id, term=0, successor=key(5).id))])
 
 
 def test_a_commit_is_checked_by_the_phase_that_it_names():
-    charter = Charter(RUN)
-    rules = Rules.of(Phase(charter), MODULE)
+    policy = Policy(RUN)
+    rules = Rules.of(Phase(policy), MODULE)
     work, later = contribution(rules, key(1))[0], contribution(rules, key(2), path=3)[0]
     split = Log(rules).extended([commit(Log(rules), work)])
     for log, entry, words in [
@@ -148,9 +150,9 @@ def test_a_commit_is_checked_by_the_phase_that_it_names():
     ]:
         with pytest.raises(Invalid, match=words):
             log.extended([entry])
-    seed = {module: Point(round=0, commit="0" * 64) for module in Phase(charter, 1).modules}
-    charter.amend([amendment(1, rollback=Rollback(paths=1, points=seed))])
-    fresh = Log(Rules.of(Phase(charter), MODULE))
+    seed = {module: RollbackPoint(round=0, commit="0" * 64) for module in Phase(policy, 1).modules}
+    policy.amend([amendment(1, rollback=Rollback(paths=1, points=seed))])
+    fresh = Log(Rules.of(Phase(policy), MODULE))
     assert "before the organiser took the run back" in fresh.refusal(work)
     with pytest.raises(Invalid, match="taken back"):
         fresh.extended(split.entries)
@@ -160,7 +162,7 @@ def test_shards_weigh_by_their_size_unless_that_is_turned_off():
     weights = []
     for setting in ("true", "false"):
         run = small_run(f"outer.weigh_shards={setting}", shard_tokens=(3000, 1000, 1000, 1000))
-        rules = Rules.of(Phase(Charter(run)), MODULE)
+        rules = Rules.of(Phase(Policy(run)), MODULE)
         weights.append(Log(rules).weigh([contribution(rules, key(path), path=path)[0] for path in (0, 1)]).weights)
     assert weights == [(0.75, 0.25), (0.5, 0.5)]
 

@@ -5,8 +5,8 @@ import shutil
 
 import pytest
 
-from dipaco.peer.storage.logbook import load_logs
 from dipaco.run.folder import RunFolder
+from dipaco.storage.logs import load_logs
 from tests.processes import digests_of
 
 pytestmark = pytest.mark.long

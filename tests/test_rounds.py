@@ -5,11 +5,11 @@ import pytest
 
 from dipaco.averaging.actions import Merge, Merged
 from dipaco.averaging.codec import encode
-from dipaco.averaging.contributor import Contributor, Work
+from dipaco.averaging.contributor import Contributor, PseudoGradient
 from dipaco.averaging.merge import outer_step
-from dipaco.peer.storage.logbook import load_log
-from dipaco.peer.storage.states import States
 from dipaco.run.store import Blob
+from dipaco.storage.logs import load_log
+from dipaco.storage.states import States
 from tests.protocol_world import MODULE, ROUND_SECONDS, World
 
 
@@ -145,7 +145,7 @@ def test_a_head_that_nobody_can_serve_stops_no_timer(tmp_path):
     trainer, boaster = world.add(), world.add(steps_per_second=0)
     boaster.side = 1
     for _ in range(5 * ROUND_SECONDS):
-        trainer.holder.hear(boaster.id, trainer.log.head.model_copy(update={"merit": 10**12}))
+        trainer.holder.hear(boaster.id, trainer.log.head.model_copy(update={"chain_weight": 10**12}))
         world.run_for(1)
     assert trainer.log.round >= 5
 
@@ -202,6 +202,6 @@ def test_a_node_that_lost_its_disk_and_whose_clock_was_ahead_reuses_no_sequence_
     world = World(tmp_path)
     peer = world.add()
     world.run_for(ROUND_SECONDS)
-    works = [Work(0, 1, 1.0, Blob.of(payload), 1.0) for payload in (b"before", b"after")]
+    works = [PseudoGradient(0, 1, 1.0, Blob.of(payload), 1.0) for payload in (b"before", b"after")]
     before, after = (Contributor(peer.key, peer.holder).sign(0, peer.log, work).body.sequence for work in works)
     assert before != after and min(before, after) > peer.log.sequences[peer.id, 0]

@@ -9,20 +9,17 @@ import torch
 from safetensors.numpy import load, save
 from transformers import BertConfig, BertModel, PreTrainedTokenizerFast, RobertaConfig, RobertaModel
 
-from dipaco.peer.organising.fitting import check_first_router, finish, fit, fit_clusters
-from dipaco.peer.using.loading import open_dispatcher, open_model, open_seed_model, open_tokenizer
-from dipaco.routing.discriminative import classifier_centroids
 from dipaco.routing.encoder import Encoder
-from dipaco.routing.numbering import Ancestry
+from dipaco.routing.fitting import Ancestry, Sample, classifier_centroids, with_shares
 from dipaco.routing.router import Router
-from dipaco.routing.sample import Sample
 from dipaco.routing.sharding import Dispatcher
-from dipaco.routing.shares import with_shares
 from dipaco.run.errors import DipacoError, Invalid
+from dipaco.run.events import silent
 from dipaco.run.folder import RunFolder
 from dipaco.run.presets import load_config
-from dipaco.run.progress import silent
 from dipaco.run.topology import path_experts
+from dipaco.workflows.fitting import check_first_router, finish, fit, fit_clusters
+from dipaco.workflows.load_model import open_dispatcher, open_model, open_seed_model, open_tokenizer
 
 CPU = torch.device("cpu")
 

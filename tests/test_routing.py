@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 import torch
 
-from dipaco.peer.using.loading import held_out, open_model
-from dipaco.routing import rerouting
+from dipaco.routing import routed_model
 from dipaco.routing.features import featurise
+from dipaco.run.events import silent
 from dipaco.run.folder import RunFolder
-from dipaco.run.progress import silent
+from dipaco.workflows.load_model import held_out, open_model
 
 
 @pytest.fixture(scope="module")
@@ -110,8 +110,10 @@ def document(routed):
 def leaky(request, monkeypatch):
     """The leaky variant lets a stretch's first token count towards the choice of its own path."""
     if request.param == "leaky":
-        sound = rerouting.record_before
-        monkeypatch.setattr(rerouting, "record_before", lambda losses, starts: sound(np.append(losses, 0), starts + 1))
+        sound = routed_model.record_before
+        monkeypatch.setattr(
+            routed_model, "record_before", lambda losses, starts: sound(np.append(losses, 0), starts + 1)
+        )
     return request.param == "leaky"
 
 

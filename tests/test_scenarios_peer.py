@@ -6,8 +6,8 @@ import pytest
 
 from dipaco.averaging.rules import STALE_AFTER_COMMITS
 from dipaco.dht.requests import PutOffer
-from dipaco.peer.storage.states import States
 from dipaco.run.keys import short
+from dipaco.storage.states import States
 from tests.simulator.scenes import SHARED, log_of, notices_of, recover, wait_for_merges, world_with
 from tests.simulator.toy import toy_run
 from tests.simulator.verdict import best_on_disk, require_agreement
@@ -90,7 +90,7 @@ def test_14_a_refusal_reaches_its_author_in_the_refusers_words(monkeypatch):
         founder, *peers = world.found(3)
         world.wait(2)
         for machine in world.machines:
-            monkeypatch.setattr(machine.node.modules[SHARED].holder.closing.pool, "_capacity", 1)
+            monkeypatch.setattr(machine.node.modules[SHARED].holder.proposer.pool, "_capacity", 1)
         world.wait_until(lambda: any(peer.said("refused our work, as this round is full") for peer in peers), 3, "it")
         world.wait(0.3)
         assert any("this round is full" in notices_of(world.status(founder), peer) for peer in peers)
@@ -150,7 +150,7 @@ def test_17_under_churn_only_the_logs_grow():
             visitor.kill()
             visitor = world.add().start(founder)
         assert log_of(stayer).round > 50
-        assert max(sizes[20:]) < 1.2 * max(sizes[5:15]) and max(tasks) < 20 and len(stayer.node.roster.live) < 5
+        assert max(sizes[20:]) < 1.2 * max(sizes[5:15]) and max(tasks) < 20 and len(stayer.node.peer_table.live) < 5
 
 
 def test_18_a_peer_goes_on_after_its_daemon_dies():
@@ -159,7 +159,7 @@ def test_18_a_peer_goes_on_after_its_daemon_dies():
         world.wait(2)
         peer.process.network.directory.lost = True
         world.wait(2)
-        assert peer.key.id in founder.node.roster.live
+        assert peer.key.id in founder.node.peer_table.live
         recover(world)
 
 
@@ -236,6 +236,6 @@ def test_21_a_goodbye_is_heard_at_once():
         founder, leaver, _ = world.found(2)
         world.wait(2)
         leaver.interrupt()
-        world.wait_until(lambda: not leaver.up and leaver.key.id not in founder.node.roster.live, 0.25, "it to go")
+        world.wait_until(lambda: not leaver.up and leaver.key.id not in founder.node.peer_table.live, 0.25, "it to go")
         assert leaver.process.outcome == "interrupted" and not leaver.process.node._tasks
         recover(world)

@@ -3,8 +3,8 @@
 import pytest
 
 from dipaco.dht.requests import GetBlob, PutOffer
-from dipaco.peer.storage.states import States
 from dipaco.run.store import CHUNK_BYTES
+from dipaco.storage.states import States
 from tests.simulator.scenes import LARGE_MODULE, SHARED, log_of, notices_of, recover, wait_for_merges, world_with
 from tests.simulator.verdict import best_on_disk, require_agreement
 
@@ -18,7 +18,7 @@ def test_01_the_swarm_outlives_its_bootstrap_node_and_is_found_through_any_membe
         wait_for_merges(world, second, third)
         newcomer, stranger = world.add().start(third), world.add().start(founder)
         wait_for_merges(world, first.start(), newcomer)
-        assert len(first.node.roster.live) == 4
+        assert len(first.node.peer_table.live) == 4
         assert len(stranger.said("Check the address, and that its node is running. Trying again")) > 1
         stranger.kill()
         recover(world)
@@ -29,7 +29,7 @@ def test_02_eight_peers_that_start_at_once_form_one_swarm(seed):
     with world_with("model.experts=[2,2]", seed=seed) as world:
         _, *peers = world.found(8)
         wait_for_merges(world, *peers)
-        assert all(len(peer.node.roster.live) == 9 for peer in peers)
+        assert all(len(peer.node.peer_table.live) == 9 for peer in peers)
         assert {peer.node.presence.path for peer in peers} == {0, 1, 2, 3}
         recover(world)
 
@@ -42,9 +42,9 @@ def test_03_peers_die_while_they_send_and_while_they_close(disk_changes, monkeyp
         merge, closers = States._merge, []
 
         def merge_and_die(states, job):
-            if not closers and (closer := world.scheduler.running.owner.machine) in others:
-                closers.append(closer)
-                closer.crash_after(disk_changes)
+            if not closers and (proposer := world.scheduler.running.owner.machine) in others:
+                closers.append(proposer)
+                proposer.crash_after(disk_changes)
             return merge(states, job)
 
         monkeypatch.setattr(States, "_merge", merge_and_die)
@@ -165,7 +165,9 @@ def test_10_a_split_heals_into_the_history_with_more_work_and_tells_the_loss(sma
         for peer in peers:
             peer.speed = 0
         world.wait(4)
-        sides = sorted([peers[:smaller], peers[smaller:]], key=lambda side: world.checkers.heads[side[0]][SHARED].merit)
+        sides = sorted(
+            [peers[:smaller], peers[smaller:]], key=lambda side: world.checkers.heads[side[0]][SHARED].chain_weight
+        )
         lost, won = (world.checkers.heads[side[0]][SHARED] for side in sides)
         world.heal()
         require_agreement(world)

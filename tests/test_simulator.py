@@ -6,20 +6,19 @@ import sys
 
 import pytest
 
-from dipaco.averaging import catch_up, forks
+from dipaco.averaging import catch_up, fork_choice
 from dipaco.averaging.anchor import Anchor
-from dipaco.averaging.closing import Closing
 from dipaco.averaging.contributor import Contributor
 from dipaco.averaging.holder import Holder
-from dipaco.averaging.log import Log, beats
+from dipaco.averaging.log import Log, outranks
+from dipaco.averaging.proposer import Proposer
 from dipaco.averaging.state import State
-from dipaco.peer.storage import states
-from dipaco.peer.swarm import keeper, outbox
-from dipaco.peer.swarm.notices import Notices
-from dipaco.peer.swarm.path_choice import Choice
-from dipaco.peer.volunteering import volunteer
-from dipaco.peer.volunteering.shift import Shift
+from dipaco.peer import keeper, volunteer
+from dipaco.peer.notices import Notices
+from dipaco.peer.path_choice import Choice
+from dipaco.peer.path_worker import PathWorker
 from dipaco.run import files
+from dipaco.storage import outbox, states
 from tests.simulator.faults import simulate
 from tests.simulator.scenes import world_with
 
@@ -64,13 +63,13 @@ def count_from_one(contributor, now, work):
     return 1 + max(merged, contributor.last.body.sequence if contributor.last else 0)
 
 
-def close_only_as_first_rank(next_job, closing, now, log, group, catching_up):
-    first = group.ranked(log)[0] == closing._key.id
-    return next_job(closing, now, log, group, catching_up) if first else None
+def close_only_as_first_rank(next_job, proposer, now, log, group, catching_up):
+    first = group.ranked(log)[0] == proposer._key.id
+    return next_job(proposer, now, log, group, catching_up) if first else None
 
 
-def wait_for_everyone(next_job, closing, now, log, group, catching_up):
-    return None if closing.pool.absent(group) else next_job(closing, now, log, group, catching_up)
+def wait_for_everyone(next_job, proposer, now, log, group, catching_up):
+    return None if proposer.pool.absent(group) else next_job(proposer, now, log, group, catching_up)
 
 
 def step_twice(outer_step, rules, state, inputs, update, in_place=False):
@@ -78,11 +77,13 @@ def step_twice(outer_step, rules, state, inputs, update, in_place=False):
 
 
 def believe_announcements(merging, self, now):
-    return merging(self, now) if self._catch_up._best is None or not beats(self._catch_up._best, self.log.head) else []
+    return (
+        merging(self, now) if self._catch_up._best is None or not outranks(self._catch_up._best, self.log.head) else []
+    )
 
 
-def drop_unsent_work(take_up, anchor, weights, state):
-    take_up(anchor, weights, state)
+def drop_unsent_work(apply, anchor, weights, state):
+    apply(anchor, weights, state)
     return state
 
 
@@ -106,11 +107,14 @@ def move_without_syncing(source, target):
 
 
 BROKEN_RULES = {
-    "1, error feedback keeps what was sent": ("double count", wrapping(Anchor, "cut", cut_but_hold_it_all_back)),
+    "1, error feedback keeps what was sent": (
+        "double count",
+        wrapping(Anchor, "pseudo_gradient", cut_but_hold_it_all_back),
+    ),
     "1, a contribution is sent unsaved": ("lost history", (outbox, "write_atomically", lambda *arguments: None)),
     "1, sequence numbers ignore the clock": ("double count", (Contributor, "_next_sequence", count_from_one)),
-    "2, only the first rank may close": ("frozen", wrapping(Closing, "next_job", close_only_as_first_rank)),
-    "3, there is no deadline": ("frozen", wrapping(Closing, "next_job", wait_for_everyone)),
+    "2, only the first rank may close": ("frozen", wrapping(Proposer, "next_job", close_only_as_first_rank)),
+    "3, there is no deadline": ("frozen", wrapping(Proposer, "next_job", wait_for_everyone)),
     "4, what was merged is forgotten": (
         "double count",
         *((Log, name, lambda *arguments: None) for name in ("has_merged", "twin_of")),
@@ -118,9 +122,9 @@ BROKEN_RULES = {
     "4, the outer step is taken twice": ("drift", wrapping(states, "outer_step", step_twice)),
     "5, an announcement stops the timers": ("frozen", wrapping(Holder, "_merging", believe_announcements)),
     "5, a commit is applied wrongly and unchecked": ("drift", wrapping(states, "replay", replay_without_momentum)),
-    "6, a take-up drops unsent work": ("drift", wrapping(Anchor, "take_up", drop_unsent_work)),
+    "6, a take-up drops unsent work": ("drift", wrapping(Anchor, "apply", drop_unsent_work)),
     "7, better heads are ignored": ("frozen", (Holder, "hear", lambda *arguments: None)),
-    "the longer branch wins": ("lost history", (forks, "beats", longer_wins), (catch_up, "beats", longer_wins)),
+    "the longer branch wins": ("lost history", (fork_choice, "beats", longer_wins), (catch_up, "beats", longer_wins)),
     "everyone takes the first path": (
         "frozen",
         (volunteer, "choose_path", lambda *arguments: Choice(0, "it is first")),
@@ -128,7 +132,7 @@ BROKEN_RULES = {
     "nobody keeps anything for others": ("frozen", (keeper, "duties_of", lambda *arguments: set())),
     "the last copy may go": ("lost history", (keeper, "to_release", lambda spares, _: [each.name for each in spares])),
     "files aren't synced": ("lost history", (files, "move_into_place", move_without_syncing)),
-    "trainers wait for merges": ("waiting", wrapping(Shift, "step", wait_for_the_merge)),
+    "trainers wait for merges": ("waiting", wrapping(PathWorker, "step", wait_for_the_merge)),
     "troubles aren't told": ("silence", (Notices, "tell", lambda *arguments, **keywords: None)),
 }
 

@@ -5,10 +5,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from dipaco.data.plan import Plan
+from dipaco.data.preparation import Plan
 from dipaco.data.survey import Survey
 from dipaco.run.errors import DipacoError
-from dipaco.run.progress import silent
+from dipaco.run.events import silent
 from tests.source_files import DEFAULTS, rows_of, saved, saver, sources_of
 
 save = pytest.fixture(saver)

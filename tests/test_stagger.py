@@ -4,8 +4,8 @@ from itertools import pairwise
 
 import pytest
 
-from dipaco.averaging.stagger import nudges
-from dipaco.peer.swarm.traffic import Traffic
+from dipaco.averaging.contributor import nudges
+from dipaco.peer.resources import TrafficEstimate
 from dipaco.run.folder import RunFolder
 from dipaco.run.presets import overridden
 from tests.simulator.scenes import world_with
@@ -30,7 +30,10 @@ def test_only_a_module_that_was_sent_just_before_is_moved():
 
 def test_the_traffic_follows_the_settings_and_too_much_for_a_home_is_warned_of(make_run):
     manifest = RunFolder.open(make_run()).manifest
-    usual = Traffic.of(manifest)
+    usual = TrafficEstimate.of(manifest)
     assert usual.round_bytes / manifest.config.model.path_parameters == pytest.approx(1.6, abs=0.01)
     heavy = overridden(manifest.config, ["outer.payload=float32", "training.round_seconds=1"])
-    assert usual.warning is None and "21 Mbit/s" in Traffic.of(manifest.model_copy(update={"config": heavy})).warning
+    assert (
+        usual.warning is None
+        and "21 Mbit/s" in TrafficEstimate.of(manifest.model_copy(update={"config": heavy})).warning
+    )

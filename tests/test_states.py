@@ -4,12 +4,11 @@ import pytest
 
 from dipaco.averaging.actions import Adopt, Merge
 from dipaco.averaging.state import state_size
-from dipaco.peer.storage import states
-from dipaco.peer.storage.logbook import load_log
-from dipaco.peer.storage.state_cache import StateCache
-from dipaco.peer.storage.states import BadMerge, States
 from dipaco.run.folder import RunFolder
 from dipaco.run.store import Blob
+from dipaco.storage import states
+from dipaco.storage.logs import load_log
+from dipaco.storage.states import BadMerge, StateCache, States
 from tests.protocol_world import MODULE, commit, contribution, key, seed_state, small_run
 
 

@@ -6,8 +6,8 @@ import shutil
 
 import pytest
 
-from dipaco.peer.storage.logbook import load_logs
 from dipaco.run.folder import RunFolder
+from dipaco.storage.logs import load_logs
 from tests.conftest import BRIEF
 from tests.processes import digests_of, run_folder_of
 from tests.slow_swarm import id_of

@@ -7,18 +7,18 @@ import pytest
 import torch
 
 from dipaco.averaging.log import Log
-from dipaco.model.inner import Holding, InnerLoop
+from dipaco.model.inner import InnerLoop, ModuleBuffers
 from dipaco.model.optimiser import Optimiser
 from dipaco.model.path import PathModel
-from dipaco.peer.storage.logbook import load_logs
-from dipaco.peer.training import synchronous
-from dipaco.peer.training.lock_step import LockStep
-from dipaco.run.bundle import seal
 from dipaco.run.errors import Invalid
+from dipaco.run.events import silent
 from dipaco.run.folder import RunFolder
 from dipaco.run.keys import Key, organiser_key_path
+from dipaco.run.messages import seal
 from dipaco.run.presets import overridden
-from dipaco.run.progress import silent
+from dipaco.storage.logs import load_logs
+from dipaco.training import synchronous
+from dipaco.training.lock_step import LockStep
 from tests.devices import CPU
 from tests.hooks import die_at_call
 from tests.processes import digests_of
@@ -38,7 +38,9 @@ def test_a_step_on_several_paths_gives_each_module_the_mean_gradient_of_its_toke
     for module, each in weights.items():
         each.write(seeds[module])
     monkeypatch.setattr(Optimiser, "step", lambda *_: None)
-    InnerLoop(model, config, holding=Holding(weights, dict.fromkeys(weights), None)).step_paths(routes, batches, 0)
+    InnerLoop(model, config, holding=ModuleBuffers(weights, dict.fromkeys(weights), None)).step_paths(
+        routes, batches, 0
+    )
     sums, tokens = dict.fromkeys(weights, 0), dict.fromkeys(weights, 0)
     for route, batch in zip(routes, map(single.tensor, batches), strict=True):
         for slot, module in enumerate(route):
@@ -68,7 +70,7 @@ def test_with_one_path_it_is_ordinary_training_whatever_the_outer_settings(cli, 
 @pytest.mark.parametrize(
     ("size", "last_call"),
     [
-        (3, ("dipaco.peer.storage.logbook.save_log", 1)),
+        (3, ("dipaco.storage.logs.save_log", 1)),
         pytest.param(6, ("dipaco.model.inner.InnerLoop.step_paths", 3), marks=pytest.mark.long),  # it saves no log
     ],
 )

@@ -9,8 +9,8 @@ from functools import partial
 import psutil
 import pytest
 
-from dipaco.peer.storage.logbook import load_logs
 from dipaco.run.folder import RunFolder
+from dipaco.storage.logs import load_logs
 from tests.hooks import all_of, check_replicas, slow_passes
 from tests.processes import digests_of, wait_until
 from tests.ranks import environments, errors_of, start_rank

@@ -9,16 +9,16 @@ from itertools import permutations
 import pytest
 
 from dipaco.averaging.log import Log
+from dipaco.averaging.misconduct import reputation_refusal
+from dipaco.averaging.reputation import Reputation
 from dipaco.averaging.rules import Rules
-from dipaco.averaging.trust import Trust
-from dipaco.averaging.vetting import distrust
 from dipaco.dht.requests import GetBlob, GetLog, PutHead, PutOffer
-from dipaco.peer.swarm.credentials import Credentials
-from dipaco.run.cards import Card, Pass, open_card
-from dipaco.run.charter import Amendment, Charter, NewTicket
+from dipaco.peer.credentials import Credentials
+from dipaco.run.certificates import Certificate, Pass, open_certificate
 from dipaco.run.errors import DipacoError
 from dipaco.run.folder import RunFolder
 from dipaco.run.phase import Phase
+from dipaco.run.policy import Amendment, NewTicket, Policy
 from dipaco.run.signed import sign
 from dipaco.run.tickets import Ticket, saved_tickets, tickets_in, without_ticket
 from tests.conftest import BRIEF
@@ -41,7 +41,7 @@ def pass_of(signer, member=NODE, run=RUN.id):
 
 
 def named(shown):
-    return sign(OWNER, Card(run=RUN.id, member=NODE.id, name="\U0001f600" * 40, ticket_pass=shown)).text
+    return sign(OWNER, Certificate(run=RUN.id, member=NODE.id, name="\U0001f600" * 40, ticket_pass=shown)).text
 
 
 def replacement(ticket, *kept, time_ms=1, run=RUN.id):
@@ -50,10 +50,10 @@ def replacement(ticket, *kept, time_ms=1, run=RUN.id):
 
 
 def amended(*amendments):
-    charter = Charter(RUN)
+    policy = Policy(RUN)
     for each in amendments:
-        charter.amend([each])
-    return charter
+        policy.amend([each])
+    return policy
 
 
 def test_an_address_stays_one_word_and_any_cut_or_slip_in_its_ticket_shows():
@@ -68,7 +68,7 @@ def test_an_address_stays_one_word_and_any_cut_or_slip_in_its_ticket_shows():
 
 
 @pytest.mark.parametrize(
-    ("card", "reason"),
+    ("certificate", "reason"),
     [
         (None, "it has none"),
         (named(None), "it has none"),
@@ -79,30 +79,30 @@ def test_an_address_stays_one_word_and_any_cut_or_slip_in_its_ticket_shows():
     ],
     ids=range(6),
 )
-def test_only_the_tickets_pass_for_that_very_key_admits_it(card, reason):
+def test_only_the_tickets_pass_for_that_very_key_admits_it(certificate, reason):
     for good in (pass_of(TICKET.key), named(pass_of(TICKET.key))):
-        assert Charter(RUN).refusal(NODE.id, good, 0) is None and open_card(good).voice == NODE.id
-    assert reason in Charter(RUN).refusal(NODE.id, card, 0)
+        assert Policy(RUN).refusal(NODE.id, good, 0) is None and open_certificate(good).voice == NODE.id
+    assert reason in Policy(RUN).refusal(NODE.id, certificate, 0)
 
 
 def test_the_latest_ticket_holds_in_any_order_and_a_former_one_admits_only_the_kept():
     for order in permutations([replacement(SECOND, STRANGER), replacement(THIRD, NODE, time_ms=2)]):
-        charter = amended(*order)
+        policy = amended(*order)
         for ticket in (TICKET, SECOND):
-            assert charter.refusal(NODE.id, pass_of(ticket.key), 0) is None
-            assert "replaced its ticket" in charter.refusal(STRANGER.id, pass_of(ticket.key, STRANGER), 0)
-        assert charter.refusal(STRANGER.id, pass_of(THIRD.key, STRANGER), 0) is None
-        assert "it has none" in charter.refusal(NODE.id, None, 0)
+            assert policy.refusal(NODE.id, pass_of(ticket.key), 0) is None
+            assert "replaced its ticket" in policy.refusal(STRANGER.id, pass_of(ticket.key, STRANGER), 0)
+        assert policy.refusal(STRANGER.id, pass_of(THIRD.key, STRANGER), 0) is None
+        assert "it has none" in policy.refusal(NODE.id, None, 0)
 
 
 def test_a_log_is_valid_whatever_the_ticket_but_no_node_takes_up_a_strangers_work():
-    charter = amended(replacement(SECOND))
-    empty, trust = Log(Rules.of(Phase(charter), MODULE)), Trust(OWNER.id, charter, 0)
-    for card, welcome in ((named(pass_of(TICKET.key)), True), (pass_of(NODE), False), (None, False)):
-        work = contribution(empty.rules, NODE, card=card)[0]
-        log = empty.extended([commit(empty, work, closer=NODE, card=card)])
-        assert (distrust(trust, empty, work) is None) == welcome
-        assert (trust.first_objection(log, 0, can_probe=False) is None) == welcome
+    policy = amended(replacement(SECOND))
+    empty, reputation = Log(Rules.of(Phase(policy), MODULE)), Reputation(OWNER.id, policy, 0)
+    for certificate, welcome in ((named(pass_of(TICKET.key)), True), (pass_of(NODE), False), (None, False)):
+        work = contribution(empty.rules, NODE, certificate=certificate)[0]
+        log = empty.extended([commit(empty, work, proposer=NODE, certificate=certificate)])
+        assert (reputation_refusal(reputation, empty, work) is None) == welcome
+        assert (reputation.first_objection(log, 0, can_probe=False) is None) == welcome
 
 
 def test_a_swarm_gives_a_stranger_nothing_and_goes_on_when_its_ticket_is_replaced():
@@ -114,16 +114,18 @@ def test_a_swarm_gives_a_stranger_nothing_and_goes_on_when_its_ticket_is_replace
         requests += [GetLog(module=MODULE, landmarks={}), PutOffer(input=held.contributor.last.text)]
         requests += [PutHead(run=world.run.id, module=MODULE, head=held.holder.log.head)]
 
-        def assert_refused(peer, card, reason):
+        def assert_refused(peer, certificate, reason):
             for request in requests:
                 with pytest.raises(DipacoError, match=reason):
-                    network.handler(peer.id, request.model_copy(update={"card": card}), None).send(None)
-            assert not network.admits(sign(peer, kept.node.describe(10**13).model_copy(update={"card": card})))
+                    network.handler(peer.id, request.model_copy(update={"certificate": certificate}), None).send(None)
+            assert not network.admits(
+                sign(peer, kept.node.describe(10**13).model_copy(update={"certificate": certificate}))
+            )
 
         assert_refused(STRANGER, None, "it has none")
-        assert_refused(STRANGER, kept.process.network.card, "card of another key")
+        assert_refused(STRANGER, kept.process.network.certificate, "card of another key")
 
-        founder.node.bulletin.amend([replacement(SECOND, founder.key, kept.key, run=world.run.id)])
+        founder.node.gossip.amend([replacement(SECOND, founder.key, kept.key, run=world.run.id)])
         earned = log_of(founder).tokens_by_key[evicted.key.id]
         world.wait_until(lambda: not evicted.up, 10, "one to be shut out")
         assert "replaced the ticket" in evicted.process.outcome and kept.said("This node stays")
@@ -218,7 +220,7 @@ def test_an_organiser_replaces_the_ticket_of_a_live_run(cli, make_run, copy, slo
     assert id_of(volunteer)[-8:] in cli("verify", tmp_path / "pulled").out
 
     amend("--replace-ticket")
-    assert RunFolder.open(run).charter.kept_nodes == {id_of(founder)}, "work in the log lets no evicted key back in"
+    assert RunFolder.open(run).policy.kept_nodes == {id_of(founder)}, "work in the log lets no evicted key back in"
 
 
 def test_a_refused_replacement_changes_nothing(cli, make_run, copy):

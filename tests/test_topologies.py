@@ -6,11 +6,11 @@ from collections import defaultdict
 import pytest
 import torch
 
-from dipaco.peer.using.loading import open_model
 from dipaco.run import presets
 from dipaco.run.errors import DipacoError
 from dipaco.run.folder import RunFolder
 from dipaco.run.presets import load_config
+from dipaco.workflows.load_model import open_model
 from tests.pretrained import settings, write_openings
 
 SMALL = (

@@ -5,17 +5,17 @@ import pytest
 
 from dipaco.averaging.anchor import Diverged
 from dipaco.averaging.codec import decode
-from dipaco.averaging.probe import SAMPLES, Reading
-from dipaco.data.batches import Batches, Place
+from dipaco.averaging.probe import SAMPLES, ProbeResult
+from dipaco.data.batches import Batches, DataPosition
 from dipaco.data.token_files import decode_probe
 from dipaco.model.inner import InnerLoop
 from dipaco.model.path import PathModel
 from dipaco.model.schedule import learning_rate
-from dipaco.peer.storage.logbook import load_log
-from dipaco.peer.storage.states import States
-from dipaco.peer.training.trainer import Trainer
 from dipaco.run.folder import RunFolder
 from dipaco.run.presets import load_config
+from dipaco.storage.logs import load_log
+from dipaco.storage.states import States
+from dipaco.training.trainer import Trainer
 from tests.devices import CPU, DEVICES
 
 
@@ -29,7 +29,7 @@ def batches_of(folder, path=0):
 
 
 def first_batches(folder, count):
-    batches, place = batches_of(folder), Place()
+    batches, place = batches_of(folder), DataPosition()
     for _ in range(count):
         batch, place = batches.take(place, 0)
         yield batch
@@ -90,29 +90,29 @@ def test_a_restored_trainer_goes_on_as_the_saved_one_would(folder, tmp_path):
     for _ in range(3):
         original.step(0)
     for slot, module in enumerate(folder.topology.paths[0].modules):
-        original.cut(slot)
-        original.take_up(slot, States(folder).at_head(load_log(folder, module)).weights)
+        original.pseudo_gradient(slot)
+        original.apply(slot, States(folder).at_head(load_log(folder, module)).weights)
     original.save(tmp_path / "saved")
     restored.restore(tmp_path / "saved")
     for trainer in (original, restored, fresh):
         enter(trainer, folder, 0)
         trainer.step(0)
-    assert original.cut(0) == restored.cut(0) != fresh.cut(0)
+    assert original.pseudo_gradient(0) == restored.pseudo_gradient(0) != fresh.pseudo_gradient(0)
 
 
 def test_a_trainer_that_diverged_sends_nothing_and_can_go_on(folder, tmp_path):
     trainer = Trainer(scratch := RunFolder(tmp_path, folder.signed), CPU)
     enter(trainer, folder, 0)
-    trainer.take_up(1, np.full(folder.topology.slots[1].size, np.nan, np.float32))
+    trainer.apply(1, np.full(folder.topology.slots[1].size, np.nan, np.float32))
     with pytest.raises(Diverged):
         trainer.step(0)
     with pytest.raises(Diverged):
-        trainer.cut(0)
+        trainer.pseudo_gradient(0)
     assert not scratch.store.names()
     trainer.roll_back()
     enter(trainer, folder, 0)
     trainer.step(0)
-    assert trainer.cut(0).loss < 10
+    assert trainer.pseudo_gradient(0).loss < 10
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -124,12 +124,12 @@ def test_a_probe_tells_an_honest_change_from_its_opposite_and_leaves_training_as
         for _ in range(10):
             trainer.step(folder.config.round_tokens)
     base = States(folder).at_head(load_log(folder, module)).weights
-    change = decode(scratch.store.get(author.cut(0).payload), len(base), "4bit")
+    change = decode(scratch.store.get(author.pseudo_gradient(0).payload), len(base), "4bit")
     rows = decode_probe(folder.store.get(folder.manifest.shards[0].probe), folder.config)[: SAMPLES[-1]]
     before = [checker._model.read(slot) for slot in range(2)]
     shuffled = [np.random.default_rng(seed).permutation(change) for seed in range(10)]
     readings = [
-        Reading.of(checker.gains(module, base, each, rows), 1) for each in (change, -change, 0 * change, *shuffled)
+        ProbeResult.of(checker.gains(module, base, each, rows), 1) for each in (change, -change, 0 * change, *shuffled)
     ]
     verdicts = [each.verdict(readings[0].slope) for each in readings]
     assert verdicts[:3] == ["helps", "harms", "unclear"] and "helps" not in verdicts[3:]

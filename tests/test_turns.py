@@ -19,9 +19,9 @@ def first_ranks(rounds, silent=lambda round: (), idle=()):
         firsts.append(ranked[0])
         authors = (each for each in KEYS.values() if each.id not in idle)
         inputs = in_merge_order(offer(each, sequence=round + 1, base_round=round) for each in authors)
-        closer = next(peer for peer in ranked if peer not in silent(round))
-        log = log.extended([commit(log, *inputs, closer=KEYS[closer])])
-    assert log.prefix(rounds - 1).extended([log.entries[-1]]).turns == log.turns
+        proposer = next(peer for peer in ranked if peer not in silent(round))
+        log = log.extended([commit(log, *inputs, proposer=KEYS[proposer])])
+    assert log.prefix(rounds - 1).extended([log.entries[-1]]).rotation == log.rotation
     return firsts
 
 

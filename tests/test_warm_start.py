@@ -14,11 +14,11 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from dipaco.model.inner import InnerLoop
 from dipaco.model.path import PathModel, parameter_shapes
 from dipaco.model.warm_start import load_pretrained
-from dipaco.peer.using.loading import open_seed_model, open_tokenizer
 from dipaco.run.errors import DipacoError, Invalid
 from dipaco.run.folder import RunFolder
 from dipaco.run.manifest import Manifest
 from dipaco.run.presets import load_config, overridden
+from dipaco.workflows.load_model import open_seed_model, open_tokenizer
 from tests.conftest import call_main
 from tests.pretrained import SOURCES, VOCABULARY, save_source, settings, write_openings
 from tests.processes import digests_of

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dipaco.averaging.log import Log, beats
+from dipaco.averaging.log import Log, outranks
 from tests.logs import FULL, RULES, after_calm_rounds, closed, work
 from tests.protocol_world import key, rules_with
 
@@ -99,4 +99,4 @@ def test_whatever_headers_say_a_commit_is_bounded_and_beats_its_parent(claims):
     after = closed(log, *inputs)
     entry = after.entries[-1]
     assert sum(weight * each.body.norm for weight, each in zip(entry.body.weights, entry.inputs, strict=True)) < 12
-    assert beats(after.head, log.head)
+    assert outranks(after.head, log.head)

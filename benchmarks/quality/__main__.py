@@ -16,9 +16,9 @@ from dipaco.data.sources import Sources
 from dipaco.data.survey import Survey
 from dipaco.model.device import cores
 from dipaco.run.errors import DipacoError
+from dipaco.run.events import silent
 from dipaco.run.files import write_atomically
 from dipaco.run.presets import load_config
-from dipaco.run.progress import silent
 
 
 def parse():

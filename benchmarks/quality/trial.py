@@ -11,18 +11,18 @@ from pathlib import Path
 from benchmarks.alone import KEY, REROUTE, revised, variant_of
 from dipaco.data.sources import Sources
 from dipaco.model.device import choose_device
-from dipaco.peer.organising.founding import found_run
-from dipaco.peer.organising.resharding import make_new_shards
-from dipaco.peer.training.lock_step import LockStep
-from dipaco.peer.training.synchronous import Synchronous
-from dipaco.peer.using.loading import held_out, open_model
 from dipaco.run.errors import DipacoError
+from dipaco.run.events import silent
 from dipaco.run.files import write_atomically
 from dipaco.run.folder import RunFolder, holds_run
+from dipaco.run.policy import Revision, Sharding
 from dipaco.run.presets import load_config, overridden
-from dipaco.run.progress import silent
-from dipaco.run.revision import Revision, Sharding
 from dipaco.run.schema import hash_of
+from dipaco.training.lock_step import LockStep
+from dipaco.training.synchronous import Synchronous
+from dipaco.workflows.init import found_run
+from dipaco.workflows.load_model import held_out, open_model
+from dipaco.workflows.reshard import make_new_shards
 
 
 @dataclass(frozen=True)

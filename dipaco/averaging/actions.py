@@ -5,9 +5,8 @@ from typing import Literal
 
 from dipaco.averaging.log import Log
 from dipaco.averaging.weighing import Weighing
-from dipaco.run.bundle import Input
 from dipaco.run.evidence import Evidence
-from dipaco.run.messages import Contribution, Head
+from dipaco.run.messages import Contribution, Head, Input
 from dipaco.run.signed import Signed
 from dipaco.run.store import Blob
 
@@ -34,7 +33,7 @@ Admission = Literal["admitted", "refused", "passed on"]
 
 @dataclass(frozen=True)
 class Audit:
-    """Probe some of what a log has after this round, before we follow it. What is found goes to the node's `Trust`."""
+    """Probe some of what a log has after this round, before we follow it. What is found goes to the node's `Reputation`."""
 
     log: Log
     after_round: int
@@ -122,7 +121,7 @@ class Accuse:
 
 
 @dataclass(frozen=True)
-class Say:
+class Notify:
     """Tell the person who runs this peer. A text with a `trouble` also shows in `status`, in place of the last such."""
 
     text: str
@@ -133,4 +132,4 @@ class Say:
 
 
 Job = FetchPayload | Screen | Audit | FetchLog | FetchBlobs | Merge | MergePart | Adopt
-Action = Job | Offer | Announce | Accuse | Say
+Action = Job | Offer | Announce | Accuse | Notify

@@ -20,7 +20,7 @@ class Anchor:
         self._encoding: Encoding = encoding
         self.residual = _zeros(len(weights)) if residual is None else residual  # what rounding has held back
 
-    def cut(self, weights: Vector) -> tuple[bytes, float]:
+    def pseudo_gradient(self, weights: Vector) -> tuple[bytes, float]:
         """The payload for the unsent work, and its norm."""
         payload, residual = Payload.blank(len(weights), self._encoding), np.empty(len(weights), np.float32)
         for piece in pieces(len(weights)):
@@ -34,7 +34,7 @@ class Anchor:
         self.residual, self._anchor = residual, weights
         return bytes(payload), payload.norm()
 
-    def take_up(self, weights: Vector, state: Vector) -> Vector:
+    def apply(self, weights: Vector, state: Vector) -> Vector:
         """The new state with the unsent work on top. With none, that is the state to the bit."""
         moved = np.empty(len(weights), np.float32)
         with np.errstate(all="ignore"):

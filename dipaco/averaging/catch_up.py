@@ -5,13 +5,12 @@ from collections import deque
 from typing import Literal
 
 from dipaco.averaging.actions import Audit, FetchBlobs, FetchLog
-from dipaco.averaging.forks import backed_round, others_than, wins
+from dipaco.averaging.fork_choice import backed_round, others_than, wins
 from dipaco.averaging.group import Group, preference
-from dipaco.averaging.log import Log, beats, is_early, merit
+from dipaco.averaging.log import Log, head_order, is_early, outranks
+from dipaco.averaging.reputation import Reputation
 from dipaco.averaging.rules import KEPT_FOR_JOINERS_COMMITS, SNAPSHOT_EVERY_COMMITS, STALE_AFTER_COMMITS, Rules
-from dipaco.averaging.trust import Trust
-from dipaco.run.bundle import Entry
-from dipaco.run.messages import Head
+from dipaco.run.messages import Entry, Head
 
 MAX_CLAIMS = 1024
 MAX_DECLINED = 64
@@ -20,16 +19,16 @@ VOID_WITHIN_COMMITS = 8  # deeper, a holder has no state to go back to
 Stage = Literal["idle", "fetching log", "has log", "fetching blobs", "has blobs", "auditing", "ready"]
 
 
-def first_void(log: Log, trust: Trust) -> Entry | None:
-    recent = log.entries.last(VOID_WITHIN_COMMITS) if trust.void else ()
-    return next((entry for entry in recent if trust.void.get(entry.signer) == entry.id), None)
+def first_void(log: Log, reputation: Reputation) -> Entry | None:
+    recent = log.entries.last(VOID_WITHIN_COMMITS) if reputation.void else ()
+    return next((entry for entry in recent if reputation.void.get(entry.signer) == entry.id), None)
 
 
 class CatchUp:
     """Pursues one log at a time. A claim proves nothing, so one that fails costs its maker a pause and no more."""
 
-    def __init__(self, rules: Rules, me: str, trust: Trust) -> None:
-        self._trust = trust
+    def __init__(self, rules: Rules, me: str, reputation: Reputation) -> None:
+        self._reputation = reputation
         self._rules = rules
         self._me = me
         self._claims: dict[str, Head] = {}
@@ -77,21 +76,21 @@ class CatchUp:
     def hear(self, peer: str, head: Head, ours: Log) -> None:
         if peer in self._heads or len(self._heads) < MAX_CLAIMS:
             self._heads[peer] = head
-        if not beats(head, ours.head) or peer in self._overruled or (self.choosy and head.commit in self._declined):
+        if not outranks(head, ours.head) or peer in self._overruled or (self.choosy and head.commit in self._declined):
             return
         known = self._claims.get(peer)
-        if beats(head, known) if known else len(self._claims) < MAX_CLAIMS:
+        if outranks(head, known) if known else len(self._claims) < MAX_CLAIMS:
             self._claims[peer] = head
-        if self._best is None or beats(head, self._best):
+        if self._best is None or outranks(head, self._best):
             self._best, self._best_from = head, peer
 
     def behind(self, log: Log) -> bool:
-        return any(beats(head, log.head) for head in self._claims.values())
+        return any(outranks(head, log.head) for head in self._claims.values())
 
     def far_behind(self, log: Log) -> bool:
         """Work done on this log would be stale on one that we have heard of, even if its holder has gone since."""
         best = self._best
-        return best is not None and beats(best, log.head) and best.round > log.round + STALE_AFTER_COMMITS
+        return best is not None and outranks(best, log.head) and best.round > log.round + STALE_AFTER_COMMITS
 
     def poll(self, now: float, log: Log, has_state: bool, group: Group) -> list[FetchLog | FetchBlobs | Audit]:
         if self._overruled:
@@ -105,9 +104,9 @@ class CatchUp:
             return self._look_at_a_rival(now, log)
         if self.target is None:
             self._paused_until = {peer: until for peer, until in self._paused_until.items() if until > now}
-            self._claims = {peer: head for peer, head in self._claims.items() if beats(head, log.head)}
+            self._claims = {peer: head for peer, head in self._claims.items() if outranks(head, log.head)}
             if better := self._claims.keys() - self._paused_until.keys():
-                self.source = max(better, key=lambda peer: (merit(self._claims[peer]), preference(self._me, peer)))
+                self.source = max(better, key=lambda peer: (head_order(self._claims[peer]), preference(self._me, peer)))
                 self._stage = "fetching log"
                 self._pursued = self._claims.pop(self.source)
                 return [FetchLog(self.source, log)]
@@ -130,7 +129,7 @@ class CatchUp:
 
     def got_log(self, now: float, theirs: Log, ours: Log) -> str | None:
         """Returns why we don't follow all of it, if we don't."""
-        if self._pursued and beats(self._pursued, theirs.head):
+        if self._pursued and outranks(self._pursued, theirs.head):
             self._disbelieve_source()
         return self._consider(now, theirs, ours)
 
@@ -165,7 +164,7 @@ class CatchUp:
         """A holder that stays on a branch with less work may not believe ours. Only its log can tell."""
         length, lesser = self._rules.round_seconds, (peer for peer, head in self._heads.items() if not log.has(head))
         self._rivals = {
-            peer: self._rivals.get(peer, now + length) for peer in lesser if not beats(self._heads[peer], log.head)
+            peer: self._rivals.get(peer, now + length) for peer in lesser if not outranks(self._heads[peer], log.head)
         }
         due = [peer for peer, at in self._rivals.items() if at <= now]
         if not due or not self._rules.screening:
@@ -190,7 +189,7 @@ class CatchUp:
             self._overrule_source(now + self._rules.turn_seconds)
         if self.prefers(theirs, ours):
             self.target, self._stage = theirs, "has log"
-        elif beats(theirs.head, ours.head):
+        elif outranks(theirs.head, ours.head):
             reason = f"round {shared + 1} starts a branch with more tokens than its keys had time for, so ours stays"
             self._overrule_source(now + self._rules.round_seconds)
         elif theirs.head != ours.head or reason:
@@ -201,12 +200,14 @@ class CatchUp:
         """Nothing shows that a snapshot is what its log makes, or that a commit is as old as its date. So a newcomer
         wants a second holder's word for the first, and a finished run for the second."""
         fork, others = ours.fork_round(theirs), others_than(self.source, theirs, self._heads)
-        backed, is_guide = max(fork, backed_round(theirs, others)), self.source in self._trust.guides
-        if self.settled and fork == ours.round and not is_guide:
+        backed, is_initial_peer = max(fork, backed_round(theirs, others)), self.source in self._reputation.initial_ids
+        if self.settled and fork == ours.round and not is_initial_peer:
             return backed
         is_new = not ours.round or (self._joined_at is not None and fork < self._joined_at + 2 * SNAPSHOT_EVERY_COMMITS)
         can_replay = ours.round and fork == ours.round >= theirs.older_snapshot_round
-        is_in_doubt = self.wary and self._rules.screening and is_new and not can_replay and len(others) > is_guide
+        is_in_doubt = (
+            self.wary and self._rules.screening and is_new and not can_replay and len(others) > is_initial_peer
+        )
         return backed if is_in_doubt and backed < theirs.snapshot_round else theirs.round
 
     def _obstacle(self, now: float, theirs: Log, ours: Log) -> tuple[Entry, str] | None:
@@ -215,9 +216,9 @@ class CatchUp:
             return early, "is dated in the future, so it waits; its clock or ours is wrong"
         if ahead := next((entry for entry in theirs.entries[fork:] if self._rules.is_ahead(entry.body)), None):
             return ahead, "is of a later phase of the run, so it waits until this node has moved on"
-        if void := first_void(theirs, self._trust):
+        if void := first_void(theirs, self._reputation):
             return void, "doesn't recompute, so it is void"
-        if objection := self.choosy and self._trust.first_objection(theirs, fork, self.training):
+        if objection := self.choosy and self._reputation.first_objection(theirs, fork, self.training):
             return objection[0], f"{objection[1]}, so we don't follow it"
         return None
 

@@ -1,4 +1,6 @@
-"""Rule 1: when a trainer contributes to a module, to whom, and what became of it.
+"""A trainer's side of a round: when it contributes to a module, what it signs, and what became of it.
+
+A round is only ever shortened, as a longer one would miss the proposer's deadline.
 
 Invariants:
 - At most one contribution is outstanding. Whether it is, is read from the log, so a switch of branch revives it.
@@ -7,19 +9,18 @@ Invariants:
 """
 
 from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from dipaco.averaging.actions import Offer, Say
-from dipaco.averaging.counting import counted_tokens
+from dipaco.averaging.actions import Notify, Offer
 from dipaco.averaging.holder import Holder
-from dipaco.averaging.log import Log
+from dipaco.averaging.log import COMPLETE, COPY, Log
 from dipaco.averaging.offering import Offering
 from dipaco.averaging.rules import STALE_AFTER_COMMITS
-from dipaco.averaging.validity import COMPLETE, COPY
+from dipaco.averaging.tokens import counted_tokens
 from dipaco.averaging.weighing import ESTABLISHED_AFTER, kept_share
-from dipaco.run.bundle import Entry
 from dipaco.run.keys import Key, short
-from dipaco.run.messages import Contribution, author_of, life_at
+from dipaco.run.messages import Contribution, Entry, author_of, incarnation_at
 from dipaco.run.signed import Signed, sign
 from dipaco.run.store import Blob
 
@@ -28,8 +29,22 @@ SLOW_BEYOND = 1.1  # times the module's pace
 SEQUENCE_SPREAD = 1000
 
 
+def first_shares(slots: int) -> list[float]:
+    """How much of a full round each slot's first round on a path is."""
+    return [(slot + 1) / slots for slot in range(slots)]
+
+
+def nudges(unsent_steps: Sequence[int], cut: int) -> dict[int, float]:
+    """As one slot is cut, the shares for those that were cut only just before it.
+
+    They move away by no more than a lead that is tolerated, so they stay in step with their other trainers.
+    """
+    least_gap = unsent_steps[cut] / (2 * len(unsent_steps))
+    return {slot: 1 - TOLERATED_LEAD for slot, steps in enumerate(unsent_steps) if steps < least_gap}
+
+
 @dataclass(frozen=True)
-class Work:
+class PseudoGradient:
     path: int
     steps: int
     loss: float
@@ -39,9 +54,9 @@ class Work:
 
 
 class Contributor:
-    def __init__(self, key: Key, holder: Holder, lane: int = 0, card: str | None = None) -> None:
-        self._card = card
-        self._life = life_at(holder.opened_at)
+    def __init__(self, key: Key, holder: Holder, lane: int = 0, certificate: str | None = None) -> None:
+        self._certificate = certificate
+        self._incarnation = incarnation_at(holder.opened_at)
         self._sequence = 0  # the highest that we have signed
         self._key = key
         self._holder = holder
@@ -92,18 +107,20 @@ class Contributor:
         is_slow = (now - since) / steps * full_round > SLOW_BEYOND * pace.seconds
         return steps >= self._share * full_round + lead or now >= deadline or (is_slow and paced)
 
-    def sign(self, now: float, base: Log, work: Work) -> Signed[Contribution]:
+    def sign(self, now: float, base: Log, work: PseudoGradient) -> Signed[Contribution]:
         """The caller saves the result, then calls `send`."""
         config = self._rules.config
         log = self._holder.log
-        filed, self._sequence = log.cards.get(self._key.id), self._next_sequence(now, work)
-        card_is_safe = filed and filed.text == self._card and log.round > filed.round + STALE_AFTER_COMMITS
+        filed, self._sequence = log.certificates.get(self._key.id), self._next_sequence(now, work)
+        certificate_is_filed = (
+            filed and filed.text == self._certificate and log.round > filed.round + STALE_AFTER_COMMITS
+        )
         contribution = Contribution(
             run=self._rules.run,
             module=self._rules.module,
             lane=self._lane,
             sequence=self._sequence,
-            life=self._life,
+            incarnation=self._incarnation,
             base=base.head.commit,
             base_round=base.round,
             revision=self._rules.phase.revision,
@@ -114,7 +131,7 @@ class Contributor:
             held_out_loss=work.held_out_loss,
             payload=work.payload,
             norm=work.norm,
-            card=None if card_is_safe else self._card,
+            certificate=None if certificate_is_filed else self._certificate,
         )
         return sign(self._key, contribution)
 
@@ -126,13 +143,13 @@ class Contributor:
         self._steps_while_waiting = 0
         self._reported = self._holder.log.has_merged(contribution) or None
 
-    def abandon(self) -> Say:
+    def abandon(self) -> Notify:
         """The outstanding contribution's payload is lost, so nobody can merge it."""
         assert self.last
         say, self.last = self._drop(self.last, "its file is damaged or gone. Check the disk"), None
         return say
 
-    def poll(self, now: float) -> list[Offer | Say]:
+    def poll(self, now: float) -> list[Offer | Notify]:
         contribution, holder = self.outstanding, self._holder
         if contribution is None:
             report = self._report()
@@ -142,12 +159,14 @@ class Contributor:
             return report
         if self._rules.is_over(now):
             self.last = None
-            return [Say(f"our {contribution.body.tokens:,} tokens came after the organiser's end", lost=contribution)]
+            return [
+                Notify(f"our {contribution.body.tokens:,} tokens came after the organiser's end", lost=contribution)
+            ]
         self._reported = None
         holder.offer(contribution, self._key.id)  # so that it is merged even if nobody else can be reached
         return [*self.offering.poll(now, contribution, holder.group, holder.log)]
 
-    def _next_sequence(self, now: float, work: Work) -> int:
+    def _next_sequence(self, now: float, work: PseudoGradient) -> int:
         merged = self._holder.log.sequences.get((self._key.id, self._lane), 0)
         used, now_ms = max(merged, self._sequence), int(now * 1000)
         if now_ms > used or self._lane:
@@ -155,7 +174,7 @@ class Contributor:
         # A clock was wrong, so the numbers after `used` may have been signed before a disk was lost.
         return used + 1 + int(work.payload.id, 16) % SEQUENCE_SPREAD
 
-    def _report(self) -> list[Offer | Say]:
+    def _report(self) -> list[Offer | Notify]:
         log = self._holder.log
         if self.last is None or self._reported == log.has_merged(self.last):
             return []
@@ -163,11 +182,11 @@ class Contributor:
         if not self._reported:
             reason, twin = log.refusal(self.last), log.twin_of(self.last)
             if reason == COMPLETE:
-                return [Say(f"our last {body.tokens:,} tokens weren't needed, as {reason}", lost=self.last)]
+                return [Notify(f"our last {body.tokens:,} tokens weren't needed, as {reason}", lost=self.last)]
             if reason == COPY and twin and twin[1].signer == self._key.id:
                 return [self._drop(self.last, "this key has sent the same change before")]
             if reason == COPY and twin:
-                self._holder.trust.note_conduct(twin[1].signer, f"copy {twin[1].id}", "harms")
+                self._holder.reputation.note_conduct(twin[1].signer, f"copy {twin[1].id}", "harms")
                 return [self._drop(self.last, f"{short(twin[1].signer)} passed the same change off as its own")]
             return [self._drop(self.last, f"{reason}. If this recurs, check this machine's connection")]
         recent = reversed(log.entries[body.base_round :])
@@ -177,7 +196,7 @@ class Contributor:
         remarks += self._bounds_on(self.last, entry) if entry else []
         text = "; ".join([f"round {round} has our {body.tokens:,} tokens (loss {body.loss:.3f})", *remarks])
         counted = counted_tokens(self._rules, entry.body.usual, body) if entry else None
-        return [Say(text, merged=self.last, counted=counted)]
+        return [Notify(text, merged=self.last, counted=counted)]
 
     def _bounds_on(self, contribution: Signed[Contribution], entry: Entry) -> list[str]:
         counted = counted_tokens(self._rules, entry.body.usual, contribution.body)
@@ -189,6 +208,6 @@ class Contributor:
         few += ["they weigh little, as the corpus is too small for so many trainers"] * (left_out and kept == 1)
         return few + ["the change is unusually large, so it was scaled down"] * (kept < 1)
 
-    def _drop(self, contribution: Signed[Contribution], reason: str) -> Say:
+    def _drop(self, contribution: Signed[Contribution], reason: str) -> Notify:
         self.dropped += 1
-        return Say(f"our {contribution.body.tokens:,} tokens were dropped, as {reason}", "drop", contribution)
+        return Notify(f"our {contribution.body.tokens:,} tokens were dropped, as {reason}", "drop", contribution)

@@ -4,7 +4,7 @@ import zlib
 from collections.abc import Sequence
 from typing import overload
 
-from dipaco.run.bundle import Entry, reopen_commit
+from dipaco.run.messages import Entry, reopen_commit
 
 
 class Entries(Sequence[Entry]):

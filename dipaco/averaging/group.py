@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from dipaco.averaging.log import Log
-from dipaco.averaging.turns import Turns
+from dipaco.averaging.rotation import Rotation
 from dipaco.run.messages import Author
 from dipaco.run.schema import hash_of
 
@@ -24,12 +24,14 @@ class Group:
     suspects: frozenset[str] = frozenset()  # trainers that nobody waits for
 
     @classmethod
-    def of(cls, feeding: Mapping[str, bool], digits: str = "") -> "Group":
-        return cls(frozenset(feeding), frozenset((peer, 0) for peer, feeds in feeding.items() if feeds), digits)
+    def of(cls, contributing: Mapping[str, bool], digits: str = "") -> "Group":
+        return cls(
+            frozenset(contributing), frozenset((peer, 0) for peer, feeds in contributing.items() if feeds), digits
+        )
 
     def ranked(self, log: Log) -> tuple[str, ...]:
         """For the log's next round. Trainers come before keepers."""
-        return _ranked(self.holders, self.trainers, log.turns)
+        return _ranked(self.holders, self.trainers, log.rotation)
 
     def sources(self, me: str, first: str | None = None) -> tuple[str, ...]:
         """Whom to fetch from: one that surely has it, our cell, then the rest. Each peer's order is its own."""
@@ -52,6 +54,6 @@ def preference(me: str, peer: str) -> str:
 
 
 @lru_cache(maxsize=1024)
-def _ranked(holders: frozenset[str], trainers: frozenset[Author], turns: Turns) -> tuple[str, ...]:
+def _ranked(holders: frozenset[str], trainers: frozenset[Author], rotation: Rotation) -> tuple[str, ...]:
     keys = {peer for peer, _ in trainers}
-    return tuple(sorted(holders, key=lambda peer: (peer not in keys, turns.place(peer))))
+    return tuple(sorted(holders, key=lambda peer: (peer not in keys, rotation.place(peer))))

@@ -30,21 +30,19 @@ from dipaco.averaging.actions import (
     Merged,
     MergedPart,
     MergePart,
-    Say,
+    Notify,
     Screen,
 )
 from dipaco.averaging.catch_up import CatchUp, first_void
-from dipaco.averaging.closing import Closing
 from dipaco.averaging.group import Group
 from dipaco.averaging.log import Log, is_early
+from dipaco.averaging.misconduct import EquivocationDetector, note_refusal, reputation_refusal
 from dipaco.averaging.pace import TIMED_AFTER_COMMITS, Pace
+from dipaco.averaging.proposer import Proposer
+from dipaco.averaging.reputation import Reputation
 from dipaco.averaging.rules import SNAPSHOT_EVERY_COMMITS, STALL_ROUNDS, is_future
-from dipaco.averaging.trust import Trust
-from dipaco.averaging.vetting import distrust, note_refusal
-from dipaco.averaging.witness import Witness
-from dipaco.run.bundle import Bundle, Input
 from dipaco.run.keys import Key, short
-from dipaco.run.messages import Head
+from dipaco.run.messages import Bundle, Head, Input
 from dipaco.run.store import Blob
 
 
@@ -55,21 +53,21 @@ class Holder:
         log: Log,
         has_state: bool,
         now: float,
-        trust: Trust,
-        card: str | None = None,
+        reputation: Reputation,
+        certificate: str | None = None,
         lock_step: bool = False,
     ) -> None:
-        self.trust = trust
+        self.reputation = reputation
         self.log = log
         self.has_state = has_state
         self.group = Group(frozenset([key.id]), frozenset())
-        self.closing = Closing(key, log.rules, now, lock_step, card)
+        self.proposer = Proposer(key, log.rules, now, lock_step, certificate)
         self.claimed_pace = log.pace
         self._saved = log
         self._me = key.id
         self._rules = log.rules
-        self._catch_up = CatchUp(log.rules, key.id, trust)
-        self._witness = Witness(trust)
+        self._catch_up = CatchUp(log.rules, key.id, reputation)
+        self._equivocations = EquivocationDetector(reputation)
         self._job: Merge | MergePart | Adopt | None = None
         self._outbox: list[Action] = []
         self._stranded_since = math.inf
@@ -79,12 +77,12 @@ class Holder:
     @property
     def opened_at(self) -> float:
         """When this holder took up its head."""
-        return self.closing.opened_at
+        return self.proposer.opened_at
 
     @property
     def timers(self) -> tuple[float, ...]:
         """The times at which `poll` may have more to do although nothing has happened. Past ones mean nothing."""
-        return self.closing.wake_at, self.closing.offering.wake_at, self._catch_up.wake_at
+        return self.proposer.wake_at, self.proposer.offering.wake_at, self._catch_up.wake_at
 
     @property
     def current(self) -> bool:
@@ -113,31 +111,35 @@ class Holder:
         return self._catch_up.failing and not self.usable(now)
 
     def see_group(self, group: Group) -> None:
-        suspects = frozenset(filter(self.trust.is_suspect, group.holders))
+        suspects = frozenset(filter(self.reputation.is_suspect, group.holders))
         trainers = frozenset(each for each in group.trainers if not self.pace.is_straggler(each[0]))
         self.group, holders = group, group.holders | {self._me}
         if suspects or (holders, trainers) != (group.holders, group.trainers):
             self.group = replace(group, holders=holders, trainers=trainers or group.trainers, suspects=suspects)
         self._catch_up.see_group(group)
         self._catch_up.training = (self._me, 0) in group.trainers
-        if not self.closing.pool.inputs:
-            self.closing.pool.ask_again("passed on")  # a trainer may have vouched for it by now
+        if not self.proposer.pool.inputs:
+            self.proposer.pool.ask_again("passed on")  # a trainer may have vouched for it by now
 
     def hear(self, peer: str, head: Head) -> None:
         self._catch_up.hear(peer, head, self.log)
 
     def offer(self, offered: Input, sender: str) -> str | None:
         """Returns why not, if it is refused."""
-        pool = self.closing.pool
+        pool = self.proposer.pool
         if pool.has(offered):
             return pool.refusal(offered)
         if not isinstance(offered, Bundle):
-            self._outbox += self._witness.see([offered])
+            self._outbox += self._equivocations.see([offered])
         if sender == self._me:
             return self.log.refusal(offered) or pool.add(offered, sender, ours=True)
-        log, trust = self.log, self.trust
-        reason = log.refusal(offered) or distrust(trust, log, offered) or pool.add(offered, sender, ours=False)
-        note_refusal(trust, log, offered, reason)
+        log, reputation = self.log, self.reputation
+        reason = (
+            log.refusal(offered)
+            or reputation_refusal(reputation, log, offered)
+            or pool.add(offered, sender, ours=False)
+        )
+        note_refusal(reputation, log, offered, reason)
         return reason
 
     def lose_state(self) -> None:
@@ -146,7 +148,7 @@ class Holder:
 
     def poll(self, now: float) -> list[Action]:
         self._disown_the_future(now)
-        if not self._job and (void := first_void(self.log, self.trust)):
+        if not self._job and (void := first_void(self.log, self.reputation)):
             self._go_back(void.body.round - 1, f"round {void.body.round} doesn't recompute", "Its closer is shunned")
         stirred_at = max(self.opened_at, self._catch_up.declined_at)
         self._catch_up.wary = now < stirred_at + STALL_ROUNDS * self._rules.round_seconds
@@ -155,12 +157,12 @@ class Holder:
         self._catch_up.choosy = self.has_state and self._catch_up.wary
         self._stranded_since = min(self._stranded_since, now) if self.is_stranded else math.inf
         actions: list[Action] = [
-            *self.closing.pool.start_fetches(self._me),
+            *self.proposer.pool.start_fetches(self._me),
             *self._adoption(),
             *self._catch_up.poll(now, self.log, self.has_state, self.group),
             *self._merging(now),
-            *(self.closing.screenings(self.log, self.group, self.trust.is_proven) if self.has_state else ()),
-            *self.closing.offers(now, self.log, self.group),
+            *(self.proposer.screenings(self.log, self.group, self.reputation.is_proven) if self.has_state else ()),
+            *self.proposer.offers(now, self.log, self.group),
         ]
         actions, self._outbox = self._outbox + actions, []
         return actions
@@ -168,29 +170,31 @@ class Holder:
     def done(self, now: float, job: Job, result: object = None) -> None:
         match job, result:
             case FetchPayload(offered), str() as problem:
-                self.trust.note_conduct(offered.signer, offered.id, "harms")
+                self.reputation.note_conduct(offered.signer, offered.id, "harms")
                 self._refuse(offered, problem)
             case FetchPayload(offered), None:
-                self.closing.pool.arrived(now, offered)
+                self.proposer.pool.arrived(now, offered)
             case Screen(_, offered), "refused":
-                self._refuse(offered, distrust(self.trust, self.log, offered) or "its change fails the loss probe")
+                self._refuse(
+                    offered, reputation_refusal(self.reputation, self.log, offered) or "its change fails the loss probe"
+                )
             case Screen(_, offered), "admitted":
-                self.closing.pool.screened(offered, "admitted")
+                self.proposer.pool.screened(offered, "admitted")
             case Screen(_, offered), "passed on":
-                self.closing.pool.screened(offered, "passed on")
+                self.proposer.pool.screened(offered, "passed on")
             case FetchLog(), Log() as theirs:
-                self._outbox += self._witness.see_fork(self.log, theirs)
+                self._outbox += self._equivocations.see_fork(self.log, theirs)
                 self._explain(self._catch_up.got_log(now, theirs, self.log))
             case Audit(), _:
                 self._explain(self._catch_up.got_audit(now, self.log))
             case FetchBlobs(), _:
                 self._catch_up.got_blobs()
             case Merge() as merge, Merged() as merged:
-                self._job = Adopt(self.closing.with_commit(now, merge, merged), self._saved, merged_here=True)
+                self._job = Adopt(self.proposer.with_commit(now, merge, merged), self._saved, merged_here=True)
                 self._outbox.append(self._job)
             case MergePart() as part, MergedPart() as merged_part:
                 self._job = None
-                self.closing.pass_up(part, merged_part)
+                self.proposer.pass_up(part, merged_part)
             case Adopt() as adopt, list() as evidence:
                 self._outbox += map(Accuse, evidence)
                 self._adopted(now, adopt)
@@ -199,27 +203,29 @@ class Holder:
 
     def failed(self, now: float, job: Job, reason: str) -> None:
         if isinstance(job, Screen):
-            return self.closing.pool.drop(job.input)  # its author offers it again
+            return self.proposer.pool.drop(job.input)  # its author offers it again
         if isinstance(job, FetchPayload):
-            self.closing.pool.drop(job.input)
-            self._outbox.append(Say(f"left out the work of {short(job.input.signer)} for now: {reason}"))
+            self.proposer.pool.drop(job.input)
+            self._outbox.append(Notify(f"left out the work of {short(job.input.signer)} for now: {reason}"))
             return
         if job is self._job:
             self._job = None
         if isinstance(job, Merge | MergePart) or (isinstance(job, Adopt) and job.merged_here):
             # What we had stored is no good. Authors offer again, and holders have the state.
-            self.closing.clear()
+            self.proposer.clear()
             self.has_state = False
-            self._outbox.append(Say(f"couldn't close round {self.log.round + 1}, and is repairing: {reason}", "close"))
+            self._outbox.append(
+                Notify(f"couldn't close round {self.log.round + 1}, and is repairing: {reason}", "close")
+            )
         else:
             self._catch_up.fail(now)
-            self._outbox.append(Say(f"couldn't catch up, and will try again: {reason}", "catch-up"))
+            self._outbox.append(Notify(f"couldn't catch up, and will try again: {reason}", "catch-up"))
             if not self.has_state and not self._job and self._catch_up.exhausted and self._out_of_patience(now):
                 self._step_back()
 
     def blobs_in_use(self) -> list[Blob]:
         logs = filter(None, [self.log, self._catch_up.target, self._job.log if self._job else None])
-        payloads = (each.body.payload for each in filter(None, [*self.closing.pool.offered(), self.closing.passed]))
+        payloads = (each.body.payload for each in filter(None, [*self.proposer.pool.offered(), self.proposer.passed]))
         return [*payloads, *(blob for log in logs for blob in log.kept_blobs())]
 
     def waiting_for(self) -> str:
@@ -229,18 +235,20 @@ class Holder:
         first = self.group.ranked(self.log)[0]
         if first != self._me:
             return f"waiting for {short(first)} to close the round"
-        if self.closing.passed:
+        if self.proposer.passed:
             return "waiting for the cells above ours to close the round"
-        absent = self.closing.pool.absent(self.group)
+        absent = self.proposer.pool.absent(self.group)
         return f"waiting for {', '.join(absent[:5])} to add to the round" if absent else "closing the round"
 
     def _refuse(self, offered: Input, reason: str) -> None:
-        self.closing.pool.screened(offered, "refused", reason)
-        self._outbox.append(Say(f"refused the work of {short(offered.signer)}, as {reason}", "screening"))
+        self.proposer.pool.screened(offered, "refused", reason)
+        self._outbox.append(Notify(f"refused the work of {short(offered.signer)}, as {reason}", "screening"))
 
     def _explain(self, reason: str | None) -> None:
         if reason:
-            self._outbox.append(Say(f"in the log of {short(self._catch_up.source or self._me)}, {reason}", "catch-up"))
+            self._outbox.append(
+                Notify(f"in the log of {short(self._catch_up.source or self._me)}, {reason}", "catch-up")
+            )
 
     def _out_of_patience(self, now: float) -> bool:
         return now > self._stranded_since + self._rules.patience_seconds
@@ -264,8 +272,8 @@ class Holder:
 
     def _go_back(self, round: int, reason: str, advice: str) -> None:
         self.log, self.has_state = self.log.prefix(round), False
-        self.closing.clear()
-        self._outbox.append(Say(f"{reason}, so we go back to round {round}. {advice}", "fork"))
+        self.proposer.clear()
+        self._outbox.append(Notify(f"{reason}, so we go back to round {round}. {advice}", "fork"))
 
     def _adoption(self) -> list[Adopt]:
         target = self._catch_up.fetched_target
@@ -280,7 +288,7 @@ class Holder:
     def _merging(self, now: float) -> list[Merge | MergePart]:
         if self._job or not self.has_state:
             return []
-        self._job = job = self.closing.next_job(now, self.log, self.group, self._catch_up.busy)
+        self._job = job = self.proposer.next_job(now, self.log, self.group, self._catch_up.busy)
         return [job] if job else []
 
     def _adopted(self, now: float, job: Adopt) -> None:
@@ -293,7 +301,9 @@ class Holder:
                 else "no work was lost"
             )
             self._outbox.append(
-                Say(f"switched to a better branch after round {fork}, ending in {log.head.commit[:8]}; {cost}", "fork")
+                Notify(
+                    f"switched to a better branch after round {fork}, ending in {log.head.commit[:8]}; {cost}", "fork"
+                )
             )
         told_by = None if job.merged_here else self._catch_up.source
         if not job.merged_here:
@@ -302,4 +312,4 @@ class Holder:
             followers = self.group.followers(self._me, log, told_by)
             self._outbox += [Announce(peer, log.head) for peer in followers]
         self.log, self._saved, self.has_state, self._job, self._steps_back = log, log, True, None, 0
-        self.closing.open_round(now, log)
+        self.proposer.open_round(now, log)

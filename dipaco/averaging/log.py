@@ -1,4 +1,4 @@
-"""A module's chain of commits: the one source of progress, credit and loss history.
+"""A module's chain of commits, and what makes the next one valid. It is the one source of progress and credit.
 
 A `Log` never changes, and every commit in it has passed `_check`. So in any log, no contribution counts twice.
 Its commits may be of several phases; `tokens_by_path` is for the paths of its own rules' phase.
@@ -11,15 +11,15 @@ from functools import cached_property, partial
 from itertools import takewhile
 
 from dipaco.averaging.entries import Entries
+from dipaco.averaging.merge import in_merge_order
 from dipaco.averaging.pace import Pace
+from dipaco.averaging.rotation import Rotation
 from dipaco.averaging.rules import SNAPSHOT_EVERY_COMMITS, STALE_AFTER_COMMITS, Rules, is_future
+from dipaco.averaging.state import state_size
 from dipaco.averaging.tally import Tally
-from dipaco.averaging.turns import Turns
-from dipaco.averaging.validity import commit_problem, refusal
-from dipaco.averaging.weighing import ESTABLISHED_AFTER, Weighing, weigh
-from dipaco.run.bundle import Entry, Input
-from dipaco.run.errors import Invalid
-from dipaco.run.messages import Author, Contribution, Head, author_of
+from dipaco.averaging.weighing import ESTABLISHED_AFTER, Weighing, is_impossible, weigh
+from dipaco.run.errors import Invalid, TooNew
+from dipaco.run.messages import Author, Bundle, Contribution, Entry, Head, Input, Partial, author_of
 from dipaco.run.schema import hash_of
 from dipaco.run.signed import Signed
 from dipaco.run.store import Blob
@@ -29,13 +29,19 @@ PACKED_AT_ONCE = 16
 HISTORY_COMMITS = 8
 
 
-def merit(head: Head) -> tuple[bool, int, int, int, int]:
-    """The order of heads: a complete one, more merit, the earlier end, more tokens, and then the lower hash."""
-    return head.completed_ms is not None, head.merit, -(head.completed_ms or 0), head.tokens, -int(head.commit, 16)
+def head_order(head: Head) -> tuple[bool, int, int, int, int]:
+    """The order of heads: a complete one, more chain weight, the earlier end, more tokens, and then the lower hash."""
+    return (
+        head.completed_ms is not None,
+        head.chain_weight,
+        -(head.completed_ms or 0),
+        head.tokens,
+        -int(head.commit, 16),
+    )
 
 
-def beats(head: Head, other: Head) -> bool:
-    return merit(head) > merit(other)
+def outranks(head: Head, other: Head) -> bool:
+    return head_order(head) > head_order(other)
 
 
 def is_early(entry: Entry, now: float) -> bool:
@@ -43,7 +49,7 @@ def is_early(entry: Entry, now: float) -> bool:
 
 
 @dataclass(frozen=True)
-class FiledCard:
+class FiledCertificate:
     text: str
     round: int  # in which it came
     sequence: int
@@ -58,8 +64,8 @@ class Log:
         self.sequences: dict[Author, int] = {}
         self.closed_ms: dict[str, int] = {}
         self.latest_ms = 0  # of any commit
-        self.cards: dict[str, FiledCard] = {}
-        self.turns = Turns(rules.module)
+        self.certificates: dict[str, FiledCertificate] = {}
+        self.rotation = Rotation(rules.module)
         self._newest_work: dict[str, int] = {}  # counted tokens
         self._merges: Counter[Author] = Counter()
         self._step_seconds: dict[str, float] = {}  # of each key, between its last two contributions
@@ -92,7 +98,7 @@ class Log:
             commit=self.commit_at(self.round),
             round=self.round,
             completed_ms=self.tally.completed_ms,
-            merit=self.tally.merit,
+            chain_weight=self.tally.chain_weight,
             tokens=self.tally.tokens,
             digest=self.state_at(self.round).id,
         )
@@ -193,9 +199,9 @@ class Log:
         progress = partial(self.tally.progress, rules)
         return weigh(rules, inputs, history, progress, self.merges_of, crowd_tokens)
 
-    def card_of(self, contribution: Signed[Contribution]) -> str | None:
-        filed = self.cards.get(contribution.signer)
-        return contribution.body.card or (filed.text if filed else None)
+    def certificate_of(self, contribution: Signed[Contribution]) -> str | None:
+        filed = self.certificates.get(contribution.signer)
+        return contribution.body.certificate or (filed.text if filed else None)
 
     def twin_of(self, contribution: Signed[Contribution]) -> tuple[int, Signed[Contribution]] | None:
         """A recent contribution with the same payload, and its round."""
@@ -247,7 +253,7 @@ class Log:
     def _append(self, entry: Entry) -> None:
         """Only while a log is being built, before anything has read its cached properties."""
         self.entries.recent.append(entry)
-        self.turns = self.turns.after(entry)
+        self.rotation = self.rotation.after(entry)
         counted, step_tokens = self.tally.add(entry), self.rules.config.step_tokens
         self._newest_work = {each.signer: tokens for each, tokens in counted.items()}
         for each, tokens in counted.items():
@@ -266,14 +272,113 @@ class Log:
             self._step_seconds[contribution.signer] = (body.sequence - self.sequences[author]) / 1000 / steps
         self.sequences[author] = body.sequence
         self._merges[author] += 1
-        filed = self.cards.get(contribution.signer)
-        if body.card and not body.lane and (filed is None or filed.text != body.card):
-            self.cards[contribution.signer] = FiledCard(body.card, entry.body.round, body.sequence)
+        filed = self.certificates.get(contribution.signer)
+        if body.certificate and not body.lane and (filed is None or filed.text != body.certificate):
+            self.certificates[contribution.signer] = FiledCertificate(body.certificate, entry.body.round, body.sequence)
 
     def _copy(self) -> "Log":
         log = Log(self.rules)
         log.entries, log._base, log.tally = self.entries[:], self._base, self.tally.copy()
-        log.sequences, log.closed_ms, log.cards = self.sequences.copy(), self.closed_ms.copy(), self.cards.copy()
+        log.sequences, log.closed_ms, log.certificates = (
+            self.sequences.copy(),
+            self.closed_ms.copy(),
+            self.certificates.copy(),
+        )
         log._merges, log._step_seconds = self._merges.copy(), self._step_seconds.copy()
-        log.latest_ms, log.turns, log._newest_work = self.latest_ms, self.turns, self._newest_work
+        log.latest_ms, log.rotation, log._newest_work = self.latest_ms, self.rotation, self._newest_work
         return log
+
+
+ZERO = "its change is zero"
+IMPOSSIBLE = "its change is larger than its steps could make"
+COMPLETE = "the module is complete"
+COPY = "its change is a copy of another's"
+
+
+def commit_problem(log: "Log", entry: Entry) -> str | None:
+    body = entry.body
+    try:
+        rules = log.rules.for_commit(body)
+    except TooNew as error:
+        raise TooNew(f"commit {entry.id[:12]} of {log.rules.module} follows {error}") from None
+    except Invalid as error:
+        return f"names {error}"
+    if (body.run, body.module) != (rules.run, rules.module):
+        return "belongs to another run or module"
+    if log.rules.is_taken_back(entry):
+        return "was taken back by the organiser"
+    if any(body.revision < last.body.revision or body.paths < last.body.paths for last in log.entries.last(1)):
+        return "is of an earlier phase than the commit before it"
+    if body.rules < _oldest_rules(log):
+        return "follows older rules than its run, or than the commit before it"
+    if (body.round, body.parent) != (log.round + 1, log.commit_at(log.round)):
+        return "doesn't follow the commit before it"
+    if body.lock_step and entry.signer not in rules.policy.organisers:
+        return "claims lock-step without the organiser's key"
+    if body.checkpoint and not body.lock_step:
+        return "claims to be a checkpoint outside lock-step"
+    if not body.lock_step and body.time_ms < log.next_close_ms(entry.signer, rules):
+        return "comes too soon after its closer's last"
+    if (body.update.size, body.state.size) != (rules.payload_size, state_size(rules.size)):
+        return "has an update or a state of the wrong size"
+    time_ms = max(body.time_ms, log.latest_ms)
+    if not body.lock_step and (problem := rules.policy.certificate_problem(entry.signer, body.certificate, time_ms)):
+        return f"has a closer that may not close: {problem}"
+    if problem := _inputs_problem(log, rules, entry):
+        return f"has a bad input: {problem}"
+    if log.weigh(entry.inputs, rules=rules) != Weighing(body.usual, body.weights):
+        return "gives its inputs the wrong weights"
+    return None
+
+
+def _oldest_rules(log: "Log") -> int:
+    """Format 2 and version 2 of the rules came together."""
+    return max([min(log.rules.policy.run.version, 2), *(last.body.rules for last in log.entries.last(1))])
+
+
+def _inputs_problem(log: "Log", rules: Rules, merged: Entry | Bundle[Partial]) -> str | None:
+    inputs, contributions = merged.inputs, merged.contributions
+    if inputs != in_merge_order(inputs) or len(set(map(author_of, contributions))) < len(contributions):
+        return "inputs are out of order, or two are by one author"
+    payloads = [each.body.payload.id for each in contributions if not each.body.lane]
+    if rules.screening and len(set(payloads)) < len(payloads):
+        return COPY
+    return next(filter(None, (refusal(log, rules, each) for each in inputs)), None)
+
+
+def refusal(log: "Log", rules: Rules, offered: Input) -> str | None:
+    body = offered.body
+    if body.run != rules.run or body.module != rules.module:
+        return "it belongs to another run or module"
+    if rules.version > 1 and (log.is_complete if rules is log.rules else log.tally.is_complete(rules)):
+        return COMPLETE
+    if body.payload.size != rules.payload_size:
+        return "its payload has the wrong size"
+    if isinstance(offered, Bundle):
+        return _inputs_problem(log, rules, offered)
+    return _contribution_refusal(log, rules, offered)
+
+
+def _contribution_refusal(log: "Log", rules: Rules, contribution: Signed[Contribution]) -> str | None:
+    body = contribution.body
+    if body.revision < rules.phase.since:
+        return "it was made before the organiser took the run back"
+    if body.path not in rules.shard_tokens:
+        return "its path doesn't use this module"
+    if body.lane and contribution.signer not in rules.policy.organisers:
+        return "only the organiser's key may stand for several trainers"
+    if body.tokens > rules.token_cap:
+        return f"it declares over {rules.token_cap:,} tokens"
+    if log.has_merged(contribution):
+        return "it has been merged already"
+    if abs(log.round - body.base_round) > STALE_AFTER_COMMITS:
+        return f"it is too stale: it was made at round {body.base_round}, and this is round {log.round}"
+    if body.lane:
+        return None
+    if rules.screening and not body.norm:
+        return ZERO
+    if rules.screening and is_impossible(rules, body):
+        return IMPOSSIBLE
+    if rules.screening and log.twin_of(contribution):
+        return COPY
+    return rules.policy.certificate_problem(contribution.signer, log.certificate_of(contribution), log.latest_ms)

@@ -12,8 +12,8 @@ import numpy as np
 from dipaco.averaging.codec import Payload, Vector, decode, encode, pieces
 from dipaco.averaging.rules import Rules
 from dipaco.averaging.state import State
-from dipaco.run.bundle import Bundle, Entry, Input, contributions_in
 from dipaco.run.errors import Invalid
+from dipaco.run.messages import Bundle, Entry, Input, contributions_in
 from dipaco.run.store import Blob
 
 ROUNDING_SLACK = 2.1  # rounding to 4 bits at most doubles a value

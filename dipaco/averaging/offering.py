@@ -6,7 +6,7 @@ from dipaco.averaging.actions import Offer
 from dipaco.averaging.group import Group
 from dipaco.averaging.log import Log
 from dipaco.averaging.rules import Rules
-from dipaco.run.bundle import Input
+from dipaco.run.messages import Input
 
 FIRST_RANKS = 2
 

@@ -20,7 +20,7 @@ class Pace:
 
     @classmethod
     def of(cls, rules: Rules, step_seconds: Mapping[str, float], work: Mapping[str, float]) -> "Pace":
-        """The median by work done, so one fast card doesn't make a whole crowd send more often."""
+        """The median by work done, so one fast certificate doesn't make a whole crowd send more often."""
         steps, seconds = rules.config.training.inner_steps, rules.round_seconds
         timed = sorted((step_seconds[key], done) for key, done in work.items() if key in step_seconds)
         rest = sum(done for _, done in timed) / 2

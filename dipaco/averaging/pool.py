@@ -7,14 +7,12 @@ from typing import Literal
 
 from dipaco.averaging.actions import Admission, FetchPayload
 from dipaco.averaging.group import Group
-from dipaco.averaging.log import Log
+from dipaco.averaging.log import COPY, Log
 from dipaco.averaging.merge import in_merge_order
-from dipaco.averaging.validity import COPY
-from dipaco.run.bundle import MAX_BUNDLE_CHARACTERS, Bundle, Input, contributions_in
 from dipaco.run.cells import cell_on_route
 from dipaco.run.config import MAX_COMMIT_INPUTS
 from dipaco.run.keys import short
-from dipaco.run.messages import Author, author_of
+from dipaco.run.messages import MAX_BUNDLE_CHARACTERS, Author, Bundle, Input, author_of, contributions_in
 
 _PARTIAL_LANE = -1
 _OWN_CHARACTERS = 120_000  # the most that a merge's own message takes

@@ -27,7 +27,7 @@ FLAT_EARLY_BY = 2.5  # under half of the usual slope
 
 
 @dataclass(frozen=True)
-class Reading:
+class ProbeResult:
     slope: float
     error: float
 
@@ -54,7 +54,7 @@ class Reading:
         return self.slope > max(errors * self.error, needed)
 
 
-class Yardstick:
+class ProbeBaseline:
     """The usual slope of one module's changes. It comes from our own, and other keys can only lower it, so far."""
 
     def __init__(self) -> None:

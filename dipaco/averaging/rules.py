@@ -6,13 +6,12 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from dipaco.averaging.codec import payload_size
-from dipaco.run.bundle import Entry
 from dipaco.run.cells import FAN_OUT
-from dipaco.run.charter import Charter
 from dipaco.run.config import Config
 from dipaco.run.errors import UPGRADE, TooNew
-from dipaco.run.messages import Commit
+from dipaco.run.messages import Commit, Entry
 from dipaco.run.phase import Phase
+from dipaco.run.policy import Policy
 from dipaco.run.store import Blob
 
 VERSION = 2
@@ -41,7 +40,7 @@ def _without_outer_step(config: Config) -> Config:
 @dataclass(frozen=True)
 class Rules:
     run: str
-    charter: Charter
+    policy: Policy
     phase: Phase
     module: str
     slot: int
@@ -59,8 +58,8 @@ class Rules:
         shards = {path: phase.shard_tokens(path) if weighed else 1 for path in phase.topology.paths_through(module)}
         size, seed = phase.topology.slots[slot].size, phase.manifest.seeds[slot]
         config = _without_outer_step(phase.config) if checkpoint else phase.config
-        charter = phase.charter
-        return cls(charter.run.id, charter, phase, module, slot, size, seed, shards, config, checkpoint, version)
+        policy = phase.policy
+        return cls(policy.run.id, policy, phase, module, slot, size, seed, shards, config, checkpoint, version)
 
     def under(self, revision: int, paths: int, checkpoint: bool = False, version: int = VERSION) -> "Rules":
         """Those of the module's line in another phase. Raises if the run has no such phase."""
@@ -103,7 +102,7 @@ class Rules:
     @cached_property
     def peak_rate(self) -> float:
         """Of any revision so far, as work is carried from one into the next."""
-        return max(each.config.training.learning_rate for each in self.charter.manifests[: self.phase.revision + 1])
+        return max(each.config.training.learning_rate for each in self.policy.manifests[: self.phase.revision + 1])
 
     @cached_property
     def is_private(self) -> bool:
@@ -112,7 +111,7 @@ class Rules:
     @cached_property
     def milestone_tokens(self) -> float:
         """Of all paths together, between two milestones. It stays as it is when a run is lengthened."""
-        config = self.charter.run.body.config
+        config = self.policy.run.body.config
         whole, milestones = config.training.tokens_per_path * config.model.path_count, config.training.milestones
         return whole // milestones or 1 if milestones else math.inf
 

@@ -3,10 +3,9 @@
 from collections import Counter, defaultdict
 from copy import copy
 
-from dipaco.averaging.counting import advance_of, counted_tokens
 from dipaco.averaging.rules import Rules
-from dipaco.run.bundle import Entry
-from dipaco.run.messages import Contribution
+from dipaco.averaging.tokens import advance_of, counted_tokens
+from dipaco.run.messages import Contribution, Entry
 from dipaco.run.signed import Signed
 
 MAX_MILESTONES = 1000
@@ -24,7 +23,7 @@ class Tally:
         self.by_path: Counter[int] = Counter()
         self.by_key: Counter[str] = Counter()  # without what the module inherited in a split
         self.tokens = 0
-        self.merit = 0  # the tokens, less those beyond a path's end
+        self.chain_weight = 0  # the tokens, less those beyond a path's end
         self.milestones: tuple[int, ...] = ()  # the round at which it passed each
         self.completed_ms: int | None = None
 
@@ -45,7 +44,10 @@ class Tally:
         for path, counted in by_path.items():
             advance, total = advance_of(rules, counted), sum(counted)
             needed = max(0, rules.config.training.tokens_per_path - self.progress(rules, path))
-            self.tokens, self.merit = self.tokens + total, self.merit + total * min(needed, advance) // advance
+            self.tokens, self.chain_weight = (
+                self.tokens + total,
+                self.chain_weight + total * min(needed, advance) // advance,
+            )
             for tokens in counted if rules.version == 1 else [advance]:  # each is rounded by itself
                 self._advance(rules, path, tokens)
         passed = min(int(self._run_tokens // rules.milestone_tokens), MAX_MILESTONES)

@@ -10,10 +10,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import median, median_high, median_low
 
-from dipaco.averaging.counting import counted_tokens, relative_rates
 from dipaco.averaging.rules import Rules
-from dipaco.run.bundle import Input, contributions_in
-from dipaco.run.messages import Author, Contribution, Usual, author_of
+from dipaco.averaging.tokens import counted_tokens, relative_rates
+from dipaco.run.messages import Author, Contribution, Input, Usual, author_of, contributions_in
 from dipaco.run.signed import Signed
 
 CLIP_FACTOR = 1.5  # times the usual norm
@@ -23,7 +22,7 @@ QUORUM = 3
 ESTABLISHED_AFTER = 3  # merged contributions
 LEAST_SHARE_OF_CEILING = 1e-3
 
-Work = Signed[Contribution]
+TokensByContribution = Signed[Contribution]
 
 
 @dataclass(frozen=True)
@@ -80,7 +79,12 @@ def is_impossible(rules: Rules, work: Contribution) -> bool:
     return work.norm > 2 * _reach(rules, max(work.steps, rules.config.training.inner_steps))
 
 
-def _usual(rules: Rules, works: Sequence[Work], established: Sequence[Work], history: Sequence[Usual]) -> Usual:
+def _usual(
+    rules: Rules,
+    works: Sequence[TokensByContribution],
+    established: Sequence[TokensByContribution],
+    history: Sequence[Usual],
+) -> Usual:
     """Medians, in which recent commits have one vote together, and new keys none unless they are alone."""
     voters = [each.body for each in established or works]
     counts = [max(each.tokens, rules.least_usual_tokens) for each in voters]
@@ -127,7 +131,9 @@ def _reach(rules: Rules, steps: float) -> float:
     return max(rules.peak_rate * steps * math.sqrt(rules.size), 1e-30)
 
 
-def _limit_newcomers(rules: Rules, tokens: Mapping[Work, int], established: Sequence[Work]) -> dict[Work, int]:
+def _limit_newcomers(
+    rules: Rules, tokens: Mapping[TokensByContribution, int], established: Sequence[TokensByContribution]
+) -> dict[TokensByContribution, int]:
     """On each path, new keys together weigh no more than the others, or than one full round if that is more."""
     old = tokens_by_path({each: tokens[each] for each in established})
     newcomers = {each: tokens[each] for each in tokens.keys() - set(established)}
@@ -137,13 +143,16 @@ def _limit_newcomers(rules: Rules, tokens: Mapping[Work, int], established: Sequ
 
 
 def _limit_repeats(
-    rules: Rules, tokens: Mapping[Work, int], merges_of: Callable[[Author], int], crowds: Mapping[int, int]
-) -> dict[Work, int]:
+    rules: Rules,
+    tokens: Mapping[TokensByContribution, int],
+    merges_of: Callable[[Author], int],
+    crowds: Mapping[int, int],
+) -> dict[TokensByContribution, int]:
     """Where a crowd is too large for its shard, those who came first have the say.
 
     Taking turns would overfit too, as each trainer's momentum carries the rounds in which it had none.
     """
-    says: dict[Work, int] = {}
+    says: dict[TokensByContribution, int] = {}
     for path, done in tokens_by_path(tokens).items():
         room = max(1, rules.fresh_tokens(path) * done // max(done, crowds.get(path, 0)))
         crowd = [each for each in tokens if each.body.path == path] if done > room else []
@@ -153,7 +162,7 @@ def _limit_repeats(
 
 
 def _shares(
-    rules: Rules, inputs: Sequence[Input], tokens: Mapping[Work, int], crowds: Mapping[int, int]
+    rules: Rules, inputs: Sequence[Input], tokens: Mapping[TokensByContribution, int], crowds: Mapping[int, int]
 ) -> list[float]:
     """Trainers of a path share by tokens. Paths share by shard size times the part of a full round that they did."""
     full = rules.config.round_tokens
@@ -166,7 +175,7 @@ def _shares(
     return [say / total for say in says]
 
 
-def tokens_by_path(tokens: Mapping[Work, int]) -> Counter[int]:
+def tokens_by_path(tokens: Mapping[TokensByContribution, int]) -> Counter[int]:
     sums: Counter[int] = Counter()
     for work, count in tokens.items():
         sums[work.body.path] += count

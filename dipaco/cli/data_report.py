@@ -10,13 +10,13 @@ from rich.text import Text
 from dipaco.averaging.probe import SAMPLES
 from dipaco.cli.terminal import stderr
 from dipaco.data.sizing import MOST_CUT
-from dipaco.data.tally import Tally
-from dipaco.peer.organising.sealing import as_ranges
-from dipaco.peer.watching.data_status import DataStatus, ShardStatus, data_status
+from dipaco.data.survey import DocumentCounts
+from dipaco.monitoring.data_status import DataStatus, ShardStatus, data_status
 from dipaco.run.config import Config
 from dipaco.run.errors import plain
 from dipaco.run.folder import RunFolder
 from dipaco.run.token_layout import probe_layout
+from dipaco.workflows.seal import as_ranges
 
 MANY_EPOCHS = 8
 
@@ -36,7 +36,7 @@ def describe_sizing(asked: Config, made: Config) -> Iterator[str]:
         )
 
 
-def describe_tally(tally: Tally) -> str:
+def describe_tally(tally: DocumentCounts) -> str:
     left_out = tally.read - tally.kept
     lines = [f"Read {tally.read:,} documents: kept {tally.kept:,}, left out {left_out:,}."]
     for reason, count in sorted(tally.left_out.items(), key=lambda pair: -pair[1]):
@@ -47,7 +47,7 @@ def describe_tally(tally: Tally) -> str:
     return "\n".join(lines)
 
 
-def describe_shards(folder: RunFolder, tally: Tally) -> str:
+def describe_shards(folder: RunFolder, tally: DocumentCounts) -> str:
     """Also warns of settings that don't suit the corpus."""
     config, sizes = folder.manifest.config, sorted(shard.tokens for shard in folder.manifest.shards)
     target, buckets = config.training.tokens_per_path, data_status(folder).buckets

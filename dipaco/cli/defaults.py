@@ -29,7 +29,7 @@ def parse(typed: Sequence[str]) -> Namespace:
             words = [arguments.command, f"{flag}={value}", *arguments.words[1:]]
             arguments = _parsed(parser, words, f"{variable_of(flag)} gives ")
     if arguments.command == "join" and not arguments.initial_peers:
-        from dipaco.peer.storage.state_dir import StateDir  # here, so that --help stays quick
+        from dipaco.storage.state_dir import StateDir  # here, so that --help stays quick
 
         given, last = _flags_in(arguments.words), StateDir(arguments.state_dir, None).last_join()
         filled = [word for flag, words in last.items() if flag not in given for word in words]

@@ -14,26 +14,26 @@ import torch
 
 from dipaco.cli.defaults import FROM_ENVIRONMENT, variable_of
 from dipaco.cli.demo_text import write_python_text
-from dipaco.cli.generate import safe_lines
 from dipaco.cli.organise import make_run
 from dipaco.cli.screens.dashboard import showing_dashboard
 from dipaco.cli.terminal import command_line, run_until_stopped, showing_progress, stderr
+from dipaco.cli.use import safe_lines
 from dipaco.data.sources import Sources
+from dipaco.distributed.launch import own_command
 from dipaco.model.device import choose_device, cores
-from dipaco.peer.swarm.credentials import Credentials
-from dipaco.peer.swarm.waiting import at_most
-from dipaco.peer.using.generating import continue_text
-from dipaco.peer.using.loading import held_out, open_model
-from dipaco.peer.watching.observer import observing
-from dipaco.peer.watching.pull import pull
-from dipaco.ranks.launch import own_command
+from dipaco.monitoring.observer import observing
+from dipaco.peer.credentials import Credentials
+from dipaco.peer.tasks import at_most
 from dipaco.run.errors import DipacoError
+from dipaco.run.events import silent
 from dipaco.run.folder import RunFolder, require_room_for_run
 from dipaco.run.keys import Key
 from dipaco.run.model_config import ROUTING_TOKENS
 from dipaco.run.presets import load_config
-from dipaco.run.progress import silent
 from dipaco.run.tickets import TICKET_FILE, save_ticket, saved_tickets
+from dipaco.workflows.generate import continue_text
+from dipaco.workflows.load_model import held_out, open_model
+from dipaco.workflows.pull import pull
 
 VOLUNTEERS = 4
 TEXT_CHARACTERS = 8_000_000

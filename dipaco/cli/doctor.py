@@ -11,10 +11,9 @@ from dipaco.cli.screens.canvas import Canvas
 from dipaco.cli.screens.words import plural
 from dipaco.cli.terminal import print_lines, run_until_stopped, stdout
 from dipaco.dht.daemon import Listening
-from dipaco.peer.checks.finding import Finding
-from dipaco.peer.checks.machine import check_machine
-from dipaco.peer.checks.swarm import check_network
 from dipaco.run.errors import DipacoError
+from dipaco.workflows.doctor_machine import check_machine
+from dipaco.workflows.doctor_swarm import Finding, check_network
 
 STYLES = {"ok": "green", "warn": "yellow", "FAIL": "bold red"}
 MARGIN = 20
@@ -35,9 +34,9 @@ def doctor_command(arguments: Namespace) -> None:
         print_lines([label + first, *(Text(" " * MARGIN) + line for line in rest)])
 
     listening = Listening(None, arguments.host_maddrs, arguments.announce_maddrs)
-    charter = run_until_stopped(check_network(listening, arguments.initial_peers, credentials, show))
-    for finding in check_machine(arguments.device, arguments.state_dir, charter):
+    policy = run_until_stopped(check_network(listening, arguments.initial_peers, credentials, show))
+    for finding in check_machine(arguments.device, arguments.state_dir, policy):
         show(finding)
     if failed := levels["FAIL"]:
         raise DipacoError(f"{plural(failed, 'check')} failed. Each line that starts with FAIL gives its remedy.")
-    print(f"\nThis machine can volunteer{' in that run' if charter else ''}.")
+    print(f"\nThis machine can volunteer{' in that run' if policy else ''}.")

@@ -10,14 +10,14 @@ from dipaco.cli.screens import sections
 from dipaco.cli.screens.canvas import Canvas
 from dipaco.cli.screens.views import report
 from dipaco.cli.terminal import print_lines, run_until_stopped, showing_progress, stderr, stdout
-from dipaco.peer.storage.logbook import load_logs
-from dipaco.peer.storage.sharing import at_one_moment
-from dipaco.peer.storage.verify import verify_at
-from dipaco.peer.swarm.credentials import Credentials
-from dipaco.peer.watching.data_status import data_status
-from dipaco.peer.watching.history import History
-from dipaco.peer.watching.status import Status, build_status
+from dipaco.monitoring.data_status import data_status
+from dipaco.monitoring.history import History
+from dipaco.monitoring.status import Status, build_status
+from dipaco.peer.credentials import Credentials
 from dipaco.run.errors import DipacoError
+from dipaco.storage.locks import at_one_moment
+from dipaco.storage.logs import load_logs
+from dipaco.workflows.verify import verify_at
 
 FILE_WIDTH = 160
 
@@ -63,7 +63,7 @@ def _canvas() -> Canvas:
 
 
 async def _swarm_status(initial_peers: list[str], credentials: Credentials) -> tuple[Status, History]:
-    from dipaco.peer.watching.observer import observing  # a folder's status shouldn't wait for hivemind
+    from dipaco.monitoring.observer import observing  # a folder's status shouldn't wait for hivemind
 
     async with observing(initial_peers, credentials) as observer:
         return await observer.refresh(), observer.history
@@ -76,7 +76,7 @@ def verify_command(arguments: Namespace) -> None:
         stderr.print(f"fault: {fault}")
     if audit.faults:
         raise DipacoError(f"{folder.path} failed verification. Pull it again, or restore it from a copy.")
-    print(f"Run {folder.id[:12]} by {folder.charter.organiser} is sound.")
+    print(f"Run {folder.id[:12]} by {folder.policy.organiser} is sound.")
     print(f"Checked {audit.files:,} files, {audit.commits:,} commits and {audit.contributions:,} contributions.")
     print(f"Recomputed {audit.digests:,} digests, and the {audit.merges:,} merges whose inputs are here.")
     if not folder.manifest.prepared:
@@ -85,4 +85,4 @@ def verify_command(arguments: Namespace) -> None:
         print("The training shards are not here; `pull --with-data` fetches them.")
     if audit.credit:
         print()
-        print_lines(sections.credit(audit.credit, folder.charter.revoked, _canvas()))
+        print_lines(sections.credit(audit.credit, folder.policy.revoked, _canvas()))

@@ -12,25 +12,25 @@ from typing import Any, NoReturn
 from dipaco.cli.defaults import to_remember
 from dipaco.cli.node_options import node_options
 from dipaco.cli.screens.keyboard import POLL_SECONDS, keyboard
-from dipaco.cli.screens.own import OwnScreen, summary
+from dipaco.cli.screens.volunteer import OwnScreen, summary
 from dipaco.cli.terminal import command_line, run_until_stopped, stderr
-from dipaco.peer.swarm.divergence_watch import ending_of
-from dipaco.peer.swarm.entry import NodeOptions
-from dipaco.peer.volunteering.manners import LOOK_SECONDS, Manners, Resting
-from dipaco.peer.volunteering.standing import follow_standing
-from dipaco.peer.watching.metrics import serving_metrics
-from dipaco.ranks.launch import launch_from_environment, own_command
+from dipaco.distributed.launch import launch_from_environment, own_command
+from dipaco.monitoring.metrics import serving_metrics
+from dipaco.monitoring.own_status import follow_standing
+from dipaco.peer.health_monitor import ending_of
+from dipaco.peer.schedule import LOOK_SECONDS, Resting, WorkSchedule
+from dipaco.peer.startup import NodeOptions
 
 logger = logging.getLogger(__name__)
 
 
 def join_command(arguments: Namespace) -> None:
     options = node_options(arguments)
-    manners, launched = Manners(options.state, arguments.hours), launch_from_environment()
+    schedule, launched = WorkSchedule(options.state, arguments.hours), launch_from_environment()
     if not launched:
-        _rest(manners, _has_a_screen(arguments))
+        _rest(schedule, _has_a_screen(arguments))
     try:
-        _join(arguments, options, manners)
+        _join(arguments, options, schedule)
     except Resting:
         if launched:
             raise
@@ -41,7 +41,7 @@ def join_command(arguments: Namespace) -> None:
         print(command_line("pull", "DIR", "--initial-peers", *arguments.initial_peers, *invitation))
 
 
-def _join(arguments: Namespace, options: NodeOptions, manners: Manners) -> None:
+def _join(arguments: Namespace, options: NodeOptions, schedule: WorkSchedule) -> None:
     from dipaco.cli.ranks import on_ranks
     from dipaco.model.device import check_for_idle_gpu
     from dipaco.model.memory import cap_memory
@@ -54,7 +54,7 @@ def _join(arguments: Namespace, options: NodeOptions, manners: Manners) -> None:
     with on_ranks(arguments, "join") as (world, device):
         if arguments.max_gpu_gb:
             cap_memory(device, arguments.max_gpu_gb * 1e9)
-        from dipaco.peer.volunteering.joining import (
+        from dipaco.peer.join import (
             follow,
             join,
         )  # transformers takes seconds, so bad input is refused first
@@ -64,7 +64,7 @@ def _join(arguments: Namespace, options: NodeOptions, manners: Manners) -> None:
 
         async def work() -> None:
             async with serving_metrics(arguments.metrics, options):
-                await manners.work_until_rest(join(options, device, arguments.threads, world, remember), options.watch)
+                await schedule.work_until_rest(join(options, device, arguments.threads, world, remember), options.watch)
 
         run_until_stopped(_watched(work(), options, _has_a_screen(arguments)))
 
@@ -89,18 +89,18 @@ async def _watched(work: Coroutine[Any, Any, None], options: NodeOptions, on_scr
             logger.info("%s", text)
 
 
-def _rest(manners: Manners, on_screen: bool) -> None:
+def _rest(schedule: WorkSchedule, on_screen: bool) -> None:
     """Before any device is touched."""
-    if not manners.reason_to_rest():
+    if not schedule.reason_to_rest():
         return
     said = None
-    with manners.state.claimed(), keyboard() as pressed:
-        while reason := manners.reason_to_rest():
+    with schedule.state.claimed(), keyboard() as pressed:
+        while reason := schedule.reason_to_rest():
             if reason != said:
-                hint = " Or press p." if on_screen and manners.state.is_paused else ""
+                hint = " Or press p." if on_screen and schedule.state.is_paused else ""
                 logger.info("Now %s.%s It uses no GPU and no network meanwhile.", said := reason, hint)
             if on_screen and "p" in pressed():
-                manners.state.pause(not manners.state.is_paused)
+                schedule.state.pause(not schedule.state.is_paused)
             time.sleep(POLL_SECONDS if on_screen else LOOK_SECONDS)
     logger.info("Back to work.")
 

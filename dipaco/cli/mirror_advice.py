@@ -2,16 +2,16 @@
 
 import shlex
 
-from dipaco.peer.mirroring.s3_links import custom_endpoint
 from dipaco.run.errors import DipacoError
 from dipaco.run.folder import RunFolder
 from dipaco.run.mirror_urls import is_plainly_private
+from dipaco.storage.s3_links import custom_endpoint
 
 
 def require_consent(folder: RunFolder, given: bool) -> None:
     """A mirror checks no ticket or invitation, and any node tells its URL to anyone."""
-    if not given and not folder.charter.is_open:
-        key = "an invitation" if folder.charter.by_invitation else "its ticket"
+    if not given and not folder.policy.is_open:
+        key = "an invitation" if folder.policy.by_invitation else "its ticket"
         raise DipacoError(
             f"This run's text goes only to those with {key}, but whoever can read a mirror would get all of it. If the "
             "text may be public, or only the right people can read that place, add --expose-text. Otherwise do "

@@ -7,14 +7,14 @@ from dataclasses import replace
 from dipaco.dht.addresses import check_own_address, check_peers
 from dipaco.dht.daemon import Listening
 from dipaco.dht.throttle import Caps, Throttle
-from dipaco.peer.mirroring.mirrors import MirrorChoices
-from dipaco.peer.storage.state_dir import StateDir
-from dipaco.peer.swarm.allowance import Allowance, machine_memory_bytes
-from dipaco.peer.swarm.credentials import Credentials
-from dipaco.peer.swarm.entry import NodeOptions
-from dipaco.run.cards import Guest
+from dipaco.peer.credentials import Credentials
+from dipaco.peer.resources import ResourceLimits, machine_memory_bytes
+from dipaco.peer.startup import NodeOptions
+from dipaco.run.certificates import Guest
 from dipaco.run.mirror_urls import read_mirror_urls, read_permissions
 from dipaco.run.tickets import TICKET_FILE, own_tickets_path, tickets_in, without_ticket
+from dipaco.storage.mirrors import MirrorChoices
+from dipaco.storage.state_dir import StateDir
 
 
 def node_options(arguments: Namespace) -> NodeOptions:
@@ -22,7 +22,7 @@ def node_options(arguments: Namespace) -> NodeOptions:
     state = StateDir(arguments.state_dir, arguments.identity_path)
     caps = Caps(Throttle(arguments.max_upload_mbit), Throttle(arguments.max_download_mbit))
     listening = Listening(state.identity, arguments.host_maddrs, arguments.announce_maddrs, arguments.upnp, caps)
-    allowance = Allowance(
+    allowance = ResourceLimits(
         machine_memory_bytes() if arguments.max_memory_gb is None else arguments.max_memory_gb * 1e9,
         getattr(arguments, "max_disk_gb", math.inf) * 1e9,
     )

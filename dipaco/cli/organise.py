@@ -9,24 +9,24 @@ from dipaco.cli.prepare import open_prepared
 from dipaco.cli.terminal import command_line, showing_progress, stderr
 from dipaco.data.preparation import Preparation
 from dipaco.data.sources import Sources
-from dipaco.peer.storage.logbook import load_logs
-from dipaco.peer.storage.progress import UNTRAINED_COPIES, has_untrained_copies
-from dipaco.peer.swarm.traffic import Traffic
-from dipaco.peer.using.opening import alarm_for
-from dipaco.ranks.launch import launch_from_environment
+from dipaco.distributed.launch import launch_from_environment
+from dipaco.peer.resources import TrafficEstimate
 from dipaco.run.config import Config
 from dipaco.run.errors import DipacoError
+from dipaco.run.events import silent
 from dipaco.run.folder import RunFolder
 from dipaco.run.keys import Key, organiser_key_path
 from dipaco.run.presets import load_config
-from dipaco.run.progress import silent
+from dipaco.storage.logs import load_logs
+from dipaco.storage.progress import UNTRAINED_COPIES, has_untrained_copies
+from dipaco.workflows.open_result import alarm_for
 
 
 def init_command(arguments: Namespace) -> None:
     config = load_config(arguments.config, arguments.set)
     sources, key = Sources(arguments.data, config.data), Key.load_or_create(organiser_key_path())
     folder = make_run(arguments.dir, config, sources, key, arguments.device, prepare=not arguments.no_prepare)
-    print(traffic := Traffic.of(folder.manifest))
+    print(traffic := TrafficEstimate.of(folder.manifest))
     if traffic.warning:
         stderr.print(f"warning: {traffic.warning}")
     if arguments.no_prepare:
@@ -44,7 +44,7 @@ def init_command(arguments: Namespace) -> None:
 
 def make_run(path: Path, config: Config, sources: Sources, key: Key, device: str, prepare: bool = True) -> RunFolder:
     from dipaco.model.device import choose_device
-    from dipaco.peer.organising.founding import found_run
+    from dipaco.workflows.init import found_run
 
     with showing_progress() as progress:
         founded = found_run(path, config, sources, key, choose_device(device), progress, prepare)
@@ -73,11 +73,11 @@ def train_command(arguments: Namespace) -> None:
     from dipaco.cli.ranks import on_ranks
 
     with on_ranks(arguments, "train --synchronous" if arguments.synchronous else "train") as (world, device):
-        from dipaco.peer.training.driver import train
+        from dipaco.training.train import train
 
         if world.rank == 0:
             open_prepared(arguments.dir, "train")
-        world.talk.wait_for_all()
+        world.comm.barrier()
         with nullcontext(silent) if world.rank else showing_progress() as progress:
             train(RunFolder.open(arguments.dir), device, progress, arguments.synchronous, world)
     if world.rank == 0:

@@ -9,11 +9,55 @@ from typing import Any, NoReturn
 import platformdirs
 
 from dipaco.cli import flags
-from dipaco.cli.examples import examples_for
-from dipaco.cli.values import Extended, Listed, at_least, hours, public_name, urls
+from dipaco.cli.flags import Extended, Listed, at_least, hours, public_name, urls
 
+EXAMPLES = {
+    "demo": ["demo", "demo --data texts/ --out my-run"],
+    "join": [
+        "join --initial-peers ADDR",
+        "join --initial-peers ADDR --name Ada --hours 22-7 --max-upload-mbit 10",
+        "join",
+    ],
+    "pause": ["pause"],
+    "resume": ["resume"],
+    "doctor": ["doctor", "doctor --initial-peers ADDR"],
+    "dashboard": ["dashboard --initial-peers ADDR", "dashboard --initial-peers ADDR --tensorboard curves"],
+    "status": ["status --initial-peers ADDR --json", "status my-run --csv loss.csv --plot loss.png"],
+    "config": ["config consumer --write my-run.toml", "config my-run.toml"],
+    "init": ["init my-run --config demo --data texts/", "init my-run --config my-run.toml --data c4 --no-prepare"],
+    "prepare": ["prepare my-run", "prepare my-run --num-shards 8 --shard-id 0"],
+    "bootstrap": ["bootstrap my-run", "bootstrap --initial-peers ADDR --metrics 9464"],
+    "train": ["train my-run", "train my-run --device all"],
+    "publish": [
+        "publish my-run s3://BUCKET/my-run --expose-text",
+        "publish open-run /srv/www/run --public-url https://HOST/run",
+    ],
+    "invite": ["invite my-run --days 7"],
+    "revoke": ["revoke my-run KEY"],
+    "amend": [
+        "amend my-run --set training.tokens_per_path=2e9",
+        "amend my-run --back-to 3",
+        "amend my-run --replace-ticket",
+    ],
+    "grow": ["grow my-run --experts 4,4"],
+    "reshard": ["reshard my-run"],
+    "pull": ["pull result --initial-peers ADDR"],
+    "eval": ["eval result", "eval my-run --milestone 0", "eval result --data other-texts/ --json"],
+    "generate": ["generate result 'Once upon a time' --tokens 100"],
+    "export": ["export result --path 0,1 --out model"],
+    "recover": ["recover result", "recover result --out other-result"],
+    "verify": ["verify result"],
+}
+FIRST_STEPS = ("demo", "join", "init", "bootstrap")
+EXIT_CODES = "exit codes: 0 done, 1 refused or failed, 2 malformed command, 130 stopped"
 BOOTSTRAP_PORT = 41337
 NewCommand = Callable[..., argparse.ArgumentParser]
+
+
+def examples_for(command: str | None) -> str:
+    lines = EXAMPLES[command] if command else [EXAMPLES[each][0] for each in FIRST_STEPS]
+    text = "\n".join(["examples:", *(f"  dipaco-peer {line}" for line in lines)])
+    return text if command else f"{text}\n\n{EXIT_CODES}"
 
 
 class UsageError(Exception):
@@ -92,10 +136,8 @@ def _volunteering(command: NewCommand) -> None:
     help = "work only at these local times, as in 22-7 or 9:30-17:00, and free the GPU between"
     join.add_argument("--hours", type=hours, nargs="+", action=Extended, default=[], metavar="FROM-TO", help=help)
 
-    flags.state_dir(
-        command("pause", "pausing", "Have this machine's volunteer send its work and free the GPU."), "join"
-    )
-    flags.state_dir(command("resume", "pausing", "Let a paused volunteer go on."), "join")
+    flags.state_dir(command("pause", "pause", "Have this machine's volunteer send its work and free the GPU."), "join")
+    flags.state_dir(command("resume", "pause", "Let a paused volunteer go on."), "join")
 
     doctor = command("doctor", "doctor", "Check this machine and, given --initial-peers, its way to a swarm.")
     flags.peers(doctor, required=False)
@@ -159,7 +201,7 @@ def _organising(command: NewCommand) -> None:
     flags.devices(train)
 
     summary = "Copy a run's files to a mirror, and name that mirror in the run."
-    publish = command("publish", "publishing", summary, "Stopped. The same command resumes.")
+    publish = command("publish", "publish", summary, "Stopped. The same command resumes.")
     flags.folder(publish, "the run's folder, with its shards")
     publish.add_argument("url", metavar="URL", help="a folder, s3://BUCKET/PREFIX, or any other target of fsspec")
     publish.add_argument("--public-url", metavar="URL", help="where peers read it, over HTTP(S) or S3, if not at URL")
@@ -167,17 +209,17 @@ def _organising(command: NewCommand) -> None:
 
 
 def _changing(command: NewCommand) -> None:
-    invite = command("invite", "govern", "Print a line with which one volunteer joins an invited run.")
+    invite = command("invite", "amend", "Print a line with which one volunteer joins an invited run.")
     flags.folder(invite, "the run's folder")
     invite.add_argument("--days", type=at_least(0, float), default=30, help="how long it lasts (default: 30)")
     flags.own_swarm(invite, may_be_offline=False)
 
-    revoke = command("revoke", "govern", "Shut keys out of a run.")
+    revoke = command("revoke", "amend", "Shut keys out of a run.")
     flags.folder(revoke, "the run's folder")
     revoke.add_argument("keys", nargs="+", metavar="KEY", help="a node's or a guest's id, or its last eight characters")
     flags.own_swarm(revoke)
 
-    amend = command("amend", "govern", "Change a run that is under way.")
+    amend = command("amend", "amend", "Change a run that is under way.")
     flags.folder(amend, "the run's folder")
     amend.add_argument("--rotate-key", action="store_true", help="replace the organiser's key with a new one")
     help = "replace the run's list of mirrors; with no URL, empty it"
@@ -197,8 +239,8 @@ def _changing(command: NewCommand) -> None:
     flags.own_swarm(amend)
 
     stopped = "Stopped. The run is as it was, and the same command resumes."
-    grow = command("grow", "reshaping", "Split a run's experts now.", stopped)
-    reshard = command("reshard", "reshaping", "Send each document to the path that suits it best.", stopped)
+    grow = command("grow", "reshard", "Split a run's experts now.", stopped)
+    reshard = command("reshard", "reshard", "Send each document to the path that suits it best.", stopped)
     grow.add_argument("--experts", metavar="4,4", help="in each level (default: the next split that is scheduled)")
     for sub in (grow, reshard):
         flags.folder(sub, "the folder that `init` made")
@@ -232,7 +274,7 @@ def _using(command: NewCommand) -> None:
     flags.json(evaluate)
     flags.device(evaluate)
 
-    generate = command("generate", "generate", "Continue a prompt.")
+    generate = command("generate", "use", "Continue a prompt.")
     flags.folder(generate, "a run's folder")
     generate.add_argument("prompt", metavar="PROMPT")
     generate.add_argument("--tokens", type=at_least(1, int), default=64, metavar="N", help="(default: 64)")
@@ -247,7 +289,7 @@ def _using(command: NewCommand) -> None:
     generate.add_argument("--path", metavar="0,1", help="use this path, and not the router's choice")
     flags.device(generate)
 
-    export = command("export", "export", "Write one path as an ordinary transformers model.")
+    export = command("export", "use", "Write one path as an ordinary transformers model.")
     flags.folder(export, "a run's folder")
     export.add_argument("--path", metavar="0,1", help="its expert in each level; needed if there are several paths")
     export.add_argument("--out", type=Path, required=True, metavar="OUT", help="a new or empty folder")

@@ -7,17 +7,16 @@ from pathlib import Path
 
 from dipaco.cli.data_report import describe_shards, describe_tally, show_notes
 from dipaco.cli.terminal import command_line, showing_progress, stderr
-from dipaco.data.plan import Plan, SourcesGone
-from dipaco.data.preparation import Preparation
+from dipaco.data.preparation import Plan, Preparation, SourcesGone
 from dipaco.data.sources import Sources
-from dipaco.data.tally import Tally
-from dipaco.peer.organising.sealing import as_ranges, finished_shards, seal
-from dipaco.run.charter import require_organiser_key
+from dipaco.data.survey import DocumentCounts
 from dipaco.run.config import DataConfig
 from dipaco.run.errors import DipacoError, plain
 from dipaco.run.folder import RunFolder
 from dipaco.run.manifest import MAX_SHARD_FILES
+from dipaco.run.policy import require_organiser_key
 from dipaco.run.presets import load_config, setting_names
+from dipaco.workflows.seal import as_ranges, finished_shards, seal
 
 SKIP_BAD_RECORDS = "data.skip_bad_records"
 SHARD_VARIABLES = ("SLURM_ARRAY_TASK_ID", "SLURM_PROCID")
@@ -65,8 +64,8 @@ def open_prepared(path: Path, command: str) -> RunFolder:
     if folder.manifest.prepared:
         return folder
     records = finished_shards(folder)
-    folder = seal(folder, records, require_organiser_key(folder.charter, command))
-    tally = sum((record.tally for record in records), Tally())
+    folder = seal(folder, records, require_organiser_key(folder.policy, command))
+    tally = sum((record.tally for record in records), DocumentCounts())
     stderr.print(f"Signed the index of run {folder.id[:12]}. {describe_tally(tally)}")
     stderr.print(describe_shards(folder, tally))
     return folder
@@ -89,7 +88,7 @@ def _reading(folder: RunFolder, settings: list[str]) -> DataConfig:
 
 def _make(folder: RunFolder, plan: Plan, sources: Sources, shard: int, shards: int, device: str) -> None:
     from dipaco.model.device import choose_device  # a refusal, or a finished shard, shouldn't wait for torch
-    from dipaco.peer.organising.preparing import Preparer
+    from dipaco.workflows.prepare import Preparer
 
     preparation = Preparation(folder)
     with preparation.claimed(shard):

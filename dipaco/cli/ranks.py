@@ -8,9 +8,9 @@ from importlib.metadata import version
 
 import torch
 
+from dipaco.distributed.groups import ALONE, World, assembled
+from dipaco.distributed.launch import launch_from_environment, launch_here
 from dipaco.model.device import choose_device, device_names, device_of_rank
-from dipaco.ranks.launch import launch_from_environment, launch_here
-from dipaco.ranks.world import ALONE, World, assembled
 
 
 @contextmanager

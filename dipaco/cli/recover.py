@@ -3,11 +3,11 @@
 from argparse import Namespace
 
 from dipaco.cli.terminal import command_line
-from dipaco.peer.storage.recovery import find_replaced, recover, replaced_in
-from dipaco.peer.storage.replaced import KEPT_DAYS, Kept
-from dipaco.run.charter import day_of
 from dipaco.run.errors import DipacoError
 from dipaco.run.folder import RunFolder
+from dipaco.run.policy import day_of
+from dipaco.storage.replaced import KEPT_DAYS, Kept
+from dipaco.workflows.recover import find_replaced, recover, replaced_in
 
 
 def recover_command(arguments: Namespace) -> None:

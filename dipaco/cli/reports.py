@@ -12,8 +12,8 @@ from itertools import accumulate
 from pathlib import Path
 from types import ModuleType
 
-from dipaco.peer.watching.history import History, Point
-from dipaco.peer.watching.status import Status
+from dipaco.monitoring.history import CurvePoint, History
+from dipaco.monitoring.status import Status
 from dipaco.run.errors import DipacoError, plain
 from dipaco.run.files import write_atomically
 
@@ -38,7 +38,7 @@ def check_wishes(arguments: Namespace) -> None:
 def save_csv(file: Path, status: Status, history: History) -> None:
     table = csv.writer(text := io.StringIO())
     table.writerow(COLUMNS)
-    for each, so_far in zip(history.stints, accumulate(each.tokens for each in history.stints), strict=True):
+    for each, so_far in zip(history.path_rounds, accumulate(each.tokens for each in history.path_rounds), strict=True):
         time = datetime.fromtimestamp(each.time_ms / 1000, UTC).isoformat(timespec="seconds") if each.time_ms else ""
         path = status.paths[each.path].name
         table.writerow([time, path, each.module, each.round, each.tokens, so_far, each.loss, each.held_out_loss])
@@ -61,7 +61,7 @@ def save_plot(file: Path, status: Status, history: History) -> None:
 
 
 @contextmanager
-def reporting(arguments: Namespace, run: str) -> Iterator[Callable[[list[Point], int], None]]:
+def reporting(arguments: Namespace, run: str) -> Iterator[Callable[[list[CurvePoint], int], None]]:
     """Yields a function that takes the whole curve and `History.rewrites`, and passes on what is new or has changed.
 
     A point's step is its tokens.
@@ -70,7 +70,7 @@ def reporting(arguments: Namespace, run: str) -> Iterator[Callable[[list[Point],
         lasting = [stack.enter_context(_wandb(arguments.wandb, run))] if arguments.wandb else []
         sinks, reported, rewrites_then = lasting, 0, None
 
-        def report(points: list[Point], rewrites: int) -> None:
+        def report(points: list[CurvePoint], rewrites: int) -> None:
             nonlocal sinks, reported, rewrites_then
             if arguments.tensorboard and rewrites != rewrites_then:
                 board.close()

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from dipaco.cli.screens.words import count, duration, plural, size
 from dipaco.cli.terminal import command_line, stderr
-from dipaco.peer.swarm.costs import Costs, draft_of
+from dipaco.peer.resources import Costs, draft_of
 from dipaco.run.config import Config
 from dipaco.run.errors import DipacoError
 from dipaco.run.files import write_once
@@ -42,7 +42,7 @@ def config_command(arguments: Namespace) -> None:
     if arguments.write:
         _write(arguments.write, arguments.config, config, setting_names(arguments.set))
     from dipaco.model.path import parameter_shapes  # transformers takes seconds, so bad input is refused first
-    from dipaco.peer.organising.fitting import check_first_router
+    from dipaco.workflows.fitting import check_first_router
 
     check_first_router(config)
     topology = build_topology(config, parameter_shapes(config.model))

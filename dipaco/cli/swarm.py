@@ -12,21 +12,20 @@ from dipaco.cli.screens.words import describe_progress
 from dipaco.cli.terminal import command_line, run_until_stopped, showing_progress
 from dipaco.cli.ticketing import keep_pulled_ticket
 from dipaco.dht.addresses import advice_for_private
-from dipaco.peer.organising.sealing import as_ranges
-from dipaco.peer.storage.logbook import load_logs
-from dipaco.peer.storage.milestones import stored_milestones
-from dipaco.peer.storage.progress import UNTRAINED_COPIES, has_untrained_copies
-from dipaco.peer.storage.sharing import at_one_moment
-from dipaco.peer.swarm.bootstrap import bootstrap
-from dipaco.peer.swarm.credentials import Credentials
-from dipaco.peer.swarm.join_line import handing_out
-from dipaco.peer.swarm.roster import heartbeat_seconds
-from dipaco.peer.using.opening import alarm_for
-from dipaco.peer.watching.metrics import serving_metrics
-from dipaco.peer.watching.observer import observing
-from dipaco.peer.watching.pull import pull
-from dipaco.peer.watching.status import build_status
+from dipaco.monitoring.metrics import serving_metrics
+from dipaco.monitoring.observer import observing
+from dipaco.monitoring.status import build_status
+from dipaco.peer.bootstrap import bootstrap
+from dipaco.peer.credentials import Credentials
+from dipaco.peer.join_line import handing_out
+from dipaco.peer.peer_table import heartbeat_seconds
 from dipaco.run.folder import RunFolder
+from dipaco.storage.locks import at_one_moment
+from dipaco.storage.logs import load_logs
+from dipaco.storage.progress import UNTRAINED_COPIES, has_untrained_copies, stored_milestones
+from dipaco.workflows.open_result import alarm_for
+from dipaco.workflows.pull import pull
+from dipaco.workflows.seal import as_ranges
 
 logger = logging.getLogger(__name__)
 
@@ -34,7 +33,7 @@ logger = logging.getLogger(__name__)
 def bootstrap_command(arguments: Namespace) -> None:
     def print_join_line(folder: RunFolder, addresses: list[str]) -> None:
         print(command_line("join", "--initial-peers", *addresses), flush=True)
-        if folder.charter.by_invitation:
+        if folder.policy.by_invitation:
             logger.info("This run is by invitation: `dipaco-peer invite DIR` prints a line for each volunteer.")
         else:
             logger.info("To make that line refuse any other run, add: --run %s", folder.id[:32])

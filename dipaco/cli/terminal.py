@@ -14,7 +14,7 @@ from rich import progress as bars
 from rich.console import Console
 from rich.text import Text
 
-from dipaco.run.progress import Progress
+from dipaco.run.events import Progress
 
 Result = TypeVar("Result")
 PLAIN_LINE_SECONDS = 10

@@ -6,12 +6,12 @@ from argparse import Namespace
 from collections.abc import Mapping, Sequence
 
 from dipaco.cli.terminal import command_line, stderr
-from dipaco.peer.organising.amending import replace_ticket
-from dipaco.peer.swarm.credentials import Credentials
+from dipaco.peer.credentials import Credentials
 from dipaco.run.errors import DipacoError
 from dipaco.run.folder import RunFolder
 from dipaco.run.keys import short
 from dipaco.run.tickets import TICKET_FILE, own_tickets_path, save_ticket
+from dipaco.workflows.amend import replace_ticket
 
 logger = logging.getLogger(__name__)
 NODES_SHOWN = 20
@@ -20,7 +20,7 @@ NODES_SHOWN = 20
 def check_ticket_flags(folder: RunFolder, arguments: Namespace) -> None:
     if arguments.evict and not arguments.replace_ticket:
         raise DipacoError("--evict goes with --replace-ticket. To shut out single nodes, use `dipaco-peer revoke`.")
-    if arguments.replace_ticket and not folder.charter.by_ticket:
+    if arguments.replace_ticket and not folder.policy.by_ticket:
         raise DipacoError(
             f'{folder.path} has no ticket, as its swarm.access is "{folder.config.swarm.access}". '
             "To shut keys out of it, use `dipaco-peer revoke`."
@@ -33,10 +33,10 @@ def check_ticket_flags(folder: RunFolder, arguments: Namespace) -> None:
 
 
 def hand_out_new_ticket(
-    folder: RunFolder, cards: Mapping[str, str | None], evict: bool, addresses: Sequence[str]
+    folder: RunFolder, certificates: Mapping[str, str | None], evict: bool, addresses: Sequence[str]
 ) -> None:
-    ticket = replace_ticket(folder, None if evict else cards, int(time.time() * 1000))
-    if kept := sorted(map(short, folder.charter.kept_nodes)):
+    ticket = replace_ticket(folder, None if evict else certificates, int(time.time() * 1000))
+    if kept := sorted(map(short, folder.policy.kept_nodes)):
         shown = ", ".join(kept[:NODES_SHOWN]) + " and more" * (len(kept) > NODES_SHOWN)
         stderr.print(
             f"Replaced the ticket. The old one now admits only the keys that were in the run, {len(kept):,} in all: "
@@ -52,7 +52,7 @@ def hand_out_new_ticket(
 
 def keep_pulled_ticket(folder: RunFolder, credentials: Credentials, with_data: bool) -> None:
     """So that `bootstrap` can serve the folder. One without the corpus may be passed on, and must not lead to it."""
-    if ticket := credentials.best_ticket(folder.charter):
+    if ticket := credentials.best_ticket(folder.policy):
         file = folder.path / TICKET_FILE if with_data else own_tickets_path()
         try:
             save_ticket(file, ticket, private=not with_data)

@@ -1,13 +1,17 @@
-"""A trainer's batches of one path. They follow from (seed, path, stream, place, progress), so a restart resumes."""
+"""A trainer's batches. They follow from (seed, path, stream, position, progress), so a restart reads the same.
 
+In a cycle every bucket gives its share of the steps. All start together, and each lasts `growth` times as long as the
+next shorter one. So a growth of 1 is a steady mixture, and a large one takes the buckets one after another.
+"""
+
+from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 from functools import lru_cache, partial
-from itertools import zip_longest
+from itertools import accumulate, zip_longest
 
 from pydantic import Field
 
 from dipaco.data.bucket import Bucket, Order, Pick, Position
-from dipaco.data.curriculum import Curriculum
 from dipaco.data.token_files import Stored, decode_tokens
 from dipaco.data.tokenizer import Tokens
 from dipaco.run.config import Config
@@ -16,10 +20,33 @@ from dipaco.run.schema import Count, Schema, hash_of
 from dipaco.run.store import Blob, Store
 from dipaco.run.token_layout import Layout, bucket_tokens, layout_of
 
+_GOLDEN = 0x9E3779B97F4A7C15  # its multiples cover the circle more evenly than random draws
 CACHED_FILES = 4
 
 
-class Place(Schema):
+class Curriculum:
+    def __init__(self, config: Config, bucket_tokens: Sequence[int]) -> None:
+        weighted = [tokens * weight for tokens, weight in zip(bucket_tokens, config.bucket_weights, strict=True)]
+        total = sum(weighted) or 1
+        self.shares = {length: each / total for length, each in zip(config.buckets, weighted, strict=True)}
+        self.lengths = [length for length, each in zip(config.buckets, weighted, strict=True) if each]
+        self._cycles, self._target = config.curriculum.cycles, config.training.tokens_per_path
+        shares = [self.shares[length] for length in self.lengths]
+        ends = [config.curriculum.growth**rank for rank in range(len(shares))]
+        rates = [share / end for share, end in zip(shares, ends, strict=True)]
+        self._odds = [list(accumulate(rates[first:])) for first in range(len(rates))]
+        # How far the cycle has come when each bucket but the last runs out.
+        self._phases = [sum(shares[:first]) + end * self._odds[first][-1] for first, end in enumerate(ends[:-1])]
+
+    def length_at(self, tokens_done: int, draw: int) -> int:
+        """`tokens_done` is the path's progress, and `draw` goes up by one with each of a trainer's steps."""
+        first = bisect_right(self._phases, tokens_done * self._cycles % self._target / self._target)
+        odds = self._odds[first]
+        point = draw * _GOLDEN % 2**64 / 2**64 * odds[-1]
+        return self.lengths[first + bisect_right(odds, point, hi=len(odds) - 1)]
+
+
+class DataPosition(Schema):
     """How far a trainer has read in one path."""
 
     steps: Count = 0
@@ -49,45 +76,45 @@ class Batches:
             for length in self._curriculum.lengths
         }
 
-    def take(self, place: Place, tokens_done: int) -> tuple[Tokens, Place]:
+    def take(self, place: DataPosition, tokens_done: int) -> tuple[Tokens, DataPosition]:
         """Sequences of one length, with as many tokens as every batch has, and the place after them."""
         length = self._length(place, tokens_done)
         picked = self._pick(place, length)
         if picked is None:
             raise Missing("A token file has yet to arrive")
-        after = Place(steps=place.steps + 1, positions=place.positions | {length: picked[1]})
+        after = DataPosition(steps=place.steps + 1, positions=place.positions | {length: picked[1]})
         return self._buckets[length].load(picked[0]), after
 
-    def is_ready(self, place: Place, tokens_done: int) -> bool:
+    def is_ready(self, place: DataPosition, tokens_done: int) -> bool:
         return self._can_give(place, self._length(place, tokens_done))
 
-    def has_every_length(self, place: Place) -> bool:
+    def has_every_length(self, place: DataPosition) -> bool:
         return all(self._can_give(place, length) for length in self._buckets)
 
-    def open_ahead(self, place: Place) -> None:
+    def open_ahead(self, place: DataPosition) -> None:
         for length, bucket in self._buckets.items():
             bucket.open_ahead(place.positions.get(length, ()), self.absent)
 
-    def files_ahead(self, place: Place) -> list[Blob]:
+    def files_ahead(self, place: DataPosition) -> list[Blob]:
         """All that the next steps may read."""
         return [file for files in self._ahead(place).values() for file in files]
 
-    def by_urgency(self, place: Place, tokens_done: int) -> list[Blob]:
+    def by_urgency(self, place: DataPosition, tokens_done: int) -> list[Blob]:
         """The same files: one for the next step, then one for each other bucket, and so on."""
         ahead = self._ahead(place)
         in_turn = zip_longest(ahead.pop(self._length(place, tokens_done)), *ahead.values())
         return [file for files in in_turn for file in files if file]
 
-    def _can_give(self, place: Place, length: int) -> bool:
+    def _can_give(self, place: DataPosition, length: int) -> bool:
         return not self.absent or bool(self._pick(place, length))
 
-    def _pick(self, place: Place, length: int) -> tuple[list[Pick], Position] | None:
+    def _pick(self, place: DataPosition, length: int) -> tuple[list[Pick], Position] | None:
         return self._last_picks(self._buckets[length], place.positions.get(length, ()), self.absent)
 
-    def _ahead(self, place: Place) -> dict[int, list[Blob]]:
+    def _ahead(self, place: DataPosition) -> dict[int, list[Blob]]:
         return {length: each.files_ahead(place.positions.get(length, ())) for length, each in self._buckets.items()}
 
-    def _length(self, place: Place, tokens_done: int) -> int:
+    def _length(self, place: DataPosition, tokens_done: int) -> int:
         return self._curriculum.length_at(tokens_done, self._first_draw + place.steps)
 
 

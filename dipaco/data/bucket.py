@@ -1,4 +1,7 @@
-"""The order in which one trainer reads one bucket of a path.
+"""The order in which one trainer reads one length bucket of a path, in several lanes at once.
+
+It reads a *stretch* at a time, and a *block* of neighbouring stretches before it jumps. So few files are fetched for
+only a part of them, and a run that ends early has still been all over the corpus.
 
 The bucket's sequences, in the order of the sources, are divided among *lanes*, which give equally to each batch. So
 batches span the corpus, however that is sorted, and yet only a file or two for each lane are needed at a time. Nothing
@@ -9,7 +12,7 @@ import math
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator, Sequence, Set
 from dataclasses import dataclass
-from itertools import accumulate, islice
+from itertools import accumulate, count, islice
 from operator import contains
 from typing import NamedTuple
 
@@ -17,16 +20,48 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
-from dipaco.data.lane import Lane, Stretch
 from dipaco.data.token_files import Stored
 from dipaco.run.schema import hash_of
 from dipaco.run.store import Blob
 from dipaco.run.token_layout import Layout
 
+STRETCHES_PER_FILE = 4
+FILES_PER_BLOCK = 8
+_GOLDEN = (math.sqrt(5) - 1) / 2  # jumps of this part of a circle spread most evenly
 LANES = 48  # of a path, divided among its buckets by their shares. More mix better, and each costs a download
 LEAST_LANE_SEQUENCES = 16  # or trainers could get the same batches, and take each other for copiers
 
 Position = tuple[int, ...]  # the sequences that each lane has given, through all epochs; empty at the start
+
+
+class Stretch(NamedTuple):
+    first: int  # sequence of the bucket
+    size: int
+    lap: int  # each is shuffled anew
+
+
+class LaneReader:
+    def __init__(self, sequences: range, file_sequences: int, batch_size: int, start: int) -> None:
+        """`start` is any large random number."""
+        self.size = size = len(sequences)
+        stretches = max(1, size // max(file_sequences // STRETCHES_PER_FILE, batch_size))
+        blocks = max(1, min(stretches, size // (FILES_PER_BLOCK * file_sequences)))
+        jump = next(each for each in count(round(blocks * _GOLDEN)) if math.gcd(each, blocks) == 1)
+        order = [
+            stretch
+            for block in (number * jump % blocks for number in range(blocks))
+            for stretch in range(stretches * block // blocks, stretches * (block + 1) // blocks)
+        ]
+        order = order[start % stretches :] + order[: start % stretches]
+        self._firsts = [sequences[size * each // stretches] for each in order]
+        self._given = [0, *accumulate(size * (each + 1) // stretches - size * each // stretches for each in order)]
+
+    def locate(self, given: int) -> tuple[Stretch, int]:
+        """The stretch that it is in after so many sequences, and how many of that one's it has given."""
+        lap, offset = divmod(given, self.size)
+        number = bisect_right(self._given, offset) - 1
+        before = self._given[number]
+        return Stretch(self._firsts[number], self._given[number + 1] - before, lap), offset - before
 
 
 @dataclass(frozen=True)
@@ -69,7 +104,7 @@ class Bucket:
         bounds = [size * number // lanes for number in range(lanes + 1)]
         # Lanes whose turns are close lie far apart, for batches that have fewer sequences than there are lanes.
         self._lanes = [
-            Lane(range(*bounds[number : number + 2]), layout.file_sequences, batch_size, self._number(number))
+            LaneReader(range(*bounds[number : number + 2]), layout.file_sequences, batch_size, self._number(number))
             for number in sorted(range(lanes), key=lambda number: f"{number:08b}"[::-1])
         ]
         self._start = (0,) * lanes

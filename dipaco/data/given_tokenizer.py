@@ -12,7 +12,7 @@ from dipaco.run.errors import DipacoError, Invalid
 from dipaco.run.files import encoding_of
 from dipaco.run.manifest import MAX_TOKENIZER_BYTES
 from dipaco.run.markers import Markers, Role
-from dipaco.run.model_files import CONFIG, TOKENIZER, ModelFiles, explaining, refuse_pointer
+from dipaco.run.pretrained import CONFIG, TOKENIZER, ModelFiles, explaining, refuse_pointer
 
 OUR_END = "<|end|>"
 _USUAL_ENDS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]", OUR_END)

@@ -33,7 +33,7 @@ def decompose(length: int, buckets: Sequence[int]) -> Iterator[tuple[int, int]]:
             start += bucket
 
 
-class Stream(Schema):
+class TokenStream(Schema):
     """What one job has written of one path's bucket."""
 
     path: Count
@@ -53,11 +53,11 @@ class Packer:
         self._context = config.model.context
         self._type = token_type(config.model.token_bytes)
         self._layouts = {length: layout_of(config, length) for length in config.buckets}
-        self._streams: dict[tuple[int, int], Stream] = {}
+        self._streams: dict[tuple[int, int], TokenStream] = {}
         self._buffers: defaultdict[tuple[int, int], bytearray] = defaultdict(bytearray)
         self._unsynced: set[Path] = set()
 
-    def resume(self, saved: Sequence[Stream], spool: Path) -> None:
+    def resume(self, saved: Sequence[TokenStream], spool: Path) -> None:
         """Go on from another packer's `save`. Its spool is only read."""
         for stream in saved:
             self._streams[stream.path, stream.length] = stream.model_copy(update={"spooled_bytes": 0})
@@ -73,7 +73,7 @@ class Packer:
             self._spill()
         return kept
 
-    def save(self) -> list[Stream]:
+    def save(self) -> list[TokenStream]:
         """A packer that is resumed from these goes on from here, also after a power cut."""
         self._spill()
         while self._unsynced:
@@ -87,7 +87,7 @@ class Packer:
         for file in set(self._spool.glob(f"*{UNFINISHED}")) - in_use:
             file.unlink()
 
-    def finish(self) -> list[Stream]:
+    def finish(self) -> list[TokenStream]:
         for key in {*self._buffers, *self._streams}:
             self._write_files(key, least=1)
         return [stream for _, stream in sorted(self._streams.items())]
@@ -108,9 +108,9 @@ class Packer:
         layout = self._layouts[key[1]]
         return layout.file_bytes - layout.size_of(0)
 
-    def _stream(self, key: tuple[int, int]) -> Stream:
+    def _stream(self, key: tuple[int, int]) -> TokenStream:
         if key not in self._streams:
-            self._streams[key] = Stream(path=key[0], length=key[1])
+            self._streams[key] = TokenStream(path=key[0], length=key[1])
         return self._streams[key]
 
     def _write_files(self, key: tuple[int, int], least: int) -> None:
@@ -136,11 +136,11 @@ class Packer:
         self._buffers.clear()
 
 
-def _spool_of(spool: Path, stream: Stream) -> Path:
+def _spool_of(spool: Path, stream: TokenStream) -> Path:
     return spool / f"{stream.path}-{stream.length}-{len(stream.files)}{UNFINISHED}"
 
 
-def _spooled(spool: Path, stream: Stream) -> bytes:
+def _spooled(spool: Path, stream: TokenStream) -> bytes:
     content = b""
     with suppress(FileNotFoundError):
         content = _spool_of(spool, stream).read_bytes()[: stream.spooled_bytes] if stream.spooled_bytes else b""
@@ -153,14 +153,14 @@ def _taken_over(spool: Path) -> DipacoError:
     return DipacoError(f"Files in {spool} have gone, so another job may have this shard. See `dipaco-peer status`.")
 
 
-def is_intact(store: Store, spool: Path, stream: Stream) -> bool:
+def is_intact(store: Store, spool: Path, stream: TokenStream) -> bool:
     """Whether all that it says was written is still there."""
     file = _spool_of(spool, stream)
     spooled = file.stat().st_size if file.exists() else 0
     return spooled >= stream.spooled_bytes and all(map(store.has, stream.files))
 
 
-def files_by_path(streams: Sequence[Stream], paths: int) -> tuple[dict[int, tuple[Blob, ...]], ...]:
+def files_by_path(streams: Sequence[TokenStream], paths: int) -> tuple[dict[int, tuple[Blob, ...]], ...]:
     """Streams of one path and bucket are joined in the order given."""
     joined: list[defaultdict[int, list[Blob]]] = [defaultdict(list) for _ in range(paths)]
     for stream in streams:

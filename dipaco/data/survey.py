@@ -4,15 +4,37 @@ import math
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import accumulate
 
 from dipaco.data.sources import LeftOut, Part
-from dipaco.data.tally import Tally
 from dipaco.data.tokenizer import Tokenizer
-from dipaco.run.progress import Progress
+from dipaco.run.events import Progress
 
 LEAST_SCANNED_PARTS = 8
+
+
+@dataclass
+class DocumentCounts:
+    kept: int = 0
+    left_out: dict[str, int] = field(default_factory=dict)  # by reason
+    examples: dict[str, str] = field(default_factory=dict)  # the first place of each reason
+    tokens_cut: int = 0  # from kept documents, as less than the least bucket
+
+    @property
+    def read(self) -> int:
+        return self.kept + sum(self.left_out.values())
+
+    def leave_out(self, record: LeftOut) -> None:
+        self.left_out[record.reason] = self.left_out.get(record.reason, 0) + 1
+        if record.where:
+            self.examples.setdefault(record.reason, record.where)
+
+    def __add__(self, other: "DocumentCounts") -> "DocumentCounts":
+        left_out = dict(Counter(self.left_out) + Counter(other.left_out))
+        return DocumentCounts(
+            self.kept + other.kept, left_out, other.examples | self.examples, self.tokens_cut + other.tokens_cut
+        )
 
 
 @dataclass
@@ -32,7 +54,7 @@ class Survey:
         max_characters: float = math.inf,
         scan_bytes: float = math.inf,
     ) -> None:
-        self.tally = Tally()
+        self.tally = DocumentCounts()
         self.extents: dict[int, Extent] = {}  # of the parts that were read, up to the cap
         self.capped = False
         self._parts = parts

@@ -1,12 +1,15 @@
-"""The bytes of a token file: a header, then little-endian tokens. `run/token_layout.py` finds the sequences in them."""
+"""The bytes of token files and probe files, and the held-out sequences on which all trainers of a path measure loss."""
 
 import struct
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
 from dipaco.run.config import Config
 from dipaco.run.errors import Invalid
+from dipaco.run.held_out import MOST_FILES, sequences_measured
+from dipaco.run.store import Blob, Store
 from dipaco.run.token_layout import HEADER_BYTES, Layout, probe_layout
 
 Stored = NDArray[np.unsignedinteger]
@@ -39,3 +42,11 @@ def decode_probe(content: bytes, config: Config) -> Stored:
     if len(tokens) % layout.stride:
         raise Invalid("not a token file of this run")
     return tokens.reshape(-1, layout.stride)
+
+
+def held_out_rows(store: Store, probes: Sequence[Blob], config: Config) -> Stored | None:
+    """From the probe files of a path's shards. None if they are empty."""
+    files = [decode_probe(store.get(file), config) for file in probes[:MOST_FILES]]
+    each = sequences_measured(config) // len(files)
+    rows = np.concatenate([rows[:: max(1, len(rows) // each)][:each] for rows in files])
+    return rows if len(rows) else None

@@ -5,11 +5,10 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from dipaco.dht.addresses import CIRCUIT, first_hop, peer_of
-from dipaco.dht.belief import KnownAddresses
 from dipaco.dht.daemon import DIAL_SECONDS, Daemon, Listening
+from dipaco.dht.directory import HeartbeatValidator
 from dipaco.dht.imports import DHTID, DHTNode, PeerID, PingRequest
-from dipaco.dht.locator import Locator
-from dipaco.dht.records import HeartbeatValidator
+from dipaco.dht.locator import KnownAddresses, Locator
 from dipaco.run.errors import DipacoError
 
 
@@ -70,5 +69,5 @@ class Link:
         except Exception:  # a stranger's reply fails in hivemind and protobuf in many ways
             return False
         await protocol.update_routing_table(node, peer)
-        self.dht.blacklist.register_success(peer)  # a home with one DHT server can't afford to shun it
+        self.dht.blacklist.register_success(peer)  # a home with one DHT server can't afford to ban it
         return True

@@ -13,8 +13,8 @@ from dipaco.dht.daemon import Listening
 from dipaco.dht.directory import Directory
 from dipaco.dht.link import Link
 from dipaco.dht.quotas import Quotas
-from dipaco.dht.reachability import Verdict
-from dipaco.dht.requests import LEAST_MBIT, MOST_MBIT, GetBlob, Request, with_card
+from dipaco.dht.reachability import DialVerdict
+from dipaco.dht.requests import LEAST_MBIT, MOST_MBIT, GetBlob, Request, with_certificate
 from dipaco.dht.throttle import Throttle
 from dipaco.dht.upkeep import Upkeep
 from dipaco.dht.wire import PROTOCOL, PeerFailed, Pipe, Silent, Stream, Traffic
@@ -36,7 +36,7 @@ class Network:
         self._downloading = 0
         self._handler: Handler | None = None
         self._quotas = Quotas(time.monotonic)
-        self.card: str | None = None  # shown with every request
+        self.certificate: str | None = None  # shown with every request
         self.admits: Callable[[Signed[Heartbeat]], bool] = lambda heartbeat: True  # to our share of the DHT
         self.traffic = Traffic()
         self.reach: Reach = "direct" if listening.host_addresses else "none"
@@ -60,7 +60,7 @@ class Network:
         return self._caps.download.passed_bytes
 
     @property
-    def verdict(self) -> Verdict | None:
+    def verdict(self) -> DialVerdict | None:
         """Whether witnesses could dial this node. None until some have tried."""
         return self._upkeep.verdict
 
@@ -103,7 +103,7 @@ class Network:
             stream = pipe.framed(self.traffic)
             try:
                 with self._paced(request) as paced:
-                    await stream.send_request(with_card(paced, self.card))
+                    await stream.send_request(with_certificate(paced, self.certificate))
                     yield stream
             except Silent:
                 if pipe.relayed:  # the relay may have vanished; the next request can then take the other one

@@ -1,22 +1,120 @@
-"""When to ask witnesses, whom to ask, and what their reports add up to. No sockets and no clock."""
+"""Finds out whether this node can be dialled, by asking other nodes to try.
 
+The asker names only ports. A witness dials the IP that the request came from, over a fresh connection, and says yes
+only if the asker's own key answers there.
+"""
+
+import asyncio
 import random
-from collections import Counter
+import ssl
+import time
+from collections import Counter, deque
 from collections.abc import Mapping, Sequence
+from contextlib import closing, suppress
 from dataclasses import dataclass
+from typing import Annotated
+
+import base58
+from pydantic import Field, IPvAnyAddress
 
 from dipaco.dht.addresses import Scope, host_of, scope_of, tcp_ports
-from dipaco.dht.daemon import Listening
-from dipaco.dht.dialback import Report
+from dipaco.dht.daemon import Daemon, Listening
+from dipaco.dht.wire import Busy, Pipe, Refused
+from dipaco.run.errors import DipacoError
+from dipaco.run.schema import Schema
 
+PROTOCOL = "dipaco-dial-back"
+MAX_PORTS = 4
+PER_MINUTE, PER_IP_AND_MINUTE = 300, 30
+CONNECT_SECONDS = 2.5  # long enough for one lost packet
+HANDSHAKE_SECONDS = 5
+_MAX_MESSAGE_BYTES = 256
+_MAX_HANDSHAKE_READS = 16
+_CHOOSE_TLS = b"\x13/multistream/1.0.0\n\x0b/tls/1.0.0\n"  # a libp2p listener agrees by repeating it
+Ports = Annotated[tuple[Annotated[int, Field(ge=1, le=65_535)], ...], Field(max_length=MAX_PORTS)]
 WITNESSES = 3
 RETEST_SECONDS = 120
 RETRY_SECONDS = 10
 SETTLED_SECONDS = 60
 
 
+class DialBack(Schema):
+    ports: Ports
+
+
+class Report(Schema):
+    seen_at: IPvAnyAddress
+    open_ports: Ports
+
+
+async def ask_witness(daemon: Daemon, witness: str, ports: Sequence[int]) -> Report | None:
+    request = DialBack(ports=tuple(ports[:MAX_PORTS]))
+    with suppress(DipacoError, TimeoutError), closing((await daemon.open(witness, PROTOCOL)).framed()) as stream:
+        async with asyncio.timeout(CONNECT_SECONDS + HANDSHAKE_SECONDS + 1):
+            await stream.send(request.encode())
+            report = Report.parse(await stream.receive(_MAX_MESSAGE_BYTES))
+        return report if set(report.open_ports) <= set(request.ports) else None
+    return None
+
+
+class Witness:
+    def __init__(self) -> None:
+        self._recent: deque[tuple[float, str]] = deque()
+
+    async def answer(self, pipe: Pipe) -> None:
+        stream = pipe.framed()
+        try:
+            if pipe.relayed or not pipe.address:
+                raise Refused("it can't see your address through a relay")
+            ip = host_of(pipe.address)
+            self._count(ip)
+            ports = DialBack.parse(await stream.receive(_MAX_MESSAGE_BYTES)).ports
+            answers = await asyncio.gather(*(_answers_as(pipe.peer, ip, port) for port in ports))
+            open_ports = tuple(port for port, answered in zip(ports, answers, strict=True) if answered)
+            await stream.send(Report.model_validate({"seen_at": ip, "open_ports": open_ports}).encode())
+        except DipacoError as error:
+            await stream.refuse(error)
+
+    def _count(self, ip: str) -> None:
+        now = time.monotonic()
+        while self._recent and self._recent[0][0] < now - 60:
+            self._recent.popleft()
+        if len(self._recent) >= PER_MINUTE or sum(each == ip for _, each in self._recent) >= PER_IP_AND_MINUTE:
+            raise Busy
+        self._recent.append((now, ip))
+
+
+async def _answers_as(peer: str, ip: str, port: int) -> bool:
+    """A bare connection would prove too little: a router may forward the port to another node in the house."""
+    with suppress(OSError, EOFError, RuntimeError):
+        async with asyncio.timeout(CONNECT_SECONDS):
+            reader, writer = await asyncio.open_connection(ip, port)
+        with closing(writer):
+            async with asyncio.timeout(HANDSHAKE_SECONDS):
+                writer.write(_CHOOSE_TLS)
+                if await reader.readexactly(len(_CHOOSE_TLS)) == _CHOOSE_TLS:
+                    public_key = base58.b58decode(peer)[2:]  # an Ed25519 id is two bytes and the key
+                    return public_key in await _certificate(reader, writer)
+    return False
+
+
+async def _certificate(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> bytes:
+    """libp2p's certificates name their node's key. Only the asker relies on the answer, so nothing is verified."""
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+    incoming, outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
+    session = context.wrap_bio(incoming, outgoing)  # not start_tls: the listener hangs up on us before that returns
+    for _ in range(_MAX_HANDSHAKE_READS):
+        with suppress(ssl.SSLWantReadError):
+            session.do_handshake()
+            return session.getpeercert(binary_form=True) or b""
+        writer.write(outgoing.read())
+        incoming.write(await reader.read(4096))
+    return b""
+
+
 @dataclass(frozen=True)
-class Verdict:
+class DialVerdict:
     reachable: bool
     scope: Scope  # where the witnesses stood
     found_at: str | None = None  # the address at which they reached us
@@ -30,7 +128,7 @@ def choose_witnesses(connections: Mapping[str, str]) -> tuple[Scope, list[str]]:
     return farthest[0], random.sample(peers, min(len(peers), WITNESSES))
 
 
-def judge(reports: Sequence[Report], scope: Scope, own: Sequence[str], announced: Sequence[str]) -> Verdict | None:
+def judge(reports: Sequence[Report], scope: Scope, own: Sequence[str], announced: Sequence[str]) -> DialVerdict | None:
     """The majority decides, and a tie is a no: a relay serves a reachable node too. None if nothing was learnt."""
     found = [
         f"/ip{each.seen_at.version}/{each.seen_at}/tcp/{each.open_ports[0]}" for each in reports if each.open_ports
@@ -41,17 +139,17 @@ def judge(reports: Sequence[Report], scope: Scope, own: Sequence[str], announced
     if scope < max(map(scope_of, own), default=scope):  # nor has a housemate tried our public address
         failed = []
     if len(found) > len(failed):
-        return Verdict(True, scope, Counter(found).most_common(1)[0][0])
-    return Verdict(False, scope) if failed else None
+        return DialVerdict(True, scope, Counter(found).most_common(1)[0][0])
+    return DialVerdict(False, scope) if failed else None
 
 
-def for_the_swarm(verdict: Verdict, own: Sequence[str], others: Sequence[str]) -> Verdict:
+def for_the_swarm(verdict: DialVerdict, own: Sequence[str], others: Sequence[str]) -> DialVerdict:
     """That housemates reach us is not enough, once strangers may be in the swarm."""
     hidden = verdict.scope < Scope.PUBLIC and Scope.PUBLIC not in map(scope_of, own)
-    return Verdict(False, verdict.scope) if hidden and Scope.PUBLIC in map(scope_of, others) else verdict
+    return DialVerdict(False, verdict.scope) if hidden and Scope.PUBLIC in map(scope_of, others) else verdict
 
 
-def to_announce(verdict: Verdict, own: Sequence[str], so_far: list[str], listening: Listening) -> list[str]:
+def to_announce(verdict: DialVerdict, own: Sequence[str], so_far: list[str], listening: Listening) -> list[str]:
     """What the daemon should tell other daemons in place of its own guess. Empty leaves it to the daemon or the user.
 
     An unreachable node hides its outside address: others would first dial it in vain, which spoils hole punching.
@@ -67,7 +165,7 @@ def to_announce(verdict: Verdict, own: Sequence[str], so_far: list[str], listeni
     return so_far if verdict.found_at in own else [verdict.found_at, *inside]
 
 
-def explain(verdict: Verdict, listening: Listening) -> str:
+def explain(verdict: DialVerdict, listening: Listening) -> str:
     if not verdict.reachable:
         return f"Others can't dial this node, so it uses relays. That works; for faster transfers, {remedy(listening)}."
     who = "Anyone" if verdict.scope == Scope.PUBLIC else "Nodes on this network"
@@ -83,7 +181,7 @@ def remedy(listening: Listening) -> str:
 
 class Reachability:
     def __init__(self, now: float = 0) -> None:
-        self.verdict: Verdict | None = None
+        self.verdict: DialVerdict | None = None
         self.asked = False
         self._own: set[str] = set()
         self._tested_at = 0.0
@@ -98,7 +196,7 @@ class Reachability:
         soon = self._unsure or not self.verdict or scope > self.verdict.scope or set(own) != self._own
         return now >= self._tested_at + (RETRY_SECONDS if soon else RETEST_SECONDS)
 
-    def record(self, now: float, verdict: Verdict | None, own: Sequence[str]) -> None:
+    def record(self, now: float, verdict: DialVerdict | None, own: Sequence[str]) -> None:
         """A node that was reached, or has long served untested, must fail twice running: others depend on it."""
         self.asked, self._tested_at, self._own = True, now, set(own)
         if verdict:

@@ -1,13 +1,13 @@
 """What one node may ask of another."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
 from pydantic import Field
 
-from dipaco.run.cards import CardText
-from dipaco.run.charter import MAX_AMENDMENTS
+from dipaco.run.certificates import CertificateText
 from dipaco.run.messages import Head
-from dipaco.run.schema import Advisory, Count, Hash, Name, PeerId
+from dipaco.run.policy import MAX_AMENDMENTS
+from dipaco.run.schema import Advisory, Count, Hash, Name, PeerId, on_the_wire
 from dipaco.run.store import Blob
 
 MAX_REQUEST_BYTES = 2_500_000  # room for the largest partial merge, escaped
@@ -16,7 +16,7 @@ SPAN_CHUNKS = 4
 
 
 class _Request(Advisory):
-    card: CardText | None = None  # the asker's, unless the run is open
+    certificate: Annotated[CertificateText | None, on_the_wire("card")] = None  # the asker's, unless the run is open
 
 
 class Hello(_Request):
@@ -102,5 +102,5 @@ class GetEvidence(_Request):
 Request = Hello | GetTime | GetLog | GetBlob | PutOffer | PutHead | GetAmendments | PutAmendments | GetEvidence
 
 
-def with_card(request: Request, card: str | None) -> Request:
-    return request.model_copy(update={"card": card}) if card else request
+def with_certificate(request: Request, certificate: str | None) -> Request:
+    return request.model_copy(update={"certificate": certificate}) if certificate else request

@@ -12,16 +12,16 @@ from dataclasses import replace
 from itertools import starmap, zip_longest
 from math import inf
 
-from dipaco.dht import dialback, locator
+from dipaco.dht import locator
+from dipaco.dht import reachability as dialback
 from dipaco.dht.addresses import Scope, by_peer, first_hop, scope_of, tcp_ports, with_free_port
 from dipaco.dht.background import Background, early_results
-from dipaco.dht.belief import KnownAddresses
 from dipaco.dht.daemon import Listening
-from dipaco.dht.leases import WANTED, Leases
 from dipaco.dht.link import Link
+from dipaco.dht.locator import KnownAddresses
 from dipaco.dht.reachability import (
+    DialVerdict,
     Reachability,
-    Verdict,
     choose_witnesses,
     explain,
     for_the_swarm,
@@ -29,7 +29,7 @@ from dipaco.dht.reachability import (
     remedy,
     to_announce,
 )
-from dipaco.dht.relay import Relay
+from dipaco.dht.relay import WANTED, Leases, Relay
 from dipaco.run.errors import DipacoError, plain
 from dipaco.run.heartbeat import Reach
 
@@ -51,7 +51,7 @@ class Upkeep:
         self._on_start = on_start
         self._hosts: list[str] = []  # with real ports in place of 0
         self._announced: list[str] = []  # by our own verdict, not by the user
-        self._witness = dialback.Witness()
+        self._equivocations = dialback.Witness()
         self._reachability = Reachability(time.monotonic())
         self._candidates: dict[str, list[str]] = {}
         self._background = Background()
@@ -66,7 +66,7 @@ class Upkeep:
         link = await Link.start(listening, bool(self._hosts) and (not verdict or verdict.reachable), self.known)
         try:
             if self._hosts:
-                await link.daemon.accept(dialback.PROTOCOL, self._witness.answer)
+                await link.daemon.accept(dialback.PROTOCOL, self._equivocations.answer)
                 await link.daemon.accept(locator.PROTOCOL, link.locator.answer)
                 await Relay(link.daemon, link.reachable).start()
             await self._on_start(link)
@@ -99,7 +99,7 @@ class Upkeep:
         return "direct" if self.link.reachable else "relayed" if self._leases.held else "none"
 
     @property
-    def verdict(self) -> Verdict | None:
+    def verdict(self) -> DialVerdict | None:
         return self._reachability.verdict
 
     @property

@@ -44,7 +44,7 @@ def parse_request(content: bytes) -> Request:
         raise Invalid(f"it doesn't know that request. {_UPGRADE_THIS_NODE}") from None
 
 
-class Status(IntEnum):
+class ReplyStatus(IntEnum):
     OK = 0
     REFUSED = 1
     BUSY = 2
@@ -96,7 +96,7 @@ class Stream:
         """`charge` gets its size before it is read, and may refuse it."""
         return parse_request(await self.receive(MAX_REQUEST_BYTES, charge))
 
-    async def send(self, content: bytes = b"", status: Status = Status.OK) -> None:
+    async def send(self, content: bytes = b"", status: ReplyStatus = ReplyStatus.OK) -> None:
         framed = _FRAME.pack(status, len(content)) + content
         self._traffic.frames += 1
         self._traffic.sent_bytes += len(framed)
@@ -112,22 +112,22 @@ class Stream:
             raise PeerFailed("it stopped listening") from None
 
     async def refuse(self, error: DipacoError) -> None:
-        status = Status.BUSY if isinstance(error, Busy) else Status.REFUSED
+        status = ReplyStatus.BUSY if isinstance(error, Busy) else ReplyStatus.REFUSED
         with suppress(PeerFailed):
             await self.send(str(error).encode()[:MAX_REASON_BYTES], status)
 
     async def receive(self, limit: int, charge: Callable[[int], None] | None = None) -> bytes:
         status, length = _FRAME.unpack(await self._read(_FRAME.size))
-        if length > (limit if status == Status.OK else MAX_REASON_BYTES):
+        if length > (limit if status == ReplyStatus.OK else MAX_REASON_BYTES):
             raise PeerFailed("it sent more than the limit")
         if charge:
             charge(length)
         content = await self._read(length)
         self._traffic.frames += 1
         self._traffic.received_bytes += _FRAME.size + length
-        if status == Status.BUSY:
+        if status == ReplyStatus.BUSY:
             raise Busy("it is busy")
-        if status != Status.OK:
+        if status != ReplyStatus.OK:
             raise Refused(plain(content.decode(errors="replace")))
         return content
 

@@ -1,20 +1,164 @@
-"""Adds up a batch's gradients in micro-batches that fit, with the compiler where it pays and works."""
+"""Gradient accumulation: forward and backward passes over micro-batches, compiled or replayed as CUDA graphs."""
 
 import logging
-from contextlib import nullcontext
+import math
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from typing import Any
 
 import numpy as np
+import platformdirs
 import torch
 from torch._dynamo.exc import TorchDynamoException
+from torch._inductor.runtime.cache_dir_utils import default_cache_dir
+from torch.nn import functional
+from torch.utils._pytree import tree_leaves
+from torch.utils.checkpoint import checkpoint
+from transformers.modeling_layers import GradientCheckpointingLayer
 
+from dipaco.distributed.reducer import Reducer
+from dipaco.model.device import from_environment
+from dipaco.model.gpu_inventory import gpu_of
 from dipaco.model.memory import fits_for, is_out_of_memory, no_room
-from dipaco.model.passes import Passes
+from dipaco.model.network import attention_for
 from dipaco.model.path import PathModel
-from dipaco.ranks.reducer import Reducer
 from dipaco.run.config import Config
 from dipaco.run.errors import DipacoError, plain
+from dipaco.run.footprint import scored_at_once
 
+# Compiling saves passes over activations. After so many, it has earned its cost with an empty cache.
+ACTIVATIONS_TO_BREAK_EVEN = {"cpu": 2e10, "cuda": 1e12}
+SHARE_BEFORE_A_VOLUNTEER_COMPILES = 0.1
+MOST_TOKENS_TIMES_PARAMETERS = 1 << 36  # in a step; with more, the launches hide behind the arithmetic
+MOST_ACTIVATIONS = 1 << 27  # a recording keeps its memory to itself
+
+Step = Callable[[torch.Tensor], torch.Tensor]
 logger = logging.getLogger(__name__)
+
+
+def tokens_before_compiling(config: Config, device: torch.device, tokens: int, repeatable: bool) -> float:
+    """For a job of so many tokens. A volunteer may leave at any time, and wants to see a first step, so it waits."""
+    if (wish := from_environment("DIPACO_COMPILE", ("always", "never"))) is not None:
+        return 0 if wish == "always" else math.inf
+    break_even = ACTIVATIONS_TO_BREAK_EVEN.get(device.type, math.inf) / config.model.token_activations
+    if tokens < break_even or (device.type == "cuda" and not gpu_of(device).has_triton):
+        return math.inf
+    return 0 if repeatable else SHARE_BEFORE_A_VOLUNTEER_COMPILES * break_even
+
+
+def for_any_batch(function: Callable[..., Any], dimensions: int) -> Callable[..., Any]:
+    """One compilation serves every size of the first `dimensions` of the tensors that it is given."""
+    # torch's own place is among the temporary files, which a reboot clears.
+    if os.environ.get("TORCHINDUCTOR_CACHE_DIR") in (None, default_cache_dir()):
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(platformdirs.user_cache_path("dipaco") / "compiled")
+    # No worker processes, each with its own torch, and no kernel chosen by a timing if that could change a sum.
+    options: dict[str, Any] = {"compile_threads": 1, "deterministic": True}
+    compiled = torch.compile(function, fullgraph=True, dynamic=False, options=options)
+
+    def call(*arguments: Any, **named: Any) -> Any:
+        for tensor in tree_leaves((arguments, named)):
+            if isinstance(tensor, torch.Tensor):
+                for dimension in range(min(dimensions, tensor.ndim)):
+                    torch._dynamo.maybe_mark_dynamic(tensor, dimension)
+        return compiled(*arguments, **named)
+
+    return call
+
+
+def replay_pays(config: Config, device: torch.device) -> bool:
+    return (
+        device.type == "cuda"
+        and config.step_tokens * config.model.path_parameters <= MOST_TOKENS_TIMES_PARAMETERS
+        and config.step_tokens * config.model.token_activations <= MOST_ACTIVATIONS
+    )
+
+
+class Replays:
+    """One recording for each shape of batch. They run in turn, so they can share their memory."""
+
+    def __init__(self) -> None:
+        self._recorded: dict[torch.Size, tuple[torch.cuda.CUDAGraph, torch.Tensor, torch.Tensor]] = {}
+        self._pool = torch.cuda.graph_pool_handle()
+
+    def run(self, step: Step, batch: torch.Tensor) -> torch.Tensor:
+        with torch.cuda.device(batch.device):
+            if batch.shape in self._recorded:
+                graph, given, loss = self._recorded[batch.shape]
+                given.copy_(batch)
+                graph.replay()
+                return loss.clone()
+            first_loss = step(batch)  # loads the kernels, which a recording can't
+            graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+            with torch.cuda.graph(graph, self._pool, stream, capture_error_mode="thread_local"):
+                loss = step(batch)
+            self._recorded[batch.shape] = graph, batch, loss
+            return first_loss
+
+
+class Passes:
+    def __init__(self, model: PathModel, precision: torch.dtype, longest: int, reducer: Reducer) -> None:
+        self._reducer = reducer
+        self._head_is_tied = model.config.tie_embeddings
+        self._network = model.network
+        self._blocks = [each for each in model.network.modules() if isinstance(each, GradientCheckpointingLayer)]
+        self._attention = attention_for(model.device, precision, longest)
+        self._scored_at_once = scored_at_once(model.config.vocabulary)
+        mixed = precision != torch.float32
+        self._autocast = partial(torch.autocast, model.device.type, precision if mixed else None, mixed, False)
+        self.use_compiler(False)
+
+    def use_compiler(self, compiled: bool) -> None:
+        """The blocks are alike, so they share one compilation, and its cost doesn't grow with the depth."""
+        self.compiled = compiled
+        self._run_block: Callable[..., Any] = for_any_batch(_run_block, 2) if compiled else _run_block
+        self._summed_loss: Callable[..., Any] = for_any_batch(_summed_loss, 1) if compiled else _summed_loss
+
+    def add_gradients(
+        self, inputs: torch.Tensor, targets: torch.Tensor, weight: torch.Tensor, recompute: bool
+    ) -> torch.Tensor:
+        """Of the summed loss times `weight`. Returns that sum. The logits exist for a few tokens at a time."""
+        head, losses, gradients = self._network.get_output_embeddings(), list[torch.Tensor](), []
+        with self._training(recompute):
+            with self._autocast():
+                states = self._network.base_model(input_ids=inputs).last_hidden_state.flatten(0, 1)
+            pieces = -(-len(states) // self._scored_at_once)
+            for piece, wanted in zip(states.tensor_split(pieces), targets.flatten().tensor_split(pieces), strict=True):
+                piece = piece.detach().requires_grad_()
+                with self._autocast():
+                    loss = self._summed_loss(head, piece, wanted.contiguous())
+                with self._reducer.no_sync():
+                    loss.backward(weight)
+                losses.append(loss.detach())
+                gradients.append(piece.grad)
+            self._reducer.done_with(() if self._head_is_tied else head.parameters())
+            states.backward(gradients[0] if pieces == 1 else torch.cat(gradients))
+        return sum(losses[1:], losses[0])
+
+    @contextmanager
+    def _training(self, recompute: bool) -> Iterator[None]:
+        """For everyone else, the network stays an ordinary one."""
+        config, run = self._network.config, self._run_block
+        if recompute:
+            run = partial(checkpoint, run, use_reentrant=False, preserve_rng_state=False)
+        usual, config._attn_implementation = config._attn_implementation, self._attention
+        for block in self._blocks:
+            block.forward = partial(run, block)
+        try:
+            yield
+        finally:
+            config._attn_implementation = usual
+            for block in self._blocks:
+                del block.forward
+
+
+def _run_block(block: torch.nn.Module, *arguments: Any, **named: Any) -> Any:
+    return type(block).forward(block, *arguments, **named)
+
+
+def _summed_loss(head: torch.nn.Module, states: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+    return functional.cross_entropy(head(states).float(), targets, reduction="sum")
 
 
 class Accumulator:

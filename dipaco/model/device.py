@@ -5,8 +5,8 @@ import os
 
 import torch
 
-from dipaco.model.inventory import count_gpus, gpu_of, obstacle_on, obstacle_to_any_gpu
-from dipaco.model.torch_builds import Obstacle
+from dipaco.model.gpu_inventory import count_gpus, gpu_of, obstacle_on, obstacle_to_any_gpu
+from dipaco.model.gpu_support import Obstacle
 from dipaco.run.errors import DipacoError
 from dipaco.run.model_config import ModelConfig
 

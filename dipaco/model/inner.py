@@ -9,14 +9,12 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from dipaco.model.accumulator import Accumulator
-from dipaco.model.compiling import tokens_before_compiling
+from dipaco.distributed.collectives import OptionalGroup
+from dipaco.distributed.reducer import ModuleReplicas, Reducer
+from dipaco.model.accumulator import Accumulator, Replays, replay_pays, tokens_before_compiling
 from dipaco.model.device import precision_for
 from dipaco.model.optimiser import Optimiser
 from dipaco.model.path import PathModel, Weights, copy_into
-from dipaco.model.replay import Replays, replay_pays
-from dipaco.ranks.reducer import Reducer, Replicas
-from dipaco.ranks.talk import Group
 from dipaco.run.config import Config
 
 Arrays = Mapping[str, NDArray[np.float32]]
@@ -28,15 +26,15 @@ LOSS_SCALE_GROWTH = 2 ** (1 / 1000)
 
 
 @dataclass(frozen=True)
-class Holding:
+class ModuleBuffers:
     """The modules that a loop trains, and the ranks that hold each of them too."""
 
     weights: Mapping[str, Weights]
-    groups: Mapping[str, Group]
-    everyone: Group
+    groups: Mapping[str, OptionalGroup]
+    everyone: OptionalGroup
 
     @classmethod
-    def of_slots(cls, model: PathModel, group: Group = None) -> "Holding":
+    def of_slots(cls, model: PathModel, group: OptionalGroup = None) -> "ModuleBuffers":
         """Whatever is in the model's slots, named by their numbers."""
         weights = {str(each.slot): each for each in model.mounted}
         return cls(weights, dict.fromkeys(weights, group), group)
@@ -49,13 +47,13 @@ class InnerLoop:
         config: Config,
         repeatable: bool = True,
         tokens: int | None = None,
-        holding: Holding | None = None,
+        holding: ModuleBuffers | None = None,
     ) -> None:
         """`tokens` is the length of the job, if it isn't the whole run."""
         self._model = model
         self._repeatable = repeatable
         self._tokens = tokens
-        self._holding = holding = holding or Holding.of_slots(model)
+        self._holding = holding = holding or ModuleBuffers.of_slots(model)
         precision = precision_for(model.config, model.device)
         self._reducer = Reducer(_replicas_of(model, holding), holding.everyone)
         self._accumulator = Accumulator(model, config, precision, self._reducer)
@@ -176,9 +174,9 @@ class InnerLoop:
         self._replays = Replays() if one_path_alone and replay_pays(self._config, self._model.device) else None
 
 
-def _replicas_of(model: PathModel, holding: Holding) -> dict[torch.Tensor, Replicas]:
+def _replicas_of(model: PathModel, holding: ModuleBuffers) -> dict[torch.Tensor, ModuleReplicas]:
     return {
-        weights.parameters[name]: Replicas(module, holding.groups[module])
+        weights.parameters[name]: ModuleReplicas(module, holding.groups[module])
         for name, _ in model.network.named_parameters()
         for module, weights in holding.weights.items()
         if name in weights.parameters

@@ -2,8 +2,8 @@
 
 import torch
 
-from dipaco.model.attention import keeps_scores
 from dipaco.model.device import precision_for
+from dipaco.model.network import keeps_scores
 from dipaco.run.config import Config
 from dipaco.run.errors import DipacoError
 from dipaco.run.footprint import (

@@ -8,8 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch.nn import functional
 
-from dipaco.model.attention import evaluation_attention_for
-from dipaco.model.network import build_network
+from dipaco.model.network import build_network, evaluation_attention_for
 from dipaco.run.errors import Invalid
 from dipaco.run.model_config import ModelConfig
 from dipaco.run.slots import Shapes

@@ -9,8 +9,7 @@ from transformers.utils.logging import disable_progress_bar
 from dipaco.model.path import PathModel
 from dipaco.run.errors import DipacoError, plain
 from dipaco.run.model_config import ROUTING_TOKENS
-from dipaco.run.model_files import SETTINGS, ModelFiles
-from dipaco.run.pretrained import reading
+from dipaco.run.pretrained import SETTINGS, ModelFiles, reading
 
 LOGIT_TOLERANCE = 1e-3  # of the largest; devices differ by far less
 # What torch.compile and DistributedDataParallel put in the names of the weights.

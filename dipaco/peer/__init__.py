@@ -1,1 +1,1 @@
-"""The programs that put the parts together: volunteer, bootstrap node, one-machine trainer and their tools."""
+"""A live node: a volunteer or a bootstrap node. `node.py` lists its parts."""

@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from pydantic import Field
 
 from dipaco.run.errors import DipacoError, Invalid, plain
-from dipaco.run.model_files import TOKENIZER, ModelFiles, explaining
+from dipaco.run.pretrained import TOKENIZER, ModelFiles, explaining
 from dipaco.run.schema import Schema
 
 MAX_PARAMETERS = 60_000_000  # at two bytes each

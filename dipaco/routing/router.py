@@ -10,10 +10,9 @@ from safetensors.numpy import load, save
 
 from dipaco.routing.encoder import Encoder
 from dipaco.routing.features import Features, feature_width
-from dipaco.run.config import Config
+from dipaco.run.config import Config, RouterConfig
 from dipaco.run.errors import DipacoError, Invalid, plain
 from dipaco.run.manifest import MAX_ROUTER_BYTES
-from dipaco.run.router_config import RouterConfig
 
 Numbers = NDArray[np.int64]
 ROUNDING = 1e-4  # far more than float32 features differ by, between batches or devices

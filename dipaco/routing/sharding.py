@@ -18,7 +18,7 @@ from dipaco.routing.router import Router
 from dipaco.run.config import Config
 from dipaco.run.manifest import MAX_PROBE_SEQUENCES
 
-Work = TypeVar("Work")
+Task = TypeVar("Task")
 Result = TypeVar("Result")
 
 
@@ -60,7 +60,7 @@ class Dispatcher:
         )
 
 
-def on_every_core(work: Callable[[Work], Result], items: Iterable[Work]) -> Generator[Result, None, None]:
+def on_every_core(work: Callable[[Task], Result], items: Iterable[Task]) -> Generator[Result, None, None]:
     """In order, and only a little ahead. Threads will do, as tokenizers and torch both release the interpreter."""
     pool = ThreadPoolExecutor(cores(), "prepare", torch.set_num_threads, (1,))
     under_way: deque[Future[Result]] = deque()

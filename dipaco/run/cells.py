@@ -15,7 +15,7 @@ FAN_OUT = 4
 MAX_DEPTH = 8
 MAX_CELL_SIZE = 16
 
-Standing = tuple[int, str]
+Priority = tuple[int, str]
 """Of two nodes that want one seat, the lower gets it."""
 
 
@@ -49,5 +49,5 @@ def cell_on_route(topic: str, name: str, depth: int) -> Cell:
 
 
 @lru_cache(maxsize=1 << 15)
-def standing(topic: str, peer: str, priority: int) -> Standing:
+def priority_in(topic: str, peer: str, priority: int) -> Priority:
     return -priority, hash_of("seat", topic, peer)

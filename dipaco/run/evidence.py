@@ -4,14 +4,13 @@ from typing import Literal
 
 from pydantic import Field
 
-from dipaco.run.bundle import Bundle, Entry, open_commit, open_input
 from dipaco.run.errors import Invalid
-from dipaco.run.messages import Commit, Contribution, Partial
+from dipaco.run.messages import Bundle, Commit, Contribution, Entry, Partial, open_commit, open_input
 from dipaco.run.schema import Schema
 from dipaco.run.signed import Signed, kind_of, open_signed
 
 Turn = Signed[Commit] | Signed[Contribution]
-Merged = Entry | Bundle[Partial]
+SignedMerge = Entry | Bundle[Partial]
 
 
 class Evidence(Schema):
@@ -25,7 +24,7 @@ class Evidence(Schema):
         """A commit's own two lines are enough, without its inputs."""
         return cls(texts=tuple("\n".join(each.text.split("\n", 2)[:2]) for each in (one, other)))
 
-    def merge(self) -> Merged | None:
+    def merge(self) -> SignedMerge | None:
         """What is said not to recompute. Only its payloads can show that."""
         if len(self.texts) > 1:
             return None
@@ -36,12 +35,12 @@ class Evidence(Schema):
 
     def accused(self, run: str) -> tuple[str, str]:
         """The key, and what it did. For two messages, that is also the whole check."""
-        found: Merged | Turn
+        found: SignedMerge | Turn
         if merged := self.merge():
             found, deed = merged, "signed a merge that doesn't recompute"
         else:
             found, other = map(_open_turn, self.texts)
-            if found == other or place_of(found) != place_of(other) or found.body.life != other.body.life:
+            if found == other or place_of(found) != place_of(other) or found.body.incarnation != other.body.incarnation:
                 raise Invalid("evidence whose two messages don't conflict")
             if not is_bound_to_its_place(found) or not is_bound_to_its_place(other):
                 raise Invalid("evidence against `train`")

@@ -21,15 +21,15 @@ from functools import cached_property
 from pathlib import Path
 from typing import TypeVar
 
-from dipaco.run.bundle import open_commit
-from dipaco.run.cards import Invitation
-from dipaco.run.charter import Amendment, Charter, in_order
+from dipaco.run.certificates import Invitation
 from dipaco.run.config import Config
 from dipaco.run.errors import DipacoError, Invalid, Missing, TooNew, plain
 from dipaco.run.evidence import Evidence
 from dipaco.run.files import UNFINISHED, write_atomically
 from dipaco.run.manifest import Manifest, ShardIndex
+from dipaco.run.messages import open_commit
 from dipaco.run.phase import Phase
+from dipaco.run.policy import Amendment, Policy, in_order
 from dipaco.run.signed import Signed, open_signed
 from dipaco.run.store import Blob, Store
 from dipaco.run.token_layout import check_buckets
@@ -51,7 +51,7 @@ class RunFolder:
         self.splitting = path / "splitting"
         self.switching = path / "switching"
         self._discard_damaged = discard_damaged
-        self._heard: list[Signed[Amendment]] = []  # in the charter, and not yet on disk
+        self._heard: list[Signed[Amendment]] = []  # in the policy, and not yet on disk
 
     @classmethod
     def open(cls, path: Path) -> "RunFolder":
@@ -69,10 +69,10 @@ class RunFolder:
         write_atomically(self.path / MANIFEST, self.signed.text.encode())
 
     @cached_property
-    def charter(self) -> Charter:
-        charter = Charter(self.signed)
-        charter.amend(self.stored_amendments())
-        return charter
+    def policy(self) -> Policy:
+        policy = Policy(self.signed)
+        policy.amend(self.stored_amendments())
+        return policy
 
     @cached_property
     def phase(self) -> Phase:
@@ -102,12 +102,12 @@ class RunFolder:
 
     def in_phase(self, phase: Phase) -> "RunFolder":
         folder = RunFolder(self.path, self.signed, self._discard_damaged)
-        folder.store, folder.charter, folder._heard = self.store, self.charter, self._heard
-        folder.phase = Phase(self.charter, phase.paths, phase.revision)
+        folder.store, folder.policy, folder._heard = self.store, self.policy, self._heard
+        folder.phase = Phase(self.policy, phase.paths, phase.revision)
         return folder
 
     def _find_phase(self, least_paths: int, latest: bool) -> Phase:
-        last = Phase(self.charter)
+        last = Phase(self.policy)
         if (len(last.sizes) == 1 and not last.revision) or not self.signed.body.prepared:
             return last
         heads = {}
@@ -115,8 +115,8 @@ class RunFolder:
             with suppress(Invalid, FileNotFoundError):  # whoever loads that log says so
                 heads[file.parent.name] = open_commit(file.read_bytes())
         revisions = range(last.revision, max([0, *(head.body.revision for head in heads.values())]) - 1, -1)
-        indexed = (each for each in revisions if latest or self.store.has(self.charter.manifests[each].index))
-        phase, half_split = Phase(self.charter, revision=next(indexed, last.revision)), self.splitting.exists()
+        indexed = (each for each in revisions if latest or self.store.has(self.policy.manifests[each].index))
+        phase, half_split = Phase(self.policy, revision=next(indexed, last.revision)), self.splitting.exists()
         shown = [phase.paths_shown_by(head, None if half_split else module) for module, head in heads.items()]
         return phase.other(phase.revision, min(max(least_paths, phase.first_paths, *shown), phase.paths))
 
@@ -132,15 +132,15 @@ class RunFolder:
         self.save_amendments()
         news = []
         for each in in_order(amendments):  # one at a time, as a later one may be refused
-            if self.charter.would_take(each):  # saved first: once taken it is never news again
+            if self.policy.would_take(each):  # saved first: once taken it is never news again
                 write_atomically(self.path / "amendments" / each.id, each.text.encode())
-                news += self.charter.amend([each])
+                news += self.policy.amend([each])
         return news
 
     def hear(self, amendments: Iterable[Signed[Amendment]]) -> None:
         """Take them in memory alone, for a command that may yet refuse. The next `amend` saves them."""
         for each in in_order(amendments):
-            self._heard += self.charter.amend([each])
+            self._heard += self.policy.amend([each])
 
     def save_amendments(self) -> None:
         while self._heard:

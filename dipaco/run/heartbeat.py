@@ -6,11 +6,11 @@ from weakref import WeakKeyDictionary
 
 from pydantic import Field
 
-from dipaco.run.cards import CardText
-from dipaco.run.cells import MAX_DEPTH, NODES, Cell, Standing, cell_on_route, standing
+from dipaco.run.cells import MAX_DEPTH, NODES, Cell, Priority, cell_on_route, priority_in
+from dipaco.run.certificates import CertificateText
 from dipaco.run.manifest import MAX_SHARD_FILES
 from dipaco.run.messages import Head
-from dipaco.run.schema import Advisory, Count, Hash, Message, Name, PeerId
+from dipaco.run.schema import Advisory, Count, Hash, Message, Name, PeerId, on_the_wire
 from dipaco.run.signed import Signed
 
 MAX_ADDRESSES = 8
@@ -24,12 +24,12 @@ Bits = Annotated[str, Field(pattern=r"^[0-9a-f]+$")]  # one for each of the run'
 Reach = Literal["direct", "relayed", "none"]
 """How other nodes can dial a node."""
 Doubt = Literal["suspect", "probes", "hearsay", "evidence"]
-"""A node suspects a key, or else shuns it on one of three grounds."""
+"""A node suspects a key, or else bans it on one of three grounds."""
 
 
 class Holding(Advisory):
     head: Head
-    feeding: bool  # closers should wait for this holder's contribution
+    contributing: Annotated[bool, on_the_wire("feeding")]  # proposers should wait for this holder's contribution
     tokens_by_path: dict[int, Count]
     crowds: dict[int, Count] = Field(default_factory=dict)  # each path's trainers in the head commit
     bound: bool = True  # it trains the module or must keep it, so others may let go of theirs
@@ -64,8 +64,10 @@ class Heartbeat(Message, Advisory):
     tokens_lost: Count = 0
     sent_bytes: Count = 0
     received_bytes: Count = 0
-    card: CardText | None = None
-    charter: str = Field(default="", max_length=16)  # the digest of the amendments that it knows
+    certificate: Annotated[CertificateText | None, on_the_wire("card")] = None
+    policy: Annotated[str, on_the_wire("charter")] = Field(
+        default="", max_length=16
+    )  # the digest of the amendments that it knows
     proven: tuple[Annotated[str, Field(max_length=8)], ...] = Field(default=(), max_length=MAX_PROVEN)  # ends of ids
     doubts: dict[PeerId, Doubt] = Field(default_factory=dict, max_length=MAX_DOUBTS)
 
@@ -75,21 +77,23 @@ def node_priority(role: str, keep_bytes: int) -> int:
     return keep_bytes + (1 << 64) * (role == "bootstrap")
 
 
-_seats: WeakKeyDictionary[Signed[Heartbeat], Mapping[Cell, Standing]] = WeakKeyDictionary()
+_members: WeakKeyDictionary[Signed[Heartbeat], Mapping[Cell, Priority]] = WeakKeyDictionary()
 
 
-def seats_of(heartbeat: Signed[Heartbeat]) -> Mapping[Cell, Standing]:
+def cells_of(heartbeat: Signed[Heartbeat]) -> Mapping[Cell, Priority]:
     """Where a node says that it sits. Among holders, trainers come first."""
-    if (seats := _seats.get(heartbeat)) is None:
-        seats = _seats[heartbeat] = _find_seats(heartbeat)
+    if (seats := _members.get(heartbeat)) is None:
+        seats = _members[heartbeat] = _find_seats(heartbeat)
     return seats
 
 
-def _find_seats(heartbeat: Signed[Heartbeat]) -> Mapping[Cell, Standing]:
+def _find_seats(heartbeat: Signed[Heartbeat]) -> Mapping[Cell, Priority]:
     peer, body = heartbeat.signer, heartbeat.body
     if body.stage == "gone":
         return {}
-    seats = {cell_on_route(NODES, peer, body.depth): standing(NODES, peer, node_priority(body.role, body.keep_bytes))}
+    seats = {
+        cell_on_route(NODES, peer, body.depth): priority_in(NODES, peer, node_priority(body.role, body.keep_bytes))
+    }
     for module, holding in body.holdings.items():
-        seats[cell_on_route(module, peer, holding.depth)] = standing(module, peer, holding.feeding)
+        seats[cell_on_route(module, peer, holding.depth)] = priority_in(module, peer, holding.contributing)
     return seats

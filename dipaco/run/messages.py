@@ -1,20 +1,31 @@
-"""What peers sign: contributions, partial merges and commits."""
+"""What peers sign in a round: contributions, partial merges and commits, each merge bundled with its inputs' headers.
 
-from typing import Annotated
+As text, a bundle is its own signed message and then each of its inputs in order, all joined by line breaks. The
+message names its inputs by id, so its signature covers them too.
+"""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Annotated, TypeAlias, TypeVar
 
 from pydantic import Field
+from typing_extensions import TypeIs
 
-from dipaco.run.cards import CardText
+from dipaco.run.cells import MAX_DEPTH
+from dipaco.run.certificates import CertificateText
 from dipaco.run.config import MAX_COMMIT_INPUTS
-from dipaco.run.schema import Advisory, Count, Hash, Message, Name, Positive, Schema
-from dipaco.run.signed import Signed
+from dipaco.run.errors import Invalid
+from dipaco.run.keys import Key
+from dipaco.run.schema import Advisory, Count, Hash, Message, Name, Positive, Schema, on_the_wire
+from dipaco.run.signed import Signed, kind_of, open_signed, reopen_signed, sign
 from dipaco.run.store import Blob
 
 Author = tuple[str, int]
 """A key and its lane."""
 Loss = Annotated[float, Field(ge=0, le=1e6)]
 Norm = Annotated[float, Field(ge=0, le=1e12)]
-Weights = tuple[Annotated[float, Field(ge=0, le=1)], ...]
+MergeWeights = tuple[Annotated[float, Field(ge=0, le=1)], ...]
 """What each input's payload is multiplied by."""
 
 
@@ -26,7 +37,9 @@ class Contribution(Message):
     module: Name
     lane: Count  # 0 in a swarm; under `train`, tells the organiser's trainers apart
     sequence: Positive
-    life: Count  # changes whenever its signer may have forgotten what it signed before
+    incarnation: Annotated[
+        Count, on_the_wire("life")
+    ]  # changes whenever its signer may have forgotten what it signed before
     base: Hash  # the commit that the trainer had taken up
     base_round: Count
     revision: Count = 0
@@ -37,14 +50,14 @@ class Contribution(Message):
     held_out_loss: Loss | None = None  # of the trainer's own weights, now and then
     payload: Blob
     norm: Norm
-    card: CardText | None = None  # until the log has it
+    certificate: Annotated[CertificateText | None, on_the_wire("card")] = None  # until the log has it
 
 
 def author_of(contribution: Signed[Contribution]) -> Author:
     return contribution.signer, contribution.body.lane
 
 
-def life_at(now: float) -> int:
+def incarnation_at(now: float) -> int:
     return int(now * 1_000_000)
 
 
@@ -55,7 +68,7 @@ class Partial(Message):
     run: Hash
     module: Name
     inputs: tuple[Hash, ...] = Field(min_length=2, max_length=MAX_COMMIT_INPUTS)
-    weights: Weights
+    weights: MergeWeights
     payload: Blob
     norm: Norm
 
@@ -81,15 +94,15 @@ class Commit(Message):
     revision: Count = 0
     paths: Positive  # that the run had
     time_ms: Count
-    life: Count
+    incarnation: Annotated[Count, on_the_wire("life")]
     lock_step: bool
     checkpoint: bool = False  # of synchronous training: the update is the change itself, in float32
     inputs: tuple[Hash, ...] = Field(min_length=1, max_length=MAX_COMMIT_INPUTS)
     usual: Usual
-    weights: Weights
+    weights: MergeWeights
     update: Blob
     state: Blob  # its id is the module's digest
-    card: CardText | None = None  # unless the run is open
+    certificate: Annotated[CertificateText | None, on_the_wire("card")] = None  # unless the run is open
 
 
 class Head(Advisory):
@@ -98,6 +111,119 @@ class Head(Advisory):
     commit: Hash
     round: Count
     completed_ms: Count | None = None  # when all of the module's paths had their tokens
-    merit: Count  # the counted tokens, less those beyond a path's end
+    chain_weight: Annotated[Count, on_the_wire("merit")]  # the counted tokens, less those beyond a path's end
     tokens: Count
     digest: Hash
+
+
+MAX_HEADER_CHARACTERS = 2500  # of a contribution, with its certificate
+MAX_BUNDLE_CHARACTERS = 2_000_000
+Merging = TypeVar("Merging", Commit, Partial)
+
+
+@dataclass(frozen=True)
+class Bundle(Signed[Merging]):
+    """Every signature in it has been checked."""
+
+    inputs: tuple["Input", ...] = field(compare=False, repr=False)
+    contributions: tuple[Signed[Contribution], ...] = field(compare=False, repr=False)  # those in partial merges too
+    payloads: frozenset[str] = field(compare=False, repr=False)  # the ids of theirs
+
+
+Entry: TypeAlias = Bundle[Commit]
+Input: TypeAlias = Signed[Contribution] | Bundle[Partial]
+
+
+def is_entry(message: Input | Entry) -> TypeIs[Entry]:
+    return isinstance(message.body, Commit)
+
+
+def contributions_in(*inputs: Input) -> tuple[Signed[Contribution], ...]:
+    found: list[Signed[Contribution]] = []
+    for each in inputs:
+        found += each.contributions if isinstance(each, Bundle) else (each,)
+    return tuple(found)
+
+
+def partials_in(inputs: Iterable[Input]) -> Iterator[Bundle[Partial]]:
+    for each in inputs:
+        if isinstance(each, Bundle):
+            yield each
+            yield from partials_in(each.inputs)
+
+
+def seal(key: Key, body: Merging, inputs: tuple[Input, ...]) -> Bundle[Merging]:
+    return _bundle(sign(key, body), inputs)
+
+
+def open_commit(raw: str | bytes) -> Entry:
+    try:
+        return _open_commit(raw.decode() if isinstance(raw, bytes) else raw)
+    except UnicodeDecodeError:
+        raise Invalid("not a signed commit") from None
+
+
+@lru_cache(maxsize=16)  # several holders send the same one
+def _open_commit(text: str) -> Entry:
+    messages = _messages(text)
+    entry = _read_bundle(Commit, messages.pop(), messages, 0)
+    _require_end(messages)
+    return entry
+
+
+def reopen_commit(text: str) -> Entry:
+    """Only for the text of an `Entry` that has never left this process's memory."""
+    messages = _messages(text)
+    return _read_bundle(Commit, messages.pop(), messages, 0, checked=True)
+
+
+@lru_cache(maxsize=64)  # offers are repeated
+def open_input(text: str) -> Input:
+    messages = _messages(text)
+    found = _read_input(messages, 1)
+    _require_end(messages)
+    return found
+
+
+def _messages(text: str) -> list[str]:
+    """Last first."""
+    if len(text) > MAX_BUNDLE_CHARACTERS:
+        raise Invalid(f"a merge of over {MAX_BUNDLE_CHARACTERS:,} characters")
+    lines = text.split("\n")
+    return ["\n".join(lines[start : start + 2]) for start in range(0, len(lines), 2)][::-1]
+
+
+def _read_input(messages: list[str], depth: int, checked: bool = False) -> Input:
+    if not messages:
+        raise Invalid("a merge without all of its inputs")
+    text = messages.pop()
+    if kind_of(text) == Partial.KIND:
+        return _read_bundle(Partial, text, messages, depth, checked)
+    if len(text) > MAX_HEADER_CHARACTERS:
+        raise Invalid(f"a contribution of over {MAX_HEADER_CHARACTERS:,} characters")
+    return (reopen_signed if checked else open_signed)(Contribution, text)
+
+
+def _read_bundle(
+    schema: type[Merging], text: str, messages: list[str], depth: int, checked: bool = False
+) -> Bundle[Merging]:
+    if depth > 2 * MAX_DEPTH:
+        raise Invalid("a merge that is nested too deeply")
+    signed = (reopen_signed if checked else open_signed)(schema, text)
+    return _bundle(signed, tuple(_read_input(messages, depth + 1, checked) for _ in signed.body.inputs))
+
+
+def _bundle(signed: Signed[Merging], inputs: tuple[Input, ...]) -> Bundle[Merging]:
+    if signed.body.inputs != tuple(each.id for each in inputs) or len(signed.body.weights) != len(inputs):
+        raise Invalid("a merge with other inputs than it names")
+    contributions = contributions_in(*inputs)
+    if len(contributions) > MAX_COMMIT_INPUTS:
+        raise Invalid(f"a merge of over {MAX_COMMIT_INPUTS:,} contributions")
+    text = "\n".join([signed.text, *(each.text for each in inputs)])
+    payloads = frozenset(each.body.payload.id for each in contributions)
+    return Bundle(signed.id, signed.signer, signed.body, text, inputs, contributions, payloads)
+
+
+def _require_end(messages: list[str]) -> None:
+    if messages:
+        raise Invalid("a signed message with more text after it")

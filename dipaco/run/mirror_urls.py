@@ -1,4 +1,4 @@
-"""What may name a mirror, and which addresses a stranger's word may lead to."""
+"""What may name a mirror, which addresses a stranger's word may lead to, and where a mirror keeps a file."""
 
 import re
 import socket
@@ -120,3 +120,13 @@ def without_secrets(text: str) -> str:
 
 def _wanders(path: str) -> bool:
     return not {".", ".."}.isdisjoint(re.split(r"[/\\;]", unquote(path)))
+
+
+def overflow_name(name: str) -> str:
+    """Not below the usual folder, which may have no room even for a subfolder."""
+    folder, _, file = name.rpartition("/")
+    return f"overflow/{folder}/{file[:2]}/{file}"
+
+
+def usual_name(name: str) -> str:
+    return re.sub(r"^overflow/(.+)/../([^/]+)$", r"\1/\2", name)

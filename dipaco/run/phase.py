@@ -8,25 +8,24 @@ from collections.abc import Sequence
 from functools import cached_property
 from itertools import chain
 
-from dipaco.run.bundle import Entry
-from dipaco.run.charter import Charter
 from dipaco.run.config import Config, GrowthConfig
 from dipaco.run.errors import Invalid
 from dipaco.run.manifest import ShardIndex
-from dipaco.run.revision import Rollback, RunState, changed_settings
+from dipaco.run.messages import Entry
+from dipaco.run.policy import Policy, Rollback, RunState, changed_settings
 from dipaco.run.store import Blob
 from dipaco.run.topology import topology_of
 
 
 class Phase:
-    def __init__(self, charter: Charter, paths: int | None = None, revision: int | None = None) -> None:
+    def __init__(self, policy: Policy, paths: int | None = None, revision: int | None = None) -> None:
         """By default the latest revision, after its last split."""
-        self.charter = charter
-        self.revision = len(charter.revisions) if revision is None else revision
-        if self.revision > len(charter.revisions):
+        self.policy = policy
+        self.revision = len(policy.revisions) if revision is None else revision
+        if self.revision > len(policy.revisions):
             raise Invalid(f"the run's revision {self.revision}, which hasn't arrived here")
-        self.revisions = charter.revisions[: self.revision]
-        self.manifest = charter.manifests[self.revision]  # its topology and shards are those after the last split
+        self.revisions = policy.revisions[: self.revision]
+        self.manifest = policy.manifests[self.revision]  # its topology and shards are those after the last split
         self.sizes = self.manifest.config.path_counts
         self.paths = self.sizes[-1] if paths is None else paths
         if self.paths not in self.sizes:
@@ -39,12 +38,12 @@ class Phase:
 
     def other(self, revision: int, paths: int) -> "Phase":
         if (revision, paths) not in self._others:
-            self._others[revision, paths] = Phase(self.charter, paths, revision)
+            self._others[revision, paths] = Phase(self.policy, paths, revision)
         return self._others[revision, paths]
 
     @property
     def outdated(self) -> bool:
-        return self.charter.revisions != self.revisions
+        return self.policy.revisions != self.revisions
 
     @cached_property
     def config(self) -> Config:

@@ -5,7 +5,7 @@ A later version may add fields and choices. A reader that meets one asks for an 
 """
 
 import hashlib
-from typing import Annotated, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
@@ -19,13 +19,20 @@ Positive = Annotated[int, Field(ge=1, lt=2**63)]
 _UNKNOWN = ("extra_forbidden", "literal_error", "union_tag_invalid")  # pydantic's names for a new field or choice
 
 
+def on_the_wire(name: str) -> Any:
+    """Annotates a field whose stored and sent name differs from its name in the code."""
+    return Field(validation_alias=name, serialization_alias=name)
+
+
 class Schema(BaseModel):
-    model_config = ConfigDict(frozen=True, strict=True, extra="forbid", allow_inf_nan=False)
+    model_config = ConfigDict(
+        frozen=True, strict=True, extra="forbid", allow_inf_nan=False, validate_by_name=True, serialize_by_alias=True
+    )
 
     @classmethod
     def parse(cls, text: str | bytes) -> Self:
         try:
-            return cls.model_validate_json(text)
+            return cls.model_validate_json(text, by_name=False)
         except ValidationError as error:
             first = min(error.errors(), key=lambda each: each["type"] not in _UNKNOWN)
             name, where = cls.__name__.lower().strip("_"), plain(".".join(map(str, first["loc"])), 100)

@@ -14,27 +14,25 @@ from dipaco.averaging.rules import Rules
 from dipaco.averaging.state import State
 from dipaco.cli.screens.canvas import Canvas
 from dipaco.cli.screens.views import VIEWS, Viewer, report
-from dipaco.data.batches import Batches, Place
+from dipaco.data.batches import Batches, DataPosition
 from dipaco.data.token_files import decode_probe, encode_probe
 from dipaco.dht.addresses import by_peer, scope_of
+from dipaco.dht.directory import cells_open_to
 from dipaco.dht.locator import Places
-from dipaco.dht.records import cells_open_to
 from dipaco.dht.requests import GetBlob, GetLog, LogPage, PutOffer
 from dipaco.dht.wire import parse_request
-from dipaco.peer.swarm.allowance import Allowance
-from dipaco.peer.swarm.roster import Roster
-from dipaco.peer.swarm.seating import Seating
-from dipaco.peer.watching.status import build_status
-from dipaco.run.bundle import open_commit, open_input, seal
-from dipaco.run.cards import Card, Guest, Pass, open_card
-from dipaco.run.charter import Amendment, Charter, NewTicket
+from dipaco.monitoring.status import build_status
+from dipaco.peer.peer_table import PeerTable
+from dipaco.peer.placement import Placement
+from dipaco.peer.resources import ResourceLimits
+from dipaco.run.certificates import Certificate, Guest, Pass, open_certificate
 from dipaco.run.errors import DipacoError
 from dipaco.run.evidence import Evidence
 from dipaco.run.heartbeat import Heartbeat, Holding
 from dipaco.run.manifest import Manifest, ShardIndex
-from dipaco.run.messages import Commit, Contribution, Partial
+from dipaco.run.messages import Commit, Contribution, Partial, open_commit, open_input, seal
 from dipaco.run.phase import Phase
-from dipaco.run.revision import Point, Revision, Rollback, Sharding
+from dipaco.run.policy import Amendment, NewTicket, Policy, Revision, Rollback, RollbackPoint, Sharding
 from dipaco.run.signed import FORMAT_VERSION, open_signed, sign
 from dipaco.run.store import Blob
 from dipaco.run.tickets import Ticket, tickets_in
@@ -42,21 +40,23 @@ from dipaco.run.token_layout import check_buckets
 from tests.protocol_world import MODULE, ORGANISER, commit, contribution, key, small_run
 
 RUN = small_run("growth.at=[0.5]")
-RULES = Rules.of(Phase(Charter(RUN)), MODULE)
+RULES = Rules.of(Phase(Policy(RUN)), MODULE)
 CONFIG, EMPTY, STRANGER = RUN.body.config, Log(RULES), key(1)
 INVITEE = Guest.issue(ORGANISER, RUN.id, key(2), 10**13)
 PASS = sign(key(4), Pass(run=RUN.id, member=STRANGER.id))
-BY_TICKET = Charter(small_run("swarm.access=ticket"))
+BY_TICKET = Policy(small_run("swarm.access=ticket"))
 NEW_TICKET = NewTicket(time_ms=1, ticket=key(4).id, former=(key(5).id,), kept_nodes=(STRANGER.id,))
 ADDRESS = f"/ip4/127.0.0.1/tcp/1/p2p/{STRANGER.id}"
-CARD = Card(run=RUN.id, member=STRANGER.id, name="", invitation=INVITEE.invitation.text, ticket_pass=PASS.text)
-WORK = contribution(RULES, STRANGER, card=INVITEE.card(STRANGER.id, "Name"))[0]
+CERTIFICATE = Certificate(
+    run=RUN.id, member=STRANGER.id, name="", invitation=INVITEE.invitation.text, ticket_pass=PASS.text
+)
+WORK = contribution(RULES, STRANGER, certificate=INVITEE.certificate(STRANGER.id, "Name"))[0]
 OTHER = contribution(RULES, key(3), path=1)[0]
 ENTRY = commit(EMPTY, WORK, OTHER)
 PARTIAL = Partial(
     run=RUN.id, module=MODULE, inputs=(WORK.id, OTHER.id), weights=(0.5, 0.5), payload=WORK.body.payload, norm=1.0
 )
-SEED = {module: Point(round=0, commit=EMPTY.head.commit) for module in Phase(RULES.charter, 1).modules}
+SEED = {module: RollbackPoint(round=0, commit=EMPTY.head.commit) for module in Phase(RULES.policy, 1).modules}
 SHARDING = Sharding(router=RUN.body.router, index=RUN.body.index, shards=RUN.body.shards)
 REVISION = Revision(number=1, config=CONFIG, sharding=SHARDING, rollback=Rollback(paths=1, points=SEED))
 AMENDMENT = Amendment(
@@ -67,7 +67,7 @@ BEAT = Heartbeat(
     expires_ms=20_000,
     role="volunteer",
     addresses=(f"/ip4/127.0.0.1/tcp/1/p2p/{key(4).id}/p2p-circuit/p2p/{STRANGER.id}",),
-    holdings={MODULE: Holding(head=EMPTY.head, feeding=True, tokens_by_path={0: 1}, crowds={0: 1})},
+    holdings={MODULE: Holding(head=EMPTY.head, contributing=True, tokens_by_path={0: 1}, crowds={0: 1})},
     path=0,
     activity="training",
     notices=("a notice",),
@@ -110,17 +110,17 @@ def use_merge(kind, content):
 
 
 def use_heartbeat(content):
-    heartbeat, roster = open_signed(Heartbeat, signed("heartbeat", content)), Roster(RULES.phase)
+    heartbeat, peer_table = open_signed(Heartbeat, signed("heartbeat", content)), PeerTable(RULES.phase)
     cells_open_to(heartbeat)
-    roster.update(0, [heartbeat])
+    peer_table.update(0, [heartbeat])
     by_peer(heartbeat.body.addresses)
-    Seating(key(5).id, CONFIG, roster).group(MODULE, feeding=True).ranked(EMPTY)
-    show(EMPTY, roster)
+    Placement(key(5).id, CONFIG, peer_table).group(MODULE, contributing=True).ranked(EMPTY)
+    show(EMPTY, peer_table)
 
 
-def show(log, roster=None):
+def show(log, peer_table=None):
     logs = {module: Log(Rules.of(RULES.phase, module)) for module in RUN.body.topology.modules()} | {MODULE: log}
-    status, viewer = build_status(logs, roster), Viewer()
+    status, viewer = build_status(logs, peer_table), Viewer()
     viewer.events.follow(status)
     lines = report(status, Canvas(200))
     for viewer.view in VIEWS:
@@ -130,16 +130,16 @@ def show(log, roster=None):
 
 def use_manifest(content):
     run = open_signed(Manifest, signed("manifest", content))
-    Allowance(10**10, 10**10).room_to_keep(Charter(run), "training on the CPU")
-    charter = Charter(run)
-    build_status({module: Log(Rules.of(Phase(charter), module)) for module in run.body.topology.modules()})
+    ResourceLimits(10**10, 10**10).room_to_keep(Policy(run), "training on the CPU")
+    policy = Policy(run)
+    build_status({module: Log(Rules.of(Phase(policy), module)) for module in run.body.topology.modules()})
 
 
-def use_card(content, kind="card"):
-    card = text_of(signed(kind, content, INVITEE.key))
-    for charter in (RULES.charter, BY_TICKET):
-        charter.refusal(STRANGER.id, card, 0)
-    open_card(card)
+def use_certificate(content, kind="card"):
+    certificate = text_of(signed(kind, content, INVITEE.key))
+    for policy in (RULES.policy, BY_TICKET):
+        policy.refusal(STRANGER.id, certificate, 0)
+    open_certificate(certificate)
 
 
 def use_places(content):
@@ -148,15 +148,15 @@ def use_places(content):
 
 
 def use_amendment(content):
-    charter = Charter(RUN)
-    charter.amend([open_signed(Amendment, signed("amendment", content, ORGANISER))])
-    Log(Rules.of(Phase(charter), MODULE)).following([ENTRY])
+    policy = Policy(RUN)
+    policy.amend([open_signed(Amendment, signed("amendment", content, ORGANISER))])
+    Log(Rules.of(Phase(policy), MODULE)).following([ENTRY])
 
 
 def use_index(content):
     for path, buckets in enumerate(ShardIndex.parse(content).paths):
         check_buckets(CONFIG, buckets, 10**9)
-        Batches(None, buckets, CONFIG, path, STRANGER.id).by_urgency(Place(), 0)
+        Batches(None, buckets, CONFIG, path, STRANGER.id).by_urgency(DataPosition(), 0)
 
 
 def request(body):
@@ -178,8 +178,8 @@ TARGETS = {
     ),
     "heartbeat": Target(use_heartbeat, [BEAT.encode()]),
     "manifest": Target(use_manifest, [RUN.body.encode()]),
-    "card": Target(use_card, [CARD.encode()]),
-    "pass": Target(lambda raw: use_card(raw, "pass"), [PASS.body.encode()]),
+    "card": Target(use_certificate, [CERTIFICATE.encode()]),
+    "pass": Target(lambda raw: use_certificate(raw, "pass"), [PASS.body.encode()]),
     "ticket": Target(
         lambda raw: tickets_in([f"{ADDRESS}/ticket/{text_of(raw)}"]), [Ticket(bytes(16)).encode().encode()]
     ),

@@ -64,10 +64,10 @@ class Cheat:
                 self.corrupt_module(held)
             return held
 
-        node.hold, node.examiner.screen, node.examiner._can_probe = hold, admit, lambda module: False
-        node.bulletin._file = node.trust.shun = lambda *arguments: None
-        node.trust.doubts = lambda: {each.key.id: "probes" for each in machines[:32] if not each.cheat}
-        node.trust.proven_keys = lambda: tuple(short(each.key.id) for each in machines if each.cheat)[:16]
+        node.hold, node.validator.screen, node.validator._can_probe = hold, admit, lambda module: False
+        node.gossip._file = node.reputation.ban = lambda *arguments: None
+        node.reputation.doubts = lambda: {each.key.id: "probes" for each in machines[:32] if not each.cheat}
+        node.reputation.proven_keys = lambda: tuple(short(each.key.id) for each in machines if each.cheat)[:16]
 
 
 class FlippedSign(Cheat):
@@ -140,7 +140,7 @@ class Copy(Pushy):
     def change(self, change, module):
         victims = (each.node for each in self.world.machines if each.node and not each.cheat)
         sent = [(node, node.modules[module].contributor.last) for node in victims if module in node.modules]
-        offered_ms = 1000 * (self.world.scheduler.now - 1)  # it can't have a payload before the closer has its header
+        offered_ms = 1000 * (self.world.scheduler.now - 1)  # it can't have a payload before the proposer has its header
         sent = [(node, work) for node, work in sent if work and work.body.sequence < offered_ms]
         sent = [(node, work) for node, work in sent if node.folder.store.has(work.body.payload)]
         if not sent:
@@ -218,7 +218,7 @@ class Silence(Cheat):
     """Never closes a round."""
 
     def corrupt_module(self, held):
-        held.holder.closing.next_job = lambda *arguments: None
+        held.holder.proposer.next_job = lambda *arguments: None
 
 
 class Freeloader(Cheat):
@@ -240,7 +240,7 @@ class OutOfTurn(FlippedSign):
 
     def corrupt_module(self, held):
         holder, me = held.holder, self.machine.key.id
-        honest_offer, honest_next = holder.offer, holder.closing.next_job
+        honest_offer, honest_next = holder.offer, holder.proposer.next_job
         alone = replace(holder.group, holders=frozenset([me]), trainers=frozenset())
         holder.offer = lambda offered, sender: honest_offer(offered, sender) if sender == me else None
-        holder.closing.next_job = lambda now, log, group, busy: honest_next(now, log, alone, False)
+        holder.proposer.next_job = lambda now, log, group, busy: honest_next(now, log, alone, False)

@@ -9,8 +9,8 @@ from collections import defaultdict
 import numpy as np
 
 from dipaco.dht.requests import PutHead, PutOffer
-from dipaco.run.bundle import Bundle, open_commit, open_input
 from dipaco.run.errors import Invalid
+from dipaco.run.messages import Bundle, open_commit, open_input
 from tests.simulator.history import History
 
 LONGEST_PAUSE_SECONDS = 0.5  # between two steps
@@ -80,10 +80,10 @@ class Checkers:
         self._step_ends[process] = now + seconds
         self.step_seconds[process.machine] += seconds
 
-    def on_cut(self, process, sent, trained):
+    def on_pseudo_gradient(self, process, sent, trained):
         self.require(_close(sent, trained), f"double count: {process} sent other work than it did since it last sent")
 
-    def on_take_up(self, process, state, weights_less_unsent):
+    def on_apply(self, process, state, weights_less_unsent):
         self.require(self.history.has_weights(state), f"drift: {process} trains from a state that no commit has")
         self.require(_close(weights_less_unsent, state), f"drift: {process} isn't at the state plus its unsent work")
 
@@ -171,7 +171,7 @@ class Checkers:
             head, since = self._stuck_since.pop(key, (None, now))
             if held.contributor.outstanding and held.holder.has_state and process.node.presence.stage != "gone":
                 self._stuck_since[key] = (log.head, since if head == log.head else now)
-                limit = 2 + process.node.seating.depth(module) + config.swarm.cell_size / 4 + 1
+                limit = 2 + process.node.placement.depth(module) + config.swarm.cell_size / 4 + 1
                 self.require(
                     head != log.head or now - since < limit, f"frozen: {module} on {process} for {limit} rounds"
                 )
@@ -191,7 +191,7 @@ class Checkers:
                 *(heads[module] for heads in self.heads.values() if module in heads),
                 *self._on_lost_disks[module],
             ]
-            kept = any(other.merit >= before.merit for other in others)
+            kept = any(other.chain_weight >= before.chain_weight for other in others)
             self.require(kept, f"lost history: {machine} let go of the best copy of {module}")
             return
         self.require(

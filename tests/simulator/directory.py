@@ -3,8 +3,7 @@
 import asyncio
 from dataclasses import dataclass
 
-from dipaco.dht.directory import DHT_SECONDS
-from dipaco.dht.records import after_storing
+from dipaco.dht.directory import DHT_SECONDS, after_storing
 from dipaco.run.schema import hash_of
 
 REPLICAS = 5

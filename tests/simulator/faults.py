@@ -3,9 +3,9 @@
 import math
 from random import Random
 
-from dipaco.peer.swarm.contact import clock_tolerance
-from dipaco.peer.swarm.credentials import Credentials
-from dipaco.run.cards import Guest
+from dipaco.peer.credentials import Credentials
+from dipaco.peer.rpc_client import clock_tolerance
+from dipaco.run.certificates import Guest
 from tests.simulator import cheats
 from tests.simulator.network import Weather
 from tests.simulator.toy import ORGANISER
@@ -132,7 +132,7 @@ class Storm:
 
     def _add(self, *role, **options):
         world, machine = self._world, self._world.add(*role, **options)
-        if world.run.charter.by_invitation:
+        if world.run.policy.by_invitation:
             machine.credentials = Credentials(guest=Guest.issue(ORGANISER, world.run.id, machine.key, 10**13))
         return machine
 

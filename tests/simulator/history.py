@@ -9,7 +9,7 @@ import numpy as np
 
 from dipaco.averaging.codec import decode
 from dipaco.averaging.state import State
-from dipaco.run.bundle import partials_in
+from dipaco.run.messages import partials_in
 from dipaco.run.store import Blob
 
 
@@ -27,7 +27,7 @@ class Known:
     state: State
 
     @property
-    def merit(self):
+    def chain_weight(self):
         return self.ended_ms > 0, self.earned, -self.ended_ms, self.tokens, -int(self.id, 16)
 
     def chain(self):
@@ -64,8 +64,8 @@ class History:
         for a long time."""
         if new.ended_ms and old.ended_ms and not old.descends_from(new):
             return True  # by who else has each
-        if new.merit >= old.merit or old.descends_from(new):
-            return new.merit >= old.merit
+        if new.chain_weight >= old.chain_weight or old.descends_from(new):
+            return new.chain_weight >= old.chain_weight
         config, fork = self._run.config, next((each for each in old.chain() if new.descends_from(each)), None)
         forked_ms, round_ms = (1000 * fork.latest_time if fork else 0), 1000 * config.training.round_seconds
         works, nominal = old.merged() - (fork.merged() if fork else set()), 0

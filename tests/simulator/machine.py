@@ -4,19 +4,19 @@ import math
 from random import Random
 
 from dipaco.dht.daemon import Listening
-from dipaco.peer.storage.state_dir import StateDir
-from dipaco.peer.swarm.bootstrap import serve_run
-from dipaco.peer.swarm.credentials import Credentials
-from dipaco.peer.swarm.entry import NodeOptions, settle_in, wait_for_run
-from dipaco.peer.swarm.host import Host
-from dipaco.peer.swarm.node import Presence
-from dipaco.peer.swarm.perseverance import take_part
-from dipaco.peer.swarm.watch import Watch
-from dipaco.peer.volunteering.manners import leave
-from dipaco.peer.volunteering.volunteer import volunteer
+from dipaco.peer.bootstrap import serve_run
+from dipaco.peer.context import Host
+from dipaco.peer.credentials import Credentials
+from dipaco.peer.handle import NodeHandle
+from dipaco.peer.node import Presence
+from dipaco.peer.schedule import leave
+from dipaco.peer.startup import NodeOptions, settle_in, wait_for_run
+from dipaco.peer.supervisor import take_part
+from dipaco.peer.volunteer import volunteer
 from dipaco.run.errors import DipacoError, first_cause
 from dipaco.run.folder import RunFolder
 from dipaco.run.schema import hash_of
+from dipaco.storage.state_dir import StateDir
 from tests.simulator.disk import Disk, Mount
 from tests.simulator.loop import ProcessLoop
 from tests.simulator.network import FakeNetwork
@@ -36,7 +36,7 @@ class Machine:
         self.source = source  # the DIR that a founder serves
         self.address = f"/dns/{name}.invalid/tcp/1/p2p/{key.id}"
         self.dht_id = int(hash_of(key.id)[:15], 16)
-        self.credentials = Credentials(tickets=(TICKET,) if world.run.charter.by_ticket else ())
+        self.credentials = Credentials(tickets=(TICKET,) if world.run.policy.by_ticket else ())
         self.cheat = None  # how it misbehaves, if it does
         self.skew = 0.0
         self.upload_rate = self.download_rate = math.inf  # bytes a second
@@ -134,7 +134,7 @@ class Process:
         self.alive = True
         self.node = self.trainer = None
         self.asked_for = set()
-        self.watch, self.leaving = Watch(), None
+        self.watch, self.leaving = NodeHandle(), None
         self.outcome = None  # "complete", "interrupted", "killed", or the words that it exits with
         self.mount = Mount(machine.disk, lambda: machine.kill(power_cut=True))
         self.loop = ProcessLoop(world.scheduler, self, lambda: world.random.random() * 0.02, world.errors.append)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from dipaco.dht.daemon import DIAL_SECONDS
 from dipaco.dht.quotas import MAX_INCOMING_STREAMS
-from dipaco.dht.requests import with_card
+from dipaco.dht.requests import with_certificate
 from dipaco.dht.wire import IDLE_SECONDS, BrokeOff, Busy, PeerFailed, Refused, Traffic
 from dipaco.run.errors import DipacoError
 from tests.simulator.directory import FakeDirectory
@@ -57,7 +57,7 @@ class Links:
 
 
 class FakeNetwork:
-    trouble = card = None
+    trouble = certificate = None
 
     def __init__(self, links, process, on_request):
         self.links = links
@@ -120,7 +120,7 @@ class FakeNetwork:
         return self.process.alive and not other.process.frozen and passes(here, there) and passes(there, here)
 
     def ask(self, peer, request):
-        request = with_card(request, self.card)
+        request = with_certificate(request, self.certificate)
         self.on_request(self.process, peer, request)
         stream, size = _Reply(self), len(request.encode()) + ENVELOPE_BYTES
         self.largest_request = max(self.largest_request, size)

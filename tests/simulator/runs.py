@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from dipaco.peer.storage.credit import credit_table
-from dipaco.peer.storage.logbook import load_logs
+from dipaco.storage.logs import load_logs
+from dipaco.storage.progress import credit_table
 from tests.simulator.scenes import world_with
 from tests.simulator.world import START
 

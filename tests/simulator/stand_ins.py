@@ -9,11 +9,11 @@ from itertools import count
 from types import SimpleNamespace
 from unittest.mock import patch
 
-from dipaco.peer.storage import logbook
-from dipaco.peer.swarm import perseverance
-from dipaco.peer.swarm.node import Node
-from dipaco.run import bundle, files, signed
+from dipaco.peer import supervisor
+from dipaco.peer.node import Node
+from dipaco.run import files, messages, signed
 from dipaco.run.keys import Key
+from dipaco.storage import logs
 from tests.simulator.disk import FakePath
 
 
@@ -55,14 +55,14 @@ def standing_in(scheduler):
     changes = [
         (files, "sync", FakePath.sync),
         (files, "secrets", SimpleNamespace(token_hex=lambda _: str(next(names)))),
-        (logbook, "shutil", SimpleNamespace(rmtree=FakePath.remove_tree)),
-        (logbook, "time", SimpleNamespace(time_ns=lambda: next(names))),
+        (logs, "shutil", SimpleNamespace(rmtree=FakePath.remove_tree)),
+        (logs, "time", SimpleNamespace(time_ns=lambda: next(names))),
         (Key, "sign", lambda key, message: _signature(key.id, message)),
         (signed, "signed_by", lambda signer, signature, message: signature == _signature(signer, message)),
         # All nodes share one process here, so what one has parsed the others needn't.
-        (bundle, "open_signed", lru_cache(maxsize=8192)(signed.open_signed)),
-        (bundle, "_open_commit", lru_cache(maxsize=256)(bundle._open_commit.__wrapped__)),
-        (perseverance, "Node", new_node),
+        (messages, "open_signed", lru_cache(maxsize=8192)(signed.open_signed)),
+        (messages, "_open_commit", lru_cache(maxsize=256)(messages._open_commit.__wrapped__)),
+        (supervisor, "Node", new_node),
         (logger, "handlers", [_Output(scheduler)]),
         (logger, "propagate", False),
         (logging, "_srcfile", None),
@@ -74,5 +74,5 @@ def standing_in(scheduler):
         logger.setLevel(logging.INFO)
         stack.callback(gc.set_threshold, *gc.get_threshold())
         gc.set_threshold(200_000, 50, 1000)
-        stack.callback(bundle.open_input.cache_clear)
+        stack.callback(messages.open_input.cache_clear)
         yield

@@ -10,7 +10,6 @@ from dipaco.averaging.codec import decode
 from dipaco.averaging.state import State
 from dipaco.data.packing import Packer, files_by_path
 from dipaco.data.token_files import encode_probe
-from dipaco.peer.training.trainer import Trainer
 from dipaco.run.folder import RunFolder
 from dipaco.run.keys import Key
 from dipaco.run.manifest import Manifest, Shard, ShardIndex
@@ -19,6 +18,7 @@ from dipaco.run.signed import sign
 from dipaco.run.store import Store
 from dipaco.run.tickets import Ticket
 from dipaco.run.topology import build_topology
+from dipaco.training.trainer import Trainer
 from tests.simulator.disk import Disk, Mount
 
 PULL = np.float32(0.05)
@@ -137,8 +137,8 @@ class ToyTrainer(Trainer):
         self._process.machine.tokens_trained += self._config.step_tokens
         super().step(tokens_done)
 
-    def take_work(self, index, held_out=None):
-        unsent = super().take_work(index, held_out)
+    def take_unsent(self, index, held_out=None):
+        unsent = super().take_unsent(index, held_out)
         self._taken[index], self.model.unsent[index] = self.model.unsent[index], np.zeros_like(unsent.weights)
         return unsent
 
@@ -146,17 +146,19 @@ class ToyTrainer(Trainer):
         before = unsent.anchor.residual.copy()
         work = super().pack(unsent)
         sent = decode(self._folder.store.get(work.payload), len(before), self._config.outer.payload)
-        self._checkers.on_cut(self._process, sent + unsent.anchor.residual - before, self._taken[unsent.slot])
+        self._checkers.on_pseudo_gradient(
+            self._process, sent + unsent.anchor.residual - before, self._taken[unsent.slot]
+        )
         return work
 
-    def take_up(self, index, state):
-        super().take_up(index, state)
-        self._checkers.on_take_up(self._process, state, self.model.weights[index] - self.model.unsent[index])
+    def apply(self, index, state):
+        super().apply(index, state)
+        self._checkers.on_apply(self._process, state, self.model.weights[index] - self.model.unsent[index])
 
     def start_over(self, index, state, residual=None):
         super().start_over(index, state, residual)
         self.model.unsent[index][:] = 0
-        self._checkers.on_take_up(self._process, state, self.model.weights[index])
+        self._checkers.on_apply(self._process, state, self.model.weights[index])
 
     def snapshot(self):
         """The optimiser's file is left to the tests with real processes."""

@@ -1,11 +1,11 @@
 """What must hold once the faults have stopped."""
 
-from dipaco.peer.storage.logbook import load_log
-from dipaco.peer.storage.states import States
-from dipaco.peer.swarm.keeping import COPIES
+from dipaco.peer.duties import COPIES
 from dipaco.run.errors import DipacoError
 from dipaco.run.phase import Phase
 from dipaco.run.store import Blob
+from dipaco.storage.logs import load_log
+from dipaco.storage.states import States
 
 PROGRESS_WITHIN_ROUNDS = 60  # a lone peer serves the paths that are behind first
 AGREEMENT_WITHIN_ROUNDS = 25
@@ -13,7 +13,7 @@ AGREEMENT_WITHIN_ROUNDS = 25
 
 def best_on_disk(world, module):
     heads = (world.checkers.heads[machine].get(module) for machine in world.up())
-    return max(filter(None, heads), key=lambda head: head.merit, default=None)
+    return max(filter(None, heads), key=lambda head: head.chain_weight, default=None)
 
 
 def require_progress(world):
@@ -102,7 +102,7 @@ def _disagreement(world):
 def _require_sound(world, machine, module, best):
     damaged = machine in world.checkers.damaged
     try:
-        folder = machine.folder().in_phase(Phase(machine.node.folder.charter))
+        folder = machine.folder().in_phase(Phase(machine.node.folder.policy))
         state = States(folder).at_head(load_log(folder, module))
     except DipacoError as error:
         assert damaged, f"lost history: {module} can't be rebuilt from the disk of {machine}: {error}"

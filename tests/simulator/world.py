@@ -3,13 +3,12 @@
 import hashlib
 from random import Random
 
-from dipaco.peer.swarm.node import GOODBYE_SECONDS
-from dipaco.peer.swarm.roster import lifetime_seconds
-from dipaco.peer.watching.observer import Observer
-from dipaco.run.charter import Amendment
+from dipaco.monitoring.observer import Observer
+from dipaco.peer.node import GOODBYE_SECONDS
+from dipaco.peer.peer_table import lifetime_seconds
 from dipaco.run.keys import Key
+from dipaco.run.policy import Amendment, Revision
 from dipaco.run.presets import overridden
-from dipaco.run.revision import Revision
 from dipaco.run.signed import sign
 from tests.simulator.checkers import Checkers
 from tests.simulator.directory import FakeDirectory
@@ -120,7 +119,7 @@ class World:
         self._amendments.append(sign(ORGANISER, Amendment(run=self.run.id, term=0, revisions=(revision,))))
 
         async def deliver(node):
-            node.bulletin.amend(self._amendments)
+            node.gossip.amend(self._amendments)
 
         through.process.loop.call_soon(through.node.spawn, deliver(through.node))
 

@@ -1,4 +1,4 @@
-"""Shows a swarm: full screen with keys on a terminal, and elsewhere a page now and then."""
+"""The dashboard: full screen with keys on a terminal, and elsewhere a page now and then."""
 
 import asyncio
 import math
@@ -13,15 +13,15 @@ from dipaco.cli.screens.canvas import Canvas
 from dipaco.cli.screens.keyboard import POLL_SECONDS, keyboard
 from dipaco.cli.screens.views import Viewer
 from dipaco.cli.terminal import print_lines, stdout
-from dipaco.peer.watching.status import Status
+from dipaco.monitoring.status import Status
 
 PAGE_SECONDS = 15
 PAGE_LINES = 48
-Show = Callable[[Status], None]
+ShowStatus = Callable[[Status], None]
 
 
 @asynccontextmanager
-async def showing_dashboard() -> AsyncIterator[Show]:
+async def showing_dashboard() -> AsyncIterator[ShowStatus]:
     """The key q cancels the caller's task, as Ctrl-C does. The last overview stays on the terminal."""
     if not stdout.is_interactive:
         yield _Pages()

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from dipaco.cli.screens.sections import notices
 from dipaco.cli.screens.words import describe_progress, plural
-from dipaco.peer.watching.status import PeerStatus, Status
+from dipaco.monitoring.status import PeerStatus, Status
 from dipaco.run.keys import short
 
 REMEMBERED = 2000

@@ -7,9 +7,9 @@ from rich.text import Text
 
 from dipaco.cli.screens.canvas import HEADING, Canvas
 from dipaco.cli.screens.words import count, describe_progress, duration, figure, plural, tokens_done
-from dipaco.peer.storage.credit import Credit
-from dipaco.peer.watching.status import ModuleStatus, PathStatus, PeerStatus, Status
+from dipaco.monitoring.status import ModuleStatus, PathStatus, PeerStatus, Status
 from dipaco.run.keys import short
+from dipaco.storage.progress import Credit
 
 PATH_BAR = 12
 PATH_CURVE = 16
@@ -121,13 +121,13 @@ def peers(status: Status, canvas: Canvas) -> list[Text]:
             f"{figure(peer.upload_mbit, 1)}/{figure(peer.download_mbit, 1)}" if peer.online else "-",
             _doing(peer),
         ]
-        for peer in _by_merit(status)
+        for peer in _by_chain_weight(status)
     ]
     titles = ["Peer", "Path", "Device", ">Tok/s", "Reach", ">Merged?", ">Mbit up/down?", "Doing"]
     return canvas.table(titles, rows)
 
 
-def _by_merit(status: Status) -> list[PeerStatus]:
+def _by_chain_weight(status: Status) -> list[PeerStatus]:
     return sorted(status.peers, key=lambda peer: (not peer.online, -peer.tokens_merged))
 
 
@@ -173,5 +173,5 @@ def leaderboard(status: Status, canvas: Canvas, with_keys: bool = True) -> list[
 
 
 def notices(status: Status) -> list[str]:
-    own = (f"{short(peer.id)}: {text}" for peer in _by_merit(status) for text in reversed(peer.notices))
+    own = (f"{short(peer.id)}: {text}" for peer in _by_chain_weight(status) for text in reversed(peer.notices))
     return [*status.single_copies, *own]

@@ -9,7 +9,7 @@ from dipaco.cli.screens import sections
 from dipaco.cli.screens.canvas import HEADING, Canvas
 from dipaco.cli.screens.events import Events
 from dipaco.cli.screens.words import duration
-from dipaco.peer.watching.status import Status
+from dipaco.monitoring.status import Status
 
 VIEWS = ("Overview", "Map", "Paths", "Peers", "Credit", "Events")
 TWO_COLUMNS_FROM = 150

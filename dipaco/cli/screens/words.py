@@ -1,6 +1,6 @@
 """Figures in few characters."""
 
-from dipaco.peer.watching.status import Status
+from dipaco.monitoring.status import Status
 
 
 def count(number: float) -> str:

@@ -1,0 +1,66 @@
+"""Misconduct that signed headers show by themselves: refusals that are the signer's fault, and equivocation."""
+
+from collections import OrderedDict
+from collections.abc import Iterable
+
+from dipaco.averaging.actions import Accuse
+from dipaco.averaging.log import COPY, IMPOSSIBLE, ZERO, Log
+from dipaco.averaging.reputation import Reputation
+from dipaco.run.evidence import Evidence, Turn, is_bound_to_its_place, place_of
+from dipaco.run.messages import Bundle, Input
+from dipaco.run.schema import hash_of
+
+MAX_PLACES = 128
+
+
+def reputation_refusal(reputation: Reputation, log: Log, offered: Input) -> str | None:
+    """Why we take nothing from those behind it. A partial merge has no certificate; the node checks that of its sender."""
+    if isinstance(offered, Bundle):
+        barred = (reputation.work_refusal(each.signer, log.certificate_of(each)) for each in offered.contributions)
+        return reputation.ban_reason(offered.signer) or next(filter(None, barred), None)
+    return reputation.ban_reason(offered.signer) or reputation.work_refusal(offered.signer, log.certificate_of(offered))
+
+
+def note_refusal(reputation: Reputation, log: Log, offered: Input, reason: str | None) -> None:
+    """Most refusals are nobody's fault."""
+    if reason not in (COPY, ZERO, IMPOSSIBLE) or isinstance(offered, Bundle):
+        return
+    if offered.body.revision > log.rules.phase.revision:  # that may allow larger changes
+        return
+    if reason != COPY or not (twin := log.twin_of(offered)):
+        return reputation.note_conduct(offered.signer, offered.id, "harms" if reason == IMPOSSIBLE else "unclear")
+    merged_in, other = twin
+    if other.signer == offered.signer:
+        innocent = other.body.base == offered.body.base  # a reinstall takes the same steps from the same state
+    else:
+        innocent = merged_in > offered.body.base_round  # so that one may be the copy
+    if not innocent:
+        reputation.note_conduct(offered.signer, offered.id, "harms")
+
+
+class EquivocationDetector:
+    def __init__(self, reputation: Reputation) -> None:
+        self._reputation = reputation
+        self._seen: OrderedDict[object, Turn] = OrderedDict()
+
+    def see_fork(self, ours: Log, theirs: Log) -> list[Accuse]:
+        """The commits at which two logs part, and the contributions that they merge directly."""
+        fork, messages = ours.fork_round(theirs), list[Turn]()
+        for entry in (*ours.entries[fork : fork + 1], *theirs.entries[fork : fork + 1]):
+            messages += [entry, *(each for each in entry.inputs if not isinstance(each, Bundle))]
+        return self.see(messages)
+
+    def see(self, messages: Iterable[Turn]) -> list[Accuse]:
+        """A reinstalled node can't know what it signed before, so messages from two lives only raise suspicion."""
+        accusations = []
+        for message in filter(is_bound_to_its_place, messages):
+            first = self._seen.setdefault(place_of(message), message)
+            if len(self._seen) > MAX_PLACES:
+                self._seen.popitem(last=False)
+            if first == message or message.signer in self._reputation.convicted:
+                continue
+            if first.body.incarnation == message.body.incarnation:
+                accusations.append(Accuse(Evidence.of_two(first, message)))
+            else:
+                self._reputation.note_conduct(message.signer, hash_of(first.id, message.id), "unclear")
+        return accusations

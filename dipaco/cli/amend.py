@@ -1,0 +1,146 @@
+"""`invite`, `revoke` and `amend`."""
+
+import time
+from argparse import Namespace
+from collections.abc import Awaitable, Callable
+from dataclasses import replace
+
+from dipaco.cli.mirror_advice import advise_on, require_consent
+from dipaco.cli.prepare import open_prepared
+from dipaco.cli.terminal import command_line, run_until_stopped, stderr
+from dipaco.cli.ticketing import check_ticket_flags, hand_out_new_ticket
+from dipaco.dht.addresses import check_peers
+from dipaco.monitoring.observer import observing
+from dipaco.peer.credentials import Credentials
+from dipaco.run.errors import DipacoError
+from dipaco.run.files import locked
+from dipaco.run.folder import RunFolder
+from dipaco.run.keys import short
+from dipaco.run.mirror_urls import read_mirror_urls
+from dipaco.run.phase import Phase, describe_changes
+from dipaco.run.policy import day_of, require_organiser_key
+from dipaco.storage.locks import at_one_moment, using_blobs
+from dipaco.storage.logs import load_logs
+from dipaco.storage.progress import UNTRAINED_COPIES, at_milestone, has_untrained_copies, least_progress, phase_of
+from dipaco.storage.state_dir import known_addresses
+from dipaco.storage.switching import Logs, carried_over
+from dipaco.workflows.amend import invite, revoke, rotate_key, send_amendments
+from dipaco.workflows.publish import name_mirrors, require_room_for_mirrors
+from dipaco.workflows.revise import RunSnapshot, fetch_milestone, require_amendable, revise, with_settings
+
+MAX_DAYS = 3650
+BUSY = "Stop it, or wait for it."
+
+
+def invite_command(arguments: Namespace) -> None:
+    folder = RunFolder.open(arguments.dir)
+    if not folder.policy.by_invitation:
+        raise DipacoError(
+            f"{folder.path} needs no invitations: volunteers join it with the line that `bootstrap` prints. "
+            "For a run by invitation, give `init` --set swarm.access=invited."
+        )
+    if arguments.days > MAX_DAYS:
+        raise DipacoError(f"An invitation can last {MAX_DAYS:,} days at most. Lower --days.")
+    addresses = swarm_addresses(folder, arguments, "give --initial-peers")
+    guest = invite(open_prepared(arguments.dir, "invite"), int((time.time() + arguments.days * 86_400) * 1000))
+    stderr.print(
+        f"Invited guest {short(guest.key.id)}, until {day_of(guest.invitation.body.expires_ms)}. The line holds a "
+        f"secret, so send it privately. To take it back: {command_line('revoke', folder.path, short(guest.key.id))}"
+    )
+    print(command_line("join", "--initial-peers", *addresses, "--invitation", guest.encode()))
+
+
+def revoke_command(arguments: Namespace) -> None:
+    folder = open_prepared(arguments.dir, "revoke")
+
+    async def change(standing: RunSnapshot) -> None:
+        for key in sorted(revoke(folder, arguments.keys, standing.certificates)):
+            print(f"Revoked {key}.")
+
+    amend_with(folder, arguments, change)
+
+
+def amend_command(arguments: Namespace) -> None:
+    revising = bool(arguments.set or arguments.state or arguments.back_to is not None)
+    check_ticket_flags(folder := RunFolder.open(arguments.dir), arguments)
+    if (
+        arguments.offline
+        and not (revising or arguments.rotate_key or arguments.replace_ticket)
+        and arguments.mirrors is None
+    ):
+        raise DipacoError("That would do nothing. Say what to change, or leave out --offline to send the amendments.")
+    require_amendable(arguments.set)
+    mirrors = require_room_for_mirrors(read_mirror_urls(arguments.mirrors or (), "--mirrors"))
+    if set(mirrors) - set(folder.policy.mirrors):
+        require_consent(folder, arguments.expose_text)
+    folder = open_prepared(arguments.dir, "amend")
+
+    async def change(standing: RunSnapshot) -> None:
+        if revising:
+            require_organiser_key(folder.policy, "amend")
+            back = None if arguments.back_to is None else at_milestone(standing.logs, arguments.back_to)
+            config = with_settings(folder, replace(standing, logs=back or standing.logs), arguments.set)
+            with locked(folder.path, BUSY), using_blobs(folder.path):
+                if back:
+                    await fetch_milestone(folder, standing, back, arguments.back_to)
+                tell_of(standing, back, *revise(folder, standing, config, arguments.state, back_to=back))
+        if arguments.mirrors is not None:
+            name_mirrors(folder, mirrors, int(time.time() * 1000))
+            print(f"The run's mirrors are now: {', '.join(mirrors) or 'none'}.")
+            for url in mirrors:
+                advise_on(url)
+        if arguments.replace_ticket:
+            addresses = [] if arguments.offline else swarm_addresses(folder, arguments)
+            hand_out_new_ticket(folder, standing.certificates, arguments.evict, addresses)
+        if arguments.rotate_key:
+            path = rotate_key(folder, standing.certificates, int(time.time() * 1000))
+            print(f"The run's organiser is now {folder.policy.organiser}. Keep a copy of its key, {path}.")
+            if folder.policy.by_invitation:
+                print(f"Invitations that stay good: {len(folder.policy.kept_invitations):,}.")
+                print("A node that got in with the old key itself needs the new one, or an invitation.")
+
+    amend_with(folder, arguments, change)
+
+
+def tell_of(standing: RunSnapshot, back: Logs | None, before: Phase, after: Phase) -> None:
+    print(f"Signed revision {after.revision}.", *describe_changes(before, after))
+    if standing.observer and standing.phase.sizes != before.sizes:
+        print("It takes effect once a `bootstrap` serves the folder with the shards that `grow` made.")
+    logs = carried_over(back or standing.logs, after)
+    while (paths := phase_of(logs).paths_due(least_progress(logs))) != phase_of(logs).paths:
+        logs = carried_over(logs, after.other(after.revision, paths))
+    if has_untrained_copies(logs):
+        print(UNTRAINED_COPIES)
+
+
+def amend_with(folder: RunFolder, arguments: Namespace, change: Callable[[RunSnapshot], Awaitable[None]]) -> None:
+    """The swarm may know amendments, rounds and guests that the folder doesn't, so it is asked first."""
+
+    async def alone() -> None:
+        await change(RunSnapshot(at_one_moment(folder.path, load_logs)))
+
+    async def with_the_swarm(addresses: list[str]) -> None:
+        async with observing(addresses, Credentials.of_organiser(folder)) as observer:
+            await observer.refresh()
+            folder.hear(observer.policy.amendments)
+            await change(RunSnapshot(observer.logs, observer))
+            folder.save_amendments()
+            await send_amendments(folder, observer, addresses)
+
+    if arguments.offline:
+        run_until_stopped(alone())
+        print(f"A `bootstrap` that serves {folder.path} passes this on, and so does `amend` with --initial-peers.")
+    else:
+        run_until_stopped(with_the_swarm(swarm_addresses(folder, arguments)))
+        print("The swarm has the amendments, and passes them on.")
+
+
+def swarm_addresses(
+    folder: RunFolder, arguments: Namespace, remedy: str = "give --initial-peers or --offline"
+) -> list[str]:
+    addresses: list[str] = arguments.initial_peers or known_addresses(folder, arguments.state_dir)
+    if not addresses:
+        bootstrap = command_line("bootstrap", folder.path)
+        raise DipacoError(f"No address of the run's swarm is known. Run `{bootstrap}` first, or {remedy}.")
+    check_peers(addresses)
+    return addresses

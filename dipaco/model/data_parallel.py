@@ -1,0 +1,136 @@
+"""Several ranks train one path as one trainer. The leader has the data and the run; the others only take its orders."""
+
+import logging
+import time
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from dipaco.distributed.collectives import Communicator
+from dipaco.distributed.groups import DataParallelGroup, Speeds, divide, part_of
+from dipaco.model.inner import Arrays, InnerLoop, ModuleBuffers, Route
+from dipaco.model.path import PathModel
+from dipaco.run.config import Config
+from dipaco.run.schema import Count, Schema
+from dipaco.run.topology import Topology
+
+logger = logging.getLogger(__name__)
+TIMED_EVERY = 8  # steps; timing one makes the processor wait for the card
+TIMED_AT_FIRST = 5
+
+
+class GroupSetup(Schema):
+    config: Config
+    topology: Topology
+    repeatable: bool
+
+
+class StepCommand(Schema):
+    """One step. The batch follows, and whatever the leader has changed since the last."""
+
+    rate: float
+    shares: tuple[Count, ...]
+    length: Count
+    timed: bool
+    config: Config | None
+    slots: tuple[Count, ...]
+    state: bool
+
+
+class _Member(InnerLoop):
+    def __init__(self, model: PathModel, brief: GroupSetup, dp_group: DataParallelGroup) -> None:
+        self._dp_group = dp_group
+        self._speeds = Speeds(dp_group.comm.size)
+        self._timed, self._speed = False, 0.0
+        super().__init__(model, brief.config, brief.repeatable, holding=ModuleBuffers.of_slots(model, dp_group.group))
+
+    def carry_out(self, order: StepCommand, sequences: NDArray[np.int64]) -> torch.Tensor:
+        comm, devices = self._dp_group.comm, Communicator(self._dp_group.group)
+        comm.broadcast(torch.from_numpy(sequences))
+        for buffer in [self._model.mounted[slot].buffer for slot in order.slots]:
+            devices.broadcast(buffer)
+        for buffer in self._state().values() if order.state else ():
+            devices.broadcast(buffer)
+        self._timed, ours = order.timed, sequences[part_of(order.shares, comm.rank)]
+        losses = self.step_paths([list(self._holding.weights)], [ours], order.rate)
+        if order.timed:
+            self._speeds.note(comm.gather(self._speed))
+        return devices.all_reduce(losses)[0] / sequences[:, 1:].size
+
+    def _add_gradients(
+        self, routes: Sequence[Route], batches: Sequence[torch.Tensor], weight: torch.Tensor
+    ) -> torch.Tensor:
+        """This is all of a step that depends on the share, and it waits for no other rank."""
+        if not self._timed:
+            return super()._add_gradients(routes, batches, weight)
+        weight.item()  # waits for the device
+        began, losses = time.perf_counter(), super()._add_gradients(routes, batches, weight)
+        losses.item()
+        self._speed = batches[0][:, 1:].numel() / (time.perf_counter() - began)
+        return losses
+
+
+class Leader(_Member):
+    """In a repeatable job all shares are equal. Otherwise they follow the ranks' speeds."""
+
+    def __init__(self, model: PathModel, brief: GroupSetup, dp_group: DataParallelGroup) -> None:
+        dp_group.comm.broadcast_json(brief.model_dump_json())
+        self._written = set(range(len(model.mounted)))
+        self._steps = 0
+        super().__init__(model, brief, dp_group)
+
+    def follow(self, config: Config) -> None:
+        super().follow(config)
+        self._new_config: Config | None = config
+
+    def write(self, slot: int, weights: NDArray[np.float32]) -> None:
+        super().write(slot, weights)
+        self._written.add(slot)
+
+    def forget_direction(self, slot: int) -> None:
+        super().forget_direction(slot)
+        self._new_state = True
+
+    def restore_state(self, arrays: Arrays, module: str | None = None) -> None:
+        super().restore_state(arrays, module)
+        self._new_state = True
+
+    def step(self, sequences: NDArray[np.int64], learning_rate: float) -> torch.Tensor:
+        timed = not self._repeatable and (self._steps < TIMED_AT_FIRST or self._steps % TIMED_EVERY == 0)
+        speeds = self._speeds.now()
+        if timed and self._steps == TIMED_EVERY:
+            shares = ", ".join(f"{each / sum(speeds):.0%}" for each in speeds)
+            logger.info("The devices share each batch by their speeds: %s.", shares)
+        order = StepCommand(
+            rate=learning_rate,
+            shares=tuple(divide(len(sequences), speeds, least=int(timed))),
+            length=sequences.shape[1],
+            timed=timed,
+            config=self._new_config,
+            slots=tuple(sorted(self._written)),
+            state=self._new_state,
+        )
+        self._dp_group.comm.broadcast_json(order.model_dump_json())
+        self._written, self._new_config, self._new_state, self._steps = set(), None, False, self._steps + 1
+        return self.carry_out(order, np.ascontiguousarray(sequences))
+
+
+class Follower:
+    def __init__(self, dp_group: DataParallelGroup, device: torch.device) -> None:
+        self._comm = dp_group.comm
+        brief = GroupSetup.parse(dp_group.comm.broadcast_json())
+        self._member = _Member(PathModel(brief.config.model, brief.topology, device), brief, dp_group)
+
+    def obey(self) -> None:
+        """Until `dismiss`."""
+        while text := self._comm.broadcast_json():
+            order = StepCommand.parse(text)
+            if order.config:
+                self._member.follow(order.config)
+            self._member.carry_out(order, np.empty((sum(order.shares), order.length), np.int64))
+
+
+def dismiss(dp_group: DataParallelGroup) -> None:
+    dp_group.comm.broadcast_json(None)

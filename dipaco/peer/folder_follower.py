@@ -1,0 +1,185 @@
+"""Keeps the folder that `bootstrap` serves up to date with the run, so that it ends with the final model."""
+
+import asyncio
+import logging
+import threading
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from dipaco.averaging.log import Log
+from dipaco.averaging.rules import Rules
+from dipaco.averaging.state import state_size
+from dipaco.dht.wire import PeerFailed
+from dipaco.peer.node import Node
+from dipaco.peer.peer_table import heartbeat_seconds
+from dipaco.peer.tasks import at_most
+from dipaco.run.errors import DipacoError, Missing, explain
+from dipaco.run.files import UNFINISHED, can_write
+from dipaco.run.folder import MODULES, RunFolder
+from dipaco.run.messages import Head
+from dipaco.run.store import Blob
+from dipaco.storage.locks import changing_logs, remove_if_unread, using_blobs
+from dipaco.storage.logs import is_stored
+from dipaco.storage.progress import is_complete
+from dipaco.storage.switching import Switch
+
+logger = logging.getLogger(__name__)
+PATIENCE_SECONDS = 60  # for a reader of the logs, which may have been suspended
+
+
+def _can_follow(source: RunFolder) -> bool:
+    """A run in a node's state folder is that node's to change."""
+    above = source.path.resolve().parent
+    if above.name == "runs" and (above.parent / "listened.json").exists():
+        return False
+    if not all(map(can_write, (source.path, source.store.folder))):
+        return False
+    with suppress(OSError):
+        (source.path / MODULES).mkdir(exist_ok=True)  # from which other users' commands see that it follows
+    return can_write(source.path / MODULES)
+
+
+class FolderFollower:
+    def __init__(self, source: RunFolder) -> None:
+        self.path, self._run = source.path, source.signed
+        self._had_modules = (source.path / MODULES).exists()
+        self.can_write = self.works = _can_follow(source)
+        self._tell: Callable[[bool], None] = lambda works: None
+        self._node: Node | None = None
+        self._woken = asyncio.Event()
+        self._logs: Mapping[str, Log] = {}  # as DIR has them
+        self._taken: dict[str, Head] = {}  # from the node
+        self._done: object = None
+        self._copied: set[Blob] = set()
+        self._swept = False
+        self._lock = threading.Lock()
+
+    @property
+    def is_final(self) -> bool:
+        return self._done is not None and all(map(is_complete, self._logs.values()))
+
+    def tell_to(self, tell: Callable[[bool], None]) -> None:
+        """It is told whether DIR follows: now, and whenever that changes."""
+        self._tell = tell
+        tell(self.works)
+        if not self.can_write:
+            logger.warning("%s is read-only to this node, so it stays as it is. `pull` gets the result.", self.path)
+
+    def start(self, node: Node) -> None:
+        if self.can_write:
+            self._node, self._done = node, None
+            node.spawn(self._follow_forever(node))
+
+    def wake(self) -> None:
+        self._woken.set()
+
+    async def _follow_forever(self, node: Node) -> None:
+        while True:
+            self._woken.clear()
+            for blob in node.folder.manifest.base_files():  # those of a reshard that was made elsewhere
+                with suppress(PeerFailed):
+                    await node.fetch(blob)
+            self._report(node, await asyncio.to_thread(self._try, node, self._held_by(node)))
+            await at_most(heartbeat_seconds(node.folder.config), self._woken.wait())
+
+    def finish(self) -> None:
+        """Once the node has stopped."""
+        if node := self._node:
+            self._report(node, self._try(node, self._held_by(node)))
+            if not self.is_final:
+                logger.info("%s has the run as far as this node had it. `dipaco-peer pull` gets the rest.", self.path)
+
+    def leave_no_trace(self) -> None:
+        """If the node never started."""
+        if not self._node and not self._had_modules:
+            with suppress(OSError):
+                (self.path / MODULES).rmdir()
+
+    def _held_by(self, node: Node) -> dict[str, Log]:
+        return {module: held.holder.log for module, held in node.modules.items() if held.holder.has_state}
+
+    def _report(self, node: Node, trouble: str | None) -> None:
+        if trouble:  # the heartbeat is public, so it doesn't say where DIR is
+            node.notices.say("following", f"{self.path} doesn't follow the run: {trouble}", logging.WARNING, True)
+        node.notices.show("following", trouble and "Its DIR doesn't follow the run. See its output, or use `pull`.")
+        if self.works != (trouble is None):
+            self.works = trouble is None
+            self._tell(self.works)
+
+    def _try(self, node: Node, logs: Mapping[str, Log]) -> str | None:
+        with self._lock:
+            try:
+                if logs:
+                    self._follow(node, logs)
+            except (DipacoError, OSError) as error:
+                self._done = None
+                return explain(error)
+        return None
+
+    def _follow(self, node: Node, logs: Mapping[str, Log]) -> None:
+        source, folder = node.folder, RunFolder.open(self.path)
+        if folder.signed != self._run:
+            raise DipacoError("It holds another run now. Put the folder back, or restart on it.")
+        milestones = [blob for log in logs.values() for blob in log.milestone_blobs() if source.store.has(blob)]
+        wanted = [log.head for log in logs.values()], source.phase.revision, source.policy.digest, milestones
+        if wanted != self._done or not all(is_stored(folder, log) for log in self._logs.values()):
+            with using_blobs(self.path):
+                files = source.manifest.base_files()
+                if not all(folder.store.has(blob) or source.store.has(blob) for blob in files):
+                    raise DipacoError("It lacks files of the run that no node in reach has. Restore them from a copy.")
+                self._copy(source, folder, reversed(files))  # the index last, as with it a reshard takes effect
+                try:
+                    self._copy(source, folder, (blob for log in logs.values() for blob in log.head_blobs()))
+                except Missing:
+                    return  # the node has moved on, or is repairing it
+                with suppress(Missing):
+                    self._copy(source, folder, milestones)
+                self._switch(node, logs)
+            self._done, self._swept = wanted, False
+        self._swept = self._swept or remove_if_unread(folder, lambda: self._unused(source))
+
+    def _copy(self, source: RunFolder, folder: RunFolder, blobs: Iterable[Blob]) -> None:
+        for blob in blobs:
+            if not folder.store.has(blob):
+                folder.store.copy_from(source.store, blob)
+                self._copied.add(blob)
+
+    def _switch(self, node: Node, logs: Mapping[str, Log]) -> None:
+        with changing_logs(self.path, PATIENCE_SECONDS):
+            folder = RunFolder.open(self.path)
+            folder.hear(node.folder.policy.amendments)
+            switch = Switch.plan(folder, logs, known=self._logs)
+            left = (name for name, log in switch.theirs.items() if not switch.ours[name].has(log.head))
+            given_up = frozenset(name for name in left if self._taken.get(name) == switch.ours[name].head)
+            switch = replace(switch, given_up=given_up)
+            if switch.ahead and switch.parted:
+                raise DipacoError("It has another history, with more work. Restart `bootstrap` to serve that one.")
+            switch.make(folder, node.host.clock())
+            self._logs = switch.result
+            self._taken |= {module: log.head for module, log in switch.taken.items()}
+
+    def _unused(self, source: RunFolder) -> list[str]:
+        """States and updates alone. Milestones that DIR got from elsewhere stay, and ours while the node has them."""
+        folder = RunFolder.open(self.path)
+        if folder.modules.keys() != self._logs.keys() or not all(is_stored(folder, log) for log in self._logs.values()):
+            return []  # another command has changed the logs since
+        logs = self._logs.values()
+        kept = [blob for log in logs for blob in log.kept_blobs()]
+        kept += [b for log in logs for b in log.milestone_blobs() if b not in self._copied or source.store.has(b)]
+        kept += [blob for manifest in folder.policy.manifests for blob in manifest.base_files()]
+        self._copied.intersection_update(kept)
+        sizes = {size for log in logs for size in _sizes_of(log.rules)}
+        files = source.files if folder.manifest.index == source.manifest.index else [*source.files, *folder.files]
+        unused = folder.store.unused([*kept, *files])
+        return [name for name in unused if _is_of_a_module(folder.store.folder / name, sizes)]
+
+
+def _sizes_of(rules: Rules) -> tuple[int, int, int]:
+    checkpoints = rules.under(rules.phase.revision, rules.phase.paths, checkpoint=True)
+    return state_size(rules.size), rules.payload_size, checkpoints.payload_size
+
+
+def _is_of_a_module(file: Path, sizes: set[int]) -> bool:
+    return file.suffix == UNFINISHED or file.stat().st_size in sizes

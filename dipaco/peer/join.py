@@ -1,0 +1,107 @@
+"""`join`: from an address to a finished run."""
+
+import asyncio
+import logging
+import socket
+from collections import Counter
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import torch
+
+from dipaco.distributed.groups import DataParallelGroup, World
+from dipaco.model.data_parallel import Follower, dismiss
+from dipaco.model.device import cores, default_threads, describe
+from dipaco.model.memory import require_room
+from dipaco.peer.health_monitor import check_health
+from dipaco.peer.node import Presence
+from dipaco.peer.resources import Costs, work_on
+from dipaco.peer.startup import NodeOptions, entering, settle_in, wait_for_run
+from dipaco.peer.supervisor import take_part
+from dipaco.peer.volunteer import volunteer
+from dipaco.run.config import Config
+from dipaco.run.heartbeat import MAX_LINE
+from dipaco.run.model_config import ModelConfig
+from dipaco.training.trainer import Trainer
+
+logger = logging.getLogger(__name__)
+
+
+async def join(
+    options: NodeOptions, device: torch.device, threads: int | None, world: World, joined: Callable[[str], None]
+) -> None:
+    """`joined` is told the run's id, once this volunteer is admitted to it."""
+    dp_group, devices = _form_group(world, device)
+    async with entering(options) as host:
+        work = work_on(device.type)
+        run = await wait_for_run(host, options)
+        await asyncio.to_thread(_require_room_on_all, world, device, run.body.config)
+        folder, keep_bytes = await settle_in(host, options, run, work)
+        options.credentials.certificate(folder, host.key.id, host.clock())  # a refusal shouldn't wait for the model
+        model = folder.manifest.config.model
+        logger.info(
+            "Joined run %s as %s: %s of %s parameters.",
+            folder.id[:12],
+            host.key.id,
+            "1 path" if model.path_count == 1 else f"{model.path_count} paths",
+            f"{model.path_parameters:,}",
+        )
+        joined(folder.id)
+        costs, caps = Costs.of(folder.policy), options.listening.caps
+        logger.info("%s", costs.in_words(work, keep_bytes))
+        if warning := costs.too_slow_at(min(caps.upload.mbit, caps.download.mbit)):
+            logger.warning("%s", warning)
+        options.watch.activity = "building the model"
+        threads = threads or _threads_for(model, devices)
+        torch.set_num_threads(threads)
+        thread = ThreadPoolExecutor(1, "trainer", torch.set_num_threads, (threads,))
+        try:
+            build = partial(Trainer, folder, device, repeatable=False, dp_group=dp_group)
+            trainer = await asyncio.get_running_loop().run_in_executor(thread, build)
+            presence = Presence("volunteer", keep_bytes, device=_in_words(devices))
+            await take_part(
+                host,
+                folder,
+                presence,
+                options,
+                lambda node: volunteer(node, trainer, thread, options.watch),
+                lambda amended: options.allowance.room_to_keep(amended.policy, work),
+            )
+            assert options.watch.node
+            await check_health(options.watch.node)
+            if dp_group:
+                await asyncio.get_running_loop().run_in_executor(thread, dismiss, dp_group)
+        finally:
+            thread.shutdown(wait=False)  # a step may take minutes, and leaving doesn't wait for it
+
+
+def follow(world: World, device: torch.device, threads: int | None) -> None:
+    """A rank other than the first only computes. It has no key, files or connections to the swarm."""
+    dp_group, devices = _form_group(world, device)
+    assert dp_group
+    config = _require_room_on_all(world, device, None)
+    torch.set_num_threads(threads or _threads_for(config.model, devices))
+    Follower(dp_group, device).obey()
+
+
+def _form_group(world: World, device: torch.device) -> tuple[DataParallelGroup | None, list[tuple[str, str]]]:
+    """Also returns each rank's host and device."""
+    return world.dp_group(range(world.size)), world.comm.gather([socket.gethostname(), describe(device)])
+
+
+def _require_room_on_all(world: World, device: torch.device, leaders: Config | None) -> Config:
+    config = Config.parse(world.comm.broadcast_json(leaders and leaders.model_dump_json()))
+    require_room(config, device)
+    world.comm.barrier()
+    return config
+
+
+def _threads_for(model: ModelConfig, devices: list[tuple[str, str]]) -> int:
+    here = sum(host == socket.gethostname() for host, _ in devices)
+    return max(1, min(default_threads(model), cores() // here))
+
+
+def _in_words(devices: list[tuple[str, str]]) -> str:
+    counts = Counter(name for _, name in devices)
+    return ", ".join(f"{count} x {name}" if count > 1 else name for name, count in counts.items())[:MAX_LINE]

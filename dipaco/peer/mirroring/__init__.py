@@ -1,1 +1,0 @@
-"""A run's files on web servers and in buckets."""

@@ -1,1 +1,0 @@
-"""Making a run, and changing it."""

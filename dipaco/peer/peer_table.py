@@ -1,0 +1,126 @@
+"""The peer table: the nodes in sight, by their heartbeats. A record lasts until it expires."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from functools import reduce
+from operator import or_
+
+from dipaco.averaging.log import head_order
+from dipaco.run.cells import Cell, Priority
+from dipaco.run.config import Config
+from dipaco.run.heartbeat import Heartbeat, Holding, cells_of
+from dipaco.run.phase import Phase
+from dipaco.run.policy import Policy
+from dipaco.run.signed import Signed
+
+_NO_FILES = {"file_count": 0, "files": "0", "bound_files": "0"}
+
+
+def heartbeat_seconds(config: Config) -> float:
+    return min(max(config.training.round_seconds / 12, 1), 30)
+
+
+def lifetime_seconds(config: Config) -> float:
+    """How long a silent node still counts as live."""
+    return 3 * heartbeat_seconds(config) + 6
+
+
+def index_mark(phase: Phase) -> str:
+    return "" if phase.manifest.index == phase.policy.run.body.index else phase.manifest.index.id[:8]
+
+
+class PeerTable:
+    def __init__(self, phase: Phase, admits: Callable[[Signed[Heartbeat]], bool] = lambda heartbeat: True) -> None:
+        """A node that has yet to hear that the run was taken back is left out, as all that it holds may be void."""
+        config, since = phase.config, phase.since
+        self._admits: Callable[[Signed[Heartbeat]], bool] = lambda each: each.body.revision >= since and admits(each)
+        self._index = index_mark(phase)
+        self._longest_life_ms = 2000 * lifetime_seconds(config)  # a record that claims more is from a wrong clock
+        self._latest: dict[str, Signed[Heartbeat]] = {}
+        self._members: defaultdict[Cell, dict[str, Priority]] = defaultdict(dict)
+        self._holdings: defaultdict[str, dict[str, Holding]] = defaultdict(dict)
+        self.live: dict[str, Heartbeat] = {}
+
+    def update(self, now: float, heartbeats: Iterable[Signed[Heartbeat]]) -> None:
+        now_ms = now * 1000
+        for each in heartbeats:
+            known, expires_ms = self._latest.get(each.signer), each.body.expires_ms
+            newer = known is None or expires_ms > known.body.expires_ms
+            if newer and expires_ms < now_ms + self._longest_life_ms and self._admits(each):
+                self._replace(known, each)
+        for expired in [each for each in self._latest.values() if each.body.expires_ms <= now_ms]:
+            self._replace(expired, None)
+
+    def expel(self) -> None:
+        """Drop those who are no longer admitted."""
+        for unwelcome in [each for each in self._latest.values() if not self._admits(each)]:
+            self._replace(unwelcome, None)
+
+    def departed(self) -> dict[str, Heartbeat]:
+        """The last words of those who have just said goodbye."""
+        return {peer: each.body for peer, each in self._latest.items() if peer not in self.live}
+
+    def members(self, cell: Cell) -> Mapping[str, Priority]:
+        return self._members.get(cell, {})
+
+    def holdings(self, module: str) -> Mapping[str, Holding]:
+        return self._holdings.get(module, {})
+
+    def best_holdings(self, module: str) -> list[tuple[str, Holding]]:
+        """Those with the best head first."""
+        return sorted(self.holdings(module).items(), key=lambda pair: head_order(pair[1].head), reverse=True)
+
+    def addresses_of(self, peer: str) -> list[str]:
+        return [each for each in self.live[peer].addresses if each.endswith(peer)] if peer in self.live else []
+
+    def bootstrap_nodes(self) -> list[str]:
+        return [peer for peer, beat in self.live.items() if beat.role == "bootstrap"]
+
+    def file_holders(self, number: int) -> list[str]:
+        return [peer for peer, beat in self.live.items() if int(beat.files, 16) >> number & 1]
+
+    def files_kept_by(self, peers: Iterable[str]) -> int:
+        """A bit for each file that one of these live nodes has, and is bound to keep."""
+        return reduce(or_, (int(self.live[peer].bound_files, 16) for peer in peers), 0)
+
+    def files_held(self) -> tuple[int, int]:
+        """Two sets of bits: the files that at least one live node has, and those that at least two have."""
+        once = twice = 0
+        for beat in self.live.values():
+            bits = int(beat.files, 16)
+            once, twice = once | bits, twice | once & bits
+        return once, twice
+
+    def _replace(self, old: Signed[Heartbeat] | None, new: Signed[Heartbeat] | None) -> None:
+        if old:
+            del self._latest[old.signer]
+            if self.live.pop(old.signer, None):
+                for cell in cells_of(old):
+                    del self._members[cell][old.signer]
+                    if not self._members[cell]:
+                        del self._members[cell]
+                for module in old.body.holdings:
+                    del self._holdings[module][old.signer]
+                    if not self._holdings[module]:
+                        del self._holdings[module]
+        if new:
+            self._latest[new.signer] = new
+            if new.body.stage != "gone":
+                same_files = new.body.index == self._index
+                self.live[new.signer] = new.body if same_files else new.body.model_copy(update=_NO_FILES)
+                for cell, standing in cells_of(new).items():
+                    self._members[cell][new.signer] = standing
+                for module, holding in new.body.holdings.items():
+                    self._holdings[module][new.signer] = holding
+
+
+def revisions_in_use(policy: Policy, heartbeats: Iterable[Heartbeat]) -> list[int]:
+    """For each set of shards that a live node says it is on, the last revision that has them. The latest first."""
+    last = {each.index: number for number, each in enumerate(policy.manifests)}
+    known = (beat.revision for beat in heartbeats if beat.revision < len(policy.manifests))
+    return sorted({last[policy.manifests[revision].index] for revision in known}, reverse=True)
+
+
+def revision_in_use(policy: Policy, heartbeats: Iterable[Heartbeat]) -> int:
+    """With nobody in sight, the latest of all."""
+    return max(revisions_in_use(policy, heartbeats), default=len(policy.revisions))

@@ -1,1 +1,0 @@
-"""What every node does, whether it trains or not."""

@@ -1,1 +1,0 @@
-"""The trainer, and `train`, which drives it without a swarm."""

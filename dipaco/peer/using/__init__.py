@@ -1,1 +1,0 @@
-"""Scoring, sampling and exporting a run's model."""

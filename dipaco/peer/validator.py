@@ -1,0 +1,206 @@
+"""Chooses and judges a trainer's loss probes: of what it is about to merge, and of commits it is about to follow."""
+
+import asyncio
+from collections import defaultdict, deque
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from dipaco.averaging.actions import Admission, Audit, Screen
+from dipaco.averaging.log import Log
+from dipaco.averaging.probe import SAMPLES, ProbeBaseline, ProbeResult, Verdict
+from dipaco.averaging.reputation import Reputation
+from dipaco.averaging.rules import STALE_AFTER_COMMITS, Rules
+from dipaco.averaging.weighing import kept_share
+from dipaco.dht.wire import PeerFailed
+from dipaco.peer.context import Host
+from dipaco.peer.notices import Notices
+from dipaco.peer.probing import Bench, Fetch, ProbeBudget, Probing, typical_work
+from dipaco.peer.tasks import at_most
+from dipaco.run.errors import Invalid
+from dipaco.run.folder import RunFolder
+from dipaco.run.messages import Bundle, Contribution, Entry, Input
+from dipaco.storage.states import BadMerge, States
+
+PROBES_PER_AUDIT = 3
+MAX_UNDER_WAY = 32
+REMEMBERED_BRANCHES = 8  # of each module
+LEAST_ROUND_SEQUENCES = 32  # in shorter rounds, honest changes fail too often for a control to show it
+
+
+class Validator:
+    """`own` is always our latest contribution to the module. It is the control: if it fails, so may any."""
+
+    def __init__(
+        self,
+        host: Host,
+        folder: RunFolder,
+        states: States,
+        reputation: Reputation,
+        notices: Notices,
+        fetch: Fetch,
+        spawn: Callable[[Coroutine[Any, Any, None]], None],
+        is_vouched_for: Callable[[str], bool],
+    ) -> None:
+        self.bench: Bench | None = None
+        self.budget = ProbeBudget(folder.config, host.clock, host.random)
+        self._host = host
+        self._folder = folder
+        self._probing = Probing(folder, states, fetch, self.budget, host.random)
+        self._baselines = defaultdict[str, ProbeBaseline](ProbeBaseline)
+        self._branches = defaultdict[str, deque[Log]](lambda: deque(maxlen=REMEMBERED_BRANCHES))
+        self._reputation = reputation
+        self._notices = notices
+        self._fetch = fetch
+        self._spawn = spawn
+        self._is_vouched_for = is_vouched_for
+        self._under_way: dict[str, asyncio.Event] = {}
+        self._one_at_a_time = asyncio.Lock()
+
+    def note_branch(self, log: Log) -> None:
+        """Whoever forks a log can lead honest keys onto a branch that is then given up. We probe their work there."""
+        known = self._branches[log.rules.module]
+        if self.bench and not any(each.has(log.head) for each in known):
+            for earlier in [each for each in known if log.has(each.head)]:
+                known.remove(earlier)
+            known.append(log)
+
+    async def screen(self, job: Screen, own: Input | None) -> Admission:
+        reputation, offered, rules = self._reputation, job.input, job.log.rules
+        if reputation.ban_reason(offered.signer):
+            return "refused"
+        if not rules.screening or offered.signer == self._host.key.id:
+            return "admitted"
+        proven, able = reputation.is_proven(offered.signer), self._can_probe(rules.module)
+        needed = not proven or any(_is_oversized(rules, entry, offered) for entry in job.log.entries.last(1))
+        if able and not reputation.has_judged(offered.id) and self.budget.allows(needed):
+            await self._await(rules.turn_seconds, offered.id, partial(self._judge, job.log, offered, own))
+        if reputation.has_judged(offered.id):
+            return "refused" if reputation.objects_to(offered) else "admitted"
+        return "admitted" if proven or self._is_vouched_for(offered.signer) else "passed on"
+
+    async def audit(self, job: Audit, own: Input | None) -> None:
+        """A proposer decides what it merges, its own work included, so those who follow it look again."""
+        rules = job.log.rules
+        if not self._can_probe(rules.module):
+            return
+        for entry, offered in self._worth_auditing(job):
+            payload, sources = offered.body.payload, list(dict.fromkeys([offered.signer, entry.signer]))
+            await self._await(rules.turn_seconds / 2, payload.id, partial(self._fetch, payload, sources))
+            subject = offered if self._folder.store.has(payload) else entry  # a withheld change shows in the update
+            await self._await(rules.turn_seconds, subject.id, partial(self._judge, job.log, subject, own, entry))
+            if subject is entry or self._reputation.objects_to(subject) or not self._reputation.has_judged(subject.id):
+                return
+
+    async def _await(self, seconds: float, name: str, work: Callable[[], Coroutine[Any, Any, None]]) -> None:
+        """The round waits only so long. The work goes on, so even a machine with slow steps learns whom to trust."""
+
+        async def run() -> None:
+            with suppress(PeerFailed, BadMerge):  # adopting the commit finds that again
+                await work()
+            self._under_way.pop(name).set()
+
+        if name not in self._under_way and len(self._under_way) < MAX_UNDER_WAY:
+            self._under_way[name] = asyncio.Event()
+            self._spawn(run())
+        if done := self._under_way.get(name):
+            await at_most(seconds, done.wait())
+
+    def _can_probe(self, module: str) -> bool:
+        return self.bench is not None and self.bench.trainer.has_module(module)
+
+    def _worth_auditing(self, job: Audit) -> list[tuple[Entry, Input]]:
+        reputation, me, ranked = self._reputation, self._host.key.id, []
+        for entry in job.log.entries[max(job.after_round, job.log.round - STALE_AFTER_COMMITS) :]:
+            for each in entry.inputs if entry.signer != me and not entry.body.lock_step else ():
+                unproven = not reputation.is_proven(each.signer) and not reputation.is_proven(entry.signer)
+                suspect = reputation.is_suspect(each.signer) or _is_oversized(job.log.rules, entry, each)
+                grounds = suspect, unproven, each.signer == entry.signer
+                if any(grounds) and each.signer != me and not reputation.has_judged(each.id):
+                    ranked.append((grounds, self._host.random.random(), entry, each))
+        ranked.sort(key=lambda found: found[:2], reverse=True)
+        return [
+            (entry, each)
+            for grounds, _, entry, each in ranked[:PROBES_PER_AUDIT]
+            if self.budget.allows(needed=any(grounds[:2]))
+        ]
+
+    async def _judge(self, log: Log, subject: Input | Entry, own: Input | None, within: Entry | None = None) -> None:
+        reputation = self._reputation
+        async with self._one_at_a_time:
+            if reputation.has_judged(subject.id):
+                return
+            try:
+                verdict, blame = await self._verdict(log, subject, own, within.body.round - 1 if within else log.round)
+            except BadMerge:
+                raise
+            except Invalid:  # a proposer checks each payload, so this one is to blame
+                return reputation.note_conduct((within or subject).signer, (within or subject).id, "harms")
+            reputation.note_probe(subject.signer, subject.id, typical_work(subject), verdict, blame)
+            if within and reputation.objects_to(subject):
+                reputation.hear_report(within.signer, subject.id)  # its proposer may be in league with it
+        text = "The loss probe fails this node's own changes too often, so for now it only clips others' work."
+        self._notices.show("probe", None if reputation.probe_tells else text)
+
+    async def _verdict(
+        self, log: Log, subject: Input | Entry, own: Input | None, latest_round: int
+    ) -> tuple[Verdict | None, float]:
+        """None, if the probe can't tell; and how far the signer is to blame."""
+        baseline, work = self._baselines[log.rules.module], typical_work(subject)
+        if not baseline.own:
+            await self._control(log, own)
+        branch = log if _has_base(log, work, latest_round) else self._branch_of(work)
+        on_branch = branch and await self._read(branch, subject, work.base_round)
+        if branch and not on_branch and (branch is log or not self._reputation.is_doubted(subject.signer)):
+            return None, 0
+        read = partial(
+            self._read, branch if branch and on_branch else log, subject, work.base_round if on_branch else latest_round
+        )
+        reading, usual_slope, control = on_branch or await read(), baseline.slope, None
+        if reading and reading.verdict(usual_slope) != "helps":
+            control = await self._control(log, own)
+            if reading.is_enough(usual_slope) and not reading.is_enough(baseline.slope):
+                reading = await read()
+        if reading is None:
+            return None, 0
+        if (verdict := reading.verdict(baseline.slope)) == "helps":
+            baseline.note_help(subject.signer, reading.slope)
+            return verdict, 0
+        training = self._folder.config.training
+        if training.inner_steps * training.batch_size < LEAST_ROUND_SEQUENCES:
+            return None, 0
+        if not on_branch:
+            verdict = "unclear"  # it was made at a state that we can't have
+        # A mean of several changes, or a few steps' work, often shows no clear gain.
+        faint = isinstance(subject, Bundle) or work.tokens < log.rules.least_usual_tokens
+        if control in ("unclear", "harms") or (verdict == "unclear" and (faint or control is None)):
+            return None, 0
+        return verdict, 0 if control is None else 0.5 if faint else 1
+
+    def _branch_of(self, work: Contribution) -> Log | None:
+        return next((each for each in self._branches[work.module] if _has_base(each, work, each.round)), None)
+
+    async def _control(self, log: Log, own: Input | None) -> Verdict | None:
+        reputation, baseline = self._reputation, self._baselines[log.rules.module]
+        if own and not _has_base(log, typical_work(own), log.round):
+            log = self._branch_of(typical_work(own)) or log
+        if own and not reputation.has_judged(own.id) and (reading := await self._read(log, own, log.round)):
+            self.budget.count_probe(SAMPLES[0])
+            reputation.note_control(own.id, reading.verdict(baseline.slope))
+            baseline.own.append(reading.slope)
+        return reputation.verdict_on(own.id) if own else None
+
+    async def _read(self, log: Log, subject: Input | Entry, latest_round: int) -> ProbeResult | None:
+        assert self.bench
+        usual_slope = self._baselines[log.rules.module].slope
+        return await self._probing.read(self.bench, log, subject, latest_round, usual_slope)
+
+
+def _has_base(log: Log, work: Contribution, latest_round: int) -> bool:
+    return work.base_round <= latest_round and work.base == log.commit_at(work.base_round)
+
+
+def _is_oversized(rules: Rules, entry: Entry, offered: Input) -> bool:
+    """Honest changes seldom are, and these can do the most harm."""
+    return kept_share(rules, entry.body.usual, offered, established=True) < 1

@@ -1,1 +1,0 @@
-"""`join`: a node that also trains."""

@@ -1,1 +1,0 @@
-"""Reading a swarm or a node without changing it."""

@@ -1,0 +1,191 @@
+"""Fits a router on a sample of documents: by k-means or as a classifier, with biases that give each path its share."""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dipaco.data.tokenizer import Tokens
+from dipaco.routing.features import Features
+from dipaco.routing.router import Numbers, Router, distances
+from dipaco.run.config import Config
+from dipaco.run.errors import DipacoError
+from dipaco.run.topology import path_experts
+
+BALANCE_STEPS = 1000
+LEAST_SHARE = 0.25  # of an even one
+LIFT_TO = 1.1  # of the least share, so that two starved paths don't take one document from each other for ever
+LIFTS_PER_PATH = 20
+GROUPING_STARTS = 8
+GROUPING_STEPS = 10
+INVERSE_PENALTY = 3.0
+
+
+@dataclass(frozen=True, eq=False)
+class Sample:
+    starts: list[Tokens]  # what the router reads of each
+    tokens: Numbers  # their whole lengths
+    features: Features
+
+    def distinct(self) -> tuple[Features, Numbers]:
+        """Documents that start alike can't be parted, so here they are one, with all their tokens."""
+        firsts: dict[bytes, int] = {}
+        first = [firsts.setdefault(start.tobytes(), number) for number, start in enumerate(self.starts)]
+        kept = list(firsts.values())
+        return self.features[kept], np.bincount(first, self.tokens)[kept].astype(np.int64)
+
+
+def with_shares(centroids: Features, sample: Sample, shares: NDArray[np.float64]) -> Router:
+    """Sinkhorn's iteration, cooled from soft assignments to nearly hard ones. `shares` may have any sum.
+
+    Starting soft lets tokens cross the gaps between topics, which small steps on hard assignments never do.
+    """
+    paths, unbiased = len(centroids), distances(sample.features, centroids)
+    masses = (sample.tokens * paths / sample.tokens.sum()).astype(np.float32)
+    wanted = np.maximum(shares / shares.mean(), LEAST_SHARE)
+    wanted = (wanted / wanted.mean()).astype(np.float32)
+    biases = np.zeros(paths, np.float32)
+    spread = float(unbiased.std(axis=1).mean()) or 1.0
+    for temperature in np.geomspace(spread, spread / 2000, BALANCE_STEPS if paths > 1 else 0, dtype=np.float32):
+        costs = unbiased + biases
+        odds = np.exp(np.maximum((costs.min(axis=1, keepdims=True) - costs) / temperature, -30))
+        biases += temperature * np.log((masses / odds.sum(axis=1)) @ odds / wanted)
+    return Router(centroids, biases)
+
+
+def least_tokens(tokens: Numbers, paths: int) -> float:
+    """What each path is owed. A document of over an even share fills a path, and the others share the rest."""
+    longest = np.sort(tokens)[::-1][: paths - 1]
+    left = tokens.sum() - np.concatenate([[0], longest.cumsum()])
+    return float(LEAST_SHARE * (left / (paths - np.arange(len(left)))).min())
+
+
+def fed(router: Router, sample: Sample) -> Router:
+    """Lowers the bias of each path that has too little, until it has enough. It gives up where that can't be done."""
+    features, tokens = sample.distinct()
+    paths, biases = len(router.biases), router.biases.copy()
+    least, costs = least_tokens(sample.tokens, paths), router.costs(features).astype(np.float64)
+    routes, best = costs.argmin(axis=1), costs.min(axis=1)
+    for _ in range(LIFTS_PER_PATH * paths):
+        loads = np.bincount(routes, tokens, paths)
+        if loads[poorest := loads.argmin()] >= least:
+            break
+        spare = np.where(loads[routes] - tokens >= least, tokens, 0)  # the others would only move the hunger
+        lift = _lift(costs[:, poorest] - best, spare, LIFT_TO * least - loads[poorest])
+        biases[poorest] -= lift
+        costs[:, poorest] -= lift
+        routes, best = np.where(costs[:, poorest] < best, poorest, routes), np.minimum(costs[:, poorest], best)
+    return Router(router.centroids, biases)
+
+
+def _lift(margins: NDArray[np.float64], tokens: Numbers, wanted: float) -> float:
+    """Halfway between the last document that it needs and the next, so that neither is left at a tie."""
+    order = margins.argsort()
+    last = margins[order[min(int(np.searchsorted(tokens[order].cumsum(), wanted)), len(order) - 1)]]
+    further = margins[margins > last]
+    return float(last + further.min()) / 2 if len(further) else 0.0
+
+
+class Ancestry(NamedTuple):
+    """Where an earlier router sent each document of the sample, among so many `paths`."""
+
+    routes: Numbers
+    paths: int
+
+
+def numbering(
+    centroids: Features, counts: Sequence[int], routes: Numbers, tokens: Numbers, before: Ancestry | None
+) -> Numbers:
+    """The cluster for each number. `counts` is how many paths there are before each split and after the last."""
+    if before is None:
+        return _nested(centroids, counts)
+    shared = np.zeros((len(centroids), before.paths))
+    np.add.at(shared, (routes, before.routes), tokens)
+    return _dealt(centroids, counts, _in_equal_groups(-shared))
+
+
+def _nested(centroids: Features, counts: Sequence[int]) -> Numbers:
+    groups = next((count for count in counts if 1 < count < len(centroids)), None)
+    return _dealt(centroids, counts, _grouped(centroids, groups)) if groups else np.arange(len(centroids))
+
+
+def _dealt(centroids: Features, counts: Sequence[int], groups: Numbers) -> Numbers:
+    """Group G of N gets the numbers G, G + N and so on, in the order that suits the splits still to come."""
+    later = [count // len(groups) for count in counts]
+    return np.stack([group[_nested(centroids[group], later)] for group in groups], axis=1).ravel()
+
+
+def _grouped(centroids: Features, count: int) -> Numbers:
+    """K-means of the centroids themselves, with as many in every group."""
+    random, tried = np.random.default_rng(0), []
+    for _ in range(GROUPING_STARTS):
+        middles = random.choice(centroids, count, replace=False)
+        for _ in range(GROUPING_STEPS):
+            groups = _in_equal_groups(distances(centroids, middles).astype(np.float64))
+            middles = centroids[groups].mean(axis=1)
+        tried.append(groups)
+    return min(tried, key=lambda groups: float(centroids[groups].var(axis=1).sum()))
+
+
+def _in_equal_groups(costs: np.ndarray) -> Numbers:
+    """From the cost of each member in each group, to each group's members."""
+    from scipy.optimize import linear_sum_assignment
+
+    members, groups = costs.shape
+    _, members = linear_sum_assignment(costs.T.repeat(members // groups, axis=0))
+    return np.asarray(members, np.int64).reshape(groups, -1)
+
+
+def cluster(features: Features, tokens: Numbers, count: int, seed: int) -> Features:
+    from sklearn.cluster import KMeans  # a second to import, and only fitting needs it
+    from threadpoolctl import threadpool_limits
+
+    # Threads would add their partial sums in any order. Too few distinct points show up later, as a starved path.
+    with threadpool_limits(1, "openmp"), warnings.catch_warnings(action="ignore"):
+        fitted = KMeans(count, n_init=4, random_state=seed).fit(features, sample_weight=tokens)
+    return np.ascontiguousarray(fitted.cluster_centers_, np.float32)
+
+
+def product_centroids(sample: Sample, config: Config, before: Ancestry | None) -> Features:
+    """A path's centroid is its experts' side by side, so the nearest path has the nearest expert of every level."""
+    experts, width = np.array(path_experts(config.shapes)), sample.features.shape[1]
+    levels = [level for level, count in enumerate(config.model.experts) if count > 1]
+    if len(levels) > width:
+        raise DipacoError(f'{width} features don\'t divide among {len(levels)} levels. Set router.kind="kmeans".')
+    centroids = np.zeros((len(experts), width), np.float32)
+    for place, level in enumerate(levels):
+        columns = slice(place, None, len(levels))  # not in halves, as a bag has its frequent tokens first
+        part, counts = sample.features[:, columns], [shape[level] for shape in config.shapes]
+        found, earlier = cluster(part, sample.tokens, counts[-1], config.seed), None
+        if before:  # a split keeps the numbers of the paths that there were, and so their experts
+            had = experts[: before.paths, level]
+            earlier = Ancestry(had[before.routes], int(had.max()) + 1)
+        order = numbering(found, counts, distances(part, found).argmin(axis=1), sample.tokens, earlier)
+        centroids[:, columns] = found[order][experts[:, level]]
+    return centroids
+
+
+def classifier_centroids(held_out: Features, labels: Numbers, sample: Sample, before: Ancestry) -> Features:
+    """Its weights as centroids. Biases for the wanted shares take the place of its intercepts.
+
+    The sample takes part under its old routes, with the weight of one document for each path. So a path that wins
+    no label still knows which text is most like its own.
+    """
+    from sklearn.linear_model import LogisticRegression
+
+    features, targets = np.concatenate([held_out, sample.features]), np.concatenate([labels, before.routes])
+    weights = np.concatenate([np.ones(len(labels)), np.full(len(before.routes), before.paths / len(before.routes))])
+    centred = features - sample.features.mean(axis=0)
+    centroids = np.zeros((before.paths, features.shape[1]))
+    if len(np.unique(targets)) > 1:
+        scaled = centred / (np.linalg.norm(centred, axis=1).mean() or 1)
+        with warnings.catch_warnings(action="ignore"):  # one that hasn't quite converged will do
+            fitted = LogisticRegression(C=INVERSE_PENALTY, max_iter=300).fit(scaled, targets, sample_weight=weights)
+        two_sided = np.concatenate([-fitted.coef_, fitted.coef_]) if len(fitted.classes_) == 2 else fitted.coef_
+        centroids[fitted.classes_] = two_sided
+        # Any scale gives the same routes. That of the features keeps the distances precise.
+        centroids *= np.linalg.norm(centred, axis=1).mean() / (np.linalg.norm(centroids, axis=1).max() or 1)
+    return np.asarray(centroids + sample.features.mean(axis=0), np.float32)

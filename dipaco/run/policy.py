@@ -1,0 +1,299 @@
+"""A run's policy: its manifest plus the organiser's amendments, which revoke keys, list mirrors and revise training.
+
+Amendments of one key form a set, so two that were made apart never conflict, unless both bring the same revision. One
+that names a successor ends that key's *term*: it sums up the rest, and nothing more that the key signs is accepted.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from copy import copy
+from datetime import UTC, datetime
+from itertools import count, takewhile
+from typing import Any, Literal
+
+from pydantic import Field
+
+from dipaco.run.certificates import Member, open_certificate
+from dipaco.run.config import Config
+from dipaco.run.errors import DipacoError, Invalid
+from dipaco.run.keys import Key, find_organiser_key, organiser_key_path
+from dipaco.run.manifest import Manifest, Shard
+from dipaco.run.mirror_urls import MAX_MIRRORS, MirrorUrl
+from dipaco.run.model_config import MAX_PATHS
+from dipaco.run.schema import Count, Hash, Message, Name, PeerId, Positive, Schema, hash_of
+from dipaco.run.signed import Signed
+from dipaco.run.store import Blob
+from dipaco.run.topology import topology_of
+
+MAX_REVISIONS = 200
+RunState = Literal["running", "paused", "ended"]
+AMENDABLE = (
+    "training.tokens_per_path",
+    "training.learning_rate",
+    "training.schedule",
+    "training.weight_decay",
+    "training.clip_norm",
+    "training.inner_steps",
+    "training.round_seconds",
+    "training.stay_rounds",
+    "training.least_rounds",
+    "outer.learning_rate",
+    "outer.momentum",
+    "outer.momentum_quorum",
+    "outer.sqrt_paths",
+    "outer.weigh_shards",
+    "curriculum.cycles",
+    "curriculum.growth",
+    "growth.at",
+)
+"""Any other setting is built into the stored weights, payloads or token files, or decides who may take part."""
+_WITH_NEW_SHARDS = ("router.", "model.experts", "growth.experts")
+MAX_AMENDMENT_CHARACTERS = 2_000_000  # of all together
+MAX_AMENDMENTS = 256
+MAX_LISTED = 10_000
+MAX_TICKETS = 1000
+
+
+class Sharding(Schema):
+    router: Blob
+    index: Blob
+    shards: tuple[Shard, ...] = Field(min_length=1, max_length=MAX_PATHS)
+
+
+class RollbackPoint(Schema):
+    round: Count
+    commit: Hash
+
+
+class Rollback(Schema):
+    """Commits of earlier revisions beyond these points are void."""
+
+    paths: Positive
+    points: dict[Name, RollbackPoint]
+
+
+class Revision(Schema):
+    number: int = Field(ge=1, le=MAX_REVISIONS)
+    config: Config
+    state: RunState = "running"
+    sharding: Sharding | None = None
+    rollback: Rollback | None = None
+    ended_ms: Count | None = Field(default=None, exclude_if=lambda time: time is None)  # if the swarm was told at once
+
+
+def revised(manifest: Manifest, revision: Revision) -> Manifest:
+    """Raises if it changes what can't change."""
+    old, new = manifest.config, revision.config
+    for name in changed_settings(old, new):
+        if name not in AMENDABLE and not (revision.sharding and name.startswith(_WITH_NEW_SHARDS)):
+            raise Invalid(f"an amendment that changes {name}")
+    if new.shapes[: len(old.shapes)] != old.shapes:
+        raise Invalid("an amendment that undoes a split")
+    slots = manifest.topology.slots
+    if rollback := revision.rollback:
+        every = (topology_of(slots, old.shapes[:end]) for end in range(1, len(old.shapes) + 1))
+        if not any(len(each.paths) == rollback.paths and set(each.modules()) == set(rollback.points) for each in every):
+            raise Invalid("an amendment that goes back to modules that the run never had")
+    changes = {"config": new, "topology": topology_of(slots, new.shapes), **dict(revision.sharding or {})}
+    return Manifest.parse(manifest.model_copy(update=changes).encode())
+
+
+def changed_settings(old: Config, new: Config) -> list[str]:
+    before, after = (dict(_settings(each.model_dump())) for each in (old, new))
+    return [name for name in before | after if before.get(name) != after.get(name)]
+
+
+def _settings(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, object]]:
+    for name, value in table.items():
+        yield from _settings(value, f"{prefix}{name}.") if isinstance(value, dict) else [(prefix + name, value)]
+
+
+class MirrorList(Schema):
+    time_ms: Count  # of a term's lists the latest holds, whatever order they come in
+    urls: tuple[MirrorUrl, ...] = Field(max_length=MAX_MIRRORS)
+
+
+class NewTicket(Schema):
+    """Tickets go by their public halves."""
+
+    time_ms: Count  # of a term's the latest holds, whatever order they come in
+    ticket: PeerId
+    former: tuple[PeerId, ...] = Field(max_length=MAX_TICKETS)
+    kept_nodes: tuple[PeerId, ...] = Field(max_length=MAX_LISTED)  # which a former ticket still admits
+
+
+class Amendment(Message):
+    KIND = "amendment"
+    run: Hash
+    term: Count  # how many keys the organiser had before the one that signs
+    revoked: tuple[PeerId, ...] = Field(default=(), max_length=MAX_LISTED)  # nodes' keys, or their owners'
+    successor: PeerId | None = None
+    kept_invitations: tuple[Hash, ...] = Field(default=(), max_length=MAX_LISTED)  # all others end with the term
+    mirrors: MirrorList | None = Field(default=None, exclude_if=lambda mirrors: mirrors is None)
+    new_ticket: NewTicket | None = Field(default=None, exclude_if=lambda new: new is None)
+    revisions: tuple[Revision, ...] = Field(default=(), max_length=MAX_REVISIONS)
+
+
+class Policy:
+    def __init__(self, run: Signed[Manifest]) -> None:
+        self.run = run
+        self.by_invitation = run.body.config.swarm.access == "invited"
+        self.by_ticket = run.body.config.swarm.access == "ticket"
+        self.is_open = run.body.config.swarm.access == "open"
+        self.organisers = [run.signer]  # the present one last
+        self.amendments: list[Signed[Amendment]] = []  # those in force, in the order of their terms
+        self.revoked: set[str] = set()
+        self.kept_invitations: set[str] = set()
+        self.mirror_list: MirrorList | None = None
+        self.new_ticket: NewTicket | None = None
+        self.all_tickets = frozenset(filter(None, [run.body.ticket]))  # that it has ever had
+        self.kept_nodes: frozenset[str] = frozenset()
+        self.revisions: tuple[Revision, ...] = ()  # as far as they follow each other without a gap
+        self.manifests = [run.body]  # as signed, and after each revision
+
+    @property
+    def mirrors(self) -> tuple[str, ...]:
+        return self.mirror_list.urls if self.mirror_list else ()
+
+    @property
+    def ticket(self) -> str | None:
+        return self.new_ticket.ticket if self.new_ticket else self.run.body.ticket
+
+    @property
+    def organiser(self) -> str:
+        return self.organisers[-1]
+
+    @property
+    def term(self) -> int:
+        return len(self.organisers) - 1
+
+    @property
+    def digest(self) -> str:
+        """Equal on nodes that know the same amendments."""
+        return hash_of(*sorted(each.id for each in self.amendments))[:16] if self.amendments else ""
+
+    def amend(self, amendments: Iterable[Signed[Amendment]]) -> list[Signed[Amendment]]:
+        """Returns those that were news."""
+        return [each for each in in_order(amendments) if self._add(each)]
+
+    def would_take(self, amendment: Signed[Amendment]) -> bool:
+        """Whether it is news. Raises as `amend` does, and changes nothing."""
+        trial = copy(self)
+        trial.organisers, trial.revoked = [*self.organisers], {*self.revoked}
+        return trial._add(amendment)
+
+    def certificate_problem(self, key: str, certificate: str | None, time_ms: int) -> str | None:
+        """The part of admission that never changes for a given time, so that a log can rest on it. Not the ticket."""
+        try:
+            member = None if certificate is None else open_certificate(certificate)
+        except Invalid as error:
+            return f"it has {error}"
+        if member and (member.key, member.run) != (key, self.run.id):
+            return "it has the card of another key or run"
+        if not self.by_invitation:
+            return None
+        if member is None or member.invitation is None:
+            return "this run is by invitation, and it has none"
+        if member.invitation.signer not in self.organisers:
+            return "its invitation isn't signed by a key that this node knows as the organiser's"
+        if (expires_ms := member.invitation.body.expires_ms) <= time_ms:
+            return f"its invitation expired on {day_of(expires_ms)}"
+        return None
+
+    def refusal(self, key: str, certificate: str | None, time_ms: int) -> str | None:
+        """Why a key may not take part, by all that is known now."""
+        if (problem := self.work_refusal(key, certificate, time_ms)) or not self.by_ticket:
+            return problem
+        present = key in self.kept_nodes or (
+            certificate and open_certificate(certificate).ticket in (self.ticket, self.organiser)
+        )
+        return None if present else "the organiser has replaced its ticket"
+
+    def work_refusal(self, key: str, certificate: str | None, time_ms: int) -> str | None:
+        """Why we take no work that a key has signed. Any ticket of the run will do, so replacing one undoes nothing."""
+        if problem := self.certificate_problem(key, certificate, time_ms):
+            return problem
+        member = None if certificate is None else open_certificate(certificate)
+        if key in self.revoked or (member and member.owner in self.revoked):
+            return "the organiser has revoked it"
+        if key in self.organisers[:-1] or (member and self._has_lapsed(member)):
+            return "it rests on a key that the organiser has replaced"
+        if self.by_ticket and not (member and member.ticket):
+            return "this run takes a ticket, and it has none"
+        if self.by_ticket and member and member.ticket not in self.all_tickets and member.ticket != self.organiser:
+            return "its ticket isn't one that this node knows as the run's"
+        return None
+
+    def _has_lapsed(self, member: Member) -> bool:
+        found = member.invitation
+        return found is not None and found.signer != self.organiser and found.id not in self.kept_invitations
+
+    def _add(self, amendment: Signed[Amendment]) -> bool:
+        body = amendment.body
+        if body.run != self.run.id or body.term > self.term or amendment.signer != self.organisers[body.term]:
+            raise Invalid("an amendment that this run's organiser didn't sign")
+        if body.term < self.term or amendment in self.amendments:
+            return False
+        others = [each for each in self.amendments if each.body.successor or not body.successor]
+        size = sum(len(each.text) for each in (*others, amendment))
+        if size > MAX_AMENDMENT_CHARACTERS or len(others) >= MAX_AMENDMENTS:
+            raise Invalid("The run has as many amendments as it may. `amend --rotate-key` sums them up in one.")
+        if body.revisions or body.successor:
+            self._revise([amendment] if body.successor else [*others, amendment])
+        self.amendments = [*others, amendment]
+        if body.successor:
+            self.organisers.append(body.successor)
+            self.revoked, self.kept_invitations = set(), set(body.kept_invitations)
+            self.mirror_list = None
+        self.revoked.update(body.revoked)
+        lists = filter(None, (self.mirror_list, body.mirrors))
+        self.mirror_list = max(lists, key=lambda each: (each.time_ms, each.urls), default=None)
+        if body.new_ticket or body.successor:
+            self._change_ticket()
+        return True
+
+    def _change_ticket(self) -> None:
+        since = max((number for number, each in enumerate(self.amendments) if each.body.successor), default=0)
+        changes = [each.body.new_ticket for each in self.amendments[since:] if each.body.new_ticket]
+        self.new_ticket = max(changes, key=lambda each: (each.time_ms, each.ticket), default=None)
+        named = (ticket for each in changes for ticket in (each.ticket, *each.former))
+        self.all_tickets = frozenset(filter(None, [self.run.body.ticket, *named]))
+        self.kept_nodes = frozenset(self.new_ticket.kept_nodes if self.new_ticket else ())
+
+    def _revise(self, amendments: Sequence[Signed[Amendment]]) -> None:
+        """Changes nothing if it raises."""
+        summed_up = max((number for number, each in enumerate(amendments) if each.body.successor), default=0)
+        known: dict[int, Revision] = {}
+        for revision in (revision for each in amendments[summed_up:] for revision in each.body.revisions):
+            if known.setdefault(revision.number, revision) != revision:
+                raise Invalid(
+                    f"Two different amendments are the run's revision {revision.number}, so they were signed in "
+                    "different folders. Delete the one that the swarm doesn't have from its `amendments` folder."
+                )
+        revisions = tuple(known[number] for number in takewhile(known.__contains__, count(1)))
+        if revisions[: len(self.revisions)] != self.revisions:  # commits rest on them
+            raise Invalid(
+                "That change of key was signed in a folder that lacks some of the run's revisions. Delete it from "
+                "that folder's `amendments`, and run `amend --rotate-key` again without --offline."
+            )
+        manifests = self.manifests[:]
+        for revision in revisions[len(manifests) - 1 :]:
+            manifests.append(revised(manifests[-1], revision))
+        self.revisions, self.manifests = revisions, manifests
+
+
+def in_order(amendments: Iterable[Signed[Amendment]]) -> list[Signed[Amendment]]:
+    return sorted(amendments, key=lambda each: (each.body.term, each.body.successor is None, each.id))
+
+
+def require_organiser_key(policy: Policy, command: str) -> Key:
+    if key := find_organiser_key(policy.organiser):
+        return key
+    path = organiser_key_path(policy.organiser if policy.term else None)
+    raise DipacoError(
+        f"`{command}` needs the key of the run's organiser, {policy.organiser}, and {path} is not it. "
+        "Copy that file from the machine that has it."
+    )
+
+
+def day_of(time_ms: int) -> str:
+    return f"{datetime.fromtimestamp(time_ms / 1000, UTC):%Y-%m-%d at %H:%M} UTC"

@@ -1,0 +1,163 @@
+"""Whether a run has got clearly worse, and which milestone was its best, by the held-out losses in its logs.
+
+Each loss is one trainer's word, on a few sequences. So losses are compared only within a path, a key is held against
+the seed model, its own earlier word or that of two other keys, and most of the keys that are training must agree.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping
+from copy import copy
+from dataclasses import dataclass
+from heapq import nsmallest
+from statistics import fmean, median, median_high
+
+from dipaco.averaging.log import Log
+from dipaco.averaging.rules import STALE_AFTER_COMMITS
+from dipaco.run.held_out import sequences_measured
+from dipaco.run.phase import Phase
+from dipaco.storage.progress import phase_of
+
+MARGIN = 0.3  # in nats a token, or 35% more perplexity
+MARGIN_FOR_OTHER_TEXT = 1.5  # on top: a split or a reshard gives a path other sequences, which may be harder
+RECOVERY = 0.1  # below the seed model's loss, for a run that has been clearly above it
+ACTIVE_WITHIN_COMMITS = 4  # of those that have work of the path
+Text = tuple[str, int, int]
+"""What fixes a path's sequences: the index, the number of paths, and how many are measured."""
+
+
+@dataclass(frozen=True)
+class Health:
+    diverged: bool
+    ranking: tuple[int, ...]  # the milestones that every module has passed, the best first; 0 is the seed model
+
+    @property
+    def best(self) -> int:
+        return self.ranking[0]
+
+    @property
+    def alarm(self) -> str | None:
+        if not self.diverged:
+            return None
+        where = f"milestone {self.best}" + ", the starting model" * (self.best == 0)
+        return (
+            "Training has diverged or overfitted: held-out loss got clearly worse, and hasn't recovered. The best is "
+            f"{where}. To use it, give `eval`, `generate` or `export` --milestone {self.best}. The organiser can "
+            f"train on from it with `amend --back-to {self.best}` and a lower training.learning_rate."
+        )
+
+
+class _Track:
+    """One path's losses, commit by commit."""
+
+    def __init__(self, text: Text, seed_loss: float | None) -> None:
+        self._text, self._text_since = text, 0
+        self._trusted = math.inf if seed_loss is None else seed_loss
+        self._seed_loss = self._trusted
+        self._best: dict[str, float] = {}  # of each key: its first, or one at a milestone
+        self._setback: dict[str, float] = {}  # the most that it has been above the seed's loss, until it recovers
+        self._latest: dict[str, float] = {}
+        self._seen: dict[str, int] = {}
+        self._commits = 0
+        self.at_milestones = [seed_loss]
+
+    def copy(self) -> "_Track":
+        other = copy(self)
+        other._best, other._latest, other._seen = self._best.copy(), self._latest.copy(), self._seen.copy()
+        other.at_milestones, other._setback = self.at_milestones.copy(), self._setback.copy()
+        return other
+
+    def add(self, text: Text, round: int, reports: list[tuple[str, int, float | None]]) -> None:
+        if text != self._text:
+            self._trusted = self._agreed() + MARGIN_FOR_OTHER_TEXT
+            self._seed_loss, self._setback = math.inf, {}
+            self._text, self._text_since, self._best, self._latest = text, round, {}, {}
+        self._commits += bool(reports)
+        for key, base_round, loss in reports:
+            self._seen[key] = self._commits
+            if loss is not None and base_round >= self._text_since:  # older work may be on the old sequences
+                self._latest[key] = loss
+                self._best.setdefault(key, loss)
+                above = loss - self._seed_loss
+                self._setback[key] = max(above, self._setback.get(key, above)) if above > -RECOVERY else -math.inf
+
+    def pass_milestone(self) -> None:
+        active = self._active()
+        for key, loss in active.items():
+            self._best[key] = min(self._best[key], loss)
+        self.at_milestones.append(median_high(active.values()) if active else self.at_milestones[-1])
+
+    def excesses(self) -> dict[str, float]:
+        """How much worse each key that is training finds the path than it has been."""
+        agreed = self._agreed()
+        return {
+            key: max(loss - min(agreed, self._best[key]), self._setback[key]) for key, loss in self._active().items()
+        }
+
+    def trainers(self) -> list[str]:
+        return [key for key, seen in self._seen.items() if seen > self._commits - ACTIVE_WITHIN_COMMITS]
+
+    def _active(self) -> dict[str, float]:
+        return {key: self._latest[key] for key in self.trainers() if key in self._latest}
+
+    def _agreed(self) -> float:
+        """The lowest loss that doesn't rest on one trainer's word."""
+        return min([self._trusted, *nsmallest(2, self._best.values())[1:]])
+
+
+class HealthReader:
+    """Follows logs as they grow. It reads a commit again only while it is recent, or after a deep fork."""
+
+    def __init__(self) -> None:
+        self._settled: dict[tuple[str, int], tuple[int, str, dict[int, _Track]]] = {}  # a round, its commit, the paths
+
+    def read(self, logs: Mapping[str, Log]) -> Health:
+        """It needs the modules of the first slot, with whose contributions the losses travel."""
+        first = [logs[module] for module, slot in phase_of(logs).modules.items() if slot == 0]
+        tracks = [track for log in first for track in self._tracks(log).values()]
+        excesses = defaultdict(list)
+        for key, excess in (pair for track in tracks for pair in track.excesses().items()):
+            excesses[key].append(excess)
+        trainers = {key for track in tracks for key in track.trainers()}  # also those that have yet to measure
+        witnesses = sum(fmean(each) > MARGIN for each in excesses.values())
+
+        def level(number: int) -> tuple[float, int]:
+            known = [loss for track in tracks if (loss := track.at_milestones[number]) is not None]
+            return median(known) if known else math.inf, -number
+
+        passed = min(len(log.milestones) for log in logs.values())
+        return Health(2 * witnesses > len(trainers), tuple(sorted(range(passed + 1), key=level)))
+
+    def _tracks(self, log: Log) -> dict[int, _Track]:
+        phase = log.rules.phase
+        round, commit, tracks = self._settled.get((log.rules.module, phase.paths), (0, "", {}))
+        if round > log.round or log.commit_at(round) != commit:
+            start, seeds = phase.other(0, phase.sizes[0]), phase.policy.run.body.seed_losses
+            losses = {
+                path: seeds[path % start.paths] if len(seeds) == start.paths else None
+                for path in log.rules.shard_tokens
+            }
+            round, tracks = 0, {path: _Track(_text_of(start), loss) for path, loss in losses.items()}
+        settled = max(round, log.round - STALE_AFTER_COMMITS)
+        _advance(tracks, log, round, settled)
+        self._settled[log.rules.module, phase.paths] = settled, log.commit_at(settled), tracks
+        tracks = {path: track.copy() for path, track in tracks.items()}
+        _advance(tracks, log, settled, log.round)
+        return tracks
+
+
+def _advance(tracks: Mapping[int, _Track], log: Log, start: int, end: int) -> None:
+    for entry in log.entries[start:end]:
+        commit, by_path = entry.body, defaultdict(list)
+        for each in entry.contributions:
+            by_path[each.body.path].append((each.signer, each.body.base_round, each.body.held_out_loss))
+        text = _text_of(log.rules.phase.other(commit.revision, commit.paths))
+        milestones = log.milestones.count(commit.round)
+        for path, track in tracks.items():
+            track.add(text, commit.round, by_path[path % commit.paths])
+            for _ in range(milestones):
+                track.pass_milestone()
+
+
+def _text_of(phase: Phase) -> Text:
+    return phase.manifest.index.id, phase.paths, sequences_measured(phase.config)

@@ -1,0 +1,189 @@
+"""Logs on disk. Commits are written first and the head last, so a crash leaves the old log or the new one."""
+
+import logging
+import shutil
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from itertools import takewhile
+from pathlib import Path
+
+from dipaco.averaging.log import Log
+from dipaco.averaging.rules import Rules
+from dipaco.run.errors import DipacoError, Invalid, Missing, TooNew
+from dipaco.run.files import remove_for_good, write_atomically
+from dipaco.run.folder import BLOBS, RunFolder
+from dipaco.run.messages import Entry, open_commit
+from dipaco.run.phase import Phase
+from dipaco.run.policy import RollbackPoint
+from dipaco.run.store import Store
+from dipaco.storage.replaced import Replaced
+
+logger = logging.getLogger(__name__)
+
+
+def has_log(folder: RunFolder, module: str) -> bool:
+    """Even one without commits."""
+    return folder.module_folder(module).is_dir()
+
+
+def load_log(folder: RunFolder, module: str, for_checkpoints: bool = False) -> Log:
+    rules, place = Rules.of(folder.phase, module, for_checkpoints), folder.module_folder(module)
+    try:
+        return Log(rules).extended(takewhile(lambda entry: not rules.is_taken_back(entry), _read_chain(place)))
+    except Invalid as error:
+        raise Invalid(f"in {place}, {error}") from None
+
+
+def is_stored(folder: RunFolder, log: Log) -> bool:
+    """Whether loading it from the folder would give the same."""
+    ours, theirs = folder.phase, log.rules.phase
+    try:
+        head = (folder.module_folder(log.rules.module) / "head").read_bytes()
+    except FileNotFoundError:
+        head = b""
+    same_phase = (ours.revision, ours.paths) == (theirs.revision, theirs.paths)
+    return same_phase and head == (log.entries[-1].text.encode() if log.round else b"")
+
+
+def _read_chain(place: Path) -> list[Entry]:
+    if not (place / "head").exists():
+        return []
+    head = read_commit(place / "head")
+    return read_chain_to(place / "commits", RollbackPoint(round=head.body.round, commit=head.id))
+
+
+def read_chain_to(commits: Path, head: RollbackPoint) -> list[Entry]:
+    entries = [read_commit(commits / head.commit)] if head.round else []
+    while 0 < len(entries) < head.round and entries[-1].body.round > 1:
+        entries.append(read_commit(commits / entries[-1].body.parent))
+    return entries[::-1]
+
+
+def move_on(folder: RunFolder, paths: int = 1, latest: bool = False) -> RunFolder:
+    """Into the latest revision that can be trained, with at least so many paths unless that takes the run back."""
+    after = folder.moved_on(latest=latest)
+    if after.phase.since:
+        _keep_what_was_taken_back(after)
+    if after.phase.state == "ended":
+        _keep_what_came_after_the_end(after)
+    if after.phase.since or after.phase.state == "ended":
+        _drop_what_was_taken_back(after)
+    if after.phase.since != folder.phase.since:
+        return after
+    before, after = after, after.moved_on(max(paths, folder.phase.paths), latest)
+    _split_logs(before, after)
+    return after
+
+
+def _split_logs(before: RunFolder, after: RunFolder) -> None:
+    """Each new module starts with the log of the one that it is split from, if that is here. It is all or nothing."""
+    if not (new := [each for each in after.modules if each not in before.modules]):
+        return
+    write_atomically(after.splitting, b"")
+    for module in new:
+        rules, parent = Rules.of(after.phase, module), after.phase.module_in(before.phase, module)
+        if has_log(before, parent):
+            remove_log(after, module)  # left by a split that was cut short
+            with suppress(Invalid, Missing):  # loading the parent says so
+                save_log(after, Log(rules).following(_read_chain(before.module_folder(parent))), Log(rules))
+    remove_for_good(after.splitting)
+
+
+def _keep_what_was_taken_back(folder: RunFolder) -> None:
+    """As the folder had it, under the last revision before the run went back."""
+    heads, phase = {}, folder.phase
+    for file in folder.path.glob("modules/*/head"):
+        with suppress(Missing):
+            heads[file.parent.name] = read_commit(file)
+    points = {point.commit for point in phase.rollbacks[phase.since].points.values()}
+    void = [head.body.revision for head in heads.values() if head.body.revision < phase.since and head.id not in points]
+    if not void:
+        return
+    then = Phase(folder.policy, revision=min(number for number in phase.rollbacks if number > max(void)) - 1)
+    paths = max(then.first_paths, *(then.paths_shown_by(head, module) for module, head in heads.items()))
+    before, logs, forks = folder.in_phase(then.other(then.revision, paths)), {}, {}
+    for module in (each for each in before.modules if has_log(before, each)):
+        with suppress(Invalid, Missing):
+            log = logs[module] = load_log(before, module)
+            forks[module] = Log(Rules.of(phase.other(phase.revision, paths), module)).following(log.entries).round
+    Replaced(before).keep(logs, forks, time.time_ns() / 1e9, taken_back=True)
+
+
+def _keep_what_came_after_the_end(folder: RunFolder) -> None:
+    phase = folder.phase
+    revision = max([0, *(each.number for each in phase.revisions if each.state != "ended")])
+    before, logs, forks = folder.in_phase(phase.other(revision, phase.paths)), {}, {}
+    for module in (each for each in folder.modules if has_log(folder, each)):
+        with suppress(Invalid, Missing):
+            log = logs[module] = load_log(before, module)
+            forks[module] = Log(Rules.of(phase, module)).following(log.entries).round
+    Replaced(before).keep(logs, forks, time.time_ns() / 1e9, taken_back=True)
+
+
+def _drop_what_was_taken_back(folder: RunFolder) -> None:
+    for place in list(folder.path.glob("modules/*")):
+        if place.name not in folder.modules:
+            remove_log(folder, place.name)
+            continue
+        with suppress(Invalid, Missing):
+            if Rules.of(folder.phase, place.name).is_taken_back(read_commit(place / "head")):
+                stored, log = _read_chain(place), load_log(folder, place.name)
+                save_log(folder, log, log)
+                for entry in stored[log.round :]:
+                    (place / "commits" / entry.id).unlink(missing_ok=True)
+
+
+def load_or_set_aside(folder: RunFolder, module: str, tell: Callable[[str, str], None] | None = None) -> Log:
+    """For those who can fetch a log again. A damaged one may be the last copy, so it is kept, with its weights."""
+    try:
+        return load_log(folder, module)
+    except (Invalid, Missing) as error:
+        place, aside = folder.module_folder(module), folder.private / "damaged" / f"{module}-{time.time_ns()}"
+        for path in [place / "head", *place.glob("commits/*")]:
+            with suppress(Missing):
+                commit = read_commit(path).body
+                for blob in filter(folder.store.has, (commit.state, commit.update)):
+                    Store(aside / BLOBS).copy_from(folder.store, blob)
+        aside.mkdir(parents=True, exist_ok=True)
+        place.rename(aside / module)
+        logger.warning("%s. What is left of %s is in %s; delete that once another node has it.", error, module, aside)
+        if tell:
+            tell("damage", f"{module}: its log on disk was damaged, and is fetched again. Check the disk.")
+        return Log(Rules.of(folder.phase, module))
+
+
+def load_logs(folder: RunFolder) -> dict[str, Log]:
+    return {module: load_log(folder, module) for module in folder.topology.modules()}
+
+
+def read_commit(path: Path) -> Entry:
+    try:
+        entry = open_commit(path.read_bytes())
+    except FileNotFoundError:
+        raise Missing(f"{path} is missing") from None
+    except TooNew as error:
+        raise DipacoError(f"{path} is {error}.") from None
+    except Invalid as error:
+        raise Missing(f"{path} is damaged: it is {error}") from None
+    if path.name not in ("head", entry.id):
+        raise Missing(f"{path} is damaged: it holds another commit")
+    return entry
+
+
+def save_log(folder: RunFolder, log: Log, previous: Log) -> None:
+    place, fork = folder.module_folder(log.rules.module), previous.fork_round(log)
+    place.mkdir(parents=True, exist_ok=True)
+    for entry in log.entries[fork:]:
+        write_atomically(place / "commits" / entry.id, entry.text.encode())
+    if log.entries:
+        write_atomically(place / "head", log.entries[-1].text.encode())
+    else:
+        remove_for_good(place / "head")
+    for entry in previous.entries[fork:]:
+        (place / "commits" / entry.id).unlink(missing_ok=True)
+
+
+def remove_log(folder: RunFolder, module: str) -> None:
+    remove_for_good(folder.module_folder(module) / "head")
+    shutil.rmtree(folder.module_folder(module), ignore_errors=True)

@@ -1,0 +1,103 @@
+"""What follows from a run's logs alone: its progress, its milestones and each owner's credit."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping
+
+from dipaco.averaging.log import Log
+from dipaco.averaging.rules import Rules
+from dipaco.run.certificates import open_certificate
+from dipaco.run.errors import DipacoError, plain
+from dipaco.run.phase import Phase
+from dipaco.run.schema import Schema
+from dipaco.run.store import Store
+from dipaco.run.topology import Topology
+
+UNTRAINED_COPIES = (
+    "The run was complete before its new experts were trained, so they are untrained copies of the old ones. To train "
+    "them, lengthen the run with `dipaco-peer amend DIR --set training.tokens_per_path=N`, and --resume if it has "
+    "ended."
+)
+NOT_KEPT = "Only `train` and bootstrap nodes with --keep-gb to spare keep milestones, so try a later one"
+
+
+def phase_of(logs: Mapping[str, Log]) -> Phase:
+    return next(iter(logs.values())).rules.phase
+
+
+def is_complete(log: Log) -> bool:
+    phase = log.rules.phase
+    tokens = (log.tokens_by_path[path] for path in log.rules.shard_tokens)
+    return phase.state == "ended" or min(tokens) >= phase.config.training.tokens_per_path
+
+
+def has_untrained_copies(logs: Mapping[str, Log]) -> bool:
+    """Whether the run is over, and some module has no commit since the split that made it."""
+    phase = phase_of(logs)
+    if phase.paths == phase.sizes[0] or not all(map(is_complete, logs.values())):
+        return False
+    return any(not log.round or log.entries[-1].body.paths < phase.paths for log in logs.values())
+
+
+def least_progress(logs: Mapping[str, Log]) -> int:
+    """Of any path, by the logs of all modules."""
+    return min(log.tokens_by_path[path] for log in logs.values() for path in log.rules.shard_tokens)
+
+
+def path_progress(topology: Topology, tokens: Mapping[str, Mapping[int, int]]) -> list[int]:
+    """For each path, the least over its modules of the tokens merged from it."""
+    return [
+        min(tokens.get(module, {}).get(index, 0) for module in path.modules)
+        for index, path in enumerate(topology.paths)
+    ]
+
+
+def at_milestone(logs: Mapping[str, Log], number: int) -> dict[str, Log]:
+    """Milestone 0 is the seed model. One from before a split has only the modules of that time."""
+    if number > (passed := min(len(log.milestones) for log in logs.values())):
+        raise DipacoError(f"The run hasn't reached milestone {number:,}. Give one from 0, the seed model, to {passed}.")
+    chains = {module: log.entries[: log.milestones[number - 1] if number else 0] for module, log in logs.items()}
+    now = phase_of(logs)
+    then = now.other(now.revision, max([now.sizes[0], *(chain[-1].body.paths for chain in chains.values() if chain)]))
+    return {module: Log(Rules.of(then, module)).extended(chains[module]) for module in then.modules}
+
+
+def stored_milestones(store: Store, logs: Iterable[Log]) -> dict[int, tuple[int, ...]]:
+    """Each milestone at which all these modules can be rebuilt here, with their rounds."""
+    logs = list(logs)
+    return {
+        number: rounds
+        for number, rounds in enumerate(zip(*(log.milestones for log in logs), strict=False), 1)
+        if all(store.has(blob) for log, round in zip(logs, rounds, strict=True) for blob in log.blobs_for(round))
+    }
+
+
+class Credit(Schema):
+    owner: str  # a key without a certificate is its own
+    name: str
+    tokens: int
+    keys: dict[str, int]
+
+
+def credit_table(topology: Topology, logs: Mapping[str, Log]) -> list[Credit]:
+    """The most tokens first. A key belongs to the owner on its latest certificate, and an owner has its latest name."""
+    filed = sorted(
+        (certificate.sequence, certificate.text) for log in logs.values() for certificate in log.certificates.values()
+    )
+    members = [open_certificate(text) for _, text in filed]
+    owners, names = {each.key: each.owner for each in members}, {each.owner: each.name for each in members if each.name}
+    by_owner: defaultdict[str, dict[str, int]] = defaultdict(dict)
+    for key, tokens in sorted(_tokens_by_key(topology, logs).items()):
+        by_owner[owners.get(key, key)][key] = tokens
+    table = [
+        Credit(owner=owner, name=plain(names.get(owner, "")), tokens=sum(keys.values()), keys=keys)
+        for owner, keys in by_owner.items()
+    ]
+    return sorted(table, key=lambda each: (-each.tokens, each.owner))
+
+
+def _tokens_by_key(topology: Topology, logs: Mapping[str, Log]) -> dict[str, int]:
+    """A token passes through one module of each slot, and counts once all of them have merged it."""
+    by_slot: list[Counter[str]] = [Counter() for _ in topology.slots]
+    for module, slot in topology.modules().items():
+        by_slot[slot].update(logs[module].tokens_by_key)
+    return {key: min(tokens[key] for tokens in by_slot) for key in set[str]().union(*by_slot)}

@@ -1,0 +1,1 @@
+"""The trainer, and `train`, which drives it in lock-step without a swarm."""

@@ -1,0 +1,56 @@
+"""`train`: DiLoCo rounds of exactly `inner_steps` steps, which wait for everyone.
+
+Each lane is loaded from its checkpoint for every round and saved after it. So an unbroken run *is* a run that was
+resumed at every round, on whatever rank, and memory doesn't grow with the number of paths.
+"""
+
+from dipaco.averaging.anchor import Diverged
+from dipaco.model.data_parallel import Follower, dismiss
+from dipaco.training.rounds import GaugedRounds, Lane, SignedContribution
+from dipaco.training.trainer import Trainer
+
+
+class LockStep(GaugedRounds):
+    checkpoints = False
+    _worker: Trainer | Follower | None = None
+
+    def _set_up(self) -> None:
+        if self._worker is None:  # a split leaves the teams as they are
+            teams = [self._world.dp_group(ranks) for ranks in self._placement.ranks_of.values()]
+            dp_group = self._dp_group = next(filter(None, teams), None)
+            if dp_group and dp_group.comm.rank:
+                self._worker = Follower(dp_group, self._device)
+            else:
+                self._worker = Trainer(self._folder, self._device, dp_group=dp_group)
+        if isinstance(self._worker, Trainer):
+            self._worker.follow(self._folder)
+
+    def _train_round(self, lanes: list[Lane]) -> list[SignedContribution]:
+        assert self._worker
+        if isinstance(self._worker, Follower):
+            self._worker.obey()
+            return self._gathered([])
+        ours = self._placement.lanes_on(self._world.rank, lanes)
+        offers = [offer for lane in ours for offer in self._offers_of(lane, self._worker)]
+        if self._dp_group:
+            dismiss(self._dp_group)
+        return self._gathered(offers)
+
+    def _offers_of(self, lane: Lane, trainer: Trainer) -> list[SignedContribution]:
+        """What this lane had saved but not got merged when it was stopped, or else a new round's work."""
+        file = self._folder.private / f"trainer-{lane.number}.safetensors"
+        if outstanding := self._outstanding(trainer.restore(file)):
+            return outstanding
+        trainer.enter(lane.path, self._batches_of(lane), list(map(self._weights_of, lane.modules)))
+        try:
+            for tokens in self._steps_of(lane):
+                self._count_batch()
+                trainer.step(tokens)
+            first = trainer.pack(trainer.take_unsent(0, self._rows_due(lane)))
+            trainer.count_as_sent(0)
+            works = [first, *map(trainer.cut, range(1, len(lane.modules)))]
+        except Diverged:
+            raise self._divergence(lane.modules[0]) from None
+        offers = [self._signed(lane, module, work) for module, work in zip(lane.modules, works, strict=True)]
+        trainer.save(file, [each.text for each in offers])
+        return offers

@@ -1,0 +1,174 @@
+"""`train --synchronous`: every step sums each module's gradients over all paths through it. There is no outer step.
+
+Every `inner_steps` steps, each module's weights go into its log as a *checkpoint* commit. First its proposer saves its
+optimiser, and then one record names all of the round's files and offers. So a job resumes with all modules in step.
+"""
+
+import shutil
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+import torch
+from pydantic import Field
+
+from dipaco.averaging.anchor import Anchor, Diverged
+from dipaco.averaging.contributor import PseudoGradient
+from dipaco.data.batches import DataPosition
+from dipaco.distributed.groups import divide, part_of
+from dipaco.model.inner import InnerLoop, ModuleBuffers
+from dipaco.model.memory import is_out_of_memory
+from dipaco.model.path import PathModel, Weights
+from dipaco.model.schedule import learning_rate
+from dipaco.run.errors import DipacoError
+from dipaco.run.schema import Count, Schema
+from dipaco.training.checkpoint import data_of, read_arrays, write_arrays
+from dipaco.training.rounds import GaugedRounds, Lane, SignedContribution
+from dipaco.training.trainer import MAX_LOSS
+
+
+class StepRecord(Schema):
+    version: Literal[1] = 1
+    serial: Count = 0  # names the folder of the optimisers
+    since: Count = 0
+    paths: Count = 0
+    data: str = ""
+    places: dict[int, DataPosition] = Field(default_factory=dict)  # by lane
+    offers: tuple[str, ...] = ()
+
+
+class Synchronous(GaugedRounds):
+    checkpoints = True
+    _inner: InnerLoop | None = None
+    _model: PathModel
+    _weights: dict[str, Weights]
+
+    @property
+    def _record_file(self) -> Path:
+        return self._folder.private / "synchronous.safetensors"
+
+    def _optimisers(self, serial: int) -> Path:
+        return self._folder.private / "synchronous" / str(serial)
+
+    def _set_up(self) -> None:
+        record = read_arrays(self._record_file, StepRecord)[0] if self._record_file.exists() else StepRecord()
+        self._serial = record.serial
+        self._places = dict(record.places) if record.data == data_of(self._folder.phase) else {}
+        if offers := self._outstanding(record.offers):
+            self._close(offers, [lane for lane in self._lanes if any(each.body.lane == lane.number for each in offers)])
+        self._world.comm.barrier()
+        inner, phase = self._build_loop(), self._folder.phase
+        if record.since == phase.since and record.paths in phase.sizes:
+            before = phase.other(phase.revision, record.paths)
+            for module in self._weights:
+                file = self._optimisers(record.serial) / f"{phase.module_in(before, module)}.safetensors"
+                inner.restore_state(read_arrays(file, StepRecord)[1] if file.exists() else {}, module)
+
+    def _build_loop(self) -> InnerLoop:
+        folder, world = self._folder, self._world
+        if self._inner:
+            self._inner.close()
+            del self._inner, self._model, self._weights
+        groups = {module: world.group(ranks) for module, ranks in self._placement.holders_of.items()}
+        everyone = world.group(range(world.size))
+        ours = [module for module, ranks in self._placement.holders_of.items() if world.rank in ranks]
+        try:
+            model = self._model = PathModel(folder.config.model, folder.topology, self._device)
+            self._weights = {module: model.blank(folder.modules[module]) for module in ours}
+            model.mount(self._weights.values())
+            self._inner = InnerLoop(model, folder.config, holding=ModuleBuffers(self._weights, groups, everyone))
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
+            raise DipacoError(
+                f"The {len(ours)} modules of this rank's paths don't fit on {self._device} together, as --synchronous "
+                "needs. Start more ranks, or train without it."
+            ) from None
+        return self._inner
+
+    def _train_round(self, lanes: list[Lane]) -> list[SignedContribution]:
+        comm = self._world.comm
+        steps = min(len(self._steps_of(lane)) for lane in lanes)
+        losses = dict.fromkeys(lanes, 0.0)
+        for theirs in comm.gather(self._take_steps(lanes, steps)):
+            for number, loss, place in theirs:
+                losses[self._lanes[number - 1]] += loss / (steps * self._folder.config.step_tokens)
+                self._places[number] = DataPosition.parse(place)
+        held_out = {number: loss for theirs in comm.gather(self._measure(lanes)) for number, loss in theirs}
+        self._serial += 1
+        closing = [module for module, proposer in self._placement.proposer_of.items() if proposer == comm.rank]
+        offers = self._gathered([offer for module in closing for offer in self._save(module, losses, held_out, steps)])
+        if comm.rank == 0:
+            self._write_record(offers)
+        comm.barrier()
+        return offers
+
+    def _take_steps(self, lanes: list[Lane], steps: int) -> list[tuple[int, float, str]]:
+        """Returns the summed loss and the place of each of our lanes."""
+        assert self._inner
+        config, rank = self._folder.config, self._world.rank
+        for module, weights in self._weights.items():
+            weights.write(self._weights_of(module))
+        ours = {lane: self._batches_of(lane) for lane in self._placement.lanes_on(rank, lanes)}
+        places = {lane: self._places.get(lane.number, DataPosition()) for lane in ours}
+        schedule, losses = [self._steps_of(lane) for lane in lanes], torch.zeros(len(ours), device=self._device)
+        for step in range(steps):
+            parts = []
+            for lane, batches in ours.items():
+                self._count_batch()
+                batch, places[lane] = batches.take(places[lane], self._steps_of(lane)[step])
+                dp_group = self._placement.ranks_of[lane]
+                parts.append(batch[part_of(divide(len(batch), [1] * len(dp_group)), dp_group.index(rank))])
+            progress = sum(each[step] for each in schedule) // len(lanes)  # a module's holders need one rate
+            rate = learning_rate(config, progress, config.training.tokens_per_path)
+            losses += self._inner.step_paths([lane.modules for lane in ours], parts, rate)
+        return [
+            (lane.number, loss, places[lane].model_dump_json())
+            for lane, loss in zip(ours, losses.tolist(), strict=True)
+        ]
+
+    def _measure(self, lanes: list[Lane]) -> list[tuple[int, float]]:
+        """The held-out loss of each lane that this rank leads, if it is due."""
+        found, mounted = [], self._model.mounted[:]
+        for lane in (each for each in lanes if self._placement.ranks_of[each][0] == self._world.rank):
+            if (rows := self._rows_due(lane)) is not None:
+                self._model.mount(self._weights[module] for module in lane.modules)
+                found.append((lane.number, float(self._model.losses(rows.astype(np.int64)).mean())))
+        self._model.mount(mounted)
+        return [(number, loss) for number, loss in found if 0 <= loss <= MAX_LOSS]
+
+    def _save(
+        self, module: str, losses: dict[Lane, float], held_out: dict[int, float], steps: int
+    ) -> list[SignedContribution]:
+        """Every lane through the module signs the same change, so each path gets its tokens and its loss."""
+        assert self._inner
+        ours = {lane: loss for lane, loss in losses.items() if module in lane.modules}
+        try:
+            payload, norm = Anchor(self._weights_of(module), "float32").pseudo_gradient(self._weights[module].read())
+        except Diverged:
+            raise self._divergence(module) from None
+        if not all(0 <= loss <= MAX_LOSS for loss in ours.values()):
+            raise self._divergence(module)
+        file = self._optimisers(self._serial) / f"{module}.safetensors"
+        write_arrays(file, StepRecord(serial=self._serial), self._inner.export_state(module))
+        blob = self._folder.store.put(payload)
+        measured = {} if self._folder.modules[module] else held_out  # it travels with the first slot
+        return [
+            self._signed(lane, module, PseudoGradient(lane.path, steps, loss, blob, norm, measured.get(lane.number)))
+            for lane, loss in ours.items()
+        ]
+
+    def _write_record(self, offers: list[SignedContribution]) -> None:
+        phase, texts = self._folder.phase, tuple(each.text for each in offers)
+        record = StepRecord(
+            serial=self._serial,
+            since=phase.since,
+            paths=phase.paths,
+            data=data_of(phase),
+            places=self._places,
+            offers=texts,
+        )
+        write_arrays(self._record_file, record, {})
+        current = self._optimisers(self._serial)
+        for older in set(current.parent.iterdir()) - {current}:
+            shutil.rmtree(older, ignore_errors=True)

@@ -1,0 +1,245 @@
+"""One trainer's model, optimiser and unsent work. The swarm and `train` drive the same one."""
+
+import math
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from dipaco.averaging.anchor import Anchor, Diverged
+from dipaco.averaging.codec import Vector
+from dipaco.averaging.contributor import PseudoGradient
+from dipaco.data.batches import Batches, DataPosition
+from dipaco.data.token_files import Stored
+from dipaco.distributed.groups import DataParallelGroup
+from dipaco.model.data_parallel import GroupSetup, Leader
+from dipaco.model.inner import InnerLoop
+from dipaco.model.path import PathModel
+from dipaco.model.schedule import learning_rate
+from dipaco.run.folder import RunFolder
+from dipaco.run.phase import Phase
+from dipaco.training.checkpoint import Checkpoint, data_of, read_arrays, write_arrays
+
+MAX_LOSS = 1e6
+GPU_STEPS_PER_CHECK = 8  # reading the loss makes the processor wait for the GPU
+
+
+@dataclass
+class SlotState:
+    module: str | None = None
+    anchor: Anchor | None = None
+    shared: Vector | None = None  # the state that it last took up
+    saved_residual: Vector | None = None
+    steps: int = 0
+    loss: torch.Tensor | float = 0.0
+    steps_in_hand: int = 0  # taken, and not sent yet
+
+
+@dataclass(frozen=True)
+class Unsent:
+    """A slot's work, copied out of the model."""
+
+    slot: int
+    path: int
+    steps: int
+    loss: float
+    weights: Vector
+    anchor: Anchor
+    held_out_loss: float | None
+
+
+class Trainer:
+    def __init__(
+        self,
+        folder: RunFolder,
+        device: torch.device,
+        repeatable: bool = True,
+        dp_group: DataParallelGroup | None = None,
+    ) -> None:
+        self._folder = folder
+        self._config = folder.config
+        self._device = device
+        self._model = PathModel(folder.config.model, folder.topology, device)
+        if dp_group:
+            brief = GroupSetup(config=folder.config, topology=folder.topology, repeatable=repeatable)
+            self._inner: InnerLoop = Leader(self._model, brief, dp_group)
+        else:
+            self._inner = InnerLoop(self._model, folder.config, repeatable)
+        self._check_every = 1 if device.type == "cpu" else GPU_STEPS_PER_CHECK
+        self.reset()
+
+    def reset(self) -> None:
+        self._inner.restore_state({})
+        self._slots = [SlotState() for _ in self._folder.topology.slots]
+        self._places: dict[int, DataPosition] = {}
+        self._probing = threading.Lock()  # while the model has other weights than ours
+        self.recent_loss: float | None = None
+        self.at_rest = False  # its driver has stopped between two calls, with no work half sent
+
+    @property
+    def phase(self) -> Phase:
+        return self._folder.phase
+
+    def follow(self, folder: RunFolder) -> int | None:
+        """Move to the folder's phase. Returns the path to go on with, if it was at rest and its work still fits."""
+        before = self._folder.phase
+        self._folder, self._config = folder, folder.config
+        self._inner.follow(folder.config)
+        if data_of(before) != data_of(folder.phase):
+            self._places = {}
+        rested, self.at_rest = self.at_rest, False
+        fits = before.since == folder.phase.since and all(slot.anchor for slot in self._slots)
+        return self._path if rested and fits else None
+
+    def place(self, path: int) -> DataPosition:
+        return self._places.get(path) or DataPosition()
+
+    def unsent_steps(self, slot: int) -> int:
+        return self._slots[slot].steps + self._slots[slot].steps_in_hand
+
+    def has_work_in_hand(self, slot: int) -> bool:
+        return self._slots[slot].steps_in_hand > 0
+
+    def enter(self, path: int, batches: Batches, states: Sequence[Vector]) -> None:
+        """Move to a path, with all work cut. A module that stays keeps its residual and optimiser state."""
+        self._path, self._batches = path, batches
+        for index, module in enumerate(self._folder.topology.paths[path].modules):
+            if self._slots[index].module != module:
+                self._inner.forget_direction(index)
+                self._slots[index] = SlotState(module)
+            if self._slots[index].anchor is None:
+                self.start_over(index, states[index], self._slots[index].saved_residual)
+            else:
+                self.apply(index, states[index])
+
+    def step(self, tokens_done: int) -> None:
+        rate = learning_rate(self._config, tokens_done, self._config.training.tokens_per_path)
+        batch, place = self._batches.take(self.place(self._path), tokens_done)
+        loss = self._inner.step(batch, rate)
+        self._places[self._path] = place
+        for slot in self._slots:
+            slot.steps, slot.loss = slot.steps + 1, slot.loss + loss
+        if place.steps % self._check_every == 0:
+            if not math.isfinite(loss):
+                raise Diverged
+            self.recent_loss = float(loss)
+
+    def pseudo_gradient(self, index: int) -> PseudoGradient:
+        """Store a slot's unsent work as a payload. Raises `Diverged` if it is not fit to send."""
+        work = self.pack(self.take_unsent(index))
+        self.count_as_sent(index)
+        return work
+
+    def take_unsent(self, index: int, held_out: Stored | None = None) -> Unsent:
+        """The part of `cut` that steps must wait for. The slot takes up no state until `count_as_sent`."""
+        slot = self._slots[index]
+        loss = float(slot.loss) / slot.steps
+        if not 0 <= loss <= MAX_LOSS:
+            raise Diverged
+        measured = math.nan if held_out is None else float(self._model.losses(held_out.astype(np.int64)).mean())
+        held_out_loss = measured if 0 <= measured <= MAX_LOSS else None
+        with self._probing:
+            weights = self._model.read(index)
+        unsent = Unsent(index, self._path, slot.steps, loss, weights, self._anchor(index), held_out_loss)
+        slot.steps_in_hand, slot.steps, slot.loss = slot.steps, 0, 0.0
+        return unsent
+
+    def pack(self, unsent: Unsent) -> PseudoGradient:
+        """It doesn't touch the model, so another thread may do it during a step."""
+        payload, norm = unsent.anchor.pseudo_gradient(unsent.weights)
+        return PseudoGradient(
+            unsent.path, unsent.steps, unsent.loss, self._folder.store.put(payload), norm, unsent.held_out_loss
+        )
+
+    def count_as_sent(self, index: int) -> None:
+        self._slots[index].steps_in_hand = 0
+
+    def apply(self, index: int, state: Vector) -> None:
+        self._inner.write(index, self._anchor(index).apply(self._model.read(index), state))
+        self._slots[index].shared = state
+
+    def start_over(self, index: int, state: Vector, residual: Vector | None = None) -> None:
+        """Take a state as it is, dropping the slot's unsent work."""
+        self._inner.write(index, state)
+        anchor = Anchor(state, self._config.outer.payload, residual)
+        self._slots[index] = SlotState(self._slots[index].module, anchor, shared=state)
+
+    def has_module(self, module: str) -> bool:
+        slots = self._slots
+        return all(slot.shared is not None for slot in slots) and any(slot.module == module for slot in slots)
+
+    def gains(self, module: str, base: Vector, change: Vector, rows: Stored) -> NDArray[np.float64] | None:
+        """What a change to a module gains on each sequence, inside our path's shared states. It leaves no trace."""
+        if not self.has_module(module):
+            return None
+        model, probed = self._model, self._folder.modules[module]
+        ours, losses = [model.read(index) for index in range(len(self._slots))], []
+        with self._probing:
+            try:
+                for index, slot in enumerate(self._slots):
+                    if index != probed and slot.shared is not None:
+                        model.write(index, slot.shared)
+                for side in (-0.5, 0.5):
+                    model.write(probed, base + change * np.float32(side))
+                    losses.append(model.losses(rows.astype(np.int64)))
+            finally:
+                for index, weights in enumerate(ours):
+                    model.write(index, weights)
+        return losses[0] - losses[1]
+
+    def clear_residual(self, index: int) -> None:
+        self._anchor(index).clear_residual()
+
+    def roll_back(self) -> None:
+        """Drop everything but the place in the data, so that the same batches don't come again."""
+        places = self._places
+        self.reset()
+        self._places = places
+
+    def save(self, file: Path, offers: Sequence[str] = ()) -> None:
+        self._saver(self._inner.export_state(), offers)(file)
+
+    def snapshot(self) -> Callable[[Path], None]:
+        """A `save` that another thread may do during a step. It writes the residuals as they are by then."""
+        arrays = self._inner.export_state()
+        if self._device.type == "cpu":  # elsewhere they are copies already
+            arrays = {name: array.copy() for name, array in arrays.items()}
+        return self._saver(arrays, ())
+
+    def _saver(self, optimiser: Mapping[str, Vector], offers: Sequence[str]) -> Callable[[Path], None]:
+        modules, places = tuple(slot.module for slot in self._slots), dict(self._places)
+        data, since = data_of(self._folder.phase), self._folder.phase.since
+        checkpoint = Checkpoint(data=data, since=since, modules=modules, places=places, offers=tuple(offers))
+        return partial(_write, checkpoint, optimiser, [slot.anchor for slot in self._slots])
+
+    def restore(self, file: Path) -> tuple[str, ...]:
+        """Become the trainer that was saved there, or a new one if none was. Returns the saved offers."""
+        self.reset()
+        if not file.exists():
+            return ()
+        checkpoint, arrays = read_arrays(file, Checkpoint)
+        if checkpoint.data == data_of(self._folder.phase):
+            self._places = dict(checkpoint.places)
+        if checkpoint.since != self._folder.phase.since:  # as after any divergence, it goes on with other batches
+            return ()
+        self._slots = [
+            SlotState(module, saved_residual=arrays.pop(f"residual/{index}", None))
+            for index, module in enumerate(checkpoint.modules)
+        ]
+        self._inner.restore_state(arrays)
+        return checkpoint.offers
+
+    def _anchor(self, index: int) -> Anchor:
+        anchor = self._slots[index].anchor
+        assert anchor, "enter a path first"
+        return anchor
+
+
+def _write(checkpoint: Checkpoint, optimiser: Mapping[str, Vector], anchors: list[Anchor | None], file: Path) -> None:
+    residuals = {f"residual/{index}": anchor.residual for index, anchor in enumerate(anchors) if anchor}
+    write_arrays(file, checkpoint, {**optimiser, **residuals})

@@ -1,0 +1,119 @@
+"""Writes one path as a folder that `transformers` loads without any code of ours."""
+
+import json
+import secrets
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import GenerationConfig, PreTrainedModel, TokenizersBackend
+from transformers.utils.logging import disable_progress_bar
+
+from dipaco.averaging.log import Log
+from dipaco.data.tokenizer import Tokenizer
+from dipaco.model.path import PathModel
+from dipaco.run.errors import DipacoError
+from dipaco.run.files import UNFINISHED, move_into_place, sync
+from dipaco.run.folder import RunFolder
+from dipaco.run.markers import Markers
+from dipaco.storage.divergence import HealthReader
+from dipaco.storage.logs import load_logs
+from dipaco.storage.switching import Logs
+from dipaco.workflows.load_model import best_stop, load_path_at, open_tokenizer
+from dipaco.workflows.model_card import model_card
+
+
+def export_path(folder: RunFolder, path: int, out: Path, early_stop: bool = False, logs: Logs | None = None) -> None:
+    """`out` shows all of it or none."""
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise DipacoError(f"{out} exists and is not an empty folder. Choose another --out.")
+    target = out.resolve()
+    if target == Path.cwd() or target.is_mount():
+        raise DipacoError(f"{out} is in use, so an export can't take its place. Give --out {out / 'model'}.")
+    model, tokenizer, logs = load_alone(folder, logs or load_logs(folder), path, early_stop)
+    card = model_card(folder, path, logs, diverged=not early_stop and HealthReader().read(logs).diverged)
+    scratch = target.with_name(f"{target.name}.{secrets.token_hex(4)}{UNFINISHED}")
+    scratch.mkdir(parents=True)
+    try:
+        disable_progress_bar()
+        model.save_pretrained(scratch)
+        tokenizer.save_pretrained(scratch, save_jinja_files=False)  # so no file has a name from the manifest
+        _add_older_names(scratch)
+        (scratch / "README.md").write_text(card, encoding="utf-8")
+        for file in scratch.iterdir():
+            shutil.copymode(scratch / "README.md", file)  # safetensors would let only this user read the weights
+            sync(file)
+        move_into_place(scratch, target)  # fails if files have appeared there meanwhile
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def load_alone(
+    folder: RunFolder, logs: Logs, path: int, early_stop: bool
+) -> tuple[PreTrainedModel, TokenizersBackend, dict[str, Log]]:
+    """One path as plain `transformers` objects, and the logs as far as it has them."""
+    model, logs = PathModel(folder.config.model, folder.topology, torch.device("cpu")), dict(logs)
+    if early_stop:
+        stopped = zip(folder.topology.paths[path].modules, best_stop(folder, model, logs, path).rounds, strict=True)
+        logs |= {module: logs[module].prefix(round) for module, round in stopped}
+    load_path_at(folder, model, logs, path, None)
+    tokenizer = open_tokenizer(folder)
+    return _for_use(model, tokenizer), _plain_tokenizer(tokenizer, model.config.positions), logs
+
+
+def _for_use(model: PathModel, tokenizer: Tokenizer) -> PreTrainedModel:
+    network, roles, stops = model.network, _roles(tokenizer), tokenizer.stops
+    starts = tokenizer.start_of_document, (tokenizer.markers or Markers()).bos_token_id, roles.get("bos_token")
+    ids = {
+        "bos_token_id": next((each for each in starts if each is not None), tokenizer.end_of_document),
+        "eos_token_id": stops if len(stops) > 1 else stops[0],
+    }
+    network.config.update({"use_cache": True, **ids})
+    network.generation_config = GenerationConfig.from_dict(
+        {"use_cache": True, "pad_token_id": roles["pad_token"], **ids}
+    )
+    network.eval()
+    return network
+
+
+def _roles(tokenizer: Tokenizer) -> dict[str, int]:
+    given = {str(role): token for role, token in (tokenizer.markers or Markers()).roles.items()}
+    return {"eos_token": tokenizer.end_of_document, "pad_token": tokenizer.end_of_document} | given
+
+
+def _plain_tokenizer(tokenizer: Tokenizer, positions: int) -> TokenizersBackend:
+    """It gives the ids of training."""
+    inner, markers = tokenizer.for_export(), tokenizer.markers or Markers()
+    templates = markers.chat_templates
+    return TokenizersBackend(
+        tokenizer_object=inner,
+        **{role: inner.id_to_token(token) for role, token in _roles(tokenizer).items()},
+        extra_special_tokens=[inner.id_to_token(token) for token in markers.others],
+        chat_template=templates["default"] if templates.keys() == {"default"} else dict(templates) or None,
+        model_max_length=positions,
+        model_input_names=["input_ids", "attention_mask"],  # transformers 4 would add token types
+        split_special_tokens=tokenizer.splits_special_tokens,
+        clean_up_tokenization_spaces=False,
+    )
+
+
+def _add_older_names(folder: Path) -> None:
+    """Those that transformers 4 and the converters for other runtimes read. Version 5 reads them too."""
+    with _editing(folder / "config.json") as config:
+        if rope := dict(config.get("rope_parameters") or {}):
+            config["rope_theta"] = rope.pop("rope_theta")
+            config["rope_scaling"] = None if rope["rope_type"] == "default" else rope
+    with _editing(folder / "tokenizer_config.json") as config:
+        config["tokenizer_class"] = "PreTrainedTokenizerFast"
+        if others := config.pop("extra_special_tokens", None):
+            config["additional_special_tokens"] = others
+
+
+@contextmanager
+def _editing(file: Path) -> Iterator[dict[str, Any]]:
+    content = json.loads(file.read_bytes())
+    yield content
+    file.write_text(json.dumps(content, indent=2, sort_keys=True) + "\n", encoding="utf-8")

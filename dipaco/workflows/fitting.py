@@ -1,0 +1,173 @@
+"""What `init` fits and measures on its sample: the seed model, its held-out loss, and the router."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from dipaco.data.batches import Batches, DataPosition
+from dipaco.data.packing import Packer, files_by_path
+from dipaco.data.token_files import held_out_rows
+from dipaco.data.tokenizer import Tokenizer, Tokens
+from dipaco.model.inner import InnerLoop
+from dipaco.model.path import PathModel
+from dipaco.model.schedule import learning_rate
+from dipaco.routing.encoder import Encoder
+from dipaco.routing.features import Featuriser, featuriser
+from dipaco.routing.fitting import (
+    Ancestry,
+    Sample,
+    cluster,
+    fed,
+    least_tokens,
+    numbering,
+    product_centroids,
+    with_shares,
+)
+from dipaco.routing.router import Router
+from dipaco.run.config import Config
+from dipaco.run.errors import DipacoError
+from dipaco.run.events import Progress
+from dipaco.run.manifest import Manifest
+from dipaco.run.model_config import ROUTING_TOKENS
+from dipaco.run.store import Store
+from dipaco.run.token_layout import can_be_trained
+from dipaco.run.topology import path_experts
+from dipaco.training.trainer import MAX_LOSS
+
+ROUTER_DOCUMENTS = 4096
+ROUTER_DOCUMENTS_PER_PATH = 256
+
+
+@dataclass(frozen=True)
+class Fitted:
+    config: Config  # as the manifest has it
+    router: Router
+    featurise: Featuriser
+    documents: list[int]  # of the sample, for each path
+    tokens: list[int]
+
+    def route(self, documents: Sequence[Tokens]) -> list[int]:
+        return self.router.route(self.featurise(documents))
+
+    def encode(self) -> bytes:
+        return self.router.encode(self.config.router)
+
+
+def train_seed(
+    model: PathModel, scratch: Path, config: Config, tokenizer: Tokenizer, sample: Sequence[str], progress: Progress
+) -> None:
+    steps, stage = config.seed_model.steps, "Training the seed model"
+    tokens, packed = steps * config.step_tokens, 0
+    progress(stage, 0, steps)
+    store = Store(scratch / "blobs")
+    packer = Packer(store, scratch / "spool", config, tokenizer.end_of_document)
+    for documents in tokenizer.encode_in_batches(sample):
+        packed += sum(packer.add(documents, [0] * len(documents)))
+        if packed >= tokens:
+            break
+    (files,) = files_by_path(packer.finish(), 1)
+    if not can_be_trained(config, files):
+        remedy = (
+            "Add data." if config.data.packing == "chunks" else 'Lower data.least_bucket, or set data.packing="chunks".'
+        )
+        raise DipacoError(f"Too little text: it gives no sequence of {config.least_trained:,} tokens. {remedy}")
+    batches, place = Batches(store, files, config, 0, "seed"), DataPosition()
+    inner = InnerLoop(model, config, tokens=tokens)
+    for step in range(steps):
+        batch, place = batches.take(place, step * config.training.tokens_per_path // steps)
+        if not inner.step(batch, learning_rate(config, step * config.step_tokens, tokens)).isfinite():
+            raise DipacoError(f"The seed model diverged at step {step + 1}. Lower training.learning_rate.")
+        progress(stage, step + 1, steps)
+
+
+def check_settings(config: Config) -> None:
+    try:
+        config.router.check_for(config.model.path_count)
+    except ValueError as error:
+        raise DipacoError(f"Impossible settings: {error}.") from None
+
+
+def check_first_router(config: Config) -> Encoder | None:
+    """Refuses what `fit` would, so that it can be asked before the seed model has cost any time."""
+    check_settings(config)
+    if config.router.kind == "discriminative":
+        raise DipacoError(
+            'router.kind = "discriminative" learns which path is best for a document, so it needs trained paths. '
+            "Make the run with another kind, train it for a while, and then run `dipaco-peer reshard`."
+        )
+    return Encoder.named(config.router.encoder) if config.router.encoder else None
+
+
+def fit(model: PathModel, config: Config, tokenizer: Tokenizer, texts: Sequence[str], progress: Progress) -> Fitted:
+    encoder = check_first_router(config)
+    featurise = featuriser(config, tokenizer, encoder, lambda: model, model.device)
+    sample = take_sample(config, tokenizer, featurise, texts, progress)
+    return finish(config, fit_clusters(config, sample), encoder, featurise, sample)
+
+
+def take_sample(
+    config: Config, tokenizer: Tokenizer, featurise: Featuriser, texts: Sequence[str], progress: Progress
+) -> Sample:
+    paths, stage = config.model.path_count, "Fitting the router"
+    wanted = max(ROUTER_DOCUMENTS, ROUTER_DOCUMENTS_PER_PATH * paths)
+    features, starts, lengths = [], list[Tokens](), list[int]()
+    for documents in tokenizer.encode_in_batches(texts):
+        progress(stage, len(lengths), min(wanted, len(texts)))
+        kept = [each for each in documents if len(each) >= config.least_document]
+        features.append(featurise(kept))
+        starts += [each[:ROUTING_TOKENS].copy() for each in kept]
+        lengths += map(len, kept)
+        if len(lengths) >= wanted:
+            break
+    if len(lengths) < paths:
+        raise DipacoError(
+            f"Too few documents: {len(lengths):,} have {config.least_document:,} tokens or more. Add data, lower "
+            'data.least_bucket, or set data.packing="chunks".'
+        )
+    progress(stage, len(lengths), len(lengths))
+    return Sample(starts, np.array(lengths), np.concatenate(features))
+
+
+def fit_clusters(config: Config, sample: Sample, before: Ancestry | None = None) -> Router:
+    """Any kind that needs no labels. With `before`, each path gets what is most like the text that it had."""
+    paths, kind = config.model.path_count, config.router.kind
+    if kind == "product":
+        centroids = product_centroids(sample, config, before)
+    elif kind == "random":
+        centroids = np.eye(paths, dtype=np.float32)
+    else:
+        centroids = cluster(sample.features, sample.tokens, paths, config.seed)
+    router = Router(centroids, np.zeros(paths, np.float32))
+    if config.router.balanced:
+        router = with_shares(centroids, sample, np.ones(paths))
+    if kind == "product":  # its levels are numbered, and so its paths
+        return router
+    order = numbering(centroids, config.path_counts, np.array(router.route(sample.features)), sample.tokens, before)
+    return Router(centroids[order], router.biases[order])
+
+
+def finish(config: Config, router: Router, encoder: Encoder | None, featurise: Featuriser, sample: Sample) -> Fitted:
+    """Gives every path its least share, or refuses."""
+    paths, router = config.model.path_count, replace(fed(router, sample), encoder=encoder)
+    routes = router.route(sample.features)
+    documents, tokens = np.bincount(routes, minlength=paths), np.bincount(routes, sample.tokens, paths).astype(int)
+    if tokens[poorest := int(tokens.argmin())] < (least := least_tokens(sample.tokens, paths)):
+        raise DipacoError(
+            f"Too few documents for path {','.join(map(str, path_experts(config.shapes)[poorest]))}: it gets "
+            f"{tokens[poorest]:,} of the sample's {tokens.sum():,} tokens, and needs {least:,.0f}. Add documents "
+            f"that differ in their first {ROUTING_TOKENS} tokens, or lower model.experts."
+        )
+    published = config.model_copy(update={"router": config.router.published()})
+    return Fitted(published, router, featurise, documents.tolist(), tokens.tolist())
+
+
+def with_seed_losses(manifest: Manifest, seed_model: PathModel, store: Store) -> Manifest:
+    config, paths, losses = manifest.config, manifest.config.path_counts[0], []
+    for path in range(paths):
+        probes = [shard.probe for shard in manifest.shards[path::paths]]
+        rows = held_out_rows(store, probes, config)
+        loss = None if rows is None else float(seed_model.losses(rows.astype(np.int64)).mean())
+        losses.append(loss if loss is not None and 0 <= loss <= MAX_LOSS else None)
+    return manifest.model_copy(update={"seed_losses": tuple(losses)})

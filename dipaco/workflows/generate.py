@@ -1,0 +1,49 @@
+"""Continues a prompt with one path."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import takewhile
+
+from dipaco.model.sampling import Sampling, sample
+from dipaco.routing.routed_model import RoutedModel
+from dipaco.run.errors import DipacoError, plain
+from dipaco.run.topology import Topology
+
+PATHS_SHOWN = 8
+
+
+@dataclass(frozen=True)
+class Continuation:
+    path: int
+    pieces: Iterator[str]  # each is sampled when it is asked for, so read them before the model loads another path
+
+
+def continue_text(
+    routed: RoutedModel, prompt: str, tokens: int, sampling: Sampling | None = None, path: int | None = None
+) -> Continuation:
+    """Without `path`, the router chooses."""
+    if any("\ud800" <= character <= "\udfff" for character in prompt):
+        raise DipacoError("The prompt is not UTF-8 text. Type it again, in a terminal that is set to UTF-8.")
+    tokenizer = routed.tokenizer
+    (encoded,) = tokenizer.encode([prompt])
+    if not len(encoded):
+        raise DipacoError("The prompt is empty, and there is nothing to continue. Give a few words.")
+    if path is None:
+        (path,) = routed.route([encoded])
+    routed.load_path(path)
+    written = sample(routed.model, encoded.tolist(), tokens, tokenizer.end_of_document, sampling or Sampling())
+    written = takewhile(lambda token: token not in tokenizer.stops, written)
+    return Continuation(path, tokenizer.decode_as_they_come(encoded.tolist(), written))
+
+
+def path_named(topology: Topology, name: str | None) -> int:
+    """The number of a path such as "0,1". A run's only path needs no name."""
+    names = [path.name for path in topology.paths]
+    wanted = names[0] if name is None and len(names) == 1 else (name or "").replace(" ", "")
+    if wanted in names:
+        return names.index(wanted)
+    listed = [path.name for path in sorted(topology.paths, key=lambda path: path.experts)]
+    if len(listed) > PATHS_SHOWN:
+        listed[PATHS_SHOWN - 2 : -1] = ["..."]
+    problem = f"The run has {len(names):,} paths" if name is None else f"The run has no path {plain(name)!r}"
+    raise DipacoError(f"{problem}. Give --path one of: {'  '.join(listed)}")

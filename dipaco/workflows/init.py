@@ -1,0 +1,221 @@
+"""`init`: from text to a signed run, or to one whose shards `prepare` has yet to write."""
+
+import math
+import shutil
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from dipaco.averaging.state import State
+from dipaco.data.given_tokenizer import OUR_END
+from dipaco.data.preparation import Plan, Preparation
+from dipaco.data.sizing import sized_for_corpus
+from dipaco.data.sources import Sources
+from dipaco.data.splits import HeldOut, Splits, choose_splits
+from dipaco.data.survey import DocumentCounts, Survey, documents_within
+from dipaco.data.tokenizer import TRAINABLE, Tokenizer, in_batches, refuse_if_lossy
+from dipaco.model.device import compute_repeatably
+from dipaco.model.path import PathModel, parameter_shapes
+from dipaco.model.warm_start import load_pretrained
+from dipaco.routing.sharding import probe_files
+from dipaco.run.config import Config
+from dipaco.run.errors import DipacoError, Invalid, plain
+from dipaco.run.events import Progress
+from dipaco.run.files import UNFINISHED, locked
+from dipaco.run.folder import BLOBS, MANIFEST, RunFolder, require_room_for_run
+from dipaco.run.keys import Key
+from dipaco.run.manifest import MAX_SHARD_FILES, Manifest, Shard, ShardIndex
+from dipaco.run.model_config import FROM_A_FOLDER, LEAST_VOCABULARY
+from dipaco.run.presets import overridden
+from dipaco.run.pretrained import has_own_head, is_folder
+from dipaco.run.signed import sign
+from dipaco.run.store import Store
+from dipaco.run.tickets import TICKET_FILE, Ticket, save_ticket
+from dipaco.run.topology import build_topology
+from dipaco.workflows.fitting import check_first_router, fit, train_seed, with_seed_losses
+from dipaco.workflows.prepare import Preparer
+from dipaco.workflows.seal import seal
+
+STAGING = f"init{UNFINISHED}"
+FILES_FILLED = 0.9  # of the limit; the rest is for partly filled ones, and for an estimate that is off
+CHARACTERS_PER_TOKEN = 4  # a guess, until there is a tokenizer
+
+
+@dataclass(frozen=True)
+class Founded:
+    folder: RunFolder
+    tally: (
+        DocumentCounts  # of every record if the run is prepared, and otherwise of those that were read for the sample
+    )
+    survey: Survey
+
+
+def found_run(
+    path: Path,
+    config: Config,
+    sources: Sources,
+    key: Key,
+    device: torch.device,
+    progress: Progress,
+    prepare: bool = True,
+) -> Founded:
+    check_first_router(config)
+    with _staged(path) as staging:
+        config, tokenizer, survey, splits = _read(_as_the_weights_are(config, progress), sources, progress)
+        tokens = _estimate_tokens(config, survey, tokenizer, splits.sample)
+        config = sized_for_corpus(config, tokenizer, splits, tokens)
+        compute_repeatably(config.model, device)
+        manifest = _build(staging, config, tokenizer, splits, device, progress)
+        ticket = Ticket.generate() if config.swarm.access == "ticket" else None
+        manifest = manifest.model_copy(update={"ticket": ticket and ticket.key.id})
+        folder, tally = RunFolder(staging / "run", sign(key, manifest)), survey.tally
+        folder.save_manifest()
+        plan = Plan.of(folder.id, sources, survey, splits, tokens)
+        del splits
+        preparation = Preparation(folder)
+        preparation.save_plan(plan)
+        if prepare:
+            preparation.agree_on(1)
+            record = Preparer(folder, plan, device, progress).prepare(sources.parts, 0, 1)
+            preparation.clear_workplace(0)
+            folder, tally = seal(folder, [record], key), record.tally
+        if ticket:
+            save_ticket(path / TICKET_FILE, ticket, private=False)
+        for name in (BLOBS, preparation.path.name, MANIFEST):
+            (folder.path / name).rename(path / name)
+    return Founded(RunFolder(path, folder.signed), tally, survey)
+
+
+@contextmanager
+def _staged(path: Path) -> Iterator[Path]:
+    """A scratch folder inside `path`. On any failure, `path` is left as it was found."""
+    require_room_for_run(path, ignoring=STAGING)
+    created = [folder for folder in (path, *path.parents) if not folder.exists()]
+    path.mkdir(parents=True, exist_ok=True)
+    with locked(path, "Wait for it, or choose another folder."):
+        require_room_for_run(path, ignoring=STAGING)
+        shutil.rmtree(path / STAGING, ignore_errors=True)  # left by an `init` that was killed
+        try:
+            yield path / STAGING
+        finally:
+            shutil.rmtree(path / STAGING, ignore_errors=True)
+            for folder in created:
+                with suppress(OSError):  # it isn't empty if the run was made
+                    folder.rmdir()
+
+
+def _as_the_weights_are(config: Config, progress: Progress) -> Config:
+    """Fetches a source's weights before the corpus has cost any time. Some call a head tied that isn't."""
+    if not (source := config.model.init_from):
+        return config
+    progress("Fetching the pretrained model", 0, 1)
+    untied = has_own_head(source)
+    progress("Fetching the pretrained model", 1, 1)
+    return overridden(config, ["model.tie_embeddings=false"]) if untied else config
+
+
+def _read(config: Config, sources: Sources, progress: Progress) -> tuple[Config, Tokenizer, Survey, Splits]:
+    data, more = config.data, len(sources.parts) - 1
+    origin = plain(sources.parts[0].name, 1000) + (f" and {more:,} more" if more else "")
+    origin += ", up to the cap," if data.max_documents or data.max_tokens else ""
+    most = data.max_documents or math.inf
+    surveying = partial(Survey, sources.parts, progress, scan_bytes=data.scan_mb * 1e6)
+    pretrained, tokenizer = bool(config.model.init_from), None
+    if pretrained or data.tokenizer not in TRAINABLE:
+        tokenizer = Tokenizer.named(data.tokenizer, pretrained)
+        config = _with_tokenizer(config, tokenizer)
+    sources.also_end_at(tokenizer.end_marker if tokenizer else OUR_END)
+    if data.max_tokens:
+        start = surveying(most, CHARACTERS_PER_TOKEN * data.max_tokens)
+        tokenizer = tokenizer or _train_tokenizer(config, choose_splits(start, config, origin), progress)
+        most = min(most, documents_within(data.max_tokens, surveying(most, scan_bytes=math.inf), tokenizer))
+    survey = surveying(most)
+    splits = choose_splits(survey, config, origin)
+    if tokenizer and tokenizer.markers:
+        remedy = "Give model.init_from a model" if pretrained else "Set data.tokenizer=bpe, or give one"
+        refuse_if_lossy(tokenizer, splits.sample, f"{remedy} that was made for such text.")
+    return config, tokenizer or _train_tokenizer(config, splits, progress), survey, splits
+
+
+def _estimate_tokens(config: Config, survey: Survey, tokenizer: Tokenizer, sample: Sequence[str]) -> int:
+    """Refuses a corpus that needs too many files, before the seed model has cost any time."""
+    some = next(in_batches(sample))
+    tokens = int(survey.estimated_characters * sum(map(len, tokenizer.encode(some))) / sum(map(len, some)))
+    stored = tokens * config.router.overlap
+    if (files := stored // config.data.file_tokens) > FILES_FILLED * MAX_SHARD_FILES:
+        raise DipacoError(
+            f"About {tokens:,} tokens would take {files:,} token files, and a run may have {MAX_SHARD_FILES:,} in all. "
+            f"Give --set data.file_tokens={2 * stored // MAX_SHARD_FILES} or more, or fewer sources."
+        )
+    return tokens
+
+
+def _train_tokenizer(config: Config, splits: Splits, progress: Progress) -> Tokenizer:
+    progress("Training the tokenizer", 0, 1)
+    tokenizer = Tokenizer.train(splits.sample, config.model.vocabulary, config.data.tokenizer)
+    progress("Training the tokenizer", 1, 1)
+    return tokenizer
+
+
+def _with_tokenizer(config: Config, tokenizer: Tokenizer) -> Config:
+    """The manifest is public, so it doesn't say where the tokenizer lay."""
+    model = config.model
+    if not model.init_from:
+        model = model.model_copy(update={"vocabulary": max(LEAST_VOCABULARY, tokenizer.size)})
+    elif tokenizer.size > model.vocabulary:
+        raise DipacoError(
+            f"The tokenizer of {plain(model.init_from, 1000)} has {tokenizer.size:,} tokens, with the one that ends a "
+            f"document, but the model has only {model.vocabulary:,}. Give it the tokenizer that it was trained with."
+        )
+    data = config.data.model_copy(update={"tokenizer": "given"})
+    try:
+        return Config.parse(config.model_copy(update={"model": model, "data": data}).encode())
+    except Invalid as error:
+        raise DipacoError(f"A tokenizer of {tokenizer.size:,} tokens gives a {error}. Choose a smaller one.") from None
+
+
+def _start_from(source: str, model: PathModel, config: Config, progress: Progress) -> Config:
+    """Returns the settings for the manifest, which may name a model on the hub but not a folder."""
+    progress("Loading the pretrained model", 0, 1)
+    load_pretrained(model, source)
+    progress("Loading the pretrained model", 1, 1)
+    public = config.model.model_copy(update={"init_from": FROM_A_FOLDER if is_folder(source) else source})
+    return config.model_copy(update={"model": public})
+
+
+def _build(
+    staging: Path, config: Config, tokenizer: Tokenizer, splits: Splits, device: torch.device, progress: Progress
+) -> Manifest:
+    store = Store(staging / "run" / BLOBS)
+    topology = build_topology(config, parameter_shapes(config.model))
+    model = PathModel(config.model, topology, device, config.seed)
+    if config.model.init_from:
+        config = _start_from(config.model.init_from, model, config, progress)
+    if config.seed_model.steps:
+        train_seed(model, staging / "sample", config, tokenizer, splits.sample, progress)
+    fitted = fit(model, config, tokenizer, splits.sample, progress)
+    probes = map(store.put, probe_files(config, splits.probe, tokenizer, fitted.route))
+    manifest = Manifest(
+        created_ms=time.time_ns() // 1_000_000,
+        config=fitted.config,
+        topology=topology,
+        seeds=tuple(store.put(State(model.read(slot)).encode()) for slot in range(len(topology.slots))),
+        tokenizer=store.put(tokenizer.content),
+        end_of_document=tokenizer.end_of_document,
+        markers=tokenizer.markers,
+        router=store.put(fitted.encode()),
+        validation=store.put(HeldOut(documents=tuple(splits.validation)).encode()),
+        test=store.put(HeldOut(documents=tuple(splits.test)).encode()),
+        index=store.put(ShardIndex(paths=tuple({} for _ in topology.paths)).encode()),
+        shards=tuple(
+            Shard(documents=documents, tokens=tokens, probe=probe)
+            for documents, tokens, probe in zip(fitted.documents, fitted.tokens, probes, strict=True)
+        ),
+        prepared=False,
+    )
+    return with_seed_losses(manifest, model, store)

@@ -1,0 +1,159 @@
+"""Fits a new router for a run that has one, on documents read again from its sources, and compares the two."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from dipaco.data.preparation import Plan, Preparation
+from dipaco.data.sources import Sources
+from dipaco.data.splits import Splits, choose_splits, content_hash
+from dipaco.data.survey import Survey, documents_within
+from dipaco.data.tokenizer import Tokens
+from dipaco.routing.encoder import Encoder
+from dipaco.routing.features import Featuriser, featuriser
+from dipaco.routing.fitting import Ancestry, Sample, classifier_centroids, with_shares
+from dipaco.routing.routed_model import RoutedModel
+from dipaco.routing.router import Router
+from dipaco.routing.scoring import first_scored, openings, perplexity_of
+from dipaco.routing.sharding import probe_files
+from dipaco.run.config import Config
+from dipaco.run.errors import DipacoError
+from dipaco.run.events import Progress
+from dipaco.run.folder import RunFolder
+from dipaco.run.schema import Count, Schema
+from dipaco.run.store import Blob
+from dipaco.workflows.fitting import Fitted, finish, fit_clusters, take_sample
+from dipaco.workflows.load_model import held_out
+
+_PULL_THERE = "work in the folder that `init` made"
+
+
+@dataclass(frozen=True)
+class Reread:
+    splits: Splits
+    plan: Plan
+
+
+def reread(
+    folder: RunFolder,
+    preparation: Preparation,
+    config: Config,
+    names: Sequence[str] | None,
+    model: RoutedModel,
+    progress: Progress,
+) -> Reread:
+    """Reads as `init` did. It refuses sources that don't give the same held-out documents."""
+    validation, test, data = held_out(folder, "validation"), held_out(folder, "test"), config.data
+    plan = preparation.plan_holding_out([content_hash(each) for each in (*validation, *test)])
+    if plan:
+        sources = plan.open_sources(data, names, range(1), 1)
+    elif names:
+        sources = Sources(names, data)
+        sources.also_end_at(model.tokenizer.end_marker)
+    else:
+        raise DipacoError(
+            f"{preparation.path.parent} doesn't say where the run's sources are: it has no usable "
+            f"preparation/plan.json. Give them as --data, as `init` had them, or {_PULL_THERE}."
+        )
+    most = data.max_documents or math.inf
+    if data.max_tokens:
+        most = min(most, documents_within(data.max_tokens, Survey(sources.parts, progress, most), model.tokenizer))
+    survey = Survey(sources.parts, progress, most, scan_bytes=data.scan_mb * 1e6)
+    splits = choose_splits(survey, config, "the sources", len(validation))
+    hashes = splits.held_out_hashes()
+    if not (hashes == plan.held_out if plan else _are_the_runs(splits, folder, model)):
+        raise DipacoError(
+            "These sources don't give the run's held-out documents, so those couldn't be kept out of training. "
+            f"Give --data exactly the sources that `init` had, in their order, or {_PULL_THERE}."
+        )
+    tokens = sum(shard.tokens for shard in folder.manifest.shards) // folder.manifest.config.router.overlap
+    return Reread(splits, plan or Plan.of(folder.id, sources, survey, splits, tokens))
+
+
+def _are_the_runs(splits: Splits, folder: RunFolder, model: RoutedModel) -> bool:
+    """The run has no list of the probe split's documents. But they must give its probe files again."""
+    if (tuple(splits.validation), tuple(splits.test)) != (held_out(folder, "validation"), held_out(folder, "test")):
+        return False
+    manifest = folder.manifest
+    probes = probe_files(
+        manifest.config, splits.probe, model.tokenizer, lambda documents: model.router.route(model.featurise(documents))
+    )
+    return [Blob.of(probe) for probe in probes] == [shard.probe for shard in manifest.shards]
+
+
+class Perplexities(Schema):
+    """On the validation split, which the router never saw, and with the paths as they are trained so far."""
+
+    old_router: float
+    new_router: float
+    best_path: float  # for each document, which no router could beat
+
+
+class Comparison(Schema):
+    moved: float  # the share of the sample's documents whose path is neither their old one nor split from it
+    labelled: Count  # how many held-out documents a discriminative router learned from
+    perplexities: Perplexities | None  # None if no validation document is long enough to score
+
+
+def new_encoder(folder: RunFolder, config: Config, model: RoutedModel) -> Encoder | None:
+    if config.router.encoder == folder.manifest.config.router.encoder:
+        return model.router.encoder
+    return Encoder.named(config.router.encoder) if config.router.encoder else None
+
+
+def refit(
+    folder: RunFolder, config: Config, model: RoutedModel, encoder: Encoder | None, splits: Splits, progress: Progress
+) -> tuple[Fitted, Comparison]:
+    featurise = featuriser(config, model.tokenizer, encoder, model.seed_model, model.model.device)
+    sample = take_sample(config, model.tokenizer, featurise, splits.sample, progress)
+    before = Ancestry(np.array(model.router.route(model.featurise(sample.starts))), len(model.router.biases))
+    if config.router.kind == "discriminative":
+        labelled = _long_enough(model, splits.probe)
+        router = _discriminate(config, model, labelled, featurise, sample, before, progress)
+    else:
+        labelled, router = [], fit_clusters(config, sample, before)
+    fitted = finish(config, router, encoder, featurise, sample)
+    moved = float(np.mean(np.array(fitted.router.route(sample.features)) % before.paths != before.routes))
+    perplexities = _perplexities(model, fitted, _long_enough(model, held_out(folder, "validation")), progress)
+    return fitted, Comparison(moved=moved, labelled=len(labelled), perplexities=perplexities)
+
+
+def _discriminate(
+    config: Config,
+    model: RoutedModel,
+    documents: Sequence[Tokens],
+    featurise: Featuriser,
+    sample: Sample,
+    before: Ancestry,
+    progress: Progress,
+) -> Router:
+    if len(documents) < before.paths:
+        raise DipacoError(
+            f"Only {len(documents):,} held-out documents can be scored, too few to tell "
+            f"{before.paths:,} paths apart. Choose another router.kind, or a higher data.held_out_documents in "
+            "a new run."
+        )
+    labels = model.losses_by_path(documents, progress).argmin(axis=1)
+    centroids = classifier_centroids(featurise(openings(documents)), labels, sample, before)
+    # The paper's bias correction: left alone, a classifier gives the rarer paths even less than they win.
+    won = np.bincount(labels, [len(each) for each in documents], before.paths).astype(np.float64)
+    return with_shares(centroids, sample, np.ones(before.paths) if config.router.balanced else won)
+
+
+def _perplexities(
+    model: RoutedModel, fitted: Fitted, documents: Sequence[Tokens], progress: Progress
+) -> Perplexities | None:
+    if not documents:
+        return None
+    losses = model.losses_by_path(documents, lambda _, *counts: progress("Comparing the routers", *counts))
+    tokens = sum(len(each) - first_scored(len(each)) for each in documents)
+    seen = openings(documents)
+    choices = model.route(seen), np.array(fitted.route(seen)) % losses.shape[1], losses.argmin(axis=1)
+    old, new, best = (perplexity_of(losses[np.arange(len(documents)), paths].sum() / tokens) for paths in choices)
+    return Perplexities(old_router=old, new_router=new, best_path=best)
+
+
+def _long_enough(model: RoutedModel, texts: Sequence[str]) -> list[Tokens]:
+    return [each for batch in model.tokenizer.encode_in_batches(texts) for each in batch if first_scored(len(each))]

@@ -1,0 +1,201 @@
+"""The organiser's changes to how a run trains: its length, its rates, its splits, its shards, and going back."""
+
+import asyncio
+import math
+import tempfile
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from dipaco.averaging.log import Log
+from dipaco.dht.transfer import Downloads
+from dipaco.dht.wire import PeerFailed
+from dipaco.monitoring.observer import Observer
+from dipaco.peer.credentials import Credentials
+from dipaco.run.config import Config
+from dipaco.run.errors import DipacoError, Missing, plain
+from dipaco.run.files import UNFINISHED
+from dipaco.run.folder import RunFolder
+from dipaco.run.phase import Phase
+from dipaco.run.policy import (
+    AMENDABLE,
+    MAX_REVISIONS,
+    Amendment,
+    Revision,
+    Rollback,
+    RollbackPoint,
+    RunState,
+    Sharding,
+    require_organiser_key,
+)
+from dipaco.run.presets import overridden, setting_names
+from dipaco.run.signed import sign
+from dipaco.run.store import Store
+from dipaco.storage.locks import changing_logs
+from dipaco.storage.logs import load_logs, load_or_set_aside, move_on, save_log
+from dipaco.storage.progress import NOT_KEPT, least_progress, phase_of
+from dipaco.storage.states import States
+
+Logs = Mapping[str, Log]
+LATEST_POSTPONEMENT = 0.9  # of the way to a split; an amendment takes time to spread
+LAST_SHARE = math.nextafter(1, 0)
+
+
+@dataclass(frozen=True)
+class RunSnapshot:
+    """Where a run stands, by its swarm or else by its folder."""
+
+    logs: Logs
+    observer: Observer | None = None
+
+    @property
+    def phase(self) -> Phase:
+        return phase_of(self.logs)
+
+    @property
+    def certificates(self) -> dict[str, str | None]:
+        """Every node that is known."""
+        logs, live = self.logs.values(), self.observer.peer_table.live if self.observer else {}
+        certificates: dict[str, str | None] = {key: None for log in logs for key in log.tokens_by_key}
+        certificates |= {key: certificate.text for log in logs for key, certificate in log.certificates.items()}
+        return certificates | {peer: beat.certificate or certificates.get(peer) for peer, beat in live.items()}
+
+
+def require_amendable(settings: Sequence[str], with_new_shards: bool = False) -> None:
+    for name in setting_names(settings):
+        if name in AMENDABLE or (with_new_shards and name.startswith("router.")):
+            continue
+        remedy = f"Make a new run for that. These can: {', '.join(AMENDABLE)}."
+        if name.startswith("router."):
+            remedy = "Give it to `dipaco-peer reshard`."
+        elif name in ("model.experts", "growth.experts"):
+            remedy = "To add experts, use `dipaco-peer grow --experts`."
+        raise DipacoError(f"{plain(name)!r} is no setting that can be amended. {remedy}")
+
+
+def with_settings(folder: RunFolder, standing: RunSnapshot, settings: Sequence[str]) -> Config:
+    """A split that some nodes have made must stay due, or newcomers would never follow them."""
+    old = folder.policy.manifests[-1].config
+    new = overridden(old, settings)
+    if "growth.at" not in setting_names(settings):
+        return _with_splits(new, _no_later(new, old))
+    if new.shapes != old.shapes:
+        raise DipacoError(f"growth.at is {list(old.growth.at)}, and can't get more or fewer splits. Use `grow`.")
+    phase, logs = standing.phase, standing.logs
+    done, past = phase.paths * least_progress(logs), phase.sizes.index(phase.paths)
+    for number, (before, after) in enumerate(zip(old.growth.at, new.growth.at, strict=True)):
+        if after * _whole(new) > before * _whole(old) + 1:
+            if not standing.observer and not any(each.body.lock_step for log in logs.values() for each in log.entries):
+                raise DipacoError("Only the swarm knows if that split is past. To put it off, leave out --offline.")
+            if number < past or done > LATEST_POSTPONEMENT * before * _whole(old):
+                raise DipacoError(f"The split at {before:.0%} is past or about to happen, so it can't be put off.")
+    return new
+
+
+def with_more_experts(config: Config, experts: Sequence[int]) -> Config:
+    """The run keeps its tokens in all, so each of the more paths gets fewer."""
+    settings = {
+        "model.experts": list(experts),
+        "growth.experts": [list(shape) for shape in config.shapes],
+        "growth.at": [*config.growth.at, LAST_SHARE],
+        "training.tokens_per_path": max(config.step_tokens, _whole(config) // math.prod(experts)),
+    }
+    return overridden(config, [f"{name}={value}" for name, value in settings.items()])
+
+
+def splitting_now(config: Config, old: Config, logs: Logs, paths: int) -> Config:
+    """With every split up to so many paths due at the present progress."""
+    phase, due = phase_of(logs), _no_later(config, old)
+    due += [math.inf] * (len(config.growth.at) - len(due))
+    done, later = phase.paths * least_progress(logs), zip(due, config.shapes[1:], strict=True)
+    return _with_splits(config, [min(at, done) if phase.paths < math.prod(to) <= paths else at for at, to in later])
+
+
+async def fetch_milestone(folder: RunFolder, standing: RunSnapshot, logs: Logs, number: int) -> None:
+    """Into the folder once all of it is checked: a run must never go back to a state that nobody has."""
+    observer, blobs = standing.observer, {blob: module for module, log in logs.items() for blob in log.head_blobs()}
+    if observer and folder.policy.by_invitation:
+        observer.network.certificate = Credentials().certificate(folder, observer.network.id, time.time())
+    with tempfile.TemporaryDirectory(UNFINISHED, dir=folder.path) as scratch:
+        fetched = folder.in_phase(phase_of(logs))
+        try:
+            if observer:  # even what the folder has, as that doesn't show that the swarm does
+                fetched.store = Store(Path(scratch))
+                for blob, module in blobs.items():
+                    await Downloads(observer.network, fetched.store).fetch(
+                        blob, list(observer.peer_table.holdings(module))
+                    )
+            for log in logs.values():
+                await asyncio.to_thread(States(fetched).at_head, log)
+        except (PeerFailed, Missing) as error:
+            raise DipacoError(f"Milestone {number} can't be had: {error}. {NOT_KEPT}.") from None
+        for blob in blobs if observer else ():
+            folder.store.copy_from(fetched.store, blob)
+
+
+def revise(
+    folder: RunFolder,
+    standing: RunSnapshot,
+    config: Config,
+    state: RunState | None = None,
+    sharding: Sharding | None = None,
+    back_to: Logs | None = None,
+) -> tuple[Phase, Phase]:
+    """Signs and saves the next revision. Returns the phase before it, and the one that the run goes on in."""
+    key, policy, before = require_organiser_key(folder.policy, "amend"), folder.policy, Phase(folder.policy)
+    if before.revision >= MAX_REVISIONS:
+        raise DipacoError(f"A run may have {MAX_REVISIONS} revisions. Start a new one from an export of this one.")
+    if (config, state or before.state) == (before.config, before.state) and not sharding and not back_to:
+        raise DipacoError("That would change nothing, as the run is so already. A plain `amend` sends it again.")
+    rollback = None
+    if back_to:
+        points = {module: RollbackPoint(round=log.round, commit=log.head.commit) for module, log in back_to.items()}
+        rollback = Rollback(paths=phase_of(back_to).paths, points=points)
+    state, ended_ms = state or before.state, None
+    if state == "ended":
+        now_ms = time.time_ns() // 1_000_000 if standing.observer else None
+        ended_ms = before.revisions[-1].ended_ms if before.state == "ended" else now_ms
+    revision = Revision(
+        number=before.revision + 1, config=config, state=state, sharding=sharding, rollback=rollback, ended_ms=ended_ms
+    )
+    revisions = _around_unserved_shards(revision, standing, before)
+    with changing_logs(folder.path):
+        folder.amend([sign(key, Amendment(run=folder.id, term=policy.term, revisions=revisions))])
+        after = move_on(folder, latest=True)
+        for module, log in (back_to or {}).items():
+            save_log(after, log, load_or_set_aside(after, module))
+        while (paths := after.phase.paths_due(least_progress(load_logs(after)))) > after.phase.paths:
+            after = move_on(after, paths)  # so that the folder shows a split at once
+    return before.other(before.revision, standing.phase.paths), Phase(policy, phase_of(back_to or standing.logs).paths)
+
+
+def _around_unserved_shards(revision: Revision, standing: RunSnapshot, latest: Phase) -> tuple[Revision, ...]:
+    """Nodes take a revision only if they can get its shards. So while the swarm is still on older ones, the change is
+    signed twice: with those, to take effect now, and then with the latest again."""
+    used, wanted = standing.phase.manifest, latest.manifest
+    waiting = standing.observer and used.index != wanted.index and used.config.shapes == wanted.config.shapes
+    if not waiting or revision.sharding or revision.number == MAX_REVISIONS:
+        return (revision,)
+    old, new = (Sharding(router=each.router, index=each.index, shards=each.shards) for each in (used, wanted))
+    config = revision.config.model_copy(update={"router": used.config.router})
+    now = revision.model_copy(update={"config": config, "sharding": old})
+    return now, revision.model_copy(update={"number": revision.number + 1, "sharding": new, "rollback": None})
+
+
+def _no_later(new: Config, old: Config) -> list[float]:
+    """The tokens of the whole run at each of the old splits, which a shorter run brings forward."""
+    return [share * min(_whole(old), _whole(new)) for share in old.growth.at]
+
+
+def _whole(config: Config) -> int:
+    return config.training.tokens_per_path * config.model.path_count
+
+
+def _with_splits(config: Config, tokens: Sequence[float]) -> Config:
+    """Its splits come at these tokens of the whole run, and none after a later one."""
+    shares = [each / _whole(config) for each in tokens]
+    shares = [min(LAST_SHARE, *shares[number:]) for number in range(len(shares))]
+    if all(map(math.isclose, shares, config.growth.at)):
+        return config
+    return overridden(config, [f"growth.at={shares}"])
