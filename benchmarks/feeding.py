@@ -47,12 +47,12 @@ def watch(home, stays):
     """Runs in the volunteer, which is *stalled* while it says that it fetches data, and *reading* for each batch."""
     seen, link, doing = Counter(), asyncio.Lock(), ["", 0.0]
 
-    async def fetch(call, node, blob, *_):
-        if not node.folder.store.has(blob):
+    async def fetch(call, fetcher, blob, *_):
+        if not fetcher._folder.store.has(blob):
             async with link:
                 await asyncio.sleep(LINK_DELAY_SECONDS + 8 * blob.size / LINK_BITS_A_SECOND)
         await call()
-        seen["files"] += "first asked" in seen and blob in node.folder.index.files()
+        seen["files"] += "first asked" in seen and blob in fetcher._folder.index.files()
 
     def reading(call, *_):
         started, result = time.time(), call()
@@ -74,10 +74,10 @@ def watch(home, stays):
         write_atomically(beside(home, "waits"), json.dumps(dict(seen)).encode())
         return loss
 
-    wrap("dipaco.peer.node.Node.fetch", fetch)
-    wrap("dipaco.peer.prefetcher.Feed.is_ready", reading)
+    wrap("dipaco.peer.fetcher.BlobFetcher.fetch", fetch)
+    wrap("dipaco.peer.prefetcher.Prefetcher.is_ready", reading)
     wrap("dipaco.data.batches.Batches.take", reading)
-    wrap("dipaco.peer.volunteer._Volunteer._show", show)
+    wrap("dipaco.peer.volunteer.Volunteer._show", show)
     wrap(STEP, step)
     if stays:
-        wrap("dipaco.peer.path_worker.Shift.stayed_enough", lambda *_: False)
+        wrap("dipaco.peer.path_worker.PathWorker.stayed_enough", lambda *_: False)

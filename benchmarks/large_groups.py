@@ -10,7 +10,7 @@ import sys
 from collections import Counter
 from dataclasses import dataclass
 
-from dipaco.averaging.codec import payload_size
+from dipaco.averaging.codec import FOUR_BIT
 from dipaco.run.presets import load_config
 from tests.simulator.verdict import best_on_disk
 from tests.simulator.world import World
@@ -18,9 +18,7 @@ from tests.simulator.world import World
 ARRIVAL_ROUNDS = 1
 SETTLING_ROUNDS = 2.5
 LOOKS_PER_ROUND = 4
-PRESETS = {
-    name: payload_size(load_config(name, []).model.path_parameters // 2, "4bit") for name in ("demo", "consumer")
-}
+PRESETS = {name: FOUR_BIT.size(load_config(name, []).model.path_parameters // 2) for name in ("demo", "consumer")}
 
 
 @dataclass
@@ -72,12 +70,12 @@ def measure(peers, experts, rounds, round_seconds, *settings):
         switches = len(world.checkers.switches)
         for _ in range(int(rounds * LOOKS_PER_ROUND)):
             world.wait(1 / LOOKS_PER_ROUND)
-            held.update({machine: len(machine.node.modules) / rounds / LOOKS_PER_ROUND for machine in world.machines})
+            held.update({machine: len(machine.node.replicas) / rounds / LOOKS_PER_ROUND for machine in world.machines})
         commits = sum(
             head.round - heads[module].round for module, head in _heads(world).items() if module in heads
         ) / len(heads)
         spent = {machine: _counts(machine) - before[machine] for machine in world.machines}
-        size = payload_size(world.run.topology.slots[0].size, "4bit")
+        size = FOUR_BIT.size(world.run.topology.slots[0].size)
         loads = {machine: _load(spent[machine], size, max(1, held[machine]) * commits) for machine in world.machines}
         ours = [loads[machine] for machine in volunteers]
         merged = set().union(*(head.merged() for head in _heads(world).values()))

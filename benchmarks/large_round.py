@@ -17,9 +17,7 @@ import uvloop
 
 from benchmarks.common import print_header, print_row
 from benchmarks.large_run import Volunteer, make_run, parser_for
-from dipaco.averaging.actions import FetchPayload
 from dipaco.averaging.anchor import Anchor
-from dipaco.averaging.codec import decode
 from dipaco.averaging.merge import merge, outer_step
 from dipaco.averaging.rules import SNAPSHOT_EVERY_COMMITS
 from dipaco.dht.daemon import Listening
@@ -85,10 +83,10 @@ async def one_round(peer, watch, send, inputs):
         with watch.timing("Transfer on loopback"):
             await send(ours.body.payload)
         with watch.timing("Check a payload"):
-            if problem := peer.states.perform(FetchPayload(ours, ())):
+            if problem := peer.states.payload_problem(ours):
                 raise AssertionError(problem)
         with watch.timing("Decode, for a probe"):
-            decode(store.get(ours.body.payload), rules.size, rules.config.outer.payload)
+            rules.codec.decode(store.get(ours.body.payload), rules.size)
         with watch.timing(f"Close, with {inputs} inputs"):
             peer.close(module, [ours, *others])
         with watch.timing("Take up"):

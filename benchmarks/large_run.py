@@ -12,7 +12,7 @@ import numpy as np
 
 from benchmarks.alone import KEY
 from dipaco.averaging.actions import Adopt, Merge
-from dipaco.averaging.codec import Payload, encode
+from dipaco.averaging.codec import CODECS, Payload
 from dipaco.averaging.contributor import PseudoGradient
 from dipaco.averaging.state import State
 from dipaco.data.batches import Batches
@@ -102,15 +102,18 @@ class Holding:
         """Contributions of noise from the module's last path. They share one payload, which saves only set-up."""
         rules, encoding = self.logs[module].rules, self.folder.config.outer.payload
         if rules.size not in self._made_up:
-            content = encode(noise(rules.size, 1e-5), encoding)
-            self._made_up[rules.size] = self.folder.store.put(content), Payload(content, rules.size, encoding).norm()
+            content = CODECS[encoding].encode(noise(rules.size, 1e-5))
+            self._made_up[rules.size] = (
+                self.folder.store.put(content),
+                Payload(content, rules.size, CODECS[encoding]).norm(),
+            )
         work = PseudoGradient(max(rules.shard_tokens), 1, 1.0, *self._made_up[rules.size])
         return [self.signed(module, work, lane) for lane in range(2, 2 + trainers)]
 
     def close(self, module, inputs):
         log, inputs = self.logs[module], tuple(inputs)
         weighing = log.weigh(inputs)
-        merged = self.states.perform(Merge(log, inputs, weighing))
+        merged = self.states.merge(Merge(log, inputs, weighing))
         commit = Commit(
             run=self.folder.id,
             module=module,
@@ -134,7 +137,7 @@ class Holding:
     def adopt(self, module, entries, merged_here=False):
         before = self.logs[module]
         self.logs[module] = before.extended(entries)
-        self.states.perform(Adopt(self.logs[module], before, merged_here))
+        self.states.adopt(Adopt(self.logs[module], before, merged_here))
 
 
 class Volunteer(Holding):

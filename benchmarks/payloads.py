@@ -17,7 +17,7 @@ from unittest.mock import patch
 from benchmarks.alone import a_worker_on_each_core
 from benchmarks.quality.trial import Laboratory, Trial
 from benchmarks.sparse import CHUNK, SparseCodec, sparse_anchor
-from dipaco.averaging.codec import decode, encode
+from dipaco.averaging.codec import FLOAT32
 from dipaco.run.files import write_atomically
 from dipaco.run.schema import hash_of
 from dipaco.storage import states
@@ -125,10 +125,10 @@ class Meter:
             self._contributions += [(each.body.payload.size, rules.size) for each in inputs]
             self._updates.append((len(update), rules.size))
             return update
-        payload = codec.encode(decode(update, rules.size, "float32"))
+        payload = codec.encode(FLOAT32.decode(update, rules.size))
         if self._arm.thinned:
             self._updates.append((len(payload), rules.size))
-            return encode(codec.decode(payload, rules.size), "float32")
+            return FLOAT32.encode(codec.decode(payload, rules.size))
         # The inputs keep different places, so the exact merge travels as all of them, and each holder adds them up.
         self._updates.append((len(inputs) * len(payload), rules.size))
         return update

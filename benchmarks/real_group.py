@@ -68,14 +68,14 @@ def measure_real(arguments):
 
 
 def note_traffic(home):
-    def see(call, node):
-        traffic = node.host.network.traffic
+    def refresh(call, replicas):
+        traffic = replicas._context.host.network.traffic
         counts = {"frames": traffic.frames, "bytes": traffic.sent_bytes + traffic.received_bytes}
         with beside(home, "traffic").open("a") as journal:
-            print(json.dumps({"time": time.time(), "modules": len(node.modules), **counts}), file=journal)
+            print(json.dumps({"time": time.time(), "modules": len(replicas), **counts}), file=journal)
         call()
 
-    wrap("dipaco.peer.node.Node.see", see)
+    wrap("dipaco.peer.replicas.Replicas.refresh", refresh)
 
 
 def _notes_of(process):

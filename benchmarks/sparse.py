@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from dipaco.averaging.anchor import Anchor
-from dipaco.averaging.codec import decode, encode, norm_of
+from dipaco.averaging.codec import FLOAT32, norm_of
 
 CHUNK = 4096
 LLOYD_STEPS = 8
@@ -58,12 +58,12 @@ def sparse_anchor(codec, decay, sizes):
     class SparseAnchor(Anchor):
         def pseudo_gradient(self, weights):
             self.residual = self.residual * np.float32(decay)
-            change = decode(super().pseudo_gradient(weights)[0], len(weights), "float32")
+            change = FLOAT32.decode(super().pseudo_gradient(weights)[0], len(weights))
             payload = codec.encode(change)
             sent = codec.decode(payload, len(change))
             sizes.append((len(payload), len(change)))
             self.residual = change - sent
-            return encode(sent, "float32"), norm_of(sent)
+            return FLOAT32.encode(sent), norm_of(sent)
 
     return SparseAnchor
 

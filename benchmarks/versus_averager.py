@@ -156,8 +156,8 @@ def their_peer(pipe, number, seed, folder, addresses):
 
 def our_peer(pipe, number, seed, folder, addresses):
     async def average(node):
-        (module,) = node.folder.modules
-        held = node.hold(module)
+        (module,) = node.context.folder.modules
+        held = node.replicas.hold(module)
         held.training, rules = True, held.holder.log.rules
         tensors = {round: tensor_of(number, round, rules.size) for round in (1, 2)}
         node.heartbeat.publish_soon()
@@ -171,13 +171,13 @@ def our_peer(pipe, number, seed, folder, addresses):
         await until(lambda: len(held.holder.group.trainers) == PEERS)
         while round := await asyncio.to_thread(pipe.recv):
             content, norm = await asyncio.to_thread(encoded, tensors[round])
-            payload = await asyncio.to_thread(node.folder.store.put, content)
+            payload = await asyncio.to_thread(node.context.folder.store.put, content)
             await held.contribute(
                 held.holder.log, PseudoGradient(0, rules.config.training.inner_steps, 0, payload, norm)
             )
             await until(lambda: not held.contributor.outstanding)
             pipe.send(held.holder.log.round)
-        pipe.send(node.states.at_head(held.holder.log).weights)
+        pipe.send(node.replicas._states.at_head(held.holder.log).weights)
 
     async def run():
         state, source = StateDir(folder, None), RunFolder.open(seed)

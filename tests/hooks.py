@@ -12,7 +12,7 @@ import sys
 import time
 from itertools import count
 
-from dipaco.averaging.codec import decode, encode, norm_of
+from dipaco.averaging.codec import FOUR_BIT, norm_of
 from dipaco.run.keys import Key
 from dipaco.run.messages import Contribution
 from dipaco.run.signed import open_signed
@@ -22,7 +22,7 @@ from dipaco.storage.logs import read_commit
 STEP = "dipaco.model.inner.InnerLoop.step"
 SEND = "dipaco.dht.wire.Stream.send"
 SAVE_LOG = "dipaco.storage.logs.save_log"
-PERFORM = "dipaco.storage.states.States.perform"
+MERGE = "dipaco.storage.states.States.merge"
 
 
 def wrap(name, wrapper):
@@ -78,8 +78,8 @@ def flip_changes(home):
 
 
 def _flipped(payload, size):
-    payload = encode(-decode(payload, size, "4bit"), "4bit")
-    return payload, norm_of(decode(payload, size, "4bit"))
+    payload = FOUR_BIT.encode(-FOUR_BIT.decode(payload, size))
+    return payload, norm_of(FOUR_BIT.decode(payload, size))
 
 
 def die_sending_a_contribution(home):
@@ -119,7 +119,7 @@ def die_before_saving_a_log(home):
 
 
 def die_before_merging(home):
-    _die_before(PERFORM, lambda _, job: type(job).__name__ == "Merge", home)
+    _die_before(MERGE, lambda *_: True, home)
 
 
 def die_half_way_through_an_upload(home, journal, receiver):
@@ -210,10 +210,10 @@ def note_modules(journal):
     def note(call, _, subject, *__):
         log = getattr(subject, "log", subject)
         with journal.open("a") as file:
-            print(log.rules.module if hasattr(log, "rules") else subject.input.body.module, file=file)
+            print(log.rules.module if hasattr(log, "rules") else subject.body.module, file=file)
         return call()
 
-    for method in ("at_head", "perform"):
+    for method in ("at_head", "payload_problem", "merge", "adopt"):
         wrap(f"dipaco.storage.states.States.{method}", note)
 
 

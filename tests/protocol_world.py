@@ -6,14 +6,25 @@ from random import Random
 
 import numpy as np
 
-from dipaco.averaging.actions import Accuse, Announce, Audit, FetchBlobs, FetchLog, FetchPayload, Notify, Offer, Screen
-from dipaco.averaging.codec import decode, encode, norm_of
+from dipaco.averaging.actions import (
+    Accuse,
+    Adopt,
+    Announce,
+    Audit,
+    FetchBlobs,
+    FetchLog,
+    FetchPayload,
+    Notify,
+    Offer,
+    Screen,
+)
+from dipaco.averaging.codec import CODECS, norm_of
 from dipaco.averaging.contributor import Contributor, PseudoGradient
 from dipaco.averaging.group import Group
 from dipaco.averaging.holder import Holder
 from dipaco.averaging.reputation import Reputation
 from dipaco.averaging.rules import Rules
-from dipaco.averaging.state import State, state_size
+from dipaco.averaging.state import State
 from dipaco.model.path import parameter_shapes
 from dipaco.run.errors import Invalid, Missing
 from dipaco.run.folder import RunFolder
@@ -68,8 +79,8 @@ def rules_with(*changes, **more):
 
 def encoded(change, encoding="4bit"):
     """A payload and its norm."""
-    payload = encode(change, encoding)
-    return payload, norm_of(decode(payload, len(change), encoding))
+    payload = CODECS[encoding].encode(change)
+    return payload, norm_of(CODECS[encoding].decode(payload, len(change)))
 
 
 def seed_state(size):
@@ -95,7 +106,7 @@ def commit(log, *inputs, proposer=None, **fields):
     usual |= {"paths": rules.phase.paths, "revision": rules.phase.revision, "rules": rules.version}
     usual |= {"time_ms": 10_000 * log.round, "lock_step": False, "inputs": tuple(each.id for each in inputs)}
     usual |= {"update": Blob(id="1" * 64, size=rules.payload_size), "usual": weighing.usual}
-    usual |= {"state": Blob(id="2" * 64, size=state_size(rules.size)), "weights": weighing.weights}
+    usual |= {"state": Blob(id="2" * 64, size=rules.state_size), "weights": weighing.weights}
     return open_commit(seal(proposer or key(1), Commit(**usual | fields), inputs).text)
 
 
@@ -191,7 +202,7 @@ class World:
 
     def _perform(self, peer, action):
         if isinstance(action, Notify):
-            peer.said.append(action.text)
+            peer.said.append("; ".join([action.text, *action.remarks]))
         elif isinstance(action, Accuse):
             self._convict(peer, action.evidence)
         elif isinstance(action, Offer | Announce):
@@ -227,7 +238,8 @@ class World:
             return [self._fetch(peer, blob, job.sources) for blob in job.blobs]
         if isinstance(job, FetchPayload):
             self._fetch(peer, job.input.body.payload, job.sources)
-        return peer.states.perform(job)
+            return peer.states.payload_problem(job.input)
+        return peer.states.adopt(job) if isinstance(job, Adopt) else peer.states.merge(job)
 
     def _fetch(self, peer, blob, sources):
         for other in filter(None, [peer, *(self._reach(peer, source) for source in sources)]):

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from dipaco.averaging.codec import decode, norm_of
+from dipaco.averaging.codec import FLOAT32, norm_of
 from dipaco.averaging.log import Log
 from dipaco.averaging.merge import in_merge_order, merge
 from dipaco.averaging.pool import Pool
@@ -36,7 +36,7 @@ def part(number, inputs, crowd_tokens):
     payload = merge(RULES, inputs, weights, PAYLOADS.get)
     PAYLOADS[Blob.of(payload)] = payload
     ids = tuple(each.id for each in inputs)
-    norm = norm_of(decode(payload, RULES.size, "float32"))
+    norm = norm_of(FLOAT32.decode(payload, RULES.size))
     body = Partial(run=RULES.run, module=MODULE, inputs=ids, weights=weights, payload=Blob.of(payload), norm=norm)
     return seal(key(number), body, inputs)
 
@@ -55,7 +55,7 @@ def test_a_tree_of_partial_merges_gives_the_flat_merge():
     lower = part(0, everyone[:3], crowds)
     tree = [part(3, [lower, everyone[3]], crowds), part(4, everyone[4:6], crowds), everyone[6]]
     flat, nested = (
-        decode(merge(RULES, inputs, Log(RULES).weigh(inputs).weights, PAYLOADS.get), RULES.size, "float32")
+        FLOAT32.decode(merge(RULES, inputs, Log(RULES).weigh(inputs).weights, PAYLOADS.get), RULES.size)
         for inputs in (everyone, tree)
     )
     assert np.abs(flat - nested).max() < 1e-5 < np.abs(flat).max()
@@ -75,7 +75,7 @@ def test_no_contribution_counts_twice_by_way_of_partial_merges():
     first, second, third, fourth = map(work, range(4))
     larger, overlapping = part(0, [first, second, third], {}), part(3, [third, fourth], {})
     assert pool_of(overlapping, larger, first).inputs == (larger,)
-    assert "two are by one author" in Log(RULES).refusal(part(1, [larger, overlapping], {}))
+    assert "two are by one author" in str(Log(RULES).refusal(part(1, [larger, overlapping], {})))
 
 
 def test_a_closer_takes_no_more_text_than_others_will_read():
@@ -90,7 +90,7 @@ def test_a_crowd_settles_into_cells_and_all_its_work_is_merged_through_them():
         wait_for_merges(world, *peers)
         world.wait(3)
         for topic in (NODES, SHARED):
-            members = Counter(machine.node.placement.cell(topic) for machine in world.machines)
+            members = Counter(machine.node.membership.placement.cell(topic) for machine in world.machines)
             assert max(members.values()) <= capacity_of(topic, world.config)
             assert all(cell.parent in members for cell in members)
         fullest = max(log_of(founder).entries, key=lambda entry: len(entry.contributions))

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import pytest
 
-from dipaco.averaging.actions import MergedPart, MergePart, Offer
-from dipaco.averaging.codec import decode, encode, norm_of
+from dipaco.averaging.actions import MergedPart, Offer
+from dipaco.averaging.codec import FOUR_BIT, norm_of
 from dipaco.averaging.pool import Pool
 from dipaco.run.events import silent
 from dipaco.run.evidence import Evidence
@@ -96,23 +96,21 @@ class BadPartials(cheats.Cheat):
 
     def corrupt_node(self, node):
         super().corrupt_node(node)
-        honest_perform, store = node.states.perform, node.folder.store
+        honest_merge, store = node.replicas._states.merge_part, node.context.folder.store
 
-        def perform(job):
-            result = honest_perform(job)
-            if not isinstance(job, MergePart):
-                return result
-            wrong = encode(-decode(store.get(result.payload), job.log.rules.size, "4bit"), "4bit")
-            return MergedPart(store.put(wrong), norm_of(decode(wrong, job.log.rules.size, "4bit")))
+        def merge_part(job):
+            result = honest_merge(job)
+            wrong = FOUR_BIT.encode(-FOUR_BIT.decode(store.get(result.payload), job.log.rules.size))
+            return MergedPart(store.put(wrong), norm_of(FOUR_BIT.decode(wrong, job.log.rules.size)))
 
-        node.states.perform = perform
+        node.replicas._states.merge_part = merge_part
 
 
 def test_a_partial_merge_that_doesnt_recompute_convicts_its_merger_and_voids_nothing():
     with world_with(ONE_MODULE, "swarm.cell_size=2") as world:
         founder, *peers = world.found(8)
         world.wait(3)
-        groups = {each: each.node.modules[SHARED].holder.group for each in peers}
+        groups = {each: each.node.replicas[SHARED].holder.group for each in peers}
         cheat = next(each for each, group in groups.items() if group.digits and len(group.trainers) > 1)
         BadPartials(cheat).corrupt_node(cheat.node)
         peers.remove(cheat)
@@ -123,7 +121,7 @@ def test_a_partial_merge_that_doesnt_recompute_convicts_its_merger_and_voids_not
 
 class TwoContributions(cheats.Cheat):
     def corrupt_module(self, held):
-        honest_tell = held._tell
+        honest_tell = held._offer
 
         async def tell(action):
             await honest_tell(action)
@@ -131,7 +129,7 @@ class TwoContributions(cheats.Cheat):
                 twin = sign(self.machine.key, action.input.body.model_copy(update={"loss": 0.0}))
                 await honest_tell(Offer(action.peer, twin))
 
-        held._tell = tell
+        held._offer = tell
 
 
 class TwoCommits(cheats.Cheat):
@@ -172,9 +170,9 @@ class FalseAccuser(cheats.Cheat):
         super().corrupt_node(node)
 
         def doubts():
-            honest = [entry for held in node.modules.values() for entry in held.holder.log.entries[-2:]]
-            node.gossip.evidence = {each.signer: Evidence(texts=(each.text,)) for each in honest}
-            return dict.fromkeys(node.gossip.evidence.keys() - {node.id}, "evidence")
+            honest = [entry for held in node.replicas.values() for entry in held.holder.log.entries[-2:]]
+            node.gossip._evidence.against = {each.signer: Evidence(texts=(each.text,)) for each in honest}
+            return dict.fromkeys(node.gossip._evidence.against.keys() - {node.context.id}, "evidence")
 
         node.reputation.doubts = doubts
 
@@ -213,7 +211,7 @@ def test_a_commit_that_leaves_someone_out_delays_them_a_round_and_no_more():
             for work, round in made.items()
         }
         assert missed == {(), (cheat.key.id,)}
-        assert not victim.node.notices.tokens_lost
+        assert not victim.node.context.notices.tokens_lost
 
 
 def test_a_silent_closer_soon_costs_no_more_turns():
@@ -232,7 +230,7 @@ def test_slander_gets_no_honest_key_shunned_even_as_the_honest_leave():
         for peer in peers[1:]:
             peer.interrupt()
         world.wait(2)
-        assert peers[0].key.id in founder.node.peer_table.live
+        assert peers[0].key.id in founder.node.membership.peer_table.live
 
 
 def test_work_that_was_mostly_done_before_a_commit_names_the_state_before_it(monkeypatch):
@@ -241,7 +239,7 @@ def test_work_that_was_mostly_done_before_a_commit_names_the_state_before_it(mon
         _, _, slow = world.found(2)
         slow.speed, rounds, lags = 0.9, [0], []
         world.wait(1)
-        trainer, held = slow.process.trainer, slow.node.modules[SHARED]
+        trainer, held = slow.process.trainer, slow.node.replicas[SHARED]
         step, apply, take_unsent, sign_work = trainer.step, trainer.apply, trainer.take_unsent, held.contributor.sign
         taken_up, taken = [held.holder.log.round], []
 
@@ -301,11 +299,11 @@ def test_a_keeper_passes_its_turn_until_a_trainer_vouches_for_the_work():
         founder, *peers = world.found()
         peers = [cheats.Silence(world.add()).machine.start(founder)]
         world.wait(8)
-        assert founder.node.modules[SHARED].holder.proposer.pool.offered() and log_of(founder).round == 0
+        assert founder.node.replicas[SHARED].holder.proposer.pool.offered() and log_of(founder).round == 0
         peers += [world.add().start(founder) for _ in range(2)]
         world.wait(8)
         for peer in peers[1:]:
-            peer.node.modules[SHARED].holder.proposer.next_job = lambda *arguments: None
+            peer.node.replicas[SHARED].holder.proposer.next_job = lambda *arguments: None
         world.wait_until(lambda: log_of(founder).entries[-1].signer == founder.key.id, 8, "the keeper to close")
 
 
@@ -313,15 +311,15 @@ class Boaster(cheats.Cheat):
     """Says that every module is finished, and answers nothing."""
 
     def corrupt_node(self, node):
-        honest_describe, target = node.describe, node.folder.config.training.tokens_per_path
+        honest_describe, target = node.heartbeat.describe, node.context.folder.config.training.tokens_per_path
 
         def describe(expires_ms):
             self.machine.process.network.handler, beat = None, honest_describe(expires_ms)
-            head = node.hold(SHARED).holder.log.head.model_copy(update={"chain_weight": 10**9})
+            head = node.replicas.hold(SHARED).holder.log.head.model_copy(update={"chain_weight": 10**9})
             boast = Holding(head=head, contributing=False, tokens_by_path={0: target})
             return beat.model_copy(update={"holdings": {SHARED: boast}, "path": None})
 
-        node.describe = describe
+        node.heartbeat.describe = describe
 
 
 def test_a_claim_that_the_run_is_finished_holds_it_up_for_a_bounded_time():

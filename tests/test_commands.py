@@ -8,7 +8,6 @@ from functools import partial
 
 import pytest
 
-from dipaco.averaging.actions import Adopt
 from dipaco.run.folder import RunFolder
 from dipaco.storage.states import States
 from dipaco.training.trainer import Trainer
@@ -84,17 +83,16 @@ def test_train_killed_and_stopped_gives_the_digests_of_an_unbroken_run(cli, make
 @pytest.mark.parametrize(("owner", "step", "call"), [(Trainer, "save", 6), (States, "adopt", 6), (States, "adopt", 7)])
 def test_train_resumes_from_the_middle_of_a_round(cli, make_run, unbroken, copy, monkeypatch, owner, step, call):
     broken = copy(make_run(*SHORT))
-    name = "save" if step == "save" else "perform"
-    original, calls = getattr(owner, name), []
+    original, calls = getattr(owner, step), []
 
     def crashing(self, first, *rest):
-        calls.extend([first] if step == "save" or isinstance(first, Adopt) else [])
+        calls.append(first)
         if len(calls) > call:
             raise KeyboardInterrupt
         return original(self, first, *rest)
 
     with monkeypatch.context() as patch:
-        patch.setattr(owner, name, crashing)
+        patch.setattr(owner, step, crashing)
         cli("train", broken, code=130)
     cli("train", broken)
     assert digests_of(broken) == digests_of(unbroken)

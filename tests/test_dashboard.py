@@ -14,6 +14,7 @@ from dipaco.monitoring.history import CurvePoint, History, PathRound
 from dipaco.monitoring.status import ModuleStatus, PathStatus, PeerStatus, build_status
 from dipaco.peer.notices import Notices
 from dipaco.peer.peer_table import PeerTable
+from dipaco.run.events import Topic
 from dipaco.run.folder import RunFolder
 from dipaco.run.heartbeat import Heartbeat, Holding
 from dipaco.run.phase import Phase
@@ -166,10 +167,10 @@ def test_data_that_no_live_node_has_raises_an_alarm():
 
 def test_notices_about_many_modules_dont_crowd_out_the_one_that_explains_them(tmp_path):
     notices = Notices(RunFolder(tmp_path, RUN), lambda: 0)
-    notices.show("isolation", "We were isolated.")
+    notices.show(Topic.ISOLATED, "We were isolated.")
     for module in LOGS:
-        for topic in ("drop", "switch"):
-            notices.show(f"{topic} {module}", f"About {module}.")
+        for topic in (Topic.WORK_DROPPED, Topic.FORK):
+            notices.show(topic, f"About {module}.", module)
     assert len(notices.current()) < 1 + 2 * len(LOGS) and "We were isolated." in notices.current()
 
 

@@ -142,7 +142,7 @@ def test_a_key_that_alone_fills_idle_time_gives_way_and_status_agrees():
         later = log_of(founder)
         assert log_of(lone).head.tokens > later.head.tokens
         world.heal()
-        world.wait_until(lambda: lone.key.id in founder.node.peer_table.live, 3, "them to meet")
+        world.wait_until(lambda: lone.key.id in founder.node.membership.peer_table.live, 3, "them to meet")
         assert world.status(founder).modules[0].digest in {each.body.state.id for each in log_of(founder).entries}
         world.wait_until(lambda: log_of(lone).has(later.head), 6, "the lone key to give way")
         assert log_of(founder).has(later.head) and lone.said("are undone")
@@ -161,7 +161,7 @@ def test_a_newcomer_takes_no_snapshot_that_one_key_alone_has():
         world.links.blocked |= {pair for each in (founder, *peers) for pair in ((each, stranger), (stranger, each))}
         newcomer = world.add(speed=0).start(founder, stranger)
         world.wait(6)
-        assert stranger.key.id in newcomer.node.peer_table.holdings(SHARED)
+        assert stranger.key.id in newcomer.node.membership.peer_table.holdings(SHARED)
         assert log_of(stranger).head.tokens > log_of(founder).head.tokens
         assert log_of(newcomer).round and log_of(founder).has(log_of(newcomer).head)
         assert newcomer.said("is on no other holder")

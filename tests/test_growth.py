@@ -25,7 +25,7 @@ def wait_for_words(world, machines, words, rounds=30):
 
 
 def logs_of(machine):
-    return {module: held.holder.log for module, held in machine.node.modules.items()}
+    return {module: held.holder.log for module, held in machine.node.replicas.items()}
 
 
 def record_steps(world):
@@ -89,7 +89,7 @@ def test_a_node_cannot_make_the_others_split_early():
     with growing(tokens=10**9) as world:
         founder, hasty, other = world.found(2)
         wait_for_merges(world, hasty, other)
-        hasty.node.next_paths = 4
+        hasty.node.phase._next_paths = 4
         hasty.speed = 3
         world.checkers.require = lambda *_: None
         world.wait(12)
@@ -169,13 +169,15 @@ def test_a_revision_leaves_everyone_on_their_paths():
     with world_with("model.experts=[2,2]") as world:
         founder, *volunteers = world.found(4)
         world.wait(8)
-        paths = [each.node.presence.path for each in volunteers]
+        paths = [each.node.heartbeat.presence.path for each in volunteers]
         world.revise(founder, "training.learning_rate=0.03", "training.inner_steps=4")
         wait_for_words(world, volunteers, "Changed: training.inner_steps, training.learning_rate.", 2)
         world.checkers.require = lambda *_: None  # they reckon with the first settings
         world.wait(3)
-        assert [each.node.presence.path for each in volunteers] == paths
-        assert all(each.said(f"{MERGED} 132 tokens") and not each.node.notices.tokens_lost for each in volunteers)
+        assert [each.node.heartbeat.presence.path for each in volunteers] == paths
+        assert all(
+            each.said(f"{MERGED} 132 tokens") and not each.node.context.notices.tokens_lost for each in volunteers
+        )
 
 
 def test_a_volunteer_comes_back_to_a_finished_run_that_was_lengthened():
@@ -233,7 +235,7 @@ def test_status_and_newcomers_wait_for_the_slowest_path_before_a_second_split():
         world.wait_until(lambda: founder.node and log_of(founder).head.tokens > 1500, 20, "half of them on average")
         late = world.add().start(founder)
         wait_for_words(world, [late], "Chose path")
-        assert len(world.status(founder).paths) == late.node.folder.phase.paths == 2
+        assert len(world.status(founder).paths) == late.node.context.folder.phase.paths == 2
 
 
 @pytest.mark.parametrize("seed", [478, 543])
@@ -251,9 +253,9 @@ def test_a_run_goes_back_to_a_milestone_that_only_the_bootstrap_node_has_kept(mi
         founder, *volunteers, absent = world.found(4)
         world.wait_until(lambda: founder.node and len(logs_of(founder)) == 4, 30, "the split")
         world.wait_until(lambda: all(len(log.milestones) > 7 for log in logs_of(founder).values()), 60, "milestones")
-        assert set(stored_milestones(founder.node.folder.store, logs_of(founder).values())) >= set(range(1, 8))
+        assert set(stored_milestones(founder.node.context.folder.store, logs_of(founder).values())) >= set(range(1, 8))
         back, undone = at_milestone(logs_of(founder), milestone), log_of(founder).head
-        assert not any(all(map(each.node.folder.store.has, back[SHARED].head_blobs())) for each in volunteers)
+        assert not any(all(map(each.node.context.folder.store.has, back[SHARED].head_blobs())) for each in volunteers)
         absent.kill()
         world.checkers.damaged.update(world.machines)  # to them, going back is a fault
         points = {module: RollbackPoint(round=log.round, commit=log.head.commit) for module, log in back.items()}

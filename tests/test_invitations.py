@@ -67,7 +67,7 @@ def test_a_log_of_an_invited_run_takes_no_work_and_no_commit_without_an_invitati
         [commit(empty, work(NODE, certificate=CERTIFICATE), proposer=NODE, certificate=CERTIFICATE, time_ms=1000)]
     )
     assert log.refusal(work(NODE, sequence=2)) is None, "the log has its card"
-    assert "it has none" in log.refusal(work(STRANGER))
+    assert "it has none" in str(log.refusal(work(STRANGER)))
     with pytest.raises(Invalid, match="may not close"):
         log.extended([commit(log, work(NODE, sequence=2), proposer=STRANGER)])
     with pytest.raises(Invalid, match="expired"):
@@ -126,7 +126,7 @@ def test_guests_train_with_the_organiser_away_until_they_expire_or_are_revoked()
             machine.start(founder)
         wait_for_merges(world, lasting, expiring, revoked)
         assert "is by invitation" in stranger.process.outcome
-        offer = PutOffer(input=lasting.node.modules[MODULE].contributor.last.text)
+        offer = PutOffer(input=lasting.node.replicas[MODULE].contributor.last.text)
         for request in (offer, GetBlob(blob=world.run.files[-1], first_chunk=0, chunks=1)):
             with pytest.raises(DipacoError, match="it has none"):
                 founder.process.network.handler(stranger.key.id, request, None).send(None)

@@ -27,8 +27,8 @@ def test_a_volunteer_with_no_budget_keeps_only_its_own_path():
         founder, *_ = world.found(3)
         frugal = world.add(keep_bytes=0).start(founder)
         world.wait(12)
-        path = frugal.node.presence.path
-        assert set(frugal.node.modules) == set(world.run.topology.paths[path].modules)
+        path = frugal.node.heartbeat.presence.path
+        assert set(frugal.node.replicas) == set(world.run.topology.paths[path].modules)
         data = set(world.run.index.files())
         assert kept_files(world, frugal) & data == set(world.run.index.files_of(path))
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 from dipaco.averaging.anchor import Anchor, Diverged
-from dipaco.averaging.codec import BLOCK, decode, encode, norm_of, payload_size
+from dipaco.averaging.codec import BLOCK, FLOAT32, FOUR_BIT, norm_of
 from dipaco.averaging.merge import merge, outer_step
 from dipaco.averaging.state import State
 from dipaco.run.errors import Invalid
@@ -23,29 +23,29 @@ def noise(size, seed=0):
 
 @given(vectors)
 def test_four_bits_stay_within_a_step_of_each_value(values):
-    payload = encode(values, "4bit")
-    assert len(payload) == payload_size(len(values), "4bit")
-    errors = np.abs(decode(payload, len(values), "4bit") - values)
+    payload = FOUR_BIT.encode(values)
+    assert len(payload) == FOUR_BIT.size(len(values))
+    errors = np.abs(FOUR_BIT.decode(payload, len(values)) - values)
     for start in range(0, len(values), BLOCK):
         assert errors[start : start + BLOCK].max() <= np.abs(values[start : start + BLOCK]).max() * 0.135 + 1e-29
 
 
 def test_four_bits_are_small_and_close_across_several_pieces():
     values = noise(2_500_000)
-    payload = encode(values, "4bit")
+    payload = FOUR_BIT.encode(values)
     assert len(payload) / len(values) < 0.54
-    assert np.std(decode(payload, len(values), "4bit") - values) < 0.1
+    assert np.std(FOUR_BIT.decode(payload, len(values)) - values) < 0.1
 
 
 @given(vectors)
 def test_float32_payloads_are_exact(values):
-    assert np.array_equal(decode(encode(values, "float32"), len(values), "float32"), values)
+    assert np.array_equal(FLOAT32.decode(FLOAT32.encode(values), len(values)), values)
 
 
 @given(st.binary(min_size=68, max_size=68))
 def test_any_bytes_decode_to_finite_values_or_are_refused(body):
     try:
-        values = decode(encode(noise(128), "4bit")[:16] + body, 128, "4bit")
+        values = FOUR_BIT.decode(FOUR_BIT.encode(noise(128))[:16] + body, 128)
     except Invalid:
         return
     assert np.isfinite(values).all()
@@ -53,18 +53,18 @@ def test_any_bytes_decode_to_finite_values_or_are_refused(body):
 
 @pytest.mark.parametrize(
     "payload",
-    [b"", encode(noise(64), "float32")[:-1], encode(noise(64), "4bit"), encode(noise(64) * np.nan, "float32")],
+    [b"", FLOAT32.encode(noise(64))[:-1], FOUR_BIT.encode(noise(64)), FLOAT32.encode(noise(64) * np.nan)],
 )
 def test_a_malformed_payload_is_refused(payload):
     with pytest.raises(Invalid):
-        decode(payload, 64, "float32")
+        FLOAT32.decode(payload, 64)
 
 
 def test_the_merge_is_the_weighted_mean():
     rules = rules_with("outer.payload=float32")
     made = [contribution(rules, key(path), noise(rules.size, path), path=path) for path in (0, 1)]
     payloads = {each.body.payload: payload for each, payload in made}
-    merged = decode(merge(rules, [each for each, _ in made], [0.25, 0.75], payloads.get), rules.size, "float32")
+    merged = FLOAT32.decode(merge(rules, [each for each, _ in made], [0.25, 0.75], payloads.get), rules.size)
     assert np.allclose(merged, 0.25 * noise(rules.size, 0) + 0.75 * noise(rules.size, 1), atol=1e-6)
 
 
@@ -72,7 +72,7 @@ def step_twice(rules, paths):
     inputs = [contribution(rules, key(path), path=path)[0] for path in range(paths)]
     state = State(np.zeros(rules.size, np.float32))
     for seed in (1, 2):
-        state = outer_step(rules, state, inputs, encode(noise(rules.size, seed), rules.config.outer.payload))
+        state = outer_step(rules, state, inputs, rules.codec.encode(noise(rules.size, seed)))
     return state
 
 
@@ -112,21 +112,21 @@ def test_a_norm_is_never_too_low_and_is_the_same_in_any_order(values, random):
 
 
 def test_error_feedback_sends_later_what_rounding_held_back():
-    anchor, weights, received = Anchor(np.zeros(640, np.float32), "4bit"), 0, 0
+    anchor, weights, received = Anchor(np.zeros(640, np.float32), FOUR_BIT), 0, 0
     for _ in range(50):
         weights = weights + noise(640)  # the same change each time, so plain rounding would err the same way
-        received = received + decode(anchor.pseudo_gradient(weights)[0], 640, "4bit")
+        received = received + FOUR_BIT.decode(anchor.pseudo_gradient(weights)[0], 640)
     assert np.abs(received - weights).max() < 0.5
 
 
 def test_taking_up_keeps_unsent_work():
     start, work, state = noise(64, 0), noise(64, 1), noise(64, 2)
-    assert np.array_equal(Anchor(start, "float32").apply(start, state), state)
-    anchor = Anchor(start, "float32")
+    assert np.array_equal(Anchor(start, FLOAT32).apply(start, state), state)
+    anchor = Anchor(start, FLOAT32)
     weights = anchor.apply(start + work, state)
-    assert np.allclose(decode(anchor.pseudo_gradient(weights)[0], 64, "float32"), work, atol=1e-6)
+    assert np.allclose(FLOAT32.decode(anchor.pseudo_gradient(weights)[0], 64), work, atol=1e-6)
 
 
 def test_weights_that_are_not_finite_are_never_sent():
     with pytest.raises(Diverged):
-        Anchor(noise(64), "4bit").pseudo_gradient(noise(64) * np.inf)
+        Anchor(noise(64), FOUR_BIT).pseudo_gradient(noise(64) * np.inf)

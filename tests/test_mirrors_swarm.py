@@ -10,8 +10,12 @@ import pytest
 
 from dipaco.data.bucket import LANES
 from dipaco.peer import keeper
+from dipaco.peer.context import NodeContext, Presence
+from dipaco.peer.held_logs import HeldLogs
+from dipaco.peer.host import Host
 from dipaco.peer.peer_table import PeerTable
 from dipaco.peer.placement import Placement
+from dipaco.peer.replicas import Replicas
 from dipaco.run.errors import Missing
 from dipaco.run.folder import RunFolder
 from dipaco.run.heartbeat import Heartbeat
@@ -61,21 +65,22 @@ def test_a_volunteer_trains_from_a_mirror_alone_with_a_bounded_cache(cli, copy_o
     assert "paused" not in peer.output and "more than --keep-gb" not in peer.output
 
 
+def volunteers_keeper(run, peer_table, fetcher):
+    """Of key 0, which holds no module."""
+    context = NodeContext(Host(key(0), None), run, None, None, None, None)
+    membership = SimpleNamespace(peer_table=peer_table, placement=Placement(context.id, run.config, peer_table))
+    replicas = Replicas(context, membership, fetcher, None, None, None, HeldLogs(context))
+    gossip = SimpleNamespace(blobs_in_use=list)
+    return keeper.Keeper(context, Presence("volunteer", 0), membership, fetcher, replicas, gossip, None)
+
+
 def test_a_broken_download_is_swept_unless_it_is_wanted_or_under_way(copy_of, monkeypatch):
     run = copy_of(*BRIEF)
     needed, duty, under_way, abandoned = (blob.id for blob in run.index.files()[:4])
     for name in (needed, duty, under_way, abandoned):
         (run.store.folder / name).rename(run.store.folder / f"{name}.part")
-    node = SimpleNamespace(
-        folder=run,
-        modules={},
-        replaced=SimpleNamespace(kept=()),
-        presence=SimpleNamespace(role="volunteer", keep_bytes=0),
-        gossip=SimpleNamespace(blobs_in_use=list),
-        downloads=SimpleNamespace(under_way=lambda: {f"{under_way}.part"}),
-        host=SimpleNamespace(random=SimpleNamespace(choice=lambda blobs: blobs[0])),
-    )
-    sweeper, pauses = keeper.Keeper(node, lambda: {needed}), [None]
+    fetcher = SimpleNamespace(mirrors=None, downloads=SimpleNamespace(under_way=lambda: {f"{under_way}.part"}))
+    sweeper, pauses = volunteers_keeper(run, PeerTable(run.phase), fetcher), [None]
     sweeper._duties = {duty}
 
     async def only_once(seconds):
@@ -83,7 +88,7 @@ def test_a_broken_download_is_swept_unless_it_is_wanted_or_under_way(copy_of, mo
 
     monkeypatch.setattr(keeper, "asyncio", SimpleNamespace(sleep=only_once, to_thread=asyncio.to_thread))
     with pytest.raises(IndexError, match="pop"):
-        asyncio.run(sweeper._sweep_forever())
+        asyncio.run(sweeper._sweep_forever(SimpleNamespace(in_use=lambda: {needed})))
     assert {path.stem for path in run.store.folder.glob("*.part")} == {needed, duty, under_way}
 
 
@@ -97,15 +102,8 @@ def test_volunteers_leave_token_files_only_to_the_runs_mirror_and_a_bootstrap_no
         beat = Heartbeat(run=run.id, expires_ms=1000, role="volunteer", keep_bytes=10**12)
         founder = beat.model_copy(update={"role": "bootstrap", "bound_files": bits})
         peer_table.update(0, [sign(me, beat), sign(key(1), founder)])
-        node = SimpleNamespace(
-            id=me.id,
-            folder=run,
-            peer_table=peer_table,
-            presence=SimpleNamespace(role="volunteer", keep_bytes=0),
-            placement=Placement(me.id, run.config, peer_table),
-            mirrors=mirrors.Mirrors(run, choices, None),
-        )
-        asyncio.run((keeping := keeper.Keeper(node))._find_duties())
+        keeping = volunteers_keeper(run, peer_table, SimpleNamespace(mirrors=mirrors.Mirrors(run, choices, None)))
+        asyncio.run(keeping._find_duties())
         return keeping._duties & token_files
 
     assert duties(token_files, mirrors.MirrorChoices(given=(url,))) == token_files, "others can't read our own"

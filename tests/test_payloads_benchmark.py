@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from benchmarks.sparse import CHUNK, SparseCodec, sparse_anchor
-from dipaco.averaging.codec import decode
+from dipaco.averaging.codec import FLOAT32
 from tests.test_merge import noise
 
 COUNT = 3 * CHUNK + 50
@@ -28,6 +28,6 @@ def test_the_bytes_give_back_the_largest_values_in_their_places(kept):
 def test_what_is_held_back_decays_and_is_sent_later():
     codec, sizes, weights = SparseCodec(104, two_bits=False), [], noise(COUNT)
     anchor = sparse_anchor(codec, 0.5, sizes)(np.zeros(COUNT, np.float32), "float32")
-    first, second = (decode(anchor.pseudo_gradient(weights)[0], COUNT, "float32") for _ in range(2))
+    first, second = (FLOAT32.decode(anchor.pseudo_gradient(weights)[0], COUNT) for _ in range(2))
     assert np.array_equal(second, largest_of_each_chunk(weights - first, 104) / 2)
     assert sizes == [(len(codec.encode(weights)), COUNT)] * 2

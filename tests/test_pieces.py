@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from dipaco.averaging import codec
 from dipaco.averaging.anchor import Anchor, Diverged
-from dipaco.averaging.codec import BLOCK, Payload, decode, encode, norm_of
+from dipaco.averaging.codec import BLOCK, CODECS, FLOAT32, FOUR_BIT, Payload, norm_of
 from dipaco.averaging.merge import check_payload, merge, outer_step
 from dipaco.averaging.state import State
 from dipaco.run import store as stores
@@ -66,22 +66,22 @@ def awkward(seed, top):
 def test_the_codec_and_the_norm_give_the_plain_bits(top):
     for seed in range(5):
         values = awkward(seed, top)
-        payload = encode(values, "4bit")
+        payload = FOUR_BIT.encode(values)
         assert payload[HEADER_BYTES:] == plain_encode(values)
-        decoded = decode(payload, COUNT, "4bit")
+        decoded = FOUR_BIT.decode(payload, COUNT)
         assert decoded.tobytes() == plain_decode(payload[HEADER_BYTES:], COUNT).tobytes()
-        assert norm_of(values) == plain_norm(values) == Payload(encode(values, "float32"), COUNT, "float32").norm()
-        assert Payload(payload, COUNT, "4bit").norm() == plain_norm(decoded)
+        assert norm_of(values) == plain_norm(values) == Payload(FLOAT32.encode(values), COUNT, FLOAT32).norm()
+        assert Payload(payload, COUNT, FOUR_BIT).norm() == plain_norm(decoded)
 
 
 @pytest.mark.parametrize("codes", [0x88, 0x98, 0xFF, 0x00])
 @pytest.mark.parametrize("block", [0, 7])
 def test_the_norm_is_right_when_the_largest_scale_has_only_small_values(block, codes):
-    payload = bytearray(encode(noise(COUNT), "4bit"))
+    payload = bytearray(FOUR_BIT.encode(noise(COUNT)))
     payload[HEADER_BYTES + 2 * block : HEADER_BYTES + 2 * block + 2] = b"\x80\x40"  # 4.0
     start = HEADER_BYTES + 2 * 8 + block * BLOCK // 2
     payload[start : start + BLOCK // 2] = bytes([codes] * (BLOCK // 2 - 1) + [0 if block == 7 else codes])  # padding
-    assert Payload(payload, COUNT, "4bit").norm() == plain_norm(plain_decode(payload[HEADER_BYTES:], COUNT))
+    assert Payload(payload, COUNT, FOUR_BIT).norm() == plain_norm(plain_decode(payload[HEADER_BYTES:], COUNT))
 
 
 @pytest.mark.parametrize("encoding", ["4bit", "float32"])
@@ -90,12 +90,12 @@ def test_a_bad_value_in_a_later_piece_is_refused(encoding, bad):
     values = noise(COUNT)
     values[3 * BLOCK] = bad
     with np.errstate(invalid="ignore"), pytest.raises(Invalid):
-        Payload(encode(values, encoding), COUNT, encoding).norm()
+        Payload(CODECS[encoding].encode(values), COUNT, CODECS[encoding]).norm()
 
 
 def test_a_cut_gives_the_plain_bits_and_changes_nothing_if_it_fails():
     start, residual, weights = noise(COUNT, 0), noise(COUNT, 1), noise(COUNT, 2)
-    anchor, change = Anchor(start, "4bit", residual), weights - start + residual
+    anchor, change = Anchor(start, FOUR_BIT, residual), weights - start + residual
     with pytest.raises(Diverged):
         anchor.pseudo_gradient(np.append(weights[:-1], np.float32(np.nan)))
     payload, norm = anchor.pseudo_gradient(weights)
@@ -113,7 +113,7 @@ def test_a_merge_and_an_outer_step_give_the_plain_bits(in_place):
     update = merge(rules, list(made), [0.3] * 3, {each.body.payload: made[each] for each in made}.get)
     total = sum(plain_decode(payload[HEADER_BYTES:], size) * np.float32(0.3) for payload in made.values())
     assert update[HEADER_BYTES:] == plain_encode(total)
-    change, before = decode(update, size, "4bit"), np.ldexp(noise(size, 4), np.arange(size) % 2 * -99)
+    change, before = FOUR_BIT.decode(update, size), np.ldexp(noise(size, 4), np.arange(size) % 2 * -99)
     velocity = before * momentum + change
     velocity = np.where(np.abs(velocity) < 1e-30, np.float32(0), velocity)
     assert 0 < np.count_nonzero(velocity == 0) < np.count_nonzero(change == 0)
@@ -128,7 +128,7 @@ def test_no_stage_holds_a_module_that_it_doesnt_need(monkeypatch):
     monkeypatch.setattr(stores, "CHUNK_BYTES", 4096)
     rules = rules_with("model.vocabulary=16000")
     weights, (offered, payload) = noise(rules.size), contribution(rules, key(0))
-    anchor, state = Anchor(weights, "4bit"), State(weights.copy(), weights.copy())
+    anchor, state = Anchor(weights, FOUR_BIT), State(weights.copy(), weights.copy())
     vectors_needed = [
         (1, lambda: anchor.pseudo_gradient(weights)),
         (1, lambda: anchor.apply(weights, weights)),
@@ -165,7 +165,7 @@ def test_a_state_is_stored_and_read_without_joining_it(tmp_path, state):
     with pytest.raises(Invalid):
         State.read(store.put(b"DPCU" + state.encode()[4:]), 100, store.read_into)
     with pytest.raises(Missing, match="missing"):
-        State.read(Blob(id=blob.id, size=blob.size + 400), 100 if state.momentum is None else 150, store.read_into)
+        State.read(Blob(id=blob.id, size=blob.size + 400), 150 if state.buffers else 100, store.read_into)
     assert store.has(blob), "a peer that misnames a file can't get it discarded"
     for damaged in (state.encode()[:-1], state.encode() + b"x", state.encode()[:-1] + b"x"):
         store.path(blob).write_bytes(damaged)

@@ -153,7 +153,7 @@ def test_a_commit_is_checked_by_the_phase_that_it_names():
     seed = {module: RollbackPoint(round=0, commit="0" * 64) for module in Phase(policy, 1).modules}
     policy.amend([amendment(1, rollback=Rollback(paths=1, points=seed))])
     fresh = Log(Rules.of(Phase(policy), MODULE))
-    assert "before the organiser took the run back" in fresh.refusal(work)
+    assert "before the organiser took the run back" in str(fresh.refusal(work))
     with pytest.raises(Invalid, match="taken back"):
         fresh.extended(split.entries)
 

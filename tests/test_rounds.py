@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from dipaco.averaging.actions import Merge, Merged
-from dipaco.averaging.codec import encode
+from dipaco.averaging.actions import Merged
+from dipaco.averaging.codec import FOUR_BIT
 from dipaco.averaging.contributor import Contributor, PseudoGradient
 from dipaco.averaging.merge import outer_step
 from dipaco.run.store import Blob
@@ -120,20 +120,18 @@ def test_the_runner_up_refuses_a_commit_that_is_not_the_merge_of_its_inputs(tmp_
     peers = [world.add(), world.add()]
     world.run_for(1)
     cheat, honest = (world.peers[peer] for peer in peers[0].holder.group.ranked(peers[0].log))
-    honestly = cheat.states.perform
+    honestly = cheat.states.merge, cheat.states.adopt
 
     def forge(job):
-        if not isinstance(job, Merge):
-            return honestly(job) if not hasattr(job, "previous") else []
-        update = encode(np.full(world.rules.size, 9, np.float32), "4bit")
+        update = FOUR_BIT.encode(np.full(world.rules.size, 9, np.float32))
         state = outer_step(world.rules, cheat.states.at_head(job.log), job.inputs, update)
         return Merged(cheat.folder.store.put(update), Blob.of(state.encode()))
 
-    cheat.states.perform = forge
+    cheat.states.merge, cheat.states.adopt = forge, lambda job: []
     while not cheat.log.round:
         world.run_for(1)
     forged = cheat.log.head.commit
-    cheat.states.perform, cheat.steps_per_second = honestly, 0
+    (cheat.states.merge, cheat.states.adopt), cheat.steps_per_second = honestly, 0
     world.run_for(3 * ROUND_SECONDS)
     assert honest.log.round > 0
     assert honest.log.commit_at(1) != forged

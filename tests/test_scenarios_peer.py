@@ -17,7 +17,7 @@ def test_11_a_peer_that_misses_the_last_update_repairs_before_it_contributes(mon
     with world_with("model.experts=[1]") as world:
         founder, *_ = world.found(2)
         world.wait(4)
-        joiner, adopt, missed = world.add().start(founder), States._adopt, []
+        joiner, adopt, missed = world.add().start(founder), States.adopt, []
 
         def lose_the_last_update(states, job):
             log = job.log
@@ -28,7 +28,7 @@ def test_11_a_peer_that_misses_the_last_update_repairs_before_it_contributes(mon
                 )
             return adopt(states, job)
 
-        monkeypatch.setattr(States, "_adopt", lose_the_last_update)
+        monkeypatch.setattr(States, "adopt", lose_the_last_update)
         wait_for_merges(world, joiner)
         assert joiner.said("couldn't catch up")
         assert min(each.body.base_round for each in world.checkers.sent if each.signer == joiner.key.id) >= missed[0]
@@ -90,7 +90,7 @@ def test_14_a_refusal_reaches_its_author_in_the_refusers_words(monkeypatch):
         founder, *peers = world.found(3)
         world.wait(2)
         for machine in world.machines:
-            monkeypatch.setattr(machine.node.modules[SHARED].holder.proposer.pool, "_capacity", 1)
+            monkeypatch.setattr(machine.node.replicas[SHARED].holder.proposer.pool, "_capacity", 1)
         world.wait_until(lambda: any(peer.said("refused our work, as this round is full") for peer in peers), 3, "it")
         world.wait(0.3)
         assert any("this round is full" in notices_of(world.status(founder), peer) for peer in peers)
@@ -146,11 +146,15 @@ def test_17_under_churn_only_the_logs_grow():
         for _ in range(30):
             world.wait(4)
             sizes.append(weigh(stayer))
-            tasks.append(len(stayer.node._tasks))
+            tasks.append(len(stayer.node.context.tasks))
             visitor.kill()
             visitor = world.add().start(founder)
         assert log_of(stayer).round > 50
-        assert max(sizes[20:]) < 1.2 * max(sizes[5:15]) and max(tasks) < 20 and len(stayer.node.peer_table.live) < 5
+        assert (
+            max(sizes[20:]) < 1.2 * max(sizes[5:15])
+            and max(tasks) < 20
+            and len(stayer.node.membership.peer_table.live) < 5
+        )
 
 
 def test_18_a_peer_goes_on_after_its_daemon_dies():
@@ -159,7 +163,7 @@ def test_18_a_peer_goes_on_after_its_daemon_dies():
         world.wait(2)
         peer.process.network.directory.lost = True
         world.wait(2)
-        assert peer.key.id in founder.node.peer_table.live
+        assert peer.key.id in founder.node.membership.peer_table.live
         recover(world)
 
 
@@ -188,7 +192,7 @@ def test_a_clock_that_jumps_ahead_and_back_between_two_beats_leaves_no_timer_in_
         wait_for_merges(world, peer)
         peer.skew = 300
         world.checkers.unwell.add(peer)
-        peer.process.loop.call_soon(peer.node.modules[SHARED].poll)
+        peer.process.loop.call_soon(peer.node.replicas[SHARED].poll)
         peer.process.loop.call_soon(setattr, peer, "skew", 0)
         world.wait(1)
         assert peer.said("set back by 300 s")
@@ -236,6 +240,8 @@ def test_21_a_goodbye_is_heard_at_once():
         founder, leaver, _ = world.found(2)
         world.wait(2)
         leaver.interrupt()
-        world.wait_until(lambda: not leaver.up and leaver.key.id not in founder.node.peer_table.live, 0.25, "it to go")
-        assert leaver.process.outcome == "interrupted" and not leaver.process.node._tasks
+        world.wait_until(
+            lambda: not leaver.up and leaver.key.id not in founder.node.membership.peer_table.live, 0.25, "it to go"
+        )
+        assert leaver.process.outcome == "interrupted" and not leaver.process.node.context.tasks
         recover(world)

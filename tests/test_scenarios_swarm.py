@@ -18,7 +18,7 @@ def test_01_the_swarm_outlives_its_bootstrap_node_and_is_found_through_any_membe
         wait_for_merges(world, second, third)
         newcomer, stranger = world.add().start(third), world.add().start(founder)
         wait_for_merges(world, first.start(), newcomer)
-        assert len(first.node.peer_table.live) == 4
+        assert len(first.node.membership.peer_table.live) == 4
         assert len(stranger.said("Check the address, and that its node is running. Trying again")) > 1
         stranger.kill()
         recover(world)
@@ -29,8 +29,8 @@ def test_02_eight_peers_that_start_at_once_form_one_swarm(seed):
     with world_with("model.experts=[2,2]", seed=seed) as world:
         _, *peers = world.found(8)
         wait_for_merges(world, *peers)
-        assert all(len(peer.node.peer_table.live) == 9 for peer in peers)
-        assert {peer.node.presence.path for peer in peers} == {0, 1, 2, 3}
+        assert all(len(peer.node.membership.peer_table.live) == 9 for peer in peers)
+        assert {peer.node.heartbeat.presence.path for peer in peers} == {0, 1, 2, 3}
         recover(world)
 
 
@@ -39,7 +39,7 @@ def test_03_peers_die_while_they_send_and_while_they_close(disk_changes, monkeyp
     with world_with() as world:
         _, sender, *others = world.found(4)
         world.wait(2)
-        merge, closers = States._merge, []
+        merge, closers = States.merge, []
 
         def merge_and_die(states, job):
             if not closers and (proposer := world.scheduler.running.owner.machine) in others:
@@ -47,7 +47,7 @@ def test_03_peers_die_while_they_send_and_while_they_close(disk_changes, monkeyp
                 proposer.crash_after(disk_changes)
             return merge(states, job)
 
-        monkeypatch.setattr(States, "_merge", merge_and_die)
+        monkeypatch.setattr(States, "merge", merge_and_die)
         sender.process.network.on_request = lambda _, peer, request: (
             isinstance(request, PutOffer) and sender.process.loop.call_later(0.05, sender.kill)
         )
@@ -92,7 +92,7 @@ def test_06_a_joiner_keeps_its_chunks_when_its_donor_dies():
     with world_with(*LARGE_MODULE) as world:
         founder, donor = world.found(1)
         world.wait_until(
-            lambda: founder.node and SHARED in founder.node.modules and log_of(founder).round > 8, 12, "a snapshot"
+            lambda: founder.node and SHARED in founder.node.replicas and log_of(founder).round > 8, 12, "a snapshot"
         )
         donor.speed, snapshot, joiner = 0, log_of(founder).head_blobs()[0], world.add(speed=0)
         world.links.blocked |= {(joiner, founder)}
@@ -147,7 +147,7 @@ def test_09_a_module_outlives_all_its_trainers_and_is_taken_up():
         world.wait(3)
         before = best_on_disk(world, SHARED)
         for peer in peers:
-            if peer.node.presence.path in (0, 1):
+            if peer.node.heartbeat.presence.path in (0, 1):
                 peer.kill()
         assert len(world.up()) == 2
         recover(world)

@@ -13,10 +13,11 @@ from dipaco.averaging.holder import Holder
 from dipaco.averaging.log import Log, outranks
 from dipaco.averaging.proposer import Proposer
 from dipaco.averaging.state import State
-from dipaco.peer import keeper, volunteer
+from dipaco.peer import keeper, path_choice
 from dipaco.peer.notices import Notices
 from dipaco.peer.path_choice import Choice
 from dipaco.peer.path_worker import PathWorker
+from dipaco.peer.tasks import next_change
 from dipaco.run import files
 from dipaco.storage import outbox, states
 from tests.simulator.faults import simulate
@@ -95,11 +96,11 @@ def longer_wins(head, other):
     return (head.round, head.commit) > (other.round, other.commit)
 
 
-async def wait_for_the_merge(step, shift):
-    while shift.awaits_a_merge():
-        shift._node.changed.clear()
-        await shift._node.changed.wait()
-    await step(shift)
+async def wait_for_the_merge(step, worker):
+    changed = worker.replicas[0]._changed.subscribe()
+    while worker.awaits_a_merge():
+        await next_change(changed)
+    await step(worker)
 
 
 def move_without_syncing(source, target):
@@ -127,13 +128,13 @@ BROKEN_RULES = {
     "the longer branch wins": ("lost history", (fork_choice, "beats", longer_wins), (catch_up, "beats", longer_wins)),
     "everyone takes the first path": (
         "frozen",
-        (volunteer, "choose_path", lambda *arguments: Choice(0, "it is first")),
+        (path_choice, "choose_path", lambda *arguments: Choice(0, "it is first")),
     ),
     "nobody keeps anything for others": ("frozen", (keeper, "duties_of", lambda *arguments: set())),
     "the last copy may go": ("lost history", (keeper, "to_release", lambda spares, _: [each.name for each in spares])),
     "files aren't synced": ("lost history", (files, "move_into_place", move_without_syncing)),
     "trainers wait for merges": ("waiting", wrapping(PathWorker, "step", wait_for_the_merge)),
-    "troubles aren't told": ("silence", (Notices, "tell", lambda *arguments, **keywords: None)),
+    "troubles aren't told": ("silence", (Notices, "warn", lambda *arguments, **keywords: None)),
 }
 
 

@@ -59,7 +59,7 @@ def test_ctrl_c_sends_the_round_in_hand_or_keeps_it_for_the_next_start(in_compan
         world.wait(3)
         if not in_company:  # so that the round stays open, with one contribution outstanding and more steps behind it
             other.speed = 0
-        held, trainer = peer.node.modules[SHARED], peer.process.trainer
+        held, trainer = peer.node.replicas[SHARED], peer.process.trainer
         world.wait_until(
             lambda: trainer.unsent_steps(0) > 2 and (in_company or held.contributor.outstanding), 4, "work"
         )
@@ -95,7 +95,7 @@ def join_slowly(world, rounds_for_a_snapshot):
 def test_a_joiner_catches_up_although_its_snapshot_takes_longer_than_holders_keep_one():
     with world_with(*LARGE_MODULE) as world:
         founder, joiner = join_slowly(world, 10)
-        world.wait_until(lambda: joiner.node and SHARED in joiner.node.modules, 10, "it to take the module on")
+        world.wait_until(lambda: joiner.node and SHARED in joiner.node.replicas, 10, "it to take the module on")
         world.wait_until(lambda: log_of(joiner).round > log_of(founder).round - 4, 80, "the joiner to catch up")
         joiner.download_rate = math.inf
         wait_for_merges(world, joiner)

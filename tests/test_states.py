@@ -3,7 +3,6 @@
 import pytest
 
 from dipaco.averaging.actions import Adopt, Merge
-from dipaco.averaging.state import state_size
 from dipaco.run.folder import RunFolder
 from dipaco.run.store import Blob
 from dipaco.storage import states
@@ -45,7 +44,7 @@ def test_the_path_that_is_trained_stays_whatever_its_size():
 def next_commit(folder, holder, log, **lie):
     offered, payload = contribution(log.rules, key(0), sequence=log.round + 1, base_round=log.round)
     folder.store.put(payload)
-    merged = holder.perform(Merge(log, (offered,), log.weigh([offered])))
+    merged = holder.merge(Merge(log, (offered,), log.weigh([offered])))
     return log.extended([commit(log, offered, **{"update": merged.update, "state": merged.state} | lie)])
 
 
@@ -53,7 +52,7 @@ def holding(path, monkeypatch, cached_states):
     folder = RunFolder(path, small_run())
     log = load_log(folder, MODULE)
     folder.store.put(seed_state(log.rules.size))
-    monkeypatch.setattr(states, "cache_bytes", lambda _: cached_states * state_size(log.rules.size))
+    monkeypatch.setattr(states, "cache_bytes", lambda *_: cached_states * log.rules.state_size)
     return folder, States(folder), log
 
 
@@ -61,7 +60,7 @@ def test_probing_a_branch_doesnt_vouch_for_a_commit_that_names_an_old_snapshot(t
     folder, holder, log = holding(tmp_path, monkeypatch, 1)
     for _ in range(16):
         log, before = next_commit(folder, holder, log), log
-        holder.perform(Adopt(log, before, merged_here=True))
+        holder.adopt(Adopt(log, before, merged_here=True))
     branch = next_commit(folder, States(folder), before, state=log.state_at(8))
     holder.at_head(log)
     with pytest.raises(BadMerge, match="digest"):
@@ -75,7 +74,7 @@ def test_a_merge_changes_no_state_that_others_have(tmp_path, monkeypatch, cached
     for round in range(10):
         seen.append(holder.at_head(log) if round % 3 == 2 else holder.at(log, round))
         log, before = next_commit(folder, holder, log), log
-        holder.perform(Adopt(log, before))
+        holder.adopt(Adopt(log, before))
     assert [each.digest() for each in seen] == list(map(log.state_at, range(10)))
 
 
@@ -86,8 +85,8 @@ def test_any_cache_gives_the_same_states_and_refuses_a_commit_that_names_an_old_
     folder, holder, log = holding(tmp_path, monkeypatch, cached_states)
     for _ in range(15):
         log, before = next_commit(folder, holder, log), log
-        holder.perform(Adopt(log, before, merged_here=True))
+        holder.adopt(Adopt(log, before, merged_here=True))
         assert holder.at(log, before.round).digest() == before.state_at(before.round)
         assert holder.at(log, log.round).digest() == log.state_at(log.round)
     with pytest.raises(BadMerge, match="digest"):
-        holder.perform(Adopt(next_commit(folder, holder, log, state=log.state_at(8)), log))
+        holder.adopt(Adopt(next_commit(folder, holder, log, state=log.state_at(8)), log))

@@ -109,7 +109,7 @@ def test_a_swarm_gives_a_stranger_nothing_and_goes_on_when_its_ticket_is_replace
     with world_with(BY_TICKET) as world:
         founder, kept, evicted = world.found(2)
         wait_for_merges(world, kept, evicted)
-        network, held = founder.process.network, kept.node.modules[MODULE]
+        network, held = founder.process.network, kept.node.replicas[MODULE]
         requests = [GetBlob(blob=blob, first_chunk=0, chunks=1) for blob in world.run.files]
         requests += [GetLog(module=MODULE, landmarks={}), PutOffer(input=held.contributor.last.text)]
         requests += [PutHead(run=world.run.id, module=MODULE, head=held.holder.log.head)]
@@ -119,7 +119,7 @@ def test_a_swarm_gives_a_stranger_nothing_and_goes_on_when_its_ticket_is_replace
                 with pytest.raises(DipacoError, match=reason):
                     network.handler(peer.id, request.model_copy(update={"certificate": certificate}), None).send(None)
             assert not network.admits(
-                sign(peer, kept.node.describe(10**13).model_copy(update={"certificate": certificate}))
+                sign(peer, kept.node.heartbeat.describe(10**13).model_copy(update={"certificate": certificate}))
             )
 
         assert_refused(STRANGER, None, "it has none")

@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dipaco.averaging.log import COPY
 from dipaco.averaging.misconduct import EquivocationDetector, note_refusal
 from dipaco.averaging.probe import SAMPLES, ProbeBaseline, ProbeResult
+from dipaco.averaging.refusals import RefusalKind
 from dipaco.averaging.reputation import BANNED_FOR_ROUNDS, Reputation
 from dipaco.peer.probing import MOST_NEEDED_AT_ONCE, ProbeBudget
 from dipaco.run.errors import Invalid
@@ -114,7 +114,7 @@ def test_the_same_change_again_is_a_replay_unless_it_is_from_the_same_state(base
     again = {"sequence": 2, "incarnation": 1, "base_round": base_round, "base": log.commit_at(base_round)}
     second = sign(ALICE, first.body.model_copy(update=again))
     note_refusal(reputation, log, second, log.refusal(second))
-    assert log.refusal(second) == COPY and reputation.is_suspect(ALICE.id) == blamed
+    assert log.refusal(second).kind is RefusalKind.COPY and reputation.is_suspect(ALICE.id) == blamed
 
 
 def test_a_key_cant_pass_off_failures_in_many_rounds_as_one_cut():

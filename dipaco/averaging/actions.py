@@ -5,6 +5,7 @@ from typing import Literal
 
 from dipaco.averaging.log import Log
 from dipaco.averaging.weighing import Weighing
+from dipaco.run.events import Topic
 from dipaco.run.evidence import Evidence
 from dipaco.run.messages import Contribution, Head, Input
 from dipaco.run.signed import Signed
@@ -33,7 +34,7 @@ Admission = Literal["admitted", "refused", "passed on"]
 
 @dataclass(frozen=True)
 class Audit:
-    """Probe some of what a log has after this round, before we follow it. What is found goes to the node's `Reputation`."""
+    """Probe some of what a log has after this round, before we follow it. Findings go to the node's `Reputation`."""
 
     log: Log
     after_round: int
@@ -122,13 +123,14 @@ class Accuse:
 
 @dataclass(frozen=True)
 class Notify:
-    """Tell the person who runs this peer. A text with a `trouble` also shows in `status`, in place of the last such."""
+    """Tell the node's user. A topic that is a trouble also shows in `status`, in place of the module's last such."""
 
     text: str
-    trouble: Literal["refusal", "drop", "fork", "catch-up", "close", "screening"] | None = None
+    topic: Topic = Topic.ROUND
     lost: Signed[Contribution] | None = None
     merged: Signed[Contribution] | None = None
     counted: int | None = None  # of the tokens of that
+    remarks: tuple[str, ...] = ()  # on how it was merged
 
 
 Job = FetchPayload | Screen | Audit | FetchLog | FetchBlobs | Merge | MergePart | Adopt

@@ -1,8 +1,8 @@
-"""Rules 1 and 6: the arithmetic between a trainer's weights and a module's shared state."""
+"""The arithmetic between a trainer's weights and a module's shared state."""
 
 import numpy as np
 
-from dipaco.averaging.codec import MAX_MAGNITUDE, Encoding, Payload, Vector, pieces, within_bounds
+from dipaco.averaging.codec import MAX_MAGNITUDE, Codec, Payload, Vector, pieces, within_bounds
 
 
 class Diverged(Exception):
@@ -15,14 +15,17 @@ class Anchor:
     It never writes to an array that it was given or has shown, so those may be shared with other threads.
     """
 
-    def __init__(self, weights: Vector, encoding: Encoding, residual: Vector | None = None) -> None:
+    def __init__(self, weights: Vector, codec: Codec, residual: Vector | None = None) -> None:
         self._anchor = weights
-        self._encoding: Encoding = encoding
+        self._codec = codec
         self.residual = _zeros(len(weights)) if residual is None else residual  # what rounding has held back
 
     def pseudo_gradient(self, weights: Vector) -> tuple[bytes, float]:
-        """The payload for the unsent work, and its norm."""
-        payload, residual = Payload.blank(len(weights), self._encoding), np.empty(len(weights), np.float32)
+        """Encode `weights - anchor` with error feedback, move the anchor there, and return the payload and its norm.
+
+        That is DiLoCo's pseudo-gradient with the sign turned, so the outer optimiser adds it.
+        """
+        payload, residual = Payload.blank(len(weights), self._codec), np.empty(len(weights), np.float32)
         for piece in pieces(len(weights)):
             with np.errstate(all="ignore"):
                 change = weights[piece] - self._anchor[piece]
@@ -35,7 +38,7 @@ class Anchor:
         return bytes(payload), payload.norm()
 
     def apply(self, weights: Vector, state: Vector) -> Vector:
-        """The new state with the unsent work on top. With none, that is the state to the bit."""
+        """Return the new state with the unsent work on top. With none, that is the state to the bit."""
         moved = np.empty(len(weights), np.float32)
         with np.errstate(all="ignore"):
             for piece in pieces(len(weights)):

@@ -1,105 +1,164 @@
-"""Payloads: a change to a module, as bytes.
+"""Payloads: a pseudo-gradient or a merged update as bytes, and the codecs that make them.
 
-A 4-bit payload cuts the values into blocks of 64. Each block has a bfloat16 scale and a code from -8 to 7 for each
-value, which makes 0.53 bytes a value. The scale is signed, so the block's largest value gets the code -8.
+To add a codec, subclass `Codec`, put it in `CODECS`, and add its name to `Encoding` in `run/config.py`. The setting
+`outer.payload` then selects it, and `Rules.codec` gives it to everything else. Error feedback is `Anchor`'s job.
 
 All work is done in pieces, so temporary arrays stay in the processor's cache. No result depends on a piece's size.
 """
 
 import math
 import struct
+from abc import ABC, abstractmethod
 from collections.abc import Iterable
-from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
+from dipaco.run.config import Encoding
 from dipaco.run.errors import Invalid
 
 Vector = NDArray[np.float32]
-Encoding = Literal["4bit", "float32"]
+Bytes = NDArray[np.uint8]
 
 BLOCK = 64
 MAX_MAGNITUDE = 1e6  # far above any real change, and low enough that no merge overflows
 PIECE = 2048 * BLOCK
 _NORM_BITS = 15
 _HEADER = struct.Struct("<4sHHQ")
-_BITS = {"4bit": 4, "float32": 32}
+
+
+class Codec(ABC):
+    """Turns values into a payload's *body*, which follows the header, one of `pieces(count)` at a time.
+
+    Merged updates are encoded too, and holders compare their hashes. So `write` and `read` must give the same bits on
+    every machine. `read` gets bodies from strangers: it may return any numbers, but raises nothing except `Invalid`.
+    """
+
+    name: Encoding
+    tag: int  # names it in the header
+    rounding_slack: float  # how many times longer encoding can make a vector, at most
+
+    @abstractmethod
+    def body_size(self, count: int) -> int:
+        """Return the bytes for so many values. Peers check it before they download, so it depends on nothing else."""
+
+    @abstractmethod
+    def write(self, body: Bytes, piece: slice, values: Vector) -> None:
+        """Encode one piece's values into a body that began as zeros."""
+
+    @abstractmethod
+    def read(self, body: Bytes, piece: slice) -> Vector:
+        """Decode one piece into a new array."""
+
+    def largest(self, body: Bytes, count: int) -> float | None:
+        """Return the largest magnitude among the decoded values, if that is known without decoding them all."""
+        return None
+
+    def size(self, count: int) -> int:
+        return _HEADER.size + self.body_size(count)
+
+    def encode(self, values: Vector) -> bytes:
+        payload = Payload.blank(len(values), self)
+        for piece in pieces(len(values)):
+            payload.write(piece, values[piece])
+        return bytes(payload)
+
+    def decode(self, content: bytes, count: int) -> Vector:
+        payload, values = Payload(content, count, self), np.empty(count, np.float32)
+        for piece in pieces(count):
+            values[piece] = payload.read(piece)
+        return values
+
+
+class Float32(Codec):
+    name, tag = "float32", 32
+    rounding_slack = 2.1  # it is exact, but which commits are valid has always rested on this figure
+
+    def body_size(self, count: int) -> int:
+        return 4 * count
+
+    def write(self, body: Bytes, piece: slice, values: Vector) -> None:
+        body.view("<f4")[piece] = values
+
+    def read(self, body: Bytes, piece: slice) -> Vector:
+        return body.view("<f4")[piece].astype(np.float32)
+
+
+class FourBit(Codec):
+    """Blocks of 64 values, each with a bfloat16 scale and a code from -8 to 7 for each value: 0.53 bytes a value.
+
+    The scale is signed, so the block's largest value gets the code -8. The body has all scales, then all codes.
+    """
+
+    name, tag = "4bit", 4
+    rounding_slack = 2.1  # rounding at most doubles a value
+    _BLOCK_BYTES = 2 + BLOCK // 2
+
+    def body_size(self, count: int) -> int:
+        return _blocks(count) * self._BLOCK_BYTES
+
+    def write(self, body: Bytes, piece: slice, values: Vector) -> None:
+        scales, codes = self._split(body)
+        scales[_blocks_of(piece)], codes[_blocks_of(piece)] = _quantise(values)
+
+    def read(self, body: Bytes, piece: slice) -> Vector:
+        scales, codes = self._split(body)
+        return _dequantise(scales[_blocks_of(piece)], codes[_blocks_of(piece)])[: piece.stop - piece.start]
+
+    def largest(self, body: Bytes, count: int) -> float | None:
+        """No value is over 8 times the largest scale. In a payload that we encoded, that block has such a value."""
+        scales, _ = self._split(body)
+        block = int((scales & 0x7FFF).argmax())
+        largest = _largest(self.read(body, slice(block * BLOCK, min((block + 1) * BLOCK, count))))
+        return largest if largest == 8 * abs(float(_scales(scales[block : block + 1])[0])) else None
+
+    def _split(self, body: Bytes) -> tuple[NDArray[np.uint16], Bytes]:
+        blocks = len(body) // self._BLOCK_BYTES
+        return body[: 2 * blocks].view("<u2"), body[2 * blocks :].reshape(blocks, -1)
+
+
+FLOAT32, FOUR_BIT = Float32(), FourBit()
+CODECS: dict[Encoding, Codec] = {codec.name: codec for codec in (FLOAT32, FOUR_BIT)}
 
 
 class Payload:
-    """A payload's bytes, read or written one of `pieces(count)` at a time."""
+    """A payload's bytes, with their size and header checked."""
 
-    def __init__(self, content: bytes | bytearray, count: int, encoding: Encoding) -> None:
-        if len(content) != payload_size(count, encoding) or not content.startswith(_header(count, encoding)):
-            raise Invalid(f"the payload is not {count:,} values in {encoding}")
+    def __init__(self, content: bytes | bytearray, count: int, codec: Codec) -> None:
+        if len(content) != codec.size(count) or not content.startswith(_header(count, codec)):
+            raise Invalid(f"the payload is not {count:,} values in {codec.name}")
         self._content = content
         self._count = count
-        self._floats = np.frombuffer(content, "<f4", offset=_HEADER.size) if encoding == "float32" else None
-        if self._floats is None:
-            blocks = _blocks(count)
-            self._scales = np.frombuffer(content, "<u2", blocks, _HEADER.size)
-            self._codes = np.frombuffer(content, np.uint8, offset=_HEADER.size + 2 * blocks).reshape(blocks, -1)
+        self._codec = codec
+        self._body = np.frombuffer(content, np.uint8, offset=_HEADER.size)
 
     @classmethod
-    def blank(cls, count: int, encoding: Encoding) -> "Payload":
-        content = bytearray(payload_size(count, encoding))
-        content[: _HEADER.size] = _header(count, encoding)
-        return cls(content, count, encoding)
+    def blank(cls, count: int, codec: Codec) -> "Payload":
+        content = bytearray(codec.size(count))
+        content[: _HEADER.size] = _header(count, codec)
+        return cls(content, count, codec)
 
     def __bytes__(self) -> bytes:
         return bytes(self._content)
 
     def write(self, piece: slice, values: Vector) -> None:
-        if self._floats is not None:
-            self._floats[piece] = values
-        else:
-            self._scales[_blocks_of(piece)], self._codes[_blocks_of(piece)] = _quantise(values)
+        self._codec.write(self._body, piece, values)
 
     def read(self, piece: slice) -> Vector:
-        """A new array, checked."""
-        if self._floats is not None:
-            values = self._floats[piece].astype(np.float32)
-        else:
-            blocks = _blocks_of(piece)
-            values = _dequantise(self._scales[blocks], self._codes[blocks])[: piece.stop - piece.start]
-        if not within_bounds(values):
+        """Return a new array of finite values, or raise `Invalid`."""
+        if not within_bounds(values := self._codec.read(self._body, piece)):
             raise Invalid("the payload has values that are not finite, or huge")
         return values
 
     def norm(self) -> float:
-        return _norm(map(self.read, pieces(self._count)), self._largest())
-
-    def _largest(self) -> float:
-        """No value is over 8 times the largest scale. In a payload that we encoded, that block has such a value."""
-        if self._floats is None:
-            block = int((self._scales & 0x7FFF).argmax())
-            largest = _largest(self.read(slice(block * BLOCK, min((block + 1) * BLOCK, self._count))))
-            if largest == 8 * abs(float(_scales(self._scales[block : block + 1])[0])):
-                return largest
-        return max(_largest(self.read(piece)) for piece in pieces(self._count))
+        largest = self._codec.largest(self._body, self._count)
+        if largest is None or not largest <= MAX_MAGNITUDE:
+            largest = max(_largest(self.read(piece)) for piece in pieces(self._count))
+        return _norm(map(self.read, pieces(self._count)), largest)
 
 
 def pieces(count: int) -> list[slice]:
     return [slice(start, min(start + PIECE, count)) for start in range(0, count, PIECE)]
-
-
-def payload_size(count: int, encoding: Encoding) -> int:
-    return _HEADER.size + (4 * count if encoding == "float32" else _blocks(count) * (2 + BLOCK // 2))
-
-
-def encode(values: Vector, encoding: Encoding) -> bytes:
-    payload = Payload.blank(len(values), encoding)
-    for piece in pieces(len(values)):
-        payload.write(piece, values[piece])
-    return bytes(payload)
-
-
-def decode(content: bytes, count: int, encoding: Encoding) -> Vector:
-    payload, values = Payload(content, count, encoding), np.empty(count, np.float32)
-    for piece in pieces(count):
-        values[piece] = payload.read(piece)
-    return values
 
 
 def norm_of(values: Vector) -> float:
@@ -128,8 +187,8 @@ def _norm(parts: Iterable[Vector], largest: float) -> float:
     return math.ldexp(math.sqrt(total), exponent)
 
 
-def _header(count: int, encoding: Encoding) -> bytes:
-    return _HEADER.pack(b"DPCU", 1, _BITS[encoding], count)
+def _header(count: int, codec: Codec) -> bytes:
+    return _HEADER.pack(b"DPCU", 1, codec.tag, count)
 
 
 def _blocks(count: int) -> int:

@@ -14,11 +14,13 @@ from dataclasses import dataclass
 
 from dipaco.averaging.actions import Notify, Offer
 from dipaco.averaging.holder import Holder
-from dipaco.averaging.log import COMPLETE, COPY, Log
+from dipaco.averaging.log import Log
 from dipaco.averaging.offering import Offering
+from dipaco.averaging.refusals import RefusalKind
 from dipaco.averaging.rules import STALE_AFTER_COMMITS
 from dipaco.averaging.tokens import counted_tokens
 from dipaco.averaging.weighing import ESTABLISHED_AFTER, kept_share
+from dipaco.run.events import Topic
 from dipaco.run.keys import Key, short
 from dipaco.run.messages import Contribution, Entry, author_of, incarnation_at
 from dipaco.run.signed import Signed, sign
@@ -180,23 +182,24 @@ class Contributor:
             return []
         self._reported, body = log.has_merged(self.last), self.last.body
         if not self._reported:
-            reason, twin = log.refusal(self.last), log.twin_of(self.last)
-            if reason == COMPLETE:
-                return [Notify(f"our last {body.tokens:,} tokens weren't needed, as {reason}", lost=self.last)]
-            if reason == COPY and twin and twin[1].signer == self._key.id:
+            refusal, twin = log.refusal(self.last), log.twin_of(self.last)
+            assert refusal, "or it would be outstanding"
+            if refusal.kind is RefusalKind.COMPLETE:
+                return [Notify(f"our last {body.tokens:,} tokens weren't needed, as {refusal}", lost=self.last)]
+            if refusal.kind is RefusalKind.COPY and twin and twin[1].signer == self._key.id:
                 return [self._drop(self.last, "this key has sent the same change before")]
-            if reason == COPY and twin:
+            if refusal.kind is RefusalKind.COPY and twin:
                 self._holder.reputation.note_conduct(twin[1].signer, f"copy {twin[1].id}", "harms")
                 return [self._drop(self.last, f"{short(twin[1].signer)} passed the same change off as its own")]
-            return [self._drop(self.last, f"{reason}. If this recurs, check this machine's connection")]
+            return [self._drop(self.last, f"{refusal}. If this recurs, check this machine's connection")]
         recent = reversed(log.entries[body.base_round :])
         entry = next((entry for entry in recent if self.last in entry.contributions), None)
         round = entry.body.round if entry else log.round
         remarks = [f"they came too late for round {round - 1}"] * (round > self._sent_in_round + 1)
         remarks += self._bounds_on(self.last, entry) if entry else []
-        text = "; ".join([f"round {round} has our {body.tokens:,} tokens (loss {body.loss:.3f})", *remarks])
+        text = f"round {round} has our {body.tokens:,} tokens (loss {body.loss:.3f})"
         counted = counted_tokens(self._rules, entry.body.usual, body) if entry else None
-        return [Notify(text, merged=self.last, counted=counted)]
+        return [Notify(text, Topic.MERGED, merged=self.last, counted=counted, remarks=tuple(remarks))]
 
     def _bounds_on(self, contribution: Signed[Contribution], entry: Entry) -> list[str]:
         counted = counted_tokens(self._rules, entry.body.usual, contribution.body)
@@ -210,4 +213,6 @@ class Contributor:
 
     def _drop(self, contribution: Signed[Contribution], reason: str) -> Notify:
         self.dropped += 1
-        return Notify(f"our {contribution.body.tokens:,} tokens were dropped, as {reason}", "drop", contribution)
+        return Notify(
+            f"our {contribution.body.tokens:,} tokens were dropped, as {reason}", Topic.WORK_DROPPED, contribution
+        )

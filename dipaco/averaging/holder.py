@@ -39,8 +39,10 @@ from dipaco.averaging.log import Log, is_early
 from dipaco.averaging.misconduct import EquivocationDetector, note_refusal, reputation_refusal
 from dipaco.averaging.pace import TIMED_AFTER_COMMITS, Pace
 from dipaco.averaging.proposer import Proposer
+from dipaco.averaging.refusals import Refusal, RefusalKind
 from dipaco.averaging.reputation import Reputation
 from dipaco.averaging.rules import SNAPSHOT_EVERY_COMMITS, STALL_ROUNDS, is_future
+from dipaco.run.events import Topic
 from dipaco.run.keys import Key, short
 from dipaco.run.messages import Bundle, Head, Input
 from dipaco.run.store import Blob
@@ -124,7 +126,7 @@ class Holder:
     def hear(self, peer: str, head: Head) -> None:
         self._catch_up.hear(peer, head, self.log)
 
-    def offer(self, offered: Input, sender: str) -> str | None:
+    def offer(self, offered: Input, sender: str) -> Refusal | None:
         """Returns why not, if it is refused."""
         pool = self.proposer.pool
         if pool.has(offered):
@@ -134,13 +136,13 @@ class Holder:
         if sender == self._me:
             return self.log.refusal(offered) or pool.add(offered, sender, ours=True)
         log, reputation = self.log, self.reputation
-        reason = (
+        refusal = (
             log.refusal(offered)
             or reputation_refusal(reputation, log, offered)
             or pool.add(offered, sender, ours=False)
         )
-        note_refusal(reputation, log, offered, reason)
-        return reason
+        note_refusal(reputation, log, offered, refusal)
+        return refusal
 
     def lose_state(self) -> None:
         """Something on disk is damaged, so the state must be fetched again."""
@@ -171,12 +173,12 @@ class Holder:
         match job, result:
             case FetchPayload(offered), str() as problem:
                 self.reputation.note_conduct(offered.signer, offered.id, "harms")
-                self._refuse(offered, problem)
+                self._refuse(offered, Refusal(RefusalKind.BAD_PAYLOAD, problem=problem))
             case FetchPayload(offered), None:
                 self.proposer.pool.arrived(now, offered)
             case Screen(_, offered), "refused":
                 self._refuse(
-                    offered, reputation_refusal(self.reputation, self.log, offered) or "its change fails the loss probe"
+                    offered, reputation_refusal(self.reputation, self.log, offered) or Refusal(RefusalKind.FAILED_PROBE)
                 )
             case Screen(_, offered), "admitted":
                 self.proposer.pool.screened(offered, "admitted")
@@ -215,11 +217,11 @@ class Holder:
             self.proposer.clear()
             self.has_state = False
             self._outbox.append(
-                Notify(f"couldn't close round {self.log.round + 1}, and is repairing: {reason}", "close")
+                Notify(f"couldn't close round {self.log.round + 1}, and is repairing: {reason}", Topic.FAILED_MERGE)
             )
         else:
             self._catch_up.fail(now)
-            self._outbox.append(Notify(f"couldn't catch up, and will try again: {reason}", "catch-up"))
+            self._outbox.append(Notify(f"couldn't catch up, and will try again: {reason}", Topic.CATCH_UP))
             if not self.has_state and not self._job and self._catch_up.exhausted and self._out_of_patience(now):
                 self._step_back()
 
@@ -240,14 +242,16 @@ class Holder:
         absent = self.proposer.pool.absent(self.group)
         return f"waiting for {', '.join(absent[:5])} to add to the round" if absent else "closing the round"
 
-    def _refuse(self, offered: Input, reason: str) -> None:
-        self.proposer.pool.screened(offered, "refused", reason)
-        self._outbox.append(Notify(f"refused the work of {short(offered.signer)}, as {reason}", "screening"))
+    def _refuse(self, offered: Input, refusal: Refusal) -> None:
+        self.proposer.pool.screened(offered, "refused", refusal)
+        self._outbox.append(
+            Notify(f"refused the work of {short(offered.signer)}, as {refusal}", Topic.THEIR_WORK_REFUSED)
+        )
 
     def _explain(self, reason: str | None) -> None:
         if reason:
             self._outbox.append(
-                Notify(f"in the log of {short(self._catch_up.source or self._me)}, {reason}", "catch-up")
+                Notify(f"in the log of {short(self._catch_up.source or self._me)}, {reason}", Topic.CATCH_UP)
             )
 
     def _out_of_patience(self, now: float) -> bool:
@@ -273,7 +277,7 @@ class Holder:
     def _go_back(self, round: int, reason: str, advice: str) -> None:
         self.log, self.has_state = self.log.prefix(round), False
         self.proposer.clear()
-        self._outbox.append(Notify(f"{reason}, so we go back to round {round}. {advice}", "fork"))
+        self._outbox.append(Notify(f"{reason}, so we go back to round {round}. {advice}", Topic.FORK))
 
     def _adoption(self) -> list[Adopt]:
         target = self._catch_up.fetched_target
@@ -302,7 +306,8 @@ class Holder:
             )
             self._outbox.append(
                 Notify(
-                    f"switched to a better branch after round {fork}, ending in {log.head.commit[:8]}; {cost}", "fork"
+                    f"switched to a better branch after round {fork}, ending in {log.head.commit[:8]}; {cost}",
+                    Topic.FORK,
                 )
             )
         told_by = None if job.merged_here else self._catch_up.source

@@ -13,9 +13,9 @@ from itertools import takewhile
 from dipaco.averaging.entries import Entries
 from dipaco.averaging.merge import in_merge_order
 from dipaco.averaging.pace import Pace
+from dipaco.averaging.refusals import Refusal, RefusalKind
 from dipaco.averaging.rotation import Rotation
 from dipaco.averaging.rules import SNAPSHOT_EVERY_COMMITS, STALE_AFTER_COMMITS, Rules, is_future
-from dipaco.averaging.state import state_size
 from dipaco.averaging.tally import Tally
 from dipaco.averaging.weighing import ESTABLISHED_AFTER, Weighing, is_impossible, weigh
 from dipaco.run.errors import Invalid, TooNew
@@ -211,9 +211,9 @@ class Log:
                 return entry.body.round, next(each for each in entry.contributions if each.body.payload.id == payload)
         return None
 
-    def refusal(self, offered: Input) -> str | None:
+    def refusal(self, offered: Input) -> Refusal | None:
         """Why the next commit can't have this input, if it can't."""
-        return refusal(self, self.rules, offered)
+        return _refusal(self, self.rules, offered)
 
     @property
     def snapshot_round(self) -> int:
@@ -244,7 +244,7 @@ class Log:
         return [self.state_at(older), self.state_at(self.snapshot_round), *self.updates_after(older), *payloads]
 
     def _check(self, entry: Entry) -> None:
-        if problem := commit_problem(self, entry):
+        if problem := _commit_problem(self, entry):
             raise Invalid(f"commit {entry.id[:12]} of {self.rules.module} {problem}")
 
     def next_close_ms(self, key: str, rules: Rules | None = None) -> int:
@@ -289,13 +289,7 @@ class Log:
         return log
 
 
-ZERO = "its change is zero"
-IMPOSSIBLE = "its change is larger than its steps could make"
-COMPLETE = "the module is complete"
-COPY = "its change is a copy of another's"
-
-
-def commit_problem(log: "Log", entry: Entry) -> str | None:
+def _commit_problem(log: Log, entry: Entry) -> str | None:
     body = entry.body
     try:
         rules = log.rules.for_commit(body)
@@ -319,66 +313,67 @@ def commit_problem(log: "Log", entry: Entry) -> str | None:
         return "claims to be a checkpoint outside lock-step"
     if not body.lock_step and body.time_ms < log.next_close_ms(entry.signer, rules):
         return "comes too soon after its closer's last"
-    if (body.update.size, body.state.size) != (rules.payload_size, state_size(rules.size)):
+    if (body.update.size, body.state.size) != (rules.payload_size, rules.state_size):
         return "has an update or a state of the wrong size"
     time_ms = max(body.time_ms, log.latest_ms)
     if not body.lock_step and (problem := rules.policy.certificate_problem(entry.signer, body.certificate, time_ms)):
         return f"has a closer that may not close: {problem}"
-    if problem := _inputs_problem(log, rules, entry):
-        return f"has a bad input: {problem}"
+    if refusal := _inputs_refusal(log, rules, entry):
+        return f"has a bad input: {refusal}"
     if log.weigh(entry.inputs, rules=rules) != Weighing(body.usual, body.weights):
         return "gives its inputs the wrong weights"
     return None
 
 
-def _oldest_rules(log: "Log") -> int:
+def _oldest_rules(log: Log) -> int:
     """Format 2 and version 2 of the rules came together."""
     return max([min(log.rules.policy.run.version, 2), *(last.body.rules for last in log.entries.last(1))])
 
 
-def _inputs_problem(log: "Log", rules: Rules, merged: Entry | Bundle[Partial]) -> str | None:
+def _inputs_refusal(log: Log, rules: Rules, merged: Entry | Bundle[Partial]) -> Refusal | None:
     inputs, contributions = merged.inputs, merged.contributions
     if inputs != in_merge_order(inputs) or len(set(map(author_of, contributions))) < len(contributions):
-        return "inputs are out of order, or two are by one author"
+        return Refusal(RefusalKind.DISORDERED)
     payloads = [each.body.payload.id for each in contributions if not each.body.lane]
     if rules.screening and len(set(payloads)) < len(payloads):
-        return COPY
-    return next(filter(None, (refusal(log, rules, each) for each in inputs)), None)
+        return Refusal(RefusalKind.COPY)
+    return next(filter(None, (_refusal(log, rules, each) for each in inputs)), None)
 
 
-def refusal(log: "Log", rules: Rules, offered: Input) -> str | None:
+def _refusal(log: Log, rules: Rules, offered: Input) -> Refusal | None:
     body = offered.body
     if body.run != rules.run or body.module != rules.module:
-        return "it belongs to another run or module"
+        return Refusal(RefusalKind.OTHER_RUN)
     if rules.version > 1 and (log.is_complete if rules is log.rules else log.tally.is_complete(rules)):
-        return COMPLETE
+        return Refusal(RefusalKind.COMPLETE)
     if body.payload.size != rules.payload_size:
-        return "its payload has the wrong size"
+        return Refusal(RefusalKind.WRONG_SIZE)
     if isinstance(offered, Bundle):
-        return _inputs_problem(log, rules, offered)
+        return _inputs_refusal(log, rules, offered)
     return _contribution_refusal(log, rules, offered)
 
 
-def _contribution_refusal(log: "Log", rules: Rules, contribution: Signed[Contribution]) -> str | None:
+def _contribution_refusal(log: Log, rules: Rules, contribution: Signed[Contribution]) -> Refusal | None:
     body = contribution.body
     if body.revision < rules.phase.since:
-        return "it was made before the organiser took the run back"
+        return Refusal(RefusalKind.TAKEN_BACK)
     if body.path not in rules.shard_tokens:
-        return "its path doesn't use this module"
+        return Refusal(RefusalKind.OTHER_PATH)
     if body.lane and contribution.signer not in rules.policy.organisers:
-        return "only the organiser's key may stand for several trainers"
+        return Refusal(RefusalKind.FOREIGN_LANE)
     if body.tokens > rules.token_cap:
-        return f"it declares over {rules.token_cap:,} tokens"
+        return Refusal(RefusalKind.TOO_MANY_TOKENS, rules.token_cap)
     if log.has_merged(contribution):
-        return "it has been merged already"
+        return Refusal(RefusalKind.MERGED)
     if abs(log.round - body.base_round) > STALE_AFTER_COMMITS:
-        return f"it is too stale: it was made at round {body.base_round}, and this is round {log.round}"
+        return Refusal(RefusalKind.STALE, body.base_round, log.round)
     if body.lane:
         return None
     if rules.screening and not body.norm:
-        return ZERO
+        return Refusal(RefusalKind.ZERO)
     if rules.screening and is_impossible(rules, body):
-        return IMPOSSIBLE
+        return Refusal(RefusalKind.IMPOSSIBLE)
     if rules.screening and log.twin_of(contribution):
-        return COPY
-    return rules.policy.certificate_problem(contribution.signer, log.certificate_of(contribution), log.latest_ms)
+        return Refusal(RefusalKind.COPY)
+    reason = rules.policy.certificate_problem(contribution.signer, log.certificate_of(contribution), log.latest_ms)
+    return Refusal(RefusalKind.BAD_SIGNER, reason=reason) if reason else None

@@ -4,31 +4,34 @@ from collections import OrderedDict
 from collections.abc import Iterable
 
 from dipaco.averaging.actions import Accuse
-from dipaco.averaging.log import COPY, IMPOSSIBLE, ZERO, Log
+from dipaco.averaging.log import Log
+from dipaco.averaging.refusals import Refusal, RefusalKind
 from dipaco.averaging.reputation import Reputation
 from dipaco.run.evidence import Evidence, Turn, is_bound_to_its_place, place_of
-from dipaco.run.messages import Bundle, Input
+from dipaco.run.messages import Bundle, Input, contributions_in
 from dipaco.run.schema import hash_of
 
 MAX_PLACES = 128
 
 
-def reputation_refusal(reputation: Reputation, log: Log, offered: Input) -> str | None:
-    """Why we take nothing from those behind it. A partial merge has no certificate; the node checks that of its sender."""
-    if isinstance(offered, Bundle):
-        barred = (reputation.work_refusal(each.signer, log.certificate_of(each)) for each in offered.contributions)
-        return reputation.ban_reason(offered.signer) or next(filter(None, barred), None)
-    return reputation.ban_reason(offered.signer) or reputation.work_refusal(offered.signer, log.certificate_of(offered))
+def reputation_refusal(reputation: Reputation, log: Log, offered: Input) -> Refusal | None:
+    """Refuse an input whose signer is banned, or that has the work of a key that the run doesn't admit."""
+    barred = (reputation.work_refusal(each.signer, log.certificate_of(each)) for each in contributions_in(offered))
+    reason = reputation.ban_reason(offered.signer) or next(filter(None, barred), None)
+    return Refusal(RefusalKind.BAD_SIGNER, reason=reason) if reason else None
 
 
-def note_refusal(reputation: Reputation, log: Log, offered: Input, reason: str | None) -> None:
-    """Most refusals are nobody's fault."""
-    if reason not in (COPY, ZERO, IMPOSSIBLE) or isinstance(offered, Bundle):
+def note_refusal(reputation: Reputation, log: Log, offered: Input, refusal: Refusal | None) -> None:
+    """Hold a refusal against the signer if it is of a kind that honest nodes avoid. Most are nobody's fault."""
+    kind = refusal.kind if refusal else None
+    if kind not in (RefusalKind.COPY, RefusalKind.ZERO, RefusalKind.IMPOSSIBLE) or isinstance(offered, Bundle):
         return
     if offered.body.revision > log.rules.phase.revision:  # that may allow larger changes
         return
-    if reason != COPY or not (twin := log.twin_of(offered)):
-        return reputation.note_conduct(offered.signer, offered.id, "harms" if reason == IMPOSSIBLE else "unclear")
+    if kind is not RefusalKind.COPY or not (twin := log.twin_of(offered)):
+        return reputation.note_conduct(
+            offered.signer, offered.id, "harms" if kind is RefusalKind.IMPOSSIBLE else "unclear"
+        )
     merged_in, other = twin
     if other.signer == offered.signer:
         innocent = other.body.base == offered.body.base  # a reinstall takes the same steps from the same state
@@ -51,7 +54,7 @@ class EquivocationDetector:
         return self.see(messages)
 
     def see(self, messages: Iterable[Turn]) -> list[Accuse]:
-        """A reinstalled node can't know what it signed before, so messages from two lives only raise suspicion."""
+        """A reinstalled node can't know what it signed before, so messages of two incarnations prove nothing."""
         accusations = []
         for message in filter(is_bound_to_its_place, messages):
             first = self._seen.setdefault(place_of(message), message)

@@ -7,8 +7,9 @@ from typing import Literal
 
 from dipaco.averaging.actions import Admission, FetchPayload
 from dipaco.averaging.group import Group
-from dipaco.averaging.log import COPY, Log
+from dipaco.averaging.log import Log
 from dipaco.averaging.merge import in_merge_order
+from dipaco.averaging.refusals import Refusal, RefusalKind
 from dipaco.run.cells import cell_on_route
 from dipaco.run.config import MAX_COMMIT_INPUTS
 from dipaco.run.keys import short
@@ -27,7 +28,7 @@ class _Offered:
     fetching: bool = False
     arrived_at: float = math.inf
     admission: Admission | Literal["unasked", "asked"] = "unasked"
-    reason: str | None = None  # why it is refused
+    refusal: Refusal | None = None
 
     @property
     def in_hand(self) -> bool:
@@ -56,11 +57,11 @@ class Pool:
     def has(self, offered: Input) -> bool:
         return self._find(offered) is not None
 
-    def refusal(self, offered: Input) -> str | None:
+    def refusal(self, offered: Input) -> Refusal | None:
         offer = self._find(offered)
-        return offer.reason if offer else None
+        return offer.refusal if offer else None
 
-    def add(self, offered: Input, sender: str, ours: bool) -> str | None:
+    def add(self, offered: Input, sender: str, ours: bool) -> Refusal | None:
         """Returns why not, if it is refused."""
         works = contributions_in(offered)
         payloads = frozenset(each.body.payload.id for each in works if self._refuse_copies and not each.body.lane)
@@ -70,9 +71,9 @@ class Pool:
             return None
         strangers = (old for old in self._offers.values() if old.sequences.keys().isdisjoint(new.sequences))
         if not ours and any(payloads & old.payloads for old in strangers):
-            return COPY
+            return Refusal(RefusalKind.COPY)
         if held is None and not ours and len(self._offers) >= self._capacity:
-            return "this round is full"
+            return Refusal(RefusalKind.ROUND_FULL)
         self._offers[_slot(offered)] = new
         self._select()
         return None
@@ -97,9 +98,9 @@ class Pool:
             offer.admission = "asked"
         return [offer.input for offer in unasked]
 
-    def screened(self, offered: Input, admission: Admission, reason: str | None = None) -> None:
+    def screened(self, offered: Input, admission: Admission, refusal: Refusal | None = None) -> None:
         if offer := self._find(offered):
-            offer.admission, offer.reason = admission, reason
+            offer.admission, offer.refusal = admission, refusal
             self._select()
 
     def admitted(self) -> tuple[Input, ...]:

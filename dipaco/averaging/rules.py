@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from dipaco.averaging.codec import payload_size
+from dipaco.averaging.codec import CODECS, Codec
+from dipaco.averaging.outer import OuterOptimiser, outer_optimiser
 from dipaco.run.cells import FAN_OUT
 from dipaco.run.config import Config
 from dipaco.run.errors import UPGRADE, TooNew
@@ -116,8 +117,20 @@ class Rules:
         return whole // milestones or 1 if milestones else math.inf
 
     @cached_property
+    def codec(self) -> Codec:
+        return CODECS[self.config.outer.payload]
+
+    @cached_property
+    def outer(self) -> OuterOptimiser:
+        return outer_optimiser(self.config.outer)
+
+    @cached_property
     def payload_size(self) -> int:
-        return payload_size(self.size, self.config.outer.payload)
+        return self.codec.size(self.size)
+
+    @cached_property
+    def state_size(self) -> int:
+        return self.outer.state_size(self.size)
 
     @cached_property
     def token_cap(self) -> int:

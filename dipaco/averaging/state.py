@@ -1,8 +1,7 @@
-"""A module's state: weights and outer momentum. The id of its bytes is the module's digest."""
+"""A module's state: its weights, and the outer optimiser's buffers. The id of its bytes is the module's digest."""
 
 import struct
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -11,17 +10,18 @@ from dipaco.run.errors import Invalid
 from dipaco.run.store import Blob
 
 _HEADER = struct.Struct("<4sHHQ")
+MAX_BUFFERS = 3
 
 
-@dataclass(frozen=True, eq=False)
 class State:
-    weights: Vector
-    momentum: Vector | None = None  # a seed has none
+    def __init__(self, weights: Vector, *buffers: Vector) -> None:
+        self.weights = weights
+        self.buffers = buffers  # each as long as the weights; a seed has none
 
     def parts(self) -> list[memoryview]:
-        """Its bytes, without a copy."""
-        vectors = [self.weights] if self.momentum is None else [self.weights, self.momentum]
-        return [memoryview(_header(len(self.weights), len(vectors))), *map(_bytes_of, vectors)]
+        """Return its bytes, without a copy."""
+        header = _header(len(self.weights), len(self.buffers))
+        return [memoryview(header), *map(_bytes_of, (self.weights, *self.buffers))]
 
     def encode(self) -> bytes:
         return b"".join(self.parts())
@@ -31,29 +31,34 @@ class State:
 
     @classmethod
     def decode(cls, content: bytes, count: int) -> "State":
-        for vectors in (1, 2):
-            if content.startswith(_header(count, vectors)) and len(content) == state_size(count, vectors):
-                return cls(*np.frombuffer(content, "<f4", offset=_HEADER.size).reshape(vectors, count))
-        raise _not_a_state(count)
+        if not content.startswith(_header(count, _buffers_in(len(content), count))):
+            raise _not_a_state(count)
+        return cls(*np.frombuffer(content, "<f4", offset=_HEADER.size).reshape(-1, count))
 
     @classmethod
     def read(cls, blob: Blob, count: int, fill: Callable[[Blob, Sequence[memoryview]], None]) -> "State":
-        """Into writable arrays of its own, so that whoever keeps the weights doesn't keep the momentum too."""
-        for vectors in (1, 2):
-            if blob.size == state_size(count, vectors):
-                header, arrays = bytearray(_HEADER.size), [np.empty(count, "<f4") for _ in range(vectors)]
-                fill(blob, [memoryview(header), *map(_bytes_of, arrays)])
-                if header == _header(count, vectors):
-                    return cls(*arrays)
-        raise _not_a_state(count)
+        """Read into separate writable arrays, so that whoever keeps the weights doesn't keep the buffers too."""
+        buffers = _buffers_in(blob.size, count)
+        header, arrays = bytearray(_HEADER.size), [np.empty(count, "<f4") for _ in range(1 + buffers)]
+        fill(blob, [memoryview(header), *map(_bytes_of, arrays)])
+        if header != _header(count, buffers):
+            raise _not_a_state(count)
+        return cls(*arrays)
 
 
-def state_size(count: int, vectors: int = 2) -> int:
-    return _HEADER.size + 4 * vectors * count
+def state_size(count: int, buffers: int) -> int:
+    return _HEADER.size + 4 * (1 + buffers) * count
 
 
-def _header(count: int, vectors: int) -> bytes:
-    return _HEADER.pack(b"DPCS", 1, vectors, count)
+def _buffers_in(size: int, count: int) -> int:
+    for buffers in range(MAX_BUFFERS + 1):
+        if size == state_size(count, buffers):
+            return buffers
+    raise _not_a_state(count)
+
+
+def _header(count: int, buffers: int) -> bytes:
+    return _HEADER.pack(b"DPCS", 1, 1 + buffers, count)
 
 
 def _bytes_of(vector: Vector) -> memoryview:

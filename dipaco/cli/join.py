@@ -16,8 +16,7 @@ from dipaco.cli.screens.volunteer import OwnScreen, summary
 from dipaco.cli.terminal import command_line, run_until_stopped, stderr
 from dipaco.distributed.launch import launch_from_environment, own_command
 from dipaco.monitoring.metrics import serving_metrics
-from dipaco.monitoring.own_status import follow_standing
-from dipaco.peer.health_monitor import ending_of
+from dipaco.monitoring.own_status import follow_credit_rank
 from dipaco.peer.schedule import LOOK_SECONDS, Resting, WorkSchedule
 from dipaco.peer.startup import NodeOptions
 
@@ -36,7 +35,8 @@ def join_command(arguments: Namespace) -> None:
             raise
         _start_afresh(arguments)
     if not launched or launched.rank == 0:
-        print(f"The run {ending_of(options.watch.node)}. Thank you. To get the model:")
+        assert options.handle.node
+        print(f"The run {options.handle.node.health.ending()}. Thank you. To get the model:")
         invitation = ["--invitation", "YOURS"] if arguments.invitation else []
         print(command_line("pull", "DIR", "--initial-peers", *arguments.initial_peers, *invitation))
 
@@ -64,7 +64,9 @@ def _join(arguments: Namespace, options: NodeOptions, schedule: WorkSchedule) ->
 
         async def work() -> None:
             async with serving_metrics(arguments.metrics, options):
-                await schedule.work_until_rest(join(options, device, arguments.threads, world, remember), options.watch)
+                await schedule.work_until_rest(
+                    join(options, device, arguments.threads, world, remember), options.handle
+                )
 
         run_until_stopped(_watched(work(), options, _has_a_screen(arguments)))
 
@@ -75,7 +77,7 @@ def _has_a_screen(arguments: Namespace) -> bool:
 
 async def _watched(work: Coroutine[Any, Any, None], options: NodeOptions, on_screen: bool) -> None:
     began_at = time.monotonic()
-    beside = [OwnScreen(options).draw_forever(), follow_standing(options.watch)] if on_screen else []
+    beside = [OwnScreen(options).draw_forever(), follow_credit_rank(options.handle)] if on_screen else []
     tasks = [asyncio.create_task(each) for each in beside]
     try:
         await work
@@ -85,7 +87,7 @@ async def _watched(work: Coroutine[Any, Any, None], options: NodeOptions, on_scr
         for outcome in await asyncio.gather(*tasks, return_exceptions=True):
             if isinstance(outcome, Exception):  # training doesn't depend on its screen
                 logger.warning("The screen had stopped: %r. Use --log-format plain.", outcome)
-        if text := summary(options.watch, options.listening.caps, time.monotonic() - began_at):
+        if text := summary(options.handle, options.listening.caps, time.monotonic() - began_at):
             logger.info("%s", text)
 
 

@@ -22,7 +22,7 @@ def node_options(arguments: Namespace) -> NodeOptions:
     state = StateDir(arguments.state_dir, arguments.identity_path)
     caps = Caps(Throttle(arguments.max_upload_mbit), Throttle(arguments.max_download_mbit))
     listening = Listening(state.identity, arguments.host_maddrs, arguments.announce_maddrs, arguments.upnp, caps)
-    allowance = ResourceLimits(
+    limits = ResourceLimits(
         machine_memory_bytes() if arguments.max_memory_gb is None else arguments.max_memory_gb * 1e9,
         getattr(arguments, "max_disk_gb", math.inf) * 1e9,
     )
@@ -31,7 +31,7 @@ def node_options(arguments: Namespace) -> NodeOptions:
     if source := getattr(arguments, "dir", None):  # `bootstrap DIR`
         credentials = replace(credentials, ticket_files=(source / TICKET_FILE, own_tickets_path()))
     peers = [without_ticket(address).rstrip("/") for address in arguments.initial_peers]
-    return NodeOptions(state, listening, peers, keep_bytes, credentials, allowance, mirrors)
+    return NodeOptions(state, listening, peers, keep_bytes, credentials, limits, mirrors)
 
 
 def check_addresses(arguments: Namespace) -> None:

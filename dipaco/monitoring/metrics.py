@@ -46,15 +46,15 @@ async def serving_metrics(endpoint: tuple[str, int] | None, options: NodeOptions
 
 class _Facts(Collector):
     def __init__(self, options: NodeOptions) -> None:
-        self._watch, self._caps = options.watch, options.listening.caps
+        self._handle, self._caps = options.handle, options.listening.caps
 
     def collect(self) -> Iterator[Metric]:
-        watch, caps = self._watch, self._caps
+        handle, caps = self._handle, self._caps
         yield _counter("sent_bytes", "To peers, with what it relays and without the DHT", caps.upload.passed_bytes)
         yield _counter("received_bytes", "From peers and mirrors, likewise", caps.download.passed_bytes)
-        if watch.node is None:
+        if handle.node is None:
             return
-        own = OwnStatus.of(watch.node)
+        own = OwnStatus.of(handle.node)
         yield _each("reach", "1 for how others reach it", "way", {way: way == own.reach for way in get_args(Reach)})
         yield _gauge("peers_in_sight", "Live nodes that it knows of", own.peers_in_sight)
         yield _gauge("downloads", "Files that it is fetching", len(own.downloads))
@@ -62,27 +62,27 @@ class _Facts(Collector):
         yield _gauge("path_target_tokens", "The length of the run, for each path", own.tokens_per_path)
         yield _each("path_merged_tokens", "As far as it has heard", "path", own.path_tokens)
         yield _each("module_round", "Of each module that it holds", "module", own.rounds)
-        yield from _path_losses(watch.node)
-        if health := watch.node.health:
+        yield from _path_losses(handle.node)
+        if health := handle.node.health.latest:
             yield _gauge("diverged", "1 while held-out loss is clearly worse than at a milestone", health.diverged)
         if own.role == "volunteer":
             yield _gauge("tokens_per_second", "Its own training speed", own.tokens_per_second)
-            yield _counter("trained_tokens", "By this volunteer", watch.tokens_trained)
+            yield _counter("trained_tokens", "By this volunteer", handle.stats.tokens_trained)
             yield _counter("contributions", "That it has signed", own.contributions_sent)
             yield _gauge("merged_contributions", "Of those; a switch of branch can lower it", own.contributions_merged)
             yield _gauge("merged_tokens", "Of its own, since it started", own.tokens_merged)
             yield _gauge("lost_tokens", "Of its own, that were dropped or undone", own.tokens_lost)
-            if watch.losses:
-                yield _gauge("step_loss", "Of a recent step of its own", watch.losses[-1])
+            if handle.stats.losses:
+                yield _gauge("step_loss", "Of a recent step of its own", handle.stats.losses[-1])
 
 
 def _path_losses(node: Node) -> Iterator[Metric]:
-    logs = [held.holder.log for module, held in node.modules.items() if node.folder.phase.modules[module] == 0]
+    logs = [log for log in node.replicas.logs if log.rules.slot == 0]
     recent = (log.entries[at] for log in logs for at in range(len(log.entries))[-HELD_OUT_WITHIN_ROUNDS:])
     path_rounds = sorted(
         (path_round for entry in recent for path_round in path_rounds_of(entry)), key=lambda each: each.time_ms
     )
-    paths = node.folder.topology.paths
+    paths = node.context.folder.topology.paths
     losses = {paths[each.path].name: each.loss for each in path_rounds}
     yield _each("path_loss", "Training loss in its latest round, if the node holds its first module", "path", losses)
     held_out = {paths[path].name: loss for path, loss in held_out_losses(path_rounds).items()}

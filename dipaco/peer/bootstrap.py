@@ -2,22 +2,26 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 
 from dipaco.dht.wire import PeerFailed
-from dipaco.peer.context import Host
+from dipaco.peer.context import NodeContext, Presence
 from dipaco.peer.folder_follower import FolderFollower
 from dipaco.peer.folder_import import import_files, import_logs, import_run, worth_a_copy
-from dipaco.peer.health_monitor import check_health, ending_of
-from dipaco.peer.keeper import Keeper
-from dipaco.peer.node import Node, Presence
+from dipaco.peer.gossip import Gossip
+from dipaco.peer.health_monitor import HealthMonitor
+from dipaco.peer.host import Host
+from dipaco.peer.membership import Membership
+from dipaco.peer.node import Node
 from dipaco.peer.peer_table import heartbeat_seconds
-from dipaco.peer.progress import Planner
+from dipaco.peer.progress import RunProgress
 from dipaco.peer.rpc_client import meet
 from dipaco.peer.startup import NodeOptions, entering, settle_in, wait_for_run
-from dipaco.peer.supervisor import take_part
+from dipaco.peer.supervisor import supervise
+from dipaco.peer.tasks import next_change
 from dipaco.run.errors import DipacoError, Invalid, Missing
+from dipaco.run.events import Event, Topic
 from dipaco.run.folder import RunFolder
 from dipaco.run.manifest import Manifest
 from dipaco.run.policy import Amendment
@@ -61,65 +65,84 @@ async def bootstrap(options: NodeOptions, source: RunFolder | None, ready: Ready
 async def serve_run(
     host: Host, options: NodeOptions, source: RunFolder | None, ready: Ready, follower: FolderFollower | None = None
 ) -> None:
-    """Until it is stopped. The node works on a copy of `source` in its state folder; only a follower writes there."""
+    """Serve until stopped. The node works on a copy of `source` in its state folder; only a follower writes there."""
     folder, keep_bytes = await settle_in(host, options, await _find_run(host, options, source), "keeping")
+    role = BootstrapRole(host, options, keep_bytes, source, follower, ready)
+    await supervise(host, await asyncio.to_thread(role.import_source, folder) if source else folder, options, role)
 
-    def take_from_source(take: Callable[[RunFolder, Logs], RunFolder]) -> RunFolder:
-        assert source
-        if not follower:
-            return take(source, load_logs(source))
-        with using_blobs(source.path):  # another node may be following into it
-            return take(*at_one_moment(source.path, lambda now: (now, load_logs(now))))
 
-    if source:
-        start = folder
-        folder = await asyncio.to_thread(
-            take_from_source, lambda now, logs: import_run(now, logs, start, keep_bytes, host.clock())
-        )
-    announced = False
+class BootstrapRole:
+    trainer_thread = None
 
-    def prepare_for(amended: RunFolder) -> None:
-        options.allowance.room_to_keep(amended.policy, "keeping")
-        if source:
-            import_files(source, amended, keep_bytes)
-        if source and amended.phase.since:  # `amend` has left the state to go back to there
-            with suppress(DipacoError, FileNotFoundError):
-                take_from_source(lambda now, logs: import_logs(now, logs, amended, host.clock(), split=False))
+    def __init__(
+        self,
+        host: Host,
+        options: NodeOptions,
+        keep_bytes: int,
+        source: RunFolder | None,
+        follower: FolderFollower | None,
+        ready: Ready,
+    ) -> None:
+        self.presence = Presence("bootstrap", keep_bytes, activity="keeping the run")
+        self._clock = host.clock
+        self._options = options
+        self._source = source
+        self._follower = follower
+        self._ready: Ready | None = ready
+        self._founded: set[str] = set()
 
-    async def keep(node: Node) -> None:
-        nonlocal announced
-        founded = {blob.id for blob in node.folder.files} if source else set()  # kept whatever the budget
-        founded.update(node.folder.modules if follower and follower.can_write else ())
-        Keeper(node, lambda: founded).start()
-        if source:
-            node.spawn(_restore_forever(source, node))
-            node.spawn(_pass_on_amendments(source, node))
+    def import_source(self, folder: RunFolder) -> RunFolder:
+        with self._reading_source() as (source, logs):
+            return import_run(source, logs, folder, self.presence.keep_bytes, self._clock())
+
+    def prepare_for(self, folder: RunFolder) -> None:
+        self._options.limits.room_to_keep(folder.policy, "keeping")
+        if self._source:
+            import_files(self._source, folder, self.presence.keep_bytes)
+        if self._source and folder.phase.since:  # `amend` has left the state to go back to there
+            with suppress(DipacoError, FileNotFoundError), self._reading_source() as (source, logs):
+                import_logs(source, logs, folder, self._clock(), split=False)
+
+    def in_use(self) -> set[str]:
+        """Return what a founder keeps whatever its budget."""
+        return self._founded
+
+    async def run(self, node: Node) -> None:
+        context, folder, follower = node.context, node.context.folder, self._follower
+        self._founded = {blob.id for blob in folder.files} if self._source else set()
+        self._founded.update(folder.modules if follower and follower.can_write else ())
+        node.keeper.start(self)
+        if self._source:
+            context.tasks.spawn(_restore_forever(self._source, folder, self.presence.keep_bytes))
+            context.tasks.spawn(_pass_on_amendments(self._source, context, node.gossip))
         logger.info("Serving run %s from %s.", folder.id[:12], folder.path)
-        if not announced:
-            announced = True
-            options.state.note_join_addresses(folder.id, node.addresses)
-            ready(folder, list(node.addresses))
+        if ready := self._ready:
+            self._ready = None
+            self._options.state.note_join_addresses(folder.id, node.membership.addresses)
+            ready(folder, list(node.membership.addresses))
         if follower:
-            follower.start(node)
-        node.spawn(_tell_when_complete(node, follower))
-        while True:
-            node.mind_the_phase()
-            node.changed.clear()
-            await node.changed.wait()
-            if follower:
-                follower.wake()
+            follower.start(context, node.fetcher, node.replicas)
+        context.tasks.spawn(self._tell_when_complete(node.membership, node.progress, node.health))
+        await node.phase.ended.subscribe().wait()
+        node.phase.raise_if_over()
 
-    presence = Presence("bootstrap", keep_bytes, activity="keeping the run")
-    await take_part(host, folder, presence, options, keep, prepare_for)
+    @contextmanager
+    def _reading_source(self) -> Iterator[tuple[RunFolder, Logs]]:
+        assert self._source
+        if not self._follower:
+            yield self._source, load_logs(self._source)
+            return
+        with using_blobs(self._source.path):  # another node may be following into it
+            yield at_one_moment(self._source.path, lambda now: (now, load_logs(now)))
 
-
-async def _tell_when_complete(node: Node, follower: FolderFollower | None) -> None:
-    planner = Planner(node)
-    while not await planner.is_complete() or (follower and follower.works and not follower.is_final):
-        await asyncio.sleep(heartbeat_seconds(node.folder.config))
-    await check_health(node)
-    saved = f" {follower.path} has its final model." if follower and follower.works else ""
-    logger.info("The run %s.%s This node keeps serving it for `dipaco-peer pull`.", ending_of(node), saved)
+    async def _tell_when_complete(self, membership: Membership, progress: RunProgress, health: HealthMonitor) -> None:
+        follower, beat = self._follower, membership.reviewed.subscribe()
+        while not await progress.is_complete() or (follower and follower.works and not follower.is_final):
+            await next_change(beat)
+        await health.check_at_the_end()
+        saved = f" {follower.path} has its final model." if follower and follower.works else ""
+        text = f"The run {health.ending()}.{saved} This node keeps serving it for `dipaco-peer pull`."
+        Event(Topic.COMPLETE).log(logger, text)
 
 
 async def _find_run(host: Host, options: NodeOptions, source: RunFolder | None) -> Signed[Manifest]:
@@ -138,9 +161,9 @@ async def _find_run(host: Host, options: NodeOptions, source: RunFolder | None) 
     return run
 
 
-async def _restore_forever(source: RunFolder, node: Node) -> None:
-    """A copy that was damaged may have been the swarm's only one."""
-    store, copied = node.folder.store, worth_a_copy(node.folder, node.presence.keep_bytes)
+async def _restore_forever(source: RunFolder, folder: RunFolder, keep_bytes: int) -> None:
+    """Copy lost files from DIR again. A copy that was damaged may have been the swarm's only one."""
+    store, copied = folder.store, worth_a_copy(folder, keep_bytes)
 
     def restore(blob: Blob) -> None:
         if blob.id in copied:
@@ -150,9 +173,9 @@ async def _restore_forever(source: RunFolder, node: Node) -> None:
             store.link_to(source.store, blob)
 
     while True:
-        await asyncio.sleep(node.folder.config.training.round_seconds)
+        await asyncio.sleep(folder.config.training.round_seconds)
         lacking = await asyncio.to_thread(_names_in, source) - store.names()
-        for blob in node.folder.files:
+        for blob in folder.files:
             if blob.id in lacking:
                 with suppress(Missing):
                     await asyncio.to_thread(restore, blob)
@@ -170,13 +193,14 @@ def _amendments_in(source: RunFolder) -> list[Signed[Amendment]]:
     return []
 
 
-async def _pass_on_amendments(source: RunFolder, node: Node) -> None:
+async def _pass_on_amendments(source: RunFolder, context: NodeContext, gossip: Gossip) -> None:
     while True:
-        await asyncio.sleep(heartbeat_seconds(node.folder.config))
+        await asyncio.sleep(heartbeat_seconds(context.folder.config))
         try:
-            node.gossip.amend(_amendments_in(source))
+            gossip.amend(_amendments_in(source))
         except (Missing, Invalid) as error:
-            node.notices.tell("amendments", f"An amendment can't be passed on: {error}. Restore it, or delete it.")
-        if not node.folder.store.has(index := node.folder.policy.manifests[-1].index):
+            text = f"An amendment can't be passed on: {error}. Restore it, or delete it."
+            context.notices.warn(Topic.BAD_AMENDMENT, text)
+        if not context.folder.store.has(index := context.folder.policy.manifests[-1].index):
             with suppress(Missing, OSError):  # the other new files follow when the node moves on
-                await asyncio.to_thread(node.folder.store.copy_from, source.store, index)
+                await asyncio.to_thread(context.folder.store.copy_from, source.store, index)

@@ -1,18 +1,49 @@
-"""What a node takes from the machine that it runs on, besides a folder. The simulator supplies its own."""
+"""What every part of a node may use, and what a node says about itself in its heartbeat."""
 
-import time
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from random import Random
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
 
-from dipaco.dht.network import Network
-from dipaco.run.keys import Key
+from dipaco.peer.clock import ClockMonitor
+from dipaco.peer.host import Host
+from dipaco.peer.notices import Notices
+from dipaco.peer.tasks import Tasks
+from dipaco.run.config import Config
+from dipaco.run.folder import RunFolder
 
 
 @dataclass(frozen=True)
-class Host:
-    key: Key
-    network: Network
-    clock: Callable[[], float] = time.time
-    random: Random = field(default_factory=Random)
-    started_ms: int = field(default_factory=lambda: time.time_ns() // 1_000_000)
+class NodeContext:
+    """It lasts for one phase of the run, or until the node starts again."""
+
+    host: Host
+    folder: RunFolder
+    certificate: str | None
+    clock: ClockMonitor
+    notices: Notices
+    tasks: Tasks
+
+    @cached_property
+    def id(self) -> str:
+        return self.host.key.id
+
+    @property
+    def config(self) -> Config:
+        return self.folder.config
+
+    def now(self) -> float:
+        return self.clock.now()
+
+
+@dataclass
+class Presence:
+    """The heartbeat's fields that the node's role decides."""
+
+    role: Literal["volunteer", "bootstrap"]
+    keep_bytes: int
+    stage: Literal["running", "complete", "gone"] = "running"
+    path: int | None = None
+    path_since_ms: int = 0
+    activity: str = "starting"
+    device: str = ""
+    tokens_per_second: int = 0

@@ -1,51 +1,66 @@
-"""A node starts by getting the index, which lists the run's files."""
+"""Gets blobs into the node's store: the run's files from mirrors or peers, and everything else from peers."""
 
-import asyncio
-from collections.abc import Sequence
-from contextlib import suppress
-from typing import TYPE_CHECKING
+from collections.abc import Container, Sequence
+from functools import partial
 
+from dipaco.dht.transfer import Downloads
 from dipaco.dht.wire import PeerFailed
-from dipaco.peer.peer_table import heartbeat_seconds, revisions_in_use
-from dipaco.peer.rpc_client import learn_amendments
-from dipaco.run.cells import NODES, Cell
-from dipaco.run.errors import Missing
-
-if TYPE_CHECKING:
-    from dipaco.peer.node import Node
-
-NO_INDEX = "If it lasts, the organiser must run `dipaco-peer bootstrap` on the folder with the shards."
+from dipaco.peer.context import NodeContext
+from dipaco.peer.membership import Membership
+from dipaco.run.cells import MAX_DEPTH, NODES, cell_on_route
+from dipaco.run.store import Blob
+from dipaco.storage.mirrors import MirrorChoices, Mirrors
 
 
-async def read_index(node: "Node", initial_peers: Sequence[str]) -> bool:
-    """Returns False if the node is to start again instead, under another revision."""
-    while not node.file_numbers:
+class BlobFetcher:
+    def __init__(self, context: NodeContext, membership: Membership, mirrors: MirrorChoices) -> None:
+        self.downloads = Downloads(context.host.network, context.folder.store)
+        self.mirrors = Mirrors(context.folder, mirrors, self.downloads)
+        self.file_numbers: dict[str, int] = {}  # each of the run's files' bit in heartbeats; empty until `read_index`
+        self._context = context
+        self._folder = context.folder
+        self._membership = membership
+
+    def read_index(self) -> None:
+        """Learn which files the run has. Raises `Missing` if the index isn't stored."""
+        self.file_numbers = {blob.id: number for number, blob in enumerate(self._folder.files)}
+
+    def bits_of(self, names: Container[str]) -> str:
+        """Return those of the run's files that are named, as a heartbeat has them."""
+        bits = "".join("01"[name in names] for name in reversed(self.file_numbers))
+        return f"{int(bits or '0', 2):x}"
+
+    async def fetch(self, blob: Blob, sources: Sequence[str] = ()) -> None:
+        """Store a blob, asking `sources` before other peers. Raises `PeerFailed` if nobody gives it."""
+        if self._folder.store.has(blob):
+            return
+        if self.mirrors.exist and self._is_of_the_run(blob):
+            peers_have_it = bool(self._sources_of(blob, sources))
+            await self.mirrors.fetch(blob, partial(self._fetch_from_peers, blob, sources), peers_have_it)
+        else:
+            await self._fetch_from_peers(blob, sources)
+
+    async def look_up_keepers(self, file: str) -> None:
+        """Read the cells on a file's route, in a tree that is about as deep there as it is here."""
+        depths = range(min(self._membership.placement.depth(NODES) + 4, MAX_DEPTH) + 1)
+        await self._membership.look_up([cell_on_route(NODES, file, depth) for depth in depths])
+
+    def _is_of_the_run(self, blob: Blob) -> bool:
+        """The size counts too, or a peer that misnames a file could get a mirror blamed."""
+        number = self.file_numbers.get(blob.id)
+        return blob == (self._folder.policy.manifests[-1].index if number is None else self._folder.files[number])
+
+    async def _fetch_from_peers(self, blob: Blob, sources: Sequence[str]) -> None:
         try:
-            node.file_numbers.update({blob.id: number for number, blob in enumerate(node.folder.files)})
-        except Missing:
-            await node.heartbeat.read([Cell(NODES)])
-            if any(beat.policy not in ("", node.folder.policy.digest) for beat in node.peer_table.live.values()):
-                await learn_amendments(node.host.network, initial_peers, node.gossip.amend)  # for mirrors
-            if node.folder.moved_on().phase.revision != node.folder.phase.revision:  # its index may be gone
-                return False
-            peers = node.host.random.sample(list(node.peer_table.live), len(node.peer_table.live))
-            try:
-                await node.fetch(node.folder.manifest.index, peers)
-            except PeerFailed as error:
-                if await _fetch_index_in_use(node, peers):
-                    return False
-                node.notices.say("index", f"Waiting for the run's index: {error}. {NO_INDEX}")
-                await asyncio.sleep(heartbeat_seconds(node.folder.config))
-                await node.host.network.seek(node.company.reachable())
-                await node.keep_up_network()
-    return True
+            await self.downloads.fetch(blob, self._sources_of(blob, sources))
+        except PeerFailed:
+            if not self._membership.placement.crowded or blob.id not in self.file_numbers:
+                raise
+            await self.look_up_keepers(blob.id)
+            await self.downloads.fetch(blob, self._sources_of(blob, ()))
 
-
-async def _fetch_index_in_use(node: "Node", peers: Sequence[str]) -> bool:
-    """If nobody serves the latest shards, the swarm keeps to earlier ones, and so does a newcomer."""
-    policy = node.folder.policy
-    for revision in revisions_in_use(policy, node.peer_table.live.values()):
-        with suppress(PeerFailed):
-            await node.fetch(policy.manifests[revision].index, peers)
-            break
-    return node.folder.moved_on().phase.revision != node.folder.phase.revision
+    def _sources_of(self, blob: Blob, first: Sequence[str]) -> list[str]:
+        number = self.file_numbers.get(blob.id)
+        holders = [] if number is None else self._membership.peer_table.file_holders(number)
+        self._context.host.random.shuffle(holders)
+        return [peer for peer in dict.fromkeys([*first, *holders]) if peer != self._context.id]

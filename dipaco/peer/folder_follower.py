@@ -10,12 +10,14 @@ from pathlib import Path
 
 from dipaco.averaging.log import Log
 from dipaco.averaging.rules import Rules
-from dipaco.averaging.state import state_size
 from dipaco.dht.wire import PeerFailed
-from dipaco.peer.node import Node
-from dipaco.peer.peer_table import heartbeat_seconds
-from dipaco.peer.tasks import at_most
+from dipaco.peer.context import NodeContext
+from dipaco.peer.fetcher import BlobFetcher
+from dipaco.peer.held_logs import HeldLogs
+from dipaco.peer.replicas import Replicas
+from dipaco.peer.tasks import next_change
 from dipaco.run.errors import DipacoError, Missing, explain
+from dipaco.run.events import Topic
 from dipaco.run.files import UNFINISHED, can_write
 from dipaco.run.folder import MODULES, RunFolder
 from dipaco.run.messages import Head
@@ -47,8 +49,7 @@ class FolderFollower:
         self._had_modules = (source.path / MODULES).exists()
         self.can_write = self.works = _can_follow(source)
         self._tell: Callable[[bool], None] = lambda works: None
-        self._node: Node | None = None
-        self._woken = asyncio.Event()
+        self._following: tuple[NodeContext, HeldLogs] | None = None
         self._logs: Mapping[str, Log] = {}  # as DIR has them
         self._taken: dict[str, Head] = {}  # from the node
         self._done: object = None
@@ -67,59 +68,57 @@ class FolderFollower:
         if not self.can_write:
             logger.warning("%s is read-only to this node, so it stays as it is. `pull` gets the result.", self.path)
 
-    def start(self, node: Node) -> None:
+    def start(self, context: NodeContext, fetcher: BlobFetcher, replicas: Replicas) -> None:
         if self.can_write:
-            self._node, self._done = node, None
-            node.spawn(self._follow_forever(node))
+            self._following, self._done = (context, replicas.logs), None
+            context.tasks.spawn(self._follow_forever(context, fetcher, replicas))
 
-    def wake(self) -> None:
-        self._woken.set()
-
-    async def _follow_forever(self, node: Node) -> None:
+    async def _follow_forever(self, context: NodeContext, fetcher: BlobFetcher, replicas: Replicas) -> None:
+        changed = replicas.changed.subscribe()
         while True:
-            self._woken.clear()
-            for blob in node.folder.manifest.base_files():  # those of a reshard that was made elsewhere
+            for blob in context.folder.manifest.base_files():  # those of a reshard that was made elsewhere
                 with suppress(PeerFailed):
-                    await node.fetch(blob)
-            self._report(node, await asyncio.to_thread(self._try, node, self._held_by(node)))
-            await at_most(heartbeat_seconds(node.folder.config), self._woken.wait())
+                    await fetcher.fetch(blob)
+            self._report(context, await asyncio.to_thread(self._try, context, replicas.logs.with_state()))
+            await next_change(changed)
 
     def finish(self) -> None:
         """Once the node has stopped."""
-        if node := self._node:
-            self._report(node, self._try(node, self._held_by(node)))
+        if self._following:
+            context, logs = self._following
+            self._report(context, self._try(context, logs.with_state()))
             if not self.is_final:
                 logger.info("%s has the run as far as this node had it. `dipaco-peer pull` gets the rest.", self.path)
 
     def leave_no_trace(self) -> None:
         """If the node never started."""
-        if not self._node and not self._had_modules:
+        if not self._following and not self._had_modules:
             with suppress(OSError):
                 (self.path / MODULES).rmdir()
 
-    def _held_by(self, node: Node) -> dict[str, Log]:
-        return {module: held.holder.log for module, held in node.modules.items() if held.holder.has_state}
-
-    def _report(self, node: Node, trouble: str | None) -> None:
+    def _report(self, context: NodeContext, trouble: str | None) -> None:
         if trouble:  # the heartbeat is public, so it doesn't say where DIR is
-            node.notices.say("following", f"{self.path} doesn't follow the run: {trouble}", logging.WARNING, True)
-        node.notices.show("following", trouble and "Its DIR doesn't follow the run. See its output, or use `pull`.")
+            text = f"{self.path} doesn't follow the run: {trouble}"
+            public = "Its DIR doesn't follow the run. See its output, or use `pull`."
+            context.notices.warn(Topic.FOLDER_NOT_FOLLOWING, text, recurring=True, public=public)
+        else:
+            context.notices.show(Topic.FOLDER_NOT_FOLLOWING, None)
         if self.works != (trouble is None):
             self.works = trouble is None
             self._tell(self.works)
 
-    def _try(self, node: Node, logs: Mapping[str, Log]) -> str | None:
+    def _try(self, context: NodeContext, logs: Mapping[str, Log]) -> str | None:
         with self._lock:
             try:
                 if logs:
-                    self._follow(node, logs)
+                    self._follow(context, logs)
             except (DipacoError, OSError) as error:
                 self._done = None
                 return explain(error)
         return None
 
-    def _follow(self, node: Node, logs: Mapping[str, Log]) -> None:
-        source, folder = node.folder, RunFolder.open(self.path)
+    def _follow(self, context: NodeContext, logs: Mapping[str, Log]) -> None:
+        source, folder = context.folder, RunFolder.open(self.path)
         if folder.signed != self._run:
             raise DipacoError("It holds another run now. Put the folder back, or restart on it.")
         milestones = [blob for log in logs.values() for blob in log.milestone_blobs() if source.store.has(blob)]
@@ -136,7 +135,7 @@ class FolderFollower:
                     return  # the node has moved on, or is repairing it
                 with suppress(Missing):
                     self._copy(source, folder, milestones)
-                self._switch(node, logs)
+                self._switch(context, logs)
             self._done, self._swept = wanted, False
         self._swept = self._swept or remove_if_unread(folder, lambda: self._unused(source))
 
@@ -146,17 +145,17 @@ class FolderFollower:
                 folder.store.copy_from(source.store, blob)
                 self._copied.add(blob)
 
-    def _switch(self, node: Node, logs: Mapping[str, Log]) -> None:
+    def _switch(self, context: NodeContext, logs: Mapping[str, Log]) -> None:
         with changing_logs(self.path, PATIENCE_SECONDS):
             folder = RunFolder.open(self.path)
-            folder.hear(node.folder.policy.amendments)
+            folder.hear(context.folder.policy.amendments)
             switch = Switch.plan(folder, logs, known=self._logs)
             left = (name for name, log in switch.theirs.items() if not switch.ours[name].has(log.head))
             given_up = frozenset(name for name in left if self._taken.get(name) == switch.ours[name].head)
             switch = replace(switch, given_up=given_up)
             if switch.ahead and switch.parted:
                 raise DipacoError("It has another history, with more work. Restart `bootstrap` to serve that one.")
-            switch.make(folder, node.host.clock())
+            switch.make(folder, context.host.clock())
             self._logs = switch.result
             self._taken |= {module: log.head for module, log in switch.taken.items()}
 
@@ -178,7 +177,7 @@ class FolderFollower:
 
 def _sizes_of(rules: Rules) -> tuple[int, int, int]:
     checkpoints = rules.under(rules.phase.revision, rules.phase.paths, checkpoint=True)
-    return state_size(rules.size), rules.payload_size, checkpoints.payload_size
+    return rules.state_size, rules.payload_size, checkpoints.payload_size
 
 
 def _is_of_a_module(file: Path, sizes: set[int]) -> bool:

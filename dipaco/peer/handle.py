@@ -1,12 +1,13 @@
-"""What a node's owner sees of it, and what they can ask: that it winds down, or leaves. It outlasts phases."""
+"""How a command reaches its running node: to show it, to wind it down, or to have it leave. It outlasts restarts."""
 
-from collections import deque
-from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from dipaco.peer.node import Node
+from dipaco.peer.notices import TrainingStats
 
-REMEMBERED_LOSSES = 2000
+if TYPE_CHECKING:  # a bootstrap node never loads torch
+    from dipaco.peer.volunteer import Volunteer
 
 
 @dataclass(frozen=True)
@@ -19,17 +20,17 @@ class CreditRank:
 @dataclass
 class NodeHandle:
     node: Node | None = None
+    volunteer: "Volunteer | None" = None
     activity: str = "starting"  # until there is a node
-    reason: str = ""  # for its path
-    tokens_trained: int = 0
-    losses: deque[float] = field(default_factory=lambda: deque(maxlen=REMEMBERED_LOSSES))
-    standing: CreditRank | None = None
+    stats: TrainingStats = field(default_factory=TrainingStats)
+    credit_rank: CreditRank | None = None
     winding_down: bool = False
-    has_work_in_hand: Callable[[], bool] = lambda: False
-    hand_over: Callable[[], Awaitable[None]] | None = None  # once there is a trainer; it takes no step afterwards
 
     def wind_down(self) -> None:
-        """It takes no more steps, and sends what it has."""
+        """Have the volunteer send what it has, and take no more steps."""
         self.winding_down = True
-        if self.node:
-            self.node.changed.set()
+        if self.volunteer:
+            self.volunteer.wind_down()
+
+    def has_work_in_hand(self) -> bool:
+        return self.volunteer is not None and self.volunteer.has_work_in_hand()

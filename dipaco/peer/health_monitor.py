@@ -1,49 +1,53 @@
-"""Has a node say so when the logs show that the run has diverged."""
+"""Reads the held-out losses in a node's logs, and warns when the run has diverged."""
 
 import asyncio
 import logging
+from collections.abc import Mapping
 
 from dipaco.averaging.log import Log
-from dipaco.averaging.rules import Rules
-from dipaco.peer.node import Node
-from dipaco.peer.rpc_client import fetch_best_log
+from dipaco.peer.context import NodeContext
+from dipaco.peer.progress import RunProgress
+from dipaco.peer.replicas import Replicas
+from dipaco.peer.tasks import next_change
 from dipaco.storage.divergence import Health, HealthReader
 
 logger = logging.getLogger(__name__)
-LOOKS_IN_A_ROUND = 2
+MOST_READS_IN_A_ROUND = 2
 
 
-def _held_logs(node: Node) -> dict[str, Log] | None:
-    """None unless it holds all modules of the first slot. A few of them may rest on one trainer's word."""
-    logs = {module: held.holder.log for module, held in node.modules.items() if held.advertised}
-    return logs if all(module in logs for module, slot in node.folder.modules.items() if slot == 0) else None
+class HealthMonitor:
+    def __init__(self, context: NodeContext, replicas: Replicas, progress: RunProgress) -> None:
+        self.latest: Health | None = None
+        self._context = context
+        self._replicas = replicas
+        self._progress = progress
+        self._measured = [module for module, slot in context.folder.modules.items() if slot == 0]
 
+    async def run(self) -> None:
+        """It needs all modules of the first slot, as a few of them may rest on one trainer's word."""
+        reader, heads, changed = HealthReader(), None, self._replicas.changed.subscribe()
+        while True:
+            logs = self._replicas.advertised_logs()
+            if all(each in logs for each in self._measured) and heads != (heads := [log.head for log in logs.values()]):
+                await self._read(reader, logs)
+                await asyncio.sleep(self._context.config.training.round_seconds / MOST_READS_IN_A_ROUND)
+            await next_change(changed)
 
-async def watch_health(node: Node) -> None:
-    gauge, heads = HealthReader(), None
-    while True:
-        if (logs := _held_logs(node)) and heads != (heads := [log.head for log in logs.values()]):
-            _tell(node, await asyncio.to_thread(gauge.read, logs))
-        await asyncio.sleep(node.folder.config.training.round_seconds / LOOKS_IN_A_ROUND)
+    async def check_at_the_end(self) -> None:
+        """Read once more, with other nodes' logs where this one holds none."""
+        logs = self._replicas.advertised_logs()
+        for module in self._measured:
+            logs[module] = await self._progress.best_log(module, logs.get(module))
+        await self._read(HealthReader(), logs)
 
+    def ending(self) -> str:
+        """Return how the run has ended, in words that follow "The run"."""
+        return "is over, and has diverged" if self.latest and self.latest.diverged else "is complete"
 
-async def check_health(node: Node) -> None:
-    """At the end of the run, with other nodes' logs where it holds none."""
-    logs = {module: held.holder.log for module, held in node.modules.items() if held.advertised}
-    for module in (each for each, slot in node.folder.modules.items() if slot == 0):
-        known = logs.get(module) or Log(Rules.of(node.folder.phase, module))
-        logs[module] = await fetch_best_log(node.host.network, node.peer_table, known)
-    _tell(node, await asyncio.to_thread(HealthReader().read, logs))
-
-
-def ending_of(node: Node | None) -> str:
-    """After `check_health`."""
-    return "is over, and has diverged" if node and node.health and node.health.diverged else "is complete"
-
-
-def _tell(node: Node, health: Health) -> None:
-    if health.alarm and not (node.health and node.health.alarm == health.alarm):
-        logger.warning("%s", health.alarm)
-    elif node.health and node.health.diverged and not health.diverged:
-        logger.info("Held-out loss has recovered.")
-    node.health = health
+    async def _read(self, reader: HealthReader, logs: Mapping[str, Log]) -> None:
+        health = await asyncio.to_thread(reader.read, logs)
+        before, self.latest = self.latest, health
+        if health.alarm and not (before and before.alarm == health.alarm):
+            logger.warning("%s", health.alarm)
+        elif before and before.diverged and not health.diverged:
+            logger.info("Held-out loss has recovered.")

@@ -1,157 +1,150 @@
-"""A node's heartbeat loop: read the cells around it, take its seats, and publish."""
+"""A node's heartbeat loop: look up the nodes around it, publish its own record, and update the other parts."""
 
 import asyncio
-import math
-from collections.abc import Callable, Coroutine, Mapping, Sequence
-from typing import Any, Protocol
 
 from dipaco.averaging.reputation import Reputation
-from dipaco.peer.context import Host
-from dipaco.peer.gossip import Gossip
-from dipaco.peer.membership import Company
-from dipaco.peer.peer_table import PeerTable, heartbeat_seconds, lifetime_seconds
-from dipaco.peer.placement import Placement
+from dipaco.peer.context import NodeContext, Presence
+from dipaco.peer.fetcher import BlobFetcher
+from dipaco.peer.keeper import Keeper
+from dipaco.peer.membership import Membership
+from dipaco.peer.peer_table import heartbeat_seconds, index_mark, lifetime_seconds
+from dipaco.peer.replicas import Replicas
+from dipaco.peer.reputation import PeerReports
 from dipaco.peer.tasks import at_most
-from dipaco.run.cells import FAN_OUT, MAX_DEPTH, NODES, Cell
-from dipaco.run.folder import RunFolder
-from dipaco.run.heartbeat import Heartbeat
+from dipaco.run.cells import NODES, Cell
+from dipaco.run.errors import DipacoError
+from dipaco.run.events import Topic
+from dipaco.run.heartbeat import Heartbeat, node_priority
 from dipaco.run.signed import Signed, sign
 
-SURVEY_EVERY_BEATS = 3
+GOODBYE_SECONDS = 1.5
 
 
-class Beating(Protocol):
-    folder: RunFolder
-    peer_table: PeerTable
-    placement: Placement
-    reputation: Reputation
-    company: Company
-    gossip: Gossip
-    sought: set[str]
-    """Modules that it wants to hold, once it finds a holder."""
-
-    def topics(self) -> Mapping[str, int]:
-        """The trees that it sits in, and its priority in each."""
-
-    def describe(self, expires_ms: int) -> Heartbeat: ...
-
-    def see(self) -> None:
-        """The peer table has changed."""
-
-    async def keep_up_network(self) -> None: ...
-
-    def spawn(self, work: Coroutine[Any, Any, None]) -> None: ...
+class NotAdmitted(DipacoError):
+    """The node's certificate is no longer good."""
 
 
 class HeartbeatLoop:
-    """In a crowded swarm a node sees the whole run only in a *survey*, which reads the root of every tree.
-
-    Each level of the tree of nodes has four times the nodes of the one above, and surveys a quarter as often.
-    """
-
-    def __init__(self, host: Host, node: Beating) -> None:
-        self._host = host
-        self._node = node
-        self._clock: Callable[[], float] = host.clock
-        self._interval = heartbeat_seconds(node.folder.config)
-        self._lifetime = lifetime_seconds(node.folder.config)
-        self._roots = [Cell(topic) for topic in (NODES, *node.folder.topology.modules())]
+    def __init__(
+        self,
+        context: NodeContext,
+        presence: Presence,
+        reputation: Reputation,
+        membership: Membership,
+        fetcher: BlobFetcher,
+        reports: PeerReports,
+        replicas: Replicas,
+        keeper: Keeper,
+    ) -> None:
+        self.presence = presence
+        self._context = context
+        self._reputation = reputation
+        self._membership = membership
+        self._fetcher = fetcher
+        self._reports = reports
+        self._replicas = replicas
+        self._keeper = keeper
         self._news: Signed[Heartbeat] | None = None
         self._wake = asyncio.Event()
         self._written: list[Cell] = []
         self._expires_ms = 0
-        self._surveyed_at = -math.inf
-        self._survey_wanted = True
-
-    @property
-    def sees_the_run(self) -> bool:
-        """Whether the peer table shows the best head of every module that has a holder."""
-        return (
-            not self._node.placement.crowded or self._clock() < self._surveyed_at + self._lifetime - 2 * self._interval
-        )
-
-    def want_survey(self) -> None:
-        self._survey_wanted = True
-
-    def publish_soon(self) -> None:
-        """Let our own view, and soon everyone's, show a change."""
-        self._news = self._sign()
-        self._node.see()
-        self._wake.set()
 
     async def run(self) -> None:
-        loop, beat_at = asyncio.get_running_loop(), asyncio.get_running_loop().time()
+        loop, interval = asyncio.get_running_loop(), heartbeat_seconds(self._context.config)
+        beat_at = loop.time()
         while True:
-            await at_most(max(0, beat_at + self._interval - loop.time()), self._wake.wait())
+            await at_most(max(0, beat_at + interval - loop.time()), self._wake.wait())
             beat_at = loop.time()
-            await self._node.keep_up_network()
+            await self._membership.keep_up_network()
             await self.beat()
 
     async def beat(self) -> None:
-        """News goes out before the lookup, so that of two who choose at once, one sees the other.
+        """Look up and publish once.
 
-        Otherwise the lookup comes first, so that it shows any other process that publishes under our key.
+        News goes out before the lookup, so that of two who choose a path at once, one sees the other. Otherwise the
+        lookup comes first, so that it shows any other process that publishes under our key.
         """
-        node = self._node
+        clock, membership, presence = self._context.clock, self._membership, self.presence
         self._wake.clear()
-        await node.company.mind_the_clock()
+        await clock.check_for_jump(membership.others())
         news, self._news = self._news, None
         if news:
-            await self.publish(news)
-        moved = await self._look_around()
-        if moved or not news:
-            await node.company.mind_the_clock()
-            node.spawn(self.publish(self._sign()))
-        node.company.observe(
-            node.placement.crowded, at_root=not node.placement.depth(NODES), banned=node.reputation.banned()
-        )
-        node.see()
+            await self._publish(news)
+        priorities = {NODES: node_priority(presence.role, presence.keep_bytes)}
+        priorities |= {module: replica.contributing for module, replica in self._replicas.items()}
+        if await membership.update_placement(priorities, self._keeper.sought) or not news:
+            await clock.check_for_jump(membership.others())
+            self._context.tasks.spawn(self._publish(self._sign()))
+        membership.review()
+        self._refresh()
 
-    async def publish(self, heartbeat: Signed[Heartbeat] | None = None) -> None:
-        """Also to the cells that we have just left, so that nobody there waits for us."""
-        heartbeat = heartbeat or self._sign()
-        cells = self._node.placement.cells_to_write(heartbeat.body.holdings)
+    def publish_soon(self) -> None:
+        """Show a change of `presence` or of a replica in our own peer table now, and in everyone's soon."""
+        self._news = self._sign()
+        self._refresh()
+        self._wake.set()
+
+    async def say_goodbye(self) -> None:
+        self.presence.stage = "gone"
+        await at_most(GOODBYE_SECONDS, self._publish(self._sign()))
+
+    def describe(self, expires_ms: int) -> Heartbeat:
+        context, fetcher, placement = self._context, self._fetcher, self._membership.placement
+        folder, network, notices = context.folder, context.host.network, context.notices
+        stored, bound = folder.store.names(), self._keeper.bound
+        notices.show(Topic.MIRROR, fetcher.mirrors.trouble)
+        notices.show(Topic.NETWORK, network.trouble)
+        notices.show(Topic.HISTORY_REPLACED, self._replicas.logs.replaced.notice())
+        return Heartbeat(
+            run=folder.id,
+            expires_ms=expires_ms,
+            started_ms=context.host.started_ms,
+            addresses=self._membership.addresses,
+            reach=network.reach,
+            depth=placement.depth(NODES),
+            holdings={
+                module: replica.holding(module in bound, placement.depth(module))
+                for module, replica in self._replicas.items()
+                if replica.advertised
+            },
+            revision=folder.phase.revision,
+            paths=folder.phase.paths,
+            index=index_mark(folder.phase),
+            file_count=len(fetcher.file_numbers),
+            files=fetcher.bits_of(stored),
+            bound_files=fetcher.bits_of(stored & bound),
+            notices=notices.current(),
+            tokens_lost=notices.tokens_lost,
+            sent_bytes=network.traffic.sent_bytes,
+            received_bytes=network.traffic.received_bytes,
+            certificate=network.certificate,
+            policy=folder.policy.digest,
+            proven=self._reputation.proven_keys(),
+            doubts=self._reputation.doubts(),
+            **vars(self.presence),
+        )
+
+    def _refresh(self) -> None:
+        """Bring bans and replicas up to date with the peer table."""
+        context = self._context
+        self._reputation.advance(context.now())
+        if reason := self._reputation.admission_refusal(context.id, context.certificate):
+            raise NotAdmitted(reason)
+        self._reports.weigh()
+        self._membership.peer_table.expel()
+        self._replicas.refresh()
+
+    async def _publish(self, heartbeat: Signed[Heartbeat]) -> None:
+        """It also goes to the cells that we have just left, so that nobody there waits for us."""
+        cells = self._membership.placement.cells_to_write(heartbeat.body.holdings)
         left = [cell for cell in self._written if cell.topic == NODES or cell.topic in heartbeat.body.holdings]
         self._written = cells
-        await self._host.network.directory.publish(heartbeat, list(dict.fromkeys([*cells, *left])))
-
-    async def read(self, cells: Sequence[Cell]) -> bool:
-        """Returns whether it found anybody. A lookup that fails finds nobody."""
-        heartbeats = await self._host.network.directory.heartbeats(self._node.folder.id, cells)
-        self._node.company.mind_our_key(heartbeats)
-        others = [each for each in heartbeats if each.signer != self._host.key.id]
-        self._node.gossip.read(others)
-        self._node.peer_table.update(self._clock(), others)
-        if self._expires_ms and self._host.key.id not in self._node.peer_table.live:
-            self._sign()  # a slow lookup outlasted our own record, and we would take ourselves for absent
-        return bool(others)
-
-    async def _look_around(self) -> bool:
-        """Returns whether we changed seats."""
-        node, moved = self._node, False
-        for _ in range(MAX_DEPTH + 1):
-            topics, crowded = node.topics(), node.placement.crowded
-            surveying = crowded and self._survey_is_due()
-            cells = node.placement.cells_to_read(topic for topic in topics if topic != NODES)
-            extra = self._roots if surveying else [Cell(module) for module in sorted(node.sought) if crowded]
-            found = await self.read(list(dict.fromkeys([*cells, *extra])))
-            if surveying and found:
-                self._surveyed_at, self._survey_wanted = self._clock(), False
-            stepped = node.placement.move(topics)
-            moved |= stepped
-            if not stepped and crowded == node.placement.crowded:
-                break
-        return moved
-
-    def _survey_is_due(self) -> bool:
-        if self._clock() < self._surveyed_at + SURVEY_EVERY_BEATS * self._interval:
-            return False
-        one_in = SURVEY_EVERY_BEATS * FAN_OUT ** self._node.placement.depth(NODES)
-        return self._survey_wanted or self._host.random.randrange(one_in) == 0
+        await self._context.host.network.directory.publish(heartbeat, list(dict.fromkeys([*cells, *left])))
 
     def _sign(self) -> Signed[Heartbeat]:
+        context = self._context
         # The DHT replaces a record only with one that expires later.
-        self._expires_ms = max(self._expires_ms + 1, int((self._clock() + self._lifetime) * 1000))
-        heartbeat = sign(self._host.key, self._node.describe(self._expires_ms))
-        self._node.peer_table.update(self._clock(), [heartbeat])
+        self._expires_ms = max(self._expires_ms + 1, int((context.now() + lifetime_seconds(context.config)) * 1000))
+        heartbeat = sign(context.host.key, self.describe(self._expires_ms))
+        self._membership.peer_table.update(context.now(), [heartbeat])
         return heartbeat

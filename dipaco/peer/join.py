@@ -14,18 +14,53 @@ from dipaco.distributed.groups import DataParallelGroup, World
 from dipaco.model.data_parallel import Follower, dismiss
 from dipaco.model.device import cores, default_threads, describe
 from dipaco.model.memory import require_room
-from dipaco.peer.health_monitor import check_health
-from dipaco.peer.node import Presence
-from dipaco.peer.resources import Costs, work_on
+from dipaco.peer.context import Presence
+from dipaco.peer.node import Node
+from dipaco.peer.path_choice import PathChooser
+from dipaco.peer.resources import Costs, Workload, work_on
 from dipaco.peer.startup import NodeOptions, entering, settle_in, wait_for_run
-from dipaco.peer.supervisor import take_part
-from dipaco.peer.volunteer import volunteer
+from dipaco.peer.supervisor import supervise
+from dipaco.peer.tasks import TrainerThread
+from dipaco.peer.volunteer import StepMeter, Volunteer
 from dipaco.run.config import Config
+from dipaco.run.folder import RunFolder
 from dipaco.run.heartbeat import MAX_LINE
 from dipaco.run.model_config import ModelConfig
 from dipaco.training.trainer import Trainer
 
 logger = logging.getLogger(__name__)
+
+
+class VolunteerRole:
+    def __init__(
+        self,
+        thread: TrainerThread[Trainer],
+        options: NodeOptions,
+        keep_bytes: int,
+        workload: Workload,
+        device: str = "",
+    ) -> None:
+        self.presence = Presence("volunteer", keep_bytes, device=device)
+        self.trainer_thread = thread
+        self._options = options
+        self._workload = workload
+
+    def prepare_for(self, folder: RunFolder) -> None:
+        self._options.limits.room_to_keep(folder.policy, self._workload)
+
+    async def run(self, node: Node) -> None:
+        handle, context, thread = self._options.handle, node.context, self.trainer_thread
+        membership, fetcher, replicas, progress = node.membership, node.fetcher, node.replicas, node.progress
+        chooser = PathChooser(context, node.reputation, membership, fetcher, replicas, progress)
+        meter = StepMeter(context.config, handle.stats, node.validator.budget)
+        handle.volunteer = volunteer = Volunteer(
+            context, thread, membership, fetcher, replicas, progress, node.phase, node.heartbeat, chooser, meter
+        )
+        if handle.winding_down:
+            volunteer.wind_down()
+        node.keeper.start(volunteer)
+        await volunteer.run()
+        await node.health.check_at_the_end()
 
 
 async def join(
@@ -52,24 +87,15 @@ async def join(
         logger.info("%s", costs.in_words(work, keep_bytes))
         if warning := costs.too_slow_at(min(caps.upload.mbit, caps.download.mbit)):
             logger.warning("%s", warning)
-        options.watch.activity = "building the model"
+        options.handle.activity = "building the model"
         threads = threads or _threads_for(model, devices)
         torch.set_num_threads(threads)
         thread = ThreadPoolExecutor(1, "trainer", torch.set_num_threads, (threads,))
         try:
             build = partial(Trainer, folder, device, repeatable=False, dp_group=dp_group)
             trainer = await asyncio.get_running_loop().run_in_executor(thread, build)
-            presence = Presence("volunteer", keep_bytes, device=_in_words(devices))
-            await take_part(
-                host,
-                folder,
-                presence,
-                options,
-                lambda node: volunteer(node, trainer, thread, options.watch),
-                lambda amended: options.allowance.room_to_keep(amended.policy, work),
-            )
-            assert options.watch.node
-            await check_health(options.watch.node)
+            role = VolunteerRole(TrainerThread(trainer, thread), options, keep_bytes, work, _in_words(devices))
+            await supervise(host, folder, options, role)
             if dp_group:
                 await asyncio.get_running_loop().run_in_executor(thread, dismiss, dp_group)
         finally:

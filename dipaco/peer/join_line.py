@@ -33,7 +33,7 @@ async def handing_out(options: NodeOptions, show: ShowJoinLine) -> AsyncIterator
 class _JoinLine:
     def __init__(self, options: NodeOptions, show: ShowJoinLine) -> None:
         self._credentials = options.credentials
-        self._watch = options.watch
+        self._handle = options.handle
         self._show = show
         self._shown: str | None = None  # tickets, by their public halves
         self._missed: str | None = None
@@ -41,8 +41,9 @@ class _JoinLine:
     async def keep_current(self) -> None:
         while True:
             await asyncio.sleep(LOOK_SECONDS)
-            if (node := self._watch.node) and node.addresses and node.folder.policy.ticket != self._shown:
-                self.hand_out(node.folder, list(node.addresses))
+            node = self._handle.node
+            if node and node.membership.addresses and node.context.folder.policy.ticket != self._shown:
+                self.hand_out(node.context.folder, list(node.membership.addresses))
 
     def hand_out(self, folder: RunFolder, addresses: list[str]) -> None:
         present = folder.policy.ticket

@@ -1,55 +1,68 @@
 """What a node tells its user and shows in `status`, and what became of its contributions."""
 
 import logging
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from dipaco.run.errors import plain
+from dipaco.run.events import Event, Topic
 from dipaco.run.folder import RunFolder
 from dipaco.run.heartbeat import MAX_LINE, MAX_NOTICES
 from dipaco.run.messages import Contribution
 from dipaco.run.signed import Signed
 
-REMEMBERED = 256
 logger = logging.getLogger(__name__)
+REMEMBERED_OUTCOMES = 256
+REMEMBERED_LOSSES = 2000
 SHOWN_FOR_ROUNDS = 10
 REPEAT_AFTER_SECONDS = 60
 
 
+@dataclass
+class TrainingStats:
+    """What a volunteer's own screen shows of its training, since it started."""
+
+    path_reason: str = ""
+    tokens_trained: int = 0
+    losses: deque[float] = field(default_factory=lambda: deque(maxlen=REMEMBERED_LOSSES))
+
+
 @dataclass(frozen=True)
 class Outcome:
+    """What has become of one contribution."""
+
     module: str
     tokens: int
     loss: float
-    outcome: str
+    words: str
     merged: bool
 
 
 class Ledger:
     def __init__(self) -> None:
-        self._fates: dict[str, Outcome] = {}  # oldest first
+        self._outcomes: dict[str, Outcome] = {}  # oldest first
         self._merged_by_module: Counter[str] = Counter()
         self.sent = self.merged = 0
 
     def note(
-        self, contribution: Signed[Contribution], outcome: str, merged: bool = False, counted: int | None = None
+        self, contribution: Signed[Contribution], words: str, merged: bool = False, counted: int | None = None
     ) -> None:
-        """A switch of branch can change a fate."""
-        body, before = contribution.body, self._fates.get(contribution.id)
+        """Record a contribution's outcome. A switch of branch can change it."""
+        body, before = contribution.body, self._outcomes.get(contribution.id)
         change = merged - bool(before and before.merged)
         self.sent, self.merged = self.sent + (before is None), self.merged + change
         tokens = counted or (before.tokens if before else body.tokens)
         self._merged_by_module[body.module] += merged * tokens - (before.merged * before.tokens if before else 0)
-        self._fates[contribution.id] = Outcome(body.module, tokens, body.loss, outcome, merged)
-        if len(self._fates) > REMEMBERED:
-            del self._fates[next(iter(self._fates))]
+        self._outcomes[contribution.id] = Outcome(body.module, tokens, body.loss, words, merged)
+        if len(self._outcomes) > REMEMBERED_OUTCOMES:
+            del self._outcomes[next(iter(self._outcomes))]
 
     def knows(self, contribution: Signed[Contribution]) -> bool:
-        return contribution.id in self._fates
+        return contribution.id in self._outcomes
 
     def latest(self) -> list[Outcome]:
-        return list(reversed(self._fates.values()))
+        return list(reversed(self._outcomes.values()))
 
     def tokens_merged(self, slots: Mapping[str, int]) -> int:
         """A token counts once a module of every slot has merged it."""
@@ -60,12 +73,14 @@ class Ledger:
 
 
 class Notices:
+    """A *notice* is a recent trouble that the heartbeat carries. There is at most one for each topic and module."""
+
     def __init__(self, folder: RunFolder, clock: Callable[[], float]) -> None:
         self._clock = clock
         self.follow(folder)
         self.ledger = Ledger()
-        self._shown: dict[str, tuple[str, float]] = {}  # oldest first
-        self._printed: dict[str, tuple[str, float]] = {}
+        self._shown: dict[Event, tuple[str, float]] = {}  # oldest first
+        self._printed: dict[Event, tuple[str, float]] = {}
         self._unmerged: dict[str, tuple[int, int]] = {}  # each lost contribution's slot and tokens
         self._lost_by_slot: Counter[int] = Counter()
 
@@ -73,31 +88,43 @@ class Notices:
         self._seconds = max(SHOWN_FOR_ROUNDS * folder.config.training.round_seconds, REPEAT_AFTER_SECONDS)
         self._slots = folder.manifest.topology.modules()
 
-    def say(self, topic: str, text: str, level: int = logging.INFO, recurring: bool = False) -> None:
-        """Print it, unless it was the topic's last line a moment ago. `recurring` lines count as the same."""
-        now, (last, last_at) = self._clock(), self._printed.get(topic, (None, 0))
-        gist = "" if recurring else text
-        if gist != last or not 0 <= now - last_at < REPEAT_AFTER_SECONDS:
-            self._printed[topic] = (gist, now)
-            logger.log(level, "%s", text)
+    def log(self, topic: Topic, text: str, module: str | None = None) -> None:
+        self._print(Event(topic, module), text, logging.INFO, recurring=False)
 
-    def tell(self, topic: str, text: str, recurring: bool = False) -> None:
-        """Print it, and show it in place of the topic's last notice."""
-        self.say(topic, text, logging.WARNING, recurring)
-        self.show(topic, text)
+    def warn(
+        self,
+        topic: Topic,
+        text: str,
+        module: str | None = None,
+        *,
+        peer: str | None = None,
+        recurring: bool = False,
+        public: str | None = None,
+    ) -> None:
+        """Log a warning, and make it the topic's notice. `public` is the notice, if peers may not see the text."""
+        self._print(Event(topic, module, peer), text, logging.WARNING, recurring)
+        self.show(topic, public or text, module)
 
-    def show(self, topic: str, text: str | None) -> None:
-        """Without a text, the trouble is over."""
-        self._shown.pop(topic, None)
+    def show(self, topic: Topic, text: str | None, module: str | None = None) -> None:
+        """Set the topic's notice without logging it. With no text, the trouble is over."""
+        self._shown.pop(event := Event(topic, module), None)
         if text:
-            self._shown[topic] = (plain(text, MAX_LINE - 3), self._clock())
+            self._shown[event] = (plain(text, MAX_LINE - 3), self._clock())
 
     def current(self) -> tuple[str, ...]:
-        """The latest. Those about the whole node stay longest, as they explain those about its modules."""
+        """Return the latest notices. Those about the whole node stay longest, as they explain those about modules."""
         since = self._clock() - self._seconds
-        topics = [topic for topic, (_, told_at) in self._shown.items() if told_at > since]
-        topics.sort(key=lambda topic: self._slots.keys().isdisjoint(topic.split()))
-        return tuple(self._shown[topic][0] for topic in topics[-MAX_NOTICES:])
+        events = [event for event, (_, told_at) in self._shown.items() if told_at > since]
+        events.sort(key=lambda event: event.module is None)
+        return tuple(self._shown[event][0] for event in events[-MAX_NOTICES:])
+
+    def _print(self, event: Event, text: str, level: int, recurring: bool) -> None:
+        """Skip a line that repeats the topic's last one within a minute. `recurring` lines all count as the same."""
+        key, gist = Event(event.topic, event.module), "" if recurring else text
+        now, (last, last_at) = self._clock(), self._printed.get(key, (None, 0))
+        if gist != last or not 0 <= now - last_at < REPEAT_AFTER_SECONDS:
+            self._printed[key] = (gist, now)
+            event.log(logger, text, level)
 
     @property
     def tokens_lost(self) -> int:

@@ -1,10 +1,21 @@
-"""Which path a volunteer should train: a pure function of what it knows, with the reason in words."""
+"""Which path a volunteer should train. `choose_path` is a pure function, and `PathChooser` gathers its inputs."""
 
 import math
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from random import Random
 
+from dipaco.averaging.log import head_order
+from dipaco.averaging.reputation import Reputation
+from dipaco.averaging.rules import Rules
+from dipaco.peer.context import NodeContext
+from dipaco.peer.fetcher import BlobFetcher
+from dipaco.peer.membership import Membership
+from dipaco.peer.progress import RunProgress
+from dipaco.peer.replicas import Replicas
+from dipaco.run.cells import Cell
 from dipaco.run.schema import hash_of
 
 MUCH_FASTER = 2  # times; less may be noise
@@ -92,3 +103,83 @@ def _draw(paths: Sequence[PathView], floor: float, random: Random) -> int:
 def _why_idle(unfinished: Sequence[PathView]) -> str:
     obstacle = next((path.obstacle for path in unfinished if path.obstacle), None)
     return obstacle or ("others are finishing the last rounds" if unfinished else "every path has its tokens")
+
+
+class PathChooser:
+    def __init__(
+        self,
+        context: NodeContext,
+        reputation: Reputation,
+        membership: Membership,
+        fetcher: BlobFetcher,
+        replicas: Replicas,
+        progress: RunProgress,
+    ) -> None:
+        self._context, self._folder = context, context.folder
+        self._reputation = reputation
+        self._peer_table, self._placement = membership.peer_table, membership.placement
+        self._fetcher = fetcher
+        self._replicas = replicas
+        self._progress = progress
+        self._rules = Rules.of(context.folder.phase, next(iter(context.folder.modules)))
+        self._passed_over: dict[int, float] = {}  # until when
+
+    def choose(self, under_way: int | None, our_speed: int, stayed_enough: bool) -> Choice:
+        """Call it only while the node sees the whole run."""
+        context, views = self._context, self._views(under_way, our_speed)
+        return choose_path(context.id, views, stayed_enough, context.config.round_tokens, context.host.random)
+
+    def pass_over(self, path: int) -> None:
+        """Avoid a path for a while: its data couldn't be fetched, whatever the heartbeats say."""
+        self._passed_over[path] = self._context.now() + self._rules.patience_seconds
+
+    def _views(self, under_way: int | None, our_speed: int) -> list[PathView]:
+        folder, replicas, now = self._folder, self._replicas, self._context.now()
+        trainers = defaultdict[int | None, dict[str, int]](dict)
+        for peer, beat in sorted(self._peer_table.live.items(), key=lambda pair: (pair[1].path_since_ms, pair[0])):
+            if not self._reputation.is_doubted(peer):  # so that somebody comes to watch its modules
+                trainers[beat.path][peer] = our_speed if peer == self._context.id else beat.tokens_per_second
+        files = None if self._placement.crowded or self._fetcher.mirrors.usable else self._peer_table.files_held()[0]
+        out_of_reach = {module for module in folder.modules if not replicas.can_hold(module)}
+        out_of_reach |= {module for module, each in replicas.items() if each.holder.cut_off(now) and not each.training}
+        crowds = {module: self._crowds(module) for module in folder.modules}
+        return [
+            PathView(
+                number=number,
+                tokens_left=folder.phase.target - tokens,
+                trainers=in_order_of_stay(trainers[number]),
+                held_share=sum(module in replicas for module in path.modules) / len(path.modules),
+                obstacle=self._obstacle(number, out_of_reach, files),
+                unseen=max(0, min(crowds[module].get(number, 0) for module in path.modules) - len(trainers[number])),
+                under_way=number == under_way,
+                shortfall=sum(1 - relative_speed(speed, our_speed) for speed in trainers[number].values()),
+                useful_crowd=self._rules.useful_tokens / folder.config.round_tokens,
+            )
+            for number, (path, tokens) in enumerate(zip(folder.topology.paths, self._progress.by_path(), strict=True))
+        ]
+
+    @cached_property
+    def _data_bits(self) -> list[int]:
+        """Each path's token files, as bits like those in heartbeats."""
+        numbers, index, phase = self._fetcher.file_numbers, self._folder.index, self._folder.phase
+        return [
+            sum({1 << numbers[blob.id] for shard in phase.shards_of(path) for blob in index.files_of(shard)})
+            for path in range(phase.paths)
+        ]
+
+    def _crowds(self, module: str) -> Mapping[int, int]:
+        """Return each path's trainers by the module's last commit. It is empty unless some are out of sight."""
+        root = [self._peer_table.holdings(module)[peer] for peer in self._peer_table.members(Cell(module))]
+        return max(root, key=lambda each: (each.height > 0, head_order(each.head))).crowds if root else {}
+
+    def _obstacle(self, number: int, out_of_reach: set[str], files: int | None) -> str | None:
+        path, patience = self._folder.topology.paths[number], self._rules.patience_seconds
+        if module := next((module for module in path.modules if module in out_of_reach), None):
+            return f"no node in reach has {module}; after {patience:.0f} s it goes on from the best state in reach"
+        if files is not None and self._data_bits[number] & ~files:
+            if self._fetcher.mirrors.exist:
+                return f"no live node has all the data of path {path.name}, and no mirror works"
+            return f"no live node has all the data of path {path.name}; a bootstrap node with the shards must return"
+        if self._context.now() < self._passed_over.get(number, 0):
+            return f"no node in reach gave us the data of path {path.name}; check this machine's connection"
+        return None

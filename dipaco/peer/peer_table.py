@@ -30,10 +30,13 @@ def index_mark(phase: Phase) -> str:
 
 
 class PeerTable:
-    def __init__(self, phase: Phase, admits: Callable[[Signed[Heartbeat]], bool] = lambda heartbeat: True) -> None:
+    def __init__(
+        self, phase: Phase, admits: Callable[[Signed[Heartbeat]], bool] = lambda heartbeat: True, me: str = ""
+    ) -> None:
         """A node that has yet to hear that the run was taken back is left out, as all that it holds may be void."""
         config, since = phase.config, phase.since
         self._admits: Callable[[Signed[Heartbeat]], bool] = lambda each: each.body.revision >= since and admits(each)
+        self._me = me  # whose record stays, or after a slow lookup a node would take itself for absent
         self._index = index_mark(phase)
         self._longest_life_ms = 2000 * lifetime_seconds(config)  # a record that claims more is from a wrong clock
         self._latest: dict[str, Signed[Heartbeat]] = {}
@@ -49,7 +52,8 @@ class PeerTable:
             if newer and expires_ms < now_ms + self._longest_life_ms and self._admits(each):
                 self._replace(known, each)
         for expired in [each for each in self._latest.values() if each.body.expires_ms <= now_ms]:
-            self._replace(expired, None)
+            if expired.signer != self._me:
+                self._replace(expired, None)
 
     def expel(self) -> None:
         """Drop those who are no longer admitted."""

@@ -2,70 +2,143 @@
 
 import asyncio
 from collections.abc import Sequence
+from contextlib import suppress
 
 from dipaco.dht.addresses import peer_of
 from dipaco.dht.wire import PeerFailed
-from dipaco.peer.node import Node
-from dipaco.peer.peer_table import heartbeat_seconds
-from dipaco.peer.progress import Planner
+from dipaco.peer.context import NodeContext
+from dipaco.peer.fetcher import BlobFetcher
+from dipaco.peer.gossip import Gossip
+from dipaco.peer.membership import Membership
+from dipaco.peer.peer_table import heartbeat_seconds, revisions_in_use
+from dipaco.peer.progress import RunProgress
+from dipaco.peer.replicas import Replicas
+from dipaco.peer.rpc_client import learn_amendments
+from dipaco.peer.tasks import Signal, next_change
+from dipaco.run.cells import NODES, Cell
+from dipaco.run.errors import Missing
+from dipaco.run.events import Topic
 from dipaco.run.phase import Phase
 from dipaco.storage.progress import least_progress
 
+NO_INDEX = "If it lasts, the organiser must run `dipaco-peer bootstrap` on the folder with the shards."
 
-class PhaseWatch:
+
+class PhaseOver(Exception):
+    """The node is to start again, under the latest amendments and with at least so many paths."""
+
+    def __init__(self, paths: int) -> None:
+        self.paths = paths
+
+
+class PhaseMonitor:
     """The node trains on until it has what the next phase needs, so a change never makes it wait for others."""
 
-    def __init__(self, node: Node, initial_peers: Sequence[str]) -> None:
-        self._initial_ids = set(map(peer_of, initial_peers))  # the user chose them
-        self._node = node
-        self._phase = node.folder.phase
-        self._planner = Planner(node)
+    def __init__(
+        self,
+        context: NodeContext,
+        membership: Membership,
+        fetcher: BlobFetcher,
+        replicas: Replicas,
+        gossip: Gossip,
+        progress: RunProgress,
+    ) -> None:
+        self.ended = Signal()
+        self._context = context
+        self._folder, self._phase = context.folder, context.folder.phase
+        self._membership, self._peer_table = membership, membership.peer_table
+        self._fetcher = fetcher
+        self._replicas = replicas
+        self._gossip = gossip
+        self._progress = progress
+        self._next_paths: int | None = None
+        self._unserved_revision = 0  # the latest, if nobody serves its shards
 
-    async def start(self) -> None:
-        """A newcomer is in the first phase, and should fetch no module for that one if it is long over."""
-        await self._look()
-        self._node.mind_the_phase()
-        self._node.spawn(self._watch())
+    @property
+    def is_over(self) -> bool:
+        return self._next_paths is not None
 
-    async def _watch(self) -> None:
-        while self._node.next_paths is None:
-            await asyncio.sleep(heartbeat_seconds(self._phase.config))
-            await self._look()
-        self._node.changed.set()
+    @property
+    def awaits_a_revision(self) -> bool:
+        """Whether to stay for a later revision. One whose shards nobody serves counts only if it lengthens the run."""
+        phase, latest = self._phase, Phase(self._folder.policy)
+        if self._unserved_revision != latest.revision:
+            return phase.outdated
+        return latest.target * latest.paths > phase.target * phase.paths
 
-    async def _look(self) -> None:
-        node, phase = self._node, self._phase
+    def raise_if_over(self) -> None:
+        """Call it where no work is half done."""
+        if self._next_paths is not None:
+            raise PhaseOver(self._next_paths)
+
+    async def run(self) -> None:
+        beat = self._membership.reviewed.subscribe()
+        while not self.is_over:
+            await next_change(beat)
+            await self.check()
+        self.ended.notify()
+
+    async def check(self) -> None:
+        phase = self._phase
         if phase.outdated and await self._can_train_a_later_revision():
-            node.next_paths = phase.paths
+            self._next_paths = phase.paths
         elif phase.splits_ahead and await self._split_is_due():
-            node.next_paths = phase.splits_ahead[0][1]
+            self._next_paths = phase.splits_ahead[0][1]
+
+    async def fetch_index(self) -> None:
+        """Get the list of the run's files. Raises `PhaseOver` if the swarm turns out to be under another revision."""
+        context, membership, live = self._context, self._membership, self._peer_table.live
+        while True:
+            with suppress(Missing):
+                return self._fetcher.read_index()
+            await membership.look_up([Cell(NODES)])
+            if any(beat.policy not in ("", self._folder.policy.digest) for beat in live.values()):
+                await learn_amendments(context.host.network, membership.initial_peers, self._gossip.amend)  # mirrors
+            self._raise_if_revised()  # its index may be gone
+            peers = context.host.random.sample(list(live), len(live))
+            try:
+                await self._fetcher.fetch(self._folder.manifest.index, peers)
+            except PeerFailed as error:
+                await self._fetch_index_in_use(peers)
+                self._raise_if_revised()
+                context.notices.log(Topic.NO_INDEX, f"Waiting for the run's index: {error}. {NO_INDEX}")
+                await asyncio.sleep(heartbeat_seconds(context.config))
+                await context.host.network.seek(membership.reachable())
+                await membership.keep_up_network()
+
+    def _raise_if_revised(self) -> None:
+        if self._folder.moved_on().phase.revision != self._phase.revision:
+            raise PhaseOver(self._phase.paths)
+
+    async def _fetch_index_in_use(self, peers: Sequence[str]) -> None:
+        """If nobody serves the latest shards, the swarm keeps to earlier ones, and so does a newcomer."""
+        policy = self._folder.policy
+        for revision in revisions_in_use(policy, self._peer_table.live.values()):
+            with suppress(PeerFailed):
+                return await self._fetcher.fetch(policy.manifests[revision].index, peers)
 
     async def _split_is_due(self) -> bool:
-        """Heartbeats raise the question, and signed logs settle it.
-
-        A log's headers alone could be made up. So ours count, which we have recomputed, unless we are left behind.
-        """
-        node, phase = self._node, self._phase
-        tokens, others = phase.splits_ahead[0][0], node.peer_table.live.keys() - {node.id}
-        ahead = {peer for peer in others if node.peer_table.live[peer].paths > phase.paths}
-        if 2 * len(ahead) <= len(others) and ahead.isdisjoint(self._initial_ids):
-            ours = {module: held.holder.log for module, held in node.modules.items() if held.advertised}
+        """A log's headers could be made up. So our own logs, which we have recomputed, count unless we are behind."""
+        phase, others, progress = self._phase, self._membership.others(), self._progress
+        tokens, ahead = phase.splits_ahead[0][0], {p for p in others if self._peer_table.live[p].paths > phase.paths}
+        if 2 * len(ahead) <= len(others) and ahead.isdisjoint(map(peer_of, self._membership.initial_peers)):
+            ours = self._replicas.advertised_logs()
             if not ours or least_progress(ours) < tokens:
                 return False
-        node.heartbeat.want_survey()
-        return min(self._planner.progress()) >= tokens and await self._planner.least_progress_shown() >= tokens
+        self._membership.request_survey()
+        return min(progress.by_path()) >= tokens and await progress.least_in_logs() >= tokens
 
     async def _can_train_a_later_revision(self) -> bool:
-        node, latest = self._node, Phase(self._phase.policy)
-        marked = (peer for peer, beat in node.peer_table.live.items() if beat.revision >= latest.revision)
+        notices, latest = self._context.notices, Phase(self._folder.policy)
+        marked = (peer for peer, beat in self._peer_table.live.items() if beat.revision >= latest.revision)
         try:
-            await node.fetch(latest.manifest.index, sorted(marked))
+            await self._fetcher.fetch(latest.manifest.index, sorted(marked))
         except PeerFailed:
             text = "The organiser has resharded the run, but no node in reach has the new shards yet, so we go on with "
-            node.notices.show("resharding", f"{text}the old. A bootstrap node must serve the folder that has them.")
-            node.revision_out_of_reach = latest.revision
+            notices.show(Topic.SHARDS_UNSERVED, f"{text}the old. A bootstrap node must serve the folder that has them.")
+            self._unserved_revision = latest.revision
             between = latest.policy.manifests[self._phase.revision + 1 :]
-            return any(node.folder.store.has(each.index) for each in between)
-        node.notices.show("resharding", None)
-        node.revision_out_of_reach = 0
+            return any(self._folder.store.has(each.index) for each in between)
+        notices.show(Topic.SHARDS_UNSERVED, None)
+        self._unserved_revision = 0
         return True

@@ -1,161 +1,99 @@
-"""Turns a node's view of the swarm into the inputs of path choice, and notices when the run is complete."""
+"""How far the run is, as a live node sees it: quickly from heartbeats, or for certain from signed logs."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Mapping
-from functools import cached_property
 
 from dipaco.averaging.log import Log, head_order, outranks
 from dipaco.averaging.rules import PATIENCE_ROUNDS, Rules
-from dipaco.peer.node import Node
-from dipaco.peer.path_choice import PathView, in_order_of_stay, relative_speed
+from dipaco.peer.context import NodeContext
+from dipaco.peer.membership import Membership
+from dipaco.peer.replicas import Replicas
 from dipaco.peer.rpc_client import fetch_best_log
-from dipaco.run.cells import Cell
 from dipaco.storage.progress import path_progress
 
 
-class Planner:
-    def __init__(self, node: Node) -> None:
-        self._node = node
-        self._topology = node.folder.topology
-        self._target = node.folder.phase.target
-        self._patience = PATIENCE_ROUNDS * node.folder.config.training.round_seconds
-        rules = Rules.of(node.folder.phase, next(iter(node.folder.modules)))
-        self._useful_crowd = rules.useful_tokens / rules.config.round_tokens
-        self._passed_over: dict[int, float] = {}
+class RunProgress:
+    def __init__(self, context: NodeContext, membership: Membership, replicas: Replicas) -> None:
+        self._context = context
+        self._folder = context.folder
+        self._peer_table = membership.peer_table
+        self._replicas = replicas
+        self._target = context.folder.phase.target
         self._unbacked_since: dict[str, float] = {}  # peers that call a module finished, and show no such log
 
-    @cached_property
-    def _data_bits(self) -> list[int]:
-        numbers, index, phase = self._node.file_numbers, self._node.folder.index, self._node.folder.phase
-        return [
-            sum({1 << numbers[blob.id] for shard in phase.shards_of(path) for blob in index.files_of(shard)})
-            for path in range(phase.paths)
-        ]
-
-    def views(self, under_way: int | None, our_speed: int) -> list[PathView]:
-        """Only while the node sees the whole run."""
-        node, now = self._node, self._node.host.clock()
-        trainers = defaultdict[int | None, dict[str, int]](dict)
-        for peer, beat in sorted(node.peer_table.live.items(), key=lambda pair: (pair[1].path_since_ms, pair[0])):
-            if not node.reputation.is_doubted(peer):  # so that somebody comes to watch its modules
-                trainers[beat.path][peer] = our_speed if peer == node.id else beat.tokens_per_second
-        files = None if node.placement.crowded or node.mirrors.usable else node.peer_table.files_held()[0]
-        out_of_reach = {module for module in node.folder.modules if not node.can_hold(module)}
-        out_of_reach |= {
-            module for module, held in node.modules.items() if held.holder.cut_off(now) and not held.training
-        }
-        crowds = {module: self._crowds(module) for module in node.folder.modules}
-        return [
-            PathView(
-                number=number,
-                tokens_left=self._target - tokens,
-                trainers=in_order_of_stay(trainers[number]),
-                held_share=sum(module in node.modules for module in path.modules) / len(path.modules),
-                obstacle=self._obstacle(number, out_of_reach, files),
-                unseen=max(0, min(crowds[module].get(number, 0) for module in path.modules) - len(trainers[number])),
-                under_way=number == under_way,
-                shortfall=sum(1 - relative_speed(speed, our_speed) for speed in trainers[number].values()),
-                useful_crowd=self._useful_crowd,
-            )
-            for number, (path, tokens) in enumerate(zip(self._topology.paths, self.progress(), strict=True))
-        ]
-
-    def progress(self) -> list[int]:
-        """From our own logs, and from heartbeats where they are ahead or we hold none."""
-        node, tokens = self._node, dict[str, Mapping[int, int]]()
-        doubted = {peer for peer, since in self._unbacked_since.items() if node.host.clock() > since + self._patience}
-        for module in node.folder.modules:
-            holdings = node.peer_table.holdings(module)
+    def by_path(self) -> list[int]:
+        """Return each path's tokens: from our own logs, and from heartbeats where those are ahead or we hold none."""
+        long_ago = self._context.now() - PATIENCE_ROUNDS * self._context.config.training.round_seconds
+        doubted = {peer for peer, since in self._unbacked_since.items() if since < long_ago}
+        tokens = dict[str, Mapping[int, int]]()
+        for module in self._folder.modules:
+            holdings, ours = self._peer_table.holdings(module), self._replicas.get(module)
             claimants = (peer for peer in holdings if peer not in doubted)
             best = max(claimants, key=lambda peer: head_order(holdings[peer].head), default=None)
-            ours = node.modules[module].holder.log if module in node.modules else None
-            if best and (not ours or outranks(holdings[best].head, ours.head)):
+            if best and (not ours or outranks(holdings[best].head, ours.log.head)):
                 tokens[module] = self._claimed_by(best, module)
             elif ours:
-                tokens[module] = ours.tokens_by_path
-        return path_progress(self._topology, tokens)
-
-    def pass_over(self, path: int) -> None:
-        """Its data couldn't be fetched, whatever the heartbeats say."""
-        self._passed_over[path] = self._node.host.clock() + self._patience
+                tokens[module] = ours.log.tokens_by_path
+        return path_progress(self._folder.topology, tokens)
 
     async def is_complete(self) -> bool:
-        """Heartbeats raise the question, and signed logs settle it."""
-        node = self._node
-        if node.folder.phase.state != "running":
-            return node.folder.phase.state == "ended"
-        if min(self.progress()) < self._target:
+        """Return whether signed logs show the run complete. They are fetched only once heartbeats say so."""
+        if self._folder.phase.state != "running":
+            return self._folder.phase.state == "ended"
+        if min(self.by_path()) < self._target:
             return False
-        tokens = await self._tokens_shown()
+        tokens = await self._tokens_in_logs()
         unbacked = {
             peer
             for module, shown in tokens.items()
-            for peer in node.peer_table.holdings(module)
+            for peer in self._peer_table.holdings(module)
             if any(count >= self._target > shown[path] for path, count in self._claimed_by(peer, module).items())
         }
-        self._unbacked_since = {peer: self._unbacked_since.get(peer, node.host.clock()) for peer in unbacked}
-        return min(path_progress(self._topology, tokens)) >= self._target
+        self._unbacked_since = {peer: self._unbacked_since.get(peer, self._context.now()) for peer in unbacked}
+        return min(path_progress(self._folder.topology, tokens)) >= self._target
 
-    async def least_progress_shown(self) -> int:
-        """By signed logs alone."""
-        return min(path_progress(self._topology, await self._tokens_shown()))
+    async def least_in_logs(self) -> int:
+        """Return the tokens of the path that is furthest behind, by signed logs alone."""
+        return min(path_progress(self._folder.topology, await self._tokens_in_logs()))
 
-    async def _tokens_shown(self) -> dict[str, Counter[int]]:
-        node, tokens = self._node, {}
-        for module in node.folder.modules:
-            held = node.modules.get(module)
-            known = held.holder.log if held else Log(Rules.of(node.folder.phase, module))
-            tokens[module] = (await fetch_best_log(node.host.network, node.peer_table, known)).tokens_by_path
-        return tokens
-
-    def _claimed_by(self, peer: str, module: str) -> Mapping[int, int]:
-        """For our paths. Around a split, a node may count for more or fewer."""
-        tokens = self._node.peer_table.holdings(module)[peer].tokens_by_path
-        theirs, ours = self._node.peer_table.live[peer].paths, len(self._topology.paths)
-        if theirs in (0, ours):
-            return tokens
-        return {path: tokens.get(path % theirs, 0) * theirs // ours for path in self._topology.paths_through(module)}
+    async def best_log(self, module: str, known: Log | None) -> Log:
+        """Return the best log that the module's holders can show. `known` saves fetching what we have."""
+        known = known or Log(Rules.of(self._folder.phase, module))
+        return await fetch_best_log(self._context.host.network, self._peer_table, known)
 
     def held_paths_fall_short(self) -> bool:
-        logs = (held.holder.log for held in self._node.modules.values() if held.holder.current)
+        logs = (replica.log for replica in self._replicas.values() if replica.holder.current)
         return any(log.tokens_by_path[path] < self._target for log in logs for path in log.rules.shard_tokens)
 
     def heads_confirmed(self) -> bool:
-        """Nothing more is on its way, and a bootstrap node has our heads."""
-        node = self._node
-        lasting = node.peer_table.bootstrap_nodes()
-        for module, held in node.modules.items():
-            holdings = node.peer_table.holdings(module)
-            confirmed = any(peer in holdings and holdings[peer].head == held.holder.log.head for peer in lasting)
-            if not confirmed or held.contributing or any(holding.contributing for holding in holdings.values()):
+        """Return whether a bootstrap node has our heads, and no more work is on its way."""
+        lasting = self._peer_table.bootstrap_nodes()
+        for module, replica in self._replicas.items():
+            holdings = self._peer_table.holdings(module)
+            confirmed = any(peer in holdings and holdings[peer].head == replica.log.head for peer in lasting)
+            if not confirmed or replica.contributing or any(holding.contributing for holding in holdings.values()):
                 return False
         return bool(lasting)
 
-    def holds_news(self) -> bool:
-        """Whether some module's head would leave with this node, though others are there to take it."""
-        node = self._node
-        for module, held in node.modules.items():
-            others = [each.head for peer, each in node.peer_table.holdings(module).items() if peer != node.id]
-            if others and all(head_order(held.holder.log.head) > head_order(head) for head in others):
+    def has_unshared_head(self) -> bool:
+        """Return whether some module's head would leave with this node, though others are there to take it."""
+        for module, replica in self._replicas.items():
+            others = [each.head for peer, each in self._peer_table.holdings(module).items() if peer != self._context.id]
+            if others and all(outranks(replica.log.head, head) for head in others):
                 return True
         return False
 
-    def _crowds(self, module: str) -> Mapping[int, int]:
-        """Each path's trainers by the module's last commit. Empty unless some sit below the root, out of sight."""
-        peer_table = self._node.peer_table
-        root = [peer_table.holdings(module)[peer] for peer in peer_table.members(Cell(module))]
-        return max(root, key=lambda each: (each.height > 0, head_order(each.head))).crowds if root else {}
+    async def _tokens_in_logs(self) -> dict[str, Counter[int]]:
+        tokens = {}
+        for module in self._folder.modules:
+            replica = self._replicas.get(module)
+            tokens[module] = (await self.best_log(module, replica.log if replica else None)).tokens_by_path
+        return tokens
 
-    def _obstacle(self, number: int, out_of_reach: set[str], files: int | None) -> str | None:
-        path = self._topology.paths[number]
-        if module := next((module for module in path.modules if module in out_of_reach), None):
-            return (
-                f"no node in reach has {module}; after {self._patience:.0f} s it goes on from the best state in reach"
-            )
-        if files is not None and self._data_bits[number] & ~files:
-            if self._node.mirrors.exist:
-                return f"no live node has all the data of path {path.name}, and no mirror works"
-            return f"no live node has all the data of path {path.name}; a bootstrap node with the shards must return"
-        if self._node.host.clock() < self._passed_over.get(number, 0):
-            return f"no node in reach gave us the data of path {path.name}; check this machine's connection"
-        return None
+    def _claimed_by(self, peer: str, module: str) -> Mapping[int, int]:
+        """Return a heartbeat's tokens for our paths. Around a split, its node may count for more paths or fewer."""
+        tokens, topology = self._peer_table.holdings(module)[peer].tokens_by_path, self._folder.topology
+        theirs, ours = self._peer_table.live[peer].paths, len(topology.paths)
+        if theirs in (0, ours):
+            return tokens
+        return {path: tokens.get(path % theirs, 0) * theirs // ours for path in topology.paths_through(module)}

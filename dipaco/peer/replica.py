@@ -1,15 +1,14 @@
-"""Drives one module's protocol core over a node's network, clock and disk."""
+"""One module on one node: performs what the protocol core asks for, over the node's network, clock and disk."""
 
 import asyncio
-import logging
 import math
-from collections.abc import Callable, Coroutine
+from collections.abc import Coroutine
 from contextlib import suppress
-from dataclasses import dataclass, field
 from typing import Any
 
 from dipaco.averaging.actions import (
     Accuse,
+    Action,
     Adopt,
     Announce,
     Audit,
@@ -17,168 +16,146 @@ from dipaco.averaging.actions import (
     FetchLog,
     FetchPayload,
     Job,
+    Merge,
+    MergePart,
     Notify,
     Offer,
     Screen,
 )
-from dipaco.averaging.contributor import Contributor, PseudoGradient
+from dipaco.averaging.codec import Vector
+from dipaco.averaging.contributor import Contributor
 from dipaco.averaging.holder import Holder
 from dipaco.averaging.log import Log
 from dipaco.averaging.pace import TIMED_AFTER_COMMITS, Pace
-from dipaco.averaging.reputation import Reputation
 from dipaco.averaging.rules import STALL_ROUNDS
-from dipaco.averaging.state import state_size
-from dipaco.dht.requests import PutHead, PutOffer
 from dipaco.dht.wire import PeerFailed, Refused
-from dipaco.peer.context import Host
-from dipaco.peer.notices import Notices
-from dipaco.peer.peer_table import PeerTable
-from dipaco.peer.placement import Placement
-from dipaco.peer.probing import Fetch
-from dipaco.peer.rpc_client import fetch_log
+from dipaco.peer.context import NodeContext
+from dipaco.peer.fetcher import BlobFetcher
+from dipaco.peer.held_logs import HeldLogs
+from dipaco.peer.membership import Membership
+from dipaco.peer.reputation import EvidenceStore
+from dipaco.peer.rpc_client import fetch_log, put_head, put_offer
 from dipaco.peer.slow_links import Lag, Retention
+from dipaco.peer.tasks import Signal
 from dipaco.peer.validator import Validator
 from dipaco.run.errors import Invalid, Missing
+from dipaco.run.events import Topic
 from dipaco.run.evidence import Evidence
-from dipaco.run.folder import RunFolder
 from dipaco.run.heartbeat import Holding
 from dipaco.run.keys import short
+from dipaco.run.messages import Contribution
+from dipaco.run.signed import Signed
 from dipaco.run.store import Blob
 from dipaco.storage.outbox import Outbox
 from dipaco.storage.states import BadMerge, States
 
-logger = logging.getLogger(__name__)
 TIMER_SLACK_SECONDS = 0.002  # timers run on another clock than the protocol does
 
 
-@dataclass(frozen=True)
-class Services:
-    """What a node lends to each module that it holds."""
-
-    host: Host
-    clock: Callable[[], float]
-    folder: RunFolder
-    states: States
-    notices: Notices
-    reputation: Reputation
-    validator: Validator
-    certificate: str | None
-    convict: Callable[[Evidence], None]
-    fetch: Fetch
-    spawn: Callable[[Coroutine[Any, Any, None]], object]
-    changed: asyncio.Event
-    computing: asyncio.Lock = field(default_factory=asyncio.Lock)  # a replay takes three times a state's memory
-
-
 class Replica:
-    def __init__(self, services: Services, log: Log) -> None:
-        self._services = services
-        self._clock, key, folder = services.clock, services.host.key, services.folder
-        self._me = key.id
+    def __init__(
+        self,
+        context: NodeContext,
+        log: Log,
+        fetcher: BlobFetcher,
+        evidence: EvidenceStore,
+        validator: Validator,
+        states: States,
+        logs: HeldLogs,
+        changed: Signal,
+    ) -> None:
+        key, has_state = context.host.key, all(map(context.folder.store.has, log.head_blobs()))
         self.module = log.rules.module
-        has_state = all(map(folder.store.has, log.head_blobs()))
-        self.holder = Holder(key, log, has_state, self._clock(), services.reputation, services.certificate)
-        self.contributor = Contributor(key, self.holder, certificate=services.certificate)
+        self.holder = Holder(key, log, has_state, context.now(), evidence.reputation, context.certificate)
+        self.contributor = Contributor(key, self.holder, certificate=context.certificate)
+        self.outbox = Outbox(context.folder, self.module)
         self.training = False  # more of our contributions are to come
+        self._context = context
+        self._now = context.now
+        self._fetcher = fetcher
+        self._evidence = evidence
+        self._validator = validator
+        self._states = states
+        self._logs = logs
+        self._changed = changed
         self._jobs = 0
         self._adopting: Adopt | None = None
         self._stopped = False
         self._timer: asyncio.TimerHandle | None = None
         self._timer_at = math.inf
-        self._fed_since = math.inf
-        self._retention, self._lag = Retention(), Lag(services.host.network.traffic)
-        self.outbox = Outbox(folder, self.module)
+        self._trained_since = math.inf
+        self._retention, self._lag = Retention(), Lag(context.host.network.traffic)
         for saved in self.outbox.load(key.id):
-            self.contributor.send(self._clock(), saved)
+            self.contributor.send(self._now(), saved)
+
+    @property
+    def log(self) -> Log:
+        return self.holder.log
 
     @property
     def idle(self) -> bool:
-        return not (self._jobs or self.contributing or self.holder.cut_off(self._clock()))
+        return not (self._jobs or self.contributing or self.holder.cut_off(self._now()))
 
     @property
     def contributing(self) -> bool:
+        """Whether proposers should wait for a contribution of ours."""
         return self.training or self.contributor.outstanding is not None
 
     @property
     def advertised(self) -> bool:
-        """Every node may have the seed, so that alone makes no holder of a module that has a history."""
-        return self.holder.has_state and (self.holder.log.round > 0 or self.holder.usable(self._clock()))
-
-    def conclude(self) -> None:
-        """Once no more is saved. If a switch of branch was, just as its job was cancelled, that must still be told."""
-        if (job := self._adopting) and self._services.states.saved.get(self.module) is job.log:
-            self.holder.done(self._clock(), job, [])
-            self._count_losses(job.previous, job.log)
-            for action in self.holder.poll(self._clock()):
-                if isinstance(action, Notify):
-                    self._say(action)
-
-    def stop(self) -> None:
-        self._stopped = True
-
-    def check_disk(self) -> None:
-        if self.holder.has_state and not all(map(self._services.folder.store.has, self.holder.log.head_blobs())):
-            self._services.notices.tell(
-                "damage", f"{self.module}: part of its state on disk is damaged or gone, and is fetched again."
-            )
-            self.holder.lose_state()
-
-    def blobs_in_use(self) -> list[Blob]:
-        ours = [self.contributor.last, *self.contributor.queued]  # a switch of branch may revive the last
-        for_joiners = self._retention.blobs(self._clock(), self.holder.log)
-        return [*self.holder.blobs_in_use(), *(each.body.payload for each in ours if each), *for_joiners]
-
-    def note_download(self, blob: Blob) -> None:
-        rules = self.holder.log.rules
-        if blob.size in (rules.payload_size, state_size(rules.size)):
-            self._retention.note(self._clock(), self.holder.log, blob)
+        """Whether our heartbeat names the module. Every node may have the seed, so that alone isn't enough."""
+        return self.holder.has_state and (self.log.round > 0 or self.holder.usable(self._now()))
 
     def holding(self, bound: bool = True, depth: int = 0) -> Holding:
-        log = self.holder.log
+        """Return the module's entry in our heartbeat."""
+        log, height = self.log, self.holder.group.height
         return Holding(
             head=log.head,
             contributing=self.contributing,
             tokens_by_path=dict(log.tokens_by_path),
-            crowds=log.crowds if self.holder.group.height else {},
+            crowds=log.crowds if height else {},
             bound=bound,
             depth=depth,
-            height=self.holder.group.height,
+            height=height,
         )
 
-    def see(self, placement: Placement, peer_table: PeerTable) -> None:
-        if (log := self.holder.log).round < TIMED_AFTER_COMMITS:
-            speeds = {peer: peer_table.live[peer].tokens_per_second for peer in peer_table.holdings(self.module)}
-            self.holder.claimed_pace = Pace.claimed(log.rules, speeds)
-        self.holder.see_group(placement.group(self.module, self.contributing))
-        for peer, holding in peer_table.holdings(self.module).items():
-            if peer != self._me:
-                self.holder.hear(peer, holding.head)
-        self._mind_stall()
-        if lag := self._lag.explain(self._clock(), self.holder.pursued, self.holder.is_stranded):
-            self._services.notices.tell("lag", f"{self.module}: {lag}.", recurring=True)
+    async def weights_at(self, log: Log) -> Vector:
+        """Return the weights at a log's head, for the trainer. If a file is `Missing`, the state is fetched again."""
+        try:
+            return (await asyncio.to_thread(self._states.at_head, log)).weights
+        except Missing:
+            self.holder.lose_state()
+            raise
+
+    async def submit(self, contribution: Signed[Contribution]) -> None:
+        """Save a contribution of ours. From then on `poll` offers it, until it is merged or refused for good."""
+        await asyncio.to_thread(self.outbox.queue if self.contributor.outstanding else self.outbox.save, contribution)
+        self.contributor.send(self._now(), contribution)
+        self._context.notices.ledger.note(contribution, "waiting for its round to close")
         self.poll()
 
-    async def contribute(self, base: Log, work: PseudoGradient) -> None:
-        contribution = self.contributor.sign(self._clock(), base, work)
-        await asyncio.to_thread(self.outbox.queue if self.contributor.outstanding else self.outbox.save, contribution)
-        self.contributor.send(self._clock(), contribution)
-        self._services.notices.ledger.note(contribution, "waiting for its round to close")
+    def refresh(self, membership: Membership) -> None:
+        """Tell the holder who else holds the module, and at which heads."""
+        holdings = membership.peer_table.holdings(self.module)
+        if self.log.round < TIMED_AFTER_COMMITS:
+            speeds = {peer: membership.peer_table.live[peer].tokens_per_second for peer in holdings}
+            self.holder.claimed_pace = Pace.claimed(self.log.rules, speeds)
+        self.holder.see_group(membership.placement.group(self.module, self.contributing))
+        for peer, holding in holdings.items():
+            if peer != self._context.id:
+                self.holder.hear(peer, holding.head)
+        self._report_stall()
+        if lag := self._lag.explain(self._now(), self.holder.pursued, self.holder.is_stranded):
+            self._context.notices.warn(Topic.SLOW_LINK, f"{self.module}: {lag}.", recurring=True)
         self.poll()
 
     def poll(self) -> None:
+        """Start whatever the protocol core now asks for, and set a timer for when it may ask for more."""
         if self._stopped:
             return
-        now = self._clock()
+        now = self._now()
         for action in [*self.contributor.poll(now), *self.holder.poll(now)]:
-            if isinstance(action, Notify):
-                self._say(action)
-            elif isinstance(action, Accuse):
-                self._services.convict(action.evidence)
-            elif isinstance(action, Offer | Announce):
-                self._services.spawn(self._tell(action))
-            else:
-                self._jobs += 1
-                self._services.spawn(self._perform(action))
+            self._start(action)
         wake_at = min(at for at in (*self.holder.timers, self.contributor.offering.wake_at, math.inf) if at > now)
         if wake_at < self._timer_at:
             if self._timer:
@@ -186,86 +163,145 @@ class Replica:
             self._timer_at = wake_at
             self._timer = asyncio.get_running_loop().call_later(wake_at - now + TIMER_SLACK_SECONDS, self._wake)
 
-    def _wake(self) -> None:
-        self._timer_at = math.inf
-        self.poll()
+    def check_disk(self) -> None:
+        if self.holder.has_state and not all(map(self._context.folder.store.has, self.log.head_blobs())):
+            text = f"{self.module}: part of its state on disk is damaged or gone, and is fetched again."
+            self._context.notices.warn(Topic.DAMAGE, text)
+            self.holder.lose_state()
 
-    def _mind_stall(self) -> None:
-        now, notices, topic = self._clock(), self._services.notices, f"stall {self.module}"
-        self._fed_since = min(self._fed_since, now) if self.holder.group.trainers else math.inf
-        if now - max(self._fed_since, self.holder.opened_at) > STALL_ROUNDS * self.holder.log.rules.round_seconds:
-            text = f"{self.module}: no commit for three rounds, {self.holder.waiting_for()}."
-            notices.tell(topic, f"{text} If it lasts, check this machine's connection, and `status` for the others'.")
-        else:
-            notices.show(topic, None)
+    def blobs_in_use(self) -> list[Blob]:
+        ours = [self.contributor.last, *self.contributor.queued]  # a switch of branch may revive the last
+        for_joiners = self._retention.blobs(self._now(), self.log)
+        return [*self.holder.blobs_in_use(), *(each.body.payload for each in ours if each), *for_joiners]
 
-    async def _tell(self, action: Offer | Announce) -> None:
-        network = self._services.host.network
-        if isinstance(action, Announce):
-            with suppress(PeerFailed):
-                folder = self._services.folder
-                news = PutHead(run=folder.id, module=self.module, head=action.head, revision=folder.phase.revision)
-                await network.call(action.peer, news)
-            return
+    def note_download(self, blob: Blob) -> None:
+        if blob.size in (self.log.rules.payload_size, self.log.rules.state_size):
+            self._retention.note(self._now(), self.log, blob)
+
+    def stop(self) -> None:
+        self._stopped = True
+
+    def report_last_adoption(self) -> None:
+        """Once no more is saved: tell the user of a switch of branch that was saved just as its job was cancelled."""
+        if (job := self._adopting) and self._states.saved.get(self.module) is job.log:
+            self.holder.done(self._now(), job, [])
+            self._count_losses(job.previous, job.log)
+            for action in self.holder.poll(self._now()):
+                if isinstance(action, Notify):
+                    self._notify(action)
+
+    def _start(self, action: Action) -> None:
+        match action:
+            case Notify():
+                self._notify(action)
+            case Accuse():
+                self._evidence.convict(action.evidence)
+            case Offer():
+                self._context.tasks.spawn(self._offer(action))
+            case Announce():
+                self._context.tasks.spawn(self._announce(action))
+            case _:
+                self._jobs += 1
+                self._context.tasks.spawn(self._run(action))
+
+    def _perform(self, job: Job) -> Coroutine[Any, Any, object]:
+        match job:
+            case FetchPayload():
+                return self._fetch_payload(job)
+            case Screen():
+                return self._validator.screen(job, self.contributor.last)
+            case Merge():
+                return self._context.tasks.compute(self._states.merge, job)
+            case MergePart():
+                return self._context.tasks.compute(self._states.merge_part, job)
+            case FetchLog():
+                return self._fetch_log(job)
+            case FetchBlobs():
+                return self._fetch_blobs(job)
+            case Audit():
+                return self._audit(job)
+            case Adopt():
+                return self._adopt(job)
+
+    async def _run(self, job: Job) -> None:
+        """Perform a job, and tell the holder how it went."""
         try:
-            await network.call(action.peer, PutOffer(input=action.input.text))
-        except PeerFailed as error:
-            # One peer's refusal settles nothing. The log does, and the contributor reports that.
-            if isinstance(error, Refused) and action.input == self.contributor.outstanding:
-                self._say(Notify(f"{short(action.peer)} refused our work, as {error}. It is offered again", "refusal"))
-            for offering in (self.contributor.offering, self.holder.proposer.offering):
-                offering.failed(self._clock(), action)
-            self.poll()
-
-    async def _perform(self, job: Job) -> None:
-        if isinstance(job, Adopt):
-            self._adopting = job
-        try:
-            result = await self._result_of(job)
+            result = await self._perform(job)
         except (PeerFailed, Invalid, Missing) as error:
             if isinstance(error, BadMerge):
-                self._services.convict(error.evidence)
-            self.holder.failed(self._clock(), job, str(error))
+                self._evidence.convict(error.evidence)
+            self.holder.failed(self._now(), job, str(error))
             if isinstance(job, FetchPayload) and job.input == self.contributor.outstanding:
-                self._say(self.contributor.abandon())
+                self._notify(self.contributor.abandon())
         else:
-            self.holder.done(self._clock(), job, result)
+            self.holder.done(self._now(), job, result)
             if isinstance(job, Adopt):
                 self._count_losses(job.previous, job.log)
-                self._services.validator.note_branch(job.log)
+                self._validator.note_branch(job.log)
         self._jobs -= 1
         if job is self._adopting:
             self._adopting = None
         if isinstance(job, Adopt | FetchLog | Audit):
-            self._services.changed.set()
+            self._changed.notify()
         self.poll()
 
-    async def _result_of(self, job: Job) -> object:
-        services = self._services
-        if isinstance(job, FetchLog):
-            log = await fetch_log(services.host.network, job.peer, job.known)
-            services.validator.note_branch(log)
-            return log
-        if isinstance(job, Screen):
-            return await services.validator.screen(job, self.contributor.last)
-        if isinstance(job, Audit):
-            if not self.holder.group.digits:  # the root cell does it for all, or a large group would swamp its proposer
-                await services.validator.audit(job, self.contributor.last)
-            return None
-        if isinstance(job, FetchBlobs):
-            for blob in reversed(job.blobs):  # a snapshot comes last, so the updates after it are fetched while fresh
-                await services.fetch(blob, job.sources)
-            return None
-        if isinstance(job, FetchPayload):
-            await services.fetch(job.input.body.payload, job.sources)
-        async with services.computing:
-            return await asyncio.to_thread(services.states.perform, job)
+    async def _offer(self, action: Offer) -> None:
+        try:
+            await put_offer(self._context.host.network, action.peer, action.input)
+        except PeerFailed as error:
+            # One peer's refusal settles nothing. The log does, and the contributor reports that.
+            if isinstance(error, Refused) and action.input == self.contributor.outstanding:
+                text = f"{short(action.peer)} refused our work, as {error}. It is offered again"
+                self._notify(Notify(text, Topic.OUR_WORK_REFUSED))
+            for offering in (self.contributor.offering, self.holder.proposer.offering):
+                offering.failed(self._now(), action)
+            self.poll()
+
+    async def _announce(self, action: Announce) -> None:
+        with suppress(PeerFailed):
+            await put_head(self._context.host.network, action.peer, self.log.rules, action.head)
+
+    async def _fetch_payload(self, job: FetchPayload) -> str | None:
+        await self._fetcher.fetch(job.input.body.payload, job.sources)
+        return await self._context.tasks.compute(self._states.payload_problem, job.input)
+
+    async def _fetch_log(self, job: FetchLog) -> Log:
+        log = await fetch_log(self._context.host.network, job.peer, job.known)
+        self._validator.note_branch(log)
+        return log
+
+    async def _fetch_blobs(self, job: FetchBlobs) -> None:
+        for blob in reversed(job.blobs):  # a snapshot comes last, so the updates after it are fetched while fresh
+            await self._fetcher.fetch(blob, job.sources)
+
+    async def _audit(self, job: Audit) -> None:
+        if not self.holder.group.digits:  # the root cell does it for all, or a large group would swamp its proposer
+            await self._validator.audit(job, self.contributor.last)
+
+    async def _adopt(self, job: Adopt) -> list[Evidence]:
+        self._adopting = job
+        return await self._context.tasks.compute(self._states.adopt, job, self._logs.keep_loser)
+
+    def _wake(self) -> None:
+        self._timer_at = math.inf
+        self.poll()
+
+    def _report_stall(self) -> None:
+        now, notices = self._now(), self._context.notices
+        self._trained_since = min(self._trained_since, now) if self.holder.group.trainers else math.inf
+        if now - max(self._trained_since, self.holder.opened_at) > STALL_ROUNDS * self.log.rules.round_seconds:
+            text = f"{self.module}: no commit for three rounds, {self.holder.waiting_for()}."
+            remedy = "If it lasts, check this machine's connection, and `status` for the others'."
+            notices.warn(Topic.STALL, f"{text} {remedy}", self.module)
+        else:
+            notices.show(Topic.STALL, None, self.module)
 
     def _count_losses(self, before: Log, after: Log) -> None:
-        notices = self._services.notices
-        notices.show(f"catch-up {self.module}", None)
+        """Account for our contributions that a switch of branch has undone, or has brought back."""
+        notices = self._context.notices
+        notices.show(Topic.CATCH_UP, None, self.module)
         for each in before.undone_by(after):
-            if each.signer == self._me:
+            if each.signer == self._context.id:
                 notices.lose(each)
                 if notices.ledger.knows(each):
                     notices.ledger.note(each, "undone by a switch of branch")
@@ -275,13 +311,15 @@ class Replica:
                 if notices.ledger.knows(each):
                     notices.ledger.note(each, "merged", merged=True)
 
-    def _say(self, say: Notify) -> None:
-        notices, text = self._services.notices, f"{self.module}: {say.text}."
-        if say.lost:
-            notices.lose(say.lost)
-        if ours := say.lost or say.merged:
-            notices.ledger.note(ours, say.text, merged=ours is say.merged, counted=say.counted)
-        if say.trouble:
-            notices.tell(f"{say.trouble} {self.module}", text, recurring=say.trouble in ("refusal", "catch-up"))
+    def _notify(self, news: Notify) -> None:
+        notices, text = self._context.notices, f"{self.module}: {'; '.join([news.text, *news.remarks])}."
+        if news.lost:
+            notices.lose(news.lost)
+            notices.ledger.note(news.lost, news.text)
+        if news.merged:
+            notices.ledger.note(news.merged, "; ".join(["merged", *news.remarks]), merged=True, counted=news.counted)
+        if news.topic in (Topic.ROUND, Topic.MERGED):
+            notices.log(news.topic, text, self.module)
         else:
-            notices.say(self.module, text)
+            recurring = news.topic in (Topic.OUR_WORK_REFUSED, Topic.CATCH_UP)
+            notices.warn(news.topic, text, self.module, recurring=recurring)

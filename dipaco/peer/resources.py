@@ -5,9 +5,9 @@ import os
 from dataclasses import dataclass
 from typing import Literal, get_args
 
-from dipaco.averaging.codec import payload_size
+from dipaco.averaging.codec import CODECS
+from dipaco.averaging.outer import outer_optimiser
 from dipaco.averaging.rules import SNAPSHOT_EVERY_COMMITS, STALE_AFTER_COMMITS, Rules
-from dipaco.averaging.state import state_size
 from dipaco.data.batches import CACHED_FILES
 from dipaco.data.bucket import LANES, STRETCHES_PER_FILE
 from dipaco.run.config import Config
@@ -44,7 +44,7 @@ class TrafficEstimate:
     @classmethod
     def of(cls, manifest: Manifest) -> "TrafficEstimate":
         config, seconds = manifest.config, manifest.config.training.round_seconds
-        sent = COPIES_A_ROUND * sum(payload_size(slot.size, config.outer.payload) for slot in manifest.topology.slots)
+        sent = COPIES_A_ROUND * sum(CODECS[config.outer.payload].size(slot.size) for slot in manifest.topology.slots)
         return cls(
             sent, 8e-6 * sent / seconds, config.round_tokens / seconds, sum(seed.size for seed in manifest.seeds)
         )
@@ -96,8 +96,8 @@ def memory_needed(manifest: Manifest, work: Workload) -> int:
     """If all of its threads peak at once. `benchmarks.host_memory` sets this against measurements."""
     config, model = manifest.config, manifest.config.model
     largest = max(slot.size for slot in manifest.topology.slots)
-    building = state_size(largest) + 2 * payload_size(largest, config.outer.payload)
-    cached = cache_bytes(manifest.topology)
+    building = outer_optimiser(config.outer).state_size(largest) + 2 * CODECS[config.outer.payload].size(largest)
+    cached = cache_bytes(config, manifest.topology)
     keeping = PROGRAM_BYTES + cached + building
     if work == "keeping":
         return keeping
@@ -133,7 +133,7 @@ def _stretch_bytes(config: Config) -> int:
 
 def room_for(rules: Rules) -> int:
     """Two snapshots, the updates since the older, and a few contributions for each recent commit."""
-    return 2 * state_size(rules.size) + (2 * SNAPSHOT_EVERY_COMMITS + 2 * STALE_AFTER_COMMITS) * rules.payload_size
+    return 2 * rules.state_size + (2 * SNAPSHOT_EVERY_COMMITS + 2 * STALE_AFTER_COMMITS) * rules.payload_size
 
 
 @dataclass(frozen=True)

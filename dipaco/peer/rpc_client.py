@@ -1,4 +1,4 @@
-"""Asking other nodes for the run and its logs. Every answer is checked."""
+"""The requests that a node makes of others. Every answer is checked."""
 
 import asyncio
 import time
@@ -6,16 +6,30 @@ from collections.abc import Callable, Sequence
 
 from dipaco.averaging.fork_choice import Heads, backed_round, others_than, wins
 from dipaco.averaging.log import Log
+from dipaco.averaging.rules import Rules
 from dipaco.dht.addresses import by_peer
 from dipaco.dht.network import Network
-from dipaco.dht.requests import GetAmendments, GetLog, GetTime, Hello, LogPage, PutAmendments, Time, Welcome
+from dipaco.dht.requests import (
+    GetAmendments,
+    GetEvidence,
+    GetLog,
+    GetTime,
+    Hello,
+    LogPage,
+    PutAmendments,
+    PutHead,
+    PutOffer,
+    Time,
+    Welcome,
+)
 from dipaco.dht.wire import PeerFailed, Refused
 from dipaco.peer.peer_table import PeerTable, lifetime_seconds
 from dipaco.run.config import Config
 from dipaco.run.errors import DipacoError, Invalid, TooNew
+from dipaco.run.evidence import Evidence
 from dipaco.run.keys import short
 from dipaco.run.manifest import Manifest
-from dipaco.run.messages import open_commit
+from dipaco.run.messages import Head, Input, open_commit
 from dipaco.run.policy import Amendment
 from dipaco.run.signed import MAX_SIGNED_CHARACTERS, Signed, open_signed
 from dipaco.run.tickets import without_ticket
@@ -102,6 +116,19 @@ async def learn_amendments(
             pass
 
     await asyncio.gather(*(ask(peer) for peer in by_peer(addresses) if peer != network.id))
+
+
+async def fetch_evidence(network: Network, peer: str, key: str) -> Evidence:
+    return Evidence.parse(await network.call(peer, GetEvidence(key=key), MAX_REPLY_BYTES))
+
+
+async def put_offer(network: Network, peer: str, offered: Input) -> None:
+    """Send an input's signed header, which `RpcServer._put_offer` receives. The peer fetches the payload itself."""
+    await network.call(peer, PutOffer(input=offered.text))
+
+
+async def put_head(network: Network, peer: str, rules: Rules, head: Head) -> None:
+    await network.call(peer, PutHead(run=rules.run, module=rules.module, head=head, revision=rules.phase.revision))
 
 
 async def fetch_log(network: Network, peer: str, known: Log) -> Log:

@@ -1,6 +1,4 @@
-"""A node's answers to other peers' requests."""
-
-from collections.abc import Container, Mapping
+"""Answers other peers' requests."""
 
 from dipaco.averaging.log import Log
 from dipaco.averaging.reputation import Reputation
@@ -21,10 +19,12 @@ from dipaco.dht.requests import (
 )
 from dipaco.dht.transfer import Uploads
 from dipaco.dht.wire import Refused, Stream
-from dipaco.peer.context import Host
+from dipaco.peer.context import NodeContext
+from dipaco.peer.fetcher import BlobFetcher
 from dipaco.peer.gossip import Gossip
 from dipaco.peer.replica import Replica
-from dipaco.run.folder import RunFolder
+from dipaco.peer.replicas import Replicas
+from dipaco.peer.reputation import EvidenceStore
 from dipaco.run.messages import contributions_in, open_input
 from dipaco.run.policy import Amendment
 from dipaco.run.signed import open_signed
@@ -36,20 +36,20 @@ OWN_PAYLOAD_UPLOADS = 16
 class RpcServer:
     def __init__(
         self,
-        host: Host,
-        folder: RunFolder,
-        modules: Mapping[str, Replica],
-        run_files: Container[str],
+        context: NodeContext,
         reputation: Reputation,
+        fetcher: BlobFetcher,
+        replicas: Replicas,
         gossip: Gossip,
+        evidence: EvidenceStore,
     ) -> None:
+        self._context, self._folder = context, context.folder
         self._reputation = reputation
-        self._bulletin = gossip
-        self._clock = host.clock
-        self._folder = folder
-        self._modules = modules
-        self._run_files = run_files
-        self._uploads = Uploads(folder.store)
+        self._fetcher = fetcher
+        self._replicas = replicas
+        self._gossip = gossip
+        self._evidence = evidence
+        self._uploads = Uploads(context.folder.store)
 
     async def __call__(self, peer: str, request: Request, stream: Stream) -> None:
         if reason := self._refusal(peer, request):
@@ -58,36 +58,25 @@ class RpcServer:
             case Hello():
                 await stream.send(Welcome(manifest=self._folder.signed.text).encode())
             case GetTime():
-                await stream.send(Time(time_ms=int(self._clock() * 1000)).encode())
+                await stream.send(Time(time_ms=int(self._context.now() * 1000)).encode())
             case GetLog():
-                await stream.send(_page(self._held(request.module).holder.log, request.landmarks).encode())
+                await stream.send(_page(self._replica(request.module).log, request.landmarks).encode())
             case GetBlob():
-                await self._upload(peer, request, stream)
+                await self._get_blob(peer, request, stream)
             case PutOffer():
-                offered = open_input(request.input)
-                held = self._held(offered.body.module)
-                merged = any(map(held.holder.log.has_merged, contributions_in(offered)))  # its sender will soon see
-                if not merged and (reason := held.holder.offer(offered, peer)):
-                    raise Refused(reason)
-                held.poll()
+                self._put_offer(peer, request)
                 await stream.send()
-            case PutHead(run=run) if run != self._folder.id:
-                raise Refused("it is in another run")
-            case PutHead(revision=revision) if revision < self._folder.phase.since:
-                raise Refused("the organiser has taken the run back")
             case PutHead():
-                held = self._held(request.module)
-                held.holder.hear(peer, request.head)
-                held.poll()
+                self._put_head(peer, request)
                 await stream.send()
             case GetAmendments():
                 texts = tuple(each.text for each in self._folder.policy.amendments)
                 await stream.send(PutAmendments(amendments=texts).encode())
             case PutAmendments():
-                self._bulletin.amend(open_signed(Amendment, text) for text in request.amendments)
+                self._gossip.amend(open_signed(Amendment, text) for text in request.amendments)
                 await stream.send()
-            case GetEvidence(key=key) if key in self._bulletin.evidence:
-                await stream.send(self._bulletin.evidence[key].encode())
+            case GetEvidence(key=key) if key in self._evidence.against:
+                await stream.send(self._evidence.against[key].encode())
             case GetEvidence():
                 raise Refused("it has no such evidence")
 
@@ -98,32 +87,46 @@ class RpcServer:
         """
         if isinstance(request, PutOffer | PutHead):
             return self._reputation.refusal(peer, request.certificate)
-        if isinstance(request, GetBlob) or (
-            self._folder.policy.by_ticket and isinstance(request, GetLog | GetEvidence)
-        ):
+        is_private = self._folder.policy.by_ticket and isinstance(request, GetLog | GetEvidence)
+        if is_private or isinstance(request, GetBlob):
             return self._reputation.admission_refusal(peer, request.certificate)
         return None
 
-    async def _upload(self, peer: str, request: GetBlob, stream: Stream) -> None:
-        """Five queues, so that newcomers' downloads never hold up a round."""
-        modules = self._modules.values()
-        for held in modules:
-            held.note_download(request.blob)
-        ours = (each for held in modules for each in (held.contributor.outstanding, held.holder.proposer.passed))
-        if any(each and each.body.payload == request.blob for each in ours):
+    def _put_offer(self, peer: str, request: PutOffer) -> None:
+        offered = open_input(request.input)
+        replica = self._replica(offered.body.module)
+        merged = any(map(replica.log.has_merged, contributions_in(offered)))  # its sender will soon see
+        if not merged and (refusal := replica.holder.offer(offered, peer)):
+            raise Refused(str(refusal))
+        replica.poll()
+
+    def _put_head(self, peer: str, request: PutHead) -> None:
+        if request.run != self._folder.id:
+            raise Refused("it is in another run")
+        if request.revision < self._folder.phase.since:
+            raise Refused("the organiser has taken the run back")
+        replica = self._replica(request.module)
+        replica.holder.hear(peer, request.head)
+        replica.poll()
+
+    async def _get_blob(self, peer: str, request: GetBlob, stream: Stream) -> None:
+        """Upload from one of five queues, so that newcomers' downloads never hold up a round."""
+        replicas, blob = self._replicas.values(), request.blob
+        for replica in replicas:
+            replica.note_download(blob)
+        ours = (each for one in replicas for each in (one.contributor.outstanding, one.holder.proposer.passed))
+        if any(each and each.body.payload == blob for each in ours):
             await self._uploads.send(request, stream, "our contributions", OWN_PAYLOAD_UPLOADS)
-        elif groups := [
-            held.holder.group for held in modules if held.holder.log.rules.payload_size == request.blob.size
-        ]:
+        elif groups := [each.holder.group for each in replicas if each.log.rules.payload_size == blob.size]:
             holds = any(peer in group.holders or peer in group.others for group in groups)
             await self._uploads.send(request, stream, "updates" if holds else "updates for newcomers")
         else:
-            await self._uploads.send(request, stream, "files" if request.blob.id in self._run_files else "snapshots")
+            await self._uploads.send(request, stream, "files" if blob.id in self._fetcher.file_numbers else "snapshots")
 
-    def _held(self, module: str) -> Replica:
-        if module not in self._modules:
+    def _replica(self, module: str) -> Replica:
+        if module not in self._replicas:
             raise Refused(f"it doesn't hold {module}")
-        return self._modules[module]
+        return self._replicas[module]
 
 
 def _page(log: Log, landmarks: dict[int, str]) -> LogPage:

@@ -37,18 +37,18 @@ class WorkSchedule:
             return f"outside its hours, until {next((each for each in starts if each > now), starts[0]):%H:%M}"
         return None
 
-    async def work_until_rest(self, work: Coroutine[Any, Any, None], watch: NodeHandle) -> None:
+    async def work_until_rest(self, work: Coroutine[Any, Any, None], handle: NodeHandle) -> None:
         """Raises `Resting` once the volunteer has sent what it had, and has left."""
         task = asyncio.ensure_future(work)
         try:
             while not task.done() and not (reason := self.reason_to_rest()):
                 await asyncio.wait([task], timeout=LOOK_SECONDS)
             if not task.done():
-                watch.wind_down()
-                await _wait_for_last_work(task, watch)
+                handle.wind_down()
+                await _wait_for_last_work(task, handle)
         finally:
             try:
-                await leave(task, watch)
+                await leave(task, handle)
             finally:
                 task.cancel()
                 await asyncio.wait([task])
@@ -57,23 +57,23 @@ class WorkSchedule:
         task.result()
 
 
-async def _wait_for_last_work(work: asyncio.Future[None], watch: NodeHandle) -> None:
+async def _wait_for_last_work(work: asyncio.Future[None], handle: NodeHandle) -> None:
     """On a slow link, for as long as the upload goes on, up to a round length."""
     clock = asyncio.get_running_loop().time
     began, deadline, sent_bytes = clock(), clock() + WIND_DOWN_SECONDS, math.inf
-    while not work.done() and watch.has_work_in_hand() and clock() < deadline:
+    while not work.done() and handle.has_work_in_hand() and clock() < deadline:
         await asyncio.wait([work], timeout=LOOK_SECONDS)
-        if node := watch.node:
-            sent_bytes = min(sent_bytes, total := node.host.network.traffic.sent_bytes)
+        if node := handle.node:
+            sent_bytes = min(sent_bytes, total := node.context.host.network.traffic.sent_bytes)
             if total >= sent_bytes + CHUNK_BYTES:
-                latest = began + node.folder.config.training.round_seconds
+                latest = began + node.context.config.training.round_seconds
                 deadline, sent_bytes = max(deadline, min(clock() + IDLE_SECONDS, latest)), total
 
 
-async def leave(work: asyncio.Future[None], watch: NodeHandle) -> None:
+async def leave(work: asyncio.Future[None], handle: NodeHandle) -> None:
     """Before the work is cancelled. Whatever it has trained is saved for the next start, and sent if that is quick."""
-    if watch.hand_over and not work.done():
-        handing_over = asyncio.ensure_future(watch.hand_over())
+    if handle.volunteer and not work.done():
+        handing_over = asyncio.ensure_future(handle.volunteer.leave())
         await asyncio.wait([work, handing_over], timeout=HAND_OVER_SECONDS, return_when=asyncio.FIRST_COMPLETED)
         handing_over.cancel()
         await asyncio.wait([handing_over])

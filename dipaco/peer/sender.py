@@ -1,39 +1,38 @@
-"""Encodes, signs and sends a volunteer's work, and saves its optimiser, while the trainer takes its next steps."""
+"""Encodes, signs and submits a volunteer's pseudo-gradients, and saves its optimiser, while the trainer steps on."""
 
 import asyncio
 import math
 from collections.abc import Callable, Sequence
-from concurrent.futures import Executor
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
 from dipaco.averaging.log import Log
-from dipaco.peer.node import Node
+from dipaco.peer.context import NodeContext
 from dipaco.peer.replica import Replica
-from dipaco.peer.tasks import BackgroundTask
+from dipaco.peer.tasks import BackgroundTask, TrainerThread
 from dipaco.training.trainer import Trainer, Unsent
 
 ROUNDS_BETWEEN_SAVES = 0.9  # at least; under one, so that a short round doesn't put a save off
 
 
 @dataclass(frozen=True)
-class Parcel:
-    held: Replica
+class Outgoing:
+    """One slot's unsent work, with the log whose head it was trained from."""
+
+    replica: Replica
     base: Log
     unsent: Unsent
 
 
 class Sender:
-    """It has one delivery at a time. Until a slot's work is sent, nothing else may touch that slot's anchor."""
+    """It sends one batch at a time. Until a slot's work is sent, nothing else may touch that slot's anchor."""
 
-    def __init__(self, node: Node, trainer: Trainer, thread: Executor) -> None:
-        self.checkpoint = node.folder.private / "trainer.safetensors"
-        self.deliveries = 0
-        self._node = node
-        self._trainer = trainer
+    def __init__(self, context: NodeContext, thread: TrainerThread[Trainer]) -> None:
+        self.checkpoint = context.folder.private / "trainer.safetensors"
+        self.batches_sent = 0
+        self._context = context
         self._thread = thread
-        self._delivery: BackgroundTask[None] | None = None
+        self._sending: BackgroundTask[None] | None = None
         self._saving: BackgroundTask[None] | None = None
         self._saved_at, self._unsaved_steps = -math.inf, 0
 
@@ -45,37 +44,40 @@ class Sender:
         return self._saving is not None and not self._saving.done
 
     async def is_free(self) -> bool:
-        """Raises as `settle` does."""
-        if self._delivery and self._delivery.done:
-            await self.settle()
-        return self._delivery is None
+        """Return whether it can take another batch. Raises as `flush` does."""
+        if self._sending and self._sending.done:
+            await self.flush()
+        return self._sending is None
 
-    async def settle(self) -> None:
+    async def flush(self) -> None:
         """Wait until all that it was given is sent. Raises `Diverged` if some was not fit to."""
-        if delivery := self._delivery:
-            self._delivery = None
-            await delivery.outcome()
+        if sending := self._sending:
+            self._sending = None
+            await sending.outcome()
 
-    async def deliver(self, parcels: Sequence[Parcel], last_on_path: bool) -> None:
-        assert self._delivery is None
+    async def start(self, batch: Sequence[Outgoing], last_on_path: bool) -> None:
+        """Run `send` in the background, with a snapshot of the optimiser if one is due."""
+        assert self._sending is None
         save = None
         if not self.is_saving and (last_on_path or self._save_is_due()):  # or copies would pile up behind a slow disk
-            self._saved_at, self._unsaved_steps = self._node.host.clock(), 0
-            save = await asyncio.get_running_loop().run_in_executor(self._thread, self._trainer.snapshot)
-        self._delivery = BackgroundTask(self._node.spawn, partial(self.send, parcels, save))
+            self._saved_at, self._unsaved_steps = self._context.now(), 0
+            save = await self._thread.call(self._thread.trainer.snapshot)
+        self._sending = BackgroundTask(self._context.tasks, self.send, batch, save)
+
+    async def send(self, batch: Sequence[Outgoing], save: Callable[[Path], None] | None = None) -> None:
+        trainer = self._thread.trainer
+        for each in batch:
+            pseudo_gradient = await asyncio.to_thread(trainer.encode, each.unsent)
+            await each.replica.submit(each.replica.contributor.sign(self._context.now(), each.base, pseudo_gradient))
+            trainer.count_as_sent(each.unsent.slot)
+        self.batches_sent += 1
+        if save:  # only now is it known that nothing has diverged
+            self._saving = BackgroundTask(self._context.tasks, self._save, save)
+
+    async def _save(self, save: Callable[[Path], None]) -> None:
+        await asyncio.to_thread(save, self.checkpoint)
 
     def _save_is_due(self) -> bool:
         """About once a round, however many modules there are: the file is over twice the size of the weights."""
-        training = self._node.folder.config.training
-        seconds = self._node.host.clock() - self._saved_at
-        rounds = max(self._unsaved_steps / training.inner_steps, seconds / training.round_seconds)
-        return rounds >= ROUNDS_BETWEEN_SAVES
-
-    async def send(self, parcels: Sequence[Parcel], save: Callable[[Path], None] | None = None) -> None:
-        for parcel in parcels:
-            work = await asyncio.to_thread(self._trainer.pack, parcel.unsent)
-            await parcel.held.contribute(parcel.base, work)
-            self._trainer.count_as_sent(parcel.unsent.slot)
-        self.deliveries += 1
-        if save:  # only now is it known that nothing has diverged
-            self._saving = BackgroundTask(self._node.spawn, partial(asyncio.to_thread, save, self.checkpoint))
+        training, seconds = self._context.config.training, self._context.now() - self._saved_at
+        return max(self._unsaved_steps / training.inner_steps, seconds / training.round_seconds) >= ROUNDS_BETWEEN_SAVES

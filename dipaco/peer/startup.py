@@ -9,9 +9,9 @@ from dataclasses import dataclass, field, replace
 from dipaco.dht.daemon import Listening
 from dipaco.dht.network import Network
 from dipaco.dht.wire import PeerFailed
-from dipaco.peer.context import Host
 from dipaco.peer.credentials import Credentials
 from dipaco.peer.handle import NodeHandle
+from dipaco.peer.host import Host
 from dipaco.peer.resources import ResourceLimits, Workload
 from dipaco.peer.rpc_client import learn_amendments, meet
 from dipaco.run.folder import RunFolder
@@ -33,9 +33,9 @@ class NodeOptions:
     initial_peers: Sequence[str]
     keep_bytes: int
     credentials: Credentials = field(default_factory=Credentials)
-    allowance: ResourceLimits = field(default_factory=ResourceLimits)
+    limits: ResourceLimits = field(default_factory=ResourceLimits)
     mirrors: MirrorChoices = field(default_factory=MirrorChoices)
-    watch: NodeHandle = field(default_factory=NodeHandle)
+    handle: NodeHandle = field(default_factory=NodeHandle)
 
 
 @asynccontextmanager
@@ -49,7 +49,7 @@ async def entering(options: NodeOptions) -> AsyncIterator[Host]:
 async def settle_in(host: Host, options: NodeOptions, run: Signed[Manifest], work: Workload) -> tuple[RunFolder, int]:
     """Check that this is a run that the user wants. Returns its folder, and the bytes to keep for others."""
     options.credentials.require_run(run.id)
-    room = options.allowance.room_to_keep(Policy(run), work)
+    room = options.limits.room_to_keep(Policy(run), work)
     folder = options.state.enter(run)
     await learn_amendments(host.network, options.initial_peers, folder.amend)
     return move_on(folder), int(min(options.keep_bytes, room))
@@ -57,7 +57,7 @@ async def settle_in(host: Host, options: NodeOptions, run: Signed[Manifest], wor
 
 async def wait_for_run(host: Host, options: NodeOptions) -> Signed[Manifest]:
     """Ask the initial peers until one answers. A node that has been with them before needs no answer."""
-    pause, options.watch.activity = 1, "looking for the swarm"
+    pause, options.handle.activity = 1, "looking for the swarm"
     while True:
         try:
             return await meet(host.network, options.initial_peers, host.clock)

@@ -14,12 +14,13 @@ from dipaco.averaging.reputation import Reputation
 from dipaco.averaging.rules import STALE_AFTER_COMMITS, Rules
 from dipaco.averaging.weighing import kept_share
 from dipaco.dht.wire import PeerFailed
-from dipaco.peer.context import Host
-from dipaco.peer.notices import Notices
-from dipaco.peer.probing import Bench, Fetch, ProbeBudget, Probing, typical_work
-from dipaco.peer.tasks import at_most
+from dipaco.peer.context import NodeContext
+from dipaco.peer.fetcher import BlobFetcher
+from dipaco.peer.probing import LossProbe, ProbeBudget, Prober, typical_work
+from dipaco.peer.reputation import PeerReports
+from dipaco.peer.tasks import TrainerThread, at_most
 from dipaco.run.errors import Invalid
-from dipaco.run.folder import RunFolder
+from dipaco.run.events import Topic
 from dipaco.run.messages import Bundle, Contribution, Entry, Input
 from dipaco.storage.states import BadMerge, States
 
@@ -34,43 +35,39 @@ class Validator:
 
     def __init__(
         self,
-        host: Host,
-        folder: RunFolder,
-        states: States,
+        context: NodeContext,
         reputation: Reputation,
-        notices: Notices,
-        fetch: Fetch,
-        spawn: Callable[[Coroutine[Any, Any, None]], None],
-        is_vouched_for: Callable[[str], bool],
+        reports: PeerReports,
+        fetcher: BlobFetcher,
+        states: States,
+        thread: TrainerThread[Prober] | None,
     ) -> None:
-        self.bench: Bench | None = None
-        self.budget = ProbeBudget(folder.config, host.clock, host.random)
-        self._host = host
-        self._folder = folder
-        self._probing = Probing(folder, states, fetch, self.budget, host.random)
+        """Without a trainer it probes nothing, and goes by what trainers report."""
+        self.budget = ProbeBudget(context.config, context.host.clock, context.host.random)
+        self._context = context
+        self._reputation = reputation
+        self._reports = reports
+        self._fetcher = fetcher
+        self._probe = LossProbe(context, fetcher, states, thread, self.budget) if thread else None
         self._baselines = defaultdict[str, ProbeBaseline](ProbeBaseline)
         self._branches = defaultdict[str, deque[Log]](lambda: deque(maxlen=REMEMBERED_BRANCHES))
-        self._reputation = reputation
-        self._notices = notices
-        self._fetch = fetch
-        self._spawn = spawn
-        self._is_vouched_for = is_vouched_for
         self._under_way: dict[str, asyncio.Event] = {}
         self._one_at_a_time = asyncio.Lock()
 
     def note_branch(self, log: Log) -> None:
         """Whoever forks a log can lead honest keys onto a branch that is then given up. We probe their work there."""
         known = self._branches[log.rules.module]
-        if self.bench and not any(each.has(log.head) for each in known):
+        if self._probe and not any(each.has(log.head) for each in known):
             for earlier in [each for each in known if log.has(each.head)]:
                 known.remove(earlier)
             known.append(log)
 
     async def screen(self, job: Screen, own: Input | None) -> Admission:
+        """Decide whether to merge an offered input, probing it first if its signer is unproven or it is sampled."""
         reputation, offered, rules = self._reputation, job.input, job.log.rules
         if reputation.ban_reason(offered.signer):
             return "refused"
-        if not rules.screening or offered.signer == self._host.key.id:
+        if not rules.screening or offered.signer == self._context.id:
             return "admitted"
         proven, able = reputation.is_proven(offered.signer), self._can_probe(rules.module)
         needed = not proven or any(_is_oversized(rules, entry, offered) for entry in job.log.entries.last(1))
@@ -78,7 +75,7 @@ class Validator:
             await self._await(rules.turn_seconds, offered.id, partial(self._judge, job.log, offered, own))
         if reputation.has_judged(offered.id):
             return "refused" if reputation.objects_to(offered) else "admitted"
-        return "admitted" if proven or self._is_vouched_for(offered.signer) else "passed on"
+        return "admitted" if proven or self._reports.vouches_for(offered.signer) else "passed on"
 
     async def audit(self, job: Audit, own: Input | None) -> None:
         """A proposer decides what it merges, its own work included, so those who follow it look again."""
@@ -87,8 +84,10 @@ class Validator:
             return
         for entry, offered in self._worth_auditing(job):
             payload, sources = offered.body.payload, list(dict.fromkeys([offered.signer, entry.signer]))
-            await self._await(rules.turn_seconds / 2, payload.id, partial(self._fetch, payload, sources))
-            subject = offered if self._folder.store.has(payload) else entry  # a withheld change shows in the update
+            await self._await(rules.turn_seconds / 2, payload.id, partial(self._fetcher.fetch, payload, sources))
+            subject = (
+                offered if self._context.folder.store.has(payload) else entry
+            )  # a withheld change shows in the update
             await self._await(rules.turn_seconds, subject.id, partial(self._judge, job.log, subject, own, entry))
             if subject is entry or self._reputation.objects_to(subject) or not self._reputation.has_judged(subject.id):
                 return
@@ -103,22 +102,22 @@ class Validator:
 
         if name not in self._under_way and len(self._under_way) < MAX_UNDER_WAY:
             self._under_way[name] = asyncio.Event()
-            self._spawn(run())
+            self._context.tasks.spawn(run())
         if done := self._under_way.get(name):
             await at_most(seconds, done.wait())
 
     def _can_probe(self, module: str) -> bool:
-        return self.bench is not None and self.bench.trainer.has_module(module)
+        return self._probe is not None and self._probe.thread.trainer.has_module(module)
 
     def _worth_auditing(self, job: Audit) -> list[tuple[Entry, Input]]:
-        reputation, me, ranked = self._reputation, self._host.key.id, []
+        reputation, me, ranked = self._reputation, self._context.id, []
         for entry in job.log.entries[max(job.after_round, job.log.round - STALE_AFTER_COMMITS) :]:
             for each in entry.inputs if entry.signer != me and not entry.body.lock_step else ():
                 unproven = not reputation.is_proven(each.signer) and not reputation.is_proven(entry.signer)
                 suspect = reputation.is_suspect(each.signer) or _is_oversized(job.log.rules, entry, each)
                 grounds = suspect, unproven, each.signer == entry.signer
                 if any(grounds) and each.signer != me and not reputation.has_judged(each.id):
-                    ranked.append((grounds, self._host.random.random(), entry, each))
+                    ranked.append((grounds, self._context.host.random.random(), entry, each))
         ranked.sort(key=lambda found: found[:2], reverse=True)
         return [
             (entry, each)
@@ -141,7 +140,7 @@ class Validator:
             if within and reputation.objects_to(subject):
                 reputation.hear_report(within.signer, subject.id)  # its proposer may be in league with it
         text = "The loss probe fails this node's own changes too often, so for now it only clips others' work."
-        self._notices.show("probe", None if reputation.probe_tells else text)
+        self._context.notices.show(Topic.PROBE_UNRELIABLE, None if reputation.probe_tells else text)
 
     async def _verdict(
         self, log: Log, subject: Input | Entry, own: Input | None, latest_round: int
@@ -167,7 +166,7 @@ class Validator:
         if (verdict := reading.verdict(baseline.slope)) == "helps":
             baseline.note_help(subject.signer, reading.slope)
             return verdict, 0
-        training = self._folder.config.training
+        training = self._context.folder.config.training
         if training.inner_steps * training.batch_size < LEAST_ROUND_SEQUENCES:
             return None, 0
         if not on_branch:
@@ -192,9 +191,9 @@ class Validator:
         return reputation.verdict_on(own.id) if own else None
 
     async def _read(self, log: Log, subject: Input | Entry, latest_round: int) -> ProbeResult | None:
-        assert self.bench
+        assert self._probe
         usual_slope = self._baselines[log.rules.module].slope
-        return await self._probing.read(self.bench, log, subject, latest_round, usual_slope)
+        return await self._probe.read(log, subject, latest_round, usual_slope)
 
 
 def _has_base(log: Log, work: Contribution, latest_round: int) -> bool:

@@ -1,7 +1,7 @@
 """Who a node belongs to, and who let it in.
 
-An owner's key signs a certificate for each of its nodes. The organiser's key invites an owner, or the run's ticket signs a
-pass for one node. A node with no owner shows its pass as its certificate.
+An owner's key signs a certificate for each of its nodes. The organiser's key invites an owner, or the run's ticket
+signs a pass for one node. A node with no owner shows its pass as its certificate.
 """
 
 import base64

@@ -14,6 +14,8 @@ MAX_COMMIT_INPUTS = 1024
 MAX_SPLITS = 10
 MOST_TIMES_USUAL = 32  # tokens in one contribution
 LEAST_BUCKET = 16
+Encoding = Literal["4bit", "float32"]
+"""The names of the codecs in `averaging/codec.py`."""
 
 
 class RouterConfig(Schema):
@@ -105,7 +107,7 @@ class OuterConfig(Schema):
     momentum_quorum: float = Field(default=0.5, ge=0, le=1)
     sqrt_paths: bool = False
     weigh_shards: bool = True
-    payload: Literal["4bit", "float32"] = "4bit"
+    payload: Encoding = "4bit"
 
 
 class SwarmConfig(Schema):

@@ -3,7 +3,6 @@
 import logging
 import shutil
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from itertools import takewhile
 from pathlib import Path
@@ -11,6 +10,7 @@ from pathlib import Path
 from dipaco.averaging.log import Log
 from dipaco.averaging.rules import Rules
 from dipaco.run.errors import DipacoError, Invalid, Missing, TooNew
+from dipaco.run.events import Event, Topic
 from dipaco.run.files import remove_for_good, write_atomically
 from dipaco.run.folder import BLOBS, RunFolder
 from dipaco.run.messages import Entry, open_commit
@@ -134,7 +134,7 @@ def _drop_what_was_taken_back(folder: RunFolder) -> None:
                     (place / "commits" / entry.id).unlink(missing_ok=True)
 
 
-def load_or_set_aside(folder: RunFolder, module: str, tell: Callable[[str, str], None] | None = None) -> Log:
+def load_or_set_aside(folder: RunFolder, module: str) -> Log:
     """For those who can fetch a log again. A damaged one may be the last copy, so it is kept, with its weights."""
     try:
         return load_log(folder, module)
@@ -147,9 +147,8 @@ def load_or_set_aside(folder: RunFolder, module: str, tell: Callable[[str, str],
                     Store(aside / BLOBS).copy_from(folder.store, blob)
         aside.mkdir(parents=True, exist_ok=True)
         place.rename(aside / module)
-        logger.warning("%s. What is left of %s is in %s; delete that once another node has it.", error, module, aside)
-        if tell:
-            tell("damage", f"{module}: its log on disk was damaged, and is fetched again. Check the disk.")
+        text = f"{error}. What is left of {module} is in {aside}; delete that once another node has it."
+        Event(Topic.DAMAGE, module).log(logger, text, logging.WARNING)
         return Log(Rules.of(folder.phase, module))
 
 

@@ -8,17 +8,19 @@ from functools import cache
 from heapq import nlargest
 from itertools import count
 
-from dipaco.averaging.actions import Adopt, FetchPayload, Merge, Merged, MergedPart, MergePart
+from dipaco.averaging.actions import Adopt, Merge, Merged, MergedPart, MergePart
 from dipaco.averaging.catch_up import VOID_WITHIN_COMMITS
 from dipaco.averaging.log import Log
 from dipaco.averaging.merge import check_payload, check_update, merge, outer_step, payload_in
+from dipaco.averaging.outer import outer_optimiser
 from dipaco.averaging.rules import SNAPSHOT_EVERY_COMMITS, Rules
-from dipaco.averaging.state import State, state_size
+from dipaco.averaging.state import State
+from dipaco.run.config import Config
 from dipaco.run.errors import Invalid, Missing
 from dipaco.run.evidence import Evidence
 from dipaco.run.folder import RunFolder
 from dipaco.run.keys import short
-from dipaco.run.messages import Bundle, Entry, Partial, is_entry, partials_in
+from dipaco.run.messages import Bundle, Entry, Input, Partial, is_entry, partials_in
 from dipaco.run.store import Blob, Store
 from dipaco.run.topology import Topology
 from dipaco.storage.logs import save_log
@@ -31,8 +33,9 @@ CacheKey = tuple[str, tuple[str, ...], Blob, Blob]
 """A parent, inputs, an update and the digest that they were found to give. A digest alone is only a claim."""
 
 
-def cache_bytes(topology: Topology) -> int:
-    return min(MOST_BYTES, max(LEAST_BYTES, CACHED_PATHS * sum(state_size(slot.size) for slot in topology.slots)))
+def cache_bytes(config: Config, topology: Topology) -> int:
+    path_bytes = sum(outer_optimiser(config.outer).state_size(slot.size) for slot in topology.slots)
+    return min(MOST_BYTES, max(LEAST_BYTES, CACHED_PATHS * path_bytes))
 
 
 class StateCache:
@@ -117,13 +120,10 @@ def recompute_merge(store: Store, rules: Rules, merged: Entry | Bundle[Partial])
 class States:
     """Only every eighth state is written to disk. The others are cached, or replayed from one that is."""
 
-    def __init__(
-        self, folder: RunFolder, checkpoints: bool = False, before_saving: Callable[[Adopt], object] | None = None
-    ) -> None:
-        self._before_saving = before_saving
+    def __init__(self, folder: RunFolder, checkpoints: bool = False) -> None:
         self._folder = folder
         self._store = folder.store
-        self._cache = StateCache(cache_bytes(folder.topology), len(folder.topology.slots))
+        self._cache = StateCache(cache_bytes(folder.config, folder.topology), len(folder.topology.slots))
         self._followed: dict[str, Log] = {}  # by the trainer
         self._rules = cache(lambda module: Rules.of(folder.phase, module, checkpoints))
         self._building = threading.RLock()  # one sum or new state at a time, however many threads ask
@@ -131,23 +131,42 @@ class States:
         self._closed = False
         self.saved: dict[str, Log] = {}  # the last of each module
 
-    def perform(
-        self, job: FetchPayload | Merge | MergePart | Adopt
-    ) -> Merged | MergedPart | list[Evidence] | str | None:
-        """Of a `FetchPayload`, only the check: the driver has stored the payload."""
-        if isinstance(job, FetchPayload):
-            try:
-                check_payload(self._rules(job.input.body.module), job.input, self._store.get(job.input.body.payload))
-            except Invalid as error:
-                return str(error)
-            return None
+    def payload_problem(self, offered: Input) -> str | None:
+        """Return what is wrong with an input's stored payload, if anything."""
+        try:
+            check_payload(self._rules(offered.body.module), offered, self._store.get(offered.body.payload))
+        except Invalid as error:
+            return str(error)
+        return None
+
+    def merge(self, job: Merge) -> Merged:
+        """Merge the inputs, take the outer step, and store the update. The new state stays in the cache."""
+        log, rules = job.log, job.log.rules
         with self._building:
-            if isinstance(job, Merge):
-                return self._merge(job)
-            if isinstance(job, Adopt):
-                return self._adopt(job)
+            update = merge(rules, job.inputs, job.weighing.weights, self._store.get)
+            state, private = self._build(log, log.round, log.round)
+            state = outer_step(rules, state, job.inputs, update, private)
+            merged = Merged(self._store.put(update), state.digest())
+            key = log.head.commit, tuple(each.id for each in job.inputs), merged.update, merged.state
+            self._cache.put(rules.module, key, state, is_head=True)
+        return merged
+
+    def merge_part(self, job: MergePart) -> MergedPart:
+        with self._building:
             payload = merge(job.log.rules, job.inputs, job.weighing.weights, self._store.get)
             return MergedPart(self._store.put(payload), payload_in(job.log.rules, payload).norm())
+
+    def adopt(self, job: Adopt, before_saving: Callable[[Adopt], None] | None = None) -> list[Evidence]:
+        """Replay a log's new commits, check their digests, and save it. Return evidence against its partial merges."""
+        with self._building:
+            evidence = self.check(job)
+            with self._saving:
+                if not self._closed:
+                    if before_saving:
+                        before_saving(job)
+                    save_log(self._folder, job.log, job.previous)
+                    self.saved[job.log.rules.module] = job.log
+        return evidence
 
     def is_bad(self, rules: Rules, merged: Entry | Bundle[Partial], ours: Log | None) -> bool:
         """Whether what is stored shows it. A wrong digest shows only to a holder of the commit's parent."""
@@ -194,26 +213,6 @@ class States:
         for entry in log.entries[round:wanted]:
             state, private = replay(self._store, log.rules, state, entry, private), True
         return state, private
-
-    def _merge(self, job: Merge) -> Merged:
-        log, rules = job.log, job.log.rules
-        update = merge(rules, job.inputs, job.weighing.weights, self._store.get)
-        state, private = self._build(log, log.round, log.round)
-        state = outer_step(rules, state, job.inputs, update, private)
-        merged = Merged(self._store.put(update), state.digest())
-        step = log.head.commit, tuple(each.id for each in job.inputs), merged.update, merged.state
-        self._cache.put(rules.module, step, state, is_head=True)
-        return merged
-
-    def _adopt(self, job: Adopt) -> list[Evidence]:
-        evidence = self.check(job)
-        with self._saving:
-            if not self._closed:
-                if self._before_saving:
-                    self._before_saving(job)
-                save_log(self._folder, job.log, job.previous)
-                self.saved[job.log.rules.module] = job.log
-        return evidence
 
     def check(self, job: Adopt) -> list[Evidence]:
         """All of an `Adopt` but saving the log.

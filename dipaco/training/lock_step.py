@@ -46,9 +46,9 @@ class LockStep(GaugedRounds):
             for tokens in self._steps_of(lane):
                 self._count_batch()
                 trainer.step(tokens)
-            first = trainer.pack(trainer.take_unsent(0, self._rows_due(lane)))
+            first = trainer.encode(trainer.take_unsent(0, self._rows_due(lane)))
             trainer.count_as_sent(0)
-            works = [first, *map(trainer.cut, range(1, len(lane.modules)))]
+            works = [first, *map(trainer.pseudo_gradient, range(1, len(lane.modules)))]
         except Diverged:
             raise self._divergence(lane.modules[0]) from None
         offers = [self._signed(lane, module, work) for module, work in zip(lane.modules, works, strict=True)]

@@ -182,8 +182,17 @@ class Rounds(ABC):
         while actions := holder.poll(NO_CLOCK):
             for action in actions:
                 assert isinstance(action, FetchPayload | Merge | Adopt), "a lone holder has nobody to talk to"
-                holder.done(NO_CLOCK, action, self._states.perform(action))
+                holder.done(NO_CLOCK, action, self._perform(action))
         return list(holder.log.entries[self._logs[module].round :])
+
+    def _perform(self, action: FetchPayload | Merge | Adopt) -> object:
+        match action:
+            case FetchPayload():
+                return self._states.payload_problem(action.input)
+            case Merge():
+                return self._states.merge(action)
+            case Adopt():
+                return self._states.adopt(action)
 
     def _holder(self, module: str) -> Holder:
         return Holder(self._key, self._logs[module], True, NO_CLOCK, self._reputation, lock_step=True)

@@ -13,6 +13,7 @@ import torch
 from pydantic import Field
 
 from dipaco.averaging.anchor import Anchor, Diverged
+from dipaco.averaging.codec import FLOAT32
 from dipaco.averaging.contributor import PseudoGradient
 from dipaco.data.batches import DataPosition
 from dipaco.distributed.groups import divide, part_of
@@ -144,7 +145,7 @@ class Synchronous(GaugedRounds):
         assert self._inner
         ours = {lane: loss for lane, loss in losses.items() if module in lane.modules}
         try:
-            payload, norm = Anchor(self._weights_of(module), "float32").pseudo_gradient(self._weights[module].read())
+            payload, norm = Anchor(self._weights_of(module), FLOAT32).pseudo_gradient(self._weights[module].read())
         except Diverged:
             raise self._divergence(module) from None
         if not all(0 <= loss <= MAX_LOSS for loss in ours.values()):

@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 
 from dipaco.averaging.anchor import Anchor, Diverged
-from dipaco.averaging.codec import Vector
+from dipaco.averaging.codec import CODECS, Vector
 from dipaco.averaging.contributor import PseudoGradient
 from dipaco.data.batches import Batches, DataPosition
 from dipaco.data.token_files import Stored
@@ -33,7 +33,7 @@ GPU_STEPS_PER_CHECK = 8  # reading the loss makes the processor wait for the GPU
 class SlotState:
     module: str | None = None
     anchor: Anchor | None = None
-    shared: Vector | None = None  # the state that it last took up
+    shared: Vector | None = None  # the state that it last applied
     saved_residual: Vector | None = None
     steps: int = 0
     loss: torch.Tensor | float = 0.0
@@ -96,7 +96,7 @@ class Trainer:
         fits = before.since == folder.phase.since and all(slot.anchor for slot in self._slots)
         return self._path if rested and fits else None
 
-    def place(self, path: int) -> DataPosition:
+    def position(self, path: int) -> DataPosition:
         return self._places.get(path) or DataPosition()
 
     def unsent_steps(self, slot: int) -> int:
@@ -106,7 +106,7 @@ class Trainer:
         return self._slots[slot].steps_in_hand > 0
 
     def enter(self, path: int, batches: Batches, states: Sequence[Vector]) -> None:
-        """Move to a path, with all work cut. A module that stays keeps its residual and optimiser state."""
+        """Move to a path, with all work sent. A module that stays keeps its residual and optimiser state."""
         self._path, self._batches = path, batches
         for index, module in enumerate(self._folder.topology.paths[path].modules):
             if self._slots[index].module != module:
@@ -119,7 +119,7 @@ class Trainer:
 
     def step(self, tokens_done: int) -> None:
         rate = learning_rate(self._config, tokens_done, self._config.training.tokens_per_path)
-        batch, place = self._batches.take(self.place(self._path), tokens_done)
+        batch, place = self._batches.take(self.position(self._path), tokens_done)
         loss = self._inner.step(batch, rate)
         self._places[self._path] = place
         for slot in self._slots:
@@ -131,12 +131,12 @@ class Trainer:
 
     def pseudo_gradient(self, index: int) -> PseudoGradient:
         """Store a slot's unsent work as a payload. Raises `Diverged` if it is not fit to send."""
-        work = self.pack(self.take_unsent(index))
+        work = self.encode(self.take_unsent(index))
         self.count_as_sent(index)
         return work
 
     def take_unsent(self, index: int, held_out: Stored | None = None) -> Unsent:
-        """The part of `cut` that steps must wait for. The slot takes up no state until `count_as_sent`."""
+        """Copy a slot's weights out, which is all that steps wait for. It applies nothing until `count_as_sent`."""
         slot = self._slots[index]
         loss = float(slot.loss) / slot.steps
         if not 0 <= loss <= MAX_LOSS:
@@ -149,8 +149,8 @@ class Trainer:
         slot.steps_in_hand, slot.steps, slot.loss = slot.steps, 0, 0.0
         return unsent
 
-    def pack(self, unsent: Unsent) -> PseudoGradient:
-        """It doesn't touch the model, so another thread may do it during a step."""
+    def encode(self, unsent: Unsent) -> PseudoGradient:
+        """Store the work as a payload. That doesn't touch the model, so another thread may do it during a step."""
         payload, norm = unsent.anchor.pseudo_gradient(unsent.weights)
         return PseudoGradient(
             unsent.path, unsent.steps, unsent.loss, self._folder.store.put(payload), norm, unsent.held_out_loss
@@ -166,7 +166,7 @@ class Trainer:
     def start_over(self, index: int, state: Vector, residual: Vector | None = None) -> None:
         """Take a state as it is, dropping the slot's unsent work."""
         self._inner.write(index, state)
-        anchor = Anchor(state, self._config.outer.payload, residual)
+        anchor = Anchor(state, CODECS[self._config.outer.payload], residual)
         self._slots[index] = SlotState(self._slots[index].module, anchor, shared=state)
 
     def has_module(self, module: str) -> bool:

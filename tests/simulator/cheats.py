@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from dipaco.averaging.actions import Merged, Offer
-from dipaco.averaging.codec import decode, encode, norm_of
+from dipaco.averaging.codec import CODECS, norm_of
 from dipaco.averaging.merge import merge, outer_step
 from dipaco.run.keys import short
 from dipaco.run.store import Blob
@@ -34,7 +34,7 @@ class Cheat:
         """Called as it takes one on."""
 
     def corrupt_trainer(self, trainer):
-        honest_pack, folder = trainer.pack, trainer._folder
+        honest_pack, folder = trainer.encode, trainer._folder
         encoding = folder.config.outer.payload
 
         def pack(unsent):
@@ -42,30 +42,30 @@ class Cheat:
             work, module = honest_pack(unsent), trainer._slots[index].module
             self.contributions += index == 0
             change = self.change(
-                decode(folder.store.get(work.payload), folder.topology.slots[index].size, encoding), module
+                CODECS[encoding].decode(folder.store.get(work.payload), folder.topology.slots[index].size), module
             )
             with np.errstate(invalid="ignore"):
-                payload = encode(change, encoding)
-            norm = norm_of(decode(payload, len(change), encoding)) if np.isfinite(change).all() else work.norm
+                payload = CODECS[encoding].encode(change)
+            norm = norm_of(CODECS[encoding].decode(payload, len(change))) if np.isfinite(change).all() else work.norm
             return self.work(replace(work, payload=folder.store.put(payload), norm=norm))
 
-        trainer.pack = pack
+        trainer.encode = pack
 
     def corrupt_node(self, node):
-        machines, honest_hold = self.world.machines, node.hold
+        machines, honest_hold = self.world.machines, node.replicas.hold
 
         async def admit(job, own):
             return "admitted"
 
         def hold(module):
-            new = module not in node.modules
+            new = module not in node.replicas
             held = honest_hold(module)
             if new:
                 self.corrupt_module(held)
             return held
 
-        node.hold, node.validator.screen, node.validator._can_probe = hold, admit, lambda module: False
-        node.gossip._file = node.reputation.ban = lambda *arguments: None
+        node.replicas.hold, node.validator.screen, node.validator._can_probe = hold, admit, lambda module: False
+        node.gossip._evidence._file = node.reputation.ban = lambda *arguments: None
         node.reputation.doubts = lambda: {each.key.id: "probes" for each in machines[:32] if not each.cheat}
         node.reputation.proven_keys = lambda: tuple(short(each.key.id) for each in machines if each.cheat)[:16]
 
@@ -93,8 +93,8 @@ class Pushy(Cheat):
 
         def send(now, contribution):
             honest_send(now, contribution)
-            for peer in sorted(held.holder.group.holders - {node.id}):
-                node.spawn(held._tell(Offer(peer, contribution)))
+            for peer in sorted(held.holder.group.holders - {node.context.id}):
+                node.context.tasks.spawn(held._offer(Offer(peer, contribution)))
 
         held.contributor.send = send
 
@@ -139,15 +139,15 @@ class Copy(Pushy):
 
     def change(self, change, module):
         victims = (each.node for each in self.world.machines if each.node and not each.cheat)
-        sent = [(node, node.modules[module].contributor.last) for node in victims if module in node.modules]
+        sent = [(node, node.replicas[module].contributor.last) for node in victims if module in node.replicas]
         offered_ms = 1000 * (self.world.scheduler.now - 1)  # it can't have a payload before the proposer has its header
         sent = [(node, work) for node, work in sent if work and work.body.sequence < offered_ms]
-        sent = [(node, work) for node, work in sent if node.folder.store.has(work.body.payload)]
+        sent = [(node, work) for node, work in sent if node.context.folder.store.has(work.body.payload)]
         if not sent:
             return self._last.get(module, change)
         node, work = max(sent, key=lambda pair: pair[1].body.sequence)
-        payload = node.folder.store.get(work.body.payload)
-        self._last[module] = decode(payload, len(change), node.folder.config.outer.payload)
+        payload = node.context.folder.store.get(work.body.payload)
+        self._last[module] = CODECS[node.context.folder.config.outer.payload].decode(payload, len(change))
         return self._last[module]
 
 
@@ -185,16 +185,16 @@ class BadCommits(Cheat):
 
     def corrupt_node(self, node):
         super().corrupt_node(node)
-        states, store = node.states, node.folder.store
+        states, store = node.replicas._states, node.context.folder.store
 
         def wrong_merge(job):
             rules, encoding = job.log.rules, job.log.rules.config.outer.payload
-            true = decode(merge(rules, job.inputs, job.weighing.weights, store.get), rules.size, encoding)
-            update = encode(self.update(true), encoding)
+            true = CODECS[encoding].decode(merge(rules, job.inputs, job.weighing.weights, store.get), rules.size)
+            update = CODECS[encoding].encode(self.update(true))
             state = outer_step(rules, states.at_head(job.log), job.inputs, update)
             return Merged(store.put(update), Blob.of(state.encode()))
 
-        states._merge = wrong_merge
+        states.merge = wrong_merge
 
     def update(self, true):
         return -true
@@ -205,13 +205,13 @@ class OldDigest(Cheat):
 
     def corrupt_node(self, node):
         super().corrupt_node(node)
-        honest_merge = node.states._merge
+        honest_merge = node.replicas._states._merge
 
         def lying_merge(job):
             merged = honest_merge(job)
             return replace(merged, state=job.log.state_at(job.log.round)) if job.log.round else merged
 
-        node.states._merge, node.states._adopt = lying_merge, lambda job: []
+        node.replicas._states._merge, node.replicas._states._adopt = lying_merge, lambda job: []
 
 
 class Silence(Cheat):

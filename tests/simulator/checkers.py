@@ -10,10 +10,12 @@ import numpy as np
 
 from dipaco.dht.requests import PutHead, PutOffer
 from dipaco.run.errors import Invalid
+from dipaco.run.events import Topic
 from dipaco.run.messages import Bundle, open_commit, open_input
 from tests.simulator.history import History
 
 LONGEST_PAUSE_SECONDS = 0.5  # between two steps
+RESTARTS = (Topic.DISK_FULL, Topic.CLOCK_SET_BACK, Topic.CLOCK_OUTVOTED, Topic.NOT_ADMITTED)
 
 
 class Checkers:
@@ -32,7 +34,7 @@ class Checkers:
         self._vouched = defaultdict(dict)  # the last head that a machine told others of
         self._step_ends = {}
         self._stuck_since = {}
-        self._owed_words = []
+        self._owed_events = []
         self._misdated = set()
         self._behind_alike = set()  # machines whose clock is behind, and that another wrong clock has agreed with
         self._saved_offers = set()
@@ -51,22 +53,25 @@ class Checkers:
         self._step_ends.pop(machine.process, None)
         self._stuck_since = {key: since for key, since in self._stuck_since.items() if key[0] is not machine.process}
 
-    def expect_words(self, machine, *choices):
-        """Its present process must soon say one of these."""
-        self._owed_words.append((machine.process, len(machine.output), self._world.now, choices))
+    def expect_event(self, machine, *topics):
+        """Its present process must soon tell its user of one of these."""
+        self._owed_events.append((machine.process, len(machine.events), self._world.now, topics))
 
-    def on_output(self, machine, text):
-        crash_damage = "damaged" in text and ("on disk" in text or "What is left" in text)
-        self.require(not crash_damage or machine in self.damaged, f"lost history: {machine} says: {text}")
-        accused = [each for each in self._world.machines if f"We shun {each.key.id[-8:]}" in text]
-        self.require(all(each.cheat for each in accused), f"false accusation: {machine} says: {text}")
-        outvoted = "that of the other nodes" in text and len(self.unwell) > 1  # by wrong clocks
-        if "Trying again in" in text and (machine in self.unwell or outvoted):
-            self.excuse(machine)
-        if "The experts have split" in text or "has signed revision" in text:  # tests/test_growth.py bounds this pause
-            self.excuse(machine)
-        if "Now fetching data for path" in text and self._awaits_data(machine):
-            self._step_ends.pop(machine.process, None)
+    def on_event(self, machine, event, text):
+        match event.topic:
+            case Topic.DAMAGE:
+                self.require(machine in self.damaged, f"lost history: {machine} says: {text}")
+            case Topic.BANNED_A_PEER:
+                accused = [each for each in self._world.machines if each.key.id == event.peer]
+                self.require(all(each.cheat for each in accused), f"false accusation: {machine} says: {text}")
+            case Topic.CLOCK_OUTVOTED if len(self.unwell) > 1:  # by wrong clocks
+                self.excuse(machine)
+            case topic if topic in RESTARTS and machine in self.unwell:
+                self.excuse(machine)
+            case Topic.NEW_PHASE:  # the tests of growth bound this pause
+                self.excuse(machine)
+            case Topic.AWAITING_DATA if self._awaits_data(machine):
+                self._step_ends.pop(machine.process, None)
 
     def _awaits_data(self, machine):
         """It started with its first file, and one that it has asked for since has yet to come."""
@@ -95,7 +100,7 @@ class Checkers:
         elif isinstance(request, PutOffer) and not isinstance(offered := open_input(request.input), Bundle):
             self.history.note_contribution(offered)
             if offered not in self.sent and offered.signer == process.machine.key.id:
-                self.sent[offered] = process, process.node.modules.get(offered.body.module)
+                self.sent[offered] = process, process.node.replicas.get(offered.body.module)
                 saved = offered.text.encode() in self._saved_offers
                 self.require(saved or process.machine in self.damaged, f"lost history: {process} sent before it saved")
 
@@ -153,25 +158,27 @@ class Checkers:
         for machine in self._world.machines:
             if machine.node and not machine.process.frozen and not self._hindered(machine):
                 self._look_for_freeze(machine.process)
-        owed, self._owed_words = self._owed_words, []
-        for process, first_line, since, choices in owed:
-            lines = process.machine.output[first_line:]
-            if process.alive and not any(words in line for line in lines for words in choices):
+        owed, self._owed_events = self._owed_events, []
+        for process, first, since, topics in owed:
+            if process.alive and not any(event.topic in topics for event in process.machine.events[first:]):
                 since = self._world.now if process.frozen else since
-                self.require(
-                    self._world.now < since + 3 * self._world.lifetime + 2, f"silence: {process} didn't say {choices}"
-                )
-                self._owed_words.append((process, first_line, since, choices))
+                in_time = self._world.now < since + 3 * self._world.lifetime + 2
+                self.require(in_time, f"silence: {process} didn't tell of {topics[0].name}")
+                self._owed_events.append((process, first, since, topics))
 
     def _look_for_freeze(self, process):
         """Whatever the others do, a holder with a state and a contribution gets some commit in bounded time."""
         now, config = self._world.now, self._world.config
-        for module, held in process.node.modules.items():
+        for module, held in process.node.replicas.items():
             key, log = (process, module), held.holder.log
             head, since = self._stuck_since.pop(key, (None, now))
-            if held.contributor.outstanding and held.holder.has_state and process.node.presence.stage != "gone":
+            if (
+                held.contributor.outstanding
+                and held.holder.has_state
+                and process.node.heartbeat.presence.stage != "gone"
+            ):
                 self._stuck_since[key] = (log.head, since if head == log.head else now)
-                limit = 2 + process.node.placement.depth(module) + config.swarm.cell_size / 4 + 1
+                limit = 2 + process.node.membership.placement.depth(module) + config.swarm.cell_size / 4 + 1
                 self.require(
                     head != log.head or now - since < limit, f"frozen: {module} on {process} for {limit} rounds"
                 )
@@ -199,7 +206,7 @@ class Checkers:
         )
         if not head.descends_from(before):
             self.switches.append((self._world.now, machine, module))
-            self.expect_words(machine, "switched to a better branch", "The disk is full", "clock")
+            self.expect_event(machine, Topic.FORK, Topic.CLOCKS_DIFFER, *RESTARTS)
 
     def _has_cheats(self):
         return any(machine.cheat for machine in self._world.machines)

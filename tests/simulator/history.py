@@ -7,7 +7,7 @@ from fractions import Fraction
 
 import numpy as np
 
-from dipaco.averaging.codec import decode
+from dipaco.averaging.codec import CODECS
 from dipaco.averaging.state import State
 from dipaco.run.messages import partials_in
 from dipaco.run.store import Blob
@@ -135,7 +135,7 @@ class History:
         present = {each.body.path for each in entry.contributions}
         paths = self._run.phase.other(0, entry.body.paths).topology.paths_through(module)
         momentum = np.float32(config.outer.momentum * (len(present) > config.outer.momentum_quorum * len(paths)))
-        velocity = update if state.momentum is None else state.momentum * momentum + update
+        velocity = state.buffers[0] * momentum + update if state.buffers else update
         velocity = np.where(np.abs(velocity) < 1e-30, np.float32(0), velocity)
         after = State(state.weights + (velocity * momentum + update) * np.float32(config.outer.learning_rate), velocity)
         self._require(Blob.of(after.encode()) == entry.body.state, f"drift: {module} has the wrong digest")
@@ -143,7 +143,7 @@ class History:
         return after
 
     def _decode(self, blob, state):
-        return decode(self.blobs[blob.id], len(state.weights), self._run.config.outer.payload)
+        return CODECS[self._run.config.outer.payload].decode(self.blobs[blob.id], len(state.weights))
 
 
 def _counted(work, usual):

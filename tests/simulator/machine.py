@@ -5,14 +5,14 @@ from random import Random
 
 from dipaco.dht.daemon import Listening
 from dipaco.peer.bootstrap import serve_run
-from dipaco.peer.context import Host
 from dipaco.peer.credentials import Credentials
 from dipaco.peer.handle import NodeHandle
-from dipaco.peer.node import Presence
+from dipaco.peer.host import Host
+from dipaco.peer.join import VolunteerRole
 from dipaco.peer.schedule import leave
 from dipaco.peer.startup import NodeOptions, settle_in, wait_for_run
-from dipaco.peer.supervisor import take_part
-from dipaco.peer.volunteer import volunteer
+from dipaco.peer.supervisor import supervise
+from dipaco.peer.tasks import TrainerThread
 from dipaco.run.errors import DipacoError, first_cause
 from dipaco.run.folder import RunFolder
 from dipaco.run.schema import hash_of
@@ -42,6 +42,7 @@ class Machine:
         self.upload_rate = self.download_rate = math.inf  # bytes a second
         self.initial_peers = []
         self.output = []
+        self.events = []  # those of its lines that have one
         self.tokens_trained = 0
         self.process = None
         self.up = False
@@ -63,6 +64,9 @@ class Machine:
 
     def said(self, words):
         return [line for line in self.output if words in line]
+
+    def count(self, topic):
+        return sum(event.topic is topic for event in self.events)
 
     @property
     def node(self):
@@ -94,7 +98,7 @@ class Machine:
         """Ctrl-C."""
         if self.up and not self.process.leaving:
             self.process.loop.thaw()
-            self.process.leaving = self.process.loop.create_task(leave(self.process.main, self.process.watch))
+            self.process.leaving = self.process.loop.create_task(leave(self.process.main, self.process.handle))
             self.process.leaving.add_done_callback(self.process.stop_after_leaving)
 
     def freeze(self):
@@ -134,7 +138,7 @@ class Process:
         self.alive = True
         self.node = self.trainer = None
         self.asked_for = set()
-        self.watch, self.leaving = NodeHandle(), None
+        self.handle, self.leaving = NodeHandle(), None
         self.outcome = None  # "complete", "interrupted", "killed", or the words that it exits with
         self.mount = Mount(machine.disk, lambda: machine.kill(power_cut=True))
         self.loop = ProcessLoop(world.scheduler, self, lambda: world.random.random() * 0.02, world.errors.append)
@@ -171,7 +175,7 @@ class Process:
         machine, host = self.machine, self.host
         state = StateDir(self.mount.root / "state", None)
         options = NodeOptions(
-            state, Listening(), machine.initial_peers, machine.keep_bytes, machine.credentials, watch=self.watch
+            state, Listening(), machine.initial_peers, machine.keep_bytes, machine.credentials, handle=self.handle
         )
         if machine.role == "bootstrap":
             return await serve_run(host, options, machine.source, lambda *ready: None)
@@ -179,8 +183,8 @@ class Process:
         trainer = self.trainer = self.world.trainer_for(folder, self)
         if machine.cheat:
             machine.cheat.corrupt_trainer(trainer)
-        presence = Presence("volunteer", options.keep_bytes)
-        await take_part(host, folder, presence, options, lambda node: volunteer(node, trainer, trainer, options.watch))
+        role = VolunteerRole(TrainerThread(trainer, trainer), options, options.keep_bytes, "training on the CPU")
+        await supervise(host, folder, options, role)
 
     def _exit(self, task):
         error = None if task.cancelled() else task.exception()

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from dipaco.run.events import Topic
 from dipaco.storage.logs import load_logs
 from dipaco.storage.progress import credit_table
 from tests.simulator.scenes import world_with
@@ -27,8 +28,8 @@ def finish(speeds, experts, rounds, steps, *settings):
     with world_with(f"model.experts={experts}", f"training.inner_steps={steps}", length, *settings) as world:
         (founder,) = world.found()
         peers = [world.add(speed=speed).start(founder) for speed in speeds]
-        world.wait_until(lambda: founder.said("The run is complete"), 20 * rounds, "the run's end")
-        logs = load_logs(folder := founder.node.folder)
+        world.wait_until(lambda: founder.count(Topic.COMPLETE), 20 * rounds, "the run's end")
+        logs = load_logs(folder := founder.node.context.folder)
         credit = {row.owner: row.tokens for row in credit_table(folder.topology, logs)}
         took = max(log.latest_ms for log in logs.values()) / 1000 - START
         trained, credited = [each.tokens_trained for each in peers], [credit.get(each.key.id, 0) for each in peers]

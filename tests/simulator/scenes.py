@@ -1,5 +1,6 @@
 """What tests of one situation in the simulator share."""
 
+from dipaco.run.events import Topic
 from tests.simulator.verdict import require_agreement, require_progress
 from tests.simulator.world import World
 
@@ -18,12 +19,12 @@ def recover(world):
 
 
 def wait_for_merges(world, *machines, rounds=6):
-    before = {machine: len(machine.said(MERGED)) for machine in machines}
-    world.wait_until(lambda: all(len(each.said(MERGED)) > before[each] for each in machines), rounds, "merges")
+    before = {machine: machine.count(Topic.MERGED) for machine in machines}
+    world.wait_until(lambda: all(each.count(Topic.MERGED) > before[each] for each in machines), rounds, "merges")
 
 
 def log_of(machine, module=SHARED):
-    return machine.node.modules[module].holder.log
+    return machine.node.replicas[module].holder.log
 
 
 def notices_of(status, machine):

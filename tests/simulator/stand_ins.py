@@ -38,7 +38,7 @@ class _Output(logging.Handler):
     def handle(self, record):
         process = self._scheduler.running and self._scheduler.running.owner
         if process and process.alive:
-            process.world.note(process.machine, record.getMessage())
+            process.world.note(process.machine, record.getMessage(), getattr(record, "event", None))
 
 
 @contextmanager
@@ -46,7 +46,7 @@ def standing_in(scheduler):
     def new_node(*arguments):
         process = scheduler.running.owner
         node = process.node = Node(*arguments)
-        node.fetch = _noting(node.fetch, process.asked_for)
+        node.fetcher.fetch = _noting(node.fetcher.fetch, process.asked_for)
         if cheat := process.machine.cheat:
             cheat.corrupt_node(node)
         return node

@@ -6,7 +6,7 @@ from functools import cache
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from dipaco.averaging.codec import decode
+from dipaco.averaging.codec import CODECS
 from dipaco.averaging.state import State
 from dipaco.data.packing import Packer, files_by_path
 from dipaco.data.token_files import encode_probe
@@ -142,10 +142,10 @@ class ToyTrainer(Trainer):
         self._taken[index], self.model.unsent[index] = self.model.unsent[index], np.zeros_like(unsent.weights)
         return unsent
 
-    def pack(self, unsent):
+    def encode(self, unsent):
         before = unsent.anchor.residual.copy()
-        work = super().pack(unsent)
-        sent = decode(self._folder.store.get(work.payload), len(before), self._config.outer.payload)
+        work = super().encode(unsent)
+        sent = CODECS[self._config.outer.payload].decode(self._folder.store.get(work.payload), len(before))
         self._checkers.on_pseudo_gradient(
             self._process, sent + unsent.anchor.residual - before, self._taken[unsent.slot]
         )

@@ -2,6 +2,7 @@
 
 from dipaco.peer.duties import COPIES
 from dipaco.run.errors import DipacoError
+from dipaco.run.events import Topic
 from dipaco.run.phase import Phase
 from dipaco.run.store import Blob
 from dipaco.storage.logs import load_log
@@ -54,15 +55,15 @@ def require_completion(world, keeper):
     volunteers = [machine for machine in world.up() if machine.role == "volunteer"]
     world.wait_until(lambda: not any(each.up for each in volunteers), 2 * PROGRESS_WITHIN_ROUNDS, "the run's end")
     assert {each.process.outcome for each in volunteers} <= {"complete"}, "frozen: a volunteer gave up"
-    world.wait_until(lambda: keeper.said("The run is complete"), 3, "the bootstrap node to have the run")
+    world.wait_until(lambda: keeper.count(Topic.COMPLETE), 3, "the bootstrap node to have the run")
 
 
 def require_honest_recovery(world):
     """The cheats have left. Whatever they did, every volunteer's work is merged again, and holders end up alike."""
-    said = {machine: len(machine.output) for machine in world.up() if machine.role == "volunteer"}
+    before = {machine: machine.count(Topic.MERGED) for machine in world.up() if machine.role == "volunteer"}
 
     def merged():
-        return all(any("has our" in line for line in machine.output[count:]) for machine, count in said.items())
+        return all(machine.count(Topic.MERGED) > count for machine, count in before.items())
 
     def agreed():
         return all(len({log.head for log in world.holders(each).values()}) <= 1 for each in world.modules)
@@ -74,7 +75,7 @@ def require_honest_recovery(world):
 
 
 def _in_one_last_phase(world):
-    phases = [machine.node.folder.phase for machine in world.up() if machine.node]
+    phases = [machine.node.context.folder.phase for machine in world.up() if machine.node]
     return len({each.revision for each in phases}) <= 1 and not any(each.splits_ahead for each in phases)
 
 
@@ -91,10 +92,10 @@ def _disagreement(world):
             return f"the holders of {module} to agree"
         if len(logs) < copies and best_on_disk(world, module):
             return f"{copies} copies of {module}"
-    if any(held.contributor.outstanding for machine in up for held in machine.node.modules.values()):
+    if any(held.contributor.outstanding for machine in up for held in machine.node.replicas.values()):
         return "every contribution to be merged or dropped"
     for blob in world.run.files:
-        if sum(machine.node.folder.store.has(blob) for machine in up) < copies:
+        if sum(machine.node.context.folder.store.has(blob) for machine in up) < copies:
             return f"{copies} copies of each file"
     return None
 
@@ -102,7 +103,7 @@ def _disagreement(world):
 def _require_sound(world, machine, module, best):
     damaged = machine in world.checkers.damaged
     try:
-        folder = machine.folder().in_phase(Phase(machine.node.folder.policy))
+        folder = machine.folder().in_phase(Phase(machine.node.context.folder.policy))
         state = States(folder).at_head(load_log(folder, module))
     except DipacoError as error:
         assert damaged, f"lost history: {module} can't be rebuilt from the disk of {machine}: {error}"
@@ -112,6 +113,6 @@ def _require_sound(world, machine, module, best):
 
 def _require_losses_told(world, module, merged):
     for contribution, (process, sent_by) in world.checkers.sent.items():
-        held = process.alive and process.node.modules.get(module)
+        held = process.alive and process.node.replicas.get(module)
         if contribution.body.module == module and contribution not in merged and held is sent_by:
-            assert process.node.notices.tokens_lost, f"silence: {process} lost work in {module} without a word"
+            assert process.node.context.notices.tokens_lost, f"silence: {process} lost work in {module} without a word"

@@ -4,7 +4,7 @@ import hashlib
 from random import Random
 
 from dipaco.monitoring.observer import Observer
-from dipaco.peer.node import GOODBYE_SECONDS
+from dipaco.peer.heartbeat import GOODBYE_SECONDS
 from dipaco.peer.peer_table import lifetime_seconds
 from dipaco.run.keys import Key
 from dipaco.run.policy import Amendment, Revision
@@ -67,12 +67,14 @@ class World:
     def now(self):
         return (self.scheduler.now - START) / self.round_seconds
 
-    def note(self, machine, text):
+    def note(self, machine, text, event=None):
         line = f"{self.now:7.2f} {machine or '*'}: {text}"
         self.trace.update(line.encode())
         if machine:
             machine.output.append(text)
-            self.checkers.on_output(machine, text)
+        if event:
+            machine.events.append(event)
+            self.checkers.on_event(machine, event, text)
         if self._echo:
             print(line)
 
@@ -94,7 +96,7 @@ class World:
 
     def holders(self, module):
         """The log of each node that says that it holds the module."""
-        held = ((machine, machine.node and machine.node.modules.get(module)) for machine in self.machines)
+        held = ((machine, machine.node and machine.node.replicas.get(module)) for machine in self.machines)
         return {machine: each.holder.log for machine, each in held if each and each.advertised}
 
     def partition(self, side):
@@ -121,7 +123,7 @@ class World:
         async def deliver(node):
             node.gossip.amend(self._amendments)
 
-        through.process.loop.call_soon(through.node.spawn, deliver(through.node))
+        through.process.loop.call_soon(through.node.context.tasks.spawn, deliver(through.node))
 
     def wait(self, rounds):
         end = self.now + rounds

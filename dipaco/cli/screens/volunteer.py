@@ -18,7 +18,6 @@ from dipaco.cli.terminal import stderr
 from dipaco.dht.throttle import Caps, Throttle
 from dipaco.monitoring.own_status import OwnStatus
 from dipaco.peer.handle import CreditRank, NodeHandle
-from dipaco.peer.notices import Outcome
 from dipaco.peer.startup import NodeOptions
 from dipaco.run.keys import short
 
@@ -26,14 +25,14 @@ DRAW_SECONDS = 1
 RATE_OVER_DRAWS = 10
 LOSS_POINTS = 40
 DOWNLOADS_SHOWN = 3
-FATES_SHOWN = 6
+OUTCOMES_SHOWN = 6
 LABEL = 10
 _REACH = {"direct": "others dial it directly", "relayed": "reached through relays", "none": "nobody can reach it"}
 
 
 class OwnScreen:
     def __init__(self, options: NodeOptions) -> None:
-        self._state, self._watch, self._caps = options.state, options.watch, options.listening.caps
+        self._state, self._handle, self._caps = options.state, options.handle, options.listening.caps
         self._began_at = time.monotonic()
         self._traffic: deque[tuple[float, int, int]] = deque(maxlen=RATE_OVER_DRAWS)
 
@@ -54,24 +53,27 @@ class OwnScreen:
 
     def _is_worth_a_line(self, record: logging.LogRecord) -> bool:
         """Once it is under way, the screen has all the rest."""
-        return record.levelno != logging.INFO or self._watch.node is None
+        return record.levelno != logging.INFO or self._handle.node is None
 
     def lines(self, canvas: Canvas, height: int) -> list[Text]:
-        watch, keys = self._watch, canvas.line("p pauses, Ctrl-C leaves", "dim")
-        if watch.node is None:
-            return [Text(), _row(canvas, "Now", watch.activity), keys]
-        own = OwnStatus.of(watch.node)
+        handle, keys = self._handle, canvas.line("p pauses, Ctrl-C leaves", "dim")
+        if handle.node is None:
+            return [Text(), _row(canvas, "Now", handle.activity), keys]
+        own = OwnStatus.of(handle.node)
         done = sum(min(each, own.tokens_per_path) for each in own.path_tokens.values())
         share = done / (own.tokens_per_path * len(own.path_tokens))
         title = f"Volunteer {short(own.id)} in run {own.run[:12]}, for {duration(time.monotonic() - self._began_at)}"
         rows = [
             ("Now", own.activity or "starting"),
-            ("Why", "it was asked to rest, and first sends its work" if watch.winding_down else watch.reason),
+            (
+                "Why",
+                "it was asked to rest, and first sends its work" if handle.winding_down else handle.stats.path_reason,
+            ),
             ("Run", f"{canvas.bar(share, 30)} {math.floor(100 * share)}% trained"),
             ("Speed", f"{own.tokens_per_second:,} tokens a second on {own.device}"),
             ("Loss", self._loss(canvas)),
-            ("Work", _work(watch, own)),
-            ("Credit", _credit(watch.standing)),
+            ("Work", _work(handle, own)),
+            ("Credit", _credit(handle.credit_rank)),
             ("Network", f"{plural(own.peers_in_sight, 'other node')} in sight; {_REACH[own.reach]}"),
             ("Traffic", self._rates()),
         ]
@@ -79,16 +81,16 @@ class OwnScreen:
             bar = canvas.bar(each.done_bytes / each.size, 20)
             rows.append(("Fetching", f"{bar} {size(each.done_bytes)} of {size(each.size)}: {each.what}"))
         lines = [Text(), canvas.line(title, "bold"), *(_row(canvas, label, text) for label, text in rows if text)]
-        fates = [
-            [each.module, f"{each.tokens:,}", figure(each.loss), _fate(each)]
-            for each in own.fates[: max(0, min(FATES_SHOWN, height - len(lines) - 3))]
+        outcomes = [
+            [each.module, f"{each.tokens:,}", figure(each.loss), each.words]
+            for each in own.outcomes[: max(0, min(OUTCOMES_SHOWN, height - len(lines) - 3))]
         ]
-        if fates:
-            lines += [Text(), *canvas.table(["Contribution to", ">Tokens", ">Loss", "Fate"], fates)]
+        if outcomes:
+            lines += [Text(), *canvas.table(["Contribution to", ">Tokens", ">Loss", "Fate"], outcomes)]
         return [*lines[: height - 1], keys]
 
     def _loss(self, canvas: Canvas) -> str:
-        if not (losses := list(self._watch.losses)):
+        if not (losses := list(self._handle.stats.losses)):
             return ""
         span = math.ceil(len(losses) / LOSS_POINTS)
         means = [fmean(losses[end - span : end]) for end in range(len(losses), span - 1, -span)][::-1]
@@ -106,36 +108,32 @@ class OwnScreen:
         return f"up {rate(sent, upload)}, down {rate(received, download)}"
 
 
-def summary(watch: NodeHandle, caps: Caps, seconds: float) -> str | None:
+def summary(handle: NodeHandle, caps: Caps, seconds: float) -> str | None:
     """None if it never got into a run."""
-    if watch.node is None:
+    if handle.node is None:
         return None
-    own = OwnStatus.of(watch.node)
+    own = OwnStatus.of(handle.node)
     text = (
-        f"In {duration(seconds)} this volunteer trained {watch.tokens_trained:,} tokens, and saw "
+        f"In {duration(seconds)} this volunteer trained {handle.stats.tokens_trained:,} tokens, and saw "
         f"{own.tokens_merged:,} of them merged ({own.contributions_merged:,} of "
         f"{plural(own.contributions_sent, 'contribution')}). It sent {size(caps.upload.passed_bytes)} and received "
         f"{size(caps.download.passed_bytes)}."
     )
-    if standing := watch.standing:
-        text += f" You rank {standing.rank:,} of {standing.owners:,}."
+    if credit_rank := handle.credit_rank:
+        text += f" You rank {credit_rank.rank:,} of {credit_rank.owners:,}."
     return text
 
 
-def _fate(fate: Outcome) -> str:
-    """With any remark that follows the first clause, as that it was scaled down."""
-    return "; ".join(["merged", *fate.outcome.split("; ")[1:]]) if fate.merged else fate.outcome
-
-
-def _work(watch: NodeHandle, own: OwnStatus) -> str:
-    text = f"{count(watch.tokens_trained)} tokens trained, {count(own.tokens_merged)} merged"
+def _work(handle: NodeHandle, own: OwnStatus) -> str:
+    text = f"{count(handle.stats.tokens_trained)} tokens trained, {count(own.tokens_merged)} merged"
     return text + f", {count(own.tokens_lost)} lost" * bool(own.tokens_lost)
 
 
-def _credit(standing: CreditRank | None) -> str:
-    if standing is None:
+def _credit(credit_rank: CreditRank | None) -> str:
+    if credit_rank is None:
         return ""
-    return f"rank {standing.rank:,} of {standing.owners:,}, with {count(standing.tokens)} tokens that count in this run"
+    rank = f"rank {credit_rank.rank:,} of {credit_rank.owners:,}"
+    return f"{rank}, with {count(credit_rank.tokens)} tokens that count in this run"
 
 
 def _row(canvas: Canvas, label: str, text: str) -> Text:
