@@ -23,11 +23,11 @@ test-long: .venv/installed .venv/transformers-4
 	TRANSFORMERS_4=$(CURDIR)/.venv/transformers-4 $(PYTEST) -m long $(ARGS)
 
 simulate: .venv/installed
-	$(BIN)/python -m tests.simulator $(or $(ARGS),0 10000)
+	$(BIN)/python -m tests.support.simulator $(or $(ARGS),0 10000)
 
 fuzz: .venv/installed
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[fuzz]'
-	$(BIN)/python -m tests.fuzz $(or $(ARGS),-max_total_time=600)
+	$(BIN)/python -m tests.support.fuzz $(or $(ARGS),-max_total_time=600)
 
 lint: .venv/installed
 	$(BIN)/ruff check .
@@ -39,15 +39,15 @@ test-install:
 	PYTHON=$(PYTHON) tests/install_check.sh $(ARGS)
 
 benchmark: .venv/installed
-	$(BIN)/python -m benchmarks.$(or $(NAME),swarm_vs_train) $(ARGS)
+	$(BIN)/python -m benchmarks.$(or $(NAME),swarm.swarm_vs_train) $(ARGS)
 
 gpu: .venv/installed
 	$(BIN)/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available() and "This torch finds no CUDA device.")'
 	$(PYTEST) -m cuda
-	$(BIN)/python -m benchmarks.inner_loop --device cuda --repeats 5
-	$(BIN)/python -m benchmarks.inner_loop --device cuda --config consumer --turns 3
-	$(BIN)/python -m benchmarks.gpu_memory
-	$(BIN)/python -m benchmarks.host_memory --device cuda
+	$(BIN)/python -m benchmarks.speed.inner_loop --device cuda --repeats 5
+	$(BIN)/python -m benchmarks.speed.inner_loop --device cuda --config consumer --turns 3
+	$(BIN)/python -m benchmarks.speed.gpu_memory
+	$(BIN)/python -m benchmarks.speed.host_memory --device cuda
 
 quality: .venv/installed
 	$(BIN)/python -m benchmarks.quality $(ARGS)

@@ -10,7 +10,7 @@ from pathlib import Path
 from random import Random
 
 from dipaco.cli.demo_text import write_python_text
-from tests.processes import Process
+from tests.support.processes import Process
 
 DEMO_TEXT_BYTES = 1_200_000
 

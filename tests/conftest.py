@@ -10,11 +10,9 @@ from hypothesis import settings
 
 from dipaco.cli.defaults import FROM_ENVIRONMENT, variable_of
 from dipaco.cli.demo_text import write_python_text
-from dipaco.cli.main import main
-from tests.processes import Swarm
-from tests.slow_swarm import SlowSwarm
-
-BRIEF = ("training.inner_steps=2", "training.tokens_per_path=10240")  # ten rounds, so past the first snapshot
+from tests.support.commands import BRIEF, call_main
+from tests.support.processes import Swarm
+from tests.support.slow_swarm import SlowSwarm
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=100, database=None)
 settings.load_profile("seeded")
@@ -50,12 +48,6 @@ def corpus(tmp_path_factory):
 @pytest.fixture(scope="session")
 def documents(corpus):
     return [json.loads(line)["text"] for line in corpus.read_text().splitlines()]
-
-
-def call_main(*arguments):
-    with pytest.raises(SystemExit) as stop:
-        main([str(each) for each in arguments])
-    return stop.value.code
 
 
 @dataclass

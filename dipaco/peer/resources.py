@@ -93,7 +93,7 @@ def machine_memory_bytes() -> int:
 
 
 def memory_needed(manifest: Manifest, work: Workload) -> int:
-    """If all of its threads peak at once. `benchmarks.host_memory` sets this against measurements."""
+    """If all of its threads peak at once. `benchmarks.speed.host_memory` sets this against measurements."""
     config, model = manifest.config, manifest.config.model
     largest = max(slot.size for slot in manifest.topology.slots)
     building = outer_optimiser(config.outer).state_size(largest) + 2 * CODECS[config.outer.payload].size(largest)

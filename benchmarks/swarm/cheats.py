@@ -1,0 +1,217 @@
+"""Two of eight volunteers misbehave. How does the model end up, against the six honest ones alone?
+
+Whole nodes train real models on real text. The clock, network and disks are the simulator's, so that a swarm costs
+only its training. Exits non-zero if, with the defences on, one of the first eleven ways costs over
+3% in perplexity or 5% of a trainer's time in probes, or 1% of honest contributions are refused.
+"""
+
+import multiprocessing
+import sys
+import time
+from collections import Counter
+from contextlib import ExitStack
+from dataclasses import dataclass
+from statistics import mean
+from unittest.mock import patch
+
+import torch
+
+from benchmarks.alone import CPU, perplexity_of
+from benchmarks.common import new_run, parser_for, print_header, print_row
+from dipaco.averaging.reputation import Reputation
+from dipaco.run.folder import RunFolder
+from dipaco.run.signed import sign
+from dipaco.storage import states
+from dipaco.storage.logs import load_logs
+from dipaco.training.trainer import Trainer
+from tests.support.simulator import cheats
+from tests.support.simulator.disk import Disk, Mount
+from tests.support.simulator.toy import ORGANISER
+from tests.support.simulator.world import World
+
+SETTINGS = (
+    "training.tokens_per_path=614400",
+    "training.round_seconds=30",
+    "data.held_out_documents=100",
+)
+HONEST, CHEATS = 6, 2
+MOST_ROUNDS = 100
+MOST_COST, MOST_REFUSED, MOST_PROBING = 1.03, 0.01, 0.05
+TARGETED = {
+    "Flipped sign": cheats.FlippedSign,
+    "Huge scale": cheats.HugeScale,
+    "Noise": cheats.Noise,
+    "NaN": cheats.NotANumber,
+    "Replay": cheats.Replay,
+    "Copy": cheats.Copy,
+    "Inflated tokens": cheats.InflatedTokens,
+    "Shuffled labels": cheats.ShuffledLabels,
+    "Bad commits": cheats.BadCommits,
+    "Silence": cheats.Silence,
+    "Honest at first": cheats.HonestAtFirst,
+}
+HARDER = {
+    "Flipped and out of turn": cheats.OutOfTurn,
+    "Five times the scale": cheats.LargeScale,
+    "Only slander": cheats.Cheat,
+    "Sends nothing": cheats.Freeloader,
+    "Altered copy": cheats.AlteredCopy,
+    "Inflated and scaled": cheats.InflatedAndScaled,
+}
+WAYS = {"None": None} | TARGETED | HARDER
+
+
+@dataclass
+class Outcome:
+    perplexity: float
+    round_lengths: float  # until the last honest volunteer left
+    honest: int  # contributions
+    refused: int
+    unmerged: int
+    banned: int  # of the cheats, by the bootstrap node
+    wronged: int  # honest keys that any honest node banned
+    probe_share: float  # of honest trainers' processor time
+
+
+class TimedTrainer(Trainer):
+    """Also its own thread. A step takes its machine's time on the virtual clock."""
+
+    def __init__(self, folder, machine, seconds):
+        super().__init__(folder, CPU)
+        self._machine, self._spent, self._seconds = machine, seconds, 0
+
+    def take_seconds(self):
+        seconds, self._seconds = self._seconds, 0
+        return seconds or 0.001
+
+    def step(self, tokens_done):
+        self._seconds, started = self._machine.step_seconds(), time.process_time()
+        super().step(tokens_done)
+        self._spent["steps"] += time.process_time() - started
+
+    def gains(self, *arguments):
+        self._seconds, started = self._machine.step_seconds(), time.process_time()
+        gains = super().gains(*arguments)
+        self._spent["probes"] += time.process_time() - started
+        return gains
+
+    def snapshot(self):
+        """Nobody restarts."""
+        return lambda file: None
+
+
+class TrainingWorld(World):
+    def __init__(self, seed, source, defended, echo):
+        super().__init__(seed, echo=echo)
+        self.seconds = Counter()
+        self._source, self._defended = source, defended
+
+    def make_run(self):
+        config = self._source.config
+        config = config.model_copy(
+            update={"swarm": config.swarm.model_copy(update={"screening": self._defended, "access": "open"})}
+        )
+        manifest = self._source.manifest.model_copy(update={"created_ms": 0, "config": config})
+        folder = RunFolder(Mount(Disk()).root / "run", sign(ORGANISER, manifest))
+        for blob in self._source.files:
+            folder.store.put(self._source.store.get(blob))
+        return folder
+
+    def trainer_for(self, folder, process):
+        return TimedTrainer(folder, process.machine, Counter() if process.machine.cheat else self.seconds)
+
+
+def main():
+    parser = parser_for(__doc__)
+    parser.add_argument("--seeds", nargs="+", type=int, default=[4, 5, 6])
+    parser.add_argument("--ways", nargs="+", choices=list(WAYS)[1:], default=list(WAYS)[1:])
+    parser.add_argument("--defences", nargs="+", choices=["on", "off"], default=["on", "off"])
+    parser.add_argument("--echo", action="store_true", help="show all that the nodes print")
+    arguments = parser.parse_args()
+    with new_run(arguments, *SETTINGS) as scratch, multiprocessing.get_context("fork").Pool() as pool:
+        missed = [way for defences in arguments.defences for way in table(pool, scratch / "seed", defences, arguments)]
+    if missed:
+        sys.exit(f"Missed with the defences on: {', '.join(missed)}.")
+
+
+def table(pool, path, defences, arguments):
+    """Yields the ways that missed their target."""
+    ways = ["None", *(way for way in arguments.ways if defences == "on" or way not in HARDER)]
+    jobs = [(path, way, seed, defences == "on", arguments.echo) for way in ways for seed in arguments.seeds]
+    outcomes, alone = pool.imap(train, jobs), None
+    columns = ["Perplexity", "Ratio", "By seed", "Time", "Honest refused", "Honest not merged"]
+    print_header(f"Defences {defences}", *columns, "Cheats shunned", "Honest shunned", "Probing")
+    for way in ways:
+        runs = [next(outcomes) for _ in arguments.seeds]
+        alone = alone or runs
+        ratios = [each.perplexity / base.perplexity for each, base in zip(runs, alone, strict=True)]
+        honest, probing = sum(each.honest for each in runs), mean(each.probe_share for each in runs)
+        refused, unmerged = sum(each.refused for each in runs) / honest, sum(each.unmerged for each in runs) / honest
+        print_row(
+            way,
+            f"{mean(each.perplexity for each in runs):.4g}",
+            f"{mean(ratios):.4g}",
+            " ".join(f"{each:.4g}" for each in ratios),
+            f"{sum(each.round_lengths for each in runs) / sum(each.round_lengths for each in alone):.2f}",
+            f"{refused:.1%}",
+            f"{unmerged:.1%}",
+            f"{sum(each.banned for each in runs)} of {CHEATS * len(runs) * (way != 'None')}",
+            sum(each.wronged for each in runs),
+            f"{probing:.1%}",
+        )
+        met = mean(ratios) <= MOST_COST and refused < MOST_REFUSED and probing <= MOST_PROBING
+        if defences == "on" and way not in HARDER and not met:
+            yield way
+
+
+def train(job):
+    path, way, seed, defended, echo = job
+    torch.set_num_threads(1)
+    harmful = set()
+    with ExitStack() as stack:
+        world = stack.enter_context(TrainingWorld(seed, RunFolder.open(path), defended, echo))
+        stack.enter_context(patch.object(Reputation, "_remember", _noting(harmful)))
+        stack.enter_context(patch.object(world.checkers, "require", lambda *check: None))  # we count, and don't stop
+        if not defended:
+            stack.enter_context(patch.object(states, "recompute_merge", lambda *merge: False))
+        founder, honest, cheaters = _start(world, WAYS[way])
+        world.wait_until(lambda: world.now > MOST_ROUNDS or not any(each.up for each in honest), 2 * MOST_ROUNDS, "")
+        folder, keys = founder.folder(), {each.key.id for each in honest}
+        sent = {each for each in world.checkers.sent if each.signer in keys}
+        merged = {each for log in load_logs(folder).values() for each in log.contributions_after(0)}
+        return Outcome(
+            perplexity=perplexity_of(folder),
+            round_lengths=world.now,
+            honest=len(sent),
+            refused=sum(each.id in harmful for each in sent),
+            unmerged=len(sent - merged),
+            banned=sum(bool(founder.said(f"We shun {each.key.id[-8:]}")) for each in cheaters),
+            wronged=sum(any(node.said(f"We shun {key[-8:]}") for node in (founder, *honest)) for key in keys),
+            probe_share=world.seconds["probes"] / world.seconds.total(),
+        )
+
+
+def _start(world, way):
+    """They arrive in a random order, with speeds that differ up to 1.5 times."""
+    (founder,) = world.found()
+    machines = [world.add(speed=world.random.uniform(0.9, 1.35)) for _ in range(HONEST + CHEATS)]
+    honest, cheaters = machines[:HONEST], machines[HONEST:] if way else []
+    for machine in world.random.sample(machines, len(machines)):
+        if machine in cheaters:
+            way(machine)
+        if machine in honest or machine in cheaters:
+            machine.start(founder)
+            world.wait(0.1)
+    return founder, honest, cheaters
+
+
+def _noting(harmful, remember=Reputation._remember):
+    def noting(reputation, subject, verdict):
+        harmful.update([subject] if verdict == "harms" else [])
+        remember(reputation, subject, verdict)
+
+    return noting
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,129 @@
+"""The codec, the merge, the outer step and the trainer's anchor."""
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import arrays
+
+from dipaco.averaging.anchor import Anchor, Diverged
+from dipaco.averaging.codec import BLOCK, FLOAT32, FOUR_BIT, norm_of
+from dipaco.averaging.merge import merge, outer_step
+from dipaco.averaging.state import State
+from dipaco.run.errors import Invalid
+from dipaco.run.store import Blob
+from tests.support.protocol_world import contribution, key, rules_with
+from tests.support.vectors import noise
+
+vectors = arrays(np.float32, st.integers(1, 300), elements=st.floats(-1000, 1000, width=32))
+
+
+@given(vectors)
+def test_four_bits_stay_within_a_step_of_each_value(values):
+    payload = FOUR_BIT.encode(values)
+    assert len(payload) == FOUR_BIT.size(len(values))
+    errors = np.abs(FOUR_BIT.decode(payload, len(values)) - values)
+    for start in range(0, len(values), BLOCK):
+        assert errors[start : start + BLOCK].max() <= np.abs(values[start : start + BLOCK]).max() * 0.135 + 1e-29
+
+
+def test_four_bits_are_small_and_close_across_several_pieces():
+    values = noise(2_500_000)
+    payload = FOUR_BIT.encode(values)
+    assert len(payload) / len(values) < 0.54
+    assert np.std(FOUR_BIT.decode(payload, len(values)) - values) < 0.1
+
+
+@given(vectors)
+def test_float32_payloads_are_exact(values):
+    assert np.array_equal(FLOAT32.decode(FLOAT32.encode(values), len(values)), values)
+
+
+@given(st.binary(min_size=68, max_size=68))
+def test_any_bytes_decode_to_finite_values_or_are_refused(body):
+    try:
+        values = FOUR_BIT.decode(FOUR_BIT.encode(noise(128))[:16] + body, 128)
+    except Invalid:
+        return
+    assert np.isfinite(values).all()
+
+
+@pytest.mark.parametrize(
+    "payload",
+    [b"", FLOAT32.encode(noise(64))[:-1], FOUR_BIT.encode(noise(64)), FLOAT32.encode(noise(64) * np.nan)],
+)
+def test_a_malformed_payload_is_refused(payload):
+    with pytest.raises(Invalid):
+        FLOAT32.decode(payload, 64)
+
+
+def test_the_merge_is_the_weighted_mean():
+    rules = rules_with("outer.payload=float32")
+    made = [contribution(rules, key(path), noise(rules.size, path), path=path) for path in (0, 1)]
+    payloads = {each.body.payload: payload for each, payload in made}
+    merged = FLOAT32.decode(merge(rules, [each for each, _ in made], [0.25, 0.75], payloads.get), rules.size)
+    assert np.allclose(merged, 0.25 * noise(rules.size, 0) + 0.75 * noise(rules.size, 1), atol=1e-6)
+
+
+def step_twice(rules, paths):
+    inputs = [contribution(rules, key(path), path=path)[0] for path in range(paths)]
+    state = State(np.zeros(rules.size, np.float32))
+    for seed in (1, 2):
+        state = outer_step(rules, state, inputs, rules.codec.encode(noise(rules.size, seed)))
+    return state
+
+
+@pytest.mark.parametrize(("sqrt_paths", "rate"), [("false", 0.7), ("true", 1.4)])
+def test_the_outer_step_is_torchs_nesterov(sqrt_paths, rate):
+    import torch
+
+    rules = rules_with(
+        "outer.payload=float32", "outer.learning_rate=0.7", "outer.momentum=0.9", f"outer.sqrt_paths={sqrt_paths}"
+    )
+    weights = torch.zeros(rules.size, requires_grad=True)
+    reference = torch.optim.SGD([weights], lr=rate, momentum=0.9, nesterov=True)
+    for seed in (1, 2):
+        weights.grad = -torch.tensor(noise(rules.size, seed))
+        reference.step()
+    assert np.allclose(step_twice(rules, paths=4).weights, weights.detach(), atol=1e-5)
+
+
+def test_there_is_no_momentum_without_a_quorum_of_paths():
+    rules = rules_with("outer.payload=float32", "outer.momentum_quorum=0.5")
+    plain_sum = noise(rules.size, 1) + noise(rules.size, 2)
+    assert np.array_equal(step_twice(rules, paths=2).weights, plain_sum)
+    assert not np.allclose(step_twice(rules, paths=3).weights, plain_sum)
+
+
+def test_the_arithmetic_gives_the_same_bits_on_every_machine_and_release():
+    """If this changes, peers on different versions disagree: that needs a new format version."""
+    expected = "e2ee5ac2c9de9fb5a81bd2790252459a2308e0c924815015fbd966bd537cddcc"
+    assert Blob.of(step_twice(rules_with(), paths=4).encode()).id == expected
+
+
+@given(vectors, st.randoms())
+def test_a_norm_is_never_too_low_and_is_the_same_in_any_order(values, random):
+    true = np.linalg.norm(values.astype(float))
+    assert true * (1 - 1e-12) <= norm_of(values) <= true * 1.002
+    assert norm_of(np.float32(random.sample(list(values), len(values)))) == norm_of(values)
+
+
+def test_error_feedback_sends_later_what_rounding_held_back():
+    anchor, weights, received = Anchor(np.zeros(640, np.float32), FOUR_BIT), 0, 0
+    for _ in range(50):
+        weights = weights + noise(640)  # the same change each time, so plain rounding would err the same way
+        received = received + FOUR_BIT.decode(anchor.pseudo_gradient(weights)[0], 640)
+    assert np.abs(received - weights).max() < 0.5
+
+
+def test_taking_up_keeps_unsent_work():
+    start, work, state = noise(64, 0), noise(64, 1), noise(64, 2)
+    assert np.array_equal(Anchor(start, FLOAT32).apply(start, state), state)
+    anchor = Anchor(start, FLOAT32)
+    weights = anchor.apply(start + work, state)
+    assert np.allclose(FLOAT32.decode(anchor.pseudo_gradient(weights)[0], 64), work, atol=1e-6)
+
+
+def test_weights_that_are_not_finite_are_never_sent():
+    with pytest.raises(Diverged):
+        Anchor(noise(64), FOUR_BIT).pseudo_gradient(noise(64) * np.inf)

@@ -1,0 +1,62 @@
+"""The public Python API, its examples, and early stopping."""
+
+import json
+import re
+import runpy
+import shutil
+import sys
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from dipaco import api
+from tests.support import REPOSITORY
+from tests.support.commands import BRIEF
+
+
+def test_the_examples_run(corpus, tmp_path, monkeypatch, capsys):
+    for name, argument in (("train_and_use", corpus), ("load_a_path", "def main(")):
+        monkeypatch.setattr(sys, "argv", [name, str(tmp_path / "run"), str(argument)])
+        runpy.run_path(str(REPOSITORY / "examples" / f"{name}.py"))
+    printed = capsys.readouterr().out
+    before, after = map(float, re.findall(r"(?:1 path|4 paths), perplexity ([\d.]+)", printed))
+    assert after < before and re.search(r"Path [01],[01]: .def main\(.", printed)
+
+
+def test_the_manual_has_every_public_name():
+    manual = (REPOSITORY / "docs" / "python.md").read_text()
+    members = [f"run.{name}" for name in vars(api.Run) if not name.startswith("_")]
+    assert [name for name in (*api.__all__, *members) if f"`{name}" not in manual] == []
+
+
+def test_it_agrees_with_the_commands(cli, trained_run, documents):
+    run = api.Run(trained_run)
+    assert (
+        run.evaluate(split="test").perplexity
+        == json.loads(cli("eval", trained_run, "--split", "test", "--json").out)["perplexity"]
+    )
+    routes, score = run.route(documents[:20]), run.evaluate(documents[:20])
+    assert {each.path: each.documents for each in score.paths} == {path: routes.count(path) for path in run.paths}
+    for call in (lambda: run.route("text"), lambda: run.route([""]), lambda: run.load_path("9,9"), run.load_path):
+        with pytest.raises(api.DipacoError):
+            call()
+
+
+def test_early_stopping_takes_each_path_from_before_it_got_worse(cli, make_run, trained_run, tmp_path):
+    run = api.Run(shutil.copytree(trained_run, tmp_path / "run"))
+    good = run.evaluate().perplexity
+    ruin = ["training.learning_rate=1", "outer.learning_rate=5", "training.tokens_per_path=12288"]
+    cli("amend", run.folder, "--offline", *(word for each in ruin for word in ("--set", each)))
+    run.train()
+    stopped = cli("eval", run.folder, "--early-stop", "--json")
+    assert json.loads(stopped.out)["perplexity"] < 1.02 * good < run.evaluate().perplexity / 1.2
+    milestones = dict(re.findall(r"Path (\S+) is best at milestone (\d+)", stopped.err))
+    assert set(milestones) == set(run.paths) and max(map(int, milestones.values())) <= 10
+
+    cli("export", run.folder, "--path", "1,0", "--out", tmp_path / "out", "--early-stop")
+    assert f"trained on {1024 * int(milestones['1,0']):,} tokens" in (tmp_path / "out" / "README.md").read_text()
+    exported, loaded = AutoModelForCausalLM.from_pretrained(tmp_path / "out"), run.load_path("1,0", early_stop=True)[0]
+    assert torch.equal(exported.lm_head.weight, loaded.lm_head.weight)
+    assert not torch.equal(exported.lm_head.weight, run.load_path("1,0")[0].lm_head.weight)
+    assert "--with-milestones" in cli("eval", make_run(*BRIEF), "--early-stop", code=1).err
