@@ -13,9 +13,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from dipaco.averaging.actions import Notify, Offer
+from dipaco.averaging.group import Offering
 from dipaco.averaging.holder import Holder
 from dipaco.averaging.log import Log
-from dipaco.averaging.offering import Offering
 from dipaco.averaging.refusals import RefusalKind
 from dipaco.averaging.rules import STALE_AFTER_COMMITS
 from dipaco.averaging.tokens import counted_tokens
@@ -182,7 +182,7 @@ class Contributor:
             return []
         self._reported, body = log.has_merged(self.last), self.last.body
         if not self._reported:
-            refusal, twin = log.refusal(self.last), log.twin_of(self.last)
+            refusal, twin = log.refusal(self.last), log.duplicate_of(self.last)
             assert refusal, "or it would be outstanding"
             if refusal.kind is RefusalKind.COMPLETE:
                 return [Notify(f"our last {body.tokens:,} tokens weren't needed, as {refusal}", lost=self.last)]

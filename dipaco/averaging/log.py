@@ -16,7 +16,7 @@ from dipaco.averaging.pace import Pace
 from dipaco.averaging.refusals import Refusal, RefusalKind
 from dipaco.averaging.rotation import Rotation
 from dipaco.averaging.rules import SNAPSHOT_EVERY_COMMITS, STALE_AFTER_COMMITS, Rules, is_future
-from dipaco.averaging.tally import Tally
+from dipaco.averaging.tokens import Tally
 from dipaco.averaging.weighing import ESTABLISHED_AFTER, Weighing, is_impossible, weigh
 from dipaco.run.errors import Invalid, TooNew
 from dipaco.run.messages import Author, Bundle, Contribution, Entry, Head, Input, Partial, author_of
@@ -203,7 +203,7 @@ class Log:
         filed = self.certificates.get(contribution.signer)
         return contribution.body.certificate or (filed.text if filed else None)
 
-    def twin_of(self, contribution: Signed[Contribution]) -> tuple[int, Signed[Contribution]] | None:
+    def duplicate_of(self, contribution: Signed[Contribution]) -> tuple[int, Signed[Contribution]] | None:
         """A recent contribution with the same payload, and its round."""
         payload = contribution.body.payload.id
         for entry in self.entries.last(STALE_AFTER_COMMITS):
@@ -373,7 +373,7 @@ def _contribution_refusal(log: Log, rules: Rules, contribution: Signed[Contribut
         return Refusal(RefusalKind.ZERO)
     if rules.screening and is_impossible(rules, body):
         return Refusal(RefusalKind.IMPOSSIBLE)
-    if rules.screening and log.twin_of(contribution):
+    if rules.screening and log.duplicate_of(contribution):
         return Refusal(RefusalKind.COPY)
     reason = rules.policy.certificate_problem(contribution.signer, log.certificate_of(contribution), log.latest_ms)
     return Refusal(RefusalKind.BAD_SIGNER, reason=reason) if reason else None

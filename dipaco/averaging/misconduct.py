@@ -28,7 +28,7 @@ def note_refusal(reputation: Reputation, log: Log, offered: Input, refusal: Refu
         return
     if offered.body.revision > log.rules.phase.revision:  # that may allow larger changes
         return
-    if kind is not RefusalKind.COPY or not (twin := log.twin_of(offered)):
+    if kind is not RefusalKind.COPY or not (twin := log.duplicate_of(offered)):
         return reputation.note_conduct(
             offered.signer, offered.id, "harms" if kind is RefusalKind.IMPOSSIBLE else "unclear"
         )

@@ -4,9 +4,8 @@ import math
 from collections.abc import Callable
 
 from dipaco.averaging.actions import Merge, Merged, MergedPart, MergePart, Offer, Screen
-from dipaco.averaging.group import Group
+from dipaco.averaging.group import Group, Offering
 from dipaco.averaging.log import Log
-from dipaco.averaging.offering import Offering
 from dipaco.averaging.pool import Pool
 from dipaco.averaging.rules import STALE_AFTER_COMMITS, Rules
 from dipaco.averaging.weighing import tokens_by_path

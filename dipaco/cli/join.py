@@ -18,7 +18,7 @@ from dipaco.distributed.launch import launch_from_environment, own_command
 from dipaco.monitoring.metrics import serving_metrics
 from dipaco.monitoring.own_status import follow_credit_rank
 from dipaco.peer.schedule import LOOK_SECONDS, Resting, WorkSchedule
-from dipaco.peer.startup import NodeOptions
+from dipaco.peer.supervisor import NodeOptions
 
 logger = logging.getLogger(__name__)
 

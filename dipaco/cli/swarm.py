@@ -15,9 +15,8 @@ from dipaco.dht.addresses import advice_for_private
 from dipaco.monitoring.metrics import serving_metrics
 from dipaco.monitoring.observer import observing
 from dipaco.monitoring.status import build_status
-from dipaco.peer.bootstrap import bootstrap
+from dipaco.peer.bootstrap import bootstrap, showing_join_line
 from dipaco.peer.credentials import Credentials
-from dipaco.peer.join_line import handing_out
 from dipaco.peer.peer_table import heartbeat_seconds
 from dipaco.run.folder import RunFolder
 from dipaco.storage.locks import at_one_moment
@@ -41,7 +40,7 @@ def bootstrap_command(arguments: Namespace) -> None:
             logger.warning("%s", advice)
 
     async def serve() -> None:
-        async with serving_metrics(arguments.metrics, options), handing_out(options, print_join_line) as ready:
+        async with serving_metrics(arguments.metrics, options), showing_join_line(options, print_join_line) as ready:
             await bootstrap(options, source, ready)
 
     options, source = node_options(arguments), arguments.dir and open_prepared(arguments.dir, "bootstrap")

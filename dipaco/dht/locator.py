@@ -105,11 +105,11 @@ async def _resolved(address: str) -> list[str]:
     return []
 
 
-class Where(Advisory):
+class LocateRequest(Advisory):
     peer: PeerId
 
 
-class Places(Advisory):
+class LocateReply(Advisory):
     addresses: tuple[Line, ...] = Field(max_length=MAX_ADDRESSES)
 
 
@@ -144,8 +144,8 @@ class Locator:
         try:
             if self._answering > MAX_ANSWERING:
                 raise Busy
-            peer = Where.parse(await stream.receive(_MAX_MESSAGE_BYTES)).peer
-            await stream.send(Places(addresses=tuple((await self._places_of(peer))[:MAX_ADDRESSES])).encode())
+            peer = LocateRequest.parse(await stream.receive(_MAX_MESSAGE_BYTES)).peer
+            await stream.send(LocateReply(addresses=tuple((await self._places_of(peer))[:MAX_ADDRESSES])).encode())
         except DipacoError as error:
             await stream.refuse(error)
         finally:
@@ -165,8 +165,8 @@ class Locator:
             async with asyncio.timeout(ANSWER_SECONDS):
                 with closing(await self._daemon.open(speaker, PROTOCOL)) as pipe:
                     stream = pipe.framed()
-                    await stream.send(Where(peer=peer).encode())
-                    told = Places.parse(await stream.receive(_MAX_MESSAGE_BYTES)).addresses
+                    await stream.send(LocateRequest(peer=peer).encode())
+                    told = LocateReply.parse(await stream.receive(_MAX_MESSAGE_BYTES)).addresses
             distance = Scope.PUBLIC if pipe.relayed or not pipe.address else scope_of(pipe.address)
             self._known.confirm(peer, addresses := await believed(by_peer(told).get(peer, ()), distance))
             return addresses

@@ -32,7 +32,7 @@ _MAX_MESSAGE_BYTES = 256
 _MAX_HANDSHAKE_READS = 16
 _CHOOSE_TLS = b"\x13/multistream/1.0.0\n\x0b/tls/1.0.0\n"  # a libp2p listener agrees by repeating it
 Ports = Annotated[tuple[Annotated[int, Field(ge=1, le=65_535)], ...], Field(max_length=MAX_PORTS)]
-WITNESSES = 3
+TESTERS = 3
 RETEST_SECONDS = 120
 RETRY_SECONDS = 10
 SETTLED_SECONDS = 60
@@ -42,22 +42,22 @@ class DialBack(Schema):
     ports: Ports
 
 
-class Report(Schema):
+class DialBackReport(Schema):
     seen_at: IPvAnyAddress
     open_ports: Ports
 
 
-async def ask_witness(daemon: Daemon, witness: str, ports: Sequence[int]) -> Report | None:
+async def request_dial_back(daemon: Daemon, witness: str, ports: Sequence[int]) -> DialBackReport | None:
     request = DialBack(ports=tuple(ports[:MAX_PORTS]))
     with suppress(DipacoError, TimeoutError), closing((await daemon.open(witness, PROTOCOL)).framed()) as stream:
         async with asyncio.timeout(CONNECT_SECONDS + HANDSHAKE_SECONDS + 1):
             await stream.send(request.encode())
-            report = Report.parse(await stream.receive(_MAX_MESSAGE_BYTES))
+            report = DialBackReport.parse(await stream.receive(_MAX_MESSAGE_BYTES))
         return report if set(report.open_ports) <= set(request.ports) else None
     return None
 
 
-class Witness:
+class DialBackServer:
     def __init__(self) -> None:
         self._recent: deque[tuple[float, str]] = deque()
 
@@ -71,7 +71,7 @@ class Witness:
             ports = DialBack.parse(await stream.receive(_MAX_MESSAGE_BYTES)).ports
             answers = await asyncio.gather(*(_answers_as(pipe.peer, ip, port) for port in ports))
             open_ports = tuple(port for port, answered in zip(ports, answers, strict=True) if answered)
-            await stream.send(Report.model_validate({"seen_at": ip, "open_ports": open_ports}).encode())
+            await stream.send(DialBackReport.model_validate({"seen_at": ip, "open_ports": open_ports}).encode())
         except DipacoError as error:
             await stream.refuse(error)
 
@@ -120,15 +120,17 @@ class DialVerdict:
     found_at: str | None = None  # the address at which they reached us
 
 
-def choose_witnesses(connections: Mapping[str, str]) -> tuple[Scope, list[str]]:
+def choose_testers(connections: Mapping[str, str]) -> tuple[Scope, list[str]]:
     """The farthest away: a housemate reaches us even where no stranger does. IPv4 first, which everyone has."""
     distances = {peer: (scope_of(address), address.startswith("/ip4/")) for peer, address in connections.items()}
     farthest = max(distances.values(), default=(Scope.MACHINE, False))
     peers = [peer for peer, distance in distances.items() if distance == farthest and distance[0] > Scope.MACHINE]
-    return farthest[0], random.sample(peers, min(len(peers), WITNESSES))
+    return farthest[0], random.sample(peers, min(len(peers), TESTERS))
 
 
-def judge(reports: Sequence[Report], scope: Scope, own: Sequence[str], announced: Sequence[str]) -> DialVerdict | None:
+def judge(
+    reports: Sequence[DialBackReport], scope: Scope, own: Sequence[str], announced: Sequence[str]
+) -> DialVerdict | None:
     """The majority decides, and a tie is a no: a relay serves a reachable node too. None if nothing was learnt."""
     found = [
         f"/ip{each.seen_at.version}/{each.seen_at}/tcp/{each.open_ports[0]}" for each in reports if each.open_ports

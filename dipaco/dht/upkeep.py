@@ -1,4 +1,4 @@
-"""Keeps a node on the network: a live daemon, a way into the DHT, a tested reachability, and relays if it needs them.
+"""One daemon and the DHT node on it. A restart replaces both.
 
 A node counts as reachable until witnesses say otherwise, since the first node of a swarm has none.
 """
@@ -14,15 +14,16 @@ from math import inf
 
 from dipaco.dht import locator
 from dipaco.dht import reachability as dialback
-from dipaco.dht.addresses import Scope, by_peer, first_hop, scope_of, tcp_ports, with_free_port
+from dipaco.dht.addresses import CIRCUIT, Scope, by_peer, first_hop, peer_of, scope_of, tcp_ports, with_free_port
 from dipaco.dht.background import Background, early_results
-from dipaco.dht.daemon import Listening
-from dipaco.dht.link import Link
-from dipaco.dht.locator import KnownAddresses
+from dipaco.dht.daemon import DIAL_SECONDS, Daemon, Listening
+from dipaco.dht.directory import HeartbeatValidator
+from dipaco.dht.imports import DHTID, DHTNode, PeerID, PingRequest
+from dipaco.dht.locator import KnownAddresses, Locator
 from dipaco.dht.reachability import (
     DialVerdict,
     Reachability,
-    choose_witnesses,
+    choose_testers,
     explain,
     for_the_swarm,
     judge,
@@ -42,6 +43,67 @@ MAX_DIALS = 64
 ENOUGH_DHT_PEERS = 20
 
 
+class Link:
+    def __init__(self, daemon: Daemon, dht: DHTNode, reachable: bool, known: KnownAddresses) -> None:
+        self.daemon = daemon
+        self.dht = dht
+        self.locator = Locator(daemon, dht, known)
+        self.reachable = reachable  # and so a DHT server
+        self.id = str(daemon.peer_id)
+
+    @classmethod
+    async def start(cls, listening: Listening, reachable: bool, known: KnownAddresses) -> "Link":
+        daemon = await Daemon.start(listening, reachable)
+        try:
+            async with asyncio.timeout(DIAL_SECONDS):
+                dht = await DHTNode.create(
+                    p2p=daemon,
+                    node_id=DHTID.generate(source=str(daemon.peer_id)),  # the same place in the DHT after a restart
+                    client_mode=not reachable,
+                    record_validator=HeartbeatValidator(),
+                    num_workers=16,  # with these two, frozen peers cost a call one timeout
+                    wait_timeout=2,
+                    backoff_rate=1,  # a peer that comes back is heard again within seconds
+                    cache_locally=False,  # heartbeats change too often to cache
+                    cache_nearest=0,
+                    cache_on_store=False,
+                    reuse_get_requests=False,
+                )
+        except BaseException as error:
+            await daemon.stop()
+            if isinstance(error, TimeoutError):
+                raise DipacoError("The network daemon started, but doesn't answer. Try again.") from None
+            raise
+        return cls(daemon, dht, reachable, known)
+
+    def dht_peers(self) -> set[str]:
+        return self.locator.dht_peers()
+
+    async def enter(self, peer: str, addresses: Sequence[str], as_server: bool) -> str | None:
+        """Connect to a peer, and enter the DHT through it or else through its relay. Returns its id if that worked."""
+        with suppress(DipacoError):
+            await self.locator.connect(peer, addresses)
+            relays = [peer_of(first_hop(address)) for address in addresses if CIRCUIT in address]
+            for server in dict.fromkeys([peer, *relays]):
+                if await self._ping(server, as_server):
+                    return peer
+        return None
+
+    async def _ping(self, server: str, as_server: bool) -> bool:
+        """Not hivemind's own way in, which refuses a clock 3 s off and can't leave our name out of the ping."""
+        protocol, peer = self.dht.protocol, PeerID.from_base58(server)
+        request = PingRequest(peer=protocol.node_info if as_server else None)
+        try:
+            async with asyncio.timeout(DIAL_SECONDS):
+                reply = await protocol.get_stub(peer).rpc_ping(request)
+            node = DHTID.from_bytes(reply.peer.node_id)
+        except Exception:  # a stranger's reply fails in hivemind and protobuf in many ways
+            return False
+        await protocol.update_routing_table(node, peer)
+        self.dht.blacklist.register_success(peer)  # a home with one DHT server can't afford to ban it
+        return True
+
+
 class Upkeep:
     link: Link
 
@@ -51,7 +113,7 @@ class Upkeep:
         self._on_start = on_start
         self._hosts: list[str] = []  # with real ports in place of 0
         self._announced: list[str] = []  # by our own verdict, not by the user
-        self._equivocations = dialback.Witness()
+        self._equivocations = dialback.DialBackServer()
         self._reachability = Reachability(time.monotonic())
         self._candidates: dict[str, list[str]] = {}
         self._background = Background()
@@ -165,7 +227,7 @@ class Upkeep:
         return {peer: connections[peer] for peer in self._candidates if peer in connections}
 
     async def _test(self) -> None:
-        scope, witnesses = choose_witnesses(await self._connected())
+        scope, witnesses = choose_testers(await self._connected())
         if not witnesses and self.reach == "none" and self._reachability.lapsed(time.monotonic()):
             self._reachability, self._announced = Reachability(time.monotonic()), []
             await self._restart()
@@ -174,7 +236,7 @@ class Upkeep:
         if not (witnesses and ports and self._reachability.due(time.monotonic(), scope, own)):
             return
         daemon = self.link.daemon
-        asking = [daemon.background.spawn(dialback.ask_witness(daemon, each, ports)) for each in witnesses]
+        asking = [daemon.background.spawn(dialback.request_dial_back(daemon, each, ports)) for each in witnesses]
         finding = judge(await early_results(asking, grace_seconds=1), scope, own, self._listening.announce_addresses)
         if finding and not self._listening.announce_addresses:
             finding = for_the_swarm(finding, own, [each for known in self._candidates.values() for each in known])

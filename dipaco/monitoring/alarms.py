@@ -42,7 +42,7 @@ def alarms_of(
         if any(_on_another_branch(holding, log) for holding in holdings.values()):
             by_trouble[_FORKED].append(module)
     alarms = [trouble.format(_listed(modules)) for trouble, modules in by_trouble.items()]
-    held, _ = peer_table.files_held()
+    held, _ = peer_table.file_coverage()
     count = median_high(beat.file_count for beat in peer_table.live.values())
     if not mirrored and (lost := _files_in_words(manifest, ~held & (1 << count) - 1)):
         alarms.append(f"No live node has {_listed(lost)}. Run `dipaco-peer bootstrap` on the run's folder.")
@@ -51,7 +51,7 @@ def alarms_of(
 
 def single_copies(manifest: Manifest, peer_table: PeerTable, mirrored: bool) -> list[str]:
     """A line for each node that alone has something."""
-    once, twice = peer_table.files_held()
+    once, twice = peer_table.file_coverage()
     alone = 0 if mirrored else once & ~twice
     lines = []
     for peer, beat in sorted(peer_table.live.items()):

@@ -13,7 +13,7 @@ from prometheus_client.registry import Collector
 from dipaco.monitoring.history import held_out_losses, path_rounds_of
 from dipaco.monitoring.own_status import OwnStatus
 from dipaco.peer.node import Node
-from dipaco.peer.startup import NodeOptions
+from dipaco.peer.supervisor import NodeOptions
 from dipaco.run.errors import DipacoError
 from dipaco.run.heartbeat import Reach
 from dipaco.run.held_out import HELD_OUT_WITHIN_ROUNDS

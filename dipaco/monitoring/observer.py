@@ -15,7 +15,7 @@ from dipaco.monitoring.history import History
 from dipaco.monitoring.status import Status, build_status
 from dipaco.peer.credentials import Credentials
 from dipaco.peer.peer_table import PeerTable, revision_in_use
-from dipaco.peer.rpc_client import fetch_best_log, learn_amendments, meet
+from dipaco.peer.rpc_client import discover_run, fetch_best_log, learn_amendments
 from dipaco.run.cells import NODES, Cell
 from dipaco.run.heartbeat import Heartbeat
 from dipaco.run.manifest import Manifest
@@ -120,6 +120,6 @@ async def observing(initial_peers: Sequence[str], credentials: Credentials | Non
 async def _meet_with_retries(network: Network, initial_peers: Sequence[str]) -> Signed[Manifest]:
     for pause in RETRY_SECONDS:
         with suppress(PeerFailed):
-            return await meet(network, initial_peers)
+            return await discover_run(network, initial_peers)
         await asyncio.sleep(pause)
-    return await meet(network, initial_peers)
+    return await discover_run(network, initial_peers)

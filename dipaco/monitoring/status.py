@@ -131,7 +131,7 @@ def build_status(
         for number, path in enumerate(topology.paths)
     ]
     latest = [path.losses[-1] for path in paths if path.losses]
-    once, twice = peer_table.files_held()
+    once, twice = peer_table.file_coverage()
     credit = credit_table(topology, logs)
     left = sum(max(0, target - each) for each in progress) if phase.state == "running" else 0
     return Status(

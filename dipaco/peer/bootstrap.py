@@ -1,24 +1,22 @@
-"""`bootstrap`: a node that keeps the whole run and trains nothing. It has no say that a volunteer lacks."""
+"""The addresses that a bootstrap node hands out. They end in the run's ticket, so they change when that does."""
 
 import asyncio
 import logging
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
 
+from dipaco.dht.background import Background
 from dipaco.dht.wire import PeerFailed
+from dipaco.peer.bootstrap_folder import FolderFollower, import_files, import_logs, import_run, worth_a_copy
 from dipaco.peer.context import NodeContext, Presence
-from dipaco.peer.folder_follower import FolderFollower
-from dipaco.peer.folder_import import import_files, import_logs, import_run, worth_a_copy
 from dipaco.peer.gossip import Gossip
-from dipaco.peer.health_monitor import HealthMonitor
 from dipaco.peer.host import Host
 from dipaco.peer.membership import Membership
 from dipaco.peer.node import Node
 from dipaco.peer.peer_table import heartbeat_seconds
-from dipaco.peer.progress import RunProgress
-from dipaco.peer.rpc_client import meet
-from dipaco.peer.startup import NodeOptions, entering, settle_in, wait_for_run
-from dipaco.peer.supervisor import supervise
+from dipaco.peer.progress import HealthMonitor, RunProgress
+from dipaco.peer.rpc_client import discover_run
+from dipaco.peer.supervisor import NodeOptions, open_host, open_run, supervise, wait_for_run
 from dipaco.peer.tasks import next_change
 from dipaco.run.errors import DipacoError, Invalid, Missing
 from dipaco.run.events import Event, Topic
@@ -33,7 +31,59 @@ from dipaco.storage.state_dir import noting
 from dipaco.storage.switching import Logs
 
 logger = logging.getLogger(__name__)
+LOOK_SECONDS = 1
+ShowJoinLine = Callable[[RunFolder, list[str]], None]
 Ready = Callable[[RunFolder, list[str]], None]
+
+
+@asynccontextmanager
+async def showing_join_line(options: NodeOptions, show: ShowJoinLine) -> AsyncIterator[ShowJoinLine]:
+    """Gives what to call, with the node's bare addresses, once it serves."""
+    line, background = _JoinLine(options, show), Background()
+
+    def start(folder: RunFolder, addresses: list[str]) -> None:
+        line.hand_out(folder, addresses)
+        if folder.policy.by_ticket:
+            background.spawn(line.keep_current())
+
+    try:
+        yield start
+    finally:
+        await background.cancel()
+
+
+class _JoinLine:
+    def __init__(self, options: NodeOptions, show: ShowJoinLine) -> None:
+        self._credentials = options.credentials
+        self._handle = options.handle
+        self._show = show
+        self._shown: str | None = None  # tickets, by their public halves
+        self._missed: str | None = None
+
+    async def keep_current(self) -> None:
+        while True:
+            await asyncio.sleep(LOOK_SECONDS)
+            node = self._handle.node
+            if node and node.membership.addresses and node.context.folder.policy.ticket != self._shown:
+                self.hand_out(node.context.folder, list(node.membership.addresses))
+
+    def hand_out(self, folder: RunFolder, addresses: list[str]) -> None:
+        present = folder.policy.ticket
+        ticket = self._credentials.with_tickets_of(folder).best_ticket(folder.policy)
+        if not folder.policy.by_ticket:
+            self._show(folder, addresses)
+        elif ticket and ticket.key.id == present:
+            self._credentials.keep(folder)
+            lead = "The organiser has replaced the ticket. The new" if self._shown else "The next"
+            logger.info("%s line lets anyone join and read the run's text, so send it privately.", lead)
+            self._shown = present
+            self._show(folder, ticket.added_to(addresses))
+        elif present != self._missed:
+            self._missed = present
+            logger.warning(
+                "The organiser has replaced the ticket, and this node hasn't got the new one. It goes on serving, "
+                "also to those who have. For a line of its own, start it with the new address as --initial-peers."
+            )
 
 
 async def bootstrap(options: NodeOptions, source: RunFolder | None, ready: Ready) -> None:
@@ -54,7 +104,7 @@ async def bootstrap(options: NodeOptions, source: RunFolder | None, ready: Ready
                 note(False)
             ready(folder, addresses)
 
-        async with entering(options) as host:
+        async with open_host(options) as host:
             try:
                 await serve_run(host, options, source, announce, follower)
             finally:
@@ -66,7 +116,7 @@ async def serve_run(
     host: Host, options: NodeOptions, source: RunFolder | None, ready: Ready, follower: FolderFollower | None = None
 ) -> None:
     """Serve until stopped. The node works on a copy of `source` in its state folder; only a follower writes there."""
-    folder, keep_bytes = await settle_in(host, options, await _find_run(host, options, source), "keeping")
+    folder, keep_bytes = await open_run(host, options, await _find_run(host, options, source), "keeping")
     role = BootstrapRole(host, options, keep_bytes, source, follower, ready)
     await supervise(host, await asyncio.to_thread(role.import_source, folder) if source else folder, options, role)
 
@@ -153,7 +203,7 @@ async def _find_run(host: Host, options: NodeOptions, source: RunFolder | None) 
         raise DipacoError(f"{options.state.path} holds no run yet. Give the DIR of a run, or --initial-peers.")
     if source and options.initial_peers:
         with suppress(PeerFailed):  # the node keeps dialling them
-            if (theirs := await meet(host.network, options.initial_peers, host.clock)) != run:
+            if (theirs := await discover_run(host.network, options.initial_peers, host.clock)) != run:
                 raise DipacoError(
                     f"{source.path} holds run {run.id[:12]}, but the initial peers are in run {theirs.id[:12]}. "
                     "Leave out one or the other."

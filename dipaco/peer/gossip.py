@@ -15,8 +15,8 @@ from dipaco.averaging.rules import Rules
 from dipaco.dht.wire import PeerFailed
 from dipaco.peer.context import NodeContext
 from dipaco.peer.fetcher import BlobFetcher
-from dipaco.peer.held_logs import HeldLogs
 from dipaco.peer.membership import Membership
+from dipaco.peer.replica_logs import ReplicaLogs
 from dipaco.peer.reputation import EvidenceStore, blobs_of
 from dipaco.peer.rpc_client import fetch_amendments, fetch_evidence
 from dipaco.run.errors import Invalid, Missing, TooNew
@@ -42,7 +42,7 @@ class Gossip:
         fetcher: BlobFetcher,
         evidence: EvidenceStore,
         states: States,
-        logs: HeldLogs,
+        logs: ReplicaLogs,
     ) -> None:
         self._context = context
         self._folder = context.folder

@@ -18,8 +18,7 @@ from dipaco.peer.context import Presence
 from dipaco.peer.node import Node
 from dipaco.peer.path_choice import PathChooser
 from dipaco.peer.resources import Costs, Workload, work_on
-from dipaco.peer.startup import NodeOptions, entering, settle_in, wait_for_run
-from dipaco.peer.supervisor import supervise
+from dipaco.peer.supervisor import NodeOptions, open_host, open_run, supervise, wait_for_run
 from dipaco.peer.tasks import TrainerThread
 from dipaco.peer.volunteer import StepMeter, Volunteer
 from dipaco.run.config import Config
@@ -68,11 +67,11 @@ async def join(
 ) -> None:
     """`joined` is told the run's id, once this volunteer is admitted to it."""
     dp_group, devices = _form_group(world, device)
-    async with entering(options) as host:
+    async with open_host(options) as host:
         work = work_on(device.type)
         run = await wait_for_run(host, options)
         await asyncio.to_thread(_require_room_on_all, world, device, run.body.config)
-        folder, keep_bytes = await settle_in(host, options, run, work)
+        folder, keep_bytes = await open_run(host, options, run, work)
         options.credentials.certificate(folder, host.key.id, host.clock())  # a refusal shouldn't wait for the model
         model = folder.manifest.config.model
         logger.info(

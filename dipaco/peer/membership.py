@@ -15,7 +15,7 @@ from dipaco.dht.addresses import Scope, by_peer, for_others, scope_of
 from dipaco.peer.context import NodeContext
 from dipaco.peer.peer_table import PeerTable, heartbeat_seconds, lifetime_seconds
 from dipaco.peer.placement import Placement
-from dipaco.peer.rpc_client import clock_tolerance, greet
+from dipaco.peer.rpc_client import clock_tolerance, fetch_manifest
 from dipaco.peer.tasks import Signal
 from dipaco.run.cells import FAN_OUT, MAX_DEPTH, NODES, Cell
 from dipaco.run.errors import DipacoError
@@ -205,7 +205,7 @@ class Membership:
     async def _compare_runs(self, peer: str) -> None:
         notices = self._context.notices
         try:
-            theirs = await greet(self._network, peer)
+            theirs = await fetch_manifest(self._network, peer)
         except DipacoError as error:
             return notices.warn(Topic.OTHER_RUN, str(error))
         if theirs and theirs.id != self._context.folder.id:

@@ -10,19 +10,17 @@ from dipaco.averaging.reputation import Reputation
 from dipaco.peer.context import NodeContext, Presence
 from dipaco.peer.fetcher import BlobFetcher
 from dipaco.peer.gossip import Gossip
-from dipaco.peer.health_monitor import HealthMonitor
 from dipaco.peer.heartbeat import HeartbeatLoop
-from dipaco.peer.held_logs import HeldLogs
 from dipaco.peer.keeper import Keeper
 from dipaco.peer.membership import Membership
 from dipaco.peer.phase_monitor import PhaseMonitor
-from dipaco.peer.probing import Prober
-from dipaco.peer.progress import RunProgress
+from dipaco.peer.progress import HealthMonitor, RunProgress
+from dipaco.peer.replica_logs import ReplicaLogs
 from dipaco.peer.replicas import Replicas
 from dipaco.peer.reputation import EvidenceStore, PeerReports
 from dipaco.peer.rpc_server import RpcServer
 from dipaco.peer.tasks import TrainerThread
-from dipaco.peer.validator import Validator
+from dipaco.peer.validator import Prober, Validator
 from dipaco.storage.mirrors import MirrorChoices
 from dipaco.storage.states import States
 
@@ -38,7 +36,7 @@ class Node:
         trainer_thread: TrainerThread[Prober] | None,
     ) -> None:
         self.context, self.reputation = context, reputation
-        states, logs = States(context.folder), HeldLogs(context)
+        states, logs = States(context.folder), ReplicaLogs(context)
         self.membership = membership = Membership(context, reputation, initial_peers)
         self.fetcher = fetcher = BlobFetcher(context, membership, mirrors)
         evidence = EvidenceStore(context, reputation, logs)

@@ -27,7 +27,7 @@ class PathView:
     number: int
     tokens_left: int
     trainers: tuple[str, ...]  # the one to stay first, then as they came
-    held_share: float = 0  # of its modules, by us
+    replica_share: float = 0  # of its modules, by us
     obstacle: str | None = None  # why it can't be trained now
     unseen: int = 0  # more trainers, out of our sight in a large swarm
     under_way: bool = False  # we train it now, and have its next batch
@@ -96,7 +96,7 @@ def _load_with_us(path: PathView) -> float:
 
 
 def _draw(paths: Sequence[PathView], floor: float, random: Random) -> int:
-    weights = [(_load_with_us(path) - floor) * (1 + path.held_share) for path in paths]
+    weights = [(_load_with_us(path) - floor) * (1 + path.replica_share) for path in paths]
     return random.choices(paths, weights)[0].number
 
 
@@ -139,7 +139,7 @@ class PathChooser:
         for peer, beat in sorted(self._peer_table.live.items(), key=lambda pair: (pair[1].path_since_ms, pair[0])):
             if not self._reputation.is_doubted(peer):  # so that somebody comes to watch its modules
                 trainers[beat.path][peer] = our_speed if peer == self._context.id else beat.tokens_per_second
-        files = None if self._placement.crowded or self._fetcher.mirrors.usable else self._peer_table.files_held()[0]
+        files = None if self._placement.crowded or self._fetcher.mirrors.usable else self._peer_table.file_coverage()[0]
         out_of_reach = {module for module in folder.modules if not replicas.can_hold(module)}
         out_of_reach |= {module for module, each in replicas.items() if each.holder.cut_off(now) and not each.training}
         crowds = {module: self._crowds(module) for module in folder.modules}
@@ -148,7 +148,7 @@ class PathChooser:
                 number=number,
                 tokens_left=folder.phase.target - tokens,
                 trainers=in_order_of_stay(trainers[number]),
-                held_share=sum(module in replicas for module in path.modules) / len(path.modules),
+                replica_share=sum(module in replicas for module in path.modules) / len(path.modules),
                 obstacle=self._obstacle(number, out_of_reach, files),
                 unseen=max(0, min(crowds[module].get(number, 0) for module in path.modules) - len(trainers[number])),
                 under_way=number == under_way,

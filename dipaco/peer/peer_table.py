@@ -87,7 +87,7 @@ class PeerTable:
         """A bit for each file that one of these live nodes has, and is bound to keep."""
         return reduce(or_, (int(self.live[peer].bound_files, 16) for peer in peers), 0)
 
-    def files_held(self) -> tuple[int, int]:
+    def file_coverage(self) -> tuple[int, int]:
         """Two sets of bits: the files that at least one live node has, and those that at least two have."""
         once = twice = 0
         for beat in self.live.values():

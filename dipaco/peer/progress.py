@@ -1,5 +1,7 @@
 """How far the run is, as a live node sees it: quickly from heartbeats, or for certain from signed logs."""
 
+import asyncio
+import logging
 from collections import Counter
 from collections.abc import Mapping
 
@@ -9,7 +11,12 @@ from dipaco.peer.context import NodeContext
 from dipaco.peer.membership import Membership
 from dipaco.peer.replicas import Replicas
 from dipaco.peer.rpc_client import fetch_best_log
+from dipaco.peer.tasks import next_change
+from dipaco.storage.divergence import Health, HealthReader
 from dipaco.storage.progress import path_progress
+
+logger = logging.getLogger(__name__)
+MOST_READS_IN_A_ROUND = 2
 
 
 class RunProgress:
@@ -61,7 +68,7 @@ class RunProgress:
         known = known or Log(Rules.of(self._folder.phase, module))
         return await fetch_best_log(self._context.host.network, self._peer_table, known)
 
-    def held_paths_fall_short(self) -> bool:
+    def has_unfinished_path(self) -> bool:
         logs = (replica.log for replica in self._replicas.values() if replica.holder.current)
         return any(log.tokens_by_path[path] < self._target for log in logs for path in log.rules.shard_tokens)
 
@@ -97,3 +104,41 @@ class RunProgress:
         if theirs in (0, ours):
             return tokens
         return {path: tokens.get(path % theirs, 0) * theirs // ours for path in topology.paths_through(module)}
+
+
+class HealthMonitor:
+    def __init__(self, context: NodeContext, replicas: Replicas, progress: RunProgress) -> None:
+        self.latest: Health | None = None
+        self._context = context
+        self._replicas = replicas
+        self._progress = progress
+        self._measured = [module for module, slot in context.folder.modules.items() if slot == 0]
+
+    async def run(self) -> None:
+        """It needs all modules of the first slot, as a few of them may rest on one trainer's word."""
+        reader, heads, changed = HealthReader(), None, self._replicas.changed.subscribe()
+        while True:
+            logs = self._replicas.advertised_logs()
+            if all(each in logs for each in self._measured) and heads != (heads := [log.head for log in logs.values()]):
+                await self._read(reader, logs)
+                await asyncio.sleep(self._context.config.training.round_seconds / MOST_READS_IN_A_ROUND)
+            await next_change(changed)
+
+    async def check_at_the_end(self) -> None:
+        """Read once more, with other nodes' logs where this one holds none."""
+        logs = self._replicas.advertised_logs()
+        for module in self._measured:
+            logs[module] = await self._progress.best_log(module, logs.get(module))
+        await self._read(HealthReader(), logs)
+
+    def ending(self) -> str:
+        """Return how the run has ended, in words that follow "The run"."""
+        return "is over, and has diverged" if self.latest and self.latest.diverged else "is complete"
+
+    async def _read(self, reader: HealthReader, logs: Mapping[str, Log]) -> None:
+        health = await asyncio.to_thread(reader.read, logs)
+        before, self.latest = self.latest, health
+        if health.alarm and not (before and before.alarm == health.alarm):
+            logger.warning("%s", health.alarm)
+        elif before and before.diverged and not health.diverged:
+            logger.info("Held-out loss has recovered.")

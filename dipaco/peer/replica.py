@@ -31,8 +31,8 @@ from dipaco.averaging.rules import STALL_ROUNDS
 from dipaco.dht.wire import PeerFailed, Refused
 from dipaco.peer.context import NodeContext
 from dipaco.peer.fetcher import BlobFetcher
-from dipaco.peer.held_logs import HeldLogs
 from dipaco.peer.membership import Membership
+from dipaco.peer.replica_logs import ReplicaLogs
 from dipaco.peer.reputation import EvidenceStore
 from dipaco.peer.rpc_client import fetch_log, put_head, put_offer
 from dipaco.peer.slow_links import Lag, Retention
@@ -61,7 +61,7 @@ class Replica:
         evidence: EvidenceStore,
         validator: Validator,
         states: States,
-        logs: HeldLogs,
+        logs: ReplicaLogs,
         changed: Signal,
     ) -> None:
         key, has_state = context.host.key, all(map(context.folder.store.has, log.head_blobs()))

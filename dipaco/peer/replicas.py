@@ -6,9 +6,9 @@ from dipaco.averaging.log import Log
 from dipaco.averaging.rules import PATIENCE_ROUNDS
 from dipaco.peer.context import NodeContext
 from dipaco.peer.fetcher import BlobFetcher
-from dipaco.peer.held_logs import HeldLogs
 from dipaco.peer.membership import Membership
 from dipaco.peer.replica import Replica
+from dipaco.peer.replica_logs import ReplicaLogs
 from dipaco.peer.reputation import EvidenceStore
 from dipaco.peer.tasks import Signal
 from dipaco.peer.validator import Validator
@@ -26,7 +26,7 @@ class Replicas(Mapping[str, Replica]):
         evidence: EvidenceStore,
         validator: Validator,
         states: States,
-        logs: HeldLogs,
+        logs: ReplicaLogs,
     ) -> None:
         self.logs = logs
         self.changed = Signal()  # a log, or what is known of a module's other holders

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from dipaco.averaging.reputation import Reputation
 from dipaco.averaging.rules import STALE_AFTER_COMMITS
 from dipaco.peer.context import NodeContext
-from dipaco.peer.held_logs import HeldLogs
 from dipaco.peer.peer_table import PeerTable
+from dipaco.peer.replica_logs import ReplicaLogs
 from dipaco.run.certificates import open_certificate
 from dipaco.run.errors import DipacoError
 from dipaco.run.events import Topic
@@ -26,7 +26,7 @@ WITH_PAYLOADS = 2  # the latest bad merges, whose payloads are kept so that othe
 class EvidenceStore:
     """Keeps checked evidence on disk, and marks its keys as convicted in the node's `Reputation`."""
 
-    def __init__(self, context: NodeContext, reputation: Reputation, logs: HeldLogs) -> None:
+    def __init__(self, context: NodeContext, reputation: Reputation, logs: ReplicaLogs) -> None:
         self.reputation = reputation
         self.against: dict[str, Evidence] = {}
         self._context = context
@@ -78,7 +78,7 @@ def blobs_of(merged: SignedMerge) -> list[Blob]:
 class PeerReports:
     """Weighs the opinions in other trainers' heartbeats. Only keys that have had work merged are listened to."""
 
-    def __init__(self, context: NodeContext, reputation: Reputation, peer_table: PeerTable, logs: HeldLogs) -> None:
+    def __init__(self, context: NodeContext, reputation: Reputation, peer_table: PeerTable, logs: ReplicaLogs) -> None:
         self._me = context.id
         self._paths = context.folder.topology.paths
         self._notices = context.notices

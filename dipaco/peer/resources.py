@@ -140,7 +140,7 @@ def room_for(rules: Rules) -> int:
 class Costs:
     disk_bytes: int
     memory_bytes: dict[Workload, int]
-    card_bytes: int  # the least
+    gpu_bytes: int  # the least
     traffic: TrafficEstimate
 
     @classmethod
@@ -151,7 +151,7 @@ class Costs:
         return cls(disk_needed(policy), memory, card, TrafficEstimate.of(manifest))
 
     def in_words(self, work: Workload, keep_bytes: int) -> str:
-        card = f", at least {self.card_bytes / 1e9:.1f} GB of the GPU's" if work == "training on a GPU" else ""
+        card = f", at least {self.gpu_bytes / 1e9:.1f} GB of the GPU's" if work == "training on a GPU" else ""
         return (
             f"This run takes about {self.memory_bytes[work] / 1e9:,.1f} GB of memory{card}, and "
             f"{self.disk_bytes / 1e9:,.2f} GB of disk, with up to {keep_bytes / 1e9:,.2f} more that is kept for "

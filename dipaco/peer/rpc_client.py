@@ -64,10 +64,12 @@ async def clock_error(network: Network, clock: Callable[[], float], peer: str) -
     return max(asked - theirs, 0) + min(clock() - theirs, 0)
 
 
-async def meet(network: Network, addresses: Sequence[str], clock: Callable[[], float] = time.time) -> Signed[Manifest]:
+async def discover_run(
+    network: Network, addresses: Sequence[str], clock: Callable[[], float] = time.time
+) -> Signed[Manifest]:
     """Enter the swarm and learn its run. Raises `PeerFailed` if nobody answers, which may pass."""
     peers = [peer for peer in await network.dial(addresses) if peer != network.id]
-    answers = await asyncio.gather(*(greet(network, peer) for peer in peers))
+    answers = await asyncio.gather(*(fetch_manifest(network, peer) for peer in peers))
     runs = {run: peer for peer, run in zip(peers, answers, strict=True) if run}
     if not runs:
         first = without_ticket(addresses[0])
@@ -85,7 +87,7 @@ async def meet(network: Network, addresses: Sequence[str], clock: Callable[[], f
     return run
 
 
-async def greet(network: Network, peer: str) -> Signed[Manifest] | None:
+async def fetch_manifest(network: Network, peer: str) -> Signed[Manifest] | None:
     try:
         run = open_signed(Manifest, Welcome.parse(await network.call(peer, Hello(), MAX_REPLY_BYTES)).manifest)
         if not run.body.prepared:

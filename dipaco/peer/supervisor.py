@@ -1,36 +1,95 @@
-"""Keeps a node in its run. At a new phase, a full disk or a wrong clock it says why, and starts it again from disk."""
+"""How a volunteer or a bootstrap node gets onto the network and finds its run."""
 
 import asyncio
 import errno
 import logging
-from dataclasses import replace
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 from dipaco.averaging.reputation import Reputation
 from dipaco.dht.addresses import peer_of
+from dipaco.dht.daemon import Listening
+from dipaco.dht.network import Network
+from dipaco.dht.wire import PeerFailed
 from dipaco.peer.clock import ClockMonitor, WrongClock
 from dipaco.peer.context import NodeContext, Presence
+from dipaco.peer.credentials import Credentials
+from dipaco.peer.handle import NodeHandle
 from dipaco.peer.heartbeat import NotAdmitted
 from dipaco.peer.host import Host
 from dipaco.peer.node import Node
 from dipaco.peer.notices import Notices
 from dipaco.peer.peer_table import heartbeat_seconds
 from dipaco.peer.phase_monitor import PhaseOver
-from dipaco.peer.probing import Prober
-from dipaco.peer.startup import NodeOptions
+from dipaco.peer.resources import ResourceLimits, Workload
+from dipaco.peer.rpc_client import discover_run, learn_amendments
 from dipaco.peer.tasks import Tasks, TrainerThread
+from dipaco.peer.validator import Prober
 from dipaco.run.errors import first_cause
 from dipaco.run.events import Event, Topic
 from dipaco.run.folder import RunFolder
+from dipaco.run.manifest import Manifest
 from dipaco.run.phase import describe_changes
+from dipaco.run.policy import Policy
+from dipaco.run.signed import Signed
 from dipaco.storage.logs import move_on
+from dipaco.storage.mirrors import MirrorChoices
+from dipaco.storage.state_dir import StateDir
 
 logger = logging.getLogger(__name__)
+LONGEST_RETRY_SECONDS = 30
 FIRST_PAUSE_BEATS = 2
 LONGEST_PAUSE_BEATS = 16
 
 
-class Role(Protocol):
+@dataclass(frozen=True)
+class NodeOptions:
+    state: StateDir
+    listening: Listening
+    initial_peers: Sequence[str]
+    keep_bytes: int
+    credentials: Credentials = field(default_factory=Credentials)
+    limits: ResourceLimits = field(default_factory=ResourceLimits)
+    mirrors: MirrorChoices = field(default_factory=MirrorChoices)
+    handle: NodeHandle = field(default_factory=NodeHandle)
+
+
+@asynccontextmanager
+async def open_host(options: NodeOptions) -> AsyncIterator[Host]:
+    with options.state.claimed() as key:
+        addresses = options.state.with_lasting_ports(options.listening.host_addresses)
+        async with Network(replace(options.listening, host_addresses=addresses)) as network:
+            yield Host(key, network)
+
+
+async def open_run(host: Host, options: NodeOptions, run: Signed[Manifest], work: Workload) -> tuple[RunFolder, int]:
+    """Check that this is a run that the user wants. Returns its folder, and the bytes to keep for others."""
+    options.credentials.require_run(run.id)
+    room = options.limits.room_to_keep(Policy(run), work)
+    folder = options.state.enter(run)
+    await learn_amendments(host.network, options.initial_peers, folder.amend)
+    return move_on(folder), int(min(options.keep_bytes, room))
+
+
+async def wait_for_run(host: Host, options: NodeOptions) -> Signed[Manifest]:
+    """Ask the initial peers until one answers. A node that has been with them before needs no answer."""
+    pause, options.handle.activity = 1, "looking for the swarm"
+    while True:
+        try:
+            return await discover_run(host.network, options.initial_peers, host.clock)
+        except PeerFailed as error:
+            if run := options.state.run_with(options.initial_peers):
+                logger.warning("%s Going on from the state folder, and with the nodes that we met before.", error)
+                return run
+            logger.warning("%s Trying again in %s s.", error, pause)
+        await asyncio.sleep(pause)
+        await host.network.upkeep(options.initial_peers)
+        pause = min(2 * pause, LONGEST_RETRY_SECONDS)
+
+
+class NodeRole(Protocol):
     """What makes a node a volunteer or a bootstrap node. It outlasts restarts."""
 
     presence: Presence  # as each node starts with it
@@ -46,7 +105,7 @@ class Role(Protocol):
         """Do the role's work on a started node. The node stops for good when this returns."""
 
 
-async def supervise(host: Host, folder: RunFolder, options: NodeOptions, role: Role) -> None:
+async def supervise(host: Host, folder: RunFolder, options: NodeOptions, role: NodeRole) -> None:
     """Run nodes, one after the other, until the role is done or an error can't be waited out."""
     notices, reputation, next_paths = Notices(folder, host.clock), None, None
     loop, pause, peers = asyncio.get_running_loop(), FIRST_PAUSE_BEATS, options.initial_peers
@@ -93,7 +152,7 @@ async def supervise(host: Host, folder: RunFolder, options: NodeOptions, role: R
         pause = min(2 * pause, LONGEST_PAUSE_BEATS)
 
 
-def _enter_next_phase(folder: RunFolder, paths: int, role: Role) -> RunFolder:
+def _enter_next_phase(folder: RunFolder, paths: int, role: NodeRole) -> RunFolder:
     after = move_on(folder, paths)
     role.prepare_for(after)
     if after.phase.revision != folder.phase.revision:

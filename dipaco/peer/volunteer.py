@@ -15,11 +15,11 @@ from dipaco.peer.path_choice import PathChooser
 from dipaco.peer.path_worker import PathWorker
 from dipaco.peer.peer_table import lifetime_seconds
 from dipaco.peer.phase_monitor import PhaseMonitor, PhaseOver
-from dipaco.peer.probing import ProbeBudget
 from dipaco.peer.progress import RunProgress
 from dipaco.peer.replicas import Replicas
 from dipaco.peer.sender import Sender
 from dipaco.peer.tasks import TrainerThread, at_most, next_change
+from dipaco.peer.validator import ProbeBudget
 from dipaco.run.config import Config
 from dipaco.run.errors import DipacoError, Invalid, Missing, plain
 from dipaco.run.events import Event, Topic
@@ -327,7 +327,7 @@ class Volunteer:
         self._heartbeat.publish_soon()
         confirmed = await self._await_confirmation()
         self._phase.raise_if_over()
-        if self._progress.held_paths_fall_short() or self._phase.awaits_a_revision:
+        if self._progress.has_unfinished_path() or self._phase.awaits_a_revision:
             self._presence.stage = "running"
             return False
         if not confirmed:

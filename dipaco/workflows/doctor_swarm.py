@@ -17,7 +17,7 @@ from dipaco.dht.transfer import Downloads
 from dipaco.dht.wire import PeerFailed
 from dipaco.peer.credentials import Credentials
 from dipaco.peer.resources import COMFORTABLE_SHARE, TrafficEstimate
-from dipaco.peer.rpc_client import clock_advice, clock_error, clock_tolerance, greet, learn_amendments
+from dipaco.peer.rpc_client import clock_advice, clock_error, clock_tolerance, fetch_manifest, learn_amendments
 from dipaco.run.errors import DipacoError
 from dipaco.run.folder import RunFolder
 from dipaco.run.keys import Key, short
@@ -74,7 +74,7 @@ async def _meet(
     network: Network, addresses: Sequence[str], credentials: Credentials, show: ShowFinding
 ) -> tuple[str, Signed[Manifest]] | None:
     try:
-        runs = {peer: run for peer in await network.dial(addresses) if (run := await greet(network, peer))}
+        runs = {peer: run for peer in await network.dial(addresses) if (run := await fetch_manifest(network, peer))}
     except DipacoError as error:
         show(Finding("FAIL", "version", str(error)))
         return None

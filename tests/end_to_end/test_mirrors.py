@@ -11,10 +11,10 @@ import pytest
 from dipaco.data.bucket import LANES
 from dipaco.peer import keeper
 from dipaco.peer.context import NodeContext, Presence
-from dipaco.peer.held_logs import HeldLogs
 from dipaco.peer.host import Host
 from dipaco.peer.peer_table import PeerTable
 from dipaco.peer.placement import Placement
+from dipaco.peer.replica_logs import ReplicaLogs
 from dipaco.peer.replicas import Replicas
 from dipaco.run.errors import Missing
 from dipaco.run.folder import RunFolder
@@ -69,7 +69,7 @@ def volunteers_keeper(run, peer_table, fetcher):
     """Of key 0, which holds no module."""
     context = NodeContext(Host(key(0), None), run, None, None, None, None)
     membership = SimpleNamespace(peer_table=peer_table, placement=Placement(context.id, run.config, peer_table))
-    replicas = Replicas(context, membership, fetcher, None, None, None, HeldLogs(context))
+    replicas = Replicas(context, membership, fetcher, None, None, None, ReplicaLogs(context))
     gossip = SimpleNamespace(blobs_in_use=list)
     return keeper.Keeper(context, Presence("volunteer", 0), membership, fetcher, replicas, gossip, None)
 

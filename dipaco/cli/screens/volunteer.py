@@ -18,7 +18,7 @@ from dipaco.cli.terminal import stderr
 from dipaco.dht.throttle import Caps, Throttle
 from dipaco.monitoring.own_status import OwnStatus
 from dipaco.peer.handle import CreditRank, NodeHandle
-from dipaco.peer.startup import NodeOptions
+from dipaco.peer.supervisor import NodeOptions
 from dipaco.run.keys import short
 
 DRAW_SECONDS = 1

@@ -18,7 +18,7 @@ from dipaco.data.batches import Batches, DataPosition
 from dipaco.data.token_files import decode_probe, encode_probe
 from dipaco.dht.addresses import by_peer, scope_of
 from dipaco.dht.directory import cells_open_to
-from dipaco.dht.locator import Places
+from dipaco.dht.locator import LocateReply
 from dipaco.dht.requests import GetBlob, GetLog, LogPage, PutOffer
 from dipaco.dht.wire import parse_request
 from dipaco.monitoring.status import build_status
@@ -143,7 +143,7 @@ def use_certificate(content, kind="card"):
 
 
 def use_places(content):
-    for addresses in by_peer(Places.parse(content).addresses).values():
+    for addresses in by_peer(LocateReply.parse(content).addresses).values():
         sorted(addresses, key=scope_of)
 
 
@@ -183,7 +183,7 @@ TARGETS = {
     "ticket": Target(
         lambda raw: tickets_in([f"{ADDRESS}/ticket/{text_of(raw)}"]), [Ticket(bytes(16)).encode().encode()]
     ),
-    "places": Target(use_places, [Places(addresses=(ADDRESS,)).encode()]),
+    "places": Target(use_places, [LocateReply(addresses=(ADDRESS,)).encode()]),
     "invitation": Target(lambda raw: Guest.parse(text_of(raw)), [INVITEE.encode().encode()]),
     "amendment": Target(use_amendment, [AMENDMENT.encode()]),
     "evidence": Target(

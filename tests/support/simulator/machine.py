@@ -10,8 +10,7 @@ from dipaco.peer.handle import NodeHandle
 from dipaco.peer.host import Host
 from dipaco.peer.join import VolunteerRole
 from dipaco.peer.schedule import leave
-from dipaco.peer.startup import NodeOptions, settle_in, wait_for_run
-from dipaco.peer.supervisor import supervise
+from dipaco.peer.supervisor import NodeOptions, open_run, supervise, wait_for_run
 from dipaco.peer.tasks import TrainerThread
 from dipaco.run.errors import DipacoError, first_cause
 from dipaco.run.folder import RunFolder
@@ -179,7 +178,7 @@ class Process:
         )
         if machine.role == "bootstrap":
             return await serve_run(host, options, machine.source, lambda *ready: None)
-        folder, _ = await settle_in(host, options, await wait_for_run(host, options), "training on the CPU")
+        folder, _ = await open_run(host, options, await wait_for_run(host, options), "training on the CPU")
         trainer = self.trainer = self.world.trainer_for(folder, self)
         if machine.cheat:
             machine.cheat.corrupt_trainer(trainer)

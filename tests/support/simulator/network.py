@@ -6,7 +6,7 @@ from collections import deque
 from dataclasses import dataclass
 
 from dipaco.dht.daemon import DIAL_SECONDS
-from dipaco.dht.quotas import MAX_INCOMING_STREAMS
+from dipaco.dht.network import MAX_INCOMING_STREAMS
 from dipaco.dht.requests import with_certificate
 from dipaco.dht.wire import IDLE_SECONDS, BrokeOff, Busy, PeerFailed, Refused, Traffic
 from dipaco.run.errors import DipacoError

@@ -1,6 +1,6 @@
 """What must hold once the faults have stopped."""
 
-from dipaco.peer.duties import COPIES
+from dipaco.peer.keeper import COPIES
 from dipaco.run.errors import DipacoError
 from dipaco.run.events import Topic
 from dipaco.run.phase import Phase

@@ -11,7 +11,7 @@ from dipaco.averaging.misconduct import EquivocationDetector, note_refusal
 from dipaco.averaging.probe import SAMPLES, ProbeBaseline, ProbeResult
 from dipaco.averaging.refusals import RefusalKind
 from dipaco.averaging.reputation import BANNED_FOR_ROUNDS, Reputation
-from dipaco.peer.probing import MOST_NEEDED_AT_ONCE, ProbeBudget
+from dipaco.peer.validator import MOST_NEEDED_AT_ONCE, ProbeBudget
 from dipaco.run.errors import Invalid
 from dipaco.run.evidence import Evidence
 from dipaco.run.signed import sign

@@ -8,8 +8,14 @@ import pytest
 import uvloop
 
 from dipaco.dht.daemon import Listening
-from dipaco.dht.network import Network
-from dipaco.dht.quotas import BURST_SECONDS, MAX_INCOMING_STREAMS, MAX_STREAMS_PER_PEER, REQUESTS_PER_SECOND, Quotas
+from dipaco.dht.network import (
+    BURST_SECONDS,
+    MAX_INCOMING_STREAMS,
+    MAX_STREAMS_PER_PEER,
+    REQUESTS_PER_SECOND,
+    Network,
+    Quotas,
+)
 from dipaco.dht.requests import MAX_REQUEST_BYTES, PutOffer
 from dipaco.dht.wire import Busy, PeerFailed
 from dipaco.peer.resources import ResourceLimits, disk_needed

@@ -11,7 +11,7 @@ from dipaco.dht.daemon import Listening
 from dipaco.dht.network import Network
 from dipaco.dht.requests import Hello, Time, Welcome
 from dipaco.dht.wire import PeerFailed
-from dipaco.peer.rpc_client import meet
+from dipaco.peer.rpc_client import discover_run
 from dipaco.run.errors import DipacoError
 from tests.support.networks import serving
 from tests.support.protocol_world import key, small_run
@@ -59,9 +59,9 @@ def test_meeting_a_swarm_checks_its_manifest_clock_and_version(skew, text, messa
             serving(greeter(text(run), skew)) as odd,
             Network(Listening()) as client,
         ):
-            assert await meet(client, await good.addresses()) == run
+            assert await discover_run(client, await good.addresses()) == run
             with pytest.raises(DipacoError, match=message):
-                await meet(client, [*([] if skew else await good.addresses()), *await odd.addresses()])
+                await discover_run(client, [*([] if skew else await good.addresses()), *await odd.addresses()])
 
     uvloop.run(scenario())
 

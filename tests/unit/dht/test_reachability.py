@@ -16,13 +16,13 @@ from dipaco.dht.reachability import (
     RETEST_SECONDS,
     RETRY_SECONDS,
     SETTLED_SECONDS,
+    DialBackReport,
     DialVerdict,
     Reachability,
-    Report,
-    ask_witness,
-    choose_witnesses,
+    choose_testers,
     for_the_swarm,
     judge,
+    request_dial_back,
 )
 from dipaco.dht.requests import Hello
 from dipaco.dht.wire import Busy, PeerFailed, Refused
@@ -32,7 +32,7 @@ from tests.support.networks import daemon_of, serving
 from tests.support.protocol_world import small_run
 
 PUBLIC, OTHER_PUBLIC, PRIVATE = "/ip4/192.0.0.130/tcp/7", "/ip4/192.0.0.131/tcp/7", "/ip4/192.168.1.5/tcp/7"
-YES, NO = (Report.model_validate({"seen_at": "192.0.0.130", "open_ports": ports}) for ports in ((7,), ()))
+YES, NO = (DialBackReport.model_validate({"seen_at": "192.0.0.130", "open_ports": ports}) for ports in ((7,), ()))
 REACHED, UNREACHED = DialVerdict(True, Scope.PUBLIC, PUBLIC), DialVerdict(False, Scope.PUBLIC)
 PEER = Key.generate().id
 
@@ -84,8 +84,8 @@ def test_witnesses_decide_by_majority_about_what_they_tried(reports, scope, own,
 
 def test_only_the_farthest_peers_are_witnesses():
     near = {"self": "/ip4/127.0.0.1/tcp/7"}
-    assert choose_witnesses(near)[1] == []
-    assert choose_witnesses({**near, "housemate": PRIVATE, "stranger": PUBLIC}) == (Scope.PUBLIC, ["stranger"])
+    assert choose_testers(near)[1] == []
+    assert choose_testers({**near, "housemate": PRIVATE, "stranger": PUBLIC}) == (Scope.PUBLIC, ["stranger"])
 
 
 def test_one_failed_test_does_not_unseat_a_reachable_node():
@@ -129,7 +129,7 @@ def test_a_witness_dials_only_the_asker_and_not_too_often(monkeypatch):
         async with serving() as witness, serving() as asker:
             await asker.dial(await witness.addresses())
             ours, theirs = tcp_ports([*await asker.addresses(), *await witness.addresses()])
-            report = await ask_witness(daemon_of(asker), witness.id, [theirs, ours])
+            report = await request_dial_back(daemon_of(asker), witness.id, [theirs, ours])
             assert (str(report.seen_at), report.open_ports) == ("127.0.0.1", (ours,))
             stream = (await daemon_of(asker).open(witness.id, reachability.PROTOCOL)).framed()
             await stream.send(b'{"ports": [%d], "ip": "127.0.0.2"}' % ours)

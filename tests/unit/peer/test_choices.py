@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dipaco.peer.duties import Spare, duties_of, has_room, items_of, to_release, within_budget
+from dipaco.peer.keeper import Spare, duties_of, has_room, items_of, to_release, within_budget
 from dipaco.peer.path_choice import PathView, choose_path
 from dipaco.run.cells import NODES, Cell
 

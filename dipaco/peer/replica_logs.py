@@ -9,7 +9,7 @@ from dipaco.peer.context import NodeContext
 from dipaco.storage.replaced import Replaced, is_worth_keeping
 
 
-class HeldLogs:
+class ReplicaLogs:
     """Only `Replicas` adds and removes modules."""
 
     def __init__(self, context: NodeContext) -> None:

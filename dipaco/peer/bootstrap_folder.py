@@ -1,4 +1,4 @@
-"""Keeps the folder that `bootstrap` serves up to date with the run, so that it ends with the final model."""
+"""The run's folder that `bootstrap` serves, its DIR: imports it into the state folder, and keeps it up to date."""
 
 import asyncio
 import logging
@@ -13,7 +13,8 @@ from dipaco.averaging.rules import Rules
 from dipaco.dht.wire import PeerFailed
 from dipaco.peer.context import NodeContext
 from dipaco.peer.fetcher import BlobFetcher
-from dipaco.peer.held_logs import HeldLogs
+from dipaco.peer.keeper import sizes_of, within_budget
+from dipaco.peer.replica_logs import ReplicaLogs
 from dipaco.peer.replicas import Replicas
 from dipaco.peer.tasks import next_change
 from dipaco.run.errors import DipacoError, Missing, explain
@@ -23,12 +24,77 @@ from dipaco.run.folder import MODULES, RunFolder
 from dipaco.run.messages import Head
 from dipaco.run.store import Blob
 from dipaco.storage.locks import changing_logs, remove_if_unread, using_blobs
-from dipaco.storage.logs import is_stored
+from dipaco.storage.logs import is_stored, move_on
 from dipaco.storage.progress import is_complete
-from dipaco.storage.switching import Switch
+from dipaco.storage.switching import Logs, Switch
 
 logger = logging.getLogger(__name__)
 PATIENCE_SECONDS = 60  # for a reader of the logs, which may have been suspended
+
+
+def import_run(source: RunFolder, logs: Logs, folder: RunFolder, keep_bytes: int, now: float) -> RunFolder:
+    """Returns the node's folder, in the phase that it is in then."""
+    folder.hear(source.policy.amendments)
+    switch = Switch.plan(folder, logs, latest=True)
+    if switch.parted and switch.ahead and switch.behind:
+        raise DipacoError(
+            f"{source.path} and the state folder hold two histories of the run, and each has more work in some "
+            "modules. To serve the first, give another --state-dir. To serve the second, leave out DIR."
+        )
+    if switch.parted and switch.ahead:
+        logger.warning("The state folder has another history than %s, with more work. That one is served.", source.path)
+    folder.save_amendments()
+    if source.store.has(index := source.manifest.index) and not folder.store.has(index):
+        folder.store.copy_from(source.store, index)  # DIR may know of a reshard whose files it lacks
+    folder = import_logs(source, logs, move_on(folder), now)
+    import_files(source, folder, keep_bytes)
+    return folder
+
+
+def import_logs(source: RunFolder, logs: Logs, folder: RunFolder, now: float, split: bool = True) -> RunFolder:
+    """Without `split`, the folder keeps its number of paths."""
+    switch = Switch.plan(folder, logs, split=split)
+    if switch.parted and switch.ahead:
+        return folder
+    milestones = (blob for log in switch.theirs.values() for blob in log.milestone_blobs() if source.store.has(blob))
+    for blob in (*(blob for log in switch.taken.values() for blob in log.head_blobs()), *milestones):
+        if not folder.store.has(blob):
+            folder.store.copy_from(source.store, blob)
+    switch.make(folder, now)
+    return switch.folder
+
+
+def import_files(source: RunFolder, folder: RunFolder, keep_bytes: int) -> None:
+    with suppress(Missing):  # a damaged copy is discarded here, and so copied again
+        folder.store.chunk_hashes(folder.manifest.index)
+    if not folder.store.has(index := folder.manifest.index):
+        if index != folder.signed.body.index and not source.store.has(index):
+            return  # the run was resharded in another folder
+        folder.store.copy_from(source.store, index)
+    copied = worth_a_copy(folder, keep_bytes)
+    for blob in filter(source.store.has, folder.files):
+        lacking = not folder.store.has(blob)
+        if blob.id in copied and (lacking or folder.store.path(blob).is_symlink()):  # the budget may have grown
+            folder.store.copy_from(source.store, blob)
+        elif lacking:  # checked when it is served, as reading a whole corpus now could take hours
+            folder.store.link_to(source.store, blob)
+    if linked := sum(folder.store.path(blob).is_symlink() for blob in folder.files):
+        logger.info(
+            "%s token files are beyond --keep-gb, so they are served from %s. Leave it there.",
+            f"{linked:,}",
+            source.path,
+        )
+    if absent := sum(not folder.store.has(blob) for blob in folder.files):
+        logger.warning(
+            "%s lacks %s of the run's files. Volunteers can train only if a peer or a mirror has them.",
+            source.path,
+            absent,
+        )
+
+
+def worth_a_copy(folder: RunFolder, keep_bytes: int) -> set[str]:
+    """Token files beyond the budget are only linked to, since a corpus may be larger than the state folder's disk."""
+    return {*within_budget(sizes_of(folder), keep_bytes), *(blob.id for blob in folder.manifest.base_files())}
 
 
 def _can_follow(source: RunFolder) -> bool:
@@ -49,7 +115,7 @@ class FolderFollower:
         self._had_modules = (source.path / MODULES).exists()
         self.can_write = self.works = _can_follow(source)
         self._tell: Callable[[bool], None] = lambda works: None
-        self._following: tuple[NodeContext, HeldLogs] | None = None
+        self._following: tuple[NodeContext, ReplicaLogs] | None = None
         self._logs: Mapping[str, Log] = {}  # as DIR has them
         self._taken: dict[str, Head] = {}  # from the node
         self._done: object = None
