@@ -12,7 +12,7 @@ from dipaco.run.folder import RunFolder
 from dipaco.run.keys import Key
 from dipaco.run.policy import Amendment
 from dipaco.run.signed import sign
-from dipaco.workflows.init import found_run
+from dipaco.workflows.init import create_run
 from dipaco.workflows.load_model import held_out, open_model
 
 CPU = torch.device("cpu")
@@ -21,7 +21,7 @@ REROUTE = 64
 
 
 def found(path, config, data):
-    return found_run(path, config, Sources(data, config.data), KEY, CPU, silent).folder.path
+    return create_run(path, config, Sources(data, config.data), KEY, CPU, silent).folder.path
 
 
 def variant_of(path, name, config):

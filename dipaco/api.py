@@ -20,18 +20,18 @@ from dipaco.storage.logs import load_logs
 from dipaco.training.train import train
 from dipaco.workflows.export import export_path, load_alone
 from dipaco.workflows.generate import path_named
-from dipaco.workflows.init import found_run
+from dipaco.workflows.init import create_run
 from dipaco.workflows.load_model import SplitName, held_out, open_model
 from dipaco.workflows.open_result import opened
 
 __all__ = ["Config", "DipacoError", "PathScore", "Run", "Score", "init", "load_config"]
-Place = str | PathLike[str]
+PathName = str | PathLike[str]
 
 
 class Run:
     """A folder from `init`, `train` or `pull`. Each call reads it as it is then."""
 
-    def __init__(self, folder: Place, device: str = "auto") -> None:
+    def __init__(self, folder: PathName, device: str = "auto") -> None:
         self.folder = RunFolder.open(Path(folder)).path
         self._device = choose_device(device)
 
@@ -81,7 +81,9 @@ class Run:
             model, tokenizer, _ = load_alone(folder, logs, path_named(folder.topology, path), early_stop)
         return model.to(self._device), tokenizer
 
-    def export(self, path: str | None, out: Place, *, early_stop: bool = False, milestone: int | None = None) -> None:
+    def export(
+        self, path: str | None, out: PathName, *, early_stop: bool = False, milestone: int | None = None
+    ) -> None:
         with opened(self.folder, milestone, early_stop) as (folder, logs):
             export_path(folder, path_named(folder.topology, path), Path(out), early_stop, logs)
 
@@ -90,10 +92,10 @@ class Run:
 
 
 def init(
-    folder: Place, config: Config, data: Sequence[Place], device: str = "auto", progress: Progress = silent
+    folder: PathName, config: Config, data: Sequence[PathName], device: str = "auto", progress: Progress = silent
 ) -> Run:
     sources = Sources([fspath(each) for each in ([data] if isinstance(data, str | PathLike) else data)], config.data)
-    found_run(Path(folder), config, sources, Key.load_or_create(organiser_key_path()), choose_device(device), progress)
+    create_run(Path(folder), config, sources, Key.load_or_create(organiser_key_path()), choose_device(device), progress)
     return Run(folder, device)
 
 

@@ -20,7 +20,7 @@ from dipaco.run.presets import load_config, overridden
 from dipaco.run.schema import hash_of
 from dipaco.training.lock_step import LockStep
 from dipaco.training.synchronous import Synchronous
-from dipaco.workflows.init import found_run
+from dipaco.workflows.init import create_run
 from dipaco.workflows.load_model import held_out, open_model
 from dipaco.workflows.reshard import make_new_shards
 
@@ -62,7 +62,7 @@ class Laboratory:
         device, start = choose_device(self.device), self._start(trial)
         if not holds_run(start):
             config = load_config(self.preset, trial.shape)
-            found_run(start, config, Sources(self.data, config.data), KEY, device, silent)
+            create_run(start, config, Sources(self.data, config.data), KEY, device, silent)
         path, began = start.with_name(trial.name), time.process_time()
         if not holds_run(path):
             variant_of(start, trial.name, load_config(self.preset, [*trial.shape, *trial.training])).save_manifest()

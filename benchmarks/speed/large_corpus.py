@@ -19,7 +19,7 @@ from benchmarks.speed.feeding import shares_of_waiting
 from dipaco.data.sources import Sources
 from dipaco.data.survey import Survey
 from dipaco.model.device import compute_repeatably, cores
-from dipaco.routing.features import featurise
+from dipaco.routing.router import featurise
 from dipaco.run.events import silent
 from dipaco.run.folder import RunFolder
 from dipaco.run.presets import load_config

@@ -23,7 +23,7 @@ from dipaco.model.device import choose_device
 from dipaco.model.path import parameter_shapes
 from dipaco.run.folder import BLOBS, RunFolder
 from dipaco.run.manifest import Manifest, Shard, ShardIndex
-from dipaco.run.messages import Commit, Contribution, open_commit, seal
+from dipaco.run.messages import Commit, Contribution, open_commit, sign_bundle
 from dipaco.run.presets import load_config
 from dipaco.run.signed import sign
 from dipaco.run.store import Store
@@ -130,7 +130,7 @@ class Holding:
             usual=weighing.usual,
             weights=weighing.weights,
         )
-        entry = open_commit(seal(KEY, commit, inputs).text)
+        entry = open_commit(sign_bundle(KEY, commit, inputs).text)
         self.adopt(module, [entry], merged_here=True)
         return entry
 

@@ -7,7 +7,7 @@ from dipaco.averaging.actions import Accuse
 from dipaco.averaging.log import Log
 from dipaco.averaging.refusals import Refusal, RefusalKind
 from dipaco.averaging.reputation import Reputation
-from dipaco.run.evidence import Evidence, Turn, is_bound_to_its_place, place_of
+from dipaco.run.evidence import Evidence, RoundMessage, conflict_key, must_be_unique
 from dipaco.run.messages import Bundle, Input, contributions_in
 from dipaco.run.schema import hash_of
 
@@ -44,20 +44,20 @@ def note_refusal(reputation: Reputation, log: Log, offered: Input, refusal: Refu
 class EquivocationDetector:
     def __init__(self, reputation: Reputation) -> None:
         self._reputation = reputation
-        self._seen: OrderedDict[object, Turn] = OrderedDict()
+        self._seen: OrderedDict[object, RoundMessage] = OrderedDict()
 
     def see_fork(self, ours: Log, theirs: Log) -> list[Accuse]:
         """The commits at which two logs part, and the contributions that they merge directly."""
-        fork, messages = ours.fork_round(theirs), list[Turn]()
+        fork, messages = ours.fork_round(theirs), list[RoundMessage]()
         for entry in (*ours.entries[fork : fork + 1], *theirs.entries[fork : fork + 1]):
             messages += [entry, *(each for each in entry.inputs if not isinstance(each, Bundle))]
         return self.see(messages)
 
-    def see(self, messages: Iterable[Turn]) -> list[Accuse]:
+    def see(self, messages: Iterable[RoundMessage]) -> list[Accuse]:
         """A reinstalled node can't know what it signed before, so messages of two incarnations prove nothing."""
         accusations = []
-        for message in filter(is_bound_to_its_place, messages):
-            first = self._seen.setdefault(place_of(message), message)
+        for message in filter(must_be_unique, messages):
+            first = self._seen.setdefault(conflict_key(message), message)
             if len(self._seen) > MAX_PLACES:
                 self._seen.popitem(last=False)
             if first == message or message.signer in self._reputation.convicted:

@@ -11,7 +11,7 @@ from dipaco.averaging.rules import STALE_AFTER_COMMITS, Rules
 from dipaco.averaging.weighing import tokens_by_path
 from dipaco.run.config import MAX_COMMIT_INPUTS
 from dipaco.run.keys import Key
-from dipaco.run.messages import Commit, Input, Partial, incarnation_at, seal
+from dipaco.run.messages import Commit, Input, Partial, incarnation_at, sign_bundle
 
 OVERDUE_ROUNDS = 2
 
@@ -97,7 +97,7 @@ class Proposer:
             payload=merged.payload,
             norm=merged.norm,
         )
-        self.passed = seal(self._key, partial, job.inputs)
+        self.passed = sign_bundle(self._key, partial, job.inputs)
 
     def with_commit(self, now: float, job: Merge, merged: Merged) -> Log:
         if job.log.round < self._closed_round:  # we went back, and may have closed on this parent before
@@ -122,4 +122,4 @@ class Proposer:
             state=merged.state,
             certificate=self._certificate,
         )
-        return job.log.extended([seal(self._key, commit, job.inputs)])
+        return job.log.extended([sign_bundle(self._key, commit, job.inputs)])

@@ -1,14 +1,13 @@
-"""`invite`, `revoke` and `amend`."""
+"""`invite`, `revoke` and `amend`, and how every command that amends a run reaches its swarm."""
 
 import time
 from argparse import Namespace
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import replace
 
-from dipaco.cli.mirror_advice import advise_on, require_consent
 from dipaco.cli.prepare import open_prepared
+from dipaco.cli.publish import advise_on, require_consent
 from dipaco.cli.terminal import command_line, run_until_stopped, stderr
-from dipaco.cli.ticketing import check_ticket_flags, hand_out_new_ticket
 from dipaco.dht.addresses import check_peers
 from dipaco.monitoring.observer import observing
 from dipaco.peer.credentials import Credentials
@@ -24,12 +23,13 @@ from dipaco.storage.logs import load_logs
 from dipaco.storage.progress import UNTRAINED_COPIES, at_milestone, has_untrained_copies, least_progress, phase_of
 from dipaco.storage.state_dir import known_addresses
 from dipaco.storage.switching import Logs, carried_over
-from dipaco.workflows.amend import invite, revoke, rotate_key, send_amendments
+from dipaco.workflows.amend import invite, replace_ticket, revoke, rotate_key, send_amendments
 from dipaco.workflows.publish import name_mirrors, require_room_for_mirrors
 from dipaco.workflows.revise import RunSnapshot, fetch_milestone, require_amendable, revise, with_settings
 
 MAX_DAYS = 3650
 BUSY = "Stop it, or wait for it."
+NODES_SHOWN = 20
 
 
 def invite_command(arguments: Namespace) -> None:
@@ -53,8 +53,8 @@ def invite_command(arguments: Namespace) -> None:
 def revoke_command(arguments: Namespace) -> None:
     folder = open_prepared(arguments.dir, "revoke")
 
-    async def change(standing: RunSnapshot) -> None:
-        for key in sorted(revoke(folder, arguments.keys, standing.certificates)):
+    async def change(snapshot: RunSnapshot) -> None:
+        for key in sorted(revoke(folder, arguments.keys, snapshot.certificates)):
             print(f"Revoked {key}.")
 
     amend_with(folder, arguments, change)
@@ -75,15 +75,15 @@ def amend_command(arguments: Namespace) -> None:
         require_consent(folder, arguments.expose_text)
     folder = open_prepared(arguments.dir, "amend")
 
-    async def change(standing: RunSnapshot) -> None:
+    async def change(snapshot: RunSnapshot) -> None:
         if revising:
             require_organiser_key(folder.policy, "amend")
-            back = None if arguments.back_to is None else at_milestone(standing.logs, arguments.back_to)
-            config = with_settings(folder, replace(standing, logs=back or standing.logs), arguments.set)
+            back = None if arguments.back_to is None else at_milestone(snapshot.logs, arguments.back_to)
+            config = with_settings(folder, replace(snapshot, logs=back or snapshot.logs), arguments.set)
             with locked(folder.path, BUSY), using_blobs(folder.path):
                 if back:
-                    await fetch_milestone(folder, standing, back, arguments.back_to)
-                tell_of(standing, back, *revise(folder, standing, config, arguments.state, back_to=back))
+                    await fetch_milestone(folder, snapshot, back, arguments.back_to)
+                print_revision(snapshot, back, *revise(folder, snapshot, config, arguments.state, back_to=back))
         if arguments.mirrors is not None:
             name_mirrors(folder, mirrors, int(time.time() * 1000))
             print(f"The run's mirrors are now: {', '.join(mirrors) or 'none'}.")
@@ -91,9 +91,9 @@ def amend_command(arguments: Namespace) -> None:
                 advise_on(url)
         if arguments.replace_ticket:
             addresses = [] if arguments.offline else swarm_addresses(folder, arguments)
-            hand_out_new_ticket(folder, standing.certificates, arguments.evict, addresses)
+            hand_out_new_ticket(folder, snapshot.certificates, arguments.evict, addresses)
         if arguments.rotate_key:
-            path = rotate_key(folder, standing.certificates, int(time.time() * 1000))
+            path = rotate_key(folder, snapshot.certificates, int(time.time() * 1000))
             print(f"The run's organiser is now {folder.policy.organiser}. Keep a copy of its key, {path}.")
             if folder.policy.by_invitation:
                 print(f"Invitations that stay good: {len(folder.policy.kept_invitations):,}.")
@@ -102,11 +102,11 @@ def amend_command(arguments: Namespace) -> None:
     amend_with(folder, arguments, change)
 
 
-def tell_of(standing: RunSnapshot, back: Logs | None, before: Phase, after: Phase) -> None:
+def print_revision(snapshot: RunSnapshot, back: Logs | None, before: Phase, after: Phase) -> None:
     print(f"Signed revision {after.revision}.", *describe_changes(before, after))
-    if standing.observer and standing.phase.sizes != before.sizes:
+    if snapshot.observer and snapshot.phase.sizes != before.sizes:
         print("It takes effect once a `bootstrap` serves the folder with the shards that `grow` made.")
-    logs = carried_over(back or standing.logs, after)
+    logs = carried_over(back or snapshot.logs, after)
     while (paths := phase_of(logs).paths_due(least_progress(logs))) != phase_of(logs).paths:
         logs = carried_over(logs, after.other(after.revision, paths))
     if has_untrained_copies(logs):
@@ -122,7 +122,7 @@ def amend_with(folder: RunFolder, arguments: Namespace, change: Callable[[RunSna
     async def with_the_swarm(addresses: list[str]) -> None:
         async with observing(addresses, Credentials.of_organiser(folder)) as observer:
             await observer.refresh()
-            folder.hear(observer.policy.amendments)
+            folder.amend_in_memory(observer.policy.amendments)
             await change(RunSnapshot(observer.logs, observer))
             folder.save_amendments()
             await send_amendments(folder, observer, addresses)
@@ -144,3 +144,36 @@ def swarm_addresses(
         raise DipacoError(f"No address of the run's swarm is known. Run `{bootstrap}` first, or {remedy}.")
     check_peers(addresses)
     return addresses
+
+
+def check_ticket_flags(folder: RunFolder, arguments: Namespace) -> None:
+    if arguments.evict and not arguments.replace_ticket:
+        raise DipacoError("--evict goes with --replace-ticket. To shut out single nodes, use `dipaco-peer revoke`.")
+    if arguments.replace_ticket and not folder.policy.by_ticket:
+        raise DipacoError(
+            f'{folder.path} has no ticket, as its swarm.access is "{folder.config.swarm.access}". '
+            "To shut keys out of it, use `dipaco-peer revoke`."
+        )
+    if arguments.replace_ticket and arguments.offline and not arguments.evict:
+        raise DipacoError(
+            "Only the swarm knows which nodes are in the run, and so should stay. Leave out --offline, or add --evict "
+            "to make them all need the new address."
+        )
+
+
+def hand_out_new_ticket(
+    folder: RunFolder, certificates: Mapping[str, str | None], evict: bool, addresses: Sequence[str]
+) -> None:
+    ticket = replace_ticket(folder, None if evict else certificates, int(time.time() * 1000))
+    if kept := sorted(map(short, folder.policy.kept_nodes)):
+        shown = ", ".join(kept[:NODES_SHOWN]) + " and more" * (len(kept) > NODES_SHOWN)
+        stderr.print(
+            f"Replaced the ticket. The old one now admits only the keys that were in the run, {len(kept):,} in all: "
+            f"{shown}. To shut one out for good: {command_line('revoke', folder.path, 'KEY')}"
+        )
+    else:
+        stderr.print("Replaced the ticket. The old one admits nobody now, so every node needs the new line.")
+    if addresses:
+        print(command_line("join", "--initial-peers", *ticket.added_to(addresses)))
+    else:
+        stderr.print(f"`{command_line('bootstrap', folder.path)}` prints the new line.")

@@ -16,7 +16,7 @@ from dipaco.run.config import Config
 from dipaco.run.errors import plain
 from dipaco.run.folder import RunFolder
 from dipaco.run.token_layout import probe_layout
-from dipaco.workflows.seal import as_ranges
+from dipaco.workflows.sign_index import as_ranges
 
 MANY_EPOCHS = 8
 

@@ -14,10 +14,10 @@ import torch
 
 from dipaco.cli.defaults import FROM_ENVIRONMENT, variable_of
 from dipaco.cli.demo_text import write_python_text
-from dipaco.cli.organise import make_run
+from dipaco.cli.generate import safe_lines
+from dipaco.cli.init import make_run
 from dipaco.cli.screens.dashboard import showing_dashboard
 from dipaco.cli.terminal import command_line, run_until_stopped, showing_progress, stderr
-from dipaco.cli.use import safe_lines
 from dipaco.data.sources import Sources
 from dipaco.distributed.launch import own_command
 from dipaco.model.device import choose_device, cores

@@ -12,8 +12,7 @@ from dipaco.cli.screens.words import plural
 from dipaco.cli.terminal import print_lines, run_until_stopped, stdout
 from dipaco.dht.daemon import Listening
 from dipaco.run.errors import DipacoError
-from dipaco.workflows.doctor_machine import check_machine
-from dipaco.workflows.doctor_swarm import Finding, check_network
+from dipaco.workflows.doctor import Finding, check_machine, check_network
 
 STYLES = {"ok": "green", "warn": "yellow", "FAIL": "bold red"}
 MARGIN = 20

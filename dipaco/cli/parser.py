@@ -148,11 +148,11 @@ def _volunteering(command: NewCommand) -> None:
 
 
 def _watching(command: NewCommand) -> None:
-    dashboard = command("dashboard", "swarm", "Watch a swarm.")
+    dashboard = command("dashboard", "dashboard", "Watch a swarm.")
     flags.peers(dashboard)
     flags.reports(dashboard)
 
-    status = command("status", "inspect", "Show where a run stands.")
+    status = command("status", "status", "Show where a run stands.")
     flags.folder(status, "a run's folder", nargs="?")
     flags.peers(status, required=False)
     flags.json(status)
@@ -162,12 +162,12 @@ def _watching(command: NewCommand) -> None:
 
 
 def _organising(command: NewCommand) -> None:
-    config = command("config", "settings", "Check settings, show what they cost, or write a starter file.")
+    config = command("config", "config", "Check settings, show what they cost, or write a starter file.")
     config.add_argument("config", metavar="FILE-OR-PRESET", help="tiny, demo, consumer, paper, or TOML")
     flags.overrides(config)
     config.add_argument("--write", type=Path, metavar="FILE", help="write a commented file that starts from the preset")
 
-    init = command("init", "organise", "Make a run from text.", "Stopped. No run was made.")
+    init = command("init", "init", "Make a run from text.", "Stopped. No run was made.")
     flags.folder(init, "a new or empty folder")
     init.add_argument("--config", required=True, metavar="FILE-OR-PRESET", help="tiny, demo, consumer, paper, or TOML")
     flags.data(
@@ -187,14 +187,14 @@ def _organising(command: NewCommand) -> None:
     flags.overrides(prepare, "only data.skip_bad_records=true; `init` has fixed all others")
     flags.device(prepare)
 
-    bootstrap = command("bootstrap", "swarm", "Serve a run, and print the line that volunteers join with.")
+    bootstrap = command("bootstrap", "bootstrap", "Serve a run, and print the line that volunteers join with.")
     flags.folder(bootstrap, "the run (default: the one at --initial-peers, or in the state folder)", nargs="?")
     flags.peers(bootstrap, required=False)
     flags.invitation(bootstrap)
     flags.node(bootstrap, "bootstrap", BOOTSTRAP_PORT, keep_gb=200)
 
     summary = "Train a run without a swarm, on this machine or under torchrun."
-    train = command("train", "organise", summary, "Stopped. The same command resumes.")
+    train = command("train", "train", summary, "Stopped. The same command resumes.")
     flags.folder(train, "a run's folder, with its shards")
     help = "sum the gradients of shared modules at every step, in place of DiLoCo rounds; for a fast network"
     train.add_argument("--synchronous", action="store_true", help=help)
@@ -252,7 +252,7 @@ def _changing(command: NewCommand) -> None:
 
 
 def _using(command: NewCommand) -> None:
-    pull = command("pull", "swarm", "Save a swarm's run as it stands.", "Stopped. The same command resumes.")
+    pull = command("pull", "pull", "Save a swarm's run as it stands.", "Stopped. The same command resumes.")
     flags.folder(pull, "a new folder, or an earlier pull of this run")
     flags.peers(pull)
     flags.invitation(pull)
@@ -263,7 +263,7 @@ def _using(command: NewCommand) -> None:
     help = "also fetch every milestone that is kept"
     either.add_argument("--with-milestones", dest="milestone", action="store_const", const="all", help=help)
 
-    evaluate = command("eval", "use", "Measure a run's perplexity.")
+    evaluate = command("eval", "eval", "Measure a run's perplexity.")
     flags.folder(evaluate, "a run's folder")
     either = evaluate.add_mutually_exclusive_group()
     flags.data(either, "score these sources instead")
@@ -274,7 +274,7 @@ def _using(command: NewCommand) -> None:
     flags.json(evaluate)
     flags.device(evaluate)
 
-    generate = command("generate", "use", "Continue a prompt.")
+    generate = command("generate", "generate", "Continue a prompt.")
     flags.folder(generate, "a run's folder")
     generate.add_argument("prompt", metavar="PROMPT")
     generate.add_argument("--tokens", type=at_least(1, int), default=64, metavar="N", help="(default: 64)")
@@ -289,7 +289,7 @@ def _using(command: NewCommand) -> None:
     generate.add_argument("--path", metavar="0,1", help="use this path, and not the router's choice")
     flags.device(generate)
 
-    export = command("export", "use", "Write one path as an ordinary transformers model.")
+    export = command("export", "export", "Write one path as an ordinary transformers model.")
     flags.folder(export, "a run's folder")
     export.add_argument("--path", metavar="0,1", help="its expert in each level; needed if there are several paths")
     export.add_argument("--out", type=Path, required=True, metavar="OUT", help="a new or empty folder")
@@ -307,4 +307,4 @@ def _using(command: NewCommand) -> None:
     help = "a pull of the run, for the modules and files that a volunteer didn't have"
     recover.add_argument("--rest-from", type=Path, metavar="DIR", help=help)
 
-    flags.folder(command("verify", "inspect", "Check a run's signatures, chains, digests and files."), "a run's folder")
+    flags.folder(command("verify", "verify", "Check a run's signatures, chains, digests and files."), "a run's folder")

@@ -16,7 +16,7 @@ from dipaco.run.folder import RunFolder
 from dipaco.run.manifest import MAX_SHARD_FILES
 from dipaco.run.policy import require_organiser_key
 from dipaco.run.presets import load_config, setting_names
-from dipaco.workflows.seal import as_ranges, finished_shards, seal
+from dipaco.workflows.sign_index import as_ranges, finished_shards, sign_index
 
 SKIP_BAD_RECORDS = "data.skip_bad_records"
 SHARD_VARIABLES = ("SLURM_ARRAY_TASK_ID", "SLURM_PROCID")
@@ -64,7 +64,7 @@ def open_prepared(path: Path, command: str) -> RunFolder:
     if folder.manifest.prepared:
         return folder
     records = finished_shards(folder)
-    folder = seal(folder, records, require_organiser_key(folder.policy, command))
+    folder = sign_index(folder, records, require_organiser_key(folder.policy, command))
     tally = sum((record.tally for record in records), DocumentCounts())
     stderr.print(f"Signed the index of run {folder.id[:12]}. {describe_tally(tally)}")
     stderr.print(describe_shards(folder, tally))

@@ -23,7 +23,7 @@ COLUMNS = ("time", "path", "module", "round", "tokens", "tokens_so_far", "loss",
 Sink = Callable[[int, dict[str, float]], None]
 
 
-def check_wishes(arguments: Namespace) -> None:
+def check_report_flags(arguments: Namespace) -> None:
     """Before the swarm is asked."""
     if plot := getattr(arguments, "plot", None):
         if plot.suffix.lower().removeprefix(".") not in PLOT_FORMATS:

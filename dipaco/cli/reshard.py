@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from dipaco.cli.amend import BUSY, amend_with, swarm_addresses, tell_of
+from dipaco.cli.amend import BUSY, amend_with, print_revision, swarm_addresses
 from dipaco.cli.data_report import describe_shards, describe_tally
 from dipaco.cli.prepare import open_prepared
 from dipaco.cli.terminal import command_line, run_until_stopped, showing_progress
@@ -61,8 +61,8 @@ def reshard_command(arguments: Namespace) -> None:
 
 
 def _split_as_prepared(folder: RunFolder, experts: tuple[int, ...] | None, arguments: Namespace) -> None:
-    async def change(standing: RunSnapshot) -> None:
-        phase = standing.phase
+    async def change(snapshot: RunSnapshot) -> None:
+        phase = snapshot.phase
         ahead = phase.manifest.config.shapes[phase.sizes.index(phase.paths) + 1 :]
         if not ahead or (experts and experts not in ahead):
             now = phase.config.model.experts
@@ -72,8 +72,8 @@ def _split_as_prepared(folder: RunFolder, experts: tuple[int, ...] | None, argum
                 + f". Give --experts a multiple of them, such as {_shown(tuple(2 * each for each in now))}."
             )
         with locked(folder.path, BUSY):
-            config = with_settings(folder, standing, arguments.set)
-            _sign_split(folder, standing, config, experts or ahead[0], None)
+            config = with_settings(folder, snapshot, arguments.set)
+            _sign_split(folder, snapshot, config, experts or ahead[0], None)
 
     amend_with(folder, arguments, change)
 
@@ -89,7 +89,7 @@ def _with_new_shards(
             from dipaco.model.device import choose_device
             from dipaco.workflows.reshard import discard_draft, draft_new_shards, make_new_shards
 
-            folder.hear(trained.policy.amendments)
+            folder.amend_in_memory(trained.policy.amendments)
             key, revision = require_organiser_key(folder.policy, arguments.command), len(folder.policy.revisions)
             config = _wanted(folder, experts, settings)
             job = (folder, config, key, arguments.data, choose_device(arguments.device), progress, (trained, logs))
@@ -101,11 +101,11 @@ def _with_new_shards(
             new = make_new_shards(*job)
         print(describe_tally(new.tally), _describe(new), sep="\n")
 
-        async def change(standing: RunSnapshot) -> None:
+        async def change(snapshot: RunSnapshot) -> None:
             if len(folder.policy.revisions) != revision:
                 raise DipacoError("The run was amended meanwhile. Run this again; the new shards are kept.")
             sharding = Sharding(router=new.router, index=new.index, shards=new.shards)
-            _sign_split(folder, standing, new.config, experts, sharding)
+            _sign_split(folder, snapshot, new.config, experts, sharding)
             discard_draft(folder)
             print(describe_shards(folder.moved_on(), new.tally))
 
@@ -138,11 +138,11 @@ def _wanted(folder: RunFolder, experts: tuple[int, ...] | None, settings: list[s
 
 
 def _sign_split(
-    folder: RunFolder, standing: RunSnapshot, config: Config, experts: tuple[int, ...] | None, sharding: Sharding | None
+    folder: RunFolder, snapshot: RunSnapshot, config: Config, experts: tuple[int, ...] | None, sharding: Sharding | None
 ) -> None:
-    paths = math.prod(experts) if experts else standing.phase.paths
-    config = splitting_now(config, folder.policy.manifests[-1].config, standing.logs, paths)
-    tell_of(standing, None, *revise(folder, standing, config, sharding=sharding))
+    paths = math.prod(experts) if experts else snapshot.phase.paths
+    config = splitting_now(config, folder.policy.manifests[-1].config, snapshot.logs, paths)
+    print_revision(snapshot, None, *revise(folder, snapshot, config, sharding=sharding))
     if experts:
         each = config.training.tokens_per_path * config.model.path_count // paths
         print(f"The run has {paths:,} paths from now on, and ends when each has {each:,} tokens.")

@@ -11,7 +11,7 @@ from itertools import accumulate, zip_longest
 
 from pydantic import Field
 
-from dipaco.data.bucket import Bucket, Order, Pick, Position
+from dipaco.data.bucket import BucketReader, Order, Pick, Position
 from dipaco.data.token_files import Stored, decode_tokens
 from dipaco.data.tokenizer import Tokens
 from dipaco.run.config import Config
@@ -67,10 +67,12 @@ class Batches:
         name, read = hash_of(config.seed, path, stream), lru_cache(CACHED_FILES)(partial(_read, store, config))
         self._first_draw = int(hash_of(name, head_start)[:8], 16)
         self._curriculum = Curriculum(config, bucket_tokens(config, files))
-        self._last_picks = lru_cache(len(config.buckets))(Bucket.pick)  # a volunteer asks several times for each step
+        self._last_picks = lru_cache(len(config.buckets))(
+            BucketReader.pick
+        )  # a volunteer asks several times for each step
         order, shares = Order(name, head_start), self._curriculum.shares
         self._buckets = {
-            length: Bucket(
+            length: BucketReader(
                 files[length], layout_of(config, length), config.step_tokens // length, shares[length], order, read
             )
             for length in self._curriculum.lengths

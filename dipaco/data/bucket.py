@@ -83,7 +83,7 @@ class _Open(NamedTuple):
     order: NDArray[np.int64]
 
 
-class Bucket:
+class BucketReader:
     def __init__(
         self,
         files: Sequence[Blob],

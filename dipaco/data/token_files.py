@@ -6,9 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from dipaco.run.config import Config
+from dipaco.run.config import MOST_PROBE_FILES, Config, sequences_measured
 from dipaco.run.errors import Invalid
-from dipaco.run.held_out import MOST_FILES, sequences_measured
 from dipaco.run.store import Blob, Store
 from dipaco.run.token_layout import HEADER_BYTES, Layout, probe_layout
 
@@ -46,7 +45,7 @@ def decode_probe(content: bytes, config: Config) -> Stored:
 
 def held_out_rows(store: Store, probes: Sequence[Blob], config: Config) -> Stored | None:
     """From the probe files of a path's shards. None if they are empty."""
-    files = [decode_probe(store.get(file), config) for file in probes[:MOST_FILES]]
+    files = [decode_probe(store.get(file), config) for file in probes[:MOST_PROBE_FILES]]
     each = sequences_measured(config) // len(files)
     rows = np.concatenate([rows[:: max(1, len(rows) // each)][:each] for rows in files])
     return rows if len(rows) else None

@@ -47,7 +47,7 @@ class History:
     def __init__(self) -> None:
         self._by_commit: dict[str, list[PathRound]] = {}
         self.path_rounds: list[PathRound] = []  # oldest first
-        self.gauge = HealthReader()
+        self.health = HealthReader()
         self.rewrites = 0  # how often more than a commit of it was undone
 
     def follow(self, logs: Mapping[str, Log]) -> "History":

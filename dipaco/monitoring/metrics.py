@@ -14,9 +14,9 @@ from dipaco.monitoring.history import held_out_losses, path_rounds_of
 from dipaco.monitoring.own_status import OwnStatus
 from dipaco.peer.node import Node
 from dipaco.peer.supervisor import NodeOptions
+from dipaco.run.config import HELD_OUT_WITHIN_ROUNDS
 from dipaco.run.errors import DipacoError
 from dipaco.run.heartbeat import Reach
-from dipaco.run.held_out import HELD_OUT_WITHIN_ROUNDS
 
 logger = logging.getLogger(__name__)
 

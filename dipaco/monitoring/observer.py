@@ -52,7 +52,7 @@ class Observer:
         self._turns = asyncio.Semaphore(PARALLEL_LOGS)
         network.addresses_of = lambda peer: self.peer_table.addresses_of(peer)
 
-    async def get_in(self) -> None:
+    async def authenticate(self) -> None:
         """Raises if the run takes a ticket, and ours is missing or has been replaced."""
         await learn_amendments(self.network, self._initial_peers, self.policy.amend)
         if shown := self._credentials.pass_for(self.policy, self.network.id):
@@ -60,7 +60,7 @@ class Observer:
 
     async def refresh(self) -> Status:
         await self.network.upkeep(self._initial_peers)
-        await self.get_in()
+        await self.authenticate()
         if not await self._read_everyone():
             await self.network.dial(self._initial_peers)
             await self._read_everyone()
@@ -113,7 +113,7 @@ async def observing(initial_peers: Sequence[str], credentials: Credentials | Non
         run = await _meet_with_retries(network, initial_peers)
         credentials.require_run(run.id)
         observer = Observer(network, run, initial_peers, credentials=credentials)
-        await observer.get_in()
+        await observer.authenticate()
         yield observer
 
 

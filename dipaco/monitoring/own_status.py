@@ -16,7 +16,7 @@ LEAST_PAUSE_SECONDS = 5
 
 
 @dataclass(frozen=True)
-class Download:
+class DownloadProgress:
     what: str
     done_bytes: int
     size: int
@@ -40,7 +40,7 @@ class OwnStatus:
     contributions_sent: int
     contributions_merged: int
     outcomes: list[Outcome]  # newest first
-    downloads: list[Download]
+    downloads: list[DownloadProgress]
     notices: tuple[str, ...]
 
     @classmethod
@@ -64,7 +64,8 @@ class OwnStatus:
             contributions_merged=ledger.merged,
             outcomes=ledger.latest(),
             downloads=[
-                Download(_kind_of(node, blob), done, blob.size) for blob, done in node.fetcher.downloads.progress()
+                DownloadProgress(_kind_of(node, blob), done, blob.size)
+                for blob, done in node.fetcher.downloads.progress()
             ],
             notices=node.context.notices.current(),
         )

@@ -106,7 +106,7 @@ def build_status(
     mirrored = peer_table is not None and is_mirrored(mirrors, peer_table)
     alarms = alarms_of(phase.manifest, logs, peer_table, now, mirrored) if peer_table else []
     history = (history or History()).follow(logs)
-    health = history.gauge.read(logs)
+    health = history.health.read(logs)
     alarms += [health.alarm] if health.alarm else []
     alarms += [UNTRAINED_COPIES] if has_untrained_copies(logs) else []
     speed = history.tokens_per_second(now, phase.config.training.round_seconds) if peer_table else None

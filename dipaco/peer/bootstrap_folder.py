@@ -34,7 +34,7 @@ PATIENCE_SECONDS = 60  # for a reader of the logs, which may have been suspended
 
 def import_run(source: RunFolder, logs: Logs, folder: RunFolder, keep_bytes: int, now: float) -> RunFolder:
     """Returns the node's folder, in the phase that it is in then."""
-    folder.hear(source.policy.amendments)
+    folder.amend_in_memory(source.policy.amendments)
     switch = Switch.plan(folder, logs, latest=True)
     if switch.parted and switch.ahead and switch.behind:
         raise DipacoError(
@@ -214,7 +214,7 @@ class FolderFollower:
     def _switch(self, context: NodeContext, logs: Mapping[str, Log]) -> None:
         with changing_logs(self.path, PATIENCE_SECONDS):
             folder = RunFolder.open(self.path)
-            folder.hear(context.folder.policy.amendments)
+            folder.amend_in_memory(context.folder.policy.amendments)
             switch = Switch.plan(folder, logs, known=self._logs)
             left = (name for name, log in switch.theirs.items() if not switch.ours[name].has(log.head))
             given_up = frozenset(name for name in left if self._taken.get(name) == switch.ours[name].head)

@@ -13,8 +13,8 @@ from dipaco.peer.context import NodeContext
 from dipaco.peer.fetcher import BlobFetcher
 from dipaco.peer.peer_table import heartbeat_seconds
 from dipaco.peer.tasks import Signal
+from dipaco.run.config import HELD_OUT_WITHIN_ROUNDS, MOST_PROBE_FILES, POINTS_IN_A_RUN
 from dipaco.run.errors import Invalid, Missing
-from dipaco.run.held_out import HELD_OUT_WITHIN_ROUNDS, MOST_FILES, POINTS_IN_A_RUN
 from dipaco.run.store import Blob
 from dipaco.training.trainer import Trainer
 
@@ -109,7 +109,7 @@ class HeldOutSchedule:
     def __init__(self, context: NodeContext, fetcher: BlobFetcher, path: int) -> None:
         self._context = context
         self._fetcher = fetcher
-        self._files = context.folder.phase.probes_of(path)[:MOST_FILES]
+        self._files = context.folder.phase.probes_of(path)[:MOST_PROBE_FILES]
         self._rows: Stored | None = None
         self._fetching = False
         self._rounds_since, self._tokens_then = 0, -math.inf

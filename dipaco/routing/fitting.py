@@ -9,8 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dipaco.data.tokenizer import Tokens
-from dipaco.routing.features import Features
-from dipaco.routing.router import Numbers, Router, distances
+from dipaco.routing.router import Features, Numbers, Router, distances
 from dipaco.run.config import Config
 from dipaco.run.errors import DipacoError
 from dipaco.run.topology import path_experts
@@ -63,7 +62,7 @@ def least_tokens(tokens: Numbers, paths: int) -> float:
     return float(LEAST_SHARE * (left / (paths - np.arange(len(left)))).min())
 
 
-def fed(router: Router, sample: Sample) -> Router:
+def with_least_shares(router: Router, sample: Sample) -> Router:
     """Lowers the bias of each path that has too little, until it has enough. It gives up where that can't be done."""
     features, tokens = sample.distinct()
     paths, biases = len(router.biases), router.biases.copy()

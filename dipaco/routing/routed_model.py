@@ -9,8 +9,7 @@ from numpy.typing import NDArray
 
 from dipaco.data.tokenizer import Tokenizer, Tokens, in_batches, refuse_if_lossy
 from dipaco.model.path import PathModel
-from dipaco.routing.features import Featuriser
-from dipaco.routing.router import Router
+from dipaco.routing.router import Featuriser, Router
 from dipaco.routing.scoring import Losses, Score, Totals, first_scored, openings, summed_losses, token_losses
 from dipaco.run.errors import DipacoError
 from dipaco.run.events import Progress, silent
@@ -20,7 +19,7 @@ HALF_LIFE_TOKENS = 128  # of what a token's loss counts for
 GROUP_CHARACTERS = 32_000_000  # in memory at once; each group loads every path again
 
 
-class Contest:
+class Rerouting:
     """For one document. Paths enter one at a time, and it keeps only the best so far for each stretch."""
 
     def __init__(self, length: int, every: int, routed: int) -> None:
@@ -33,14 +32,14 @@ class Contest:
         self.losses = np.full(length - self._first, np.nan, np.float32)
 
     def enter(self, path: int, losses: Losses) -> None:
-        records = record_before(losses, self._starts)
+        records = decayed_losses_before(losses, self._starts)
         records[0] = -np.inf if path == self._routed else np.inf  # the first stretch is the router's
         won = (records < self._records).repeat(self._lengths)
         self._records = np.fmin(records, self._records)
         self.paths[won], self.losses[won] = path, losses[self._first :][won]
 
 
-def record_before(losses: Losses, starts: NDArray[np.int64]) -> NDArray[np.float64]:
+def decayed_losses_before(losses: Losses, starts: NDArray[np.int64]) -> NDArray[np.float64]:
     """At each start, the fading sum of the losses of the tokens before it."""
     fading, record, records = 0.5 ** (1 / HALF_LIFE_TOKENS), 0.0, []
     for loss in losses.tolist():
@@ -96,11 +95,11 @@ class RoutedModel:
             raise DipacoError("No document has two tokens or more, so none can be scored. Give longer ones.")
         return totals.score(count, size)
 
-    def reroute(self, documents: Sequence[Tokens], every: int, progress: Progress = silent) -> list[Contest]:
+    def reroute(self, documents: Sequence[Tokens], every: int, progress: Progress = silent) -> list[Rerouting]:
         """The path and the loss of each scored token. Every document must have some."""
         ranks = self.router.rank(self.featurise(openings(documents))) % len(self.path_names)
         candidates = [list(dict.fromkeys(ranked.tolist()))[:CANDIDATES] for ranked in ranks]
-        contests = [Contest(len(each), every, best[0]) for each, best in zip(documents, candidates, strict=True)]
+        contests = [Rerouting(len(each), every, best[0]) for each, best in zip(documents, candidates, strict=True)]
         paths = sorted(set(chain.from_iterable(candidates)))
         for done, path in enumerate(paths):
             progress("Scoring with each path", done, len(paths))
@@ -136,7 +135,7 @@ class RoutedModel:
                 progress("Scoring tokens", totals.tokens, total)
 
 
-def _add_contests(totals: Totals, contests: Iterable[Contest]) -> None:
+def _add_contests(totals: Totals, contests: Iterable[Rerouting]) -> None:
     for contest in contests:
         for path in np.unique(contest.paths):
             won = contest.losses[contest.paths == path]

@@ -13,8 +13,7 @@ import torch
 from dipaco.data.token_files import encode_probe
 from dipaco.data.tokenizer import Tokenizer, Tokens
 from dipaco.model.device import cores
-from dipaco.routing.features import Featuriser, draws
-from dipaco.routing.router import Router
+from dipaco.routing.router import Featuriser, Router, draws
 from dipaco.run.config import Config
 from dipaco.run.manifest import MAX_PROBE_SEQUENCES
 

@@ -16,6 +16,11 @@ MOST_TIMES_USUAL = 32  # tokens in one contribution
 LEAST_BUCKET = 16
 Encoding = Literal["4bit", "float32"]
 """The names of the codecs in `averaging/codec.py`."""
+POINTS_IN_A_RUN = 100
+HELD_OUT_WITHIN_ROUNDS = 16  # a trainer measures it at least so often
+LEAST_SEQUENCES, MOST_SEQUENCES = 8, 32
+SHARE_OF_A_ROUND = 0.01  # of its sequences
+MOST_PROBE_FILES = 4
 
 
 class RouterConfig(Schema):
@@ -218,3 +223,8 @@ class Config(Schema):
         if weights is not None and (len(weights) != len(self.buckets) or not any(weights)):
             raise ValueError(f"curriculum.weights needs a number for each bucket of {list(self.buckets)}, not all 0")
         return self
+
+
+def sequences_measured(config: Config) -> int:
+    share = int(SHARE_OF_A_ROUND * config.training.inner_steps * config.training.batch_size)
+    return min(max(share, LEAST_SEQUENCES), MOST_SEQUENCES)

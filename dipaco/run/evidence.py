@@ -9,7 +9,7 @@ from dipaco.run.messages import Bundle, Commit, Contribution, Entry, Partial, op
 from dipaco.run.schema import Schema
 from dipaco.run.signed import Signed, kind_of, open_signed
 
-Turn = Signed[Commit] | Signed[Contribution]
+RoundMessage = Signed[Commit] | Signed[Contribution]
 SignedMerge = Entry | Bundle[Partial]
 
 
@@ -20,7 +20,7 @@ class Evidence(Schema):
     texts: tuple[str, ...] = Field(min_length=1, max_length=2)
 
     @classmethod
-    def of_two(cls, one: Turn, other: Turn) -> "Evidence":
+    def of_two(cls, one: RoundMessage, other: RoundMessage) -> "Evidence":
         """A commit's own two lines are enough, without its inputs."""
         return cls(texts=tuple("\n".join(each.text.split("\n", 2)[:2]) for each in (one, other)))
 
@@ -35,14 +35,18 @@ class Evidence(Schema):
 
     def accused(self, run: str) -> tuple[str, str]:
         """The key, and what it did. For two messages, that is also the whole check."""
-        found: SignedMerge | Turn
+        found: SignedMerge | RoundMessage
         if merged := self.merge():
             found, deed = merged, "signed a merge that doesn't recompute"
         else:
             found, other = map(_open_turn, self.texts)
-            if found == other or place_of(found) != place_of(other) or found.body.incarnation != other.body.incarnation:
+            if (
+                found == other
+                or conflict_key(found) != conflict_key(other)
+                or found.body.incarnation != other.body.incarnation
+            ):
                 raise Invalid("evidence whose two messages don't conflict")
-            if not is_bound_to_its_place(found) or not is_bound_to_its_place(other):
+            if not must_be_unique(found) or not must_be_unique(other):
                 raise Invalid("evidence against `train`")
             two = "commits on one parent" if isinstance(found.body, Commit) else "contributions under one number"
             deed = f"signed two {two}"
@@ -51,16 +55,16 @@ class Evidence(Schema):
         return found.signer, deed
 
 
-def place_of(message: Turn) -> tuple[object, ...]:
+def conflict_key(message: RoundMessage) -> tuple[object, ...]:
     """A key signs one message for each place, unless it has lost its memory in between."""
     body = message.body
     return message.signer, body.run, body.module, body.parent if isinstance(body, Commit) else body.sequence
 
 
-def is_bound_to_its_place(message: Turn) -> bool:
+def must_be_unique(message: RoundMessage) -> bool:
     """`train` is not: its organiser may train two copies of a folder."""
     return not (message.body.lock_step if isinstance(message.body, Commit) else message.body.lane)
 
 
-def _open_turn(text: str) -> Turn:
+def _open_turn(text: str) -> RoundMessage:
     return open_signed(Commit, text) if kind_of(text) == Commit.KIND else open_signed(Contribution, text)

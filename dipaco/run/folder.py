@@ -51,7 +51,7 @@ class RunFolder:
         self.splitting = path / "splitting"
         self.switching = path / "switching"
         self._discard_damaged = discard_damaged
-        self._heard: list[Signed[Amendment]] = []  # in the policy, and not yet on disk
+        self._unsaved: list[Signed[Amendment]] = []  # in the policy, and not yet on disk
 
     @classmethod
     def open(cls, path: Path) -> "RunFolder":
@@ -102,7 +102,7 @@ class RunFolder:
 
     def in_phase(self, phase: Phase) -> "RunFolder":
         folder = RunFolder(self.path, self.signed, self._discard_damaged)
-        folder.store, folder.policy, folder._heard = self.store, self.policy, self._heard
+        folder.store, folder.policy, folder._unsaved = self.store, self.policy, self._unsaved
         folder.phase = Phase(self.policy, phase.paths, phase.revision)
         return folder
 
@@ -137,15 +137,15 @@ class RunFolder:
                 news += self.policy.amend([each])
         return news
 
-    def hear(self, amendments: Iterable[Signed[Amendment]]) -> None:
+    def amend_in_memory(self, amendments: Iterable[Signed[Amendment]]) -> None:
         """Take them in memory alone, for a command that may yet refuse. The next `amend` saves them."""
         for each in in_order(amendments):
-            self._heard += self.policy.amend([each])
+            self._unsaved += self.policy.amend([each])
 
     def save_amendments(self) -> None:
-        while self._heard:
-            write_atomically(self.path / "amendments" / self._heard[0].id, self._heard[0].text.encode())
-            del self._heard[0]
+        while self._unsaved:
+            write_atomically(self.path / "amendments" / self._unsaved[0].id, self._unsaved[0].text.encode())
+            del self._unsaved[0]
 
     def stored_evidence(self) -> list[Evidence]:
         return self._read_all("evidence", self._open_evidence)

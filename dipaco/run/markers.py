@@ -13,7 +13,7 @@ from dipaco.run.schema import Count, Schema
 MAX_TEMPLATES = 8
 MAX_TEMPLATE_CHARACTERS = 50_000
 MAX_OTHER_TOKENS = 4096
-Role = Literal["bos_token", "unk_token", "pad_token", "sep_token", "cls_token", "mask_token"]
+TokenRole = Literal["bos_token", "unk_token", "pad_token", "sep_token", "cls_token", "mask_token"]
 TemplateName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]{1,64}$")]  # `transformers` makes a file's name of it
 Template = Annotated[str, Field(max_length=MAX_TEMPLATE_CHARACTERS)]
 
@@ -22,7 +22,7 @@ class Markers(Schema):
     start: Count | None = None  # goes before each document, as the source expects
     bos_token_id: Count | None = None  # in the source's config, which may name one and put it nowhere
     stops: tuple[Count, ...] = Field(default=(), max_length=64)  # end a generated text, as a document's end does
-    roles: dict[Role, Count] = Field(default_factory=dict)
+    roles: dict[TokenRole, Count] = Field(default_factory=dict)
     others: tuple[Count, ...] = Field(default=(), max_length=MAX_OTHER_TOKENS)
     split_special_tokens: bool = False  # one that a text spells out is ordinary text
     chat_templates: dict[TemplateName, Template] = Field(default_factory=dict, max_length=MAX_TEMPLATES)

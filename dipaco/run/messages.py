@@ -152,7 +152,7 @@ def partials_in(inputs: Iterable[Input]) -> Iterator[Bundle[Partial]]:
             yield from partials_in(each.inputs)
 
 
-def seal(key: Key, body: Merging, inputs: tuple[Input, ...]) -> Bundle[Merging]:
+def sign_bundle(key: Key, body: Merging, inputs: tuple[Input, ...]) -> Bundle[Merging]:
     return _bundle(sign(key, body), inputs)
 
 

@@ -14,7 +14,7 @@ from statistics import fmean, median, median_high
 
 from dipaco.averaging.log import Log
 from dipaco.averaging.rules import STALE_AFTER_COMMITS
-from dipaco.run.held_out import sequences_measured
+from dipaco.run.config import sequences_measured
 from dipaco.run.phase import Phase
 from dipaco.storage.progress import phase_of
 

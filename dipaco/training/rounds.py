@@ -24,10 +24,10 @@ from dipaco.data.batches import Batches
 from dipaco.data.token_files import Stored, held_out_rows
 from dipaco.distributed.groups import ALONE, World
 from dipaco.model.device import compute_repeatably
+from dipaco.run.config import HELD_OUT_WITHIN_ROUNDS, POINTS_IN_A_RUN
 from dipaco.run.errors import DipacoError
 from dipaco.run.events import Progress
 from dipaco.run.folder import RunFolder
-from dipaco.run.held_out import HELD_OUT_WITHIN_ROUNDS, POINTS_IN_A_RUN
 from dipaco.run.keys import Key
 from dipaco.run.messages import Contribution, Entry, open_commit
 from dipaco.run.phase import Phase

@@ -14,18 +14,17 @@ from dipaco.model.inner import InnerLoop
 from dipaco.model.path import PathModel
 from dipaco.model.schedule import learning_rate
 from dipaco.routing.encoder import Encoder
-from dipaco.routing.features import Featuriser, featuriser
 from dipaco.routing.fitting import (
     Ancestry,
     Sample,
     cluster,
-    fed,
     least_tokens,
     numbering,
     product_centroids,
+    with_least_shares,
     with_shares,
 )
-from dipaco.routing.router import Router
+from dipaco.routing.router import Featuriser, Router, featuriser
 from dipaco.run.config import Config
 from dipaco.run.errors import DipacoError
 from dipaco.run.events import Progress
@@ -41,7 +40,7 @@ ROUTER_DOCUMENTS_PER_PATH = 256
 
 
 @dataclass(frozen=True)
-class Fitted:
+class FittedRouter:
     config: Config  # as the manifest has it
     router: Router
     featurise: Featuriser
@@ -100,11 +99,13 @@ def check_first_router(config: Config) -> Encoder | None:
     return Encoder.named(config.router.encoder) if config.router.encoder else None
 
 
-def fit(model: PathModel, config: Config, tokenizer: Tokenizer, texts: Sequence[str], progress: Progress) -> Fitted:
+def fit_router(
+    model: PathModel, config: Config, tokenizer: Tokenizer, texts: Sequence[str], progress: Progress
+) -> FittedRouter:
     encoder = check_first_router(config)
     featurise = featuriser(config, tokenizer, encoder, lambda: model, model.device)
     sample = take_sample(config, tokenizer, featurise, texts, progress)
-    return finish(config, fit_clusters(config, sample), encoder, featurise, sample)
+    return finish_router(config, fit_clusters(config, sample), encoder, featurise, sample)
 
 
 def take_sample(
@@ -148,9 +149,11 @@ def fit_clusters(config: Config, sample: Sample, before: Ancestry | None = None)
     return Router(centroids[order], router.biases[order])
 
 
-def finish(config: Config, router: Router, encoder: Encoder | None, featurise: Featuriser, sample: Sample) -> Fitted:
+def finish_router(
+    config: Config, router: Router, encoder: Encoder | None, featurise: Featuriser, sample: Sample
+) -> FittedRouter:
     """Gives every path its least share, or refuses."""
-    paths, router = config.model.path_count, replace(fed(router, sample), encoder=encoder)
+    paths, router = config.model.path_count, replace(with_least_shares(router, sample), encoder=encoder)
     routes = router.route(sample.features)
     documents, tokens = np.bincount(routes, minlength=paths), np.bincount(routes, sample.tokens, paths).astype(int)
     if tokens[poorest := int(tokens.argmin())] < (least := least_tokens(sample.tokens, paths)):
@@ -160,7 +163,7 @@ def finish(config: Config, router: Router, encoder: Encoder | None, featurise: F
             f"that differ in their first {ROUTING_TOKENS} tokens, or lower model.experts."
         )
     published = config.model_copy(update={"router": config.router.published()})
-    return Fitted(published, router, featurise, documents.tolist(), tokens.tolist())
+    return FittedRouter(published, router, featurise, documents.tolist(), tokens.tolist())
 
 
 def with_seed_losses(manifest: Manifest, seed_model: PathModel, store: Store) -> Manifest:

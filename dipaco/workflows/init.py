@@ -12,13 +12,12 @@ from pathlib import Path
 import torch
 
 from dipaco.averaging.state import State
-from dipaco.data.given_tokenizer import OUR_END
 from dipaco.data.preparation import Plan, Preparation
 from dipaco.data.sizing import sized_for_corpus
 from dipaco.data.sources import Sources
 from dipaco.data.splits import HeldOut, Splits, choose_splits
 from dipaco.data.survey import DocumentCounts, Survey, documents_within
-from dipaco.data.tokenizer import TRAINABLE, Tokenizer, in_batches, refuse_if_lossy
+from dipaco.data.tokenizer import OUR_END, TRAINABLE, Tokenizer, in_batches, refuse_if_lossy
 from dipaco.model.device import compute_repeatably
 from dipaco.model.path import PathModel, parameter_shapes
 from dipaco.model.warm_start import load_pretrained
@@ -37,9 +36,9 @@ from dipaco.run.signed import sign
 from dipaco.run.store import Store
 from dipaco.run.tickets import TICKET_FILE, Ticket, save_ticket
 from dipaco.run.topology import build_topology
-from dipaco.workflows.fitting import check_first_router, fit, train_seed, with_seed_losses
+from dipaco.workflows.fitting import check_first_router, fit_router, train_seed, with_seed_losses
 from dipaco.workflows.prepare import Preparer
-from dipaco.workflows.seal import seal
+from dipaco.workflows.sign_index import sign_index
 
 STAGING = f"init{UNFINISHED}"
 FILES_FILLED = 0.9  # of the limit; the rest is for partly filled ones, and for an estimate that is off
@@ -47,7 +46,7 @@ CHARACTERS_PER_TOKEN = 4  # a guess, until there is a tokenizer
 
 
 @dataclass(frozen=True)
-class Founded:
+class CreatedRun:
     folder: RunFolder
     tally: (
         DocumentCounts  # of every record if the run is prepared, and otherwise of those that were read for the sample
@@ -55,7 +54,7 @@ class Founded:
     survey: Survey
 
 
-def found_run(
+def create_run(
     path: Path,
     config: Config,
     sources: Sources,
@@ -63,7 +62,7 @@ def found_run(
     device: torch.device,
     progress: Progress,
     prepare: bool = True,
-) -> Founded:
+) -> CreatedRun:
     check_first_router(config)
     with _staged(path) as staging:
         config, tokenizer, survey, splits = _read(_as_the_weights_are(config, progress), sources, progress)
@@ -83,12 +82,12 @@ def found_run(
             preparation.agree_on(1)
             record = Preparer(folder, plan, device, progress).prepare(sources.parts, 0, 1)
             preparation.clear_workplace(0)
-            folder, tally = seal(folder, [record], key), record.tally
+            folder, tally = sign_index(folder, [record], key), record.tally
         if ticket:
             save_ticket(path / TICKET_FILE, ticket, private=False)
         for name in (BLOBS, preparation.path.name, MANIFEST):
             (folder.path / name).rename(path / name)
-    return Founded(RunFolder(path, folder.signed), tally, survey)
+    return CreatedRun(RunFolder(path, folder.signed), tally, survey)
 
 
 @contextmanager
@@ -198,7 +197,7 @@ def _build(
         config = _start_from(config.model.init_from, model, config, progress)
     if config.seed_model.steps:
         train_seed(model, staging / "sample", config, tokenizer, splits.sample, progress)
-    fitted = fit(model, config, tokenizer, splits.sample, progress)
+    fitted = fit_router(model, config, tokenizer, splits.sample, progress)
     probes = map(store.put, probe_files(config, splits.probe, tokenizer, fitted.route))
     manifest = Manifest(
         created_ms=time.time_ns() // 1_000_000,

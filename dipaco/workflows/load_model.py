@@ -17,9 +17,8 @@ from dipaco.data.token_files import decode_probe
 from dipaco.data.tokenizer import Tokenizer
 from dipaco.model.device import compute_repeatably
 from dipaco.model.path import PathModel
-from dipaco.routing.features import Featuriser, featuriser
 from dipaco.routing.routed_model import RoutedModel
-from dipaco.routing.router import Router
+from dipaco.routing.router import Featuriser, Router, featuriser
 from dipaco.routing.sharding import Dispatcher
 from dipaco.run.errors import DipacoError
 from dipaco.run.folder import RunFolder

@@ -56,7 +56,7 @@ class Preparer:
         """The caller has claimed the shard."""
         folder, preparation = self._folder, self._preparation
         before = preparation.so_far(shard, shards)
-        job = _Job(folder, self._plan, shard, shards, before)
+        job = _ShardJob(folder, self._plan, shard, shards, before)
         packer = Packer(
             folder.store, preparation.spool(shard, job.spool), folder.config, self._tokenizer.end_of_document
         )
@@ -97,7 +97,7 @@ class Preparer:
         return _Routed(rows, left_out, documents, self._dispatcher.training_paths(documents))
 
 
-class _Job:
+class _ShardJob:
     """Keeps the record of one shard, going on from that of a job that was stopped."""
 
     def __init__(self, folder: RunFolder, plan: Plan, shard: int, shards: int, before: ShardRecord | None) -> None:

@@ -1,20 +1,128 @@
-"""`publish`: copies a run to a mirror, in the layout of a run's folder. Only what is named here ever leaves it."""
+"""`publish`: copies a run to a mirror through fsspec, in the layout of a run's folder. Nothing private is copied."""
 
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
+
+from fsspec.core import url_to_fs
+from fsspec.implementations.local import LocalFileSystem
 
 from dipaco.run.errors import DipacoError, Invalid
 from dipaco.run.events import Progress
-from dipaco.run.files import UNFINISHED
+from dipaco.run.files import UNFINISHED, move_into_place
 from dipaco.run.folder import BLOBS, MANIFEST, RunFolder
 from dipaco.run.messages import open_commit
-from dipaco.run.mirror_urls import MAX_MIRRORS
+from dipaco.run.mirror_urls import MAX_MIRRORS, without_secrets
 from dipaco.run.policy import Amendment, MirrorList, require_organiser_key
 from dipaco.run.signed import MAX_SIGNED_CHARACTERS, open_signed, sign
 from dipaco.storage.logs import load_logs
-from dipaco.workflows.publish_target import Target
+
+UPLOADS_AT_ONCE = 8
+# These have no folders, and show a file only once it is whole. A rename there would be a second copy.
+_OBJECT_STORES = {"s3", "s3a", "gs", "gcs", "abfs", "az", "oss", "oci", "hf"}
+
+
+class Target:
+    """Any thread may use it. Names are relative to its root."""
+
+    def __init__(self, url: str) -> None:
+        self.name = without_secrets(url)
+        self.served_at: str | None = None  # where it can be read, if it is public
+        self._url = url
+        self._own = threading.local()
+        if not url.strip():
+            raise DipacoError("The URL is empty. Give a folder, or a URL such as s3://my-bucket/my-run.")
+        if url.startswith(("http://", "https://")):
+            raise DipacoError(
+                f"{self.name} can only be read. Publish to the folder or bucket behind it, and give it as --public-url."
+            )
+        with self._explaining():
+            self._first, root = self._connect()
+        self._root = str(root).rstrip("/")
+        protocols = self._first.protocol
+        self._is_object_store = not _OBJECT_STORES.isdisjoint([protocols] if isinstance(protocols, str) else protocols)
+        self.local_path = Path(root) if isinstance(self._first, LocalFileSystem) else None
+
+    def sizes(self, folder: str) -> dict[str, int]:
+        """Of every file below a folder, which needn't exist."""
+        found: dict[str, dict[str, Any]] = {}
+        with self._explaining(), suppress(FileNotFoundError):
+            found = self._system().find(self._place(folder), detail=True)
+        return {f"{folder}/{path.rpartition(f'{folder}/')[2]}": facts["size"] for path, facts in found.items()}
+
+    def read(self, name: str, limit: int) -> bytes | None:
+        """The start of a file, if it is there."""
+        with self._explaining(), suppress(FileNotFoundError):
+            size = self._system().size(self._place(name))
+            return bytes(self._system().cat_file(self._place(name), start=0, end=min(size, limit))) if size else b""
+        return None
+
+    def upload(self, files: Mapping[str, Path], check: Callable[[str], object], report: Callable[[int], None]) -> None:
+        """No reader sees a file before it is whole. `check` may refuse a name. `report` gets the number done."""
+
+        def send(name: str) -> None:
+            check(name)
+            self._put(files[name], name)
+
+        pool = ThreadPoolExecutor(UPLOADS_AT_ONCE)
+        try:
+            for done, future in enumerate(as_completed([pool.submit(send, name) for name in files]), 1):
+                future.result()
+                report(done)
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+    def _put(self, source: Path, name: str) -> None:
+        place = self._place(name)
+        with self._explaining():
+            system = self._system()
+            if self._is_object_store:
+                system.put_file(str(source), place)
+                return
+            system.makedirs(place.rpartition("/")[0], exist_ok=True)
+            system.put_file(str(source), place + UNFINISHED)
+            if self.local_path:
+                move_into_place(Path(place + UNFINISHED), Path(place))
+            else:
+                system.mv(place + UNFINISHED, place)
+
+    def _place(self, name: str) -> str:
+        return f"{self._root}/{name}"
+
+    def _connect(self) -> Any:
+        return url_to_fs(self._url, skip_instance_cache=True, use_listings_cache=False)
+
+    def _system(self) -> Any:
+        """A driver such as FTP's has one connection, which threads can't share."""
+        if self._first.async_impl or threading.current_thread() is threading.main_thread():
+            return self._first
+        if not hasattr(self._own, "system"):
+            self._own.system, _ = self._connect()
+        return self._own.system
+
+    @contextmanager
+    def _explaining(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # each driver has errors of its own
+            cause = without_secrets(str(error) or type(error).__name__).rstrip(".")
+            raise DipacoError(f"Can't publish to {self.name}: {cause}. {self._remedy(error)}") from error
+
+    def _remedy(self, error: Exception) -> str:
+        if isinstance(error, ImportError):
+            return "This kind of URL needs a driver for fsspec; add it with `pip install`."
+        if "://" not in self._url or self._url.startswith("file://"):
+            return "Check the path, its permissions and the free space. The same command then resumes."
+        if self._url.startswith("s3://"):
+            return (
+                "Check that the bucket exists, and AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and AWS_ENDPOINT_URL. "
+                "The same command then resumes."
+            )
+        return "Check the URL, your credentials and the connection. The same command then resumes."
 
 
 def name_mirrors(folder: RunFolder, urls: tuple[str, ...], now_ms: int) -> None:

@@ -18,7 +18,7 @@ from huggingface_hub.utils import (  # type: ignore[attr-defined]
 
 from dipaco.run.hub import LOG_IN, proxy_problem
 from dipaco.run.mirror_urls import overflow_name, usual_name
-from dipaco.workflows.publish_target import Target
+from dipaco.workflows.publish import Target
 
 FILES_IN_A_COMMIT = 250  # the hub gives a commit a minute, and checks each file in it
 FILES_IN_A_FOLDER = 9_000  # of the hub's 10,000 entries

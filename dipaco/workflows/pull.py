@@ -44,7 +44,7 @@ FILES_AT_ONCE = 4  # from a mirror
 RETRY_SECONDS = 1
 
 
-def tell_of_losers(path: Path, peer_table: PeerTable, logs: Mapping[str, Log], lost_here: Kept | None) -> None:
+def warn_of_lost_forks(path: Path, peer_table: PeerTable, logs: Mapping[str, Log], lost_here: Kept | None) -> None:
     if lost_here and lost_here.complete:
         logger.warning("%s It was the one in %s, and `dipaco-peer recover %s` has it.", COMPLETE_LOST, path, path)
     nodes = {
@@ -142,7 +142,7 @@ class _Pull:
                     async with self._refreshing:
                         await self._observer.refresh()
                     self._refuse_to_go_back()
-                    self._folder.hear(self._observer.policy.amendments)
+                    self._folder.amend_in_memory(self._observer.policy.amendments)
                 return await step()
             except (PeerFailed, Missing, Invalid) as error:
                 if attempt == ATTEMPTS:
@@ -190,7 +190,7 @@ class _Pull:
         ]
         if switch.ahead and not is_served(folder.path):
             logger.warning("%s has rounds of %s that the swarm lacks, and keeps them.", folder.path, switch.ahead[0])
-        tell_of_losers(
+        warn_of_lost_forks(
             folder.path, observer.peer_table, switch.result if self._milestone in (None, "all") else {}, lost
         )
 

@@ -12,10 +12,9 @@ from dipaco.data.splits import Splits, choose_splits, content_hash
 from dipaco.data.survey import Survey, documents_within
 from dipaco.data.tokenizer import Tokens
 from dipaco.routing.encoder import Encoder
-from dipaco.routing.features import Featuriser, featuriser
 from dipaco.routing.fitting import Ancestry, Sample, classifier_centroids, with_shares
 from dipaco.routing.routed_model import RoutedModel
-from dipaco.routing.router import Router
+from dipaco.routing.router import Featuriser, Router, featuriser
 from dipaco.routing.scoring import first_scored, openings, perplexity_of
 from dipaco.routing.sharding import probe_files
 from dipaco.run.config import Config
@@ -24,7 +23,7 @@ from dipaco.run.events import Progress
 from dipaco.run.folder import RunFolder
 from dipaco.run.schema import Count, Schema
 from dipaco.run.store import Blob
-from dipaco.workflows.fitting import Fitted, finish, fit_clusters, take_sample
+from dipaco.workflows.fitting import FittedRouter, finish_router, fit_clusters, take_sample
 from dipaco.workflows.load_model import held_out
 
 _PULL_THERE = "work in the folder that `init` made"
@@ -105,7 +104,7 @@ def new_encoder(folder: RunFolder, config: Config, model: RoutedModel) -> Encode
 
 def refit(
     folder: RunFolder, config: Config, model: RoutedModel, encoder: Encoder | None, splits: Splits, progress: Progress
-) -> tuple[Fitted, Comparison]:
+) -> tuple[FittedRouter, Comparison]:
     featurise = featuriser(config, model.tokenizer, encoder, model.seed_model, model.model.device)
     sample = take_sample(config, model.tokenizer, featurise, splits.sample, progress)
     before = Ancestry(np.array(model.router.route(model.featurise(sample.starts))), len(model.router.biases))
@@ -114,7 +113,7 @@ def refit(
         router = _discriminate(config, model, labelled, featurise, sample, before, progress)
     else:
         labelled, router = [], fit_clusters(config, sample, before)
-    fitted = finish(config, router, encoder, featurise, sample)
+    fitted = finish_router(config, router, encoder, featurise, sample)
     moved = float(np.mean(np.array(fitted.router.route(sample.features)) % before.paths != before.routes))
     perplexities = _perplexities(model, fitted, _long_enough(model, held_out(folder, "validation")), progress)
     return fitted, Comparison(moved=moved, labelled=len(labelled), perplexities=perplexities)
@@ -143,7 +142,7 @@ def _discriminate(
 
 
 def _perplexities(
-    model: RoutedModel, fitted: Fitted, documents: Sequence[Tokens], progress: Progress
+    model: RoutedModel, fitted: FittedRouter, documents: Sequence[Tokens], progress: Progress
 ) -> Perplexities | None:
     if not documents:
         return None

@@ -28,11 +28,11 @@ from dipaco.run.store import Blob, Store
 from dipaco.run.topology import topology_of
 from dipaco.storage.logs import load_logs
 from dipaco.storage.switching import Logs
-from dipaco.workflows.fitting import Fitted, check_settings
+from dipaco.workflows.fitting import FittedRouter, check_settings
 from dipaco.workflows.load_model import open_model
 from dipaco.workflows.prepare import Preparer
 from dipaco.workflows.refit_router import Comparison, new_encoder, refit, reread
-from dipaco.workflows.seal import finished_shards, seal
+from dipaco.workflows.sign_index import finished_shards, sign_index
 
 DRAFT = "resharding"
 _NOTE = "note.json"
@@ -69,7 +69,7 @@ def make_new_shards(
         draft, note = _draft(folder, config, key, sources, device, progress, trained)
         if not draft.manifest.prepared:
             _prepare(draft, config, sources, device, progress)
-            draft = seal(draft, finished_shards(draft), key)
+            draft = sign_index(draft, finished_shards(draft), key)
         manifest, tally = draft.manifest, sum((record.tally for record in finished_shards(draft)), DocumentCounts())
         files = [manifest.router, manifest.index, *(shard.probe for shard in manifest.shards), *draft.index.files()]
         for done, blob in enumerate(files, 1):
@@ -122,7 +122,7 @@ def _draft(
     path, plans = folder.path / DRAFT, Preparation(folder)
     folder, logs = trained or (folder, load_logs(folder))
     request = hash_of(folder.id, folder.manifest.router.id, config.shapes, config.router.encode())
-    _check(folder, logs, config)
+    _check_request(folder, logs, config)
     with suppress(FileNotFoundError, Invalid):
         if holds_run(path) and (note := _Note.parse((path / _NOTE).read_bytes())).request == request:
             return RunFolder.open(path), note
@@ -139,7 +139,7 @@ def _draft(
     return draft, note
 
 
-def _check(folder: RunFolder, logs: Logs, config: Config) -> None:
+def _check_request(folder: RunFolder, logs: Logs, config: Config) -> None:
     old = folder.manifest.config
     if config.model.model_copy(update={"experts": old.model.experts}) != old.model:
         raise DipacoError("New shards can't change the model, but for model.experts. Make a new run for that.")
@@ -163,7 +163,7 @@ def _check(folder: RunFolder, logs: Logs, config: Config) -> None:
         )
 
 
-def _manifest(folder: RunFolder, store: Store, fitted: Fitted, probes: Sequence[bytes]) -> Manifest:
+def _manifest(folder: RunFolder, store: Store, fitted: FittedRouter, probes: Sequence[bytes]) -> Manifest:
     old = folder.manifest
     for blob in (*old.seeds, old.tokenizer, old.validation, old.test):
         store.copy_from(folder.store, blob)

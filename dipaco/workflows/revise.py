@@ -74,7 +74,7 @@ def require_amendable(settings: Sequence[str], with_new_shards: bool = False) ->
         raise DipacoError(f"{plain(name)!r} is no setting that can be amended. {remedy}")
 
 
-def with_settings(folder: RunFolder, standing: RunSnapshot, settings: Sequence[str]) -> Config:
+def with_settings(folder: RunFolder, snapshot: RunSnapshot, settings: Sequence[str]) -> Config:
     """A split that some nodes have made must stay due, or newcomers would never follow them."""
     old = folder.policy.manifests[-1].config
     new = overridden(old, settings)
@@ -82,11 +82,11 @@ def with_settings(folder: RunFolder, standing: RunSnapshot, settings: Sequence[s
         return _with_splits(new, _no_later(new, old))
     if new.shapes != old.shapes:
         raise DipacoError(f"growth.at is {list(old.growth.at)}, and can't get more or fewer splits. Use `grow`.")
-    phase, logs = standing.phase, standing.logs
+    phase, logs = snapshot.phase, snapshot.logs
     done, past = phase.paths * least_progress(logs), phase.sizes.index(phase.paths)
     for number, (before, after) in enumerate(zip(old.growth.at, new.growth.at, strict=True)):
         if after * _whole(new) > before * _whole(old) + 1:
-            if not standing.observer and not any(each.body.lock_step for log in logs.values() for each in log.entries):
+            if not snapshot.observer and not any(each.body.lock_step for log in logs.values() for each in log.entries):
                 raise DipacoError("Only the swarm knows if that split is past. To put it off, leave out --offline.")
             if number < past or done > LATEST_POSTPONEMENT * before * _whole(old):
                 raise DipacoError(f"The split at {before:.0%} is past or about to happen, so it can't be put off.")
@@ -112,9 +112,9 @@ def splitting_now(config: Config, old: Config, logs: Logs, paths: int) -> Config
     return _with_splits(config, [min(at, done) if phase.paths < math.prod(to) <= paths else at for at, to in later])
 
 
-async def fetch_milestone(folder: RunFolder, standing: RunSnapshot, logs: Logs, number: int) -> None:
+async def fetch_milestone(folder: RunFolder, snapshot: RunSnapshot, logs: Logs, number: int) -> None:
     """Into the folder once all of it is checked: a run must never go back to a state that nobody has."""
-    observer, blobs = standing.observer, {blob: module for module, log in logs.items() for blob in log.head_blobs()}
+    observer, blobs = snapshot.observer, {blob: module for module, log in logs.items() for blob in log.head_blobs()}
     if observer and folder.policy.by_invitation:
         observer.network.certificate = Credentials().certificate(folder, observer.network.id, time.time())
     with tempfile.TemporaryDirectory(UNFINISHED, dir=folder.path) as scratch:
@@ -136,7 +136,7 @@ async def fetch_milestone(folder: RunFolder, standing: RunSnapshot, logs: Logs, 
 
 def revise(
     folder: RunFolder,
-    standing: RunSnapshot,
+    snapshot: RunSnapshot,
     config: Config,
     state: RunState | None = None,
     sharding: Sharding | None = None,
@@ -154,12 +154,12 @@ def revise(
         rollback = Rollback(paths=phase_of(back_to).paths, points=points)
     state, ended_ms = state or before.state, None
     if state == "ended":
-        now_ms = time.time_ns() // 1_000_000 if standing.observer else None
+        now_ms = time.time_ns() // 1_000_000 if snapshot.observer else None
         ended_ms = before.revisions[-1].ended_ms if before.state == "ended" else now_ms
     revision = Revision(
         number=before.revision + 1, config=config, state=state, sharding=sharding, rollback=rollback, ended_ms=ended_ms
     )
-    revisions = _around_unserved_shards(revision, standing, before)
+    revisions = _around_unserved_shards(revision, snapshot, before)
     with changing_logs(folder.path):
         folder.amend([sign(key, Amendment(run=folder.id, term=policy.term, revisions=revisions))])
         after = move_on(folder, latest=True)
@@ -167,14 +167,14 @@ def revise(
             save_log(after, log, load_or_set_aside(after, module))
         while (paths := after.phase.paths_due(least_progress(load_logs(after)))) > after.phase.paths:
             after = move_on(after, paths)  # so that the folder shows a split at once
-    return before.other(before.revision, standing.phase.paths), Phase(policy, phase_of(back_to or standing.logs).paths)
+    return before.other(before.revision, snapshot.phase.paths), Phase(policy, phase_of(back_to or snapshot.logs).paths)
 
 
-def _around_unserved_shards(revision: Revision, standing: RunSnapshot, latest: Phase) -> tuple[Revision, ...]:
+def _around_unserved_shards(revision: Revision, snapshot: RunSnapshot, latest: Phase) -> tuple[Revision, ...]:
     """Nodes take a revision only if they can get its shards. So while the swarm is still on older ones, the change is
     signed twice: with those, to take effect now, and then with the latest again."""
-    used, wanted = standing.phase.manifest, latest.manifest
-    waiting = standing.observer and used.index != wanted.index and used.config.shapes == wanted.config.shapes
+    used, wanted = snapshot.phase.manifest, latest.manifest
+    waiting = snapshot.observer and used.index != wanted.index and used.config.shapes == wanted.config.shapes
     if not waiting or revision.sharding or revision.number == MAX_REVISIONS:
         return (revision,)
     old, new = (Sharding(router=each.router, index=each.index, shards=each.shards) for each in (used, wanted))

@@ -14,7 +14,7 @@ from dipaco.run.errors import Invalid
 from dipaco.run.events import silent
 from dipaco.run.folder import RunFolder
 from dipaco.run.keys import Key, organiser_key_path
-from dipaco.run.messages import seal
+from dipaco.run.messages import sign_bundle
 from dipaco.run.presets import overridden
 from dipaco.storage.logs import load_logs
 from dipaco.training import synchronous
@@ -131,4 +131,6 @@ def test_a_run_changes_between_the_two_ways_and_only_lock_step_may_write_a_check
         (Key(bytes(32)), True, "without the organiser's key"),
     ]:
         with pytest.raises(Invalid, match=problem):
-            Log(log.rules).extended([seal(key, first.body.model_copy(update={"lock_step": lock_step}), first.inputs)])
+            Log(log.rules).extended(
+                [sign_bundle(key, first.body.model_copy(update={"lock_step": lock_step}), first.inputs)]
+            )

@@ -14,7 +14,7 @@ from dipaco.averaging.weighing import tokens_by_path
 from dipaco.peer.placement import capacity_of
 from dipaco.run.cells import NODES
 from dipaco.run.errors import Invalid
-from dipaco.run.messages import MAX_BUNDLE_CHARACTERS, Partial, open_input, partials_in, seal
+from dipaco.run.messages import MAX_BUNDLE_CHARACTERS, Partial, open_input, partials_in, sign_bundle
 from dipaco.run.store import Blob
 from tests.support.protocol_world import MODULE, contribution, key, rules_with
 from tests.support.simulator.scenes import SHARED, log_of, recover, wait_for_merges, world_with
@@ -38,7 +38,7 @@ def part(number, inputs, crowd_tokens):
     ids = tuple(each.id for each in inputs)
     norm = norm_of(FLOAT32.decode(payload, RULES.size))
     body = Partial(run=RULES.run, module=MODULE, inputs=ids, weights=weights, payload=Blob.of(payload), norm=norm)
-    return seal(key(number), body, inputs)
+    return sign_bundle(key(number), body, inputs)
 
 
 def pool_of(*inputs):

@@ -9,14 +9,18 @@ import torch
 
 os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # as the command does before it imports transformers
 for name in (
-    "cli.swarm",
+    "cli.bootstrap",
+    "cli.dashboard",
+    "cli.pull",
     "cli.join",
-    "cli.organise",
-    "cli.inspect",
+    "cli.init",
+    "cli.train",
+    "cli.status",
+    "cli.verify",
     "cli.ranks",
-    "peer.volunteering.joining",
-    "peer.organising.founding",
-    "peer.training.driver",
+    "peer.join",
+    "workflows.init",
+    "training.train",
 ):
     importlib.import_module(f"dipaco.{name}")
 gc.freeze()  # or each process would copy all this memory at its first full collection

@@ -30,7 +30,7 @@ from dipaco.run.errors import Invalid, Missing
 from dipaco.run.folder import RunFolder
 from dipaco.run.keys import Key
 from dipaco.run.manifest import Manifest, Shard
-from dipaco.run.messages import Commit, Contribution, contributions_in, open_commit, seal
+from dipaco.run.messages import Commit, Contribution, contributions_in, open_commit, sign_bundle
 from dipaco.run.phase import Phase
 from dipaco.run.policy import Policy
 from dipaco.run.presets import load_config
@@ -107,7 +107,7 @@ def commit(log, *inputs, proposer=None, **fields):
     usual |= {"time_ms": 10_000 * log.round, "lock_step": False, "inputs": tuple(each.id for each in inputs)}
     usual |= {"update": Blob(id="1" * 64, size=rules.payload_size), "usual": weighing.usual}
     usual |= {"state": Blob(id="2" * 64, size=rules.state_size), "weights": weighing.weights}
-    return open_commit(seal(proposer or key(1), Commit(**usual | fields), inputs).text)
+    return open_commit(sign_bundle(proposer or key(1), Commit(**usual | fields), inputs).text)
 
 
 class Peer:

@@ -15,7 +15,7 @@ USUAL_NAMES = ("content", "contents", "raw_content", "body", "document", "articl
 _IN_BRACES = re.compile(r"\{([^{}]*\w[^{}]*)\}")
 _SEVERAL = "If files differ, list several names, as in data.text_field=Review,text."
 
-Record = tuple[int, object]  # with its line; a `LeftOut` stands for one that could not be parsed
+NumberedRecord = tuple[int, object]  # with its line; a `LeftOut` stands for one that could not be parsed
 
 
 class NoField(DipacoError):
@@ -104,7 +104,7 @@ def _names_in(record: dict[str, Any]) -> Iterator[str]:
         yield from [f"{key}.{name}" for name in _names_in(value)] if value and isinstance(value, dict) else [key]
 
 
-def texts_of(records: Iterator[Record], reading: Reading) -> Iterator[Row]:
+def texts_of(records: Iterator[NumberedRecord], reading: Reading) -> Iterator[Row]:
     """The rows of records that each name their own fields, or are bare strings."""
     fields, refusal = None, None
     for number, record in records:

@@ -13,7 +13,7 @@ from typing import IO, Any
 
 import ijson
 
-from dipaco.data.readers.fields import USUAL_NAMES, Record, folded, text_names, texts_of
+from dipaco.data.readers.fields import USUAL_NAMES, NumberedRecord, folded, text_names, texts_of
 from dipaco.data.readers.reading import (
     MAX_NESTING,
     MAX_RECORD_CHARACTERS,
@@ -33,7 +33,7 @@ _DECODER = json.JSONDecoder(parse_int=Decimal)  # int() refuses very long number
 _IJSON = ijson.get_backend("python")  # the one in C turns half a character into "?"
 _AFTER_A_STRING = re.compile(r'(?<="[,}])(?=.)')  # ijson frees its buffer only if a piece ends outside a string
 
-Event = tuple[str, str, Any]
+JsonEvent = tuple[str, str, Any]
 
 
 def read_json(text: IO[str], head: str, named_lines: bool, reading: Reading) -> Iterator[Row]:
@@ -42,7 +42,7 @@ def read_json(text: IO[str], head: str, named_lines: bool, reading: Reading) -> 
     return texts_of(_lines(text, reading) if is_lines else _values(text, head, reading), reading)
 
 
-def _lines(text: IO[str], reading: Reading) -> Iterator[Record]:
+def _lines(text: IO[str], reading: Reading) -> Iterator[NumberedRecord]:
     for number, line in numbered_lines(text):
         if len(line) - line.endswith("\n") > MAX_RECORD_CHARACTERS:
             yield number, reading.bad(number, TOO_LONG, "Split it")
@@ -63,7 +63,7 @@ def _is_deeper(value: object, levels: int) -> bool:
     return inside is not None and (not levels or any(_is_deeper(each, levels - 1) for each in inside))
 
 
-class _Parser:
+class _JsonParser:
     """ijson's events, within the limits. It is fed by the line, so that a message can name one."""
 
     def __init__(self, text: IO[str], reading: Reading) -> None:
@@ -75,7 +75,7 @@ class _Parser:
         remedy = "Mend it, or save the file as JSON Lines, which may have NaN and in which bad records can be skipped."
         return DipacoError(f"{self._reading.at(self.line)} {cause}. {remedy}")
 
-    def events(self) -> Iterator[Event]:
+    def events(self) -> Iterator[JsonEvent]:
         try:
             yield from _IJSON.parse(self._shallow())
         except (ijson.JSONError, ValueError) as error:
@@ -110,14 +110,14 @@ class _Parser:
                 yield piece.encode()
 
 
-def _values(text: IO[str], head: str, reading: Reading) -> Iterator[Record]:
+def _values(text: IO[str], head: str, reading: Reading) -> Iterator[NumberedRecord]:
     """The items of a list, even one inside an object; a column as pandas saves it; or else the objects themselves."""
-    parser, place = _Parser(text, reading), "item"
+    parser, place = _JsonParser(text, reading), "item"
     events = parser.events() if head.strip() else iter(())
     if head.lstrip().startswith("{"):
         places, is_stray = list[str](), False
         with suppress(DipacoError):  # the start may end anywhere, and a real fault is met again below
-            deque(_in_one_place(_Parser(io.StringIO(head), reading).events(), places, reading), maxlen=0)
+            deque(_in_one_place(_JsonParser(io.StringIO(head), reading).events(), places, reading), maxlen=0)
             is_stray = not places and not reading.alone
         if is_stray:
             reading.note("had no text field", f"has no text field, so was not read. If it is data, {NAME_THE_FIELD}.")
@@ -133,7 +133,7 @@ def _values(text: IO[str], head: str, reading: Reading) -> Iterator[Record]:
         yield parser.line, record
 
 
-def _in_one_place(events: Iterator[Event], places: list[str], reading: Reading) -> Iterator[Event]:
+def _in_one_place(events: Iterator[JsonEvent], places: list[str], reading: Reading) -> Iterator[JsonEvent]:
     """Finds where an object keeps its text, as ijson's prefix of the records. A second place is refused."""
     names = text_names(reading)
     for prefix, event, value in events:

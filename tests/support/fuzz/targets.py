@@ -30,7 +30,7 @@ from dipaco.run.errors import DipacoError
 from dipaco.run.evidence import Evidence
 from dipaco.run.heartbeat import Heartbeat, Holding
 from dipaco.run.manifest import Manifest, ShardIndex
-from dipaco.run.messages import Commit, Contribution, Partial, open_commit, open_input, seal
+from dipaco.run.messages import Commit, Contribution, Partial, open_commit, open_input, sign_bundle
 from dipaco.run.phase import Phase
 from dipaco.run.policy import Amendment, NewTicket, Policy, Revision, Rollback, RollbackPoint, Sharding
 from dipaco.run.signed import FORMAT_VERSION, open_signed, sign
@@ -168,7 +168,9 @@ ONES = np.ones(100, np.float32)
 TARGETS = {
     "envelope": Target(lambda raw: open_signed(Contribution, raw), [WORK.text.encode()]),
     "bundle": Target(open_commit, [ENTRY.text.encode()]),
-    "input": Target(lambda raw: open_input(text_of(raw)), [seal(STRANGER, PARTIAL, (WORK, OTHER)).text.encode()]),
+    "input": Target(
+        lambda raw: open_input(text_of(raw)), [sign_bundle(STRANGER, PARTIAL, (WORK, OTHER)).text.encode()]
+    ),
     "contribution": Target(
         lambda raw: use_input(open_input(text_of(signed("contribution", raw)))), [WORK.body.encode()]
     ),

@@ -14,7 +14,7 @@ from dipaco.dht.addresses import by_peer
 from dipaco.peer.resources import Costs, draft_of
 from dipaco.run.folder import RunFolder
 from dipaco.run.presets import PRESETS, load_config
-from dipaco.workflows import doctor_swarm as swarm_checks
+from dipaco.workflows import doctor as swarm_checks
 from tests.support import REPOSITORY
 from tests.support.commands import BRIEF
 from tests.support.processes import LOOPBACK, free_port

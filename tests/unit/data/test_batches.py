@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from dipaco.data import packing
 from dipaco.data.batches import Batches, Curriculum, DataPosition
-from dipaco.data.bucket import LANES, Bucket, Order
+from dipaco.data.bucket import LANES, BucketReader, Order
 from dipaco.data.packing import Packer, decompose, files_by_path
 from dipaco.dht.wire import PeerFailed
 from dipaco.peer.prefetcher import TRIES, Prefetcher
@@ -194,7 +194,7 @@ def test_a_run_of_a_fifth_of_an_epoch_has_been_all_over_the_corpus_and_fetched_l
     config, files = load_config("tiny", [ONE_BUCKET]), 20_000
     layout = layout_of(config, 64)
     blobs = [Blob(id=f"{number:064}", size=layout.file_bytes) for number in range(files)]
-    bucket, position, fetched = Bucket(blobs, layout, 3000, 1, Order("ours"), None), (), set()
+    bucket, position, fetched = BucketReader(blobs, layout, 3000, 1, Order("ours"), None), (), set()
     while sum(position) < files * layout.file_sequences / 5:
         _, position = bucket.pick(position, set())
         fetched.update(int(blob.id) for blob in bucket.files_ahead(position))

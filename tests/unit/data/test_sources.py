@@ -11,7 +11,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from dipaco.cli import use
+from dipaco.cli import eval as command
 from dipaco.run.errors import DipacoError
 from dipaco.run.folder import RunFolder
 from tests.support.source_files import (
@@ -342,9 +342,9 @@ def test_eval_falls_back_on_text_unless_it_is_given_a_field(cli, trained_run, tm
     folder = RunFolder.open(trained_run)
     data = folder.config.data.model_copy(update={"text_field": "{Title}: {Review}"})
     as_named = SimpleNamespace(config=folder.config.model_copy(update={"data": data}))
-    model = use.open_model(folder, use.choose_device("cpu"))
-    monkeypatch.setattr(use, "RunFolder", SimpleNamespace(open=lambda path: as_named))
-    monkeypatch.setattr(use, "open_model", lambda *arguments, **options: model)
+    model = command.open_model(folder, command.choose_device("cpu"))
+    monkeypatch.setattr(command, "RunFolder", SimpleNamespace(open=lambda path: as_named))
+    monkeypatch.setattr(command, "open_model", lambda *arguments, **options: model)
     (file := tmp_path / "a.jsonl").write_bytes(saved("jsonl", [STORY]))
     assert "1 documents" in cli("eval", trained_run, "--data", file).out
     (stories := tmp_path / "a.txt").write_text(f"{STORY}<|endoftext|>{STORY}<|end|>{STORY}")

@@ -7,7 +7,7 @@ from contextlib import AsyncExitStack
 import pytest
 import uvloop
 
-from dipaco.cli import swarm as commands
+from dipaco.cli import bootstrap as commands
 from dipaco.dht import reachability, relay, upkeep
 from dipaco.dht.addresses import Scope, by_peer, scope_of, tcp_ports
 from dipaco.dht.daemon import Listening

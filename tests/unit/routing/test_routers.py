@@ -18,7 +18,7 @@ from dipaco.run.events import silent
 from dipaco.run.folder import RunFolder
 from dipaco.run.presets import load_config
 from dipaco.run.topology import path_experts
-from dipaco.workflows.fitting import check_first_router, finish, fit, fit_clusters
+from dipaco.workflows.fitting import check_first_router, finish_router, fit_clusters, fit_router
 from dipaco.workflows.load_model import open_dispatcher, open_model, open_seed_model, open_tokenizer
 
 CPU = torch.device("cpu")
@@ -41,7 +41,7 @@ def lopsided(shares=(0.7, 0.15, 0.1, 0.04, 0.01), count=1500):
 
 
 def shares_under(config, sample, router=None):
-    tokens = np.array(finish(config, router or fit_clusters(config, sample), None, None, sample).tokens)
+    tokens = np.array(finish_router(config, router or fit_clusters(config, sample), None, None, sample).tokens)
     return tokens / tokens.mean()
 
 
@@ -82,7 +82,7 @@ def test_documents_that_start_alike_starve_no_path_or_are_refused(balance):
 def test_one_huge_document_is_no_reason_to_refuse():
     sample = lopsided(count=100)
     sample.tokens[0] = 100 * sample.tokens.sum()
-    assert min(finish(settings(), fit_clusters(settings(), sample), None, None, sample).documents) >= 1
+    assert min(finish_router(settings(), fit_clusters(settings(), sample), None, None, sample).documents) >= 1
 
 
 @pytest.mark.parametrize("paths", [2, 4])
@@ -158,7 +158,7 @@ def test_any_features_read_only_the_start_and_survive_their_file(run, starts, en
     if choice.endswith(("bert", "berta")):
         given = ["router.features=encoder", f"router.encoder={encoders / choice}"]
     tokenizer = open_tokenizer(run)
-    fitted = fit(open_seed_model(run, CPU), settings(*given), tokenizer, starts, silent)
+    fitted = fit_router(open_seed_model(run, CPU), settings(*given), tokenizer, starts, silent)
     documents = tokenizer.encode(starts[:20])
     together = fitted.featurise([*documents, documents[0][:32], documents[0][:20], documents[0][:1]])
     assert np.allclose(together[0], together[20], atol=1e-6) and not np.allclose(together[0], together[21], atol=1e-4)

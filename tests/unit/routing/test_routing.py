@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from dipaco.routing import routed_model
-from dipaco.routing.features import featurise
+from dipaco.routing.router import featurise
 from dipaco.run.events import silent
 from dipaco.run.folder import RunFolder
 from dipaco.workflows.load_model import held_out, open_model
@@ -112,7 +112,7 @@ def leaky(request, monkeypatch):
     if request.param == "leaky":
         sound = routed_model.record_before
         monkeypatch.setattr(
-            routed_model, "record_before", lambda losses, starts: sound(np.append(losses, 0), starts + 1)
+            routed_model, "decayed_losses_before", lambda losses, starts: sound(np.append(losses, 0), starts + 1)
         )
     return request.param == "leaky"
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from dipaco.cli import use
+from dipaco.cli.generate import safe_lines
 from dipaco.model.sampling import Sampling, sample
 from dipaco.run.errors import DipacoError
 from dipaco.run.folder import RunFolder
@@ -70,7 +70,7 @@ def test_a_short_prompt_takes_the_routers_path_unless_one_is_named(cli, trained_
     names = [each.name for each in RunFolder.open(trained_run).topology.paths]
     result = cli("generate", trained_run, "def", "--tokens", 10, "--seed", 3)
     text = "".join(continue_text(routed, "def", 10, Sampling(seed=3), path).pieces)
-    assert (result.err, result.out) == (f"Path {names[path]}:\n", use.safe_lines(f"def{text}\n"))
+    assert (result.err, result.out) == (f"Path {names[path]}:\n", safe_lines(f"def{text}\n"))
     assert (
         cli("generate", trained_run, "def", "--tokens", 1, "--path", names[path - 1]).err
         == f"Path {names[path - 1]}:\n"
@@ -94,7 +94,7 @@ def test_every_scripts_spaces_and_joiners_are_kept_and_what_reorders_text_is_not
     kept = "one\u3000two\xa0three\u200cfour\u202f! \U0001f469\u200d\U0001f52c \u200b\u2060\xad\u200f \U0001fae8"
     assert cli("generate", trained_run, kept, "--tokens", 1).out.startswith(kept)
     everything = "".join(map(chr, range(0x110000))).replace("\t", "").replace("\n", "")
-    shown = set(use.safe_lines(everything))
+    shown = set(safe_lines(everything))
     assert not {"Cc", "Cs", "Zl", "Zp"} & set(map(unicodedata.category, shown))
     assert not {"LRE", "RLE", "LRO", "RLO", "PDF", "LRI", "RLI", "FSI", "PDI"} & set(
         map(unicodedata.bidirectional, shown)

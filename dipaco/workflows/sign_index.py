@@ -36,7 +36,7 @@ def finished_shards(folder: RunFolder) -> list[ShardRecord]:
     return [record for _, record in found if record]
 
 
-def seal(folder: RunFolder, records: Sequence[ShardRecord], key: Key) -> RunFolder:
+def sign_index(folder: RunFolder, records: Sequence[ShardRecord], key: Key) -> RunFolder:
     config, paths = folder.manifest.config, folder.manifest.topology.paths
     by_path = files_by_path([stream for record in records for stream in record.streams], len(paths))
     if (count := sum(len(stream.files) for record in records for stream in record.streams)) > MAX_SHARD_FILES:

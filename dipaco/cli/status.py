@@ -1,15 +1,14 @@
-"""`status` and `verify`."""
+"""`status`: reports once on a run's folder or on its swarm."""
 
 import json
 from argparse import Namespace
 from dataclasses import replace
 
 from dipaco.cli.data_report import render_data
-from dipaco.cli.reports import check_wishes, reporting, save_csv, save_plot
-from dipaco.cli.screens import sections
+from dipaco.cli.reports import check_report_flags, reporting, save_csv, save_plot
 from dipaco.cli.screens.canvas import Canvas
 from dipaco.cli.screens.views import report
-from dipaco.cli.terminal import print_lines, run_until_stopped, showing_progress, stderr, stdout
+from dipaco.cli.terminal import print_lines, run_until_stopped, stderr, stdout
 from dipaco.monitoring.data_status import data_status
 from dipaco.monitoring.history import History
 from dipaco.monitoring.status import Status, build_status
@@ -17,7 +16,6 @@ from dipaco.peer.credentials import Credentials
 from dipaco.run.errors import DipacoError
 from dipaco.storage.locks import at_one_moment
 from dipaco.storage.logs import load_logs
-from dipaco.workflows.verify import verify_at
 
 FILE_WIDTH = 160
 
@@ -25,7 +23,7 @@ FILE_WIDTH = 160
 def status_command(arguments: Namespace) -> None:
     if bool(arguments.dir) == bool(arguments.initial_peers):
         raise DipacoError("Give `status` either a run's DIR or --initial-peers.")
-    check_wishes(arguments)
+    check_report_flags(arguments)
     credentials, data = Credentials(arguments.run), None
     if arguments.dir:
         folder, logs = at_one_moment(arguments.dir, lambda folder: (folder, load_logs(folder)))
@@ -39,7 +37,7 @@ def status_command(arguments: Namespace) -> None:
         print(json.dumps(status.model_dump() | (data.model_dump() if data else {}), indent=2))
         return
     if data is None or data.prepared:
-        print_lines(report(status, _canvas()))
+        print_lines(report(status, output_canvas()))
     else:
         stdout.print(f"{arguments.dir} has its tokenizer, seed model and router, and no signed index yet.")
     if data:
@@ -56,7 +54,7 @@ def _save(arguments: Namespace, status: Status, history: History) -> None:
             send(history.curve(len(status.paths), most=None), history.rewrites)
 
 
-def _canvas() -> Canvas:
+def output_canvas() -> Canvas:
     """A file gets every column."""
     canvas = Canvas.of(stdout)
     return canvas if stdout.is_terminal else replace(canvas, width=max(canvas.width, FILE_WIDTH))
@@ -67,22 +65,3 @@ async def _swarm_status(initial_peers: list[str], credentials: Credentials) -> t
 
     async with observing(initial_peers, credentials) as observer:
         return await observer.refresh(), observer.history
-
-
-def verify_command(arguments: Namespace) -> None:
-    with showing_progress() as progress:
-        folder, audit = verify_at(arguments.dir, progress)
-    for fault in audit.faults:
-        stderr.print(f"fault: {fault}")
-    if audit.faults:
-        raise DipacoError(f"{folder.path} failed verification. Pull it again, or restore it from a copy.")
-    print(f"Run {folder.id[:12]} by {folder.policy.organiser} is sound.")
-    print(f"Checked {audit.files:,} files, {audit.commits:,} commits and {audit.contributions:,} contributions.")
-    print(f"Recomputed {audit.digests:,} digests, and the {audit.merges:,} merges whose inputs are here.")
-    if not folder.manifest.prepared:
-        print("Its index isn't signed yet; `status` shows how far `prepare` has come.")
-    if audit.absent_shard_files:
-        print("The training shards are not here; `pull --with-data` fetches them.")
-    if audit.credit:
-        print()
-        print_lines(sections.credit(audit.credit, folder.policy.revoked, _canvas()))

@@ -1,4 +1,4 @@
-"""`config`."""
+"""`config`: checks settings, shows what they cost, and writes a starter file."""
 
 import json
 from argparse import Namespace

@@ -1,25 +1,17 @@
-"""`init` and `train`."""
+"""`init`: makes a run from text and describes it."""
 
 from argparse import Namespace
-from contextlib import nullcontext
 from pathlib import Path
 
 from dipaco.cli.data_report import describe_shards, describe_sizing, describe_tally, show_notes
-from dipaco.cli.prepare import open_prepared
 from dipaco.cli.terminal import command_line, showing_progress, stderr
 from dipaco.data.preparation import Preparation
 from dipaco.data.sources import Sources
-from dipaco.distributed.launch import launch_from_environment
 from dipaco.peer.resources import TrafficEstimate
 from dipaco.run.config import Config
-from dipaco.run.errors import DipacoError
-from dipaco.run.events import silent
 from dipaco.run.folder import RunFolder
 from dipaco.run.keys import Key, organiser_key_path
 from dipaco.run.presets import load_config
-from dipaco.storage.logs import load_logs
-from dipaco.storage.progress import UNTRAINED_COPIES, has_untrained_copies
-from dipaco.workflows.open_result import alarm_for
 
 
 def init_command(arguments: Namespace) -> None:
@@ -44,11 +36,11 @@ def init_command(arguments: Namespace) -> None:
 
 def make_run(path: Path, config: Config, sources: Sources, key: Key, device: str, prepare: bool = True) -> RunFolder:
     from dipaco.model.device import choose_device
-    from dipaco.workflows.init import found_run
+    from dipaco.workflows.init import create_run
 
     with showing_progress() as progress:
-        founded = found_run(path, config, sources, key, choose_device(device), progress, prepare)
-    folder, survey, model = founded.folder, founded.survey, founded.folder.manifest.config.model
+        created = create_run(path, config, sources, key, choose_device(device), progress, prepare)
+    folder, survey, model = created.folder, created.survey, created.folder.manifest.config.model
     show_notes([*sources.notes, *describe_sizing(config, folder.manifest.config)])
     paths = "1 path" if model.path_count == 1 else f"{model.path_count} paths"
     made = f"Made run {folder.id[:12]}" if prepare else "Made the tokenizer, seed model and router of a run"
@@ -61,30 +53,7 @@ def make_run(path: Path, config: Config, sources: Sources, key: Key, device: str
         print(f"Reading stopped at {cap}, in file {len(survey.extents):,} of {len(sources.parts):,}.")
     elif len(survey.extents) < len(sources.parts):
         print(f"The sample is from {len(survey.extents):,} of the {len(sources.parts):,} files (data.scan_mb).")
-    print(describe_tally(founded.tally))
+    print(describe_tally(created.tally))
     if prepare:
-        print(describe_shards(folder, founded.tally))
+        print(describe_shards(folder, created.tally))
     return folder
-
-
-def train_command(arguments: Namespace) -> None:
-    if launch_from_environment() is None:  # a refusal shouldn't wait for torch
-        open_prepared(arguments.dir, "train").require_shards()
-    from dipaco.cli.ranks import on_ranks
-
-    with on_ranks(arguments, "train --synchronous" if arguments.synchronous else "train") as (world, device):
-        from dipaco.training.train import train
-
-        if world.rank == 0:
-            open_prepared(arguments.dir, "train")
-        world.comm.barrier()
-        with nullcontext(silent) if world.rank else showing_progress() as progress:
-            train(RunFolder.open(arguments.dir), device, progress, arguments.synchronous, world)
-    if world.rank == 0:
-        folder = RunFolder.open(arguments.dir)
-        if alarm := alarm_for(folder, logs := load_logs(folder)):
-            raise DipacoError(f"The run is over. {alarm}")
-        if has_untrained_copies(logs):
-            stderr.print(f"warning: {UNTRAINED_COPIES}")
-        print("The run is complete. Next, to measure it:")
-        print(command_line("eval", arguments.dir))

@@ -1,8 +1,7 @@
-"""`eval`, `generate` and `export`."""
+"""`eval`: measures a run's perplexity on a held-out split or on other text."""
 
 import json
 import math
-import re
 from argparse import Namespace
 from collections.abc import Callable
 from dataclasses import asdict
@@ -16,15 +15,12 @@ from dipaco.cli.terminal import showing_progress, stderr
 from dipaco.data.sources import Sources
 from dipaco.data.survey import Survey, documents_within
 from dipaco.model.device import choose_device
-from dipaco.model.sampling import Sampling
 from dipaco.routing.routed_model import RoutedModel
 from dipaco.routing.scoring import Score
 from dipaco.run.errors import DipacoError, plain
 from dipaco.run.events import Progress, silent
 from dipaco.run.folder import RunFolder
 from dipaco.run.presets import load_config, setting_names
-from dipaco.workflows.export import export_path
-from dipaco.workflows.generate import continue_text, path_named
 from dipaco.workflows.load_model import SplitName, held_out, open_model
 from dipaco.workflows.open_result import opened
 
@@ -35,8 +31,6 @@ READING_SETTINGS = (
     "data.max_documents",
     "data.max_tokens",
 )
-# Controls but the newline; other line breaks; what overrides the direction of text; surrogates; invisible tags.
-_STEERING = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u206f\ud800-\udfff\U000e0000-\U000e007f]")
 
 
 def eval_command(arguments: Namespace) -> None:
@@ -97,33 +91,3 @@ def _score_sources(
     show_notes(sources.notes)
     stderr.print(describe_tally(survey.tally))
     return score
-
-
-def generate_command(arguments: Namespace) -> None:
-    sampling = Sampling(
-        arguments.temperature, arguments.top_k, arguments.top_p, arguments.repetition_penalty, arguments.seed
-    )
-    with opened(arguments.dir, arguments.milestone, arguments.early_stop) as (folder, logs):
-        path = None if arguments.path is None else path_named(folder.topology, arguments.path)
-        routed = open_model(folder, choose_device(arguments.device), early_stop=arguments.early_stop, logs=logs)
-        continuation = continue_text(routed, arguments.prompt, arguments.tokens, sampling, path)
-    stderr.print(f"Path {folder.topology.paths[continuation.path].name}:")
-    print(safe_lines(arguments.prompt), end="", flush=True)
-    try:
-        for piece in continuation.pieces:
-            print(safe_lines(piece), end="", flush=True)
-    finally:
-        print()
-
-
-def safe_lines(text: str) -> str:
-    """Strangers trained the model, so its words can't be allowed to steer the terminal."""
-    return _STEERING.sub("?", text.replace("\t", "    "))
-
-
-def export_command(arguments: Namespace) -> None:
-    with opened(arguments.dir, arguments.milestone, arguments.early_stop) as (folder, logs):
-        path = path_named(folder.topology, arguments.path)
-        export_path(folder, path, arguments.out, arguments.early_stop, logs)
-    print(f"Path {folder.topology.paths[path].name} is in {arguments.out}, with its model card in README.md.")
-    print("Load it with AutoModelForCausalLM and AutoTokenizer.")

@@ -1,0 +1,36 @@
+"""`generate`: continues a prompt, and prints the text as it is sampled."""
+
+import re
+from argparse import Namespace
+
+from dipaco.cli.terminal import stderr
+from dipaco.model.device import choose_device
+from dipaco.model.sampling import Sampling
+from dipaco.workflows.generate import continue_text, path_named
+from dipaco.workflows.load_model import open_model
+from dipaco.workflows.open_result import opened
+
+# Controls but the newline; other line breaks; what overrides the direction of text; surrogates; invisible tags.
+_STEERING = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u206f\ud800-\udfff\U000e0000-\U000e007f]")
+
+
+def generate_command(arguments: Namespace) -> None:
+    sampling = Sampling(
+        arguments.temperature, arguments.top_k, arguments.top_p, arguments.repetition_penalty, arguments.seed
+    )
+    with opened(arguments.dir, arguments.milestone, arguments.early_stop) as (folder, logs):
+        path = None if arguments.path is None else path_named(folder.topology, arguments.path)
+        routed = open_model(folder, choose_device(arguments.device), early_stop=arguments.early_stop, logs=logs)
+        continuation = continue_text(routed, arguments.prompt, arguments.tokens, sampling, path)
+    stderr.print(f"Path {folder.topology.paths[continuation.path].name}:")
+    print(safe_lines(arguments.prompt), end="", flush=True)
+    try:
+        for piece in continuation.pieces:
+            print(safe_lines(piece), end="", flush=True)
+    finally:
+        print()
+
+
+def safe_lines(text: str) -> str:
+    """Strangers trained the model, so its words can't be allowed to steer the terminal."""
+    return _STEERING.sub("?", text.replace("\t", "    "))
