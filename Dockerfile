@@ -1,4 +1,4 @@
-# A volunteer or a bootstrap node. docs/installing.md says how to run it.
+# A volunteer or a bootstrap node. docs/guide/installing.md says how to run it.
 FROM python:3.12-slim-bookworm
 # torch compiles its kernels with it.
 RUN apt-get update && apt-get install --yes --no-install-recommends g++ && rm -rf /var/lib/apt/lists/*

@@ -1,4 +1,4 @@
-"""The public Python API: these names and no others. docs/python.md describes them."""
+"""The public Python API: these names and no others. docs/reference/python.md describes them."""
 
 from collections.abc import Iterable, Sequence
 from os import PathLike, fspath

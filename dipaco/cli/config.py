@@ -100,7 +100,8 @@ def _write(file: Path, preset: str, config: Config, changed: list[str]) -> None:
         ]
     lines = [
         "## Settings for `dipaco-peer init --config`. Take the # off a line to change it.",
-        "## `dipaco-peer config THIS-FILE` checks it and shows what it costs. docs/settings.md lists all settings.",
+        "## `dipaco-peer config THIS-FILE` checks it and shows what it costs.",
+        "## docs/reference/settings.md lists all settings.",
         f'preset = "{preset}"',
         *sections.pop("", []),
     ]

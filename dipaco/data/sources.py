@@ -1,4 +1,4 @@
-"""What `--data` names, as parts that each give rows of text. docs/sources.md has the rules."""
+"""What `--data` names, as parts that each give rows of text. docs/reference/sources.md has the rules."""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING

@@ -140,7 +140,9 @@ def _parse(text: str, path: Path) -> dict[str, Any]:
         cause = "it is nested too deeply" if isinstance(error, RecursionError) else plain(str(error))
         last_line = text.rstrip().count("\n") + 1
         cause = cause.replace("at end of document", f"at line {last_line}, the last")
-        raise DipacoError(f"{_shown(path)} is not valid TOML: {cause}. docs/settings.md has an example.") from None
+        raise DipacoError(
+            f"{_shown(path)} is not valid TOML: {cause}. docs/reference/settings.md has an example."
+        ) from None
 
 
 def _where(path: Path, text: str, key: str) -> str:
@@ -225,7 +227,7 @@ def _unknown(key: str, known: list[str]) -> str:
     close = [name for name in known if name.endswith(f".{key}")] or difflib.get_close_matches(
         key.lower(), known, 1, 0.75
     )
-    hint = f"Did you mean {' or '.join(close)}?" if close else "docs/settings.md lists them all."
+    hint = f"Did you mean {' or '.join(close)}?" if close else "docs/reference/settings.md lists them all."
     return f"There is no setting {plain(key)!r}. {hint}"
 
 

@@ -1,4 +1,4 @@
-"""SIGKILL at the worst moments, in real processes. The numbers are those of docs/faults.md."""
+"""SIGKILL at the worst moments, in real processes. The numbers are those of docs/design/faults.md."""
 
 import signal
 from functools import partial

@@ -1,4 +1,4 @@
-"""Full disks and damaged files, in real processes. The numbers are those of docs/faults.md."""
+"""Full disks and damaged files, in real processes. The numbers are those of docs/design/faults.md."""
 
 import errno
 import subprocess

@@ -1,4 +1,4 @@
-"""Peers lose sight of each other, in real processes. The numbers are those of docs/faults.md."""
+"""Peers lose sight of each other, in real processes. The numbers are those of docs/design/faults.md."""
 
 import math
 import re

@@ -1,4 +1,4 @@
-"""Nodes and their daemons stop, in real processes. The numbers are those of docs/faults.md."""
+"""Nodes and their daemons stop, in real processes. The numbers are those of docs/design/faults.md."""
 
 import math
 import os

@@ -1,4 +1,4 @@
-"""Scenario 17 of docs/faults.md, in real processes."""
+"""Scenario 17 of docs/design/faults.md, in real processes."""
 
 import subprocess
 import sys

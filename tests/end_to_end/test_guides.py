@@ -1,5 +1,6 @@
-"""Runs the manual's commands in their order, with the `tiny` preset and on loopback. Also checks its links."""
+"""Runs the guides' commands in order, with the `tiny` preset and on loopback, and checks the manual's references."""
 
+import ast
 import re
 import shlex
 import shutil
@@ -10,7 +11,8 @@ import pytest
 from tests.support import REPOSITORY
 from tests.support.processes import LOOPBACK, free_port, wait_until
 
-GUIDES = ["README.md", *(f"docs/{name}.md" for name in ("volunteering", "organising", "monitoring", "using"))]
+GUIDES = ("volunteering", "organising", "monitoring", "using", "troubleshooting")
+PAGES = [*REPOSITORY.glob("*.md"), *REPOSITORY.glob("docs/**/*.md")]
 SMALL = {"demo": "tiny", "consumer": "tiny"}
 SIGNS_OF_LIFE = {"join": ("has our", "outside its hours", "The run is complete"), "dashboard": ("Training loss",)}
 
@@ -60,7 +62,7 @@ class Reader:
         assert process.popen.wait(60) in (0, 130), process.output
 
 
-@pytest.mark.parametrize("page", [*GUIDES, "docs/troubleshooting.md"])
+@pytest.mark.parametrize("page", ["README.md", *(f"docs/guide/{name}.md" for name in GUIDES)])
 def test_a_guides_commands_work(page, cli, swarm, corpus, make_run, tmp_path, monkeypatch):
     commands = [each for each in commands_in(page) if each[0] != "demo"]  # it has a long test of its own
     shutil.copytree(corpus.parent, tmp_path / "texts")
@@ -80,7 +82,30 @@ def test_every_link_in_the_manual_leads_somewhere():
         titles = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
         return {re.sub(r"[^\w\- ]", "", title.lower()).replace(" ", "-") for title in titles}
 
-    for page in [*REPOSITORY.glob("*.md"), *REPOSITORY.glob("docs/*.md")]:
+    for page in PAGES:
         for file, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
             target = page.parent / file if file else page
             assert target.exists() and (not anchor or anchor in anchors(target)), f"{page.name}: {file}#{anchor}"
+
+
+def test_the_paths_and_benchmarks_that_the_manual_names_exist():
+    text = "".join(page.read_text() for page in PAGES)
+    paths = re.findall(r"`((?:dipaco|tests|benchmarks|configs|deploy|examples)/[\w/.-]*)`", text)
+    modules = re.findall(r"(?:`|NAME=)(quality|speed|swarm)\.(\w+)", (REPOSITORY / "docs/results.md").read_text())
+    assert paths and modules
+    paths += [f"benchmarks/{folder}/{name}.py" for folder, name in modules]
+    assert [path for path in paths if not (REPOSITORY / path).exists()] == []
+
+
+def test_the_pages_that_the_product_names_exist():
+    files = [file for pattern in ("dipaco/**/*.py", "configs/*", "deploy/*") for file in REPOSITORY.glob(pattern)]
+    pages = {page for file in files for page in re.findall(r"docs/[\w/-]+\.md", file.read_text())}
+    assert pages and [page for page in pages if not (REPOSITORY / page).exists()] == []
+
+
+def test_the_methods_that_the_architecture_page_names_exist():
+    trees = [ast.parse(file.read_text()) for file in REPOSITORY.glob("dipaco/**/*.py")]
+    classes = [each for tree in trees for each in tree.body if isinstance(each, ast.ClassDef)]
+    known = {f"{owner.name}.{each.name}" for owner in classes for each in owner.body if hasattr(each, "name")}
+    named = re.findall(r"`([A-Z]\w+\.\w+)`", (REPOSITORY / "docs/design/architecture.md").read_text())
+    assert named and [name for name in named if name not in known] == []

@@ -51,7 +51,7 @@ def test_metrics_are_on_loopback_and_in_the_manual(cli, measured, make_run, tmp_
     assert (
         values["dipaco_trained_tokens_total"] >= values["dipaco_merged_tokens"] > 0 < values["dipaco_sent_bytes_total"]
     )
-    assert [name for name in values if f"`{name}`" not in (REPOSITORY / "docs" / "monitoring.md").read_text()] == []
+    assert [name for name in values if f"`{name}`" not in (REPOSITORY / "docs/guide/monitoring.md").read_text()] == []
     taken = ["--metrics", ports[0], "--state-dir", tmp_path / "second", "--host-maddrs", LOOPBACK]
     assert "Give another --metrics" in cli("bootstrap", make_run(*ONE_PATH), *taken, code=1).err
 

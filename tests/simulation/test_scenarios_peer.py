@@ -1,4 +1,4 @@
-"""Scenarios 11 to 21 of docs/faults.md, in the simulator. Its checkers watch every promise throughout."""
+"""Scenarios 11 to 21 of docs/design/faults.md, in the simulator. Its checkers watch every promise throughout."""
 
 import math
 

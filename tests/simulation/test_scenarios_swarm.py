@@ -1,4 +1,4 @@
-"""Scenarios 1 to 10 of docs/faults.md, in the simulator. Its checkers watch every promise throughout."""
+"""Scenarios 1 to 10 of docs/design/faults.md, in the simulator. Its checkers watch every promise throughout."""
 
 import pytest
 

@@ -25,7 +25,7 @@ def test_the_examples_run(corpus, tmp_path, monkeypatch, capsys):
 
 
 def test_the_manual_has_every_public_name():
-    manual = (REPOSITORY / "docs" / "python.md").read_text()
+    manual = (REPOSITORY / "docs/reference/python.md").read_text()
     members = [f"run.{name}" for name in vars(api.Run) if not name.startswith("_")]
     assert [name for name in (*api.__all__, *members) if f"`{name}" not in manual] == []
 

@@ -28,4 +28,4 @@ def test_development_pins_versions_that_users_may_have():
 
 def test_the_docs_promise_the_pythons_that_install():
     promise = f"Python {PROJECT['requires-python'].removeprefix('>=')} or newer"
-    assert all(promise in (REPOSITORY / page).read_text() for page in ("README.md", "docs/installing.md"))
+    assert all(promise in (REPOSITORY / page).read_text() for page in ("README.md", "docs/guide/installing.md"))

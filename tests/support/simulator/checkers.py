@@ -191,7 +191,7 @@ class Checkers:
         if not before or machine in self.damaged or self.misdated(before):
             return
         if machine in self._behind_alike or (machine.skew < -60 and len(self._behind()) > 1):
-            return  # two clocks that agree are believed, so true commits may seem misdated; docs/faults.md says so
+            return  # two clocks that agree are believed, so true commits may seem misdated (docs/design/faults.md)
         if head is None:
             self._vouched[machine].pop(module, None)
             others = [

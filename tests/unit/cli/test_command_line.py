@@ -39,7 +39,7 @@ def test_every_command_has_examples_that_parse():
 
 
 def test_the_reference_has_every_command_flag_and_variable():
-    page = (DOCS / "commands.md").read_text()
+    page = (DOCS / "reference/commands.md").read_text()
     flags = {flag for each in COMMANDS.values() for flag in each._option_string_actions if flag.startswith("--")}
     assert flags | {"--version", "--completion"} == set(re.findall(r"(?<![\w-])--[a-z][a-z-]*", page))
     headings = " ".join(line for line in page.splitlines() if line.startswith("## "))

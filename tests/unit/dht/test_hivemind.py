@@ -1,4 +1,4 @@
-"""Where hivemind and its daemon bite, on loopback. docs/networks.md lists each pitfall with its test."""
+"""Where hivemind and its daemon bite, on loopback. docs/design/networks.md lists the pitfalls."""
 
 import asyncio
 import functools

@@ -29,7 +29,7 @@ def test_every_preset_file_is_offered():
 
 
 def test_the_manual_lists_exactly_the_settings_that_exist():
-    listed = re.findall(r"^\| `([a-z_.]+)` \|", (REPOSITORY / "docs" / "settings.md").read_text(), re.MULTILINE)
+    listed = re.findall(r"^\| `([a-z_.]+)` \|", (REPOSITORY / "docs/reference/settings.md").read_text(), re.MULTILINE)
     assert sorted(set(listed) - set(PRESETS)) == sorted(name for name, _ in setting_types())
 
 

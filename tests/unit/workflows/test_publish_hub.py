@@ -144,7 +144,7 @@ def test_a_run_goes_in_few_commits_and_within_the_limit_on_a_folder(cli, hub, pu
     for name, content in hub.revisions["ada/runs"]["data"][1].items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_bytes(content)
-    page = (REPOSITORY / "docs/mirrors.md").read_text()
+    page = (REPOSITORY / "docs/guide/data.md").read_text()
     subprocess.run(re.search("^find overflow.*", page, re.MULTILINE)[0], shell=True, cwd=tmp_path / "one", check=True)
     assert "shards are not here" not in cli("verify", tmp_path / "one").out
     assert digests_of(tmp_path / "one") == digests_of(run)
