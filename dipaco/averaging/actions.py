@@ -1,4 +1,4 @@
-"""What the protocol asks of the world. A driver performs each action and, for a `Job`, reports how it went."""
+"""The actions that the protocol asks its driver to perform. For a `Job`, the driver also reports how it went."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -67,6 +67,8 @@ class Merge:
 
 @dataclass(frozen=True)
 class Merged:
+    """The result of a `Merge`: the stored update, and the digest of the state that it leads to."""
+
     update: Blob
     state: Blob
 
@@ -82,6 +84,8 @@ class MergePart:
 
 @dataclass(frozen=True)
 class MergedPart:
+    """The result of a `MergePart`."""
+
     payload: Blob
     norm: float
 
@@ -123,13 +127,13 @@ class Accuse:
 
 @dataclass(frozen=True)
 class Notify:
-    """Tell the node's user. A topic that is a trouble also shows in `status`, in place of the module's last such."""
+    """Tell the node's user. If the topic is a trouble, `status` also shows the text, until the next on that topic."""
 
     text: str
     topic: Topic = Topic.ROUND
     lost: Signed[Contribution] | None = None
     merged: Signed[Contribution] | None = None
-    counted: int | None = None  # of the tokens of that
+    counted: int | None = None  # how many of the merged contribution's tokens count
     remarks: tuple[str, ...] = ()  # on how it was merged
 
 

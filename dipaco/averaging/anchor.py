@@ -10,7 +10,7 @@ class Diverged(Exception):
 
 
 class Anchor:
-    """`weights - anchor` is always the work that has not been sent yet.
+    """A trainer's reference point for one module: `weights - anchor` is always the work that has not been sent yet.
 
     It never writes to an array that it was given or has shown, so those may be shared with other threads.
     """
@@ -51,5 +51,5 @@ class Anchor:
 
 
 def _zeros(count: int) -> Vector:
-    """Unlike `zeros_like`, this takes no memory until it is written to."""
+    """Return zeros that take no memory until they are written to, unlike those of `zeros_like`."""
     return np.zeros(count, np.float32)

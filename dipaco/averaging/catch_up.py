@@ -1,4 +1,4 @@
-"""Rules 5 and 7: hear of a head that may be better, then get its log and whatever rebuilds its state."""
+"""Catching up: hears of a head that may be better, then gets its log and whatever rebuilds its state."""
 
 import math
 from collections import deque
@@ -14,18 +14,22 @@ from dipaco.run.messages import Entry, Head
 
 MAX_CLAIMS = 1024
 MAX_DECLINED = 64
-MAX_TRIMMED_COMMITS = 32  # each cut costs a pass over the log, so beyond that the whole branch is declined
+MAX_TRIMMED_COMMITS = 32  # each trim costs a pass over the log, so beyond that the whole branch is declined
 VOID_WITHIN_COMMITS = 8  # deeper, a holder has no state to go back to
 Stage = Literal["idle", "fetching log", "has log", "fetching blobs", "has blobs", "auditing", "ready"]
 
 
 def first_void(log: Log, reputation: Reputation) -> Entry | None:
+    """Return the first of the log's recent commits that is known not to recompute."""
     recent = log.entries.last(VOID_WITHIN_COMMITS) if reputation.void else ()
     return next((entry for entry in recent if reputation.void.get(entry.signer) == entry.id), None)
 
 
 class CatchUp:
-    """Pursues one log at a time. A claim proves nothing, so one that fails costs its maker a pause and no more."""
+    """Pursues one other holder's log at a time.
+
+    A head that a peer claims proves nothing, so a claim that fails costs that peer a pause and no more.
+    """
 
     def __init__(self, rules: Rules, me: str, reputation: Reputation) -> None:
         self._reputation = reputation
@@ -44,9 +48,9 @@ class CatchUp:
         self._best: Head | None = None
         self._best_from = ""
         self._pursued: Head | None = None
-        self.wary = False  # whether we wait for a second holder; once no branch moves, agreement matters more
-        self.settled = False  # whether our log has been the run's end for long
-        self.choosy = False  # whether we object to commits, likewise
+        self.is_cautious = False  # we want a second holder's word; after a stall, agreement matters more
+        self.settled = False  # our log has been the run's end for long
+        self.may_object = False  # we may decline commits; this also ends after a stall
         self.declined_at = -math.inf
         self.training = False
         self.failing = False
@@ -63,6 +67,7 @@ class CatchUp:
 
     @property
     def wake_at(self) -> float:
+        """When the next pause ends."""
         return min(self._paused_until.values(), default=math.inf)
 
     def see_group(self, group: Group) -> None:
@@ -71,12 +76,18 @@ class CatchUp:
         }
 
     def prefers(self, theirs: Log, ours: Log) -> bool:
+        """Return whether their log wins fork choice against ours."""
         return wins(theirs, ours, self._heads | {self._me: ours.head})
 
     def hear(self, peer: str, head: Head, ours: Log) -> None:
+        """Note a peer's head, and queue it to be fetched if it outranks ours."""
         if peer in self._heads or len(self._heads) < MAX_CLAIMS:
             self._heads[peer] = head
-        if not outranks(head, ours.head) or peer in self._overruled or (self.choosy and head.commit in self._declined):
+        if (
+            not outranks(head, ours.head)
+            or peer in self._overruled
+            or (self.may_object and head.commit in self._declined)
+        ):
             return
         known = self._claims.get(peer)
         if outranks(head, known) if known else len(self._claims) < MAX_CLAIMS:
@@ -85,14 +96,16 @@ class CatchUp:
             self._best, self._best_from = head, peer
 
     def behind(self, log: Log) -> bool:
+        """Return whether a better head is waiting to be fetched."""
         return any(outranks(head, log.head) for head in self._claims.values())
 
     def far_behind(self, log: Log) -> bool:
-        """Work done on this log would be stale on one that we have heard of, even if its holder has gone since."""
+        """Return whether work on this log would be stale on one that we have heard of, even from a peer now gone."""
         best = self._best
         return best is not None and outranks(best, log.head) and best.round > log.round + STALE_AFTER_COMMITS
 
     def poll(self, now: float, log: Log, has_state: bool, group: Group) -> list[FetchLog | FetchBlobs | Audit]:
+        """Return the next job: fetch the best claimed log, then the blobs of its state, then audit it."""
         if self._overruled:
             self._overruled = {peer: until for peer, until in self._overruled.items() if until > now}
         if self._stage == "has blobs" and self.target:
@@ -128,16 +141,16 @@ class CatchUp:
         return [FetchBlobs(tuple(blobs), group.sources(self._me, self.source))]
 
     def got_log(self, now: float, theirs: Log, ours: Log) -> str | None:
-        """Returns why we don't follow all of it, if we don't."""
+        """Consider a fetched log. Return why we don't follow all of it, if we don't."""
         if self._pursued and outranks(self._pursued, theirs.head):
             self._disbelieve_source()
         return self._consider(now, theirs, ours)
 
     def got_blobs(self) -> None:
-        self._stage = "has blobs" if self.choosy and self._rules.screening else "ready"
+        self._stage = "has blobs" if self.may_object and self._rules.screening else "ready"
 
     def got_audit(self, now: float, ours: Log) -> str | None:
-        """Returns why we don't follow all of the target, if we don't."""
+        """Consider the target again after its audit. Return why we don't follow all of it, if we don't."""
         assert self.target
         if self._obstacle(now, self.target, ours) is None:
             self._stage = "ready"
@@ -151,17 +164,18 @@ class CatchUp:
 
     @property
     def exhausted(self) -> bool:
-        """Both ways to the state have just failed."""
+        """Whether both ways to the state, by replay and by snapshot, have just failed."""
         return self.failing and not self._second_try and not self.busy
 
     def fail(self, now: float) -> None:
+        """Give up the target and pause its source. The next try takes the other way to the state."""
         self._second_try = self.target is not None and not self._second_try
         self.failing = True
         self.target, self._stage = None, "idle"
         self._pause(now)
 
     def _look_at_a_rival(self, now: float, log: Log) -> list[FetchLog | FetchBlobs | Audit]:
-        """A holder that stays on a branch with less work may not believe ours. Only its log can tell."""
+        """Fetch the log of a holder that stays on a branch with less work. It may have a reason to disbelieve ours."""
         length, lesser = self._rules.round_seconds, (peer for peer, head in self._heads.items() if not log.has(head))
         self._rivals = {
             peer: self._rivals.get(peer, now + length) for peer in lesser if not outranks(self._heads[peer], log.head)
@@ -174,6 +188,7 @@ class CatchUp:
         return [FetchLog(self.source, log)]
 
     def _consider(self, now: float, theirs: Log, ours: Log) -> str | None:
+        """Trim their log to what we can follow, and make that the target if it wins. Return why it was trimmed."""
         self._stage, reason, head = "idle", None, theirs.head
         shared, round = ours.fork_round(theirs), theirs.round
         while obstacle := self._obstacle(now, theirs, ours):
@@ -182,7 +197,7 @@ class CatchUp:
             theirs = theirs.prefix(shared if deep else entry.body.round - 1)
             if not is_early(entry, now) and not self._rules.is_ahead(entry.body):
                 self._declined.append(head.commit)
-                self.declined_at = now if self.choosy else self.declined_at
+                self.declined_at = now if self.may_object else self.declined_at
                 self._disbelieve_source()
         if (backed := self._backed_round(theirs, ours)) < theirs.round:
             theirs, reason = theirs.prefix(backed), f"round {backed + 1} is on no other holder, so it waits for one"
@@ -197,8 +212,11 @@ class CatchUp:
         return reason
 
     def _backed_round(self, theirs: Log, ours: Log) -> int:
-        """Nothing shows that a snapshot is what its log makes, or that a commit is as old as its date. So a newcomer
-        wants a second holder's word for the first, and a finished run for the second."""
+        """Return how far we follow their log, given how far other holders have it.
+
+        Nothing shows that a snapshot is what its log makes, or that a commit is as old as its date. So a newcomer wants
+        a second holder's word for the first, and a finished run for the second.
+        """
         fork, others = ours.fork_round(theirs), others_than(self.source, theirs, self._heads)
         backed, is_initial_peer = max(fork, backed_round(theirs, others)), self.source in self._reputation.initial_ids
         if self.settled and fork == ours.round and not is_initial_peer:
@@ -206,11 +224,12 @@ class CatchUp:
         is_new = not ours.round or (self._joined_at is not None and fork < self._joined_at + 2 * SNAPSHOT_EVERY_COMMITS)
         can_replay = ours.round and fork == ours.round >= theirs.older_snapshot_round
         is_in_doubt = (
-            self.wary and self._rules.screening and is_new and not can_replay and len(others) > is_initial_peer
+            self.is_cautious and self._rules.screening and is_new and not can_replay and len(others) > is_initial_peer
         )
         return backed if is_in_doubt and backed < theirs.snapshot_round else theirs.round
 
     def _obstacle(self, now: float, theirs: Log, ours: Log) -> tuple[Entry, str] | None:
+        """Return a commit of theirs that we can't follow, and why."""
         fork = ours.fork_round(theirs)
         if early := next((entry for entry in theirs.entries[fork:] if is_early(entry, now)), None):
             return early, "is dated in the future, so it waits; its clock or ours is wrong"
@@ -218,17 +237,19 @@ class CatchUp:
             return ahead, "is of a later phase of the run, so it waits until this node has moved on"
         if void := first_void(theirs, self._reputation):
             return void, "doesn't recompute, so it is void"
-        if objection := self.choosy and self._reputation.first_objection(theirs, fork, self.training):
+        if objection := self.may_object and self._reputation.first_objection(theirs, fork, self.training):
             return objection[0], f"{objection[1]}, so we don't follow it"
         return None
 
     def _overrule_source(self, until: float) -> None:
+        """Ignore the source's claims until then."""
         if self.source:
             self._overruled[self.source] = until
             self._claims.pop(self.source, None)
         self._disbelieve_source()
 
     def _disbelieve_source(self) -> None:
+        """Stop counting the source's head as the best that we have heard of."""
         if self._best_from == self.source:
             self._best = None
 

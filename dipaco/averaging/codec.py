@@ -106,7 +106,10 @@ class FourBit(Codec):
         return _dequantise(scales[_blocks_of(piece)], codes[_blocks_of(piece)])[: piece.stop - piece.start]
 
     def largest(self, body: Bytes, count: int) -> float | None:
-        """No value is over 8 times the largest scale. In a payload that we encoded, that block has such a value."""
+        """Decode only the block with the largest scale.
+
+        No value is over 8 times that scale, and in a payload that we encoded, that block has such a value.
+        """
         scales, _ = self._split(body)
         block = int((scales & 0x7FFF).argmax())
         largest = _largest(self.read(body, slice(block * BLOCK, min((block + 1) * BLOCK, count))))
@@ -158,6 +161,7 @@ class Payload:
 
 
 def pieces(count: int) -> list[slice]:
+    """Return the slices in which so many values are processed."""
     return [slice(start, min(start + PIECE, count)) for start in range(0, count, PIECE)]
 
 
@@ -174,8 +178,10 @@ def _largest(values: Vector) -> float:
 
 
 def _norm(parts: Iterable[Vector], largest: float) -> float:
-    """The Euclidean norm, to the same bits on every machine. Values are rounded up to whole numbers of a small unit,
-    so their squares add up exactly, in whatever order."""
+    """Return the Euclidean norm, to the same bits on every machine.
+
+    Values are rounded up to whole numbers of a small unit, so their squares add up exactly, in whatever order.
+    """
     exponent, total = math.frexp(largest)[1] - _NORM_BITS, 0
     # Scaling up by a power of two that float32 has is exact in it. Scaling down could underflow.
     exact = np.float32 if -127 <= exponent <= 0 else np.float64
@@ -210,7 +216,7 @@ def _quantise(values: Vector) -> tuple[NDArray[np.uint16], NDArray[np.uint8]]:
     scales = _scales(scale_bits)
     scales[scales == 0] = np.inf  # which makes all of the block's ratios 0
     np.divide(blocks, scales[:, None], out=ratios)
-    codes = np.rint(ratios, out=ratios).astype(np.int8)  # from -8 to 8, as a scale is cut by under 1%
+    codes = np.rint(ratios, out=ratios).astype(np.int8)  # from -8 to 8, as a scale is truncated by under 1%
     codes += 8
     codes -= codes == 16
     pairs = codes.view("<u2")

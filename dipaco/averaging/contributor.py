@@ -32,21 +32,23 @@ SEQUENCE_SPREAD = 1000
 
 
 def first_shares(slots: int) -> list[float]:
-    """How much of a full round each slot's first round on a path is."""
+    """Return how much of a full round each slot's first round on a path is. This staggers the slots' uploads."""
     return [(slot + 1) / slots for slot in range(slots)]
 
 
-def nudges(unsent_steps: Sequence[int], cut: int) -> dict[int, float]:
-    """As one slot is cut, the shares for those that were cut only just before it.
+def nudges(unsent_steps: Sequence[int], sent: int) -> dict[int, float]:
+    """Return shorter rounds for the slots that sent only just before slot `sent`, so that uploads stay staggered.
 
     They move away by no more than a lead that is tolerated, so they stay in step with their other trainers.
     """
-    least_gap = unsent_steps[cut] / (2 * len(unsent_steps))
+    least_gap = unsent_steps[sent] / (2 * len(unsent_steps))
     return {slot: 1 - TOLERATED_LEAD for slot, steps in enumerate(unsent_steps) if steps < least_gap}
 
 
 @dataclass(frozen=True)
 class PseudoGradient:
+    """One slot's encoded and stored work, ready to be signed."""
+
     path: int
     steps: int
     loss: float
@@ -56,6 +58,8 @@ class PseudoGradient:
 
 
 class Contributor:
+    """Times, signs and offers one trainer's contributions to one module."""
+
     def __init__(self, key: Key, holder: Holder, lane: int = 0, certificate: str | None = None) -> None:
         self._certificate = certificate
         self._incarnation = incarnation_at(holder.opened_at)
@@ -76,22 +80,23 @@ class Contributor:
 
     @property
     def outstanding(self) -> Signed[Contribution] | None:
+        """Our contribution that the next commit could still merge, if there is one."""
         return self.last if self.last and not self._holder.log.refusal(self.last) else None
 
     def start(self, now: float) -> None:
-        """Training of this module begins, or begins again."""
+        """Note that training of this module begins, or begins again."""
         self._started_at, self._share = now, 1.0
 
     def shorten(self, share: float) -> None:
-        """Our next contribution is due after this share of a full round, in steps or in time."""
+        """Make the next contribution due after this share of a full round, in steps or in time."""
         self._share = min(self._share, share)
 
     def end_round(self) -> None:
-        """The work for a contribution has been taken, so what follows is a full round again."""
+        """Note that the work for a contribution has been taken, so what follows is a full round again."""
         self._share = 1.0
 
     def due(self, now: float, steps: int) -> bool:
-        """Ask before every step, with the steps taken since the last contribution."""
+        """Return whether to contribute now. Ask before every step, with the steps since the last contribution."""
         if self.outstanding:
             self._steps_while_waiting = steps
         if not steps or self.outstanding:
@@ -104,13 +109,13 @@ class Contributor:
         since = max(self._started_at, self._sent_at)
         opened, pace = max(self._holder.opened_at, since), self._holder.pace
         deadline = min(opened + self._share * length, since + 2 * length)
-        # Or the others would wait for us. Without the next step, as that would end too late.
+        # A slow trainer sends early, or the others would wait for it: before the step that would end too late.
         paced = steps >= pace.least_steps and now + (now - since) / steps >= opened + pace.seconds
         is_slow = (now - since) / steps * full_round > SLOW_BEYOND * pace.seconds
         return steps >= self._share * full_round + lead or now >= deadline or (is_slow and paced)
 
     def sign(self, now: float, base: Log, work: PseudoGradient) -> Signed[Contribution]:
-        """The caller saves the result, then calls `send`."""
+        """Sign work that was trained from the head of `base`. The caller saves the result, then calls `send`."""
         config = self._rules.config
         log = self._holder.log
         filed, self._sequence = log.certificates.get(self._key.id), self._next_sequence(now, work)
@@ -138,6 +143,7 @@ class Contributor:
         return sign(self._key, contribution)
 
     def send(self, now: float, contribution: Signed[Contribution]) -> None:
+        """Make it the outstanding contribution, or queue it behind the one that is."""
         self._sequence = max(self._sequence, contribution.body.sequence)
         if self.outstanding:
             return self.queued.append(contribution)
@@ -146,12 +152,13 @@ class Contributor:
         self._reported = self._holder.log.has_merged(contribution) or None
 
     def abandon(self) -> Notify:
-        """The outstanding contribution's payload is lost, so nobody can merge it."""
+        """Drop the outstanding contribution: its payload is lost, so nobody can merge it."""
         assert self.last
-        say, self.last = self._drop(self.last, "its file is damaged or gone. Check the disk"), None
-        return say
+        notice, self.last = self._drop(self.last, "its file is damaged or gone. Check the disk"), None
+        return notice
 
     def poll(self, now: float) -> list[Offer | Notify]:
+        """Return the offers that are due, or the news of what became of the last contribution."""
         contribution, holder = self.outstanding, self._holder
         if contribution is None:
             report = self._report()
@@ -177,20 +184,21 @@ class Contributor:
         return used + 1 + int(work.payload.id, 16) % SEQUENCE_SPREAD
 
     def _report(self) -> list[Offer | Notify]:
+        """Tell the user, once, that the last contribution was merged or dropped."""
         log = self._holder.log
         if self.last is None or self._reported == log.has_merged(self.last):
             return []
         self._reported, body = log.has_merged(self.last), self.last.body
         if not self._reported:
-            refusal, twin = log.refusal(self.last), log.duplicate_of(self.last)
+            refusal, duplicate = log.refusal(self.last), log.duplicate_of(self.last)
             assert refusal, "or it would be outstanding"
             if refusal.kind is RefusalKind.COMPLETE:
                 return [Notify(f"our last {body.tokens:,} tokens weren't needed, as {refusal}", lost=self.last)]
-            if refusal.kind is RefusalKind.COPY and twin and twin[1].signer == self._key.id:
+            if refusal.kind is RefusalKind.COPY and duplicate and duplicate[1].signer == self._key.id:
                 return [self._drop(self.last, "this key has sent the same change before")]
-            if refusal.kind is RefusalKind.COPY and twin:
-                self._holder.reputation.note_conduct(twin[1].signer, f"copy {twin[1].id}", "harms")
-                return [self._drop(self.last, f"{short(twin[1].signer)} passed the same change off as its own")]
+            if refusal.kind is RefusalKind.COPY and duplicate:
+                self._holder.reputation.note_conduct(duplicate[1].signer, f"copy {duplicate[1].id}", "harms")
+                return [self._drop(self.last, f"{short(duplicate[1].signer)} passed the same change off as its own")]
             return [self._drop(self.last, f"{refusal}. If this recurs, check this machine's connection")]
         recent = reversed(log.entries[body.base_round :])
         entry = next((entry for entry in recent if self.last in entry.contributions), None)
@@ -202,6 +210,7 @@ class Contributor:
         return [Notify(text, Topic.MERGED, merged=self.last, counted=counted, remarks=tuple(remarks))]
 
     def _bounds_on(self, contribution: Signed[Contribution], entry: Entry) -> list[str]:
+        """Return remarks on whatever limited a merged contribution's credit or weight."""
         counted = counted_tokens(self._rules, entry.body.usual, contribution.body)
         before = self._holder.log.merges_of(author_of(contribution)) - 1
         kept = kept_share(self._rules, entry.body.usual, contribution, established=before >= ESTABLISHED_AFTER)

@@ -8,6 +8,8 @@ from dipaco.run.messages import Entry, reopen_commit
 
 
 class Entries(Sequence[Entry]):
+    """A sequence of commits, of which the older ones are compressed."""
+
     def __init__(self, packed: tuple[tuple[str, bytes], ...] = (), recent: Sequence[Entry] = ()) -> None:
         self.packed = packed  # each one's id, and its text compressed
         self.recent = list(recent)
@@ -33,6 +35,6 @@ class Entries(Sequence[Entry]):
         return self.packed[index][0] if index < len(self.packed) else self.recent[index - len(self.packed)].id
 
     def packing(self, count: int) -> "Entries":
-        """With that many more of them packed."""
+        """Return a copy with `count` more of them packed."""
         more = tuple((entry.id, zlib.compress(entry.text.encode())) for entry in self.recent[:count])
         return Entries(self.packed + more, self.recent[count:])

@@ -17,11 +17,11 @@ FIRST_RANKS = 2
 
 @dataclass(frozen=True)
 class Group:
-    """A cell of the module's tree. While the holders fit in one, it has no other above or below it."""
+    """The holders in one cell of a module's tree. While all holders fit in one, it has no cell above or below it."""
 
     holders: frozenset[str]
-    trainers: frozenset[Author]  # those whose contributions a merger waits for
-    digits: str = ""
+    trainers: frozenset[Author]  # those whose contributions a proposer waits for
+    digits: str = ""  # the cell's route from the root, which has none
     above: "Group | None" = None
     below: tuple["Group", ...] = ()
     height: int = 0  # levels of trainers below it
@@ -31,41 +31,47 @@ class Group:
     @classmethod
     def of(cls, contributing: Mapping[str, bool], digits: str = "") -> "Group":
         return cls(
-            frozenset(contributing), frozenset((peer, 0) for peer, feeds in contributing.items() if feeds), digits
+            frozenset(contributing),
+            frozenset((peer, 0) for peer, is_trainer in contributing.items() if is_trainer),
+            digits,
         )
 
     def ranked(self, log: Log) -> tuple[str, ...]:
-        """For the log's next round. Trainers come before keepers."""
+        """Return the holders in their order for the log's next round. Trainers come before keepers."""
         return _ranked(self.holders, self.trainers, log.rotation)
 
     def sources(self, me: str, first: str | None = None) -> tuple[str, ...]:
-        """Whom to fetch from: one that surely has it, our cell, then the rest. Each peer's order is its own."""
+        """Return whom to fetch from: one that surely has it, our cell, then the rest. Each peer has its own order."""
         rest = sorted(
             (self.holders | self.others) - {me, first}, key=lambda peer: (peer in self.others, preference(me, peer))
         )
         return tuple(rest) if first in (None, me) else (str(first), *rest)
 
     def followers(self, me: str, log: Log, told_by: str | None) -> list[str]:
-        """Who hears of a commit from us. The first in a cell to have it tells the rest, and they share those below."""
+        """Return whom we tell of a commit.
+
+        The first in a cell to have it tells the rest, and they share the cells below.
+        """
         ranked = self.ranked(log)
         mates = [] if told_by in self.holders else [peer for peer in ranked if peer != me]
-        ours = (cell for place, cell in enumerate(self.below, 1) if ranked[place % len(ranked)] == me)
+        ours = (cell for number, cell in enumerate(self.below, 1) if ranked[number % len(ranked)] == me)
         return [*mates, *(cell.ranked(log)[0] for cell in ours)]
 
 
 @lru_cache(maxsize=4096)
 def preference(me: str, peer: str) -> str:
+    """Return a sort key for peers that differs from node to node, which spreads the load."""
     return hash_of(me, peer)
 
 
 @lru_cache(maxsize=1024)
 def _ranked(holders: frozenset[str], trainers: frozenset[Author], rotation: Rotation) -> tuple[str, ...]:
     keys = {peer for peer, _ in trainers}
-    return tuple(sorted(holders, key=lambda peer: (peer not in keys, rotation.place(peer))))
+    return tuple(sorted(holders, key=lambda peer: (peer not in keys, rotation.sort_key(peer))))
 
 
 class Offering:
-    """An input goes to a cell's first two ranks, and to one more for each turn that passes after a round length.
+    """Offers an input to a cell's first two ranks, and to one more for each turn that passes after a round length.
 
     The sole trainer of a private module needs no runner-up, so its keepers get only the merged update.
     """
@@ -84,6 +90,7 @@ class Offering:
             self._again_at[offer.peer] = now + self._rules.retry_seconds
 
     def poll(self, now: float, offered: Input, cell: Group, log: Log) -> list[Offer]:
+        """Return the offers that are due. Each is repeated every turn, and at once after a new commit."""
         rules = self._rules
         if offered != self._input:
             self._input, self._since, self._head = offered, now, ""

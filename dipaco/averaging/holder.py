@@ -1,4 +1,4 @@
-"""One peer's part in one module's rounds: rules 2 to 5 and 7.
+"""One peer's part in one module's rounds: it pools offers, proposes commits, and follows better logs.
 
 Tell it what happened, then `poll` it for what to do. `poll` decides from the present state alone, so a lost,
 repeated or late message only delays things.
@@ -49,6 +49,8 @@ from dipaco.run.store import Blob
 
 
 class Holder:
+    """The state machine of one replica of a module."""
+
     def __init__(
         self,
         key: Key,
@@ -78,7 +80,7 @@ class Holder:
 
     @property
     def opened_at(self) -> float:
-        """When this holder took up its head."""
+        """When this holder adopted its head, and so began the present round."""
         return self.proposer.opened_at
 
     @property
@@ -88,7 +90,7 @@ class Holder:
 
     @property
     def current(self) -> bool:
-        """It has a state, and knows of no better one."""
+        """Whether it has a state, and knows of no better one."""
         return self.has_state and not self._catch_up.busy and not self._catch_up.behind(self.log)
 
     @property
@@ -97,6 +99,7 @@ class Holder:
 
     @property
     def is_stranded(self) -> bool:
+        """Whether it has no state, or only one that is far behind."""
         return not self.has_state or self._catch_up.far_behind(self.log)
 
     @property
@@ -105,14 +108,15 @@ class Holder:
         return self._catch_up.target
 
     def usable(self, now: float) -> bool:
-        """Its state is fit to train from: not far behind another, or the best that could be had in a long wait."""
+        """Return whether its state is fit to train from: not far behind, or the best to be had after a long wait."""
         return self.has_state and (not self._catch_up.far_behind(self.log) or self._out_of_patience(now))
 
     def cut_off(self, now: float) -> bool:
-        """It tried for a usable state and failed, and is still waiting for one."""
+        """Return whether it has failed to get a usable state, and is still waiting for one."""
         return self._catch_up.failing and not self.usable(now)
 
     def see_group(self, group: Group) -> None:
+        """Take the module's present holders. Rounds won't wait for the stragglers and suspects among them."""
         suspects = frozenset(filter(self.reputation.is_suspect, group.holders))
         trainers = frozenset(each for each in group.trainers if not self.pace.is_straggler(each[0]))
         self.group, holders = group, group.holders | {self._me}
@@ -124,10 +128,11 @@ class Holder:
             self.proposer.pool.ask_again("passed on")  # a trainer may have vouched for it by now
 
     def hear(self, peer: str, head: Head) -> None:
+        """Note the head that a peer says it has."""
         self._catch_up.hear(peer, head, self.log)
 
     def offer(self, offered: Input, sender: str) -> Refusal | None:
-        """Returns why not, if it is refused."""
+        """Add an input to the pool. Return why not, if it is refused."""
         pool = self.proposer.pool
         if pool.has(offered):
             return pool.refusal(offered)
@@ -145,18 +150,19 @@ class Holder:
         return refusal
 
     def lose_state(self) -> None:
-        """Something on disk is damaged, so the state must be fetched again."""
+        """Have the state fetched again, as something on disk is damaged."""
         self.has_state = False
 
     def poll(self, now: float) -> list[Action]:
+        """Return the actions that are due. The driver answers each `Job` with `done` or `failed`."""
         self._disown_the_future(now)
         if not self._job and (void := first_void(self.log, self.reputation)):
             self._go_back(void.body.round - 1, f"round {void.body.round} doesn't recompute", "Its closer is shunned")
-        stirred_at = max(self.opened_at, self._catch_up.declined_at)
-        self._catch_up.wary = now < stirred_at + STALL_ROUNDS * self._rules.round_seconds
+        last_change_at = max(self.opened_at, self._catch_up.declined_at)
+        self._catch_up.is_cautious = now < last_change_at + STALL_ROUNDS * self._rules.round_seconds
         is_at_the_end = self.log.round > 0 and (self.log.is_complete or self._rules.is_over(now))
         self._catch_up.settled = is_at_the_end and now > self.opened_at + self._rules.patience_seconds
-        self._catch_up.choosy = self.has_state and self._catch_up.wary
+        self._catch_up.may_object = self.has_state and self._catch_up.is_cautious
         self._stranded_since = min(self._stranded_since, now) if self.is_stranded else math.inf
         actions: list[Action] = [
             *self.proposer.pool.start_fetches(self._me),
@@ -170,6 +176,7 @@ class Holder:
         return actions
 
     def done(self, now: float, job: Job, result: object = None) -> None:
+        """Take a job's result."""
         match job, result:
             case FetchPayload(offered), str() as problem:
                 self.reputation.note_conduct(offered.signer, offered.id, "harms")
@@ -204,6 +211,7 @@ class Holder:
                 raise TypeError(f"{result!r} is no result of {job!r}")
 
     def failed(self, now: float, job: Job, reason: str) -> None:
+        """Take a job's failure. What is still needed is asked for again by a later `poll`."""
         if isinstance(job, Screen):
             return self.proposer.pool.drop(job.input)  # its author offers it again
         if isinstance(job, FetchPayload):
@@ -231,7 +239,7 @@ class Holder:
         return [*payloads, *(blob for log in logs for blob in log.kept_blobs())]
 
     def waiting_for(self) -> str:
-        """Why the round is still open, in words."""
+        """Return why the round is still open, in words."""
         if not self.current:
             return "fetching a newer state"
         first = self.group.ranked(self.log)[0]
@@ -258,14 +266,14 @@ class Holder:
         return now > self._stranded_since + self._rules.patience_seconds
 
     def _step_back(self) -> None:
-        """Try the round before. Further back than two snapshots, only the seed is stored anywhere."""
+        """Go back one round, to look for a state that can be had. Beyond two snapshots, only the seed is stored."""
         if self.log.round:
             self._steps_back += 1
             round = self.log.round - 1 if self._steps_back <= 2 * SNAPSHOT_EVERY_COMMITS else 0
             self._go_back(round, "nobody has had its state for a long time", "Restart any node that held it")
 
     def _disown_the_future(self, now: float) -> None:
-        """Holders in sight share our present time, so they would refuse such commits, and we would train apart."""
+        """Drop the commits that our clock dated ahead, once it is right. Other holders would refuse them."""
         self._latest_ms = max(self._latest_ms, int(now * 1000))
         set_back = is_future(self._latest_ms, now)  # so those in sight were seen at another time
         if self._job or set_back or not is_future(self.log.latest_ms, now):
@@ -280,6 +288,7 @@ class Holder:
         self._outbox.append(Notify(f"{reason}, so we go back to round {round}. {advice}", Topic.FORK))
 
     def _adoption(self) -> list[Adopt]:
+        """Return the job that adopts a log whose blobs have come, if it still wins."""
         target = self._catch_up.fetched_target
         if self._job or target is None:
             return []
@@ -296,6 +305,7 @@ class Holder:
         return [job] if job else []
 
     def _adopted(self, now: float, job: Adopt) -> None:
+        """Move to a log that the driver has saved, announce it, and open the next round."""
         log, fork = job.log, self._saved.fork_round(job.log)
         if fork < self._saved.round:
             tokens = sum(each.body.tokens for each in self._saved.undone_by(log))

@@ -30,7 +30,7 @@ HISTORY_COMMITS = 8
 
 
 def head_order(head: Head) -> tuple[bool, int, int, int, int]:
-    """The order of heads: a complete one, more chain weight, the earlier end, more tokens, and then the lower hash."""
+    """Return a head's sort key: complete, more chain weight, the earlier end, more tokens, and then the lower hash."""
     return (
         head.completed_ms is not None,
         head.chain_weight,
@@ -45,11 +45,14 @@ def outranks(head: Head, other: Head) -> bool:
 
 
 def is_early(entry: Entry, now: float) -> bool:
+    """Return whether a commit is dated in the future."""
     return not entry.body.lock_step and is_future(entry.body.time_ms, now)
 
 
 @dataclass(frozen=True)
 class FiledCertificate:
+    """A key's certificate that is in the log, so that its later contributions need not carry it."""
+
     text: str
     round: int  # in which it came
     sequence: int
@@ -76,7 +79,7 @@ class Log:
 
     @property
     def tokens_by_path(self) -> Counter[int]:
-        """Progress, which a large crowd's tokens advance only in part."""
+        """Each path's progress. A large crowd's tokens advance it only in part."""
         return self.tally.by_path
 
     @property
@@ -89,7 +92,7 @@ class Log:
 
     @property
     def is_complete(self) -> bool:
-        """No commit may follow, unless the organiser lengthens the run."""
+        """Whether the module has all its tokens. No commit may then follow, unless the organiser lengthens the run."""
         return self.tally.completed_ms is not None
 
     @cached_property
@@ -126,6 +129,7 @@ class Log:
         return self.entries[round - 1].body.state if round else self.rules.seed
 
     def extended(self, entries: Iterable[Entry]) -> "Log":
+        """Return the log with these commits appended. Raises `Invalid` for a bad one."""
         log = self._copy()
         for entry in entries:
             log._check(entry)
@@ -133,7 +137,7 @@ class Log:
         return log
 
     def following(self, entries: Iterable[Entry]) -> "Log":
-        """With these commits, up to where its module was split off from theirs or the run was taken back."""
+        """Extend it as far as these commits are its own: up to a split from their module, or a rollback."""
         rules = self.rules
 
         def is_ours(entry: Entry) -> bool:
@@ -153,11 +157,11 @@ class Log:
         return log
 
     def grafted(self, entries: Sequence[Entry]) -> "Log":
-        """The log that these commits make, continuing from wherever in this one their first has its parent."""
+        """Return the log that these commits make, continuing from wherever in this one their first has its parent."""
         return self.prefix(min(entries[0].body.round - 1, self.round)).extended(entries) if entries else self
 
     def fork_round(self, other: "Log") -> int:
-        """The last round that two logs share."""
+        """Return the last round that two logs share."""
         round = min(self.round, other.round)
         while round and self.commit_at(round) != other.commit_at(round):
             round -= 1
@@ -167,17 +171,18 @@ class Log:
         return [each for entry in self.entries[round:] for each in entry.contributions]
 
     def undone_by(self, other: "Log") -> list[Signed[Contribution]]:
-        """The contributions that this log has and the other lacks."""
+        """Return the contributions that this log has and the other lacks."""
         fork = self.fork_round(other)
         theirs = set(other.contributions_after(fork)) if fork < self.round else set()
         return [each for each in self.contributions_after(fork) if each not in theirs]
 
     def landmarks(self) -> dict[int, str]:
-        """Commits at doubling distances from the head, from which another holder finds where the logs part."""
+        """Return commits at doubling distances from the head, from which another holder finds where the logs part."""
         rounds = (self.round - 2**power + 1 for power in range(self.round.bit_length()))
         return {round: self.commit_at(round) for round in rounds}
 
     def after(self, landmarks: dict[int, str]) -> Entries:
+        """Return the commits after the latest of these landmarks that this log has."""
         shared = (at for at, commit in landmarks.items() if 0 <= at <= self.round and self.commit_at(at) == commit)
         return self.entries[max(shared, default=0) :]
 
@@ -193,7 +198,7 @@ class Log:
     def weigh(
         self, inputs: Sequence[Input], crowd_tokens: Mapping[int, int] | None = None, rules: Rules | None = None
     ) -> Weighing:
-        """For the next commit, or for a partial merge toward it. By default, under the log's own rules."""
+        """Weigh inputs for the next commit, or for a partial merge toward it. By default, under the log's own rules."""
         rules = rules or self.rules
         history = [entry.body.usual for entry in self.entries.last(HISTORY_COMMITS)]
         progress = partial(self.tally.progress, rules)
@@ -204,7 +209,7 @@ class Log:
         return contribution.body.certificate or (filed.text if filed else None)
 
     def duplicate_of(self, contribution: Signed[Contribution]) -> tuple[int, Signed[Contribution]] | None:
-        """A recent contribution with the same payload, and its round."""
+        """Return the round and the contribution, if a recent commit merged one with the same payload."""
         payload = contribution.body.payload.id
         for entry in self.entries.last(STALE_AFTER_COMMITS):
             if payload in entry.payloads:
@@ -212,7 +217,7 @@ class Log:
         return None
 
     def refusal(self, offered: Input) -> Refusal | None:
-        """Why the next commit can't have this input, if it can't."""
+        """Return why the next commit can't have this input, if it can't."""
         return _refusal(self, self.rules, offered)
 
     @property
@@ -230,7 +235,7 @@ class Log:
         return self.blobs_for(self.round)
 
     def blobs_for(self, round: int) -> list[Blob]:
-        """What rebuilds a state from nothing: the snapshot before it and the updates between."""
+        """Return what rebuilds a round's state from nothing: the snapshot before it and the updates between."""
         snapshot = round - round % SNAPSHOT_EVERY_COMMITS
         return [self.state_at(snapshot), *(entry.body.update for entry in self.entries[snapshot:round])]
 
@@ -238,7 +243,7 @@ class Log:
         return [blob for round in self.milestones for blob in self.blobs_for(round)]
 
     def kept_blobs(self) -> list[Blob]:
-        """What a holder keeps, if it has it: two snapshots, the updates since, and recent contributions."""
+        """Return what a holder keeps, if it has it: two snapshots, the updates since, and recent contributions."""
         older = self.older_snapshot_round
         payloads = [each.body.payload for entry in self.entries[-STALE_AFTER_COMMITS:] for each in entry.inputs]
         return [self.state_at(older), self.state_at(self.snapshot_round), *self.updates_after(older), *payloads]
@@ -248,10 +253,11 @@ class Log:
             raise Invalid(f"commit {entry.id[:12]} of {self.rules.module} {problem}")
 
     def next_close_ms(self, key: str, rules: Rules | None = None) -> int:
+        """Return the earliest date for this key's next commit."""
         return self.closed_ms[key] + (rules or self.rules).least_close_ms if key in self.closed_ms else 0
 
     def _append(self, entry: Entry) -> None:
-        """Only while a log is being built, before anything has read its cached properties."""
+        """Append a commit in place. Only for a log that is being built, whose cached properties are unread."""
         self.entries.recent.append(entry)
         self.rotation = self.rotation.after(entry)
         counted, step_tokens = self.tally.add(entry), self.rules.config.step_tokens
@@ -290,6 +296,7 @@ class Log:
 
 
 def _commit_problem(log: Log, entry: Entry) -> str | None:
+    """Return what makes a commit invalid as the log's next, if anything."""
     body = entry.body
     try:
         rules = log.rules.for_commit(body)
@@ -326,7 +333,7 @@ def _commit_problem(log: Log, entry: Entry) -> str | None:
 
 
 def _oldest_rules(log: Log) -> int:
-    """Format 2 and version 2 of the rules came together."""
+    """Return the oldest version of the rules that the next commit may follow. Version 2 came with format 2."""
     return max([min(log.rules.policy.run.version, 2), *(last.body.rules for last in log.entries.last(1))])
 
 

@@ -20,16 +20,17 @@ Inputs = Sequence[Input]
 
 
 def in_merge_order(inputs: Iterable[Input]) -> tuple[Input, ...]:
-    """A partial merge stands where its first contribution would."""
+    """Sort inputs by path, lane and key. A partial merge stands where its first contribution would."""
 
-    def place(each: Input) -> tuple[int, int, str]:
+    def sort_key(each: Input) -> tuple[int, int, str]:
         first = each.contributions[0] if isinstance(each, Bundle) else each
         return first.body.path, first.body.lane, first.signer
 
-    return tuple(sorted(inputs, key=place))
+    return tuple(sorted(inputs, key=sort_key))
 
 
 def check_payload(rules: Rules, offered: Input, content: bytes) -> Payload:
+    """Return an input's payload. Raises `Invalid` unless it has the size and the norm that were signed."""
     payload = payload_in(rules, content)
     if payload.norm() != offered.body.norm:
         raise Invalid("the payload has another norm than its header says")
@@ -46,7 +47,7 @@ def change_in(rules: Rules, offered: Input, payload: bytes) -> Vector:
 
 
 def merge(rules: Rules, inputs: Inputs, weights: Sequence[float], read: Callable[[Blob], bytes]) -> bytes:
-    """A merged update, or a partial merge's payload: the inputs' weighted sum, encoded like a contribution."""
+    """Return the inputs' weighted sum, encoded like a contribution: a merged update, or a partial merge's payload."""
     total = np.zeros(rules.size, np.float32)
     for each, weight in zip(inputs, weights, strict=True):
         payload = check_payload(rules, each, read(each.body.payload))
@@ -59,7 +60,7 @@ def merge(rules: Rules, inputs: Inputs, weights: Sequence[float], read: Callable
 
 
 def check_update(rules: Rules, entry: Entry, update: bytes) -> None:
-    """What can be said without the inputs' payloads: no weighted sum of them is longer than this."""
+    """Raise if an update is longer than any weighted sum of its inputs. This needs only their headers."""
     longest = math.fsum(weight * each.body.norm for weight, each in zip(entry.body.weights, entry.inputs, strict=True))
     if payload_in(rules, update).norm() > rules.codec.rounding_slack * longest + 1e-30:
         raise Invalid("the update is longer than any merge of its inputs")

@@ -11,7 +11,7 @@ from dipaco.run.evidence import Evidence, RoundMessage, conflict_key, must_be_un
 from dipaco.run.messages import Bundle, Input, contributions_in
 from dipaco.run.schema import hash_of
 
-MAX_PLACES = 128
+MAX_REMEMBERED = 128
 
 
 def reputation_refusal(reputation: Reputation, log: Log, offered: Input) -> Refusal | None:
@@ -28,11 +28,11 @@ def note_refusal(reputation: Reputation, log: Log, offered: Input, refusal: Refu
         return
     if offered.body.revision > log.rules.phase.revision:  # that may allow larger changes
         return
-    if kind is not RefusalKind.COPY or not (twin := log.duplicate_of(offered)):
+    if kind is not RefusalKind.COPY or not (duplicate := log.duplicate_of(offered)):
         return reputation.note_conduct(
             offered.signer, offered.id, "harms" if kind is RefusalKind.IMPOSSIBLE else "unclear"
         )
-    merged_in, other = twin
+    merged_in, other = duplicate
     if other.signer == offered.signer:
         innocent = other.body.base == offered.body.base  # a reinstall takes the same steps from the same state
     else:
@@ -42,23 +42,28 @@ def note_refusal(reputation: Reputation, log: Log, offered: Input, refusal: Refu
 
 
 class EquivocationDetector:
+    """Finds a key that has signed two commits on one parent, or two contributions with one sequence number."""
+
     def __init__(self, reputation: Reputation) -> None:
         self._reputation = reputation
         self._seen: OrderedDict[object, RoundMessage] = OrderedDict()
 
     def see_fork(self, ours: Log, theirs: Log) -> list[Accuse]:
-        """The commits at which two logs part, and the contributions that they merge directly."""
+        """Check the commits at which two logs part, and the contributions that they merge directly."""
         fork, messages = ours.fork_round(theirs), list[RoundMessage]()
         for entry in (*ours.entries[fork : fork + 1], *theirs.entries[fork : fork + 1]):
             messages += [entry, *(each for each in entry.inputs if not isinstance(each, Bundle))]
         return self.see(messages)
 
     def see(self, messages: Iterable[RoundMessage]) -> list[Accuse]:
-        """A reinstalled node can't know what it signed before, so messages of two incarnations prove nothing."""
+        """Check messages against those seen before.
+
+        A reinstalled node can't know what it signed before, so messages of two incarnations prove nothing.
+        """
         accusations = []
         for message in filter(must_be_unique, messages):
             first = self._seen.setdefault(conflict_key(message), message)
-            if len(self._seen) > MAX_PLACES:
+            if len(self._seen) > MAX_REMEMBERED:
                 self._seen.popitem(last=False)
             if first == message or message.signer in self._reputation.convicted:
                 continue

@@ -32,7 +32,10 @@ def outer_optimiser(config: OuterConfig) -> OuterOptimiser:
 
 @dataclass(frozen=True)
 class Nesterov:
-    """DiLoCo's outer step. Momentum from a few of a module's paths would drag it their way, so it needs a quorum."""
+    """DiLoCo's outer step: SGD with Nesterov momentum.
+
+    Momentum from a few of a module's paths would drag it their way, so it needs a quorum of them.
+    """
 
     config: OuterConfig
 
@@ -60,6 +63,6 @@ class Nesterov:
 
 
 def _flush_to_zero(velocity: Vector) -> None:
-    """Keep it from decaying into subnormal numbers. Multiplying the bits gives +0, with no branch for each value."""
+    """Zero tiny values before they become subnormal. Multiplying the bits gives +0, with no branch for each value."""
     bits = velocity.view(np.uint32)
     bits *= ~(np.abs(velocity) < 1e-30)

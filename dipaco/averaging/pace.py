@@ -1,4 +1,4 @@
-"""Rule 1: how long a round takes those who do most of a module's work. Slower trainers keep to it, and send less."""
+"""A module's pace: how long a round takes those who do most of its work. Slower trainers keep to it, and send less."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -20,7 +20,7 @@ class Pace:
 
     @classmethod
     def of(cls, rules: Rules, step_seconds: Mapping[str, float], work: Mapping[str, float]) -> "Pace":
-        """The median by work done, so one fast certificate doesn't make a whole crowd send more often."""
+        """Take the median speed by work done, so that one fast GPU doesn't make a whole crowd send more often."""
         steps, seconds = rules.config.training.inner_steps, rules.round_seconds
         timed = sorted((step_seconds[key], done) for key, done in work.items() if key in step_seconds)
         rest = sum(done for _, done in timed) / 2
@@ -32,12 +32,12 @@ class Pace:
 
     @classmethod
     def claimed(cls, rules: Rules, tokens_per_second: Mapping[str, int]) -> "Pace":
-        """By heartbeats, which cost nothing to make up. So it is only for a log that is too short to tell."""
+        """Estimate it from heartbeats. Those cost nothing to make up, so this is only for a log too short to tell."""
         known = {key: speed for key, speed in tokens_per_second.items() if speed}
         return cls.of(rules, {key: rules.config.step_tokens / speed for key, speed in known.items()}, known)
 
     def is_straggler(self, key: str) -> bool:
-        """No round waits for it, as it would stretch them. One whose work would then go stale is waited for."""
+        """Return whether a key is too slow for rounds to wait for. One whose work would then go stale is waited for."""
         if key not in self.step_seconds:
             return self.is_quick
         shortest = max(self.seconds / 2, MUCH_SLOWER * self.seconds * self.least_steps / self.steps)

@@ -1,4 +1,4 @@
-"""Rule 3: the inputs that a holder could merge, and whether it has all that it expects."""
+"""The pool: the inputs that a holder could merge in this round, and whether it has all that it expects."""
 
 import math
 from collections.abc import Iterable
@@ -21,6 +21,8 @@ _OWN_CHARACTERS = 120_000  # the most that a merge's own message takes
 
 @dataclass
 class _Offered:
+    """An input in the pool, and how far its download and its screening have got."""
+
     input: Input
     sender: str
     sequences: dict[Author, int]
@@ -35,11 +37,12 @@ class _Offered:
         return self.arrived_at < math.inf and self.admission not in ("refused", "passed on")
 
     def covers(self, other: "_Offered") -> bool:
+        """Return whether it has all of the other's contributions, or later ones by their authors."""
         return all(self.sequences.get(author, 0) >= sequence for author, sequence in other.sequences.items())
 
 
 class Pool:
-    """At most one contribution and one partial merge from each key: its newest."""
+    """Keeps at most one contribution and one partial merge from each key: its newest."""
 
     def __init__(self, module: str, capacity: int, refuse_copies: bool = True) -> None:
         self._refuse_copies = refuse_copies
@@ -62,17 +65,17 @@ class Pool:
         return offer.refusal if offer else None
 
     def add(self, offered: Input, sender: str, ours: bool) -> Refusal | None:
-        """Returns why not, if it is refused."""
+        """Add an input, unless the pool has its work already. Return why not, if it is refused."""
         works = contributions_in(offered)
         payloads = frozenset(each.body.payload.id for each in works if self._refuse_copies and not each.body.lane)
         new = _Offered(offered, sender, {author_of(each): each.body.sequence for each in works}, payloads)
-        held = self._offers.get(_slot(offered))
-        if (held and held.covers(new)) or any(old.in_hand and old.covers(new) for old in self._offers.values()):
+        earlier = self._offers.get(_slot(offered))
+        if (earlier and earlier.covers(new)) or any(old.in_hand and old.covers(new) for old in self._offers.values()):
             return None
         strangers = (old for old in self._offers.values() if old.sequences.keys().isdisjoint(new.sequences))
         if not ours and any(payloads & old.payloads for old in strangers):
             return Refusal(RefusalKind.COPY)
-        if held is None and not ours and len(self._offers) >= self._capacity:
+        if earlier is None and not ours and len(self._offers) >= self._capacity:
             return Refusal(RefusalKind.ROUND_FULL)
         self._offers[_slot(offered)] = new
         self._select()
@@ -107,6 +110,7 @@ class Pool:
         return tuple(offer.input for offer in map(self._find, self.inputs) if offer and offer.admission == "admitted")
 
     def ask_again(self, *admissions: Admission) -> None:
+        """Have the inputs with these outcomes screened again."""
         if changed := [offer for offer in self._offers.values() if offer.admission in admissions]:
             for offer in changed:
                 offer.admission = "unasked"
@@ -118,13 +122,14 @@ class Pool:
             self._select()
 
     def open_round(self, log: Log) -> None:
+        """Keep the inputs that the next commit could still have."""
         self._offers = {slot: offer for slot, offer in self._offers.items() if not log.refusal(offer.input)}
         self._complete_since = math.inf
         self.ask_again("admitted", "passed on")
         self._select()
 
     def absent(self, group: Group) -> list[str]:
-        """The trainers of our cell, and the cells below it, that have brought nothing yet."""
+        """Return the trainers of our cell, and the cells below it, that have brought nothing yet."""
         absent = [short(peer) for peer, _ in group.trainers - self._authors if peer not in group.suspects]
         if group.below:
             depth = len(group.digits) + 1
@@ -134,18 +139,18 @@ class Pool:
         return sorted(absent)
 
     def is_fetching_work_from(self, round: int) -> bool:
-        """Or from before it."""
+        """Return whether a payload is on its way that was trained from this round or an earlier one."""
         on_its_way = (offer.input for offer in self._offers.values() if offer.arrived_at == math.inf)
         return any(each.body.base_round <= round for each in contributions_in(*on_its_way))
 
     def complete_since(self, now: float, group: Group) -> float:
-        """Since when nobody has been absent."""
+        """Return the time since which nobody has been absent, or infinity."""
         complete = self.inputs and not self.absent(group)
         self._complete_since = min(self._complete_since, now) if complete else math.inf
         return self._complete_since
 
     def _select(self) -> None:
-        """Two mergers of one cell may both have answered, so the larger input goes first."""
+        """Choose the inputs to merge. Two holders of one cell may both have sent a merge, so the larger goes first."""
         arrived = [offer for offer in self._offers.values() if offer.in_hand]
         chosen, payloads, self._authors, room = [], set[str](), set(), MAX_BUNDLE_CHARACTERS - _OWN_CHARACTERS
         for offer in sorted(arrived, key=lambda offer: -len(offer.sequences)):

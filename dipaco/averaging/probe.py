@@ -28,6 +28,8 @@ FLAT_EARLY_BY = 2.5  # under half of the usual slope
 
 @dataclass(frozen=True)
 class ProbeResult:
+    """The mean gain of a change for its length, and the standard error of that."""
+
     slope: float
     error: float
 
@@ -44,7 +46,7 @@ class ProbeResult:
         return "harms" if self.slope < HARMS_BELOW * self.error else "unclear"
 
     def is_enough(self, usual_slope: float) -> bool:
-        """More sequences would hardly change the verdict."""
+        """Return whether more sequences would hardly change the verdict."""
         flat = abs(self.slope) < HELPS_EARLY_ABOVE * self.error < usual_slope
         flat &= self.slope + FLAT_EARLY_BY * self.error < usual_slope / 2
         return flat or self._helps(usual_slope, HELPS_EARLY_ABOVE) or self.slope < HARMS_EARLY_BELOW * self.error
@@ -55,7 +57,7 @@ class ProbeResult:
 
 
 class ProbeBaseline:
-    """The usual slope of one module's changes. It comes from our own, and other keys can only lower it, so far."""
+    """The usual slope of one module's changes. It comes from our own; other keys can lower it to a third."""
 
     def __init__(self) -> None:
         self.own: deque[float] = deque(maxlen=OWN_SLOPES)

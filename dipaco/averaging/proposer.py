@@ -1,4 +1,4 @@
-"""Rule 3: when a holder merges what it has, and what it then signs."""
+"""Proposing: when a holder merges what it has, and the commit or partial merge that it then signs."""
 
 import math
 from collections.abc import Callable
@@ -17,8 +17,9 @@ OVERDUE_ROUNDS = 2
 
 
 class Proposer:
-    """The root cell closes the round. A cell below it merges its inputs once a round, and passes that up.
+    """Decides when to merge the pool. Each rank waits one turn longer than the rank before it.
 
+    The root cell closes the round with a commit. A cell below it merges its inputs once a round, and passes that up.
     Whatever its cell, a holder whose inputs are overdue closes the round itself.
     """
 
@@ -45,6 +46,7 @@ class Proposer:
         self.pool.open_round(log)
 
     def next_job(self, now: float, log: Log, group: Group, catching_up: bool) -> Merge | MergePart | None:
+        """Return the merge that is due, if any. Otherwise `wake_at` says when one may be."""
         rules, inputs, oldest = self._rules, self.pool.inputs, self.pool.oldest_arrival
         self.wake_at = math.inf
         if rules.is_over(now):
@@ -78,7 +80,10 @@ class Proposer:
         return None
 
     def screenings(self, log: Log, group: Group, is_proven: Callable[[str], bool]) -> list[Screen]:
-        """Probes cost training time. So later ranks screen the work of proven keys only when their turn comes."""
+        """Return the inputs to screen now.
+
+        Probes cost training time, so later ranks leave proven keys until their turn.
+        """
         if self._lock_step or not self.pool.inputs:
             return []
         our_turn = self._screening_since < math.inf or group.ranked(log)[0] == self._key.id
@@ -86,9 +91,11 @@ class Proposer:
         return [Screen(log, each) for each in self.pool.start_screening(due)]
 
     def offers(self, now: float, log: Log, group: Group) -> list[Offer]:
+        """Return the offers that are due of what we pass to the cell above."""
         return self.offering.poll(now, self.passed, group.above, log) if self.passed and group.above else []
 
     def pass_up(self, job: MergePart, merged: MergedPart) -> None:
+        """Sign a partial merge for the cell above."""
         partial = Partial(
             run=self._rules.run,
             module=self._rules.module,
@@ -100,6 +107,7 @@ class Proposer:
         self.passed = sign_bundle(self._key, partial, job.inputs)
 
     def with_commit(self, now: float, job: Merge, merged: Merged) -> Log:
+        """Sign the commit for a finished merge, and return the log with it."""
         if job.log.round < self._closed_round:  # we went back, and may have closed on this parent before
             self._incarnation = max(self._incarnation + 1, incarnation_at(now))
         self._closed_round = job.log.round + 1

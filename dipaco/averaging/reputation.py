@@ -40,7 +40,7 @@ BANNED_WITHIN_COMMITS = 8
 MAX_KEYS = 4096
 MAX_VERDICTS = 1024
 
-_WORDS: dict[Doubt, str] = {
+_BAN_REASONS: dict[Doubt, str] = {
     "probes": "too many of its changes failed the loss probe or broke a rule",
     "hearsay": "most of the trainers who share its modules say that its changes fail the loss probe",
 }
@@ -52,11 +52,13 @@ class _Record:
     passes: int = 0
     owed_passes: int = 0  # after a failure or a report
     failed_at: float = -math.inf
-    failed: tuple[Contribution, ...] = ()  # of its latest cut that did
+    failed: tuple[Contribution, ...] = ()  # the contributions of its latest send that failed
     reported_at: float = -math.inf  # in round lengths
 
 
 class Reputation:
+    """Scores and bans keys. A key is *proven* after a few passed probes, and is then only sampled."""
+
     def __init__(self, me: str, policy: Policy, now: float, initial_ids: Iterable[str] = ()) -> None:
         self.policy = policy
         self.initial_ids = frozenset(initial_ids)  # the initial peers, which the user chose
@@ -78,15 +80,17 @@ class Reputation:
 
     @property
     def pass_rate(self) -> float:
-        """Of honest changes."""
+        """How often honest changes pass the probe, judged by our own."""
         assumed = ASSUMED_CONTROLS * BEST_PASS_RATE
         return min(BEST_PASS_RATE, (sum(self._controls) + assumed) / (len(self._controls) + ASSUMED_CONTROLS))
 
     @property
     def probe_tells(self) -> bool:
+        """Whether the probe still tells good changes from bad."""
         return self.pass_rate >= LEAST_PASS_RATE
 
     def advance(self, now: float) -> None:
+        """Move the clock on: bans expire, and scores decay."""
         forgiven, self._now = FORGIVEN_IN_A_ROUND * max(0, now - self._now) / self._round_seconds, now
         self._banned = {key: ban for key, ban in self._banned.items() if ban[1] > now}
         for record in self._records.values():
@@ -107,14 +111,14 @@ class Reputation:
     def ban_reason(self, key: str) -> str | None:
         if key in self.convicted:
             return f"it {self.convicted[key]}"
-        return _WORDS[self._banned[key][0]] if key in self._banned else None
+        return _BAN_REASONS[self._banned[key][0]] if key in self._banned else None
 
     def refusal(self, key: str, certificate: str | None) -> str | None:
-        """Why we take nothing from a key."""
+        """Return why we take nothing from a key: it is banned, or the run doesn't admit it."""
         return self.ban_reason(key) or self.admission_refusal(key, certificate)
 
     def admission_refusal(self, key: str, certificate: str | None) -> str | None:
-        """Why the run doesn't admit a key."""
+        """Return why the run doesn't admit a key, if it doesn't."""
         return self.policy.refusal(key, certificate, int(self._now * 1000))
 
     def work_refusal(self, key: str, certificate: str | None) -> str | None:
@@ -130,16 +134,16 @@ class Reputation:
         return self._verdicts.get(subject)
 
     def objects_to(self, subject: Input | Entry) -> bool:
-        """It harms; or it doesn't clearly help, and its signer had used up the benefit of the doubt."""
+        """Return whether it harms, or doesn't clearly help and its signer had used up the benefit of the doubt."""
         return subject.id in self._objected
 
     def note_control(self, subject: str, verdict: Verdict) -> None:
-        """The probe of a change of our own."""
+        """Record the probe of a change of our own."""
         self._remember(subject, verdict)
         self._controls.append(verdict == "helps")
 
     def note_probe(self, key: str, subject: str, work: Contribution, verdict: Verdict | None, blame: float = 1) -> None:
-        """None, if it couldn't tell. `blame` is how much of a failure is held against the key."""
+        """Score a probe, whose verdict is None if it couldn't tell. `blame` is how much of a failure counts."""
         if not (record := self._record_for(key, subject, verdict)) or verdict is None:
             return
         if verdict == "helps":
@@ -153,13 +157,13 @@ class Reputation:
                 self._blame(key, verdict, blame * _odds(self.pass_rate), NEW_KEY_BANNED_AT if new else BANNED_AT)
 
     def note_conduct(self, key: str, subject: str, verdict: Literal["unclear", "harms"]) -> None:
-        """Something that honest nodes seldom do (unclear), or all but never (harms)."""
+        """Score something that honest nodes seldom do (unclear), or all but never (harms)."""
         if self._record_for(key, subject, verdict):
             self._objected += [subject] * (verdict == "harms")
             self._blame(key, verdict, _odds(BEST_PASS_RATE), BANNED_AT)
 
     def hear_report(self, key: str, source: str) -> None:
-        """Anyone can start one, so all that it earns is one more probe, and repeating it earns nothing for long."""
+        """Have a key probed once more, as a peer doubts it. Anyone can report, so a repeat earns nothing for long."""
         record, rounds = self._records.get(key), self._now / self._round_seconds
         repeated = rounds < self._reports.get((key, source), -math.inf) + SAME_REPORT_EVERY_ROUNDS
         if record and not repeated and (record.owed_passes or rounds > record.reported_at + REPORT_EVERY_ROUNDS):
@@ -176,14 +180,14 @@ class Reputation:
         return tuple(short(key) for key in reversed(self._records) if self.is_proven(key))[:MAX_PROVEN]
 
     def doubts(self) -> dict[str, Doubt]:
-        """As far as a heartbeat has room. Evidence, which any node can pass on, gives way to our own findings."""
+        """Return the doubts for our heartbeat. If they don't all fit, our own bans come before evidence."""
         found: list[tuple[str, Doubt]] = [(key, "suspect") for key, record in self._records.items() if record.score > 0]
         found += [(key, "evidence") for key in self.convicted]
         found += [(key, ground) for key, (ground, _) in self._banned.items() if key not in self.convicted]
         return dict(found[-MAX_DOUBTS:])
 
     def first_objection(self, log: Log, after_round: int, can_probe: bool) -> tuple[Entry, str] | None:
-        """The commit from which on we don't follow a log.
+        """Return the commit from which on we don't follow a log, and why.
 
         One that a proven proposer has built on is history, and so is one that lies deep. Otherwise holders who think
         differently would never agree again.
@@ -210,7 +214,7 @@ class Reputation:
         return self.ban_reason(entry.signer) or self.policy.work_refusal(entry.signer, body.certificate, body.time_ms)
 
     def _record_for(self, key: str, subject: str, verdict: Verdict | None) -> _Record | None:
-        """None if the subject has been counted already."""
+        """Remember a verdict and return the key's record, or None if the subject has been counted already."""
         if self.has_judged(subject) or key == self._me:
             return None
         self._remember(subject, verdict)
@@ -220,7 +224,7 @@ class Reputation:
         return record
 
     def _is_new_failure(self, record: _Record, work: Contribution) -> bool:
-        """One weak cut is one failure, though it is sent to several modules. So is all that one audit finds."""
+        """Return whether a failure counts. One weak send to several modules counts once, and so does one audit."""
         apart_ms = ONE_SEND_ROUNDS * self._round_seconds * 1000
         same_send = bool(record.failed) and abs(work.sequence - record.failed[0].sequence) <= apart_ms
         same_send &= all(each.module != work.module for each in record.failed)

@@ -1,4 +1,4 @@
-"""Rule 2: the order in which keys may close a round. It follows from the log, so its holders agree on it."""
+"""The rotation: the order in which keys may propose a commit. It follows from the log, so holders agree on it."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -25,16 +25,17 @@ class Rotation:
     favoured: frozenset[str] = frozenset()  # not its proposer, so that nobody can leave a key out twice in a row
     misses: tuple[_Miss, ...] = ()
 
-    def place(self, key: str) -> tuple[bool, bool, str]:
+    def sort_key(self, key: str) -> tuple[bool, bool, str]:
         return self._is_paused(key), key not in self.favoured, hash_of(self.module, self.round, key)
 
     def after(self, entry: Entry) -> "Rotation":
-        """The first in order of a commit's proposer and authors has missed its turn, unless it is the proposer.
+        """Return the next round's order, with a pause for a key that missed its turn.
 
-        A key that closes out of turn makes it look so too. So no more than half of them are paused.
+        The first in order of a commit's proposer and authors has missed it, unless it is the proposer. A key that
+        closes out of turn makes it look so too, so no more than half of them are paused.
         """
         present = {entry.signer, *(each.signer for each in entry.inputs if not isinstance(each, Bundle))}
-        first = min(present, key=self.place)
+        first = min(present, key=self.sort_key)
         misses = {each.key: each for each in self.misses if self.round < each.round + 2 * each.pause}
         misses.pop(entry.signer, None)
         if first != entry.signer and 2 * (sum(map(self._is_paused, present)) + 1) <= len(present):

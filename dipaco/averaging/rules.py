@@ -33,6 +33,7 @@ def is_future(time_ms: int, now: float) -> bool:
 
 
 def _without_outer_step(config: Config) -> Config:
+    """Return the settings under which a commit adds its update exactly, as a checkpoint must."""
     exact = {"learning_rate": 1.0, "momentum": 0.0, "sqrt_paths": False, "payload": "float32"}
     outer, swarm = config.outer.model_copy(update=exact), config.swarm.model_copy(update={"screening": False})
     return config.model_copy(update={"outer": outer, "swarm": swarm})
@@ -40,6 +41,8 @@ def _without_outer_step(config: Config) -> Config:
 
 @dataclass(frozen=True)
 class Rules:
+    """The sizes, limits and timings that all holders of a module agree on."""
+
     run: str
     policy: Policy
     phase: Phase
@@ -63,7 +66,10 @@ class Rules:
         return cls(policy.run.id, policy, phase, module, slot, size, seed, shards, config, checkpoint, version)
 
     def under(self, revision: int, paths: int, checkpoint: bool = False, version: int = VERSION) -> "Rules":
-        """Those of the module's line in another phase. Raises if the run has no such phase."""
+        """Return the rules in another phase, for this module's ancestor or heir there.
+
+        Raises if there is no such phase.
+        """
         wanted = revision, paths, checkpoint, version
         if wanted == (self.phase.revision, self.phase.paths, self.checkpoint, self.version):
             return self
@@ -80,9 +86,11 @@ class Rules:
         return self.under(commit.revision, commit.paths, commit.checkpoint, commit.rules)
 
     def is_ahead(self, commit: Commit) -> bool:
+        """Return whether a commit is of a later phase than these rules."""
         return commit.revision > self.phase.revision or commit.paths > self.phase.paths
 
     def is_taken_back(self, entry: Entry) -> bool:
+        """Return whether the organiser has voided a commit, by a rollback or by ending the run."""
         for revision, rollback in self.phase.rollbacks.items():
             if entry.body.revision < revision:
                 point = rollback.points[self.under(revision, rollback.paths).module]
@@ -97,21 +105,25 @@ class Rules:
         return math.inf if ended_ms is None else ended_ms + ROUNDS_AFTER_THE_END * self.round_ms
 
     def is_over(self, now: float) -> bool:
-        """No merge begins in the last round length, so that its commit is in time."""
+        """Return whether an ended run takes no more merges.
+
+        None begins in the last round length, or it would be late.
+        """
         return now * 1000 > self.final_ms - self.round_ms
 
     @cached_property
     def peak_rate(self) -> float:
-        """Of any revision so far, as work is carried from one into the next."""
+        """The highest inner learning rate of any revision so far, as work is carried from one into the next."""
         return max(each.config.training.learning_rate for each in self.policy.manifests[: self.phase.revision + 1])
 
     @cached_property
     def is_private(self) -> bool:
+        """Whether only one of the run's several paths uses the module."""
         return len(self.shard_tokens) == 1 < self.phase.paths
 
     @cached_property
     def milestone_tokens(self) -> float:
-        """Of all paths together, between two milestones. It stays as it is when a run is lengthened."""
+        """The tokens of all paths together between two milestones. It stays as it is when a run is lengthened."""
         config = self.policy.run.body.config
         whole, milestones = config.training.tokens_per_path * config.model.path_count, config.training.milestones
         return whole // milestones or 1 if milestones else math.inf
@@ -147,7 +159,7 @@ class Rules:
         return max(heirs * self.config.round_tokens, -(-training.tokens_per_path // training.least_rounds))
 
     def fresh_tokens(self, path: int) -> int:
-        """How many of a commit's tokens a path can take without learning its shard by heart.
+        """Return how many of a commit's tokens a path can take without learning its shard by heart.
 
         A crowd's mean has less noise, so it fits the shard more closely. That does no harm over a few epochs, and
         over more the larger the shard is beside the model.

@@ -22,9 +22,10 @@ NO_TIME_MS = 2**62  # `train` has no clock, so its end counts as the latest
 
 
 def counted_tokens(rules: Rules, usual: Usual, work: Contribution) -> int:
-    """Unusually many tokens count as far as the change bears them out: it grows at least with their cube root.
+    """Return how many of a contribution's tokens count.
 
-    The measure is the round's best, so one honest trainer is enough to show up any number who only inflate.
+    Unusually many count as far as the change bears them out: it grows at least with their cube root. The measure is the
+    round's best, so one honest trainer is enough to show up any number who only inflate.
     """
     if work.tokens <= usual.tokens or not rules.screening:
         return work.tokens
@@ -37,9 +38,10 @@ def counted_tokens(rules: Rules, usual: Usual, work: Contribution) -> int:
 
 
 def advance_of(rules: Rules, counted: Sequence[int]) -> int:
-    """By one path's contributions to one commit. A crowd beyond the useful one makes the step better, not longer.
+    """Return how far one path's contributions to one commit advance it.
 
-    One trainer's steps follow each other, so the crowd never leaves a fast trainer with less than it does alone.
+    A crowd beyond the useful one makes the step better, not longer. One trainer's steps follow each other, so the crowd
+    never leaves a fast trainer with less than it does alone.
     """
     total, most = sum(counted), max(counted)
     if rules.version == 1:
@@ -48,12 +50,12 @@ def advance_of(rules: Rules, counted: Sequence[int]) -> int:
 
 
 def estimated_advance(rules: Rules, ours: int, crowd: float) -> int:
-    """By our tokens, if all of the path's trainers together do `crowd` times as many."""
+    """Return how far our tokens will advance a path, if all its trainers together do `crowd` times as many."""
     return min(int(crowd * ours), max(rules.useful_tokens, ours if crowd <= LEADING_SHARE else 0))
 
 
 def relative_rates(rules: Rules, progress: Mapping[int, int], works: Sequence[Contribution]) -> dict[int, float]:
-    """Each path's inner rate during this work, as a share of the highest that the module has lately seen.
+    """Return each path's inner rate during this work, as a share of the highest that the module has lately seen.
 
     A path that warms up or decays makes smaller changes than the others, with as many tokens.
     """
@@ -62,24 +64,27 @@ def relative_rates(rules: Rules, progress: Mapping[int, int], works: Sequence[Co
     for path in sorted({each.path for each in works}):
         start = progress[path]
         end = start + advance_of(rules, [each.tokens for each in works if each.path == path])
-        mean = (_warmth(config, start) * _decay(config, start) + _warmth(config, end) * _decay(config, end)) / 2
+        mean = (_warmup(config, start) * _decay(config, start) + _warmup(config, end) * _decay(config, end)) / 2
         if mean < highest:
             rates[path] = max(mean / highest, LEAST_RATE)
     return rates
 
 
-def _warmth(config: Config, done: int) -> float:
+def _warmup(config: Config, done: int) -> float:
     return min(1.0, (done / config.step_tokens + 1) / (config.training.warmup_steps + 1))
 
 
 def _decay(config: Config, done: int) -> float:
-    """As in `model/schedule.py`, but a cubic stands for the cosine, whose last bit differs between machines."""
+    """Return the rate's decay as in `model/schedule.py`, with a cubic for the cosine, whose last bit isn't portable."""
     left = min(max(0.0, 1 - done / config.training.tokens_per_path), 1.0)
     return left * left * (3 - 2 * left) if config.training.schedule == "cosine" else min(1.0, 2 * left)
 
 
 class Tally:
-    """Its commits may be of several phases. `by_path` is for the paths of its own rules' phase."""
+    """The tokens in a log: each path's progress, each key's credit, and the chain weight that fork choice compares.
+
+    Its commits may be of several phases. `by_path` is for the paths of its own rules' phase.
+    """
 
     def __init__(self, rules: Rules) -> None:
         self._rules = rules
@@ -99,7 +104,7 @@ class Tally:
         return tally
 
     def add(self, entry: Entry) -> dict[Signed[Contribution], int]:
-        """Returns the tokens that count of each contribution."""
+        """Count a commit. Return the tokens that count of each of its contributions."""
         commit, rules = entry.body, self._rules.for_commit(entry.body)
         by_path = defaultdict[int, list[int]](list)
         counts = {each: counted_tokens(rules, commit.usual, each.body) for each in entry.contributions}
@@ -124,7 +129,7 @@ class Tally:
         return counts
 
     def progress(self, rules: Rules, path: int) -> int:
-        """In the phase of these rules. Unlike `by_path`, it is the same whichever phase the log is read in."""
+        """Return a path's tokens in the phase of these rules. Unlike `by_path`, any phase's log gives the same."""
         paths = rules.phase.paths
         return sum(-(-self._advances[size, path % size] * size // paths) for size in rules.phase.sizes if size <= paths)
 
@@ -133,7 +138,7 @@ class Tally:
         return is_last and all(self.progress(rules, path) >= length for path in rules.shard_tokens)
 
     def _advance(self, rules: Rules, path: int, tokens: int) -> None:
-        """A path's tokens are divided among those that it splits into, so each has done the same share of its work."""
+        """Add to a path's progress. Paths that it splits into divide its tokens, so each has done the same share."""
         theirs, ours = rules.phase.paths, self._rules.phase.paths
         self._advances[theirs, path] += tokens
         self._run_tokens += tokens * theirs // len(rules.shard_tokens)

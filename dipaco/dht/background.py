@@ -1,4 +1,4 @@
-"""Work that goes on while its caller does, so that one slow peer holds up nobody."""
+"""Runs network tasks in the background, so that one slow peer holds up nobody."""
 
 import asyncio
 import logging
@@ -12,6 +12,8 @@ Result = TypeVar("Result")
 
 
 class Background:
+    """A set of tasks that are cancelled together. One that fails is logged, and stops nothing else."""
+
     def __init__(self) -> None:
         self._tasks: set[asyncio.Task[Any]] = set()
 
@@ -34,7 +36,7 @@ class Background:
 
 
 async def early_results(tasks: Collection[asyncio.Task[Result | None]], grace_seconds: float) -> list[Result]:
-    """Waits for the first task that gives something, and a little longer for the others. Cancels none."""
+    """Wait for the first task that gives something, and a little longer for the others. Cancel none."""
 
     def results() -> list[Result]:
         finished = (task for task in tasks if task.done() and not task.cancelled())

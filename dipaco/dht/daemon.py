@@ -37,16 +37,19 @@ class Listening:
 
 
 class _UnfinishedCalls(dict[Any, asyncio.Future[bytes]]):
-    """A reply that lands just as its call times out would otherwise kill the task that reads all replies."""
+    """Hides finished calls from hivemind: a reply that lands as its call times out would kill its reader task."""
 
     def __contains__(self, call: object) -> bool:
         return super().__contains__(call) and not self[call].done()
 
 
 class Daemon(P2P):  # type: ignore[misc]
-    """No method hangs. Those that involve a peer raise `PeerFailed`, also when the daemon is dead."""
+    """hivemind's `P2P`, with a time limit on every call.
 
-    DHT_MODE_MAPPING: ClassVar[dict[str, dict[str, int]]] = {"off": {}}  # locator.py takes its place, and says why
+    A call to a peer raises `PeerFailed`, also if the daemon died.
+    """
+
+    DHT_MODE_MAPPING: ClassVar[dict[str, dict[str, int]]] = {"off": {}}  # locator.py replaces it, and says why
 
     def __init__(self) -> None:
         super().__init__()
@@ -57,7 +60,7 @@ class Daemon(P2P):  # type: ignore[misc]
 
     @classmethod
     async def start(cls, listening: Listening, reachable: bool) -> "Daemon":
-        """It starts alone. hivemind would dial initial peers one by one, and give up after a few silent ones."""
+        """Start it without peers. hivemind would dial initial peers one by one, and give up after a few silent ones."""
         starting = asyncio.ensure_future(
             cls.create(
                 host_maddrs=list(listening.host_addresses),
@@ -88,16 +91,19 @@ class Daemon(P2P):  # type: ignore[misc]
 
     @staticmethod
     def _make_process_args(*args: object, **kwargs: object) -> list[str]:
-        flags = P2P._make_process_args(*args, **kwargs, relayService=False)  # relay.py takes its place, and says why
+        flags = P2P._make_process_args(*args, **kwargs, relayService=False)  # relay.py replaces it, and says why
         return [sys.executable, "-I", "-S", "-c", _DETACH, *flags]
 
     @property
     def running(self) -> bool:
-        """hivemind's `is_alive` stays true after the daemon has died."""
+        """Whether the process lives. hivemind's `is_alive` stays true after it has died."""
         return self._child.returncode is None
 
     async def call_protobuf_handler(self, peer: PeerID, *call: object) -> Any:
-        """Every call of hivemind's DHT comes here."""
+        """Make a call for hivemind's DHT.
+
+        If it fails, ask the node that named the peer where that is, and try again.
+        """
         try:
             reply = await super().call_protobuf_handler(peer, *call)
         except P2PDaemonError:
@@ -112,14 +118,14 @@ class Daemon(P2P):  # type: ignore[misc]
         return reply
 
     async def own_addresses(self) -> list[str]:
-        """Without the id at the end. If the daemon doesn't answer, those that it last gave."""
+        """Return our addresses, without the id at the end. If the daemon doesn't answer, return the last known."""
         with suppress(PeerFailed):
             async with _limited():
                 await self._ping_daemon()
         return [text for each in self._visible_maddrs if (text := _text(each)) and CIRCUIT not in text]
 
     async def direct_connections(self) -> dict[str, str]:
-        """The far address of each peer to which we are connected without a relay."""
+        """Return the far address of each peer to which we are connected without a relay."""
         with suppress(PeerFailed):
             async with _limited():
                 found = [(str(each.peer_id), _text(each.addrs[0])) for each in await self.list_peers()]
@@ -127,7 +133,7 @@ class Daemon(P2P):  # type: ignore[misc]
         return {}
 
     async def connect(self, peer: str, addresses: Sequence[str]) -> None:
-        """Returns at once if there is a connection already. Each address ends in the peer's id."""
+        """Connect to a peer, unless there is a connection already. Each address ends in the peer's id."""
         async with _limited():
             await self._client.connect(PeerID.from_base58(peer), [_location(address) for address in addresses])
 
@@ -142,7 +148,7 @@ class Daemon(P2P):  # type: ignore[misc]
         return Pipe(peer, _text(info.addr), reader, writer, self.caps)
 
     async def accept(self, protocol: str, handler: Callable[[Pipe], Awaitable[None]]) -> None:
-        """The pipe is closed when the handler ends."""
+        """Handle a protocol's incoming streams. Each is closed when its handler ends."""
 
         async def handle(pipe: Pipe) -> None:
             with closing(pipe), suppress(PeerFailed):
@@ -175,16 +181,19 @@ async def _limited() -> AsyncIterator[None]:
 
 
 def _location(address: str) -> Any:
-    """An address without its last id. hivemind encodes a relay's id as a CID, which the daemon can't read."""
-    place, _, last_id = first_hop(address).rpartition("/p2p/")
+    """Return an address without its last id.
+
+    hivemind would encode a relay's id as a CID, which the daemon can't read.
+    """
+    location, _, last_id = first_hop(address).rpartition("/p2p/")
     if CIRCUIT not in address:
-        return Multiaddr(place)
+        return Multiaddr(location)
     relay = PeerID.from_base58(last_id).to_bytes()
-    return Multiaddr.join(place, _P2P_CODE + bytes([len(relay)]) + relay, CIRCUIT)
+    return Multiaddr.join(location, _P2P_CODE + bytes([len(relay)]) + relay, CIRCUIT)
 
 
 def _text(address: Any) -> str:
-    """Empty for a transport that the daemon knows and hivemind doesn't."""
+    """Return an address as text, which is empty for a transport that the daemon knows and hivemind doesn't."""
     try:
         return str(address)
     except (ValueError, LookupError):

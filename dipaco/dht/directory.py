@@ -40,22 +40,22 @@ def open_heartbeat(text: str) -> Signed[Heartbeat]:
 
 
 def cells_open_to(heartbeat: Signed[Heartbeat]) -> list[Cell]:
-    """The cells on its node's routes, down to the one below its seat: those that it is in, or may have just left."""
+    """Return the cells where a heartbeat may be stored: those that its node is in, or may have just left."""
     body = heartbeat.body
     depths = {NODES: body.depth} | {module: holding.depth for module, holding in body.holdings.items()}
     return [
         cell_on_route(topic, heartbeat.signer, depth)
-        for topic, seat in depths.items()
-        for depth in range(min(seat + 1, MAX_DEPTH) + 1)
+        for topic, own_depth in depths.items()
+        for depth in range(min(own_depth + 1, MAX_DEPTH) + 1)
     ]
 
 
 def _worth_storing(cell: Cell, heartbeats: Iterable[Signed[Heartbeat]]) -> list[Signed[Heartbeat]]:
-    """Those with the best claim to the cell, less the largest if they are too large together."""
+    """Return the heartbeats with the best claim to the cell, less the largest if they are too large together."""
 
     def claim(heartbeat: Signed[Heartbeat]) -> tuple[bool, Priority | None]:
-        seat = cells_of(heartbeat).get(cell)
-        return seat is None, seat
+        priority = cells_of(heartbeat).get(cell)
+        return priority is None, priority
 
     kept = list(heartbeats)
     if len(kept) > MAX_RECORDS_PER_KEY:
@@ -68,7 +68,10 @@ def _worth_storing(cell: Cell, heartbeats: Iterable[Signed[Heartbeat]]) -> list[
 def after_storing(
     cell: Cell, stored: Iterable[Signed[Heartbeat]], new: Signed[Heartbeat], now: float
 ) -> dict[str, Signed[Heartbeat]] | None:
-    """A key's records, by node, once it has a new one. None if that is expired, replayed or dated too far ahead."""
+    """Return a key's records, by node, with a new one.
+
+    Return None if that is expired, replayed or dated too far ahead.
+    """
     earliest_ms, latest_ms = now * 1000, (now + MAX_LIFETIME_SECONDS) * 1000
     # One that was stored while our clock was ahead would hide its node's newer ones.
     records = {each.signer: each for each in stored if earliest_ms < each.body.expires_ms <= latest_ms}
@@ -88,7 +91,7 @@ def _cell_at(key: bytes, heartbeat: Signed[Heartbeat]) -> Cell | None:
 
 
 class HeartbeatValidator(RecordValidatorBase):  # type: ignore[misc]
-    """Every node runs this on what it is asked to store and on what it reads.
+    """Passes only signed heartbeats under their own keys. It runs on what a node stores and on what it reads.
 
     hivemind drops all that a replica sent if one record fails, so readers allow more time than storers do.
     """
@@ -114,7 +117,7 @@ class HeartbeatValidator(RecordValidatorBase):  # type: ignore[misc]
 
 
 class BoundedStorage(DHTLocalStorage):  # type: ignore[misc]
-    """hivemind's own storage has no limits, and lets a replayed record cut short the life of a newer one."""
+    """Replaces hivemind's storage, which has no limits, and lets a replayed record make a newer one expire early."""
 
     def __init__(self, admits: Callable[[Signed[Heartbeat]], bool] = lambda heartbeat: True) -> None:
         super().__init__(MAX_KEYS)
@@ -138,6 +141,8 @@ class BoundedStorage(DHTLocalStorage):  # type: ignore[misc]
 
 
 class Directory:
+    """Publishes and looks up heartbeats, each call within a time limit."""
+
     def __init__(self, dht: DHTNode, admits: Callable[[Signed[Heartbeat]], bool]) -> None:
         self._dht = dht
         dht.protocol.storage, dht.protocol.cache = BoundedStorage(admits), BoundedStorage(admits)
@@ -152,7 +157,7 @@ class Directory:
                 await self._dht.store_many(keys, values, heartbeat.body.expires_ms / 1000, subkeys, exclude_self=client)
 
     async def heartbeats(self, run: str, cells: Sequence[Cell]) -> list[Signed[Heartbeat]]:
-        """The newest that any replica has. A failed lookup gives few or none."""
+        """Return the newest heartbeats that any DHT node has for these cells. A failed lookup gives few or none."""
         keys = [key_of(run, cell) for cell in cells]
         batches = [keys[start : start + KEYS_PER_CALL] for start in range(0, len(keys), KEYS_PER_CALL)]
         texts = [text for found in await asyncio.gather(*map(self._read, batches)) for text in found]

@@ -3,7 +3,7 @@
 How near a peer is shows in the address that its connection comes from, which it can't choose.
 
 hivemind's DHT names peers without addresses, and counts on the daemon's own DHT to find them. That one dials whatever
-any stranger tells it, so it is off. In its place a node asks a peer where another is, and that peer asks the other.
+any stranger tells it, so it is off. Instead a node asks a peer where another is, and that peer asks the other.
 """
 
 import asyncio
@@ -45,7 +45,7 @@ Result = TypeVar("Result")
 
 
 class KnownAddresses:
-    """Those that the user gave, and the private ones that a peer as near has confirmed."""
+    """The addresses that need no check: those that the user gave, and private ones that a peer as near confirmed."""
 
     def __init__(self) -> None:
         self._given: dict[str, list[str]] = {}
@@ -67,7 +67,7 @@ class KnownAddresses:
                 self._confirmed.popitem(last=False)
 
     def among(self, heard: Iterable[str]) -> list[str]:
-        """With the public ones. A name among those is judged again when it is dialled."""
+        """Return those of these addresses that are known or public. A host name is judged again when it is dialled."""
         return [
             address
             for peer, addresses in by_peer(heard).items()
@@ -77,7 +77,7 @@ class KnownAddresses:
 
 
 async def believed(addresses: Iterable[str], speaker: Scope) -> list[str]:
-    """What may be dialled on the word of a peer that far away.
+    """Return the addresses that may be dialled on the word of a peer that far away.
 
     Names become IPs here. The daemon would look them up again, and might get another answer.
     """
@@ -87,7 +87,7 @@ async def believed(addresses: Iterable[str], speaker: Scope) -> list[str]:
 
 
 def _nearness(address: str) -> Scope:
-    """0.0.0.0 leads to this machine, and a link-local address to what serves it alone, such as a cloud's metadata."""
+    """Return an address's scope. 0.0.0.0 and link-local ones, such as a cloud's metadata, count as this machine."""
     ip = ip_of(host_of(address))
     return Scope.MACHINE if not ip or ip.is_unspecified or ip.is_link_local or ip.is_multicast else scope_of(address)
 
@@ -100,7 +100,7 @@ async def _resolved(address: str) -> list[str]:
         async with asyncio.timeout(LOOKUP_SECONDS):
             family = _FAMILIES.get(kind, socket.AF_UNSPEC)
             found = await asyncio.get_running_loop().getaddrinfo(host, None, family=family, type=socket.SOCK_STREAM)
-        ips = (ipaddress.ip_address(place[0]) for *_, place in found)
+        ips = (ipaddress.ip_address(socket_address[0]) for *_, socket_address in found)
         return [f"/ip{ip.version}/{ip}/{rest}" for ip in ips]
     return []
 
@@ -114,6 +114,8 @@ class LocateReply(Advisory):
 
 
 class Locator:
+    """Finds and dials peers, and tells others where the peers that we are connected to are."""
+
     def __init__(self, daemon: Daemon, dht: DHTNode, known: KnownAddresses) -> None:
         self._daemon = daemon
         self._dht = dht
@@ -124,7 +126,7 @@ class Locator:
         daemon.introduce = self._introduce
 
     async def connect(self, peer: str, heard: Sequence[str]) -> None:
-        """`heard` is anybody's word. Returns at once if there is a connection already."""
+        """Connect to a peer, unless there is a connection already. The addresses in `heard` are untrusted."""
         public = [each for each in heard if scope_of(each) == Scope.PUBLIC]
         private = by_peer(first_hop(each) for each in heard if each not in public)
         for hop, addresses in private.items():
@@ -139,19 +141,20 @@ class Locator:
                 raise
 
     async def answer(self, pipe: Pipe) -> None:
+        """Answer a `LocateRequest`."""
         stream = pipe.framed()
         self._answering += 1
         try:
             if self._answering > MAX_ANSWERING:
                 raise Busy
             peer = LocateRequest.parse(await stream.receive(_MAX_MESSAGE_BYTES)).peer
-            await stream.send(LocateReply(addresses=tuple((await self._places_of(peer))[:MAX_ADDRESSES])).encode())
+            await stream.send(LocateReply(addresses=tuple((await self._addresses_of(peer))[:MAX_ADDRESSES])).encode())
         except DipacoError as error:
             await stream.refuse(error)
         finally:
             self._answering -= 1
 
-    async def _places_of(self, peer: str) -> list[str]:
+    async def _addresses_of(self, peer: str) -> list[str]:
         if peer == self._me:
             own = sorted(await self._daemon.own_addresses(), key=scope_of, reverse=True)
             return [f"{address}/p2p/{peer}" for address in own]
@@ -160,7 +163,10 @@ class Locator:
         return []
 
     async def _ask(self, speaker: str, peer: str) -> list[str]:
-        """What we believe of the answer. Each node on the way does the same, so no word gains by being passed on."""
+        """Ask `speaker` where a peer is, and return what we believe of the answer.
+
+        Each node on the way filters it likewise, so no address gains trust by being passed on.
+        """
         with suppress(DipacoError, TimeoutError):
             async with asyncio.timeout(ANSWER_SECONDS):
                 with closing(await self._daemon.open(speaker, PROTOCOL)) as pipe:
@@ -173,7 +179,7 @@ class Locator:
         return []
 
     async def _introduce(self, peer: str, referrer: str) -> bool:
-        """For a peer that the DHT has named. It goes on if the DHT's call times out, and so serves the next."""
+        """Connect to a peer that the DHT has named. If the DHT's call times out, this goes on and serves the next."""
 
         async def introduce() -> bool:
             with suppress(PeerFailed, ValueError):  # ValueError: an id of another kind of key
@@ -185,6 +191,7 @@ class Locator:
         return bool(await self._shared(("introduce", peer), SOON_SECONDS, introduce))
 
     async def _ask_neighbours(self, peer: str, search: bool) -> None:
+        """Ask the peers on our own network to confirm a peer's private addresses."""
         connections, servers = await self._daemon.direct_connections(), self.dht_peers()
         near = [each for each, address in connections.items() if scope_of(address) < Scope.PUBLIC]
         if peer in connections:
@@ -200,6 +207,7 @@ class Locator:
                 await self._ask(peer, peer)
 
     async def _dialable(self, peer: str, heard: Sequence[str]) -> list[str]:
+        """Return the peer's addresses that may be dialled, direct or through a relay."""
         addresses: list[str] = []
         hops: dict[str, list[str]] = {peer: [], **by_peer(map(first_hop, heard))}
         for hop, told in hops.items():
@@ -213,7 +221,7 @@ class Locator:
         return list(dict.fromkeys(addresses))
 
     async def _detour(self, peer: str) -> bool:
-        """Witnesses reached it, and we can't. Its router may let in only them, or be our own."""
+        """Try a public peer through relays. Its router may let in only those who tested it, or be our own."""
         connections = await self._connections()
         relays = [
             f"{connections[each]}/p2p/{each}"
@@ -236,7 +244,10 @@ class Locator:
     async def _shared(
         self, key: Hashable, seconds: float, work: Callable[[], Coroutine[Any, Any, Result]]
     ) -> Result | None:
-        """One task serves all who ask while it runs, and for so long after it began. None if the daemon stopped."""
+        """Run `work` once for all who ask while it runs, or within `seconds` of its start.
+
+        None if the daemon stopped.
+        """
         now = time.monotonic()
         until, task = self._recent.get(key, (-math.inf, None))
         if task is None or (task.done() and now >= until):

@@ -34,7 +34,7 @@ Handler = Callable[[str, Request, Stream], Awaitable[None]]
 
 
 class Quotas:
-    """Each refusal is `Busy`, and comes before the request is read."""
+    """Limits one peer's open streams and its rate of requests. Each refusal is `Busy`, before the request is read."""
 
     def __init__(self, clock: Callable[[], float]) -> None:
         self._clock = clock
@@ -65,7 +65,7 @@ class Quotas:
 
 
 class Network:
-    """No call hangs: each has a time limit."""
+    """Sends and serves requests, and has the `directory` of heartbeats. No call hangs: each has a time limit."""
 
     def __init__(self, listening: Listening) -> None:
         self._upkeep = Upkeep(listening, self._take_over)
@@ -93,46 +93,47 @@ class Network:
 
     @property
     def received_bytes(self) -> int:
-        """Counted as they come, where `traffic` counts whole frames."""
+        """The bytes received, counted as they come. `traffic` counts whole frames."""
         return self._caps.download.passed_bytes
 
     @property
     def verdict(self) -> DialVerdict | None:
-        """Whether witnesses could dial this node. None until some have tried."""
+        """Whether other nodes could dial this one. None until some have tried."""
         return self._upkeep.verdict
 
     async def upkeep(self, reachable: Sequence[str]) -> None:
-        """Call it often, with the addresses of nodes that anyone can dial, the most dependable first."""
+        """Keep the node on the network. Call it often, with public nodes' addresses, the most dependable first."""
         await self._upkeep.tend(reachable)
         self.reach, before, self.trouble = self._upkeep.reach, self.trouble, self._upkeep.trouble
         if self.trouble and self.trouble != before:
             logger.warning("%s", self.trouble)
 
     async def addresses(self) -> list[str]:
-        """What others should dial, the most public first. `reach` is brought up to date with them."""
+        """Return what others should dial, the most public first, and bring `reach` up to date."""
         self.reach = self._upkeep.reach
         return await self._upkeep.addresses()
 
     def trust(self, addresses: Iterable[str]) -> None:
-        """These are the user's word, so they may be dialled even if they are private."""
+        """Allow dialling these addresses even if they are private, as the user gave them."""
         self._upkeep.known.give(addresses)
 
     def worth_remembering(self, addresses: Iterable[str]) -> list[str]:
-        """Leaves out the private addresses that are only a stranger's word."""
+        """Return these addresses, without the private ones that are only a stranger's word."""
         return self._upkeep.known.among(addresses)
 
     async def dial(self, addresses: Sequence[str]) -> list[str]:
-        """`seek`, only ever for addresses that the user gave."""
+        """Trust these addresses and `seek` them. It is only for those that the user gave."""
         self.trust(addresses)
         return await self.seek(addresses)
 
     async def seek(self, addresses: Iterable[str]) -> list[str]:
-        """Dial all at once and enter the DHT through those that answer. Returns their ids."""
+        """Dial all at once, and enter the DHT through those that answer. Return their ids."""
         dials = [self._upkeep.enter(peer, known) for peer, known in by_peer(addresses).items()]
         return await early_results(dials, STRAGGLER_SECONDS)
 
     @asynccontextmanager
     async def ask(self, peer: str, request: Request) -> AsyncIterator[Stream]:
+        """Send a request, and yield the stream of its reply."""
         daemon, locator = self._upkeep.link.daemon, self._upkeep.link.locator
         if addresses := by_peer(self.addresses_of(peer)).get(peer):
             await locator.connect(peer, addresses)
@@ -149,7 +150,10 @@ class Network:
 
     @contextmanager
     def _paced(self, request: Request) -> Iterator[Request]:
-        """Reading slowly isn't enough for a cap: the daemon's buffers would first take in megabytes at full speed."""
+        """Ask the sender to keep to our cap.
+
+        Reading slowly isn't enough: the daemon buffers megabytes at full speed.
+        """
         if not isinstance(request, GetBlob) or (cap := self._caps.download.mbit) > MOST_MBIT:
             yield request
             return
@@ -160,16 +164,18 @@ class Network:
             self._downloading -= 1
 
     async def call(self, peer: str, request: Request, limit: int = 0) -> bytes:
+        """Send a request, and return its one frame of reply, of at most `limit` bytes."""
         async with self.ask(peer, request) as stream:
             return await stream.receive(limit)
 
     async def serve(self, handler: Handler) -> None:
-        """The handler sends the reply. Raising `Busy` or any other `DipacoError` refuses, with its words."""
+        """Pass requests to the handler, which sends the reply. A `DipacoError` that it raises is sent as a refusal."""
         self._handler = handler
         with suppress(PeerFailed):  # the daemon is dead, and the next one will serve
             await self._upkeep.link.daemon.accept(PROTOCOL, self._answer)
 
     async def _take_over(self, link: Link) -> None:
+        """Serve on a daemon that has just started."""
         if self._handler:
             await link.daemon.accept(PROTOCOL, self._answer)
         self.id, self.directory = link.id, Directory(link.dht, lambda heartbeat: self.admits(heartbeat))

@@ -1,6 +1,6 @@
 """Finds out whether this node can be dialled, by asking other nodes to try.
 
-The asker names only ports. A witness dials the IP that the request came from, over a fresh connection, and says yes
+The asker names only ports. A *tester* dials the IP that the request came from, over a fresh connection, and says yes
 only if the asker's own key answers there.
 """
 
@@ -47,9 +47,10 @@ class DialBackReport(Schema):
     open_ports: Ports
 
 
-async def request_dial_back(daemon: Daemon, witness: str, ports: Sequence[int]) -> DialBackReport | None:
+async def request_dial_back(daemon: Daemon, tester: str, ports: Sequence[int]) -> DialBackReport | None:
+    """Ask a peer to dial us at these ports. Return its report, or None if it gives no sound one."""
     request = DialBack(ports=tuple(ports[:MAX_PORTS]))
-    with suppress(DipacoError, TimeoutError), closing((await daemon.open(witness, PROTOCOL)).framed()) as stream:
+    with suppress(DipacoError, TimeoutError), closing((await daemon.open(tester, PROTOCOL)).framed()) as stream:
         async with asyncio.timeout(CONNECT_SECONDS + HANDSHAKE_SECONDS + 1):
             await stream.send(request.encode())
             report = DialBackReport.parse(await stream.receive(_MAX_MESSAGE_BYTES))
@@ -58,6 +59,8 @@ async def request_dial_back(daemon: Daemon, witness: str, ports: Sequence[int]) 
 
 
 class DialBackServer:
+    """Tests other nodes' ports when they ask, up to a rate limit."""
+
     def __init__(self) -> None:
         self._recent: deque[tuple[float, str]] = deque()
 
@@ -85,7 +88,7 @@ class DialBackServer:
 
 
 async def _answers_as(peer: str, ip: str, port: int) -> bool:
-    """A bare connection would prove too little: a router may forward the port to another node in the house."""
+    """Return whether this peer's key answers at the port. A router may forward it to another node of its network."""
     with suppress(OSError, EOFError, RuntimeError):
         async with asyncio.timeout(CONNECT_SECONDS):
             reader, writer = await asyncio.open_connection(ip, port)
@@ -99,7 +102,7 @@ async def _answers_as(peer: str, ip: str, port: int) -> bool:
 
 
 async def _certificate(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> bytes:
-    """libp2p's certificates name their node's key. Only the asker relies on the answer, so nothing is verified."""
+    """Return the listener's TLS certificate, which names its key. Only the asker relies on it, so it isn't verified."""
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
     incoming, outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
@@ -116,12 +119,12 @@ async def _certificate(reader: asyncio.StreamReader, writer: asyncio.StreamWrite
 @dataclass(frozen=True)
 class DialVerdict:
     reachable: bool
-    scope: Scope  # where the witnesses stood
+    scope: Scope  # where the testers are
     found_at: str | None = None  # the address at which they reached us
 
 
 def choose_testers(connections: Mapping[str, str]) -> tuple[Scope, list[str]]:
-    """The farthest away: a housemate reaches us even where no stranger does. IPv4 first, which everyone has."""
+    """Choose the farthest peers, as our own network reaches us where no stranger does. IPv4 first: all have it."""
     distances = {peer: (scope_of(address), address.startswith("/ip4/")) for peer, address in connections.items()}
     farthest = max(distances.values(), default=(Scope.MACHINE, False))
     peers = [peer for peer, distance in distances.items() if distance == farthest and distance[0] > Scope.MACHINE]
@@ -131,14 +134,17 @@ def choose_testers(connections: Mapping[str, str]) -> tuple[Scope, list[str]]:
 def judge(
     reports: Sequence[DialBackReport], scope: Scope, own: Sequence[str], announced: Sequence[str]
 ) -> DialVerdict | None:
-    """The majority decides, and a tie is a no: a relay serves a reachable node too. None if nothing was learnt."""
+    """Return the majority's verdict, or None if nothing was learnt.
+
+    A tie is a no: a relay serves a reachable node too.
+    """
     found = [
         f"/ip{each.seen_at.version}/{each.seen_at}/tcp/{each.open_ports[0]}" for each in reports if each.open_ports
     ]
     failed = [str(each.seen_at) for each in reports if not each.open_ports]
-    if announced:  # a witness that saw us come from elsewhere hasn't tried what the user announced
+    if announced:  # a tester that saw us come from elsewhere hasn't tried what the user announced
         failed = [ip for ip in failed if ip in map(host_of, announced)]
-    if scope < max(map(scope_of, own), default=scope):  # nor has a housemate tried our public address
+    if scope < max(map(scope_of, own), default=scope):  # nor has a tester on our own network tried our public address
         failed = []
     if len(found) > len(failed):
         return DialVerdict(True, scope, Counter(found).most_common(1)[0][0])
@@ -146,16 +152,16 @@ def judge(
 
 
 def for_the_swarm(verdict: DialVerdict, own: Sequence[str], others: Sequence[str]) -> DialVerdict:
-    """That housemates reach us is not enough, once strangers may be in the swarm."""
+    """Turn a yes from our own network into a no, once there may be strangers in the swarm."""
     hidden = verdict.scope < Scope.PUBLIC and Scope.PUBLIC not in map(scope_of, own)
     return DialVerdict(False, verdict.scope) if hidden and Scope.PUBLIC in map(scope_of, others) else verdict
 
 
 def to_announce(verdict: DialVerdict, own: Sequence[str], so_far: list[str], listening: Listening) -> list[str]:
-    """What the daemon should tell other daemons in place of its own guess. Empty leaves it to the daemon or the user.
+    """Return what the daemon should announce instead of its own guess. Empty leaves it to the daemon or the user.
 
     An unreachable node hides its outside address: others would first dial it in vain, which spoils hole punching.
-    Behind a forwarded port it is the other way round, and the daemon doesn't know where witnesses found it.
+    Behind a forwarded port it is the other way round, and the daemon doesn't know where testers found it.
     """
     inside = sorted(each for each in own if scope_of(each) < Scope.PUBLIC)
     if listening.announce_addresses:
@@ -182,6 +188,8 @@ def remedy(listening: Listening) -> str:
 
 
 class Reachability:
+    """The present verdict on whether this node can be dialled, and when to test again."""
+
     def __init__(self, now: float = 0) -> None:
         self.verdict: DialVerdict | None = None
         self.asked = False
@@ -192,14 +200,17 @@ class Reachability:
         self._has_served = False
 
     def due(self, now: float, scope: Scope, own: Sequence[str]) -> bool:
-        """Sooner if the last test left doubt, if witnesses farther away have come, or if this machine has moved."""
+        """Return whether to test now.
+
+        That comes sooner after doubt, if farther testers have come, or if this machine has moved.
+        """
         if not self.asked:
             return True
         soon = self._unsure or not self.verdict or scope > self.verdict.scope or set(own) != self._own
         return now >= self._tested_at + (RETRY_SECONDS if soon else RETEST_SECONDS)
 
     def record(self, now: float, verdict: DialVerdict | None, own: Sequence[str]) -> None:
-        """A node that was reached, or has long served untested, must fail twice running: others depend on it."""
+        """Record a test. A node that was reached, or has long served untested, must fail twice: others depend on it."""
         self.asked, self._tested_at, self._own = True, now, set(own)
         if verdict:
             old = self.verdict
@@ -210,6 +221,6 @@ class Reachability:
                 self.verdict = verdict
 
     def lapsed(self, now: float) -> bool:
-        """Ask when there is no witness. A node that served may be the only way in, and its last witness was wrong."""
-        unseated = self._has_served and self.verdict is not None and not self.verdict.reachable
-        return unseated and now > self._tested_at + RETEST_SECONDS
+        """Return whether to forget a no, when there is no tester. A node that served may be the only way in."""
+        demoted = self._has_served and self.verdict is not None and not self.verdict.reachable
+        return demoted and now > self._tested_at + RETEST_SECONDS

@@ -4,7 +4,7 @@ The daemon has two relay services, and which one answers is a race at its start.
 after 128 KiB, whatever the flags say. So this file answers libp2p's circuit protocol in their place. It only copies
 bytes: the two ends encrypt and authenticate between themselves, and punch holes, as with any relay.
 
-A lease is an open stream, on which the relay and its tenant exchange empty frames. When it ends, both know.
+A lease is an open stream, on which the relay and its client exchange empty frames. When it ends, both know.
 A relay also leads to any public peer that it is connected to, for those who fail to dial that peer themselves.
 """
 
@@ -47,16 +47,20 @@ ASK_AGAIN_SECONDS = 10
 
 @dataclass(eq=False)
 class _Circuit:
+    """One relayed connection."""
+
     source: Pipe
     used_at: float = field(default_factory=time.monotonic)
     copies: list[asyncio.Task[None]] = field(default_factory=list)
 
-    def cut(self) -> None:
+    def close(self) -> None:
         for copy in self.copies:
             copy.cancel()
 
 
 class Relay:
+    """The serving side: grants leases, and copies bytes between a caller and the peer that it names."""
+
     def __init__(self, daemon: Daemon, reachable: bool) -> None:
         self._daemon = daemon
         self._reachable = reachable
@@ -69,23 +73,23 @@ class Relay:
         await self._daemon.accept(LEASE_PROTOCOL, self._lease)
         await self._daemon.accept(HOP_PROTOCOL, self._connect)
 
-    async def _lease(self, tenant: Pipe) -> None:
-        stream = tenant.framed()
-        if not self._reachable or not _is_direct(tenant):
+    async def _lease(self, client: Pipe) -> None:
+        stream = client.framed()
+        if not self._reachable or not _is_direct(client):
             return await stream.refuse(Refused("it is no relay"))
-        if len(self._leases) >= MAX_LEASES or _has_half(tenant, self._leases, MAX_LEASES):
+        if len(self._leases) >= MAX_LEASES or _has_half(client, self._leases, MAX_LEASES):
             return await stream.refuse(Busy())
-        self._leases.append(tenant)
+        self._leases.append(client)
         try:
             while True:
                 await stream.send()
                 await stream.receive(0)
                 await asyncio.sleep(LEASE_FRAME_SECONDS)
         finally:
-            self._leases.remove(tenant)
+            self._leases.remove(client)
 
     async def _connect(self, source: Pipe) -> None:
-        """Refuses by hanging up, after which the caller's daemon goes on to the tenant's other relay."""
+        """Open a circuit for a caller. It refuses by hanging up, and the caller then tries the client's other relay."""
         if not _is_direct(source) or not self._make_room(source):
             return
         self._circuits.add(circuit := _Circuit(source))
@@ -93,30 +97,30 @@ class Relay:
             with suppress(OSError, EOFError, RuntimeError):  # uvloop raises RuntimeError for a closed socket
                 async with asyncio.timeout(DIAL_SECONDS):
                     request = await _read_message(source)
-                tenants = (each.peer for each in self._leases)
-                if tenant := _named_in(request, tenants) or _named_in(request, await self._public_peers()):
-                    await self._join(circuit, await self._daemon.open(tenant, STOP_PROTOCOL))
+                clients = (each.peer for each in self._leases)
+                if client := _named_in(request, clients) or _named_in(request, await self._public_peers()):
+                    await self._join(circuit, await self._daemon.open(client, STOP_PROTOCOL))
         finally:
-            circuit.cut()
+            circuit.close()
             self._circuits.discard(circuit)
 
     async def _public_peers(self) -> list[str]:
         connections = await self._daemon.direct_connections() if self._reachable else {}
         return [peer for peer, address in connections.items() if scope_of(address) == Scope.PUBLIC]
 
-    async def _join(self, circuit: _Circuit, tenant: Pipe) -> None:
+    async def _join(self, circuit: _Circuit, client: Pipe) -> None:
         source = circuit.source
-        with closing(tenant):
+        with closing(client):
             async with asyncio.timeout(DIAL_SECONDS):
-                _write_message(tenant, _STOP_CONNECT + _naming(source.peer))
-                if await _read_message(tenant) != _STOP_OK:
+                _write_message(client, _STOP_CONNECT + _naming(source.peer))
+                if await _read_message(client) != _STOP_OK:
                     return
             _write_message(source, _HOP_OK)
-            circuit.copies = [asyncio.create_task(_copy(circuit, *way)) for way in ((source, tenant), (tenant, source))]
+            circuit.copies = [asyncio.create_task(_copy(circuit, *way)) for way in ((source, client), (client, source))]
             await asyncio.wait(circuit.copies, timeout=CIRCUIT_SECONDS, return_when=asyncio.FIRST_COMPLETED)
 
     def _make_room(self, source: Pipe) -> bool:
-        """A full relay cuts the circuit that has been quiet longest. Its ends dial again when they need it."""
+        """Return whether another circuit fits. A full relay closes the one quiet longest, whose ends can dial again."""
         rivals = self._circuits
         if _has_half(source, [each.source for each in rivals], self._max_circuits):
             rivals = {each for each in rivals if host_of(each.source.address) == host_of(source.address)}
@@ -126,7 +130,7 @@ class Relay:
         if time.monotonic() - quietest.used_at < QUIET_SECONDS:
             return False
         self._circuits.remove(quietest)
-        quietest.cut()
+        quietest.close()
         return True
 
 
@@ -135,7 +139,7 @@ def _is_direct(pipe: Pipe) -> bool:
 
 
 def _has_half(newcomer: Pipe, present: list[Pipe], limit: int) -> bool:
-    """Keys cost nothing, so shares go by IP."""
+    """Return whether the newcomer's IP has half of the limit already. Keys cost nothing, so shares go by IP."""
     return 2 * sum(host_of(each.address) == host_of(newcomer.address) for each in present) >= limit
 
 
@@ -156,12 +160,12 @@ def _named_in(request: bytes, peers: Iterable[str]) -> str | None:
 
 
 def _naming(peer: str) -> bytes:
-    """Field 2, a `Peer` whose field 1 is the id."""
+    """Encode protobuf field 2, a `Peer` whose field 1 is the id."""
     return b"\x12" + _sized(b"\x0a" + _sized(base58.b58decode(peer)))
 
 
 def _sized(content: bytes) -> bytes:
-    """Ids have at most 44 bytes, so every length here is a varint of one byte."""
+    """Prefix the length. Ids have at most 44 bytes, so every length here is a varint of one byte."""
     return bytes([len(content)]) + content
 
 
@@ -175,17 +179,19 @@ async def _read_message(pipe: Pipe) -> bytes:
 
 
 class Leases:
+    """The client side: takes and keeps leases on relays, for a node that can't be dialled."""
+
     def __init__(self, daemon: Daemon) -> None:
         self._daemon = daemon
         self._asked_at: dict[str, float] = {}
-        self.held: dict[str, list[str]] = {}  # each relay, and our addresses through it
+        self.active: dict[str, list[str]] = {}  # each relay, and our addresses through it
 
     async def top_up(self, candidates: Mapping[str, Sequence[str]]) -> None:
-        """Asks the most dependable, and others at random to spread the load. The quickest to agree are kept."""
+        """Ask the most dependable candidate, and others at random to spread the load. Keep the quickest to agree."""
         now = time.monotonic()
         self._asked_at = {peer: at for peer, at in self._asked_at.items() if now < at + ASK_AGAIN_SECONDS}
-        free = [peer for peer in candidates if peer not in self.held and peer not in self._asked_at]
-        if free and len(self.held) < WANTED:
+        free = [peer for peer in candidates if peer not in self.active and peer not in self._asked_at]
+        if free and len(self.active) < WANTED:
             asked = [free[0], *random.sample(free[1:], min(len(free), ASKED_AT_ONCE) - 1)]
             self._asked_at.update(dict.fromkeys(asked, now))
             asking = [self._daemon.background.spawn(self._take(peer, candidates[peer])) for peer in asked]
@@ -197,8 +203,8 @@ class Leases:
             async with asyncio.timeout(ANSWER_SECONDS):
                 stream = (await self._daemon.open(relay, LEASE_PROTOCOL)).framed()
                 await stream.receive(0)
-            if len(self.held) < WANTED and relay not in self.held and (ours := self._through(addresses)):
-                self.held[relay] = ours
+            if len(self.active) < WANTED and relay not in self.active and (ours := self._through(addresses)):
+                self.active[relay] = ours
                 self._daemon.background.spawn(self._keep(relay, stream))
                 stream = None
                 logger.info("Peer %s relays for this node.", short(relay))
@@ -221,9 +227,10 @@ class Leases:
                 if isinstance(error, Silent):  # or every connection through it would hang for as long again
                     await self._daemon.disconnect(relay)
             finally:
-                del self.held[relay]
+                del self.active[relay]
 
     def _through(self, addresses: Sequence[str]) -> list[str]:
+        """Return our addresses through a relay that has these."""
         widest = max(map(scope_of, addresses))
         ours = [
             f"{address}{CIRCUIT}/p2p/{self._daemon.peer_id}" for address in addresses if scope_of(address) == widest

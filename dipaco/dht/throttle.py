@@ -1,4 +1,4 @@
-"""Holds all of a node's transfers under its owner's caps. Each waits its turn for one small piece at a time."""
+"""Keeps all of a node's transfers under its owner's caps. Each waits its turn for one small piece at a time."""
 
 import asyncio
 import math
@@ -20,7 +20,7 @@ class Throttle:
         self._paid_until = -math.inf
 
     async def admit(self, count: int) -> float:
-        """Returns the seconds that it waited."""
+        """Wait until so many bytes may pass. Return the seconds that it waited."""
         now = monotonic()
         self._paid_until = max(self._paid_until, now - BURST_SECONDS) + count / self._rate
         if (wait := max(0, self._paid_until - now)) > 0:

@@ -25,6 +25,8 @@ BUSY_PAUSES_SECONDS = (0.05, 0.1, 0.2, 0.5, 1, 2, 4, 4, 4, 8, 8, 8)
 
 
 class Uploads:
+    """Serves blobs from the store, with a limit on the uploads in each queue."""
+
     def __init__(self, store: Store) -> None:
         self._store = store
         self._active: Counter[str] = Counter()
@@ -52,12 +54,12 @@ class Downloads:
         self._filling: dict[Blob, Path] = {}
 
     def under_way(self) -> set[str]:
-        """The names of the files that they write. A failed one's lock may linger until it is collected."""
+        """Return the names of the files being written. A failed download's lock may linger until it is collected."""
         blobs = (blob for blob, lock in list(self._locks.items()) if lock.locked())
         return {name for blob in blobs for name in (blob, blob + UNFINISHED)}
 
     def progress(self) -> list[tuple[Blob, int]]:
-        """The bytes of each that have come. Chunks come out of order, so those are the blocks that its file has."""
+        """Return the bytes that have come of each blob. Chunks come out of order, so it counts the file's blocks."""
         done = dict.fromkeys(self._filling, 0)
         for blob, partial in self._filling.items():
             with suppress(FileNotFoundError):
@@ -69,7 +71,7 @@ class Downloads:
         await self.fetch_with(blob, lambda partial: _Download(self._network, blob, partial).run(sources[:MAX_SOURCES]))
 
     async def fetch_with(self, blob: Blob, fill: Callable[[Path], Awaitable[None]]) -> None:
-        """One download of a blob at a time. `fill` completes the unfinished file and checks it, or raises."""
+        """Store a blob, one download of it at a time. `fill` completes the unfinished file and checks it, or raises."""
         lock = self._locks.setdefault(blob.id, asyncio.Lock())
         async with lock:
             if not self._store.has(blob):
@@ -82,7 +84,10 @@ class Downloads:
 
 
 class _Download:
-    """Each source takes the next few chunks that nobody is fetching, so a faster one sends more."""
+    """One blob's download.
+
+    Each source takes the next few chunks that nobody is fetching, so a faster one sends more.
+    """
 
     def __init__(self, network: Network, blob: Blob, partial: Path) -> None:
         self._network = network
@@ -99,40 +104,40 @@ class _Download:
             self._unchecked = await asyncio.to_thread(hash_chunks, read_chunks(self._partial))
         pauses = iter(BUSY_PAUSES_SECONDS)
         while True:
-            before, line = len(self._unclaimed), deque(sources)
-            await self._from_several(line)
+            before, queue = len(self._unclaimed), deque(sources)
+            await self._from_several(queue)
             if not self._unclaimed:
                 with self._partial.open("r+b") as file:
                     file.truncate(self._blob.size)
                 return
             if len(self._unclaimed) < before:
                 pauses = iter(BUSY_PAUSES_SECONDS)
-            tried = [peer for peer in sources if peer not in line]
+            tried = [peer for peer in sources if peer not in queue]
             busy = [peer for peer in tried if isinstance(self._failures.get(peer), Busy)]
             if not busy or (pause := next(pauses, None)) is None:
                 told = "; ".join(f"{short(peer)}: {error}" for peer, error in list(self._failures.items())[:3])
                 raise PeerFailed(f"file {self._blob.id[:12]} couldn't be fetched ({told or 'no live peer has it'})")
             # Those that lacked it may soon have it, from the one that is busy.
             lacking = [peer for peer in tried if isinstance(self._failures.get(peer), Refused)]
-            sources, self._asks_left = [busy[0], *line, *busy[1:], *lacking], math.inf
+            sources, self._asks_left = [busy[0], *queue, *busy[1:], *lacking], math.inf
             await asyncio.sleep(pause)
 
-    async def _from_several(self, line: deque[str]) -> None:
+    async def _from_several(self, queue: deque[str]) -> None:
         if self._unchecked:
-            await self._from_each(line, only_hashes=True)
+            await self._from_each(queue, only_hashes=True)
         if len(self._unclaimed) <= SPAN_CHUNKS:
-            return await self._from_each(line)
-        workers = [asyncio.ensure_future(self._from_each(line)) for _ in range(SOURCES_AT_ONCE)]
+            return await self._from_each(queue)
+        workers = [asyncio.ensure_future(self._from_each(queue)) for _ in range(SOURCES_AT_ONCE)]
         try:
             await asyncio.gather(*workers)
         finally:
             for worker in workers:
                 worker.cancel()
 
-    async def _from_each(self, line: deque[str], only_hashes: bool = False) -> None:
-        """A source stays at the front of the line until it fails. Relays cut old circuits, so it may get another go."""
-        while line and self._asks_left > 0 and (self._unchecked if only_hashes else self._unclaimed):
-            peer, span = line.popleft(), deque() if only_hashes else self._claim()
+    async def _from_each(self, queue: deque[str], only_hashes: bool = False) -> None:
+        """Fetch from the first source until it fails. Relays close old circuits, so one that broke off queues again."""
+        while queue and self._asks_left > 0 and (self._unchecked if only_hashes else self._unclaimed):
+            peer, span = queue.popleft(), deque() if only_hashes else self._claim()
             try:
                 await self._receive(peer, span)
             except PeerFailed as error:
@@ -140,10 +145,10 @@ class _Download:
                 self._unclaimed.update(span)
                 self._asks_left = min(self._asks_left - 1, ASKS_AFTER_BUSY if isinstance(error, Busy) else math.inf)
                 if peer in self._delivering and isinstance(error, BrokeOff):
-                    line.append(peer)
+                    queue.append(peer)
                 self._delivering.discard(peer)
             else:
-                line.appendleft(peer)
+                queue.appendleft(peer)
 
     def _claim(self) -> deque[int]:
         span = deque([min(self._unclaimed)])
@@ -153,15 +158,17 @@ class _Download:
         return span
 
     async def _receive(self, peer: str, span: deque[int]) -> None:
-        """Takes each chunk off the span once it is checked and written."""
+        """Fetch a span of chunks, and take each off the span once it is checked and written."""
         blob = self._blob
         request = GetBlob(blob=blob, first_chunk=span[0] if span else 0, chunks=len(span))
         async with self._network.ask(peer, request) as stream:
             hashes = await stream.receive(blob.chunk_count * HASH_BYTES)
             if blob_id(hashes) != blob.id or len(hashes) != blob.chunk_count * HASH_BYTES:
                 raise PeerFailed("it sent the wrong list of chunks")
-            if held := self._unchecked:
-                self._unclaimed = {each for each in self._unclaimed if hash_at(held, each) != hash_at(hashes, each)}
+            if partial_hashes := self._unchecked:
+                self._unclaimed = {
+                    each for each in self._unclaimed if hash_at(partial_hashes, each) != hash_at(hashes, each)
+                }
                 self._unchecked = b""
             while span:
                 start, chunk = span[0] * CHUNK_BYTES, await stream.receive(CHUNK_BYTES)

@@ -1,6 +1,6 @@
 """One daemon and the DHT node on it. A restart replaces both.
 
-A node counts as reachable until witnesses say otherwise, since the first node of a swarm has none.
+A node counts as reachable until testers say otherwise, since the first node of a swarm has none.
 """
 
 import asyncio
@@ -44,6 +44,8 @@ ENOUGH_DHT_PEERS = 20
 
 
 class Link:
+    """One daemon and the DHT node on it. A restart replaces both."""
+
     def __init__(self, daemon: Daemon, dht: DHTNode, reachable: bool, known: KnownAddresses) -> None:
         self.daemon = daemon
         self.dht = dht
@@ -58,7 +60,7 @@ class Link:
             async with asyncio.timeout(DIAL_SECONDS):
                 dht = await DHTNode.create(
                     p2p=daemon,
-                    node_id=DHTID.generate(source=str(daemon.peer_id)),  # the same place in the DHT after a restart
+                    node_id=DHTID.generate(source=str(daemon.peer_id)),  # the same position in the DHT after a restart
                     client_mode=not reachable,
                     record_validator=HeartbeatValidator(),
                     num_workers=16,  # with these two, frozen peers cost a call one timeout
@@ -80,7 +82,7 @@ class Link:
         return self.locator.dht_peers()
 
     async def enter(self, peer: str, addresses: Sequence[str], as_server: bool) -> str | None:
-        """Connect to a peer, and enter the DHT through it or else through its relay. Returns its id if that worked."""
+        """Connect to a peer, and enter the DHT through it or else through its relay. Return its id if that worked."""
         with suppress(DipacoError):
             await self.locator.connect(peer, addresses)
             relays = [peer_of(first_hop(address)) for address in addresses if CIRCUIT in address]
@@ -90,7 +92,7 @@ class Link:
         return None
 
     async def _ping(self, server: str, as_server: bool) -> bool:
-        """Not hivemind's own way in, which refuses a clock 3 s off and can't leave our name out of the ping."""
+        """Add a DHT server to our routing table. hivemind's own ping refuses a clock 3 s off, and always names us."""
         protocol, peer = self.dht.protocol, PeerID.from_base58(server)
         request = PingRequest(peer=protocol.node_info if as_server else None)
         try:
@@ -105,6 +107,8 @@ class Link:
 
 
 class Upkeep:
+    """Owns the `Link`, and restarts it when the daemon dies or our reachability changes."""
+
     link: Link
 
     def __init__(self, listening: Listening, on_start: Callable[[Link], Awaitable[None]]) -> None:
@@ -113,7 +117,7 @@ class Upkeep:
         self._on_start = on_start
         self._hosts: list[str] = []  # with real ports in place of 0
         self._announced: list[str] = []  # by our own verdict, not by the user
-        self._equivocations = dialback.DialBackServer()
+        self._dial_back = dialback.DialBackServer()
         self._reachability = Reachability(time.monotonic())
         self._candidates: dict[str, list[str]] = {}
         self._background = Background()
@@ -128,7 +132,7 @@ class Upkeep:
         link = await Link.start(listening, bool(self._hosts) and (not verdict or verdict.reachable), self.known)
         try:
             if self._hosts:
-                await link.daemon.accept(dialback.PROTOCOL, self._equivocations.answer)
+                await link.daemon.accept(dialback.PROTOCOL, self._dial_back.answer)
                 await link.daemon.accept(locator.PROTOCOL, link.locator.answer)
                 await Relay(link.daemon, link.reachable).start()
             await self._on_start(link)
@@ -145,7 +149,7 @@ class Upkeep:
             await self.link.daemon.stop()
 
     async def tend(self, reachable: Sequence[str]) -> None:
-        """Starts a round of upkeep, and waits for it only if the next heartbeat depends on it."""
+        """Start a round of upkeep, and wait for it only if the next heartbeat depends on it."""
         self._candidates = by_peer(map(first_hop, reachable[:MAX_CANDIDATE_ADDRESSES]))
         self._candidates.pop(self.link.id, None)
         if not self._round or self._round.done():
@@ -158,7 +162,7 @@ class Upkeep:
     def reach(self) -> Reach:
         if not self.link.daemon.running:
             return "none"
-        return "direct" if self.link.reachable else "relayed" if self._leases.held else "none"
+        return "direct" if self.link.reachable else "relayed" if self._leases.active else "none"
 
     @property
     def verdict(self) -> DialVerdict | None:
@@ -176,10 +180,10 @@ class Upkeep:
         if self.reach == "direct":
             own = sorted(await self.link.daemon.own_addresses(), key=scope_of, reverse=True)
             return [f"{address}/p2p/{self.link.id}" for address in own]
-        return [address for each in self._leases.held.values() for address in each if self.reach == "relayed"]
+        return [address for each in self._leases.active.values() for address in each if self.reach == "relayed"]
 
     def enter(self, peer: str, addresses: Sequence[str]) -> asyncio.Task[str | None]:
-        """An untested node stays out of others' routing tables, where it would be handed keys."""
+        """Dial a peer in the background. An untested node stays out of its routing table, or would be handed keys."""
         as_server = self._reachability.asked or max(map(scope_of, addresses)) == Scope.MACHINE
         return self.link.daemon.background.spawn(self.link.enter(peer, addresses, as_server))
 
@@ -195,7 +199,7 @@ class Upkeep:
             await self._rejoin(wait=(first and public) or bool(await self._connected()))
         if self._hosts:
             await self._test()
-            if not self.link.reachable and len(self._leases.held) < WANTED:
+            if not self.link.reachable and len(self._leases.active) < WANTED:
                 await self._find_relays()
 
     async def _restart(self) -> bool:
@@ -210,7 +214,10 @@ class Upkeep:
         return True
 
     async def _rejoin(self, wait: bool) -> None:
-        """Also heals a node that restarted alone: it forms a swarm of its own until one from the old swarm pings it."""
+        """Dial candidates that our DHT node lacks.
+
+        A node that restarted alone is apart until one of its swarm pings it.
+        """
         now, known = time.monotonic(), self.link.dht_peers()
         self._dialled_at = {peer: self._dialled_at.get(peer, -inf) for peer in self._candidates if peer not in known}
         due = [peer for peer, at in self._dialled_at.items() if now >= at + REDIAL_SECONDS]
@@ -227,16 +234,17 @@ class Upkeep:
         return {peer: connections[peer] for peer in self._candidates if peer in connections}
 
     async def _test(self) -> None:
-        scope, witnesses = choose_testers(await self._connected())
-        if not witnesses and self.reach == "none" and self._reachability.lapsed(time.monotonic()):
+        """Test our reachability if that is due, and restart the daemon if it must then announce something else."""
+        scope, testers = choose_testers(await self._connected())
+        if not testers and self.reach == "none" and self._reachability.lapsed(time.monotonic()):
             self._reachability, self._announced = Reachability(time.monotonic()), []
             await self._restart()
-        own = await self.link.daemon.own_addresses() if witnesses else []
+        own = await self.link.daemon.own_addresses() if testers else []
         ports = tcp_ports([*self._listening.announce_addresses, *self._hosts, *own])  # `own` has those from UPnP
-        if not (witnesses and ports and self._reachability.due(time.monotonic(), scope, own)):
+        if not (testers and ports and self._reachability.due(time.monotonic(), scope, own)):
             return
         daemon = self.link.daemon
-        asking = [daemon.background.spawn(dialback.request_dial_back(daemon, each, ports)) for each in witnesses]
+        asking = [daemon.background.spawn(dialback.request_dial_back(daemon, each, ports)) for each in testers]
         finding = judge(await early_results(asking, grace_seconds=1), scope, own, self._listening.announce_addresses)
         if finding and not self._listening.announce_addresses:
             finding = for_the_swarm(finding, own, [each for known in self._candidates.values() for each in known])
@@ -251,7 +259,7 @@ class Upkeep:
                 await self._restart()
 
     async def _find_relays(self) -> None:
-        """One on our own network is of no use to strangers."""
+        """Take leases on relays. One on our own network is of no use to strangers."""
         scope = self._reachability.verdict.scope if self._reachability.verdict else Scope.MACHINE
         offers = {}
         for peer, connected_at in (await self._connected()).items():

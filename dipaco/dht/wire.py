@@ -34,7 +34,7 @@ class _Envelope(Schema):
 
 
 def parse_request(content: bytes) -> Request:
-    """A refusal is for the asker to read."""
+    """Parse a request. The error's words are for the asker, who gets them as a refusal."""
     if (theirs := int.from_bytes(content[:1])) != FORMAT_VERSION:
         remedy = UPGRADE if theirs < FORMAT_VERSION else _UPGRADE_THIS_NODE
         raise Invalid(f"it speaks protocol {FORMAT_VERSION}, and you {theirs}. {remedy}")
@@ -80,6 +80,8 @@ class Traffic:
 
 
 class Stream:
+    """Sends and receives frames, under the node's caps and with a time limit on silence."""
+
     def __init__(
         self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, traffic: Traffic, caps: Caps | None = None
     ) -> None:
@@ -93,7 +95,7 @@ class Stream:
         await self.send(bytes([FORMAT_VERSION]) + _Envelope(request=request).encode())
 
     async def receive_request(self, charge: Callable[[int], None] | None = None) -> Request:
-        """`charge` gets its size before it is read, and may refuse it."""
+        """Read a request. `charge` gets its size before it is read, and may refuse it."""
         return parse_request(await self.receive(MAX_REQUEST_BYTES, charge))
 
     async def send(self, content: bytes = b"", status: ReplyStatus = ReplyStatus.OK) -> None:
@@ -117,6 +119,7 @@ class Stream:
             await self.send(str(error).encode()[:MAX_REASON_BYTES], status)
 
     async def receive(self, limit: int, charge: Callable[[int], None] | None = None) -> bytes:
+        """Return the next frame's content. Raises `PeerFailed` for a refusal, or for more than `limit` bytes."""
         status, length = _FRAME.unpack(await self._read(_FRAME.size))
         if length > (limit if status == ReplyStatus.OK else MAX_REASON_BYTES):
             raise PeerFailed("it sent more than the limit")

@@ -13,7 +13,7 @@ CPU = torch.device("cpu")
 
 
 class Communicator:
-    """Every member makes the same calls in the same order. Values travel as JSON."""
+    """Collectives for one group, which may be a single rank. Every member makes the same calls in the same order."""
 
     def __init__(self, group: OptionalGroup, device: torch.device = CPU) -> None:
         self.group = group
@@ -21,7 +21,7 @@ class Communicator:
         self._device = device
 
     def gather(self, value: Any) -> list[Any]:
-        """Everyone's, by rank."""
+        """Return every rank's value, in rank order. Values travel as JSON."""
         text = json.dumps(value).encode()
         if self.group is None:
             return [json.loads(text)]
@@ -33,19 +33,19 @@ class Communicator:
         return [json.loads(as_bytes(each)) for each in all_texts]
 
     def broadcast_json(self, value: Any = None) -> Any:
-        """The first rank's."""
+        """Return the first rank's value."""
         text = json.dumps(value).encode() if self.rank == 0 else b""
         length = int(self.broadcast(torch.tensor([len(text)], device=self._device)))
         return json.loads(as_bytes(self.broadcast(as_tensor(text, length).to(self._device))))
 
     def broadcast(self, tensor: torch.Tensor) -> torch.Tensor:
-        """With the first rank's values."""
+        """Fill the tensor with the first rank's values, and return it."""
         if self.group:
             dist.broadcast(tensor, group=self.group, group_src=0)
         return tensor
 
     def all_reduce(self, tensor: torch.Tensor) -> torch.Tensor:
-        """In place."""
+        """Sum the tensor over the ranks in place, and return it."""
         if self.group:
             dist.all_reduce(tensor, group=self.group)
         return tensor
@@ -55,7 +55,7 @@ class Communicator:
 
 
 def as_tensor(text: bytes, length: int) -> torch.Tensor:
-    """Padded with spaces, which JSON ignores."""
+    """Return JSON text as a tensor, padded with spaces, which JSON ignores."""
     return torch.frombuffer(bytearray(text.ljust(length)), dtype=torch.uint8)
 
 

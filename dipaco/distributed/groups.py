@@ -20,11 +20,14 @@ from dipaco.run.errors import DipacoError
 
 READINGS_KEPT = 5
 COMM_TIMEOUT = timedelta(days=365)  # a run may be paused; the watchdog notices a rank that is gone
-STEP_TIMEOUT = timedelta(hours=1)  # for a card that hangs in a process that lives
+STEP_TIMEOUT = timedelta(hours=1)  # for a GPU that hangs in a process that lives
 
 
 def divide(sequences: int, speeds: Sequence[float], least: int = 0) -> list[int]:
-    """So that the last to finish does so as early as can be. Each gets `least`, if there are enough."""
+    """Share a batch among ranks so that the last finishes as early as can be.
+
+    Each gets `least`, if there are enough.
+    """
     shares = [least if least * len(speeds) <= sequences else 0] * len(speeds)
     for _ in range(sequences - sum(shares)):
         shares[min(range(len(speeds)), key=lambda rank: (shares[rank] + 1) / speeds[rank])] += 1
@@ -32,17 +35,18 @@ def divide(sequences: int, speeds: Sequence[float], least: int = 0) -> list[int]
 
 
 def part_of(shares: Sequence[int], rank: int) -> slice:
+    """Return a rank's slice of a batch."""
     return slice(sum(shares[:rank]), sum(shares[: rank + 1]))
 
 
 class Speeds:
-    """Medians, so that a compilation or a hiccup moves no share."""
+    """Each rank's median speed over its last steps, so that a compilation or a hiccup moves no share."""
 
     def __init__(self, ranks: int) -> None:
         self._readings = [deque[float](maxlen=READINGS_KEPT) for _ in range(ranks)]
 
     def note(self, speeds: Sequence[float]) -> None:
-        """Zero is no reading."""
+        """Record each rank's speed. Zero means that it has no reading."""
         for readings, speed in zip(self._readings, speeds, strict=True):
             readings.extend([speed] if speed else [])
 
@@ -60,7 +64,7 @@ class DataParallelGroup:
 
 
 class World:
-    """All ranks call each method together, also those that a group leaves out."""
+    """All ranks of a job. They call each method together, also those that a new group leaves out."""
 
     def __init__(self, comm: Communicator) -> None:
         self.comm = comm
@@ -69,16 +73,16 @@ class World:
         self._groups: dict[tuple[int, ...], OptionalGroup] = {}
 
     def compute_on(self, device: torch.device) -> None:
-        """NCCL needs a card of its own for every rank."""
-        card = None
+        """Set this rank's device, and choose the backend: NCCL if every rank has a GPU of its own, or else gloo."""
+        gpu = None
         if device.type == "cuda":
             torch.cuda.set_device(device)
-            card = f"{socket.gethostname()}/{torch.cuda.get_device_properties(device).uuid}"
-        cards = self.comm.gather(card if dist.is_nccl_available() else None)
-        self._backend = "nccl" if all(cards) and len(set(cards)) == self.size else "gloo"
+            gpu = f"{socket.gethostname()}/{torch.cuda.get_device_properties(device).uuid}"
+        gpus = self.comm.gather(gpu if dist.is_nccl_available() else None)
+        self._backend = "nccl" if all(gpus) and len(set(gpus)) == self.size else "gloo"
 
     def group(self, ranks: Sequence[int]) -> OptionalGroup:
-        """None outside it, and for a single rank."""
+        """Return the process group of these ranks, or None outside it and for a single rank."""
         if (key := tuple(sorted(ranks))) not in self._groups:
             self._groups[key] = self._new_group(key, self._backend, STEP_TIMEOUT)
         return self._groups[key]
@@ -97,7 +101,10 @@ ALONE = World(Communicator(None))
 
 @contextmanager
 def assembled(launch: Launch, job: str) -> Iterator[World]:
-    """If one rank leaves this block by an exception, all do. They should then exit without tidying up."""
+    """Connect the ranks, and run the block under a watchdog.
+
+    If one rank leaves the block by an exception, all do. They should then exit without tidying up.
+    """
     store, hosts = rendezvous(launch, job)
     if launch.local_size == launch.size:  # or torch would take unauthenticated connections from the network
         os.environ.update(ON_LOOPBACK | os.environ)

@@ -23,6 +23,8 @@ _REMEDY = "Start the ranks with torchrun, or unset RANK and WORLD_SIZE to run al
 
 @dataclass(frozen=True)
 class Launch:
+    """This process's rank, and where it meets the others."""
+
     rank: int
     size: int
     local_rank: int
@@ -33,11 +35,12 @@ class Launch:
 
     @property
     def is_child(self) -> bool:
-        """It shares a terminal with rank 0, which speaks for it."""
+        """Whether rank 0 started it. It then shares a terminal with rank 0, which prints for it."""
         return isinstance(self.meeting, Path) and self.rank > 0
 
 
 def launch_from_environment() -> Launch | None:
+    """Read torchrun's variables. Return None if this process runs alone."""
     if "RANK" not in os.environ or "WORLD_SIZE" not in os.environ:
         return None
     size = _whole("WORLD_SIZE", 1, MAX_RANKS)
@@ -53,13 +56,13 @@ def launch_from_environment() -> Launch | None:
 
 
 def own_command(arguments: Sequence[str]) -> list[str]:
-    """-P keeps a folder named dipaco in the working directory from being imported."""
+    """Return the command that runs this program. -P keeps a folder named dipaco here from being imported."""
     return [sys.executable, "-P", "-m", "dipaco", *arguments]
 
 
 @contextmanager
 def launch_here(size: int, arguments: Sequence[str]) -> Iterator[Launch]:
-    """This process is rank 0, and the others run the same command. They listen on loopback alone."""
+    """Become rank 0, and start the other ranks with the same command. They listen on loopback alone."""
     patience = _patience()
     os.environ.update(ON_LOOPBACK)
     with tempfile.TemporaryDirectory(prefix="dipaco-ranks-") as scratch:

@@ -65,9 +65,10 @@ class _Module:
 
 
 class Reducer:
-    """A step is `clear`, then `count` and a backward pass for each micro-batch, then `finish`, and perhaps `clip`.
+    """All-reduces gradients in buckets, as DDP does, but each module over its own group of ranks.
 
-    Losses are sums over tokens. All passes but the last go under `no_sync`. A rank without tokens makes none.
+    A step is `clear`, then `count` and a backward pass for each micro-batch, then `finish`, and perhaps `clip`. Losses
+    are sums over tokens. All passes but the last go under `no_sync`. A rank without tokens makes none.
     """
 
     def __init__(
@@ -76,8 +77,8 @@ class Reducer:
         everyone: OptionalGroup = None,
         bucket_bytes: int = BUCKET_BYTES,
     ) -> None:
-        """All of `everyone` build theirs together. Parameters come in the order of the forward pass."""
-        ready_at = {each: place / len(replicas) for place, each in enumerate(reversed(list(replicas)))}
+        """Build it on all ranks of `everyone` together. Parameters come in the order of the forward pass."""
+        ready_at = {each: position / len(replicas) for position, each in enumerate(reversed(list(replicas)))}
         members = defaultdict(list)
         for parameter in ready_at:
             members[replicas[parameter]].append(parameter)
@@ -95,7 +96,7 @@ class Reducer:
 
     @property
     def has_sent(self) -> bool:
-        """From then on the step can't begin again, as other ranks depend on it."""
+        """Whether a bucket of this step has gone. The step can't then begin again, as other ranks depend on it."""
         return self._sent > 0
 
     def clear(self) -> None:
@@ -107,7 +108,7 @@ class Reducer:
             bucket.awaited.update(bucket.parameters)
 
     def count(self, tokens: int, modules: Iterable[str] | None = None) -> None:
-        """So many are about to pass through these modules; by default, through all."""
+        """Count the tokens that are about to pass through these modules; by default, through all."""
         if self.has_sent:
             raise RuntimeError("Tokens must be counted before the last backward pass.")
         for name in self._modules if modules is None else modules:
@@ -122,13 +123,13 @@ class Reducer:
             self._syncing = before
 
     def done_with(self, parameters: Iterable[torch.Tensor]) -> None:
-        """The last pass won't reach these. Unless that is said, their buckets and all later ones wait for `finish`."""
+        """Mark parameters that the last pass won't reach, or their buckets and all later ones wait for `finish`."""
         for parameter in parameters if self._syncing else ():
             if bucket := self._bucket_of.get(parameter):
                 bucket.awaited.discard(parameter)
 
     def finish(self, weight: torch.Tensor | float = 1.0) -> None:
-        """Each gradient becomes the mean over its module's tokens. `weight` is what the losses were multiplied by."""
+        """Wait for the sums, and make each gradient the mean over its module's tokens. `weight` is the loss scale."""
         for bucket in self._buckets:
             bucket.awaited.clear()
         self._send_what_is_ready()
@@ -141,7 +142,7 @@ class Reducer:
             module.gradients.div_(module.tokens.clamp(min=1) * weight)
 
     def clip(self, most: float) -> torch.Tensor:
-        """By the norm of the whole model, in which each module counts once. All ranks return the same."""
+        """Clip by the norm of the whole model, in which each module counts once. Every rank returns that norm."""
         modules = list(self._modules.values())
         ours = [each for each in modules if each.group is None or each.group.rank() == 0]
         pieces = [piece for each in ours for piece in each.gradients.split(VALUES_IN_A_NORM)]
@@ -177,7 +178,7 @@ class Reducer:
 
 
 def _in_agreed_order(buckets: list[_Bucket], everyone: Communicator) -> list[_Bucket]:
-    """By when their last holder has them ready."""
+    """Sort buckets in the same order on every rank: by when their last holder has them ready."""
     claims = defaultdict(list)
     for theirs in everyone.gather([(each.name, each.ready_at, each.group.size()) for each in buckets]):
         for name, ready_at, holders in theirs:

@@ -28,7 +28,7 @@ class _Answer(Schema):
 
 
 def rendezvous(launch: Launch, job: str) -> tuple[Store, list[str]]:
-    """Returns their store, and each rank's host."""
+    """Wait for all ranks. Return their store, and each rank's host."""
     try:
         store = PrefixStore(f"dipaco/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", _store_of(launch))
         ours = _Answer(rank=launch.rank, size=launch.size, host=socket.gethostname(), job=job)
@@ -40,9 +40,9 @@ def rendezvous(launch: Launch, job: str) -> tuple[Store, list[str]]:
             _linger(store)
             raise DipacoError(problem) from None
     except DistError:
-        place = launch.meeting if isinstance(launch.meeting, Path) else "{}:{}".format(*launch.meeting)
+        address = launch.meeting if isinstance(launch.meeting, Path) else "{}:{}".format(*launch.meeting)
         raise DipacoError(
-            f"Rank {launch.rank} can't meet the other ranks at {place}. Check that rank 0 is running there, that "
+            f"Rank {launch.rank} can't meet the other ranks at {address}. Check that rank 0 is running there, that "
             "no other job has the port, and that no firewall is between them."
         ) from None
 
@@ -100,7 +100,7 @@ def _require_agreement(answers: list[_Answer]) -> None:
 
 
 def _linger(store: Store) -> None:
-    """The store may end with this process, so the others get a moment to read the problem."""
+    """Give the other ranks a moment to read the problem, as the store may end with this process."""
     deadline = time.monotonic() + LINGER_SECONDS
     with suppress(DistError):
         store.add("told", 1)

@@ -1,4 +1,4 @@
-"""The ranks end together, and each learns why.
+"""Ends all ranks together when one fails, and tells each why.
 
 A thread of each rank reports to rank 0 a few times a second, and gets the verdict on the whole job in return. So a rank
 may wait for the others for as long as it likes, and still never hangs on one that has died or frozen.
@@ -35,7 +35,7 @@ class FailureReport(Schema):
 
 
 class Watchdog:
-    """It has torch's default process group to itself."""
+    """One rank's reporting thread. It has torch's default process group to itself."""
 
     def __init__(self, launch: Launch, hosts: list[str]) -> None:
         self._launch = launch
@@ -45,7 +45,7 @@ class Watchdog:
         self._has_waited = False
         self._ending, self._decided = threading.Event(), threading.Event()
         signal.signal(signal.SIGTERM, self._on_sigterm)
-        threading.Thread(target=self._watch, name="lifeline", daemon=True).start()
+        threading.Thread(target=self._watch, name="watchdog", daemon=True).start()
 
     def end(self, error: BaseException | None) -> None:
         """Tell how our work ended, and wait for the verdict. Raises if the cause lies with another rank."""
@@ -64,7 +64,7 @@ class Watchdog:
             raise DipacoError(self._explanation())
 
     def _on_sigterm(self, *_: object) -> None:
-        """It may come while an exception is already on its way, and then replace it. So it carries the cause itself."""
+        """Raise the verdict's cause, as the signal may replace an exception that is already on its way."""
         if self._verdict.condition in ("lost", "failed", "crashed"):
             raise DipacoError(self._explanation())
         raise KeyboardInterrupt
@@ -85,6 +85,7 @@ class Watchdog:
             os._exit(1)
 
     def _ask(self) -> FailureReport:
+        """Report to rank 0, and return its verdict."""
         try:
             _send(self._ours, 0)
         except RuntimeError:
@@ -92,6 +93,7 @@ class Watchdog:
         return _receive(0)
 
     def _judge(self) -> FailureReport:
+        """On rank 0: collect the reports, and send the gravest to every rank as the verdict."""
         others = range(1, self._launch.size)
         reports = [*map(_receive, others), self._ours]
         verdict = min(reports, key=lambda each: (get_args(Condition).index(each.condition), each.rank))

@@ -1,4 +1,4 @@
-"""The addresses that a bootstrap node hands out. They end in the run's ticket, so they change when that does."""
+"""`bootstrap`: a node that keeps the whole run and trains nothing. It has no authority that a volunteer lacks."""
 
 import asyncio
 import logging
@@ -38,7 +38,10 @@ Ready = Callable[[RunFolder, list[str]], None]
 
 @asynccontextmanager
 async def showing_join_line(options: NodeOptions, show: ShowJoinLine) -> AsyncIterator[ShowJoinLine]:
-    """Gives what to call, with the node's bare addresses, once it serves."""
+    """Yield what to call, with the node's bare addresses, once it serves.
+
+    That shows the join line and keeps it current.
+    """
     line, background = _JoinLine(options, show), Background()
 
     def start(folder: RunFolder, addresses: list[str]) -> None:
@@ -53,6 +56,8 @@ async def showing_join_line(options: NodeOptions, show: ShowJoinLine) -> AsyncIt
 
 
 class _JoinLine:
+    """The addresses that a bootstrap node hands out. They end in the run's ticket, so they change when that does."""
+
     def __init__(self, options: NodeOptions, show: ShowJoinLine) -> None:
         self._credentials = options.credentials
         self._handle = options.handle
@@ -87,6 +92,7 @@ class _JoinLine:
 
 
 async def bootstrap(options: NodeOptions, source: RunFolder | None, ready: Ready) -> None:
+    """Run a bootstrap node until it is stopped. `ready` gets its folder and addresses once it serves."""
     with ExitStack() as stack:
         follower = None
         if source:
@@ -122,6 +128,8 @@ async def serve_run(
 
 
 class BootstrapRole:
+    """What a bootstrap node adds to a `Node`: it imports its DIR, keeps that up to date, and says when the run ends."""
+
     trainer_thread = None
 
     def __init__(
@@ -154,7 +162,7 @@ class BootstrapRole:
                 import_logs(source, logs, folder, self._clock(), split=False)
 
     def in_use(self) -> set[str]:
-        """Return what a founder keeps whatever its budget."""
+        """Return what a node with a DIR keeps whatever its budget."""
         return self._founded
 
     async def run(self, node: Node) -> None:
@@ -244,6 +252,7 @@ def _amendments_in(source: RunFolder) -> list[Signed[Amendment]]:
 
 
 async def _pass_on_amendments(source: RunFolder, context: NodeContext, gossip: Gossip) -> None:
+    """Spread the amendments that `amend` saves in DIR."""
     while True:
         await asyncio.sleep(heartbeat_seconds(context.folder.config))
         try:

@@ -33,7 +33,7 @@ PATIENCE_SECONDS = 60  # for a reader of the logs, which may have been suspended
 
 
 def import_run(source: RunFolder, logs: Logs, folder: RunFolder, keep_bytes: int, now: float) -> RunFolder:
-    """Returns the node's folder, in the phase that it is in then."""
+    """Import DIR's amendments, logs and files. Return the node's folder, in the phase that it is in then."""
     folder.amend_in_memory(source.policy.amendments)
     switch = Switch.plan(folder, logs, latest=True)
     if switch.parted and switch.ahead and switch.behind:
@@ -52,7 +52,7 @@ def import_run(source: RunFolder, logs: Logs, folder: RunFolder, keep_bytes: int
 
 
 def import_logs(source: RunFolder, logs: Logs, folder: RunFolder, now: float, split: bool = True) -> RunFolder:
-    """Without `split`, the folder keeps its number of paths."""
+    """Import those of DIR's logs that are better. Without `split`, the folder keeps its number of paths."""
     switch = Switch.plan(folder, logs, split=split)
     if switch.parted and switch.ahead:
         return folder
@@ -65,6 +65,7 @@ def import_logs(source: RunFolder, logs: Logs, folder: RunFolder, now: float, sp
 
 
 def import_files(source: RunFolder, folder: RunFolder, keep_bytes: int) -> None:
+    """Copy the run's files from DIR, and link to those beyond the budget."""
     with suppress(Missing):  # a damaged copy is discarded here, and so copied again
         folder.store.chunk_hashes(folder.manifest.index)
     if not folder.store.has(index := folder.manifest.index):
@@ -93,12 +94,12 @@ def import_files(source: RunFolder, folder: RunFolder, keep_bytes: int) -> None:
 
 
 def worth_a_copy(folder: RunFolder, keep_bytes: int) -> set[str]:
-    """Token files beyond the budget are only linked to, since a corpus may be larger than the state folder's disk."""
+    """Return the files to copy. The others are linked to, as a corpus may be larger than the state folder's disk."""
     return {*within_budget(sizes_of(folder), keep_bytes), *(blob.id for blob in folder.manifest.base_files())}
 
 
 def _can_follow(source: RunFolder) -> bool:
-    """A run in a node's state folder is that node's to change."""
+    """Return whether this node may write to DIR. A run in another node's state folder is that node's to change."""
     above = source.path.resolve().parent
     if above.name == "runs" and (above.parent / "listened.json").exists():
         return False
@@ -110,6 +111,8 @@ def _can_follow(source: RunFolder) -> bool:
 
 
 class FolderFollower:
+    """Copies the node's new commits into DIR, so that DIR ends with the final model."""
+
     def __init__(self, source: RunFolder) -> None:
         self.path, self._run = source.path, source.signed
         self._had_modules = (source.path / MODULES).exists()
@@ -125,10 +128,11 @@ class FolderFollower:
 
     @property
     def is_final(self) -> bool:
+        """Whether DIR has the complete run."""
         return self._done is not None and all(map(is_complete, self._logs.values()))
 
     def tell_to(self, tell: Callable[[bool], None]) -> None:
-        """It is told whether DIR follows: now, and whenever that changes."""
+        """Call `tell` with whether DIR follows: now, and whenever that changes."""
         self._tell = tell
         tell(self.works)
         if not self.can_write:
@@ -149,7 +153,7 @@ class FolderFollower:
             await next_change(changed)
 
     def finish(self) -> None:
-        """Once the node has stopped."""
+        """Bring DIR up to date a last time, once the node has stopped."""
         if self._following:
             context, logs = self._following
             self._report(context, self._try(context, logs.with_state()))
@@ -157,7 +161,7 @@ class FolderFollower:
                 logger.info("%s has the run as far as this node had it. `dipaco-peer pull` gets the rest.", self.path)
 
     def leave_no_trace(self) -> None:
-        """If the node never started."""
+        """Remove the folder that we made in DIR, if the node never started."""
         if not self._following and not self._had_modules:
             with suppress(OSError):
                 (self.path / MODULES).rmdir()
@@ -174,6 +178,7 @@ class FolderFollower:
             self._tell(self.works)
 
     def _try(self, context: NodeContext, logs: Mapping[str, Log]) -> str | None:
+        """Bring DIR up to date. Return why that failed, if it did."""
         with self._lock:
             try:
                 if logs:
@@ -226,7 +231,10 @@ class FolderFollower:
             self._taken |= {module: log.head for module, log in switch.taken.items()}
 
     def _unused(self, source: RunFolder) -> list[str]:
-        """States and updates alone. Milestones that DIR got from elsewhere stay, and ours while the node has them."""
+        """Return the states and updates that DIR can lose.
+
+        Its own milestones stay, and ours while the node has them.
+        """
         folder = RunFolder.open(self.path)
         if folder.modules.keys() != self._logs.keys() or not all(is_stored(folder, log) for log in self._logs.values()):
             return []  # another command has changed the logs since

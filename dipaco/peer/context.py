@@ -14,7 +14,7 @@ from dipaco.run.folder import RunFolder
 
 @dataclass(frozen=True)
 class NodeContext:
-    """It lasts for one phase of the run, or until the node starts again."""
+    """What all parts of a node share. It lasts for one phase of the run, or until the node starts again."""
 
     host: Host
     folder: RunFolder

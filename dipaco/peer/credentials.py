@@ -30,7 +30,10 @@ class Credentials:
 
     @classmethod
     def of_organiser(cls, folder: RunFolder) -> "Credentials":
-        """For commands that change a run. The organiser's key does if the ticket is lost or out of date."""
+        """Return those for commands that change a run.
+
+        The organiser's key does if the ticket is lost or out of date.
+        """
         return cls(folder.id, ticket_files=(folder.path / TICKET_FILE,), as_organiser=True)
 
     def with_tickets_in(self, addresses: Iterable[str]) -> "Credentials":
@@ -40,6 +43,7 @@ class Credentials:
         return replace(self, ticket_files=(*self.ticket_files, folder.path / TICKET_FILE))
 
     def require_run(self, run: str) -> None:
+        """Raise if the user, or their invitation, expects another run."""
         expected = [self.run or "", *([self.guest.invitation.body.run] if self.guest else [])]
         if other := next((each for each in expected if not run.startswith(each)), None):
             raise DipacoError(
@@ -47,7 +51,7 @@ class Credentials:
             )
 
     def certificate(self, folder: RunFolder, member: str, now: float) -> str | None:
-        """Raises if the run doesn't admit this key."""
+        """Return the certificate that this key shows to peers, if it needs one. Raises if the run doesn't admit it."""
         policy = folder.policy
         certificate = self.with_tickets_of(folder).pass_for(policy, member)
         if policy.by_invitation:
@@ -61,7 +65,7 @@ class Credentials:
         return certificate
 
     def pass_for(self, policy: Policy, member: str) -> str | None:
-        """None in a run that has no ticket. Raises unless one of ours admits this key."""
+        """Return a pass for this key, or None if the run has no ticket. Raises unless a ticket of ours admits it."""
         if not policy.by_ticket and not self.tickets:
             return None
         ticket = self.best_ticket(policy)
@@ -73,13 +77,13 @@ class Credentials:
         return sign(key, Pass(run=policy.run.id, member=member)).text
 
     def best_ticket(self, policy: Policy) -> Ticket | None:
-        """The run's present one, or else one that it had before."""
+        """Return the run's present ticket if we have it, or else one that it had before."""
         ours = [*self.tickets, *(ticket for file in self.ticket_files for ticket in saved_tickets(file))]
         known = (ticket for ticket in ours if ticket.key.id in policy.all_tickets)
         return max(known, key=lambda ticket: ticket.key.id == policy.ticket, default=None)
 
     def keep(self, folder: RunFolder) -> None:
-        """In a state folder, once they have proved good, so that the next start needs neither."""
+        """Save the invitation and the ticket in a state folder, once they have proved good, for the next start."""
         if self.guest and _saved_invitation(folder) != self.guest.encode():
             write_privately(folder.private / "invitation", self.guest.encode().encode())
         if ticket := self.best_ticket(folder.policy):

@@ -46,7 +46,7 @@ class BlobFetcher:
         await self._membership.look_up([cell_on_route(NODES, file, depth) for depth in depths])
 
     def _is_of_the_run(self, blob: Blob) -> bool:
-        """The size counts too, or a peer that misnames a file could get a mirror blamed."""
+        """Return whether mirrors should have it. The size counts too, or a peer could get a mirror blamed."""
         number = self.file_numbers.get(blob.id)
         return blob == (self._folder.policy.manifests[-1].index if number is None else self._folder.files[number])
 

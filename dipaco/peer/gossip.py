@@ -80,7 +80,10 @@ class Gossip:
             )
 
     def _read(self, heartbeats: Sequence[Signed[Heartbeat]]) -> None:
-        """A node that we don't admit is heard too: the amendment that would admit it may be what it brings."""
+        """Fetch what these heartbeats have and we lack.
+
+        A node that we don't admit may bring the amendment that admits it.
+        """
         digest, evidence, tasks = self._folder.policy.digest, self._evidence, self._context.tasks
         for each in heartbeats:
             if each.body.policy not in ("", digest) and self._may_ask(each.signer, each.body.policy, "amendments"):
@@ -129,6 +132,7 @@ class Gossip:
         self._under_way.discard("evidence")
 
     async def _is_bad(self, merged: SignedMerge, peer: str) -> bool:
+        """Fetch an accused merge's payloads, and return whether it fails to recompute."""
         if merged.body.module not in self._folder.modules:
             return False  # it may be of a later phase
         rules, self._checking = Rules.of(self._folder.phase, merged.body.module), blobs_of(merged)

@@ -19,6 +19,8 @@ class CreditRank:
 
 @dataclass
 class NodeHandle:
+    """A command's view of whichever node is running now."""
+
     node: Node | None = None
     volunteer: "Volunteer | None" = None
     activity: str = "starting"  # until there is a node

@@ -89,6 +89,7 @@ class HeartbeatLoop:
         await at_most(GOODBYE_SECONDS, self._publish(self._sign()))
 
     def describe(self, expires_ms: int) -> Heartbeat:
+        """Gather the node's heartbeat from its parts."""
         context, fetcher, placement = self._context, self._fetcher, self._membership.placement
         folder, network, notices = context.folder, context.host.network, context.notices
         stored, bound = folder.store.names(), self._keeper.bound
@@ -135,7 +136,7 @@ class HeartbeatLoop:
         self._replicas.refresh()
 
     async def _publish(self, heartbeat: Signed[Heartbeat]) -> None:
-        """It also goes to the cells that we have just left, so that nobody there waits for us."""
+        """Publish in our cells, and in those that we have just left, so that nobody there waits for us."""
         cells = self._membership.placement.cells_to_write(heartbeat.body.holdings)
         left = [cell for cell in self._written if cell.topic == NODES or cell.topic in heartbeat.body.holdings]
         self._written = cells

@@ -31,6 +31,8 @@ logger = logging.getLogger(__name__)
 
 
 class VolunteerRole:
+    """What a volunteer adds to a `Node`: a trainer, and the loop that drives it."""
+
     def __init__(
         self,
         thread: TrainerThread[Trainer],
@@ -65,7 +67,7 @@ class VolunteerRole:
 async def join(
     options: NodeOptions, device: torch.device, threads: int | None, world: World, joined: Callable[[str], None]
 ) -> None:
-    """`joined` is told the run's id, once this volunteer is admitted to it."""
+    """Volunteer until the run is complete. `joined` is told the run's id, once this volunteer is admitted to it."""
     dp_group, devices = _form_group(world, device)
     async with open_host(options) as host:
         work = work_on(device.type)
@@ -102,7 +104,7 @@ async def join(
 
 
 def follow(world: World, device: torch.device, threads: int | None) -> None:
-    """A rank other than the first only computes. It has no key, files or connections to the swarm."""
+    """Run a rank other than the first. It only computes, and has no key, files or connections to the swarm."""
     dp_group, devices = _form_group(world, device)
     assert dp_group
     config = _require_room_on_all(world, device, None)
@@ -111,11 +113,12 @@ def follow(world: World, device: torch.device, threads: int | None) -> None:
 
 
 def _form_group(world: World, device: torch.device) -> tuple[DataParallelGroup | None, list[tuple[str, str]]]:
-    """Also returns each rank's host and device."""
+    """Return the data-parallel group of all ranks, and each rank's host and device."""
     return world.dp_group(range(world.size)), world.comm.gather([socket.gethostname(), describe(device)])
 
 
 def _require_room_on_all(world: World, device: torch.device, leaders: Config | None) -> Config:
+    """Share the first rank's settings, and have every rank check that its device has room for them."""
     config = Config.parse(world.comm.broadcast_json(leaders and leaders.model_dump_json()))
     require_room(config, device)
     world.comm.barrier()

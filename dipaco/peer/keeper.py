@@ -38,7 +38,7 @@ MILESTONE_TRIES = 3  # for a blob that was missed; trainers drop theirs within s
 
 
 def items_of(cell: Cell, sizes: Mapping[str, int], able_children: Collection[Cell]) -> dict[str, int]:
-    """An item is kept by the deepest cell on its route that has enough room."""
+    """Return the items that a cell keeps. An item belongs to the deepest cell on its route that has enough room."""
     if not cell.depth and not able_children:
         return dict(sizes)
     return {
@@ -50,25 +50,25 @@ def items_of(cell: Cell, sizes: Mapping[str, int], able_children: Collection[Cel
 
 
 def has_room(sizes: Collection[int], budgets: Collection[int]) -> bool:
-    """Whether keepers with these budgets can surely give each item all its copies."""
+    """Return whether keepers with these budgets can surely give each item all its copies."""
     total, largest = sum(sizes), max(sizes, default=0)
     return sum(total if budget >= total else max(0, budget - largest) for budget in budgets) >= COPIES * total
 
 
 def duties_of(me: str, sizes: Mapping[str, int], budgets: Mapping[str, int], covered: Collection[str]) -> set[str]:
-    """Our share, when a cell's volunteers divide its items by rendezvous hash, each within its budget.
+    """Return our share, when a cell's volunteers divide its items by rendezvous hash, each within its budget.
 
     Every item gets a copy before any gets another. Those that bootstrap nodes have `covered` need one less, however
     many those nodes are, since one person may run them all.
     """
     room, ours = dict(budgets), set()
-    lines = {item: sorted(budgets, key=lambda peer: hash_of(item, peer)) for item in sizes}
+    rankings = {item: sorted(budgets, key=lambda peer: hash_of(item, peer)) for item in sizes}
     for copy in range(COPIES):
-        for item, line in lines.items():
+        for item, ranking in rankings.items():
             if copy or item not in covered:
-                keeper = next((peer for peer in line if room[peer] >= sizes[item]), None)
+                keeper = next((peer for peer in ranking if room[peer] >= sizes[item]), None)
                 if keeper:
-                    line.remove(keeper)
+                    ranking.remove(keeper)
                     room[keeper] -= sizes[item]
                 if keeper == me:
                     ours.add(item)
@@ -76,7 +76,7 @@ def duties_of(me: str, sizes: Mapping[str, int], budgets: Mapping[str, int], cov
 
 
 def within_budget(sizes: Mapping[str, int], budget: int) -> list[str]:
-    """As many items as fit, in the order given. A bootstrap node keeps these."""
+    """Return as many items as fit, in the order given. A bootstrap node keeps these."""
     chosen = []
     for item, size in sizes.items():
         if size <= budget:
@@ -87,7 +87,7 @@ def within_budget(sizes: Mapping[str, int], budget: int) -> list[str]:
 
 @dataclass(frozen=True)
 class Spare:
-    """Something that we have and a mirror has too, or that we have long since stopped saying that we are bound to."""
+    """An item that we may be able to drop: a mirror has it, or our heartbeats have long since stopped promising it."""
 
     name: str
     size: int
@@ -97,7 +97,7 @@ class Spare:
 
 
 def to_release(spares: Collection[Spare], excess_bytes: int) -> list[str]:
-    """The last copy never goes: the nodes that we rely on say that they are bound, so they can't be relying on us."""
+    """Return the spares to drop. The last copy never goes: those we rely on are bound, so they don't rely on us."""
     released = []
     for spare in sorted(spares, key=lambda spare: (not spare.mirrored, -spare.bound_copies, spare.name)):
         elsewhere = spare.mirrored or spare.bound_copies
@@ -109,7 +109,7 @@ def to_release(spares: Collection[Spare], excess_bytes: int) -> list[str]:
 
 class UsesItems(Protocol):
     def in_use(self) -> Collection[str]:
-        """Return the modules and files that training needs, or a founder brought. No budget counts them."""
+        """Return the modules and files that training needs, or DIR brought. No budget counts them."""
 
 
 def sizes_of(folder: RunFolder) -> dict[str, int]:
@@ -119,6 +119,11 @@ def sizes_of(folder: RunFolder) -> dict[str, int]:
 
 
 class Keeper:
+    """Keeps this node's share of the run's *items*, its modules and files.
+
+    Its heartbeat says that it is *bound* to them.
+    """
+
     def __init__(
         self,
         context: NodeContext,
@@ -177,7 +182,7 @@ class Keeper:
             self._take_on(user.in_use())
             await self._let_go(user.in_use())
             await asyncio.sleep(REVIEW_EVERY_BEATS * heartbeat_seconds(context.config))
-            # Only now, so that training's first files have the line to themselves, and often make a check needless.
+            # Only now, so that training's first files have the link to themselves, and often make a check needless.
             for check in self._mirrors.checks(self._any_token_file, for_proof=self._is_volunteer):
                 context.tasks.spawn(check)
 
@@ -185,6 +190,7 @@ class Keeper:
         return self._context.host.random.choice(self._folder.index.files())
 
     async def _find_duties(self) -> None:
+        """Work out our share again, if the nodes around us or their budgets have changed."""
         cell = self._placement.cell(NODES)
         below = {child: self._budgets_in(child, "volunteer") for child in cell.children}
         budgets = self._budgets_in(cell, "volunteer")
@@ -194,7 +200,7 @@ class Keeper:
         mirrored = self._peer_table.files_kept_by(self._budgets_in(cell, "bootstrap")) if relieved else 0
 
         def is_able(child: Cell, sizes: dict[str, int]) -> bool:
-            """A full cell may have more below it, which we can't see."""
+            """Return whether a child cell can keep its items. A full one may have more below it, which we can't see."""
             full = len(below[child]) >= capacity_of(NODES, self._folder.config)
             return full or (bool(below[child]) and has_room(items_of(child, sizes, ()).values(), below[child].values()))
 
@@ -215,6 +221,7 @@ class Keeper:
         return {peer: beat.keep_bytes for peer, beat in members if beat.role == role and beat.keep_bytes}
 
     def _take_on(self, in_use: Collection[str]) -> None:
+        """Hold the modules that we are bound to, and start to fetch the files that we lack."""
         self.bound = self._duties | set(in_use)
         for module in self._folder.modules:
             if module in self.bound and self._peer_table.holdings(module):
@@ -235,6 +242,7 @@ class Keeper:
         self._copying = False
 
     async def _let_go(self, in_use: Collection[str]) -> None:
+        """Drop the items that we aren't bound to and that are safe elsewhere."""
         context, replicas, now = self._context, self._replicas, self._context.now()
         needed = {self._folder.manifest.index.id, *in_use}
         needed.update(log.rules.seed.id for log in replicas.logs if not log.older_snapshot_round)
@@ -277,7 +285,7 @@ class Keeper:
         return Spare(name, self._sizes[name], self._copies_among(bound), costs_traffic=True)
 
     def _copies_among(self, peers: Iterable[str]) -> int:
-        """All bootstrap nodes together count as one copy."""
+        """Count other nodes' copies. All bootstrap nodes together count as one."""
         live = self._peer_table.live
         return len({None if live[peer].role == "bootstrap" else peer for peer in peers if peer != self._context.id})
 

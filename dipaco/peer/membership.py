@@ -156,7 +156,10 @@ class Membership:
         return self._survey_wanted or self._context.host.random.randrange(one_in) == 0
 
     def _check_for_duplicate_key(self, heartbeats: Iterable[Signed[Heartbeat]]) -> None:
-        """A record of ours that we didn't write may be from before a crash. One that is renewed has a living writer."""
+        """Stop, or warn, if another process runs under our key.
+
+        A record of ours that we didn't write may be from before a crash. One that is renewed has a living writer.
+        """
         context, started_ms = self._context, self._context.host.started_ms
         written_since_ms = started_ms + 1000 * (self._lifetime + 2 * clock_tolerance(context.config))
         ours = (each.body for each in heartbeats if each.signer == context.id and each.body.stage != "gone")
@@ -193,7 +196,7 @@ class Membership:
             )
 
     async def _redial_the_absent(self, most: int, crowded: bool) -> None:
-        """A node that restarts alone forms a swarm of its own until someone from the old one pings it."""
+        """Dial remembered nodes that are out of sight. One that restarted alone is apart until somebody pings it."""
         absent = [each for each in self._remembered() if each.rpartition("/")[2] not in self.peer_table.live]
         reached = await self._network.seek(self._context.host.random.sample(absent, min(len(absent), most)))
         if reached and not crowded:  # one that answers but has no heartbeat may disagree with us about the time

@@ -40,6 +40,8 @@ class Outcome:
 
 
 class Ledger:
+    """What became of a volunteer's recent contributions, for its screen."""
+
     def __init__(self) -> None:
         self._outcomes: dict[str, Outcome] = {}  # oldest first
         self._merged_by_module: Counter[str] = Counter()
@@ -65,7 +67,7 @@ class Ledger:
         return list(reversed(self._outcomes.values()))
 
     def tokens_merged(self, slots: Mapping[str, int]) -> int:
-        """A token counts once a module of every slot has merged it."""
+        """Return our merged tokens. One counts once a module of every slot has merged it."""
         by_slot = dict.fromkeys(slots.values(), 0)
         for module, slot in slots.items():
             by_slot[slot] += self._merged_by_module[module]
@@ -73,7 +75,10 @@ class Ledger:
 
 
 class Notices:
-    """A *notice* is a recent trouble that the heartbeat carries. There is at most one for each topic and module."""
+    """Logs a node's news, and keeps its *notices*.
+
+    A notice is a recent trouble that the heartbeat carries. There is at most one for each topic and module.
+    """
 
     def __init__(self, folder: RunFolder, clock: Callable[[], float]) -> None:
         self._clock = clock
@@ -85,6 +90,7 @@ class Notices:
         self._lost_by_slot: Counter[int] = Counter()
 
     def follow(self, folder: RunFolder) -> None:
+        """Take the round length and the modules of a new phase."""
         self._seconds = max(SHOWN_FOR_ROUNDS * folder.config.training.round_seconds, REPEAT_AFTER_SECONDS)
         self._slots = folder.manifest.topology.modules()
 
@@ -128,7 +134,7 @@ class Notices:
 
     @property
     def tokens_lost(self) -> int:
-        """Since this process started. A token passes through a module of each slot, and is lost if any drops it."""
+        """The tokens lost since this process started. One is lost if the module of any slot drops it."""
         return max(self._lost_by_slot.values(), default=0)
 
     def lose_unsent(self, slot: int, tokens: int) -> None:
@@ -143,5 +149,6 @@ class Notices:
             self._lost_by_slot[slot] += tokens
 
     def regain(self, contribution: Signed[Contribution]) -> None:
+        """Stop counting a contribution as lost, as a switch of branch has brought it back."""
         slot, tokens = self._unmerged.pop(contribution.id, (0, 0))
         self._lost_by_slot[slot] -= tokens

@@ -24,10 +24,12 @@ SWAP_BEYOND_SHARE = 0.05  # of the work left, by which a slower trainer's path m
 
 @dataclass(frozen=True)
 class PathView:
+    """What a volunteer knows of one path when it chooses."""
+
     number: int
     tokens_left: int
     trainers: tuple[str, ...]  # the one to stay first, then as they came
-    replica_share: float = 0  # of its modules, by us
+    replica_share: float = 0  # of its modules, the share that we hold
     obstacle: str | None = None  # why it can't be trained now
     unseen: int = 0  # more trainers, out of our sight in a large swarm
     under_way: bool = False  # we train it now, and have its next batch
@@ -40,6 +42,7 @@ class PathView:
 
     @property
     def strength(self) -> float:
+        """Its trainers, counted in trainers as fast as we are."""
         return self.crowd - self.shortfall
 
 
@@ -50,18 +53,22 @@ class Choice:
 
 
 def relative_speed(theirs: int, ours: int) -> float:
-    """At most 1, as a claim of great speed must keep nobody away. One of 0 is not known yet."""
+    """Return a trainer's speed as a share of ours, or 1 unless it is known to be much slower.
+
+    It is never more, as a claim of great speed must keep nobody away.
+    """
     return theirs / ours if 0 < MUCH_FASTER * theirs <= ours else 1
 
 
 def in_order_of_stay(speeds: dict[str, int]) -> tuple[str, ...]:
-    """Given in the order of arrival. A much faster trainer that comes takes the path over, and the others may move."""
+    """Order a path's trainers, given as they came, by who stays longest. A much faster one takes the path over."""
     first, fastest = next(iter(speeds), ""), max(speeds, key=speeds.__getitem__, default="")
     takes_over = speeds and relative_speed(speeds[first], speeds[fastest]) < 1
     return tuple(sorted(speeds, key=lambda peer: peer != fastest) if takes_over else speeds)
 
 
 def choose_path(me: str, paths: Sequence[PathView], stayed_enough: bool, round_tokens: int, random: Random) -> Choice:
+    """Choose a path without a trainer, or else one with much work for each. Keep ours unless another lags behind it."""
     unfinished = [path for path in paths if path.tokens_left > 0]
     current = next((path for path in unfinished if me in path.trainers and not path.obstacle), None)
     others = [path for path in unfinished if me not in path.trainers and not path.obstacle]
@@ -96,6 +103,7 @@ def _load_with_us(path: PathView) -> float:
 
 
 def _draw(paths: Sequence[PathView], floor: float, random: Random) -> int:
+    """Draw a path at random, favouring those with much work for each trainer and those whose modules we hold."""
     weights = [(_load_with_us(path) - floor) * (1 + path.replica_share) for path in paths]
     return random.choices(paths, weights)[0].number
 
@@ -125,7 +133,7 @@ class PathChooser:
         self._passed_over: dict[int, float] = {}  # until when
 
     def choose(self, under_way: int | None, our_speed: int, stayed_enough: bool) -> Choice:
-        """Call it only while the node sees the whole run."""
+        """Choose a path. Call it only while the node sees the whole run."""
         context, views = self._context, self._views(under_way, our_speed)
         return choose_path(context.id, views, stayed_enough, context.config.round_tokens, context.host.random)
 
@@ -173,6 +181,7 @@ class PathChooser:
         return max(root, key=lambda each: (each.height > 0, head_order(each.head))).crowds if root else {}
 
     def _obstacle(self, number: int, out_of_reach: set[str], files: int | None) -> str | None:
+        """Return why a path can't be trained now, if it can't."""
         path, patience = self._folder.topology.paths[number], self._rules.patience_seconds
         if module := next((module for module in path.modules if module in out_of_reach), None):
             return f"no node in reach has {module}; after {patience:.0f} s it goes on from the best state in reach"

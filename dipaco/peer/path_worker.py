@@ -37,7 +37,7 @@ class _SlotCommits:
 
 
 class PathWorker:
-    """Made when a path is chosen. It fetches the path while the worker before it still trains.
+    """A volunteer's stay on one path. It fetches the path while the worker before it still trains.
 
     Until `send_everything_now`, the model is touched only on the trainer's thread. The event loop stays free.
     """
@@ -75,13 +75,14 @@ class PathWorker:
             each for each in self.replicas if not each.holder.usable(now) or (patient and not each.holder.current)
         )
         behind = next((replica.module for replica in unready), None)
-        fed = self.has_data() and (self.prefetcher.has_every_length() or not (training_elsewhere and patient))
-        return behind if fed else "its data"
+        has_data = self.has_data() and (self.prefetcher.has_every_length() or not (training_elsewhere and patient))
+        return behind if has_data else "its data"
 
     def has_data(self) -> bool:
         return self.prefetcher.is_ready(self.tokens_done())
 
     def starved(self) -> bool:
+        """Return whether its data couldn't be fetched for a round length."""
         return self.prefetcher.has_failed_for(self._config.training.round_seconds) and not self.has_data()
 
     def in_use(self) -> set[str]:
@@ -174,7 +175,7 @@ class PathWorker:
         return next((replica for replica in self.replicas if replica.contributor.outstanding), None)
 
     def _patience_for_a_state(self) -> float:
-        """Where steps are long, one more on the old state costs more than a short wait."""
+        """Return how long to wait for a new state. One more long step on the old state costs more than a short wait."""
         speed = self._presence.tokens_per_second
         step_seconds = self._config.step_tokens / speed if speed else 0
         return min(max(CACHED_WITHIN_SECONDS, step_seconds / 100), LONGEST_WAIT_SECONDS)
@@ -193,6 +194,7 @@ class PathWorker:
         return contributor.due(self._context.now(), steps)
 
     async def _take_unsent(self, indices: list[int]) -> list[Outgoing]:
+        """Take these slots' unsent work from the trainer, and start their next rounds."""
         trainer, thread, batch = self._trainer, self._thread, []
         unsent_steps = [trainer.unsent_steps(index) for index in range(len(self.replicas))]
         for index in indices:
@@ -210,6 +212,7 @@ class PathWorker:
         return batch
 
     async def _apply_loaded(self, index: int) -> None:
+        """Move a slot to the state that was loaded. Its unsent work stays on top, unless it has gone stale."""
         module, slot = self.replicas[index].module, self._slots[index]
         assert slot.loading
         (log, loading), slot.loading = slot.loading, None

@@ -21,11 +21,12 @@ def heartbeat_seconds(config: Config) -> float:
 
 
 def lifetime_seconds(config: Config) -> float:
-    """How long a silent node still counts as live."""
+    """Return how long a silent node still counts as live."""
     return 3 * heartbeat_seconds(config) + 6
 
 
 def index_mark(phase: Phase) -> str:
+    """Return what names the phase's shards in a heartbeat. It is empty for the run's first shards."""
     return "" if phase.manifest.index == phase.policy.run.body.index else phase.manifest.index.id[:8]
 
 
@@ -33,12 +34,12 @@ class PeerTable:
     def __init__(
         self, phase: Phase, admits: Callable[[Signed[Heartbeat]], bool] = lambda heartbeat: True, me: str = ""
     ) -> None:
-        """A node that has yet to hear that the run was taken back is left out, as all that it holds may be void."""
+        """Leave out nodes that have yet to hear of a rollback, as all that they hold may be void."""
         config, since = phase.config, phase.since
         self._admits: Callable[[Signed[Heartbeat]], bool] = lambda each: each.body.revision >= since and admits(each)
         self._me = me  # whose record stays, or after a slow lookup a node would take itself for absent
         self._index = index_mark(phase)
-        self._longest_life_ms = 2000 * lifetime_seconds(config)  # a record that claims more is from a wrong clock
+        self._longest_lifetime_ms = 2000 * lifetime_seconds(config)  # a record that claims more is from a wrong clock
         self._latest: dict[str, Signed[Heartbeat]] = {}
         self._members: defaultdict[Cell, dict[str, Priority]] = defaultdict(dict)
         self._holdings: defaultdict[str, dict[str, Holding]] = defaultdict(dict)
@@ -49,7 +50,7 @@ class PeerTable:
         for each in heartbeats:
             known, expires_ms = self._latest.get(each.signer), each.body.expires_ms
             newer = known is None or expires_ms > known.body.expires_ms
-            if newer and expires_ms < now_ms + self._longest_life_ms and self._admits(each):
+            if newer and expires_ms < now_ms + self._longest_lifetime_ms and self._admits(each):
                 self._replace(known, each)
         for expired in [each for each in self._latest.values() if each.body.expires_ms <= now_ms]:
             if expired.signer != self._me:
@@ -61,7 +62,7 @@ class PeerTable:
             self._replace(unwelcome, None)
 
     def departed(self) -> dict[str, Heartbeat]:
-        """The last words of those who have just said goodbye."""
+        """Return the last heartbeats of those who have just said goodbye."""
         return {peer: each.body for peer, each in self._latest.items() if peer not in self.live}
 
     def members(self, cell: Cell) -> Mapping[str, Priority]:
@@ -71,7 +72,7 @@ class PeerTable:
         return self._holdings.get(module, {})
 
     def best_holdings(self, module: str) -> list[tuple[str, Holding]]:
-        """Those with the best head first."""
+        """Return a module's holders, the best head first."""
         return sorted(self.holdings(module).items(), key=lambda pair: head_order(pair[1].head), reverse=True)
 
     def addresses_of(self, peer: str) -> list[str]:
@@ -84,11 +85,11 @@ class PeerTable:
         return [peer for peer, beat in self.live.items() if int(beat.files, 16) >> number & 1]
 
     def files_kept_by(self, peers: Iterable[str]) -> int:
-        """A bit for each file that one of these live nodes has, and is bound to keep."""
+        """Return a bit for each file that one of these live nodes has, and is bound to keep."""
         return reduce(or_, (int(self.live[peer].bound_files, 16) for peer in peers), 0)
 
     def file_coverage(self) -> tuple[int, int]:
-        """Two sets of bits: the files that at least one live node has, and those that at least two have."""
+        """Return two sets of bits: the files that at least one live node has, and those that at least two have."""
         once = twice = 0
         for beat in self.live.values():
             bits = int(beat.files, 16)
@@ -112,19 +113,19 @@ class PeerTable:
             if new.body.stage != "gone":
                 same_files = new.body.index == self._index
                 self.live[new.signer] = new.body if same_files else new.body.model_copy(update=_NO_FILES)
-                for cell, standing in cells_of(new).items():
-                    self._members[cell][new.signer] = standing
+                for cell, priority in cells_of(new).items():
+                    self._members[cell][new.signer] = priority
                 for module, holding in new.body.holdings.items():
                     self._holdings[module][new.signer] = holding
 
 
 def revisions_in_use(policy: Policy, heartbeats: Iterable[Heartbeat]) -> list[int]:
-    """For each set of shards that a live node says it is on, the last revision that has them. The latest first."""
+    """Return, for each set of shards that a live node is on, the last revision that has them. The latest is first."""
     last = {each.index: number for number, each in enumerate(policy.manifests)}
     known = (beat.revision for beat in heartbeats if beat.revision < len(policy.manifests))
     return sorted({last[policy.manifests[revision].index] for revision in known}, reverse=True)
 
 
 def revision_in_use(policy: Policy, heartbeats: Iterable[Heartbeat]) -> int:
-    """With nobody in sight, the latest of all."""
+    """Return the latest revision whose shards are in use. With nobody in sight, that is the latest of all."""
     return max(revisions_in_use(policy, heartbeats), default=len(policy.revisions))

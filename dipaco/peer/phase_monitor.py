@@ -32,7 +32,10 @@ class PhaseOver(Exception):
 
 
 class PhaseMonitor:
-    """The node trains on until it has what the next phase needs, so a change never makes it wait for others."""
+    """Ends the phase once the node has what the next one needs.
+
+    It trains on until then, so it never waits for others.
+    """
 
     def __init__(
         self,
@@ -67,7 +70,7 @@ class PhaseMonitor:
         return latest.target * latest.paths > phase.target * phase.paths
 
     def raise_if_over(self) -> None:
-        """Call it where no work is half done."""
+        """Raise `PhaseOver` if the phase is over. Call it where no work is half done."""
         if self._next_paths is not None:
             raise PhaseOver(self._next_paths)
 
@@ -111,14 +114,17 @@ class PhaseMonitor:
             raise PhaseOver(self._phase.paths)
 
     async def _fetch_index_in_use(self, peers: Sequence[str]) -> None:
-        """If nobody serves the latest shards, the swarm keeps to earlier ones, and so does a newcomer."""
+        """Fetch an earlier index. If nobody serves the latest shards, the swarm keeps to older ones, and so do we."""
         policy = self._folder.policy
         for revision in revisions_in_use(policy, self._peer_table.live.values()):
             with suppress(PeerFailed):
                 return await self._fetcher.fetch(policy.manifests[revision].index, peers)
 
     async def _split_is_due(self) -> bool:
-        """A log's headers could be made up. So our own logs, which we have recomputed, count unless we are behind."""
+        """Return whether every path has the tokens for the next split.
+
+        A log's headers could be made up. So our own logs, which we have recomputed, must agree unless we are behind.
+        """
         phase, others, progress = self._phase, self._membership.others(), self._progress
         tokens, ahead = phase.splits_ahead[0][0], {p for p in others if self._peer_table.live[p].paths > phase.paths}
         if 2 * len(ahead) <= len(others) and ahead.isdisjoint(map(peer_of, self._membership.initial_peers)):
@@ -129,6 +135,7 @@ class PhaseMonitor:
         return min(progress.by_path()) >= tokens and await progress.least_in_logs() >= tokens
 
     async def _can_train_a_later_revision(self) -> bool:
+        """Try to fetch the latest revision's index. Return whether we have the index of any later revision."""
         notices, latest = self._context.notices, Phase(self._folder.policy)
         marked = (peer for peer, beat in self._peer_table.live.items() if beat.revision >= latest.revision)
         try:

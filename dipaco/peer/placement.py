@@ -1,6 +1,6 @@
 """Where a node sits in each tree of cells, which cells it reads, and whom it deals with. No I/O.
 
-A node moves down when its cell is full of nodes with a better standing. A cell's best moves up when there is room
+A node moves down when its cell is full of nodes with a higher priority. A cell's best moves up when there is room
 for it. So the best fill the root, and a node needs to see only its own cell and those next to it.
 """
 
@@ -14,7 +14,7 @@ from dipaco.run.config import Config
 
 
 def capacity_of(topic: str, config: Config) -> int:
-    """A cell of nodes merges nothing, so it can be larger."""
+    """Return how many nodes fit in a cell. A cell of the tree of nodes merges nothing, so it can be larger."""
     return config.swarm.cell_size * (2 if topic == NODES else 1)
 
 
@@ -27,7 +27,7 @@ class Placement:
 
     @property
     def crowded(self) -> bool:
-        """The nodes don't all fit in one cell. While they do, it shows every holder, and no other is used."""
+        """Whether the nodes don't all fit in one cell. While they do, it shows every holder, and no other is used."""
         return self.depth(NODES) > 0 or self._has_more(Cell(NODES))
 
     def depth(self, topic: str) -> int:
@@ -46,12 +46,13 @@ class Placement:
         return list(dict.fromkeys(cells))
 
     def move(self, priorities: Mapping[str, int]) -> bool:
-        """Take one step in each of these topics, if one is due, and leave all others. Returns whether any was."""
+        """Take one step in each of these trees, if one is due, and leave all other trees. Return whether we moved."""
         before = self._depths
         self._depths = {topic: self._next_depth(topic, priority) for topic, priority in priorities.items()}
         return any(depth != before.get(topic, 0) for topic, depth in self._depths.items())
 
     def group(self, module: str, contributing: bool) -> Group:
+        """Return the holders of a module that we deal with: our cell, and those above and below it."""
         cell, holdings = self.cell(module), self._peer_table.holdings(module)
         own = Group.of(self._contributing_in(cell) | {self._me: contributing}, cell.digits)
         if holdings.keys() <= own.holders:
@@ -68,7 +69,10 @@ class Placement:
         )
 
     def _contributing_in(self, cell: Cell) -> dict[str, bool]:
-        """The others in a cell. However many claim it, only as many as fit count."""
+        """Return whether each other member of a cell contributes.
+
+        However many claim the cell, only those that fit count.
+        """
         members, holdings = self._peer_table.members(cell), self._peer_table.holdings(cell.topic)
         best = sorted(members, key=members.__getitem__)[: capacity_of(cell.topic, self._config)]
         return {peer: holdings[peer].contributing for peer in best if peer != self._me}

@@ -1,4 +1,4 @@
-"""How far the run is, as a live node sees it: quickly from heartbeats, or for certain from signed logs."""
+"""How far the run is and whether it has diverged, as a live node sees it from heartbeats and signed logs."""
 
 import asyncio
 import logging
@@ -20,6 +20,8 @@ MOST_READS_IN_A_ROUND = 2
 
 
 class RunProgress:
+    """Tells each path's progress: quickly from heartbeats, or for certain from signed logs."""
+
     def __init__(self, context: NodeContext, membership: Membership, replicas: Replicas) -> None:
         self._context = context
         self._folder = context.folder
@@ -69,6 +71,7 @@ class RunProgress:
         return await fetch_best_log(self._context.host.network, self._peer_table, known)
 
     def has_unfinished_path(self) -> bool:
+        """Return whether one of our up-to-date logs shows a path that is short of its tokens."""
         logs = (replica.log for replica in self._replicas.values() if replica.holder.current)
         return any(log.tokens_by_path[path] < self._target for log in logs for path in log.rules.shard_tokens)
 
@@ -107,6 +110,8 @@ class RunProgress:
 
 
 class HealthMonitor:
+    """Reads the held-out losses in a node's logs, and warns when the run has diverged."""
+
     def __init__(self, context: NodeContext, replicas: Replicas, progress: RunProgress) -> None:
         self.latest: Health | None = None
         self._context = context
@@ -115,7 +120,7 @@ class HealthMonitor:
         self._measured = [module for module, slot in context.folder.modules.items() if slot == 0]
 
     async def run(self) -> None:
-        """It needs all modules of the first slot, as a few of them may rest on one trainer's word."""
+        """Read the logs as they change. It needs all modules of the first slot, as a few may rest on one trainer."""
         reader, heads, changed = HealthReader(), None, self._replicas.changed.subscribe()
         while True:
             logs = self._replicas.advertised_logs()

@@ -53,6 +53,8 @@ TIMER_SLACK_SECONDS = 0.002  # timers run on another clock than the protocol doe
 
 
 class Replica:
+    """Drives one module's `Holder` and `Contributor`."""
+
     def __init__(
         self,
         context: NodeContext,
@@ -94,6 +96,7 @@ class Replica:
 
     @property
     def idle(self) -> bool:
+        """Whether nothing is under way, so that the module can be released."""
         return not (self._jobs or self.contributing or self.holder.cut_off(self._now()))
 
     @property
@@ -175,6 +178,7 @@ class Replica:
         return [*self.holder.blobs_in_use(), *(each.body.payload for each in ours if each), *for_joiners]
 
     def note_download(self, blob: Blob) -> None:
+        """Note that a peer downloads a blob, so that what it needs next is kept for it."""
         if blob.size in (self.log.rules.payload_size, self.log.rules.state_size):
             self._retention.note(self._now(), self.log, blob)
 
@@ -182,7 +186,7 @@ class Replica:
         self._stopped = True
 
     def report_last_adoption(self) -> None:
-        """Once no more is saved: tell the user of a switch of branch that was saved just as its job was cancelled."""
+        """At shutdown, tell the user of a switch of branch that was saved just as its job was cancelled."""
         if (job := self._adopting) and self._states.saved.get(self.module) is job.log:
             self.holder.done(self._now(), job, [])
             self._count_losses(job.previous, job.log)

@@ -10,7 +10,7 @@ from dipaco.storage.replaced import Replaced, is_worth_keeping
 
 
 class ReplicaLogs:
-    """Only `Replicas` adds and removes modules."""
+    """A read-only view of the replicas' logs. Only `Replicas` adds and removes modules."""
 
     def __init__(self, context: NodeContext) -> None:
         self.replaced = Replaced(context.folder)

@@ -37,7 +37,7 @@ class Replicas(Mapping[str, Replica]):
         self._validator = validator
         self._states = states
         self._replicas: dict[str, Replica] = {}
-        self._unheld_since: dict[str, float] = {}
+        self._no_holder_since: dict[str, float] = {}
 
     def __getitem__(self, module: str) -> Replica:
         return self._replicas[module]
@@ -59,16 +59,22 @@ class Replicas(Mapping[str, Replica]):
                 self._add(log)
 
     def hold(self, module: str) -> Replica:
+        """Return a module's replica, and start one if there is none."""
         if module not in self:
             self._add(self._load_log(module)).refresh(self._membership)
         return self[module]
 
     def can_hold(self, module: str) -> bool:
-        """A module that nobody holds starts again from the seed, but only after its holders had time to return."""
+        """Return whether a module can be had.
+
+        One without a holder restarts from the seed, once they had time to return.
+        """
         if module in self or self._membership.peer_table.holdings(module):
             return True
         now = self._context.now()
-        return now - self._unheld_since.get(module, now) > PATIENCE_ROUNDS * self._context.config.training.round_seconds
+        return (
+            now - self._no_holder_since.get(module, now) > PATIENCE_ROUNDS * self._context.config.training.round_seconds
+        )
 
     def release(self, module: str) -> None:
         """Stop holding a module, and delete its log."""
@@ -82,8 +88,8 @@ class Replicas(Mapping[str, Replica]):
         """Tell each replica what the peer table now says of its module's holders."""
         membership, now = self._membership, self._context.now()
         if membership.sees_the_run:
-            unheld = (each for each in self._context.folder.modules if not membership.peer_table.holdings(each))
-            self._unheld_since = {module: self._unheld_since.get(module, now) for module in unheld}
+            without_holder = (each for each in self._context.folder.modules if not membership.peer_table.holdings(each))
+            self._no_holder_since = {module: self._no_holder_since.get(module, now) for module in without_holder}
         for replica in self.values():
             replica.refresh(membership)
         self.changed.notify()

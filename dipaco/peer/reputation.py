@@ -30,7 +30,7 @@ class EvidenceStore:
         self.reputation = reputation
         self.against: dict[str, Evidence] = {}
         self._context = context
-        self._place = context.folder.path / "evidence"
+        self._directory = context.folder.path / "evidence"
         self._logs = logs
         self._payloads: OrderedDict[str, list[Blob]] = OrderedDict()
         for evidence in context.folder.stored_evidence():
@@ -43,13 +43,14 @@ class EvidenceStore:
         """Keep evidence that has been checked. A bad merge replaces other evidence, as it also voids a commit."""
         key, _ = evidence.accused(self._context.folder.id)
         if self.against.get(key) != evidence and (key not in self.against or evidence.merge()):
-            write_atomically(self._place / key, evidence.encode())
+            write_atomically(self._directory / key, evidence.encode())
             self._file(evidence)
 
     def is_in_a_log(self, key: str) -> bool:
         return any(key in log.tokens_by_key or key in log.closed_ms for log in self._logs)
 
     def _file(self, evidence: Evidence) -> None:
+        """Mark the accused key as convicted. Raises if it is our own."""
         (key, deed), merged = evidence.accused(self._context.folder.id), evidence.merge()
         if key == self._context.id:
             raise DipacoError(
@@ -66,7 +67,7 @@ class EvidenceStore:
             oldest = min(self.against, key=self.is_in_a_log)  # so throwaway keys push out only each other
             del self.against[oldest], self.reputation.convicted[oldest]
             self.reputation.void.pop(oldest, None)
-            (self._place / oldest).unlink(missing_ok=True)
+            (self._directory / oldest).unlink(missing_ok=True)
 
 
 def blobs_of(merged: SignedMerge) -> list[Blob]:
@@ -88,6 +89,7 @@ class PeerReports:
         self._banned: set[str] = set()
 
     def vouches_for(self, key: str) -> bool:
+        """Return whether an established trainer has proven this key, and we have nothing against it."""
         return not self._reputation.is_suspect(key) and bool(self._vouchers(key))
 
     def weigh(self) -> None:
@@ -119,8 +121,8 @@ class PeerReports:
         """Return whether they are most of the trainers that share a module with it. One guest's nodes count as one."""
         live = self._peer_table.live
         modules = self._trained(live[key]) or live[key].holdings.keys()
-        voices = {_voice(peer, live[peer].certificate) for peer in accusers}
-        first_hand = {_voice(peer, live[peer].certificate) for peer, doubt in accusers.items() if doubt == "probes"}
+        voters = {_voter(peer, live[peer].certificate) for peer in accusers}
+        first_hand = {_voter(peer, live[peer].certificate) for peer, doubt in accusers.items() if doubt == "probes"}
         if len(first_hand) < LEAST_ACCUSERS:
             return False
         certificates = {peer: beat.certificate for peer, beat in live.items() if self._trained(beat) & modules}
@@ -130,11 +132,11 @@ class PeerReports:
                 each.signer: log.certificate_of(each) if log.rules.policy.by_invitation else None for each in recent
             }
         others = (
-            _voice(peer, certificate)
+            _voter(peer, certificate)
             for peer, certificate in certificates.items()
             if peer != key and peer not in self._banned
         )
-        return 2 * len(voices) > len(voices.union(others))
+        return 2 * len(voters) > len(voters.union(others))
 
     def _vouchers(self, key: str) -> list[str]:
         others = ((peer, beat) for peer, beat in self._peer_table.live.items() if peer not in (key, self._me))
@@ -164,5 +166,6 @@ def _blames_most(beat: Heartbeat, live: Mapping[str, Heartbeat]) -> bool:
     return 2 * sum(key in live for key in beat.doubts) > len(live)
 
 
-def _voice(peer: str, certificate: str | None) -> str:
+def _voter(peer: str, certificate: str | None) -> str:
+    """Return who casts a peer's vote: all nodes of one guest vote as one."""
     return open_certificate(certificate).voice if certificate else peer

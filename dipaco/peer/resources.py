@@ -36,6 +36,8 @@ CHECKPOINT_BYTES_PER_PARAMETER = 24  # the old one and the new
 
 @dataclass(frozen=True)
 class TrafficEstimate:
+    """What one volunteer sends and receives."""
+
     round_bytes: int  # each way
     mbit: float
     tokens_per_second: float  # a faster volunteer ends its rounds early, and so sends more
@@ -68,11 +70,13 @@ class TrafficEstimate:
 
 @dataclass(frozen=True)
 class ResourceLimits:
+    """The most memory and disk that the user allows."""
+
     memory_bytes: float = math.inf
     disk_bytes: float = math.inf
 
     def room_to_keep(self, policy: Policy, work: Workload) -> float:
-        """The disk that is left for others' files. Raises if the run's own needs are over the allowance."""
+        """Return the disk that is left for others' files. Raises if the run's own needs are over the limits."""
         memory, disk = memory_needed(policy.manifests[-1], work), 0 if work == "keeping" else disk_needed(policy)
         for what, needed, allowed in (("memory", memory, self.memory_bytes), ("disk", disk, self.disk_bytes)):
             if needed > allowed:
@@ -84,7 +88,7 @@ class ResourceLimits:
 
 
 def work_on(device_type: str) -> Workload:
-    """MPS shares the machine's memory, so it counts as the CPU."""
+    """Return the workload of training on a device. MPS shares the machine's memory, so it counts as the CPU."""
     return "training on a GPU" if device_type == "cuda" else "training on the CPU"
 
 
@@ -93,7 +97,7 @@ def machine_memory_bytes() -> int:
 
 
 def memory_needed(manifest: Manifest, work: Workload) -> int:
-    """If all of its threads peak at once. `benchmarks.speed.host_memory` sets this against measurements."""
+    """Return a node's memory if all its threads peak at once. `benchmarks.speed.host_memory` measures the real peak."""
     config, model = manifest.config, manifest.config.model
     largest = max(slot.size for slot in manifest.topology.slots)
     building = outer_optimiser(config.outer).state_size(largest) + 2 * CODECS[config.outer.payload].size(largest)
@@ -110,7 +114,7 @@ def memory_needed(manifest: Manifest, work: Workload) -> int:
 
 
 def disk_needed(policy: Policy) -> int:
-    """Two paths, as a trainer fetches the next while it trains the last. Logs come on top."""
+    """Return a volunteer's disk, without logs. It counts two paths, as the next is fetched while the last trains."""
     last = Phase(policy)
     config, paths, first = last.config, last.topology.paths, last.other(last.revision, last.sizes[0])
     rules = [Rules.of(last, module) for module in paths[0].modules]
@@ -127,17 +131,22 @@ def _file_bytes(config: Config) -> int:
 
 
 def _stretch_bytes(config: Config) -> int:
-    """The least that a stretch has; it may have twice that."""
+    """Return the least size of a stretch. It may have twice that."""
     return max(_file_bytes(config) // STRETCHES_PER_FILE, config.step_tokens * config.model.token_bytes)
 
 
 def room_for(rules: Rules) -> int:
-    """Two snapshots, the updates since the older, and a few contributions for each recent commit."""
+    """Return the disk that a module takes.
+
+    That is two snapshots, the updates since the older, and a few contributions for each recent commit.
+    """
     return 2 * rules.state_size + (2 * SNAPSHOT_EVERY_COMMITS + 2 * STALE_AFTER_COMMITS) * rules.payload_size
 
 
 @dataclass(frozen=True)
 class Costs:
+    """All that a run takes of a volunteer's machine."""
+
     disk_bytes: int
     memory_bytes: dict[Workload, int]
     gpu_bytes: int  # the least
@@ -147,25 +156,26 @@ class Costs:
     def of(cls, policy: Policy) -> "Costs":
         manifest = policy.manifests[-1]
         config, memory = manifest.config, {work: memory_needed(manifest, work) for work in get_args(Workload)}
-        card = DRIVER_BYTES + least_step_bytes(config, Kernels(mixed=True))
-        return cls(disk_needed(policy), memory, card, TrafficEstimate.of(manifest))
+        gpu = DRIVER_BYTES + least_step_bytes(config, Kernels(mixed=True))
+        return cls(disk_needed(policy), memory, gpu, TrafficEstimate.of(manifest))
 
     def in_words(self, work: Workload, keep_bytes: int) -> str:
-        card = f", at least {self.gpu_bytes / 1e9:.1f} GB of the GPU's" if work == "training on a GPU" else ""
+        gpu = f", at least {self.gpu_bytes / 1e9:.1f} GB of the GPU's" if work == "training on a GPU" else ""
         return (
-            f"This run takes about {self.memory_bytes[work] / 1e9:,.1f} GB of memory{card}, and "
+            f"This run takes about {self.memory_bytes[work] / 1e9:,.1f} GB of memory{gpu}, and "
             f"{self.disk_bytes / 1e9:,.2f} GB of disk, with up to {keep_bytes / 1e9:,.2f} more that is kept for "
             f"others. {self.traffic} That is {self.traffic.mbit / 8e3 * 86_400:,.1f} GB a day each way."
         )
 
     def too_slow_at(self, mbit: float) -> str | None:
+        """Return a warning if the run needs more than this cap."""
         if mbit >= (wanted := self.traffic.mbit / COMFORTABLE_SHARE):
             return None
         return f"With a cap of {mbit:g} Mbit/s, work may come too late to count. This run wants {wanted:,.1f}."
 
 
 def draft_of(config: Config, topology: Topology) -> Policy:
-    """A run with these settings and an epoch of data, as far as sizes go. It has no files."""
+    """Return a run with these settings and an epoch of data, as far as sizes go. It has no files."""
 
     def blob(size: int = 1) -> Blob:
         return Blob(id="0" * 64, size=size)

@@ -43,7 +43,7 @@ MAX_LOG_SOURCES = 5
 
 
 def clock_tolerance(config: Config) -> float:
-    """Two nodes that are each this far from a third still see each other's heartbeats."""
+    """Return how far off a clock may be. Two nodes that are each this far from a third still see each other."""
     return min(MAX_CLOCK_ERROR_SECONDS, lifetime_seconds(config) / 3)
 
 
@@ -55,7 +55,7 @@ def clock_advice(error: float, others: str) -> str:
 
 
 async def clock_error(network: Network, clock: Callable[[], float], peer: str) -> float | None:
-    """How far we are ahead of a peer at least, however slow the link. None if it doesn't say."""
+    """Return how far our clock is ahead of a peer's at least, however slow the link. None if it doesn't say."""
     asked = clock()
     try:
         theirs = Time.parse(await network.call(peer, GetTime(), MAX_TIME_BYTES)).time_ms / 1000
@@ -88,6 +88,7 @@ async def discover_run(
 
 
 async def fetch_manifest(network: Network, peer: str) -> Signed[Manifest] | None:
+    """Return a peer's run, or None if it doesn't answer. Raises if the peer can't be joined."""
     try:
         run = open_signed(Manifest, Welcome.parse(await network.call(peer, Hello(), MAX_REPLY_BYTES)).manifest)
         if not run.body.prepared:
@@ -107,7 +108,7 @@ async def fetch_amendments(network: Network, peer: str) -> list[Signed[Amendment
 async def learn_amendments(
     network: Network, addresses: Sequence[str], amend: Callable[[list[Signed[Amendment]]], object]
 ) -> None:
-    """From whichever of these peers answer."""
+    """Pass to `amend` the amendments of whichever of these peers answer."""
 
     async def ask(peer: str) -> None:
         try:
@@ -134,7 +135,7 @@ async def put_head(network: Network, peer: str, rules: Rules, head: Head) -> Non
 
 
 async def fetch_log(network: Network, peer: str, known: Log) -> Log:
-    """The peer's log. Only the commits that `known` lacks travel."""
+    """Return a peer's log. Only the commits that `known` lacks travel."""
     log, room = known, MAX_LOG_BYTES
     while room > 0:
         request = GetLog(module=log.rules.module, landmarks=log.landmarks())
@@ -151,7 +152,7 @@ def _grafted(log: Log, page: LogPage) -> Log:
 
 
 async def fetch_best_log(network: Network, peer_table: PeerTable, known: Log) -> Log:
-    """The best log that live holders can show, or `known` if none wins over it."""
+    """Return the best log that live holders can show, or `known` if none wins over it."""
     holdings = peer_table.best_holdings(known.rules.module)
     heads, seen = {peer: holding.head for peer, holding in holdings}, set[str]()
     for peer, holding in holdings[:MAX_LOG_SOURCES]:
@@ -167,7 +168,7 @@ async def fetch_best_log(network: Network, peer_table: PeerTable, known: Log) ->
 
 
 def _as_far_as_backed(theirs: Log, known: Log, others: Heads, peer_table: PeerTable) -> Log:
-    """One node's word isn't enough for a snapshot, or for commits after the end, where others could give theirs."""
+    """Trim a log to what other holders have, where one node's word isn't enough: for a snapshot, or after the end."""
     if len(others) < 2 and others.keys().isdisjoint(peer_table.bootstrap_nodes()):
         return theirs
     backed = theirs.prefix(max(known.fork_round(theirs), backed_round(theirs, others)))

@@ -81,9 +81,10 @@ class RpcServer:
                 raise Refused("it has no such evidence")
 
     def _refusal(self, peer: str, request: Request) -> str | None:
-        """Anyone may read the manifest and the amendments, which say who is admitted.
+        """Return why a peer may not make this request, if it may not.
 
-        A banned node may still download, so that it can recover.
+        Anyone may read the manifest and the amendments, which say who is admitted. A banned node may still download, so
+        that it can recover.
         """
         if isinstance(request, PutOffer | PutHead):
             return self._reputation.refusal(peer, request.certificate)

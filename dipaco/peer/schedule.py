@@ -38,7 +38,10 @@ class WorkSchedule:
         return None
 
     async def work_until_rest(self, work: Coroutine[Any, Any, None], handle: NodeHandle) -> None:
-        """Raises `Resting` once the volunteer has sent what it had, and has left."""
+        """Run `work` until it ends or must rest.
+
+        Raises `Resting` once the volunteer has sent what it had, and has left.
+        """
         task = asyncio.ensure_future(work)
         try:
             while not task.done() and not (reason := self.reason_to_rest()):
@@ -58,7 +61,7 @@ class WorkSchedule:
 
 
 async def _wait_for_last_work(work: asyncio.Future[None], handle: NodeHandle) -> None:
-    """On a slow link, for as long as the upload goes on, up to a round length."""
+    """Wait for the last work to be merged. On a slow link, wait while the upload goes on, up to a round length."""
     clock = asyncio.get_running_loop().time
     began, deadline, sent_bytes = clock(), clock() + WIND_DOWN_SECONDS, math.inf
     while not work.done() and handle.has_work_in_hand() and clock() < deadline:
@@ -71,7 +74,7 @@ async def _wait_for_last_work(work: asyncio.Future[None], handle: NodeHandle) ->
 
 
 async def leave(work: asyncio.Future[None], handle: NodeHandle) -> None:
-    """Before the work is cancelled. Whatever it has trained is saved for the next start, and sent if that is quick."""
+    """Let the volunteer save its work for the next start, and send it if that is quick. Call it before cancelling."""
     if handle.volunteer and not work.done():
         handing_over = asyncio.ensure_future(handle.volunteer.leave())
         await asyncio.wait([work, handing_over], timeout=HAND_OVER_SECONDS, return_when=asyncio.FIRST_COMPLETED)

@@ -25,7 +25,7 @@ class Outgoing:
 
 
 class Sender:
-    """It sends one batch at a time. Until a slot's work is sent, nothing else may touch that slot's anchor."""
+    """Sends one batch at a time. Until a slot's work is sent, nothing else may touch that slot's anchor."""
 
     def __init__(self, context: NodeContext, thread: TrainerThread[Trainer]) -> None:
         self.checkpoint = context.folder.private / "trainer.safetensors"
@@ -65,6 +65,7 @@ class Sender:
         self._sending = BackgroundTask(self._context.tasks, self.send, batch, save)
 
     async def send(self, batch: Sequence[Outgoing], save: Callable[[Path], None] | None = None) -> None:
+        """Encode, sign and submit each slot's work, then start to save the optimiser."""
         trainer = self._thread.trainer
         for each in batch:
             pseudo_gradient = await asyncio.to_thread(trainer.encode, each.unsent)
@@ -78,6 +79,9 @@ class Sender:
         await asyncio.to_thread(save, self.checkpoint)
 
     def _save_is_due(self) -> bool:
-        """About once a round, however many modules there are: the file is over twice the size of the weights."""
+        """Return whether about a round has passed since the last save.
+
+        The file is over twice the size of the weights.
+        """
         training, seconds = self._context.config.training, self._context.now() - self._saved_at
         return max(self._unsaved_steps / training.inner_steps, seconds / training.round_seconds) >= ROUNDS_BETWEEN_SAVES

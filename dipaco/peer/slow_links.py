@@ -11,7 +11,7 @@ NEEDED_MARGIN = 2  # over the updates alone, as a trainer also fetches contribut
 
 
 class Retention:
-    """While someone downloads a snapshot or the updates after it, they stay, with every update since."""
+    """Keeps a snapshot, with every update since, for as long as someone is downloading from them."""
 
     def __init__(self) -> None:
         self._until: dict[int, float] = {}  # by the round of the snapshot
@@ -29,12 +29,14 @@ class Retention:
 
 
 class Lag:
+    """Measures what a node receives while it is far behind."""
+
     def __init__(self, traffic: Traffic) -> None:
         self._traffic = traffic
         self._since, self._received_then = math.inf, 0
 
     def explain(self, now: float, pursued: Log | None, is_behind: bool) -> str | None:
-        """Once the node has been far behind for long, how its link compares with what the run needs."""
+        """Return how its link compares with what the run needs, once it has been far behind for long."""
         if not is_behind or self._since == math.inf:
             self._since, self._received_then = now if is_behind else math.inf, self._traffic.received_bytes
         if pursued is None or (seconds := now - self._since) < pursued.rules.patience_seconds:

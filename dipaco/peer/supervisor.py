@@ -1,4 +1,8 @@
-"""How a volunteer or a bootstrap node gets onto the network and finds its run."""
+"""Starts a node and keeps it in its run.
+
+It gets onto the network and finds the run. At a new phase, a full disk or a wrong clock it says why, and starts the
+node again from disk.
+"""
 
 import asyncio
 import errno
@@ -46,6 +50,8 @@ LONGEST_PAUSE_BEATS = 16
 
 @dataclass(frozen=True)
 class NodeOptions:
+    """What the user chose for a volunteer or a bootstrap node."""
+
     state: StateDir
     listening: Listening
     initial_peers: Sequence[str]
@@ -58,6 +64,7 @@ class NodeOptions:
 
 @asynccontextmanager
 async def open_host(options: NodeOptions) -> AsyncIterator[Host]:
+    """Lock the state folder, and start the network daemon under its key."""
     with options.state.claimed() as key:
         addresses = options.state.with_lasting_ports(options.listening.host_addresses)
         async with Network(replace(options.listening, host_addresses=addresses)) as network:
@@ -65,7 +72,7 @@ async def open_host(options: NodeOptions) -> AsyncIterator[Host]:
 
 
 async def open_run(host: Host, options: NodeOptions, run: Signed[Manifest], work: Workload) -> tuple[RunFolder, int]:
-    """Check that this is a run that the user wants. Returns its folder, and the bytes to keep for others."""
+    """Check that this is a run that the user wants. Return its folder, and the bytes to keep for others."""
     options.credentials.require_run(run.id)
     room = options.limits.room_to_keep(Policy(run), work)
     folder = options.state.enter(run)
@@ -99,7 +106,7 @@ class NodeRole(Protocol):
         """The trainer that runs loss probes, if there is one."""
 
     def prepare_for(self, folder: RunFolder) -> None:
-        """Called on a worker thread before each later phase."""
+        """Get ready for a later phase. It is called on a worker thread."""
 
     async def run(self, node: Node) -> None:
         """Do the role's work on a started node. The node stops for good when this returns."""

@@ -24,7 +24,10 @@ async def at_most(seconds: float, work: Awaitable[object]) -> None:
 
 
 class Signal:
-    """Its owner announces changes. Each subscriber has its own event, so none misses a change that another has seen."""
+    """Announces its owner's changes.
+
+    Each subscriber has its own event, so none misses a change that another has seen.
+    """
 
     def __init__(self) -> None:
         self._events = WeakKeyDictionary[asyncio.Event, None]()

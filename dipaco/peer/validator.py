@@ -1,4 +1,4 @@
-"""Runs one loss probe on the trainer's thread, and limits the share of training time that probes take."""
+"""Screens changes with loss probes: those that a trainer is about to merge, and commits that it is about to follow."""
 
 import asyncio
 from collections import defaultdict, deque
@@ -47,7 +47,10 @@ LEAST_ROUND_SEQUENCES = 32  # in shorter rounds, honest changes fail too often f
 
 
 class ProbeBudget:
-    """Unproven keys must be probed, up to a limit on floods of them. Proven keys are sampled with what is left."""
+    """Limits the share of training time that probes take.
+
+    Unproven keys must be probed, up to a limit on floods of them. Proven keys are sampled with what is left.
+    """
 
     def __init__(self, config: Config, clock: Callable[[], float], random: Random) -> None:
         self._training = config.training
@@ -67,7 +70,7 @@ class ProbeBudget:
         self._balance = max(-most_debt, self._balance - self._steps_for(sequences))
 
     def allows(self, needed: bool) -> bool:
-        """It counts the probe's first sample at once, as several may be asked for together."""
+        """Return whether a probe may run, and count its first sample at once, as several may be asked for together."""
         allowed = self._allows_needed() if needed else self._allows_sample()
         self.count_probe(allowed * SAMPLES[0])
         return allowed
@@ -86,23 +89,28 @@ class ProbeBudget:
         return allowed
 
     def _steps_for(self, sequences: int) -> float:
-        """A probe takes two forward passes, and a step costs as much as three."""
+        """Return a probe's cost in steps. It takes two forward passes, and a step costs as much as three."""
         return 2 * sequences / (3 * self._training.batch_size)
 
 
 class Prober(Protocol):
+    """The side of a trainer that runs loss probes."""
+
     def has_module(self, module: str) -> bool: ...
 
     def gains(self, module: str, base: Vector, change: Vector, rows: Stored) -> NDArray[np.float64] | None: ...
 
 
 def typical_work(subject: Input | Entry) -> Contribution:
+    """Return the contribution with the median base round."""
     works = subject.contributions if isinstance(subject, Bundle) else (subject,)
     return sorted(works, key=lambda each: each.body.base_round)[len(works) // 2].body
 
 
 @dataclass(frozen=True)
 class LossProbe:
+    """Runs one loss probe on the trainer's thread."""
+
     context: NodeContext
     fetcher: BlobFetcher
     states: States
@@ -110,7 +118,7 @@ class LossProbe:
     budget: ProbeBudget
 
     async def read(self, log: Log, subject: Input | Entry, latest_round: int, usual_slope: float) -> ProbeResult | None:
-        """At the state that the change was made from: one commit later, an honest change seems to harm."""
+        """Probe a change at the state that it was made from: one commit later, an honest change seems to harm."""
         round = min(typical_work(subject).base_round, latest_round)
         try:
             rows = await self._sample_for(subject)
@@ -154,7 +162,11 @@ class LossProbe:
 
 
 class Validator:
-    """`own` is always our latest contribution to the module. It is the control: if it fails, so may any."""
+    """Chooses what to probe, and records the verdicts in the node's `Reputation`.
+
+    `own` is always our latest contribution to the module. It is the control: if it fails, so may any. Without a
+    trainer, the validator probes nothing, and goes by what trainers report.
+    """
 
     def __init__(
         self,
@@ -165,7 +177,6 @@ class Validator:
         states: States,
         thread: TrainerThread[Prober] | None,
     ) -> None:
-        """Without a trainer it probes nothing, and goes by what trainers report."""
         self.budget = ProbeBudget(context.config, context.host.clock, context.host.random)
         self._context = context
         self._reputation = reputation
@@ -178,7 +189,10 @@ class Validator:
         self._one_at_a_time = asyncio.Lock()
 
     def note_branch(self, log: Log) -> None:
-        """Whoever forks a log can lead honest keys onto a branch that is then given up. We probe their work there."""
+        """Remember a branch, to probe work that was made on it.
+
+        A fork can lead honest keys onto one that is given up.
+        """
         known = self._branches[log.rules.module]
         if self._probe and not any(each.has(log.head) for each in known):
             for earlier in [each for each in known if log.has(each.head)]:
@@ -201,22 +215,24 @@ class Validator:
         return "admitted" if proven or self._reports.vouches_for(offered.signer) else "passed on"
 
     async def audit(self, job: Audit, own: Input | None) -> None:
-        """A proposer decides what it merges, its own work included, so those who follow it look again."""
+        """Probe some inputs of commits that we are about to follow, as a proposer screens even its own work."""
         rules = job.log.rules
         if not self._can_probe(rules.module):
             return
         for entry, offered in self._worth_auditing(job):
             payload, sources = offered.body.payload, list(dict.fromkeys([offered.signer, entry.signer]))
             await self._await(rules.turn_seconds / 2, payload.id, partial(self._fetcher.fetch, payload, sources))
-            subject = (
-                offered if self._context.folder.store.has(payload) else entry
-            )  # a withheld change shows in the update
+            # A withheld change shows in the update.
+            subject = offered if self._context.folder.store.has(payload) else entry
             await self._await(rules.turn_seconds, subject.id, partial(self._judge, job.log, subject, own, entry))
             if subject is entry or self._reputation.objects_to(subject) or not self._reputation.has_judged(subject.id):
                 return
 
     async def _await(self, seconds: float, name: str, work: Callable[[], Coroutine[Any, Any, None]]) -> None:
-        """The round waits only so long. The work goes on, so even a machine with slow steps learns whom to trust."""
+        """Wait for `work` only so long.
+
+        It goes on afterwards, so even a machine with slow steps learns whom to trust.
+        """
 
         async def run() -> None:
             with suppress(PeerFailed, BadMerge):  # adopting the commit finds that again
@@ -233,6 +249,7 @@ class Validator:
         return self._probe is not None and self._probe.thread.trainer.has_module(module)
 
     def _worth_auditing(self, job: Audit) -> list[tuple[Entry, Input]]:
+        """Choose the inputs to audit: suspect ones first, then those of unproven keys, then a proposer's own."""
         reputation, me, ranked = self._reputation, self._context.id, []
         for entry in job.log.entries[max(job.after_round, job.log.round - STALE_AFTER_COMMITS) :]:
             for each in entry.inputs if entry.signer != me and not entry.body.lock_step else ():
@@ -268,7 +285,7 @@ class Validator:
     async def _verdict(
         self, log: Log, subject: Input | Entry, own: Input | None, latest_round: int
     ) -> tuple[Verdict | None, float]:
-        """None, if the probe can't tell; and how far the signer is to blame."""
+        """Return the probe's verdict, or None if it can't tell, and how far the signer is to blame."""
         baseline, work = self._baselines[log.rules.module], typical_work(subject)
         if not baseline.own:
             await self._control(log, own)
@@ -304,6 +321,7 @@ class Validator:
         return next((each for each in self._branches[work.module] if _has_base(each, work, each.round)), None)
 
     async def _control(self, log: Log, own: Input | None) -> Verdict | None:
+        """Return the verdict on our own latest change, and probe it if that is still to do."""
         reputation, baseline = self._reputation, self._baselines[log.rules.module]
         if own and not _has_base(log, typical_work(own), log.round):
             log = self._branch_of(typical_work(own)) or log
@@ -324,5 +342,5 @@ def _has_base(log: Log, work: Contribution, latest_round: int) -> bool:
 
 
 def _is_oversized(rules: Rules, entry: Entry, offered: Input) -> bool:
-    """Honest changes seldom are, and these can do the most harm."""
+    """Return whether clipping would shorten a change. Honest ones seldom need it, and these can do the most harm."""
     return kept_share(rules, entry.body.usual, offered, established=True) < 1

@@ -62,6 +62,8 @@ class StepMeter:
 
 
 class Volunteer:
+    """Drives one `PathWorker` at a time, and has the next one fetch its path meanwhile."""
+
     def __init__(
         self,
         context: NodeContext,
@@ -116,6 +118,7 @@ class Volunteer:
         return {name for worker in {self._chosen, self._active} if worker for name in worker.in_use()}
 
     def has_work_in_hand(self) -> bool:
+        """Return whether it is training, or has work that is not yet saved, merged or passed on."""
         return bool(self._active) or self._sender.is_saving or self._has_unmerged_work()
 
     def wind_down(self) -> None:
@@ -230,6 +233,7 @@ class Volunteer:
             notices.warn(Topic.DAMAGE, "The optimiser's saved state is damaged, so it starts afresh. Check the disk.")
 
     def _choose(self) -> None:
+        """Review which path to train, and announce a change."""
         chosen, active, state = self._chosen, self._active, self._context.folder.phase.state
         if self._winding_down:
             self._chosen, self._idle_reason = None, "it leaves once its last work is merged"
@@ -340,9 +344,10 @@ class Volunteer:
         return True
 
     async def _await_confirmation(self) -> bool:
-        """A bootstrap node that comes into sight, or starts again, gets twice the time to fetch our heads.
+        """Wait for a bootstrap node to have our heads. Return whether one does.
 
-        That is long enough for one that has declined our last commits to give way.
+        One that comes into sight, or starts again, gets twice the time. That is long enough for one that has declined
+        our last commits to give way.
         """
         config, now, peer_table = self._context.config, self._context.now, self._membership.peer_table
         seconds = CONFIRM_WITHIN_ROUNDS * max(config.training.round_seconds, lifetime_seconds(config))

@@ -1,6 +1,6 @@
 """Whether a run has got clearly worse, and which milestone was its best, by the held-out losses in its logs.
 
-Each loss is one trainer's word, on a few sequences. So losses are compared only within a path, a key is held against
+Each loss is one trainer's word, on a few sequences. So losses are compared only within a path, a key is compared with
 the seed model, its own earlier word or that of two other keys, and most of the keys that are training must agree.
 """
 
@@ -68,6 +68,7 @@ class _Track:
         return other
 
     def add(self, text: Text, round: int, reports: list[tuple[str, int, float | None]]) -> None:
+        """Take one commit's reports: each contribution's key, base round and held-out loss."""
         if text != self._text:
             self._trusted = self._agreed() + MARGIN_FOR_OTHER_TEXT
             self._seed_loss, self._setback = math.inf, {}
@@ -88,7 +89,7 @@ class _Track:
         self.at_milestones.append(median_high(active.values()) if active else self.at_milestones[-1])
 
     def excesses(self) -> dict[str, float]:
-        """How much worse each key that is training finds the path than it has been."""
+        """Return how much worse each key that is training finds the path than it has been."""
         agreed = self._agreed()
         return {
             key: max(loss - min(agreed, self._best[key]), self._setback[key]) for key, loss in self._active().items()
@@ -101,7 +102,7 @@ class _Track:
         return {key: self._latest[key] for key in self.trainers() if key in self._latest}
 
     def _agreed(self) -> float:
-        """The lowest loss that doesn't rest on one trainer's word."""
+        """Return the lowest loss that doesn't rest on one trainer's word."""
         return min([self._trusted, *nsmallest(2, self._best.values())[1:]])
 
 
@@ -112,21 +113,21 @@ class HealthReader:
         self._settled: dict[tuple[str, int], tuple[int, str, dict[int, _Track]]] = {}  # a round, its commit, the paths
 
     def read(self, logs: Mapping[str, Log]) -> Health:
-        """It needs the modules of the first slot, with whose contributions the losses travel."""
+        """Judge the run. It needs the modules of the first slot, whose contributions carry the losses."""
         first = [logs[module] for module, slot in phase_of(logs).modules.items() if slot == 0]
         tracks = [track for log in first for track in self._tracks(log).values()]
         excesses = defaultdict(list)
         for key, excess in (pair for track in tracks for pair in track.excesses().items()):
             excesses[key].append(excess)
         trainers = {key for track in tracks for key in track.trainers()}  # also those that have yet to measure
-        witnesses = sum(fmean(each) > MARGIN for each in excesses.values())
+        worse_keys = sum(fmean(each) > MARGIN for each in excesses.values())
 
         def level(number: int) -> tuple[float, int]:
             known = [loss for track in tracks if (loss := track.at_milestones[number]) is not None]
             return median(known) if known else math.inf, -number
 
         passed = min(len(log.milestones) for log in logs.values())
-        return Health(2 * witnesses > len(trainers), tuple(sorted(range(passed + 1), key=level)))
+        return Health(2 * worse_keys > len(trainers), tuple(sorted(range(passed + 1), key=level)))
 
     def _tracks(self, log: Log) -> dict[int, _Track]:
         phase = log.rules.phase

@@ -2,10 +2,10 @@
 
 The locks are on what the folder has anyway, so they work between users, and in a folder that is read-only.
 
-DIR         held alone by a command that changes the run
-manifest    shared by the nodes that serve the folder; held alone by `train`
-modules/    shared while the logs are read; held alone while they are switched
-blobs/      shared while blobs are in use; held alone to delete some
+DIR         exclusive for a command that changes the run
+manifest    shared by the nodes that serve the folder; exclusive for `train`
+modules/    shared while the logs are read; exclusive while they are switched
+blobs/      shared while blobs are in use; exclusive to delete some
 """
 
 import math
@@ -25,16 +25,18 @@ PROBE_SECONDS = 0.2  # `is_served` holds the lock for a moment, which others mus
 
 @contextmanager
 def serving(path: Path) -> Iterator[None]:
-    with holding(path / MANIFEST, LOCK_SH, PROBE_SECONDS) as held:
-        if not held:
+    """Mark a folder as served by a node. Raises if `train` is running in it."""
+    with holding(path / MANIFEST, LOCK_SH, PROBE_SECONDS) as acquired:
+        if not acquired:
             raise DipacoError(f"`train` is running in {path}, and a swarm would undo its rounds. Stop it first.")
         yield
 
 
 @contextmanager
 def unserved(path: Path) -> Iterator[None]:
-    with holding(path / MANIFEST, LOCK_EX, PROBE_SECONDS) as held:
-        if not held:
+    """Keep nodes from serving a folder, for `train`. Raises if one does."""
+    with holding(path / MANIFEST, LOCK_EX, PROBE_SECONDS) as acquired:
+        if not acquired:
             raise DipacoError(
                 f"A `bootstrap` serves {path}, and saves the swarm's rounds there. Stop it, or train a copy. To help "
                 "the swarm, run `dipaco-peer join`."
@@ -51,7 +53,7 @@ def is_served(path: Path) -> bool:
 
 
 def at_one_moment(path: Path, read: Callable[[RunFolder], Result]) -> Result:
-    """Reads a folder's amendments and logs between two changes."""
+    """Call `read` on a folder's amendments and logs, between two changes."""
     if not (modules := path / MODULES).is_dir():  # whoever changes them makes it first
         try:
             result = read(RunFolder.open(path))
@@ -65,27 +67,27 @@ def at_one_moment(path: Path, read: Callable[[RunFolder], Result]) -> Result:
 
 
 def reading_logs(path: Path) -> AbstractContextManager[object]:
-    """For those who will read them again before they act on them."""
+    """Lock the logs for reading, if there are any. It is for those who read them again before they act on them."""
     return holding(path / MODULES, LOCK_SH) if (path / MODULES).is_dir() else nullcontext()
 
 
 @contextmanager
 def changing_logs(path: Path, patience_seconds: float = math.inf) -> Iterator[None]:
     (path / MODULES).mkdir(exist_ok=True)
-    with holding(path / MODULES, LOCK_EX, patience_seconds) as held:
-        if not held:
+    with holding(path / MODULES, LOCK_EX, patience_seconds) as acquired:
+        if not acquired:
             raise DipacoError(f"Another dipaco-peer process keeps reading the logs in {path}. Let it go on, or end it.")
         yield
 
 
 def using_blobs(path: Path) -> AbstractContextManager[object]:
-    """None is deleted meanwhile."""
+    """Keep other commands from deleting blobs meanwhile."""
     return holding(path / BLOBS, LOCK_SH) if (path / BLOBS).is_dir() else nullcontext()
 
 
 def remove_if_unread(folder: RunFolder, find: Callable[[], Iterable[str]]) -> bool:
-    """Deletes the blobs that `find` names, unless another command is using some. Returns whether it did."""
-    with holding(folder.store.folder, LOCK_EX, 0) as held:
-        if held:
+    """Delete the blobs that `find` names, unless another command is using some. Return whether it did."""
+    with holding(folder.store.folder, LOCK_EX, 0) as acquired:
+        if acquired:
             folder.store.remove(find())
-        return held
+        return acquired

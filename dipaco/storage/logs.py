@@ -23,20 +23,20 @@ logger = logging.getLogger(__name__)
 
 
 def has_log(folder: RunFolder, module: str) -> bool:
-    """Even one without commits."""
+    """Return whether the folder has a log of the module, even one without commits."""
     return folder.module_folder(module).is_dir()
 
 
 def load_log(folder: RunFolder, module: str, for_checkpoints: bool = False) -> Log:
-    rules, place = Rules.of(folder.phase, module, for_checkpoints), folder.module_folder(module)
+    rules, directory = Rules.of(folder.phase, module, for_checkpoints), folder.module_folder(module)
     try:
-        return Log(rules).extended(takewhile(lambda entry: not rules.is_taken_back(entry), _read_chain(place)))
+        return Log(rules).extended(takewhile(lambda entry: not rules.is_taken_back(entry), _read_chain(directory)))
     except Invalid as error:
-        raise Invalid(f"in {place}, {error}") from None
+        raise Invalid(f"in {directory}, {error}") from None
 
 
 def is_stored(folder: RunFolder, log: Log) -> bool:
-    """Whether loading it from the folder would give the same."""
+    """Return whether loading the log from the folder would give the same."""
     ours, theirs = folder.phase, log.rules.phase
     try:
         head = (folder.module_folder(log.rules.module) / "head").read_bytes()
@@ -46,14 +46,15 @@ def is_stored(folder: RunFolder, log: Log) -> bool:
     return same_phase and head == (log.entries[-1].text.encode() if log.round else b"")
 
 
-def _read_chain(place: Path) -> list[Entry]:
-    if not (place / "head").exists():
+def _read_chain(directory: Path) -> list[Entry]:
+    if not (directory / "head").exists():
         return []
-    head = read_commit(place / "head")
-    return read_chain_to(place / "commits", RollbackPoint(round=head.body.round, commit=head.id))
+    head = read_commit(directory / "head")
+    return read_chain_to(directory / "commits", RollbackPoint(round=head.body.round, commit=head.id))
 
 
 def read_chain_to(commits: Path, head: RollbackPoint) -> list[Entry]:
+    """Read the commits from the first to `head`, by following parents."""
     entries = [read_commit(commits / head.commit)] if head.round else []
     while 0 < len(entries) < head.round and entries[-1].body.round > 1:
         entries.append(read_commit(commits / entries[-1].body.parent))
@@ -61,7 +62,10 @@ def read_chain_to(commits: Path, head: RollbackPoint) -> list[Entry]:
 
 
 def move_on(folder: RunFolder, paths: int = 1, latest: bool = False) -> RunFolder:
-    """Into the latest revision that can be trained, with at least so many paths unless that takes the run back."""
+    """Move a folder into the latest revision that can be trained, and split or roll back its logs to match.
+
+    It then has at least so many paths, unless that revision takes the run back.
+    """
     after = folder.moved_on(latest=latest)
     if after.phase.since:
         _keep_what_was_taken_back(after)
@@ -77,7 +81,7 @@ def move_on(folder: RunFolder, paths: int = 1, latest: bool = False) -> RunFolde
 
 
 def _split_logs(before: RunFolder, after: RunFolder) -> None:
-    """Each new module starts with the log of the one that it is split from, if that is here. It is all or nothing."""
+    """Start each new module with the log of the one that it is split from, if that is here. It is all or nothing."""
     if not (new := [each for each in after.modules if each not in before.modules]):
         return
     write_atomically(after.splitting, b"")
@@ -91,7 +95,7 @@ def _split_logs(before: RunFolder, after: RunFolder) -> None:
 
 
 def _keep_what_was_taken_back(folder: RunFolder) -> None:
-    """As the folder had it, under the last revision before the run went back."""
+    """Archive the history that a rollback voids, under the last revision before the run went back."""
     heads, phase = {}, folder.phase
     for file in folder.path.glob("modules/*/head"):
         with suppress(Missing):
@@ -122,31 +126,34 @@ def _keep_what_came_after_the_end(folder: RunFolder) -> None:
 
 
 def _drop_what_was_taken_back(folder: RunFolder) -> None:
-    for place in list(folder.path.glob("modules/*")):
-        if place.name not in folder.modules:
-            remove_log(folder, place.name)
+    for directory in list(folder.path.glob("modules/*")):
+        if directory.name not in folder.modules:
+            remove_log(folder, directory.name)
             continue
         with suppress(Invalid, Missing):
-            if Rules.of(folder.phase, place.name).is_taken_back(read_commit(place / "head")):
-                stored, log = _read_chain(place), load_log(folder, place.name)
+            if Rules.of(folder.phase, directory.name).is_taken_back(read_commit(directory / "head")):
+                stored, log = _read_chain(directory), load_log(folder, directory.name)
                 save_log(folder, log, log)
                 for entry in stored[log.round :]:
-                    (place / "commits" / entry.id).unlink(missing_ok=True)
+                    (directory / "commits" / entry.id).unlink(missing_ok=True)
 
 
 def load_or_set_aside(folder: RunFolder, module: str) -> Log:
-    """For those who can fetch a log again. A damaged one may be the last copy, so it is kept, with its weights."""
+    """Load a log, or return an empty one if it is damaged.
+
+    That may be the last copy, so it is set aside with its weights.
+    """
     try:
         return load_log(folder, module)
     except (Invalid, Missing) as error:
-        place, aside = folder.module_folder(module), folder.private / "damaged" / f"{module}-{time.time_ns()}"
-        for path in [place / "head", *place.glob("commits/*")]:
+        directory, aside = folder.module_folder(module), folder.private / "damaged" / f"{module}-{time.time_ns()}"
+        for path in [directory / "head", *directory.glob("commits/*")]:
             with suppress(Missing):
                 commit = read_commit(path).body
                 for blob in filter(folder.store.has, (commit.state, commit.update)):
                     Store(aside / BLOBS).copy_from(folder.store, blob)
         aside.mkdir(parents=True, exist_ok=True)
-        place.rename(aside / module)
+        directory.rename(aside / module)
         text = f"{error}. What is left of {module} is in {aside}; delete that once another node has it."
         Event(Topic.DAMAGE, module).log(logger, text, logging.WARNING)
         return Log(Rules.of(folder.phase, module))
@@ -171,16 +178,17 @@ def read_commit(path: Path) -> Entry:
 
 
 def save_log(folder: RunFolder, log: Log, previous: Log) -> None:
-    place, fork = folder.module_folder(log.rules.module), previous.fork_round(log)
-    place.mkdir(parents=True, exist_ok=True)
+    """Write `log` over `previous`, which is what the folder has."""
+    directory, fork = folder.module_folder(log.rules.module), previous.fork_round(log)
+    directory.mkdir(parents=True, exist_ok=True)
     for entry in log.entries[fork:]:
-        write_atomically(place / "commits" / entry.id, entry.text.encode())
+        write_atomically(directory / "commits" / entry.id, entry.text.encode())
     if log.entries:
-        write_atomically(place / "head", log.entries[-1].text.encode())
+        write_atomically(directory / "head", log.entries[-1].text.encode())
     else:
-        remove_for_good(place / "head")
+        remove_for_good(directory / "head")
     for entry in previous.entries[fork:]:
-        (place / "commits" / entry.id).unlink(missing_ok=True)
+        (directory / "commits" / entry.id).unlink(missing_ok=True)
 
 
 def remove_log(folder: RunFolder, module: str) -> None:

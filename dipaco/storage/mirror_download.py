@@ -33,7 +33,7 @@ class MirrorDownload:
     throttle: Throttle = field(default_factory=Throttle)
 
     async def run(self, link: str) -> None:
-        """Returns only if all that was written is the blob. Errors of `write` pass through, as they are ours."""
+        """Download the blob, and return only if all that was written is right. Errors of `write` pass through."""
         try:
             async with asyncio.timeout(IDLE_SECONDS) as deadline:
                 url = URL(link, encoded=True)  # quoting it again would break a signature
@@ -56,7 +56,7 @@ class MirrorDownload:
 
     @asynccontextmanager
     async def _get(self, url: URL) -> AsyncIterator[aiohttp.ClientResponse]:
-        """Each request has its own connection, and no proxy, cookie or saved password."""
+        """Send one request on a connection of its own, with no proxy, cookie or saved password."""
         gate = _Gate(anywhere=any(permits(each, str(url)) for each in self.permissions))
         connector = _Connector(socket_factory=gate.open_socket)
         try:
@@ -102,7 +102,7 @@ class MirrorDownload:
 
 
 def _redirected(url: URL, location: str) -> URL:
-    """A CDN's signed link must stay as it is, so only a link that needs quoting gets it."""
+    """Return a redirect's target. A CDN's signed link must stay as it is, so only a link that needs it is quoted."""
     target = url.join(URL(location, encoded=re.fullmatch(r"[!-~]*", location) is not None))
     if target.scheme not in ("http", "https"):
         raise MirrorFailed("it redirects to something other than HTTP(S)")
@@ -110,7 +110,7 @@ def _redirected(url: URL, location: str) -> URL:
 
 
 class _Connector(aiohttp.TCPConnector):
-    """uvloop drops what it has yet to decrypt when the server hangs up, so it may not read past such bytes."""
+    """Keeps uvloop from reading ahead over TLS, as it drops what it has yet to decrypt when the server hangs up."""
 
     async def connect(self, *arguments: Any, **keywords: Any) -> aiohttp.connector.Connection:
         connection = await super().connect(*arguments, **keywords)
@@ -126,7 +126,7 @@ class _WriteFailed(Exception):
 
 @dataclass
 class _Gate:
-    """Sees the very address that is about to be connected to, so a name can't change its answer after the check."""
+    """Refuses private addresses as the socket opens, so a name can't change its answer after the check."""
 
     anywhere: bool
     passed: bool = False

@@ -8,7 +8,10 @@ NO_MIRROR_WORKS = "No mirror works here."  # starts a node's notice; `status` lo
 
 
 class MirrorFailed(Exception):
-    """`reason` is in our own words, fit for a heartbeat. `detail` may tell of our network, so it stays here."""
+    """A mirror didn't give a file.
+
+    `reason` is in our own words, fit for a heartbeat. `detail` may tell of our network, so it stays on this machine.
+    """
 
     def __init__(self, reason: str, detail: str = "") -> None:
         super().__init__(f"{reason} ({detail})" if detail else reason)

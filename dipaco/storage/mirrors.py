@@ -1,4 +1,4 @@
-"""Fetches the run's files from mirrors and peers, each in place of the other, and knows which mirrors work."""
+"""Fetches the run's files from mirrors, or from peers where those fail, and tracks which mirrors work."""
 
 import asyncio
 import logging
@@ -37,7 +37,7 @@ REPEAT_AFTER_SECONDS = 600
 
 @dataclass(frozen=True)
 class MirrorChoices:
-    """The user's own word: mirrors besides the run's, and the URLs and hosts at which the run's are trusted."""
+    """The user's flags: mirrors besides the run's, and the URLs and hosts at which the run's are trusted."""
 
     given: tuple[str, ...] = ()
     allowed: tuple[str, ...] = ()
@@ -63,6 +63,7 @@ class _Mirror:
     told_paused: bool = False
 
     def has_rested(self, longest: float = LONGEST_PAUSE_SECONDS) -> bool:
+        """Return whether its pause is over. That doubles with each failure in a row."""
         pause = FIRST_PAUSE_SECONDS * 2 ** min(self.failures - 1, 20)
         return not self.failures or time.monotonic() >= self.failed_at + min(pause, longest)
 
@@ -83,22 +84,22 @@ class Mirrors:
 
     @property
     def usable(self) -> bool:
-        """Some mirror works, or hasn't yet shown that it doesn't."""
+        """Whether some mirror works, or hasn't yet shown that it doesn't."""
         return any(each.failures < STRIKES for each in self._all())
 
     @property
     def serve_everyone(self) -> bool:
-        """Likewise, of those that the run names. Other nodes never learn of the user's own."""
+        """Whether a mirror that the run names is usable. Other nodes never learn of the user's own."""
         return any(each.failures < STRIKES and each.url in self._folder.policy.mirrors for each in self._all())
 
     @property
     def proven(self) -> bool:
-        """Some mirror has lately given a token file, and hasn't failed since."""
+        """Whether some mirror has lately given a token file, and hasn't failed since."""
         return any(self._is_proven(each, 2 * CHECK_EVERY_ROUNDS) for each in self._all())
 
     @property
     def failed_files(self) -> set[str]:
-        """That a mirror lately didn't give, and none has since. One that peers then gave is never asked for again."""
+        """The files that a mirror lately didn't give, and none has since. One that peers gave isn't asked for again."""
         since = time.monotonic() - CHECK_EVERY_ROUNDS * self._folder.config.training.round_seconds
         self._file_failed_at = {name: at for name, at in self._file_failed_at.items() if at > since}
         return set(self._file_failed_at)
@@ -138,7 +139,7 @@ class Mirrors:
             raise
 
     def checks(self, pick: Callable[[], Blob], for_proof: bool) -> list[Coroutine[Any, Any, None]]:
-        """The reads of a token file that are due: of mirrors that failed, and of one more if none is known to work."""
+        """Return the test reads that are due: of mirrors that failed, and of one more if none is known to work."""
         mirrors = self._all()
         doubtful = [each for each in mirrors if each.failures and each.has_rested()]
         if for_proof and not any(self._is_proven(each, CHECK_EVERY_ROUNDS) for each in mirrors):
@@ -167,7 +168,7 @@ class Mirrors:
         return False
 
     async def _download(self, mirror: _Mirror, blob: Blob, least_rate: float, unfinished: Path) -> None:
-        """What arrives before a break stays, since a download from peers keeps the chunks that are right."""
+        """Download into the unfinished file. After a break it stays, as a download from peers keeps its good chunks."""
         unfinished.parent.mkdir(parents=True, exist_ok=True)
         unfinished.touch()
         with self._keeping_score(mirror, blob):
@@ -181,9 +182,8 @@ class Mirrors:
                 raise
 
     async def _read(self, mirror: _Mirror, blob: Blob, least_rate: float, write: Callable[[bytes], object]) -> None:
-        from dipaco.storage.mirror_download import (
-            MirrorDownload,
-        )  # here, so that a node without mirrors never loads aiohttp
+        """Read a blob. After a refusal, try once more in the overflow folder, or in the region that S3 names."""
+        from dipaco.storage.mirror_download import MirrorDownload  # a node without mirrors never loads aiohttp
 
         async def read(overflowed: bool, region: str | None) -> None:
             name = f"{BLOBS}/{blob.id}"

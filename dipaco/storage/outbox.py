@@ -16,7 +16,7 @@ class Outbox:
         self._queue = folder.private / "queued" / module
 
     def load(self, signer: str) -> list[Signed[Contribution]]:
-        """The oldest first."""
+        """Return the saved contributions whose payloads are still stored, the oldest first."""
         found = []
         for file in (self._latest, *self._queue.glob("*")):
             with suppress(FileNotFoundError, Invalid):
@@ -25,12 +25,12 @@ class Outbox:
         return sorted(usable, key=lambda each: each.body.sequence)
 
     def save(self, contribution: Signed[Contribution]) -> None:
-        """In place of all before it, which are merged or dropped by now."""
+        """Save a contribution over all earlier ones, which are merged or dropped by now."""
         write_atomically(self._latest, contribution.text.encode())
         self._clear_queue()
 
     def queue(self, contribution: Signed[Contribution]) -> None:
-        """Behind one that is outstanding."""
+        """Save a contribution behind one that is outstanding."""
         write_atomically(self._queue / contribution.id, contribution.text.encode())
 
     def clear(self) -> None:

@@ -31,7 +31,7 @@ def is_complete(log: Log) -> bool:
 
 
 def has_untrained_copies(logs: Mapping[str, Log]) -> bool:
-    """Whether the run is over, and some module has no commit since the split that made it."""
+    """Return whether the run is over, and some module has no commit since the split that made it."""
     phase = phase_of(logs)
     if phase.paths == phase.sizes[0] or not all(map(is_complete, logs.values())):
         return False
@@ -39,12 +39,12 @@ def has_untrained_copies(logs: Mapping[str, Log]) -> bool:
 
 
 def least_progress(logs: Mapping[str, Log]) -> int:
-    """Of any path, by the logs of all modules."""
+    """Return the fewest tokens that any of these logs has of any path."""
     return min(log.tokens_by_path[path] for log in logs.values() for path in log.rules.shard_tokens)
 
 
 def path_progress(topology: Topology, tokens: Mapping[str, Mapping[int, int]]) -> list[int]:
-    """For each path, the least over its modules of the tokens merged from it."""
+    """Return each path's progress: the least over its modules of the tokens merged from it."""
     return [
         min(tokens.get(module, {}).get(index, 0) for module in path.modules)
         for index, path in enumerate(topology.paths)
@@ -52,7 +52,7 @@ def path_progress(topology: Topology, tokens: Mapping[str, Mapping[int, int]]) -
 
 
 def at_milestone(logs: Mapping[str, Log], number: int) -> dict[str, Log]:
-    """Milestone 0 is the seed model. One from before a split has only the modules of that time."""
+    """Return the logs at a milestone. 0 is the seed model, and one from before a split has the modules of that time."""
     if number > (passed := min(len(log.milestones) for log in logs.values())):
         raise DipacoError(f"The run hasn't reached milestone {number:,}. Give one from 0, the seed model, to {passed}.")
     chains = {module: log.entries[: log.milestones[number - 1] if number else 0] for module, log in logs.items()}
@@ -62,7 +62,7 @@ def at_milestone(logs: Mapping[str, Log], number: int) -> dict[str, Log]:
 
 
 def stored_milestones(store: Store, logs: Iterable[Log]) -> dict[int, tuple[int, ...]]:
-    """Each milestone at which all these modules can be rebuilt here, with their rounds."""
+    """Return each milestone at which all these modules can be rebuilt here, with their rounds."""
     logs = list(logs)
     return {
         number: rounds
@@ -79,7 +79,10 @@ class Credit(Schema):
 
 
 def credit_table(topology: Topology, logs: Mapping[str, Log]) -> list[Credit]:
-    """The most tokens first. A key belongs to the owner on its latest certificate, and an owner has its latest name."""
+    """Return each owner's credit, the most first.
+
+    A key's owner, and an owner's name, are from the latest certificate.
+    """
     filed = sorted(
         (certificate.sequence, certificate.text) for log in logs.values() for certificate in log.certificates.values()
     )
@@ -96,7 +99,7 @@ def credit_table(topology: Topology, logs: Mapping[str, Log]) -> list[Credit]:
 
 
 def _tokens_by_key(topology: Topology, logs: Mapping[str, Log]) -> dict[str, int]:
-    """A token passes through one module of each slot, and counts once all of them have merged it."""
+    """Return each key's tokens. A token passes through one module of each slot, and counts once all have merged it."""
     by_slot: list[Counter[str]] = [Counter() for _ in topology.slots]
     for module, slot in topology.modules().items():
         by_slot[slot].update(logs[module].tokens_by_key)

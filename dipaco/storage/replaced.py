@@ -31,6 +31,8 @@ _RECORD = "history.json"
 
 
 class Kept(Schema):
+    """The record of one archived history."""
+
     version: Literal[1] = 1
     name: str = Field(pattern=r"^[0-9a-f]{12}$")
     time_ms: Count
@@ -48,7 +50,7 @@ class Kept(Schema):
 
 
 def is_worth_keeping(loser: Log, winner: Log) -> bool:
-    """A live swarm often forks by one commit, whose inputs are then merged again."""
+    """Return whether to archive a fork's loser. A live swarm often forks by one commit, whose inputs merge again."""
     lost = loser.round - loser.fork_round(winner)
     if lost != 1:
         return lost > 1
@@ -56,6 +58,8 @@ def is_worth_keeping(loser: Log, winner: Log) -> bool:
 
 
 class Replaced:
+    """A folder's archive of replaced histories."""
+
     def __init__(self, folder: RunFolder) -> None:
         self._folder = folder
         self._root = folder.private / "replaced"
@@ -63,18 +67,21 @@ class Replaced:
         self._too_new: set[str] = set()
         self.kept = self._read()  # the oldest first
 
-    def place(self, kept: Kept) -> Path:
+    def directory(self, kept: Kept) -> Path:
         return self._root / kept.name
 
     def keep_losers(self, ours: Mapping[str, Log], theirs: Mapping[str, Log], now: float) -> Kept | None:
-        """Call it before any of `theirs` is saved. `ours` has every module that the folder holds."""
+        """Archive our logs if any loses a fork that matters.
+
+        Call it before saving `theirs`, with all logs in `ours`.
+        """
         forks = {module: ours[module].fork_round(log) for module, log in theirs.items()}
         if not any(is_worth_keeping(ours[module], log) for module, log in theirs.items()):
             return None
         return self.keep(ours, forks, now, taken_back=False)
 
     def keep(self, logs: Mapping[str, Log], forks: Mapping[str, int], now: float, taken_back: bool) -> Kept | None:
-        """The commits after the rounds in `forks` are about to go. Returns None if there is nothing new to keep."""
+        """Archive logs whose commits after the rounds in `forks` are about to go. Return None if nothing is new."""
         with self._lock:
             heads = {point.commit for each in self.kept for point in each.heads.values()}
             losing = {name: logs[name] for name, fork in forks.items() if fork < logs[name].round}
@@ -97,7 +104,7 @@ class Replaced:
             self._prune(now, most_bytes)
 
     def notice(self) -> str | None:
-        """For the node's heartbeat, where `pull` and `status` read it."""
+        """Return the heartbeat's notice of a complete history that was lost. `pull` and `status` read it."""
         lost = [each for each in self.kept if each.complete and not each.taken_back]
         if not lost:
             return None
@@ -107,7 +114,7 @@ class Replaced:
         return all(map(self._folder.store.has, log.head_blobs()))
 
     def _same_event(self, losing: Mapping[str, Log], forks: Mapping[str, int], now: float) -> Kept | None:
-        """A history that was kept a moment ago for another module, since when these went on along it."""
+        """Return a history that was archived a moment ago for another module, if these logs continue it."""
 
         def leads_to(point: RollbackPoint | None, module: str) -> bool:
             log = losing[module]
@@ -143,39 +150,39 @@ class Replaced:
         heads, size, store = dict(kept.heads), kept.size, self._folder.store
         for module, log in logs.items():
             commits = self._folder.module_folder(module) / "commits"
-            size += sum(blob.size for blob in log.head_blobs() if not (self.place(kept) / blob.id).exists())
+            size += sum(blob.size for blob in log.head_blobs() if not (self.directory(kept) / blob.id).exists())
             files = [*map(store.path, log.head_blobs()), *(commits / log.commit_at(at + 1) for at in range(log.round))]
             if self._link(kept, files):
                 heads[module] = RollbackPoint(round=log.round, commit=log.head.commit)
         kept = kept.model_copy(update={"heads": heads, "size": size, "tokens": max(tokens, kept.tokens)})
-        write_atomically(self.place(kept) / _RECORD, kept.encode())  # last, so that half a history is never listed
+        write_atomically(self.directory(kept) / _RECORD, kept.encode())  # last, so that half a history is never listed
         self.kept = self._read()
         return kept
 
     def _link(self, kept: Kept, files: Iterable[Path]) -> bool:
-        """Returns whether all were there."""
-        (place := self.place(kept)).mkdir(parents=True, exist_ok=True)
+        """Link files into a history's folder. Return whether all were there."""
+        (directory := self.directory(kept)).mkdir(parents=True, exist_ok=True)
         try:
             for file in files:
-                if not (place / file.name).exists():
-                    link_or_copy(file, place / file.name)
+                if not (directory / file.name).exists():
+                    link_or_copy(file, directory / file.name)
         except FileNotFoundError:
             return False
         return True
 
     def _read(self) -> list[Kept]:
         found = []
-        for place in self._root.glob("*"):
+        for directory in self._root.glob("*"):
             try:
-                found.append(Kept.parse((place / _RECORD).read_bytes()))
+                found.append(Kept.parse((directory / _RECORD).read_bytes()))
             except TooNew:
-                self._too_new.add(place.name)
+                self._too_new.add(directory.name)
             except (Invalid, OSError):
                 pass
         return sorted(found, key=lambda each: (each.time_ms, each.name))
 
     def _prune(self, now: float, most_bytes: float) -> None:
-        """The newest stays, and those with the most work. Of these, the least work goes first for lack of room."""
+        """Keep the newest history and those with the most work. For lack of room, the least work goes first."""
 
         def worth(each: Kept) -> tuple[bool, int, int]:
             return each.complete, each.tokens, each.time_ms
@@ -185,9 +192,9 @@ class Replaced:
         while sum(each.size for each in chosen) > most_bytes:
             del chosen[0]
         self.kept = [each for each in self.kept if each in chosen]
-        for place in list(self._root.glob("*")):
-            if place.name not in {*self._too_new, *(each.name for each in chosen)} and place.is_dir():
+        for directory in list(self._root.glob("*")):
+            if directory.name not in {*self._too_new, *(each.name for each in chosen)} and directory.is_dir():
                 with suppress(FileNotFoundError):  # another process may be at it too
-                    for file in [place / _RECORD, *place.glob("*")]:
+                    for file in [directory / _RECORD, *directory.glob("*")]:
                         file.unlink(missing_ok=True)
-                    place.rmdir()
+                    directory.rmdir()

@@ -21,7 +21,7 @@ def is_region(word: str) -> bool:
 
 
 def anonymous_link(url: str, region: str | None) -> str:
-    """At Amazon, with nothing of this machine's settings."""
+    """Return an object's public link at Amazon, which uses nothing of this machine's settings."""
     bucket, key = _split(url)
     host = f"s3.{region}.amazonaws.com" if region else "s3.amazonaws.com"
     host += ".cn" if region and region.startswith("cn-") else ""
@@ -30,7 +30,7 @@ def anonymous_link(url: str, region: str | None) -> str:
 
 
 class OwnAccount:
-    """The endpoint and credentials that AWS's own tools would use here. Finding them may block."""
+    """Signs links with the endpoint and credentials that AWS's own tools would use here. Finding them may block."""
 
     def __init__(self) -> None:
         self._client = lru_cache(maxsize=8)(_new_client)
@@ -58,7 +58,7 @@ def _new_client(region: str | None) -> Any:
 
 
 def _keep_the_region(context: dict[str, Any], **_: object) -> None:
-    """botocore would link to Amazon's global host, which has no bucket of a region that opened after March 2019.
+    """Keep botocore from linking to Amazon's global host, which lacks regions that opened after March 2019.
 
     Its setting for that, virtual addressing, would also put the bucket's name before the host of a user's own endpoint.
     """

@@ -1,7 +1,7 @@
 """A node's state folder, with its key and its runs, and a user's notes of the bootstrap nodes that they have run.
 
-They lie outside the state folder, so that other commands find a node wherever that is, and outside DIR, which may be
-read-only or be passed on. An address may be a secret, so only the user can read them.
+The notes lie outside the state folder, so that other commands find a node wherever that is, and outside DIR, which may
+be read-only or be passed on. An address may be a secret, so only the user can read them.
 """
 
 import logging
@@ -66,6 +66,7 @@ class StateDir:
 
     @contextmanager
     def claimed(self) -> Iterator[Key]:
+        """Lock the folder and the key against other nodes, and yield the key. It is made if there is none."""
         self.path.mkdir(parents=True, exist_ok=True)
         with locked(self.path, "To run two on one machine, give each its own --state-dir."):
             new = not self.identity.exists()
@@ -86,7 +87,7 @@ class StateDir:
             (self.path / "paused").unlink(missing_ok=True)
 
     def note_join(self, flags: dict[str, list[str]]) -> None:
-        """For a bare `join`. A mirror's URL may hold a secret."""
+        """Save the flags for a later bare `join`, privately, as a mirror's URL may hold a secret."""
         if flags != self.last_join():
             with suppress(OSError):  # a node on a full disk says so in its own time
                 write_privately(self.path / "last-join.json", _LastJoin(flags=flags).encode())
@@ -97,7 +98,7 @@ class StateDir:
         return {}
 
     def with_lasting_ports(self, addresses: Sequence[str]) -> list[str]:
-        """Port 0 means any. The one that we had last time lets those who remember us find us again."""
+        """Replace port 0 with a free one: last time's if possible, so that those who remember us find us again."""
         file, before = self.path / "listened.json", dict[str, str]()
         with suppress(FileNotFoundError, Invalid):
             before = _Listened.parse(file.read_bytes()).addresses
@@ -107,6 +108,7 @@ class StateDir:
         return list(used.values())
 
     def enter(self, run: Signed[Manifest]) -> RunFolder:
+        """Return the node's folder for a run, with its manifest saved and half-written files removed."""
         folder = RunFolder(self.path / "runs" / run.id[:32], run, discard_damaged=True)
         try:
             RunFolder.open(folder.path)
@@ -118,7 +120,7 @@ class StateDir:
         return folder
 
     def note_join_addresses(self, run: str, addresses: Sequence[str]) -> None:
-        """For `invite`."""
+        """Save a bootstrap node's addresses, for `invite`."""
         if list(addresses) != self.join_addresses(run):
             write_privately(self._join_file(run), _Addresses(addresses=tuple(addresses)).encode())
 
@@ -131,7 +133,7 @@ class StateDir:
         return next((RunFolder.open(path).signed for path in self._runs()), None)
 
     def run_with(self, initial_peers: Sequence[str]) -> Signed[Manifest] | None:
-        """The latest run that we were in with any of these peers."""
+        """Return the latest run that we were in with any of these peers."""
         peers = tuple(map(peer_of, initial_peers))
         shared = (path for path in self._runs() if any(each.endswith(peers) for each in AddressBook(path).addresses))
         with suppress(DipacoError):  # a damaged manifest is fetched again, once someone answers
@@ -147,6 +149,8 @@ class StateDir:
 
 
 class Served(Advisory):
+    """A note of a bootstrap node that this user has run."""
+
     version: Literal[1] = 1
     time_ms: Count
     state: str
@@ -157,15 +161,15 @@ class Served(Advisory):
 
 @contextmanager
 def noting(run: str, state: Path, folder: Path | None, addresses: Sequence[str]) -> Iterator[Callable[[bool], None]]:
-    """Yields a function that writes the note, given whether DIR follows. A running node's note is locked."""
-    places = {"state": str(state.resolve()), "folder": str(folder.resolve()) if folder else None}
-    file = _notes() / f"{run[:32]}-{hash_of(*places.values())[:12]}.json"
+    """Yield a function that writes a node's note, given whether DIR follows. The note is locked while the node runs."""
+    folders = {"state": str(state.resolve()), "folder": str(folder.resolve()) if folder else None}
+    file = _notes() / f"{run[:32]}-{hash_of(*folders.values())[:12]}.json"
 
     def note(follows: bool) -> None:
         found = {"time_ms": time.time_ns() // 1_000_000, "follows": follows, "addresses": tuple(addresses)}
         locks.close()
         try:
-            write_privately(file, Served.model_validate(places | found).encode())
+            write_privately(file, Served.model_validate(folders | found).encode())
             locks.enter_context(holding(file, LOCK_EX, 1))
         except OSError as error:
             logger.warning("%s can't be written (%s), so `amend` and `invite` need --state-dir.", file, error.strerror)
@@ -175,7 +179,10 @@ def noting(run: str, state: Path, folder: Path | None, addresses: Sequence[str])
 
 
 def known_addresses(folder: RunFolder, state: Path) -> list[str]:
-    """Of a node that is running, or else the last that were printed. One with this state folder or DIR comes first."""
+    """Return the addresses of a running node, or else the last printed.
+
+    One with this state folder or DIR is preferred.
+    """
     own = str(state.resolve()), str(folder.path.resolve())
     notes = sorted(
         _read(folder.id), key=lambda pair: (pair[1], pair[0].state == own[0], pair[0].folder == own[1], pair[0].time_ms)
@@ -195,11 +202,11 @@ def _notes() -> Path:
 
 
 def _read(run: str) -> list[tuple[Served, bool]]:
-    """Each note, and whether its node is running."""
+    """Return each of a run's notes, and whether its node is running."""
     found = []
-    for place in {_notes(), SERVICE_NOTES}:
+    for directory in {_notes(), SERVICE_NOTES}:
         with suppress(OSError):
-            for file in place.glob(f"{run[:32]}-*.json"):
+            for file in directory.glob(f"{run[:32]}-*.json"):
                 with suppress(OSError, Invalid), holding(file, LOCK_SH, 0) as stopped:
                     found.append((Served.parse(file.read_bytes()), not stopped))
     return found

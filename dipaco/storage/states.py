@@ -39,9 +39,12 @@ def cache_bytes(config: Config, topology: Topology) -> int:
 
 
 class StateCache:
-    """What is missing costs up to seven outer steps. So states behind their module's head go first, then the heads
-    of modules that are only kept, and last those that a trainer waits for. The heads of the path that is being
-    trained stay even if they are over the limit, or a large model's trainer would wait for a replay at every commit."""
+    """Keeps recent states in memory, as one that is missing costs up to seven outer steps.
+
+    States behind their module's head go first, then the heads of modules that are only kept, and last those that a
+    trainer waits for. The heads of the path that is being trained stay even if they are over the limit, or a large
+    model's trainer would wait for a replay at every commit.
+    """
 
     def __init__(self, most_bytes: int, modules_per_path: int) -> None:
         self._most_bytes = most_bytes
@@ -56,17 +59,17 @@ class StateCache:
         with self._lock:
             self._favoured[module] = next(self._ticks)
 
-    def get(self, step: CacheKey) -> State | None:
+    def get(self, key: CacheKey) -> State | None:
         with self._lock:
-            found = self._states.get(step)
+            found = self._states.get(key)
         return found[1] if found else None
 
-    def put(self, module: str, step: CacheKey, state: State, is_head: bool) -> None:
+    def put(self, module: str, key: CacheKey, state: State, is_head: bool) -> None:
         with self._lock:
-            self._states[step] = module, state
-            self._states.move_to_end(step)
+            self._states[key] = module, state
+            self._states.move_to_end(key)
             if is_head:
-                self._heads[module] = step
+                self._heads[module] = key
             its_own = [each for each, (owner, _) in self._states.items() if owner == module]
             if len(its_own) > CACHED_PER_MODULE:
                 del self._states[min(its_own, key=self._worth)]
@@ -77,12 +80,14 @@ class StateCache:
                     break
                 del self._states[least]
 
-    def _worth(self, step: CacheKey) -> tuple[bool, int]:
-        module, _ = self._states[step]
-        return self._heads.get(module) == step, self._favoured.get(module, 0)
+    def _worth(self, key: CacheKey) -> tuple[bool, int]:
+        module, _ = self._states[key]
+        return self._heads.get(module) == key, self._favoured.get(module, 0)
 
 
 class BadMerge(Invalid):
+    """A commit or a partial merge doesn't recompute, which is evidence against its signer."""
+
     def __init__(self, merged: Entry | Bundle[Partial], problem: str) -> None:
         what = f"round {merged.body.round}" if is_entry(merged) else "a partial merge"
         super().__init__(f"{what} of {merged.body.module} ({merged.id[:12]}, by {short(merged.signer)}) {problem}")
@@ -90,7 +95,7 @@ class BadMerge(Invalid):
 
 
 def replay(store: Store, rules: Rules, state: State, entry: Entry, in_place: bool = False) -> State:
-    """The state after a commit, checked against the commit's digest."""
+    """Return the state after a commit, checked against the commit's digest."""
     rules = rules.for_commit(entry.body)
     try:
         state = outer_step(rules, state, entry.inputs, store.get(entry.body.update), in_place)
@@ -102,7 +107,7 @@ def replay(store: Store, rules: Rules, state: State, entry: Entry, in_place: boo
 
 
 def recompute_merge(store: Store, rules: Rules, merged: Entry | Bundle[Partial]) -> bool:
-    """Check a merge as far as the stored payloads allow. Returns whether they were all there."""
+    """Check a merge as far as the stored payloads allow. Return whether they were all there."""
     result = merged.body.update if is_entry(merged) else merged.body.payload
     rules = rules.under(rules.phase.revision, rules.phase.paths, is_entry(merged) and merged.body.checkpoint)
     try:
@@ -118,7 +123,7 @@ def recompute_merge(store: Store, rules: Rules, merged: Entry | Bundle[Partial])
 
 
 class States:
-    """Only every eighth state is written to disk. The others are cached, or replayed from one that is."""
+    """Builds the states of a folder's modules. Every eighth is on disk, and the others are cached or replayed."""
 
     def __init__(self, folder: RunFolder, checkpoints: bool = False) -> None:
         self._folder = folder
@@ -169,7 +174,7 @@ class States:
         return evidence
 
     def is_bad(self, rules: Rules, merged: Entry | Bundle[Partial], ours: Log | None) -> bool:
-        """Whether what is stored shows it. A wrong digest shows only to a holder of the commit's parent."""
+        """Return whether what is stored proves a merge wrong. A wrong digest shows only to a holder of its parent."""
         try:
             with self._building:
                 recompute_merge(self._store, rules, merged)
@@ -182,32 +187,35 @@ class States:
         return False
 
     def close(self) -> None:
-        """A job that is still on a worker thread saves no log after this, so another node may take the folder."""
+        """Save no more logs, even from a job that is still running, so that another node may take the folder."""
         with self._saving:
             self._closed = True
 
     def at_head(self, log: Log) -> State:
-        """For a trainer. It will ask again, so this module's state is the last to leave the cache."""
+        """Return the newest state, for a trainer. It will ask again, so this module is the last to leave the cache."""
         self._cache.favour(log.rules.module)
         self._followed[log.rules.module] = log
         return self._at(log, log.round, is_head=True, checked=log.round)
 
     def at(self, log: Log, wanted: int) -> State:
-        """A trainer also probes logs that it hasn't adopted. What that leaves in the cache, `Adopt` believes."""
+        """Return the state at a round, for a probe. The log may be unchecked, and `adopt` believes what is cached."""
         followed = self._followed.get(log.rules.module, log)
         return self._at(log, wanted, is_head=False, checked=followed.fork_round(log))
 
     def _at(self, log: Log, wanted: int, is_head: bool, checked: int) -> State:
-        """A state that is cached doesn't wait for one that is being built."""
-        step = _step_to(log, wanted)
-        state = self._cache.get(step)
+        """Return a state, and cache it. One that is cached doesn't wait for one that is being built."""
+        key = _cache_key(log, wanted)
+        state = self._cache.get(key)
         with nullcontext() if state else self._building:
             state = state or self._build(log, wanted, checked)[0]
-            self._cache.put(log.rules.module, step, state, is_head)
+            self._cache.put(log.rules.module, key, state, is_head)
         return state
 
     def _build(self, log: Log, wanted: int, checked: int) -> tuple[State, bool]:
-        """Also says whether nobody else has the state. The commits after round `checked` are new to us."""
+        """Replay up to a round.
+
+        Also return whether nobody else has that state. Commits after `checked` are new to us.
+        """
         cached = self._cached(log, wanted)
         (round, state), private = cached or self._stored(log, wanted, checked), not cached
         for entry in log.entries[round:wanted]:
@@ -215,7 +223,7 @@ class States:
         return state, private
 
     def check(self, job: Adopt) -> list[Evidence]:
-        """All of an `Adopt` but saving the log.
+        """Do all of an `Adopt` but saving the log.
 
         A proposer can't recompute the partial merges that it takes, so a wrong one doesn't void its commit.
         """
@@ -236,16 +244,22 @@ class States:
         return evidence
 
     def _cached(self, log: Log, wanted: int) -> tuple[int, State] | None:
-        """It comes before a snapshot, so that a new commit is replayed even if it names a state that we have."""
+        """Return the latest cached state to replay from.
+
+        It beats a snapshot, so that a new commit is always replayed.
+        """
         for round in range(wanted, max(-1, wanted - SNAPSHOT_EVERY_COMMITS), -1):
-            if state := self._cache.get(_step_to(log, round)):
+            if state := self._cache.get(_cache_key(log, round)):
                 return round, state
             if round and not self._store.has(log.entries[round - 1].body.update):
                 break
         return None
 
     def _stored(self, log: Log, wanted: int, checked: int) -> tuple[int, State]:
-        """A snapshot that a new commit names is taken on trust only if we can't replay that commit."""
+        """Return the snapshot to replay from.
+
+        One that a new commit names is trusted only if we can't replay that commit.
+        """
         newest = wanted - wanted % SNAPSHOT_EVERY_COMMITS
         rounds = list(range(newest, min(newest, log.older_snapshot_round) - 1, -SNAPSHOT_EVERY_COMMITS))
         if checked < newest and all(self._store.has(each.body.update) for each in log.entries[rounds[-1] : newest]):
@@ -256,7 +270,7 @@ class States:
         raise Missing(f"{self._store.path(log.state_at(newest))} is missing")
 
 
-def _step_to(log: Log, round: int) -> CacheKey:
+def _cache_key(log: Log, round: int) -> CacheKey:
     if not round:
         return log.commit_at(0), (), log.rules.seed, log.rules.seed
     body = log.entries[round - 1].body

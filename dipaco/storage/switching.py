@@ -27,7 +27,10 @@ def require_one_history(folder: RunFolder) -> None:
 
 
 def carried_over(logs: Logs, phase: Phase) -> dict[str, Log]:
-    """As they are in another phase: a new module starts as a copy of its ancestor, and voided commits are cut off."""
+    """Return the logs in another phase.
+
+    A new module starts as a copy of its ancestor, and voided commits are dropped.
+    """
     before = phase_of(logs)
     if (before.revision, before.paths) == (phase.revision, phase.paths):
         return dict(logs)
@@ -41,6 +44,8 @@ def carried_over(logs: Logs, phase: Phase) -> dict[str, Log]:
 
 @dataclass(frozen=True)
 class Switch:
+    """A comparison of a folder's logs with others, which `make` then carries out."""
+
     folder: RunFolder  # in the phase that it will be in
     ours: Logs
     theirs: Logs  # may lack modules
@@ -50,7 +55,10 @@ class Switch:
     def plan(
         cls, folder: RunFolder, theirs: Logs, latest: bool = False, split: bool = True, known: Logs | None = None
     ) -> "Switch":
-        """It changes nothing, but that a damaged log is set aside. Logs that are `known` need not be read again."""
+        """Compare the logs, and change nothing but to set a damaged one aside.
+
+        Those that are `known` aren't read again.
+        """
         before, other = folder.moved_on(latest=latest), phase_of(theirs)
         splits = [each.paths for each in (folder.phase, *[other] * split) if each.since == before.phase.since]
         after = before.moved_on(max(splits, default=1), latest)
@@ -88,6 +96,7 @@ class Switch:
 
     @property
     def taken(self) -> dict[str, Log]:
+        """The logs of theirs that the folder will have."""
         ahead = set(self.ahead)
         return {module: log for module, log in self.theirs.items() if module not in ahead}
 
@@ -96,7 +105,10 @@ class Switch:
         return {**self.ours, **self.taken}
 
     def make(self, folder: RunFolder, now: float) -> Kept | None:
-        """`folder` is the one that was given to `plan`. The blobs of `taken` must be in it. Returns what lost."""
+        """Save the logs of `taken`, whose blobs must be in the folder that `plan` was given.
+
+        Return the archived loser.
+        """
         after, taken = self.folder, self.taken
         folder.save_amendments()
         latest = after.phase.revision == len(folder.policy.revisions)

@@ -49,7 +49,7 @@ def recover(folder: RunFolder, kept: Kept, out: Path, rest: RunFolder | None) ->
         for amendment in as_then:
             write_atomically(scratch / "amendments" / amendment.id, amendment.text.encode())
         new = new.in_phase(Phase(new.policy, kept.paths))
-        place = Replaced(folder).place(kept)
+        place = Replaced(folder).directory(kept)
         stores = [Store(place), folder.store, *([rest.store] if rest else [])]
         lacking = [module for module in new.modules if module not in kept.heads]
         others = carried_over(load_logs(rest), new.phase) if rest and lacking else {}

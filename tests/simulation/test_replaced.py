@@ -20,7 +20,7 @@ def test_the_side_that_loses_a_partition_keeps_its_modules_as_one_history():
         (kept,) = (replaced := Replaced(apart.folder())).kept
         assert {module: point.commit for module, point in kept.heads.items()} == heads
         for module, commit in heads.items():
-            assert (replaced.place(kept) / commit).exists() and log_of(apart, module).commit_at(
+            assert (replaced.directory(kept) / commit).exists() and log_of(apart, module).commit_at(
                 kept.heads[module].round
             ) != commit
         assert not any(Replaced(each.folder()).kept for each in (founder, *volunteers))

@@ -24,8 +24,8 @@ def test_the_modules_of_a_path_are_sent_half_a_round_apart():
 
 
 def test_only_a_module_that_was_sent_just_before_is_moved():
-    assert list(nudges([100, 50], cut=0)) == []
-    assert list(nudges([100, 3, 60], cut=0)) == [1]
+    assert list(nudges([100, 50], sent=0)) == []
+    assert list(nudges([100, 3, 60], sent=0)) == [1]
 
 
 def test_the_traffic_follows_the_settings_and_too_much_for_a_home_is_warned_of(make_run):
