@@ -37,18 +37,20 @@ class Run:
 
     @property
     def config(self) -> Config:
-        """As amended."""
+        """The run's settings, as amended."""
         return self._open().manifest.config
 
     @property
     def paths(self) -> list[str]:
-        """The names of those that it has now, such as "0,1"."""
+        """The names of the paths that the run has now, such as "0,1"."""
         return [path.name for path in self._open().topology.paths]
 
     def train(self, progress: Progress = silent, *, synchronous: bool = False) -> None:
+        """Train the run on this machine until it is complete, resuming where it stopped."""
         train(self._open(), self._device, progress, synchronous)
 
     def route(self, texts: Sequence[str]) -> list[str]:
+        """Return the name of the path that the router chooses for each text."""
         folder, logs = at_one_moment(self.folder, lambda folder: (folder, load_logs(folder)))
         model = open_model(folder, self._device, logs=logs)
         documents = model.tokenizer.encode(_listed(texts))
@@ -65,7 +67,7 @@ class Run:
         early_stop: bool = False,
         milestone: int | None = None,
     ) -> Score:
-        """Some texts, or a held-out split; by default, validation."""
+        """Score some texts or a held-out split, which by default is the validation split."""
         if split not in (None, "validation", "test") or (split and texts is not None):
             raise DipacoError('Give `evaluate` either texts, or split="validation" or "test".')
         with opened(self.folder, milestone, early_stop) as (folder, logs):
@@ -77,6 +79,7 @@ class Run:
     def load_path(
         self, path: str | None = None, *, early_stop: bool = False, milestone: int | None = None
     ) -> tuple[PreTrainedModel, TokenizersBackend]:
+        """Return one path as a `transformers` model, with its tokenizer."""
         with opened(self.folder, milestone, early_stop) as (folder, logs):
             model, tokenizer, _ = load_alone(folder, logs, path_named(folder.topology, path), early_stop)
         return model.to(self._device), tokenizer
@@ -84,6 +87,7 @@ class Run:
     def export(
         self, path: str | None, out: PathName, *, early_stop: bool = False, milestone: int | None = None
     ) -> None:
+        """Write one path to a folder, as an ordinary `transformers` model."""
         with opened(self.folder, milestone, early_stop) as (folder, logs):
             export_path(folder, path_named(folder.topology, path), Path(out), early_stop, logs)
 
@@ -94,6 +98,7 @@ class Run:
 def init(
     folder: PathName, config: Config, data: Sequence[PathName], device: str = "auto", progress: Progress = silent
 ) -> Run:
+    """Make a run in a new folder from these sources, signed with this user's organiser key."""
     sources = Sources([fspath(each) for each in ([data] if isinstance(data, str | PathLike) else data)], config.data)
     create_run(Path(folder), config, sources, Key.load_or_create(organiser_key_path()), choose_device(device), progress)
     return Run(folder, device)

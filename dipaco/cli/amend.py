@@ -103,6 +103,7 @@ def amend_command(arguments: Namespace) -> None:
 
 
 def print_revision(snapshot: RunSnapshot, back: Logs | None, before: Phase, after: Phase) -> None:
+    """Print what a new revision changes."""
     print(f"Signed revision {after.revision}.", *describe_changes(before, after))
     if snapshot.observer and snapshot.phase.sizes != before.sizes:
         print("It takes effect once a `bootstrap` serves the folder with the shards that `grow` made.")
@@ -114,7 +115,10 @@ def print_revision(snapshot: RunSnapshot, back: Logs | None, before: Phase, afte
 
 
 def amend_with(folder: RunFolder, arguments: Namespace, change: Callable[[RunSnapshot], Awaitable[None]]) -> None:
-    """The swarm may know amendments, rounds and guests that the folder doesn't, so it is asked first."""
+    """Make a change and send it to the swarm, or with --offline only save it.
+
+    The swarm may know amendments, rounds and guests that the folder doesn't, so it is asked first.
+    """
 
     async def alone() -> None:
         await change(RunSnapshot(at_one_moment(folder.path, load_logs)))
@@ -138,6 +142,7 @@ def amend_with(folder: RunFolder, arguments: Namespace, change: Callable[[RunSna
 def swarm_addresses(
     folder: RunFolder, arguments: Namespace, remedy: str = "give --initial-peers or --offline"
 ) -> list[str]:
+    """Return --initial-peers, or else the addresses that `bootstrap` last printed."""
     addresses: list[str] = arguments.initial_peers or known_addresses(folder, arguments.state_dir)
     if not addresses:
         bootstrap = command_line("bootstrap", folder.path)
@@ -164,6 +169,7 @@ def check_ticket_flags(folder: RunFolder, arguments: Namespace) -> None:
 def hand_out_new_ticket(
     folder: RunFolder, certificates: Mapping[str, str | None], evict: bool, addresses: Sequence[str]
 ) -> None:
+    """Replace the ticket, say who stays, and print the new line to join with."""
     ticket = replace_ticket(folder, None if evict else certificates, int(time.time() * 1000))
     if kept := sorted(map(short, folder.policy.kept_nodes)):
         shown = ", ".join(kept[:NODES_SHOWN]) + " and more" * (len(kept) > NODES_SHOWN)

@@ -57,6 +57,7 @@ def config_command(arguments: Namespace) -> None:
 
 
 def _facts(config: Config, topology: Topology, costs: Costs) -> dict[str, str]:
+    """Return the rows of the table of sizes and costs."""
     model, training, traffic = config.model, config.training, costs.traffic
     whole = sum(topology.slots[slot].size for slot in topology.modules().values())
     tokens, shapes = training.tokens_per_path * model.path_count, ["x".join(map(str, each)) for each in config.shapes]
@@ -84,6 +85,7 @@ def _facts(config: Config, topology: Topology, costs: Costs) -> dict[str, str]:
 
 
 def _write(file: Path, preset: str, config: Config, changed: list[str]) -> None:
+    """Write a starter file, with every setting commented out but those that --set changed."""
     if preset not in PRESETS:
         raise DipacoError(f"--write starts from a preset, and not from a file. Name one of: {', '.join(PRESETS)}.")
     if file.exists():

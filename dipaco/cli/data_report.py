@@ -27,6 +27,7 @@ def show_notes(notes: Iterable[str]) -> None:
 
 
 def describe_sizing(asked: Config, made: Config) -> Iterator[str]:
+    """Yield a note for each setting that `init` changed to suit the corpus."""
     if asked.data.packing == "auto" and made.data.packing == "chunks":
         yield f"The documents don't fill length buckets up to {made.model.context:,} tokens, so they are joined."
     if (tokens := made.training.tokens_per_path) < asked.training.tokens_per_path:
@@ -48,7 +49,7 @@ def describe_tally(tally: DocumentCounts) -> str:
 
 
 def describe_shards(folder: RunFolder, tally: DocumentCounts) -> str:
-    """Also warns of settings that don't suit the corpus."""
+    """Return a line on the shards' sizes, and print warnings of settings that don't suit the corpus."""
     config, sizes = folder.manifest.config, sorted(shard.tokens for shard in folder.manifest.shards)
     target, buckets = config.training.tokens_per_path, data_status(folder).buckets
     if (epochs := max(target * each.share / each.tokens for each in buckets if each.tokens)) > MANY_EPOCHS:
@@ -70,16 +71,17 @@ def describe_shards(folder: RunFolder, tally: DocumentCounts) -> str:
 
 
 def render_data(status: DataStatus) -> RenderableType:
+    """Return the tables of buckets and shards for `status`."""
     parts: list[RenderableType] = []
     if any(each.tokens for each in status.buckets):
-        table = _table("Path", "Bucket", "Sequences", "Tokens", "Batch", "Share of steps")
+        table = table_of_figures("Path", "Bucket", "Sequences", "Tokens", "Batch", "Share of steps")
         for path, buckets in groupby(status.buckets, lambda each: each.path):
             for number, each in enumerate(buckets):
                 counts = (each.length, each.sequences, each.tokens, each.batch_size)
                 table.add_row("" if number else path, *(f"{count:,}" for count in counts), f"{each.share:.1%}")
         parts += ["", table]
     if status.shards:
-        table = _table("Shard", "State", "Documents", "Tokens", "MB")
+        table = table_of_figures("Shard", "State", "Documents", "Tokens", "MB")
         table.add_column("Made by", overflow="fold")
         for shard in status.shards:
             table.add_row(*map(Text, _cells(shard)))
@@ -107,7 +109,7 @@ def _next_step(shards: list[ShardStatus]) -> str:
     return " ".join(f"Shards {state}: {as_ranges(numbers)}." for state, numbers in states.items() if numbers)
 
 
-def _table(first: str, *others: str) -> Table:
+def table_of_figures(first: str, *others: str) -> Table:
     table = Table(first, box=None, pad_edge=False, header_style="dim")
     for name in others:
         table.add_column(name, justify="right")

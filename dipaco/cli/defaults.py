@@ -1,4 +1,4 @@
-"""A flag that isn't typed may come from the environment or, for a bare `join`, from the last one."""
+"""Fills in flags that aren't typed: from the environment or, for a bare `join`, from the last `join`."""
 
 import os
 from argparse import ArgumentParser, Namespace
@@ -17,11 +17,12 @@ Flags = dict[str, list[str]]
 
 
 def variable_of(flag: str) -> str:
+    """Return the environment variable for a flag."""
     return "DIPACO_" + flag.removeprefix("--").upper().replace("-", "_")
 
 
 def parse(typed: Sequence[str]) -> Namespace:
-    """Its `words` are the whole command line, with all that was filled in."""
+    """Parse a command line. The result's `words` are the whole line, with all that was filled in."""
     parser = build_parser()
     arguments = _parsed(parser, list(typed) or ["--help"])
     for flag in _open_to_environment(parser, arguments):
@@ -41,7 +42,7 @@ def parse(typed: Sequence[str]) -> Namespace:
 
 
 def to_remember(arguments: Namespace, run: str) -> Flags:
-    """It names the run, so that a bare `join` never lends the machine to another at the same address."""
+    """Return the flags to save for a bare `join`. They name the run, so that it never joins another at that address."""
     flags = {flag: words for flag, words in _flags_in(arguments.words).items() if flag not in NOT_REMEMBERED}
     files = {"--identity-path": arguments.identity_path, "--owner-key": arguments.owner_key}
     flags |= {flag: [f"{flag}={file.absolute()}"] for flag, file in files.items() if flag in flags}
@@ -57,6 +58,7 @@ def _parsed(parser: ArgumentParser, words: list[str], origin: str = "") -> Names
 
 
 def _open_to_environment(parser: ArgumentParser, arguments: Namespace) -> list[str]:
+    """Return the flags of this command that weren't typed, and that the environment may give."""
     taken, closed = commands_of(parser)[arguments.command]._option_string_actions, set(_flags_in(arguments.words))
     if "--offline" in closed or (arguments.command == "status" and arguments.dir):
         closed.add("--initial-peers")

@@ -1,4 +1,4 @@
-"""Real text that every machine with Python has: its standard library's source, and its built-in help."""
+"""Makes a corpus from text that every machine with Python has: the standard library's source, and the built-in help."""
 
 import json
 import sysconfig

@@ -1,4 +1,4 @@
-"""`doctor`."""
+"""`doctor`: prints the findings on this machine and on its way to a swarm."""
 
 import logging
 from argparse import Namespace

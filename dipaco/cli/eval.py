@@ -9,7 +9,7 @@ from dataclasses import asdict
 from rich.console import Console
 from rich.table import Table
 
-from dipaco.cli.data_report import describe_tally, show_notes
+from dipaco.cli.data_report import describe_tally, show_notes, table_of_figures
 from dipaco.cli.screens.words import figure
 from dipaco.cli.terminal import showing_progress, stderr
 from dipaco.data.sources import Sources
@@ -61,9 +61,7 @@ def eval_command(arguments: Namespace) -> None:
 
 
 def _table_of_paths(score: Score) -> Table:
-    table = Table("Path", box=None, pad_edge=False, header_style="dim")
-    for name in ("Documents", "Tokens", "Perplexity"):
-        table.add_column(name, justify="right")
+    table = table_of_figures("Path", "Documents", "Tokens", "Perplexity")
     for each in score.paths:
         table.add_row(each.path, f"{each.documents:,}", f"{each.tokens:,}", figure(each.perplexity, 2))
     return table
@@ -72,6 +70,7 @@ def _table_of_paths(score: Score) -> Table:
 def _score_sources(
     folder: RunFolder, load: Callable[[], RoutedModel], arguments: Namespace, progress: Progress
 ) -> Score:
+    """Score the text that --data names, and report what was left out."""
     for setting in setting_names(arguments.set):
         if setting not in READING_SETTINGS:
             raise DipacoError(f"`eval` can't set {plain(setting)!r}, only {', '.join(READING_SETTINGS)}.")

@@ -16,7 +16,7 @@ LOOPBACK = "127.0.0.1"
 
 
 class Listed(argparse.Action):
-    """Takes values with spaces or commas between. Its `type` gives a list for each word."""
+    """A flag whose values may have spaces or commas between them. Its `type` gives a list for each word."""
 
     def __call__(self, _: object, namespace: argparse.Namespace, lists: Any, flag: str | None = None) -> None:
         if lists and not any(lists):
@@ -28,7 +28,7 @@ class Listed(argparse.Action):
 
 
 class Extended(Listed):
-    """A repeated flag adds to its list."""
+    """A `Listed` flag that adds to its list when it is repeated."""
 
     def _earlier(self, namespace: argparse.Namespace) -> list[Any]:
         return list(getattr(namespace, self.dest))
@@ -39,7 +39,7 @@ def words(text: str) -> list[str]:
 
 
 def urls(text: str) -> list[str]:
-    """A comma may be part of a URL's path, but not if another URL follows it."""
+    """Split a list of URLs. A comma may be part of a URL's path, but not if another URL follows it."""
     parts = re.split(r",(?=\s|$|\w+://)", text)
     return [each for part in parts for each in (part.split() if "://" in part else words(part))]
 
@@ -113,6 +113,7 @@ def peers(parser: argparse.ArgumentParser, required: bool = True) -> None:
 
 
 def own_swarm(parser: argparse.ArgumentParser, may_be_offline: bool = True) -> None:
+    """Add the flags with which an organiser's command finds the run's swarm."""
     either = parser.add_mutually_exclusive_group()
     _addresses(either, "nodes of the run's swarm (default: the addresses that `bootstrap` last printed)")
     if may_be_offline:
@@ -156,6 +157,7 @@ def _addresses(parser: "argparse._ActionsContainer", help: str) -> None:
 
 
 def node(parser: argparse.ArgumentParser, name: str, port: int, keep_gb: int) -> None:
+    """Add the flags that `join` and `bootstrap` share."""
     add = parser.add_argument
     state_dir(parser, name)
     add("--identity-path", type=Path, metavar="FILE", help="this node's key (default: in the state folder)")

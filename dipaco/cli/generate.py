@@ -32,5 +32,5 @@ def generate_command(arguments: Namespace) -> None:
 
 
 def safe_lines(text: str) -> str:
-    """Strangers trained the model, so its words can't be allowed to steer the terminal."""
+    """Replace the characters that could steer a terminal. Strangers trained the model, so its text is untrusted."""
     return _STEERING.sub("?", text.replace("\t", "    "))

@@ -35,6 +35,7 @@ def init_command(arguments: Namespace) -> None:
 
 
 def make_run(path: Path, config: Config, sources: Sources, key: Key, device: str, prepare: bool = True) -> RunFolder:
+    """Create a run with a progress display, and print what was made."""
     from dipaco.model.device import choose_device
     from dipaco.workflows.init import create_run
 

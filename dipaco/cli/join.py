@@ -1,4 +1,4 @@
-"""`join`: the volunteer with its screen, its metrics and its rests."""
+"""`join`: runs a volunteer with its screen and its metrics, and rests while it is paused or outside its hours."""
 
 import asyncio
 import logging
@@ -76,6 +76,7 @@ def _has_a_screen(arguments: Namespace) -> bool:
 
 
 async def _watched(work: Coroutine[Any, Any, None], options: NodeOptions, on_screen: bool) -> None:
+    """Run the work with the live screen beside it, and log a summary when it ends."""
     began_at = time.monotonic()
     beside = [OwnScreen(options).draw_forever(), follow_credit_rank(options.handle)] if on_screen else []
     tasks = [asyncio.create_task(each) for each in beside]
@@ -92,7 +93,7 @@ async def _watched(work: Coroutine[Any, Any, None], options: NodeOptions, on_scr
 
 
 def _rest(schedule: WorkSchedule, on_screen: bool) -> None:
-    """Before any device is touched."""
+    """Wait while the volunteer is paused or outside its hours. Call it before any device is touched."""
     if not schedule.reason_to_rest():
         return
     said = None
@@ -108,7 +109,7 @@ def _rest(schedule: WorkSchedule, on_screen: bool) -> None:
 
 
 def _start_afresh(arguments: Namespace) -> NoReturn:
-    """CUDA gives all of a card's memory back only when its program ends. The process keeps its id."""
+    """Restart this command with exec, as CUDA frees all of a GPU's memory only when its program ends."""
     sys.stdout.flush()
     command = own_command(arguments.words)
     os.execv(command[0], command)

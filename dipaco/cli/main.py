@@ -24,7 +24,7 @@ INTERRUPTED = 130
 
 
 class _ToStderr(logging.Handler):
-    """Whatever stderr is by now: a live screen replaces it, to keep lines above itself."""
+    """Writes to whatever `sys.stderr` is at the time. A live screen replaces it, to keep lines above itself."""
 
     def emit(self, record: logging.LogRecord) -> None:
         try:
@@ -55,6 +55,7 @@ def set_up_logs(arguments: Namespace) -> None:
 
 
 def say_last(arguments: Namespace, text: str, failed: bool) -> None:
+    """Print a command's last message, in the chosen log format."""
     if arguments.ends_quietly:
         return
     if arguments.log_format == "json":
@@ -83,6 +84,7 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
 
 
 def _run(arguments: Namespace) -> int:
+    """Run the command, and return its exit code."""
     try:
         # Imported only now, so that --help and a mistyped flag don't wait for torch.
         module, function = arguments.handler

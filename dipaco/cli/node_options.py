@@ -1,4 +1,4 @@
-"""From the flags of `join`, `bootstrap`, `pull` and `doctor` to what their nodes need. It refuses bad ones."""
+"""Checks the flags of `join`, `bootstrap`, `pull` and `doctor`, and turns them into a node's options."""
 
 import math
 from argparse import Namespace

@@ -1,4 +1,4 @@
-"""`pause` and `resume`."""
+"""`pause` and `resume`: set and clear the mark in the state folder that a running `join` watches."""
 
 from argparse import Namespace
 

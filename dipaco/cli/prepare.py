@@ -1,4 +1,4 @@
-"""`prepare`, and signing what it wrote."""
+"""`prepare`: writes a run's shards. The first command that needs them all then signs their index."""
 
 import os
 from argparse import Namespace
@@ -59,7 +59,7 @@ def prepare_command(arguments: Namespace) -> None:
 
 
 def open_prepared(path: Path, command: str) -> RunFolder:
-    """Signs the index first, if that is still to do."""
+    """Open a run's folder, and sign its index first if that is still to do."""
     folder = RunFolder.open(path)
     if folder.manifest.prepared:
         return folder
@@ -72,7 +72,10 @@ def open_prepared(path: Path, command: str) -> RunFolder:
 
 
 def _reading(folder: RunFolder, settings: list[str]) -> DataConfig:
-    """A bad record stops a job, so skipping it can't change a shard that has finished. Any other setting could."""
+    """Return the data settings with --set applied, which may only turn on the skipping of bad records.
+
+    A bad record stops a job, so skipping it can't change a shard that has finished. Any other setting could.
+    """
     for setting in setting_names(settings):
         if setting != SKIP_BAD_RECORDS:
             raise DipacoError(
@@ -100,7 +103,7 @@ def _make(folder: RunFolder, plan: Plan, sources: Sources, shard: int, shards: i
 
 
 def _choose_shards(arguments: Namespace, agreed: int | None) -> tuple[int, range]:
-    """How many there are, and those that this job makes."""
+    """Return how many shards there are, and those that this job makes, from the flags or from Slurm."""
     shards, shard, origin = arguments.num_shards or agreed or 1, arguments.shard_id, "--shard-id"
     variable = next((name for name in SHARD_VARIABLES if os.environ.get(name)), None)
     # Every Slurm job has a SLURM_PROCID, also one that is meant to do all that is left.

@@ -55,18 +55,19 @@ def publish_command(arguments: Namespace) -> None:
 
 
 def _target(url: str) -> Target:
-    """A bucket on the hub has no commits and no folders."""
+    """Return the target for a URL. A bucket on the hub has no commits or folders, so it is an ordinary target."""
     return HubTarget(url) if url.startswith("hf://") and not url.startswith("hf://buckets/") else Target(url)
 
 
 def _public_url(arguments: Namespace) -> str | None:
+    """Return the URL at which peers would read the mirror, if it is known."""
     if arguments.public_url is not None:
         return read_mirror_urls([arguments.public_url], "--public-url")[0]
     return read_mirror_urls([arguments.url], "`publish`")[0] if arguments.url.startswith("s3://") else None
 
 
 def require_consent(folder: RunFolder, given: bool) -> None:
-    """A mirror checks no ticket or invitation, and any node tells its URL to anyone."""
+    """Require --expose-text unless the run is open. A mirror checks no access, and any node tells anyone its URL."""
     if not given and not folder.policy.is_open:
         key = "an invitation" if folder.policy.by_invitation else "its ticket"
         raise DipacoError(
@@ -77,7 +78,7 @@ def require_consent(folder: RunFolder, given: bool) -> None:
 
 
 def advise_on(url: str) -> None:
-    """What peers need in order to read a mirror that the run names."""
+    """Print what peers need in order to read a mirror that the run names."""
     flag = f"--allow-mirror {shlex.quote(url)}"
     if is_plainly_private(url):
         print(f"{url} is at a private address, so only volunteers who add {flag} use it.")

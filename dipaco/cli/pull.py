@@ -41,7 +41,10 @@ def pull_command(arguments: Namespace) -> None:
 
 
 def keep_pulled_ticket(folder: RunFolder, credentials: Credentials, with_data: bool) -> None:
-    """So that `bootstrap` can serve the folder. One without the corpus may be passed on, and must not lead to it."""
+    """Save the ticket, so that `bootstrap` can serve the folder.
+
+    A folder without the corpus may be passed on and must not lead to it, so then the ticket is kept with the user's.
+    """
     if ticket := credentials.best_ticket(folder.policy):
         file = folder.path / TICKET_FILE if with_data else own_tickets_path()
         try:

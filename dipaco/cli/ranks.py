@@ -1,4 +1,4 @@
-"""From --device and torchrun's environment to this process's rank and device."""
+"""Derives this process's rank and device from --device and from torchrun's environment."""
 
 import logging
 from argparse import Namespace
@@ -15,7 +15,10 @@ from dipaco.model.device import choose_device, device_names, device_of_rank
 
 @contextmanager
 def on_ranks(arguments: Namespace, job: str) -> Iterator[tuple[World, torch.device]]:
-    """Only rank 0 shows progress. Every rank with an output of its own shows an error."""
+    """Yield this rank's world and device, starting a process for each further device in --device.
+
+    Only rank 0 shows progress. Every rank with an output of its own shows an error.
+    """
     launched, names = launch_from_environment(), device_names(arguments.device)
     if launched is None:
         devices = [choose_device(name) for name in names]  # a refusal shouldn't wait for the other ranks

@@ -1,4 +1,4 @@
-"""`recover`."""
+"""`recover`: lists the histories that were replaced, or saves one."""
 
 from argparse import Namespace
 

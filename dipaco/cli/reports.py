@@ -1,4 +1,4 @@
-"""A run's loss history for other programs: CSV, a plot, TensorBoard, and Weights & Biases."""
+"""Writes a run's loss history for other programs: CSV, a plot, TensorBoard, and Weights & Biases."""
 
 import csv
 import importlib
@@ -24,7 +24,7 @@ Sink = Callable[[int, dict[str, float]], None]
 
 
 def check_report_flags(arguments: Namespace) -> None:
-    """Before the swarm is asked."""
+    """Refuse a report that can't be written, before the swarm is asked."""
     if plot := getattr(arguments, "plot", None):
         if plot.suffix.lower().removeprefix(".") not in PLOT_FORMATS:
             raise DipacoError(f"--plot can't write {plot}. End its name in .{', .'.join(PLOT_FORMATS)}.")
@@ -62,7 +62,7 @@ def save_plot(file: Path, status: Status, history: History) -> None:
 
 @contextmanager
 def reporting(arguments: Namespace, run: str) -> Iterator[Callable[[list[CurvePoint], int], None]]:
-    """Yields a function that takes the whole curve and `History.rewrites`, and passes on what is new or has changed.
+    """Yield a function that takes the whole curve and `History.rewrites`, and passes on what is new or has changed.
 
     A point's step is its tokens.
     """
@@ -121,6 +121,7 @@ def _wandb(project: str, run: str) -> Iterator[Sink]:
 
 
 def _optional(module: str, flag: str) -> ModuleType:
+    """Import an optional dependency, or say how to install it."""
     os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
     try:
         return importlib.import_module(module)

@@ -1,4 +1,4 @@
-"""`grow` and `reshard`."""
+"""`grow` and `reshard`: split a run's experts, or divide its documents among the paths anew."""
 
 import math
 import re
@@ -61,6 +61,8 @@ def reshard_command(arguments: Namespace) -> None:
 
 
 def _split_as_prepared(folder: RunFolder, experts: tuple[int, ...] | None, arguments: Namespace) -> None:
+    """Bring forward a scheduled split, whose shards exist already."""
+
     async def change(snapshot: RunSnapshot) -> None:
         phase = snapshot.phase
         ahead = phase.manifest.config.shapes[phase.sizes.index(phase.paths) + 1 :]
@@ -81,7 +83,7 @@ def _split_as_prepared(folder: RunFolder, experts: tuple[int, ...] | None, argum
 def _with_new_shards(
     folder: RunFolder, experts: tuple[int, ...] | None, settings: list[str], arguments: Namespace
 ) -> None:
-    """The swarm trains on while they are made, so its standing is read again for the amendment."""
+    """Make new shards and sign them. The swarm trains on meanwhile, so its logs are read again for the amendment."""
     _wanted(folder, experts, settings)  # a refusal shouldn't wait for the pull, or for torch
     # `train` would clear away the new files, which no manifest names yet
     with locked(folder.path, BUSY), using_blobs(folder.path):
@@ -116,7 +118,7 @@ def _with_new_shards(
 
 @contextmanager
 def _latest_model(folder: RunFolder, arguments: Namespace, progress: Progress) -> Iterator[tuple[RunFolder, Logs]]:
-    """The swarm's is pulled into a scratch folder, so that a refusal leaves DIR as it was."""
+    """Yield the newest model. The swarm's is pulled into a scratch folder, so that a refusal leaves DIR as it was."""
     if arguments.offline:
         yield at_one_moment(folder.path, lambda now: (now, load_logs(now)))
         return
@@ -131,6 +133,7 @@ def _latest_model(folder: RunFolder, arguments: Namespace, progress: Progress) -
 
 
 def _wanted(folder: RunFolder, experts: tuple[int, ...] | None, settings: list[str]) -> Config:
+    """Return the config that the command asks for."""
     config = folder.policy.manifests[-1].config
     if "growth.at" in setting_names(settings):
         raise DipacoError("growth.at can't be set together with new shards. Give it to `dipaco-peer amend`.")

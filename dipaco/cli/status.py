@@ -55,7 +55,7 @@ def _save(arguments: Namespace, status: Status, history: History) -> None:
 
 
 def output_canvas() -> Canvas:
-    """A file gets every column."""
+    """Return the canvas for stdout. For a file or a pipe it is wide enough for every column."""
     canvas = Canvas.of(stdout)
     return canvas if stdout.is_terminal else replace(canvas, width=max(canvas.width, FILE_WIDTH))
 

@@ -34,7 +34,7 @@ def print_lines(lines: Iterable[Text]) -> None:
 
 @contextmanager
 def showing_progress() -> Iterator[Progress]:
-    """Bars on a terminal. Elsewhere, a line when a stage starts, when it ends, and now and then between."""
+    """Show progress as bars on a terminal, and elsewhere as a line when a stage starts, ends, and now and then."""
     if not stderr.is_terminal:
         yield _PlainProgress()
         return
@@ -63,14 +63,14 @@ class _PlainProgress:
 
 
 class _Workers(ThreadPoolExecutor):
-    """A merge or a copy may take minutes, and leaving doesn't wait for it."""
+    """A thread pool whose shutdown doesn't wait, since a merge or a copy may take minutes."""
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         super().shutdown(wait=False, cancel_futures=True)
 
 
 def run_until_stopped(work: Coroutine[Any, Any, Result]) -> Result:
-    """Ctrl-C or SIGTERM cancels the work, lets it clean up, and then raises `KeyboardInterrupt`."""
+    """Run a coroutine. Ctrl-C or SIGTERM cancels it, lets it clean up, and then raises `KeyboardInterrupt`."""
 
     async def supervised() -> Result:
         loop, task = asyncio.get_running_loop(), asyncio.ensure_future(work)

@@ -1,11 +1,11 @@
-"""The order in which one trainer reads one length bucket of a path, in several lanes at once.
-
-It reads a *stretch* at a time, and a *block* of neighbouring stretches before it jumps. So few files are fetched for
-only a part of them, and a run that ends early has still been all over the corpus.
+"""The order in which one trainer reads one length bucket of a path.
 
 The bucket's sequences, in the order of the sources, are divided among *lanes*, which give equally to each batch. So
 batches span the corpus, however that is sorted, and yet only a file or two for each lane are needed at a time. Nothing
 depends on where files begin and end.
+
+A lane shuffles and reads one *stretch* of sequences at a time, and reads a *block* of neighbouring stretches before it
+jumps. So few files are fetched for only a part of them, and a run that ends early has still sampled the whole corpus.
 """
 
 import math
@@ -35,14 +35,18 @@ Position = tuple[int, ...]  # the sequences that each lane has given, through al
 
 
 class Stretch(NamedTuple):
+    """Consecutive sequences that are loaded and shuffled together."""
+
     first: int  # sequence of the bucket
     size: int
-    lap: int  # each is shuffled anew
+    lap: int  # the lane's epoch; each is shuffled anew
 
 
 class LaneReader:
+    """The order of one lane's stretches."""
+
     def __init__(self, sequences: range, file_sequences: int, batch_size: int, start: int) -> None:
-        """`start` is any large random number."""
+        """`start` is any large random number, which chooses the first stretch."""
         self.size = size = len(sequences)
         stretches = max(1, size // max(file_sequences // STRETCHES_PER_FILE, batch_size))
         blocks = max(1, min(stretches, size // (FILES_PER_BLOCK * file_sequences)))
@@ -57,7 +61,7 @@ class LaneReader:
         self._given = [0, *accumulate(size * (each + 1) // stretches - size * each // stretches for each in order)]
 
     def locate(self, given: int) -> tuple[Stretch, int]:
-        """The stretch that it is in after so many sequences, and how many of that one's it has given."""
+        """Return the stretch that the lane is in after `given` sequences, and the offset within it."""
         lap, offset = divmod(given, self.size)
         number = bisect_right(self._given, offset) - 1
         before = self._given[number]
@@ -66,11 +70,15 @@ class LaneReader:
 
 @dataclass(frozen=True)
 class Order:
+    """What makes one trainer's order differ from another's."""
+
     name: str  # seeds it
     head_start: float = 0  # in epochs: trainers with one name and different head starts don't repeat each other
 
 
 class Pick(NamedTuple):
+    """The sequences that a batch takes from one stretch."""
+
     lane: int
     stretch: Stretch
     first: int  # in the stretch's shuffled order
@@ -84,6 +92,8 @@ class _Open(NamedTuple):
 
 
 class BucketReader:
+    """Chooses and loads one bucket's batches. The caller keeps the position."""
+
     def __init__(
         self,
         files: Sequence[Blob],
@@ -113,7 +123,10 @@ class BucketReader:
         self._ahead: tuple[list[range], list[Blob]] = ([], [])  # the positions for which these files hold
 
     def pick(self, position: Position, absent: Set[Blob]) -> tuple[list[Pick], Position] | None:
-        """A batch, and the position after it. A lane whose files are absent waits, and so does the next epoch."""
+        """Choose a batch, and return it with the position after it, or None if too many files are `absent`.
+
+        A lane whose files are absent waits, and the next epoch waits for that lane.
+        """
         given, picks, wanted = list(position or self._start), [], self._batch_size
         while wanted:
             if not (offers := list(islice(self._offers(given, absent), wanted))):
@@ -132,7 +145,10 @@ class BucketReader:
         return np.concatenate(parts, dtype=np.int64)
 
     def files_ahead(self, position: Position) -> list[Blob]:
-        """Those of each lane's present stretch and then of its next, with any that one file is enough for first."""
+        """Return the files to prefetch: those of each lane's present stretch, and then of its next.
+
+        Present stretches that need only one file come first.
+        """
         position = position or self._start
         if not self._ahead[0] or not all(map(contains, self._ahead[0], position)):
             present, following, valid = [], [], []
@@ -146,12 +162,12 @@ class BucketReader:
         return self._ahead[1]
 
     def open_ahead(self, position: Position, absent: Set[Blob]) -> None:
-        """Saves `load` the reading. Another thread may call it: at worst, a stretch is read twice."""
+        """Read the stretches that `load` will need. Another thread may call it: at worst, a stretch is read twice."""
         for lane, stretch, _, _ in self._offers(position or self._start, absent):
             self._opened(lane, stretch)
 
     def _offers(self, given: Sequence[int], absent: Set[Blob]) -> Iterator[Pick]:
-        """The most that each lane can give from one stretch, starting with the lane whose turn it is."""
+        """Yield the most that each lane can give from one stretch, starting with the lane whose turn it is."""
         lanes, turn = self._lanes, self._first_turn + sum(given)
         epoch = min(count // lane.size for count, lane in zip(given, lanes, strict=True))
         for lane in ((turn + step) % len(lanes) for step in range(len(lanes))):
@@ -164,12 +180,13 @@ class BucketReader:
         return self._lanes[lane].locate(given + int(self._order.head_start * self._lanes[lane].size))
 
     def _span(self, stretch: Stretch) -> tuple[int, int, range]:
-        """Its first token and its end in the bucket's stream, and the numbers of the files between them."""
+        """Return a stretch's first token and its end in the bucket's stream, and the numbers of its files."""
         start = stretch.first * self._layout.stride
         end = start + (stretch.size - 1) * self._layout.stride + self._layout.length + 1
         return start, end, range(bisect_right(self._starts, start) - 1, bisect_left(self._starts, end))
 
     def _opened(self, lane: int, stretch: Stretch) -> _Open:
+        """Return a stretch's sequences and their shuffled order. Each lane caches one stretch."""
         held = self._open.get(lane)
         if held is None or held.stretch != stretch:
             sequences = held.sequences if held and held.stretch.first == stretch.first else self._sequences(stretch)
@@ -185,4 +202,5 @@ class BucketReader:
         return sliding_window_view(tokens, self._layout.length + 1)[:: self._layout.stride]
 
     def _number(self, *purpose: int) -> int:
+        """Return a pseudo-random number that depends only on the order's name, the bucket and `purpose`."""
         return int(hash_of(self._order.name, self._layout.length, *purpose)[:16], 16)

@@ -1,4 +1,4 @@
-"""From documents to token files: dataset decomposition (arXiv 2405.13226), or plain concatenation."""
+"""Packs documents into token files, by dataset decomposition (arXiv 2405.13226) or by plain concatenation."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -20,7 +20,7 @@ BUFFER_BYTES = 16_000_000  # of all paths and buckets together
 
 
 def decompose(length: int, buckets: Sequence[int]) -> Iterator[tuple[int, int]]:
-    """The start and length of each piece of a document, by the binary expansion of its length, longest first.
+    """Yield the start and length of each piece of a document, longest first, by the binary expansion of its length.
 
     What is less than the least bucket is left out just before the last piece, so the start and the end are both kept.
     """
@@ -43,7 +43,10 @@ class TokenStream(Schema):
 
 
 class Packer:
-    """A full file goes straight to the store. The rest waits in memory, and in `spool` when that gets too much."""
+    """Writes token files for every path and bucket.
+
+    A full file goes straight to the store. The rest waits in memory, and spills to the `spool` folder when it grows.
+    """
 
     def __init__(self, store: Store, spool: Path, config: Config, end: int) -> None:
         self._store = store
@@ -58,14 +61,14 @@ class Packer:
         self._unsynced: set[Path] = set()
 
     def resume(self, saved: Sequence[TokenStream], spool: Path) -> None:
-        """Go on from another packer's `save`. Its spool is only read."""
+        """Continue from what another packer's `save` returned. That packer's spool is only read."""
         for stream in saved:
             self._streams[stream.path, stream.length] = stream.model_copy(update={"spooled_bytes": 0})
             self._buffers[stream.path, stream.length] += _spooled(spool, stream)
             self._spill()
 
     def add(self, documents: Sequence[Tokens], paths: Sequence[int]) -> list[int]:
-        """Returns how many tokens of each document are kept."""
+        """Add each document to its path, and return how many of its tokens are kept."""
         kept = [self._add(document, path) for document, path in zip(documents, paths, strict=True)]
         for key in self._buffers:
             self._write_files(key, least=self._room(key))
@@ -74,7 +77,7 @@ class Packer:
         return kept
 
     def save(self) -> list[TokenStream]:
-        """A packer that is resumed from these goes on from here, also after a power cut."""
+        """Flush everything to the disk, and return the state from which `resume` continues, also after a power cut."""
         self._spill()
         while self._unsynced:
             if (file := self._unsynced.pop()).exists():
@@ -82,12 +85,13 @@ class Packer:
         return [stream for _, stream in sorted(self._streams.items())]
 
     def drop_old_spools(self) -> None:
-        """Only once the latest `save` is on disk."""
+        """Delete the spool files that are no longer needed. Call it only once the latest `save` is on disk."""
         in_use = {_spool_of(self._spool, stream) for stream in self._streams.values()}
         for file in set(self._spool.glob(f"*{UNFINISHED}")) - in_use:
             file.unlink()
 
     def finish(self) -> list[TokenStream]:
+        """Write the last, partly filled files, and return all streams."""
         for key in {*self._buffers, *self._streams}:
             self._write_files(key, least=1)
         return [stream for _, stream in sorted(self._streams.items())]
@@ -105,6 +109,7 @@ class Packer:
         return kept
 
     def _room(self, key: tuple[int, int]) -> int:
+        """Return the bytes of tokens in a full file of this stream."""
         layout = self._layouts[key[1]]
         return layout.file_bytes - layout.size_of(0)
 
@@ -114,6 +119,7 @@ class Packer:
         return self._streams[key]
 
     def _write_files(self, key: tuple[int, int], least: int) -> None:
+        """Write files of one stream for as long as `least` bytes are waiting."""
         buffer = self._buffers[key]
         while (stream := self._stream(key)).spooled_bytes + len(buffer) >= least:
             spooled = _spooled(self._spool, stream)
@@ -123,6 +129,7 @@ class Packer:
             self._streams[key] = stream.model_copy(update={"files": (*stream.files, file), "spooled_bytes": 0})
 
     def _spill(self) -> None:
+        """Append the buffers to their spool files."""
         for key, buffer in self._buffers.items():
             if buffer:
                 stream = self._stream(key)
@@ -154,14 +161,14 @@ def _taken_over(spool: Path) -> DipacoError:
 
 
 def is_intact(store: Store, spool: Path, stream: TokenStream) -> bool:
-    """Whether all that it says was written is still there."""
+    """Return whether a stream's token files and spooled bytes are all still there."""
     file = _spool_of(spool, stream)
     spooled = file.stat().st_size if file.exists() else 0
     return spooled >= stream.spooled_bytes and all(map(store.has, stream.files))
 
 
 def files_by_path(streams: Sequence[TokenStream], paths: int) -> tuple[dict[int, tuple[Blob, ...]], ...]:
-    """Streams of one path and bucket are joined in the order given."""
+    """Return each path's files by sequence length. Streams of one path and bucket are joined in the order given."""
     joined: list[defaultdict[int, list[Blob]]] = [defaultdict(list) for _ in range(paths)]
     for stream in streams:
         joined[stream.path][stream.length] += stream.files

@@ -38,10 +38,14 @@ ShardState = Literal["finished", "running", "missing"]
 
 
 class SourcesGone(DipacoError):
+    """The sources that `init` read can no longer be opened."""
+
     pass
 
 
 class PlannedPart(Schema):
+    """One source file, as `init` saw it."""
+
     name: str
     size: Count
     modified_ns: int
@@ -51,18 +55,24 @@ class PlannedPart(Schema):
 
 
 class Span(NamedTuple):
+    """A range of rows in one part."""
+
     part: int
     first: int  # rows count from 0
     end: int | None  # None is the part's end
 
 
 class RowPosition(NamedTuple):
+    """One row, with the part and the number that locate it."""
+
     part: int
     number: int
     content: str | LeftOut
 
 
 class Plan(Schema):
+    """What `prepare` jobs need from `init`: the source files, how to divide them, and which documents to hold out."""
+
     version: Literal[1, 2] = 2  # also of the readers, as all jobs must number rows alike
     run: Hash  # the id before the index is signed
     sources: tuple[str, ...]  # percent-encoded, as a file's name may be any bytes
@@ -99,12 +109,15 @@ class Plan(Schema):
         )
 
     def most_shards(self, config: Config) -> int:
-        """Each ends with a partly filled file for every path and bucket."""
+        """Return the most shards that the limit on files allows. Each adds a partial file for every path and bucket."""
         room = MAX_SHARD_FILES - self.estimated_tokens * config.router.overlap // config.data.file_tokens
         return max(1, room // (config.model.path_count * len(config.buckets)))
 
     def open_sources(self, config: DataConfig, moved_to: Sequence[str] | None, ours: range, shards: int) -> Sources:
-        """Refuses sources that have changed. Others' parts are read only if they were touched."""
+        """Open the plan's sources, and refuse them if they have changed since `init`.
+
+        Parts outside `ours` shards are read only if their names or times differ.
+        """
         try:
             names = moved_to or [os.fsdecode(unquote_to_bytes(name)) for name in self.sources]
             sources = Sources(names, config, self.end_markers)
@@ -126,7 +139,10 @@ class Plan(Schema):
         return self._as_counted(sources, config, our_parts) if self.version == 1 else sources
 
     def spans(self, parts: Sequence[Part], shard: int, shards: int) -> list[Span]:
-        """One shard's rows. A part that it shares with another is counted first, unless `init` did that."""
+        """Return one shard's rows.
+
+        A part that it shares with another shard is counted first, unless `init` did that.
+        """
         spans = []
         for number, start, end in self._shares(range(shard, shard + 1), shards):
             rows, whole = self.parts[number].rows, self.parts[number].weight * shards
@@ -138,7 +154,7 @@ class Plan(Schema):
         return [span for span in spans if span.first != span.end]
 
     def _shares(self, ours: range, shards: int) -> Iterator[tuple[int, int, int]]:
-        """The parts that some shards touch, and from where to where, in units of a weight's `shards`th."""
+        """Yield each part that these shards touch, with their start and end in it, out of its weight times `shards`."""
         total, before = sum(part.weight for part in self.parts), 0
         for number, part in enumerate(self.parts):
             start, end = max(0, ours.start * total - before), min(part.weight * shards, ours.stop * total - before)
@@ -147,7 +163,10 @@ class Plan(Schema):
             before += part.weight * shards
 
     def _as_counted(self, sources: Sources, config: DataConfig, ours: Collection[int]) -> Sources:
-        """The readers of 0.1.0 made this plan. They could guess the text's field, which its counts tell again."""
+        """Check that the sources still give the rows in a plan of version 1, which the readers of 0.1.0 made.
+
+        Those readers could guess the text's field, so this looks for the field that reproduces their counts.
+        """
         weighed = all(part.rows is not None for part in self.parts)  # a weight then counts rows and characters
         for number in sorted(ours):
             if (planned := self.parts[number]).rows is None:
@@ -172,10 +191,12 @@ class Plan(Schema):
         return sources
 
     def _touched_unread(self, found: Sequence[Part]) -> str | None:
+        """Return the name of a part that has been modified, and that `init` didn't read in full."""
         pairs = zip(self.parts, found, strict=True)
         return next((now.name for was, now in pairs if was.rows is None and was.modified_ns != now.modified_ns), None)
 
     def _change_in(self, found: Sequence[Part], ours: Collection[int]) -> str | None:
+        """Describe the first difference between these parts and the plan's, if any."""
         if len(found) != len(self.parts):
             odd = sorted({part.name for part in found} ^ {part.name for part in self.parts})
             return f"there were {len(self.parts):,} files and now are {len(found):,}; see {plain(odd[0], 1000)}"
@@ -201,13 +222,17 @@ def rows_of(parts: Sequence[Part], spans: Sequence[Span]) -> Iterator[RowPositio
 
 
 class Rows(Schema):
+    """The rows that a shard has taken from one source file."""
+
     source: str
-    part: Count  # its place among the sources
+    part: Count  # its index among the sources
     first: Count  # from 0
     end: Count  # the first row after them
 
 
 class ShardRecord(Schema):
+    """What a `prepare` job has done of one shard. A stopped job resumes from it."""
+
     version: Literal[1] = 1
     run: Hash
     shard: Count
@@ -229,6 +254,8 @@ class _ShardCount(Schema):
 
 
 class Preparation:
+    """The `preparation` folder, through which `prepare` jobs share their work."""
+
     def __init__(self, folder: RunFolder) -> None:
         self.path = folder.path / "preparation"
         self._folder = folder
@@ -245,7 +272,10 @@ class Preparation:
         raise DipacoError(f"{self._plan} is missing, damaged or of another run. Restore it, or run `init` again.")
 
     def plan_holding_out(self, hashes: Collection[str]) -> Plan | None:
-        """For a run whose index is signed. That changed its id, so its plan is known by the held-out documents."""
+        """Return the plan if it holds out these documents.
+
+        Signing the index changes a run's id, so after that its plan can be recognised only in this way.
+        """
         with suppress(FileNotFoundError, Invalid):
             if set(hashes) <= set((plan := Plan.parse(self._plan.read_bytes())).held_out):
                 return plan
@@ -260,6 +290,7 @@ class Preparation:
             raise DipacoError(f"{self._count} is damaged. Delete it, and run `prepare` again.") from None
 
     def agree_on(self, shards: int) -> None:
+        """Record the number of shards, or raise if another job has recorded a different one."""
         if self.shard_count() is None:
             write_once(self._count, _ShardCount(shards=shards).encode())
         if (agreed := self.shard_count()) != shards:
@@ -269,17 +300,20 @@ class Preparation:
             )
 
     def finished(self, shard: int, shards: int) -> ShardRecord | None:
+        """Return a shard's record, if it is finished and intact."""
         return self._record(f"{_name(shard)}.json", shard, shards)
 
     def without_a_record(self, shards: int) -> list[int]:
-        """Quick, as it looks at no token file."""
+        """Return the shards that have no finished record. It is quick, as it checks no token file."""
         names = {file.name for file in self.path.iterdir()}
         return [shard for shard in range(shards) if f"{_name(shard)}.json" not in names]
 
     def so_far(self, shard: int, shards: int) -> ShardRecord | None:
+        """Return an unfinished shard's record, if it can be resumed."""
         return self._record(f"{_name(shard)}{UNFINISHED}/record.json{UNFINISHED}", shard, shards)
 
     def look_at(self, shard: int, shards: int) -> tuple[ShardState, ShardRecord | None]:
+        """Return a shard's state, and its latest record."""
         record, locked = self.so_far(shard, shards), self._is_locked(shard)
         if done := self.finished(shard, shards):
             return "finished", done
@@ -288,6 +322,7 @@ class Preparation:
         return "running" if locked or (elsewhere and fresh) else "missing", record
 
     def workplace(self, shard: int) -> Path:
+        """Return the folder of an unfinished shard."""
         return self.path / f"{_name(shard)}{UNFINISHED}"
 
     def spool(self, shard: int, name: str) -> Path:
@@ -311,6 +346,7 @@ class Preparation:
 
     @contextmanager
     def claimed(self, shard: int) -> Iterator[None]:
+        """Lock a shard for this job, or raise if another has it."""
         self.workplace(shard).mkdir(exist_ok=True)
         with self._lock_of(shard).open("ab") as lock:  # NFS locks only files that are open for writing
             for tries_left in reversed(range(LOCK_TRIES)):
@@ -332,7 +368,10 @@ class Preparation:
         return False
 
     def _record(self, name: str, shard: int, shards: int) -> ShardRecord | None:
-        """One that is damaged or stale, or whose files are gone, is as good as none: its shard is made again."""
+        """Read a record.
+
+        If it is damaged or stale, or its files are gone, return None so that its shard is made again.
+        """
         folder = self._folder
         with suppress(FileNotFoundError, Invalid):
             record = ShardRecord.parse((self.path / name).read_bytes())

@@ -1,4 +1,4 @@
-"""The settings that `init` derives from the corpus: the packing, and the length of a run on little text."""
+"""Derives settings from the corpus for `init`: the packing, and the length of a run on little text."""
 
 import math
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ LEAST_ROUND_SEQUENCES = 32  # shorter rounds aren't probed
 
 
 def sized_for_corpus(config: Config, tokenizer: Tokenizer, splits: Splits, corpus_tokens: int) -> Config:
-    """The result has neither `data.packing = "auto"` nor `data.max_epochs`: both are applied."""
+    """Return the config with `data.packing = "auto"` and `data.max_epochs` applied, and so gone from it."""
     some = next(in_batches(splits.sample, SAMPLE_CHARACTERS))
     lengths = [len(document) for document in tokenizer.encode(some)]
     if config.data.packing == "auto":
@@ -35,6 +35,7 @@ def _pieces(config: Config, lengths: Sequence[int]) -> list[int]:
 
 
 def _with_packing(config: Config, lengths: Sequence[int]) -> Config:
+    """Choose buckets if they keep most tokens and enough sequences fill the context, and otherwise chunks."""
     pieces, tokens, context = _pieces(config, lengths), sum(lengths), config.model.context
     if sum(pieces) >= (1 - MOST_CUT) * tokens and pieces.count(context) * context >= LEAST_IN_FULL_CONTEXT * tokens:
         return config.model_copy(update={"data": config.data.model_copy(update={"packing": "buckets"})})
@@ -43,6 +44,7 @@ def _with_packing(config: Config, lengths: Sequence[int]) -> Config:
 
 
 def _within_epochs(config: Config, epochs: float, tokens: float) -> Config:
+    """Shorten the run, with its warm-up, rounds and seed model, to at most that many passes over the tokens."""
     training, seed_model, steps_an_epoch = config.training, config.seed_model, tokens / config.step_tokens
     steps = max(1, int(epochs * steps_an_epoch * config.router.overlap / config.model.path_count))
     if steps * config.step_tokens < training.tokens_per_path:

@@ -1,4 +1,4 @@
-"""What `--data` names, as parts that each give rows of text. docs/reference/sources.md has the rules."""
+"""Opens what `--data` names, as parts that each give rows of text. docs/reference/sources.md has the rules."""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -19,7 +19,7 @@ END_OF_TEXT = "<|endoftext|>"
 
 
 class Sources:
-    """Lists the parts without reading them."""
+    """The files that some `--data` names stand for, listed but not yet read."""
 
     def __init__(
         self,
@@ -43,7 +43,7 @@ class Sources:
         self.parts = list(parts.values())
 
     def also_end_at(self, marker: str) -> None:
-        """For the tokenizer's own, before any part is read."""
+        """Add the tokenizer's own end marker to those that end a document. Call it before any part is read."""
         if marker.strip() and marker not in self.end_markers:
             self.end_markers.append(marker)
 

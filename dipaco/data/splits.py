@@ -1,9 +1,10 @@
 """Chooses the held-out documents and a sample to fit on, and finds near-copies of the held-out ones.
 
+Documents are chosen by the hash of their content. So the choice doesn't depend on the order of the sources, and copies
+of a document never straddle two splits.
+
 A document's *shingles* are its runs of 32 characters, without case and spaces. Its *sketch* is the lowest of their
 hashes, and so a random sample of them.
-
-So the choice doesn't depend on the order of the sources, and copies of a document never straddle two splits.
 """
 
 import hashlib
@@ -35,6 +36,8 @@ _ABOVE_ALL_RANKS = 1 << 128
 
 
 class NearCopies:
+    """An index of sketches. `document in index` tests for a near-copy of any sketched document."""
+
     def __init__(self, sketches: Sequence[Sketch]) -> None:
         self._owners = defaultdict[int, list[int]](list)
         for number, sketch in enumerate(sketches):
@@ -47,17 +50,18 @@ class NearCopies:
         return self.are_enough(self.shingles_in(document))
 
     def shingles_in(self, document: str) -> list[int]:
-        """Those that are in any sketch."""
+        """Return a document's shingles that are in any sketch."""
         hashes = _shingle_hashes(document)
         return list(self._owners.keys() & hashes[self._filter[hashes & (_FILTER_SIZE - 1)]].tolist())
 
     def are_enough(self, shingles: Iterable[int]) -> bool:
+        """Return whether enough of these shingles are in one sketch to make a near-copy."""
         shared = Counter(owner for shingle in shingles for owner in self._owners.get(shingle, ()))
         return max(shared.values(), default=0) >= LEAST_SHARED
 
 
 def without_near_copies(sample: Sequence[str], held_out: Sequence[str]) -> tuple[list[str], tuple[Sketch, ...]]:
-    """Also returns the held-out documents' sketches, less their boilerplate, to find copies in the other sources."""
+    """Return the sample without near-copies of held-out documents, and those documents' sketches less boilerplate."""
     sketches = [tuple(np.unique(_shingle_hashes(document))[:SKETCH_SIZE].tolist()) for document in held_out]
     shingles_in = NearCopies(sketches).shingles_in
     found = [shingles_in(document) for document in sample]
@@ -68,7 +72,7 @@ def without_near_copies(sample: Sequence[str], held_out: Sequence[str]) -> tuple
 
 
 def _shingle_hashes(document: str) -> NDArray[np.int64]:
-    """Plans store these, so a change here needs a new version of the plan."""
+    """Hash every shingle of a document. Plans store these, so a change here needs a new version of the plan."""
     hashes = np.frombuffer("".join(document.lower().split()).encode("utf-32-le"), "<u4").astype(np.uint64)
     for length in _DOUBLINGS:  # from the hashes of runs of that length to those of twice the length
         hashes = hashes[:-length] * _MULTIPLIER + hashes[length:]
@@ -77,12 +81,16 @@ def _shingle_hashes(document: str) -> NDArray[np.int64]:
 
 
 class HeldOut(Schema):
+    """The stored form of a validation or test split."""
+
     version: Literal[1] = 1
     documents: tuple[str, ...]
 
 
 @dataclass(frozen=True)
 class Splits:
+    """The three held-out splits, and the sample on which `init` fits."""
+
     validation: list[str]
     test: list[str]
     probe: list[str]
@@ -95,7 +103,7 @@ class Splits:
 
 
 def choose_splits(documents: Iterable[str], config: Config, origin: str, size: int | None = None) -> Splits:
-    """With the `size` that each held-out split had, it finds those of an existing run again."""
+    """Choose the splits in one pass. Given the `size` that each held-out split had, it finds a run's own again."""
     least = LEAST_DOCUMENTS_PER_PATH * config.model.path_count + 3
     most_each = size or config.data.held_out_documents
     lowest, read, whole = _lowest_ranked(documents, config, least + 3 * most_each)
@@ -121,9 +129,9 @@ def content_hash(document: str) -> str:
 
 
 def _lowest_ranked(documents: Iterable[str], config: Config, reserved: int) -> tuple[list[str], int, bool]:
-    """The `reserved` documents of lowest rank, and as many of the next as `data.sample_mb` allows.
+    """Return the `reserved` documents of lowest hash, and as many of the next as `data.sample_mb` allows.
 
-    Also how many were read, and whether all fitted.
+    It also returns how many were read, and whether all fitted.
     """
     kept: dict[int, str] = {}
     lowest: list[int] = []  # both heaps have negated ranks, so their highest comes first

@@ -1,4 +1,4 @@
-"""One reading of the sources, for `init` and `eval`: all of them, up to a cap, or some files from across them."""
+"""Reads the sources once, for `init` and `eval`: all of them, up to a cap, or some files from across them."""
 
 import math
 from bisect import bisect_right
@@ -16,9 +16,11 @@ LEAST_SCANNED_PARTS = 8
 
 @dataclass
 class DocumentCounts:
+    """How many documents were kept, and how many were left out for each reason."""
+
     kept: int = 0
     left_out: dict[str, int] = field(default_factory=dict)  # by reason
-    examples: dict[str, str] = field(default_factory=dict)  # the first place of each reason
+    examples: dict[str, str] = field(default_factory=dict)  # where each reason first applied
     tokens_cut: int = 0  # from kept documents, as less than the least bucket
 
     @property
@@ -39,12 +41,14 @@ class DocumentCounts:
 
 @dataclass
 class Extent:
+    """How much of one part was read."""
+
     rows: int = 0
     characters: int = 0
 
 
 class Survey:
-    """Iterate it once, for the documents."""
+    """One pass over the sources. Iterating it yields the documents, and counts them."""
 
     def __init__(
         self,
@@ -65,7 +69,7 @@ class Survey:
 
     @property
     def estimated_characters(self) -> float:
-        """Of all that a run will use, once it has been read."""
+        """The estimated size of all the text that a run will use. It is known once the pass has ended."""
         scanned = sum(self._parts[number].size for number in self.extents)
         scale = 1 if self.capped else sum(part.size for part in self._parts) / max(1, scanned)
         return scale * sum(extent.characters for extent in self.extents.values())
@@ -94,7 +98,7 @@ class Survey:
 
 
 def documents_within(max_tokens: int, survey: Survey, tokenizer: Tokenizer) -> float:
-    """How many whole documents fit. Infinite if all do."""
+    """Return how many whole documents fit in `max_tokens`, or infinity if all do."""
     count = 0
     for batch in tokenizer.encode_in_batches(survey):
         for document in batch:
@@ -106,7 +110,7 @@ def documents_within(max_tokens: int, survey: Survey, tokenizer: Tokenizer) -> f
 
 
 def _spread(sizes: Sequence[int], budget: float) -> dict[int, float]:
-    """The parts that lie at evenly spaced bytes, each with the share of its rows that keeps the sample in proportion.
+    """Choose parts at evenly spaced bytes, each with the share of its rows that keeps the sample in proportion.
 
     They are read whole: a compressed file can't be entered in the middle, and its start may be one topic.
     """

@@ -24,6 +24,7 @@ def token_type(token_bytes: int) -> np.dtype[np.unsignedinteger]:
 
 
 def decode_tokens(content: bytes, layout: Layout, vocabulary: int) -> Stored:
+    """Return a token file's tokens. Raise `Invalid` if its header is wrong, or a token is outside the vocabulary."""
     if content.startswith(header_of(layout)) and not len(content) % layout.token_bytes:
         tokens: Stored = np.frombuffer(content, token_type(layout.token_bytes), offset=HEADER_BYTES)
         if tokens.max(initial=0) < vocabulary:
@@ -44,7 +45,7 @@ def decode_probe(content: bytes, config: Config) -> Stored:
 
 
 def held_out_rows(store: Store, probes: Sequence[Blob], config: Config) -> Stored | None:
-    """From the probe files of a path's shards. None if they are empty."""
+    """Return evenly spaced sequences from the probe files of a path's shards, or None if those are empty."""
     files = [decode_probe(store.get(file), config) for file in probes[:MOST_PROBE_FILES]]
     each = sequences_measured(config) // len(files)
     rows = np.concatenate([rows[:: max(1, len(rows) // each)][:each] for rows in files])

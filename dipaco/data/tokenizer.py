@@ -33,7 +33,11 @@ _CHOICES = "Give data.tokenizer bpe, unigram, a tokenizer.json, a model's folder
 
 
 class Tokenizer:
-    """A given one has `markers`, and reads special tokens as its model does. To a trained one they are text."""
+    """A run's tokenizer, with the markers that start and end a document.
+
+    One that the organiser supplied has `markers`, and reads special tokens as its model does. One that `init` trained
+    reads them as ordinary text.
+    """
 
     def __init__(self, content: bytes, end_of_document: int, markers: Markers | None = None) -> None:
         self.content = content
@@ -48,7 +52,7 @@ class Tokenizer:
 
     @classmethod
     def train(cls, documents: Iterable[str], vocabulary: int, kind: str = "bpe") -> "Tokenizer":
-        """Both kinds work on bytes, so they can spell any text."""
+        """Train a BPE or unigram tokenizer. Both work on bytes, so they can spell any text."""
         inner = tokenizers.Tokenizer(models.BPE() if kind == "bpe" else models.Unigram())
         inner.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
         inner.decoder = decoders.ByteLevel()
@@ -63,7 +67,7 @@ class Tokenizer:
 
     @classmethod
     def named(cls, name: str, pretrained: bool = False) -> "Tokenizer":
-        """Only a `pretrained` model expects a marker before each document."""
+        """Load a tokenizer from a file, a folder or the hub. Only a `pretrained` model expects a start marker."""
         given = read_tokenizer(name)
         markers = given.markers if pretrained else given.markers.model_copy(update={"start": None})
         return cls._of(given.inner, given.end, markers)
@@ -87,13 +91,13 @@ class Tokenizer:
 
     @property
     def unknown(self) -> int | None:
-        """The token for what it can't spell."""
+        """The id of the unknown token, if there is one."""
         model = json.loads(self.content)["model"]
         token: int | None = self._inner.token_to_id(name) if (name := model.get("unk_token")) else model.get("unk_id")
         return token
 
     def encode(self, documents: Sequence[str]) -> list[Tokens]:
-        """Each starts with `start_of_document`, if the run has one, unless it is empty. None gets the end marker."""
+        """Tokenize documents. Each that isn't empty starts with `start_of_document`, if any. No end marker is added."""
         encodings = self._inner.encode_batch_fast(documents, add_special_tokens=False)
         return [np.array(self._started(encoding.ids), np.int64) for encoding in encodings]
 
@@ -101,17 +105,17 @@ class Tokenizer:
         return map(self.encode, in_batches(documents))
 
     def decode(self, tokens: list[int], markers: bool = False) -> str:
-        """With `markers`, special tokens are spelled out."""
+        """Return the text of some tokens. With `markers`, special tokens are spelled out."""
         return str(self._inner.decode(tokens, skip_special_tokens=not markers))
 
     def bytes_after(self, text: str, opening: list[int]) -> int:
-        """How much of a text is left after its first tokens."""
+        """Return how many bytes of a text follow its `opening` tokens."""
         if opening[:1] == [self.start_of_document]:
             text, opening = text.removeprefix(self.decode(opening[:1], markers=True)), opening[1:]
         return len(text.encode()) - len(self.decode(opening, markers=True).encode())
 
     def decode_as_they_come(self, prompt: list[int], tokens: Iterable[int]) -> Iterator[str]:
-        """The text that follows a prompt's. A character waits for its last byte, which may never come."""
+        """Yield the text after a prompt as its tokens arrive. A character is held back until its last byte comes."""
         so_far, shown = list(prompt), len(self.decode(prompt))
         for token in tokens:
             so_far.append(token)
@@ -121,7 +125,7 @@ class Tokenizer:
                 shown = len(text)
 
     def for_export(self) -> tokenizers.Tokenizer:
-        """A copy for other programs. Like `encode`, it puts nothing around a text but `start_of_document`."""
+        """Return a copy for other programs. Like `encode`, it puts nothing around a text but `start_of_document`."""
         inner = tokenizers.Tokenizer.from_str(json.dumps(json.loads(self.content) | {"post_processor": None}))
         if (start := self.start_of_document) is not None:
             marker = {"id": "start", "ids": [start], "tokens": [inner.id_to_token(start)]}
@@ -134,6 +138,7 @@ class Tokenizer:
 
 
 def in_batches(documents: Iterable[str], characters: int = BATCH_CHARACTERS) -> Iterator[list[str]]:
+    """Group documents into lists of about that many characters."""
     batch: list[str] = []
     size = 0
     for document in documents:
@@ -147,7 +152,7 @@ def in_batches(documents: Iterable[str], characters: int = BATCH_CHARACTERS) -> 
 
 
 def refuse_if_lossy(tokenizer: Tokenizer, texts: Sequence[str], remedy: str) -> None:
-    """By the middles of some documents from across `texts`."""
+    """Raise if a round trip through the tokenizer loses much of the text, judged by the middles of some documents."""
     some = texts[:: len(texts) // CHECKED_DOCUMENTS + 1]
     each = CHECKED_CHARACTERS // max(1, len(some))
     some = [text[max(0, len(text) - each) // 2 :][:each] for text in some]
@@ -165,18 +170,21 @@ def refuse_if_lossy(tokenizer: Tokenizer, texts: Sequence[str], remedy: str) -> 
 
 
 def _characters(text: str) -> Counter[str]:
-    """Spaces, case and compatibility forms don't count: sound tokenizers change those."""
+    """Count a text's characters, ignoring spaces, case and compatibility forms, which sound tokenizers may change."""
     return Counter("".join(unicodedata.normalize("NFKD", text).casefold().split()))
 
 
 @dataclass(frozen=True)
 class GivenTokenizer:
+    """A tokenizer that the organiser named, with its end marker and its special tokens."""
+
     inner: tokenizers.Tokenizer
     end: str
     markers: Markers
 
 
 def read_tokenizer(name: str) -> GivenTokenizer:
+    """Load a tokenizer.json or a model's tokenizer, without truncation, padding or dropout."""
     path = Path(name).expanduser()
     if not path.exists() and (name.startswith(("/", ".", "~")) or name.endswith(".json")):
         raise DipacoError(f"The tokenizer {name} does not exist. {_CHOICES}")
@@ -205,8 +213,8 @@ def _from_model(files: ModelFiles) -> GivenTokenizer:
     from transformers import AutoTokenizer
 
     # By its name on the hub, as that is how transformers knows the models whose files name a wrong class.
-    place = files.source.partition("@")[0] if files.commit else files.folder
-    loaded = AutoTokenizer.from_pretrained(place, revision=files.commit, trust_remote_code=False)
+    location = files.source.partition("@")[0] if files.commit else files.folder
+    loaded = AutoTokenizer.from_pretrained(location, revision=files.commit, trust_remote_code=False)
     if loaded.get_vocab().keys() <= set(loaded.all_special_tokens):  # what transformers makes where files are absent
         raise ValueError("the model has no tokenizer files")
     inner, stated = loaded.backend_tokenizer, files.settings("special_tokens_map.json")
@@ -233,7 +241,7 @@ def _from_model(files: ModelFiles) -> GivenTokenizer:
 
 
 def _marker_ids(files: ModelFiles, inner: tokenizers.Tokenizer, key: str) -> list[int]:
-    """Those that the model's settings give. Many keep a default id that is an ordinary token in their vocabulary."""
+    """Return the ids that the model's settings give for `key`, less default ids that are ordinary tokens for it."""
     given = [files.settings(name).get(key) for name in (CONFIG, "generation_config.json")]
     listed = [each for value in given for each in (value if isinstance(value, list) else [value])]
     added = inner.get_added_tokens_decoder()
@@ -242,7 +250,7 @@ def _marker_ids(files: ModelFiles, inner: tokenizers.Tokenizer, key: str) -> lis
 
 
 def _start(files: ModelFiles, loaded: Any, stated: dict[str, Any], bos: int | None) -> int | None:
-    """The marker that the model has seen before each text."""
+    """Return the marker that the model has seen before each text, if any."""
     marked = loaded("a", return_special_tokens_mask=True)
     if marked.special_tokens_mask[:2] == [1, 0]:
         return int(marked.input_ids[0])

@@ -1,4 +1,4 @@
-"""The course of a run, from its signed logs. Every token passes the first slot once, so those modules tell it all."""
+"""Derives a run's loss curve and speed from its logs. Every token passes the first slot once, so only that is read."""
 
 import math
 from collections import defaultdict
@@ -20,7 +20,7 @@ LARGEST_LOSS = 50  # a diverged one has no perplexity that a float can hold
 
 @dataclass(frozen=True)
 class PathRound:
-    """What one path brought to one commit. The losses are its trainers' own word."""
+    """What one path contributed to one commit. The losses are as its trainers reported them."""
 
     time_ms: int
     module: str
@@ -48,9 +48,10 @@ class History:
         self._by_commit: dict[str, list[PathRound]] = {}
         self.path_rounds: list[PathRound] = []  # oldest first
         self.health = HealthReader()
-        self.rewrites = 0  # how often more than a commit of it was undone
+        self.rewrites = 0  # how often more than one commit was undone at once
 
     def follow(self, logs: Mapping[str, Log]) -> "History":
+        """Bring the history up to date with these logs."""
         known, self._by_commit, dated = self._by_commit, {}, []
         for entries in (logs[module].entries for module, slot in phase_of(logs).modules.items() if slot == 0):
             latest_ms = 0  # commits of `train` have no time, so they follow the last that has
@@ -67,7 +68,7 @@ class History:
         return self
 
     def curve(self, paths: int, most: int | None = CURVE_POINTS) -> list[CurvePoint]:
-        """A point takes in as many stints as there are paths, or their different losses would make it zigzag."""
+        """Return the loss curve. Each point averages a round for every path, or their different losses would zigzag."""
         size = paths * (math.ceil(len(self.path_rounds) / (paths * most)) if most and self.path_rounds else 1)
         points, tokens, held_out = [], 0, dict[int, float]()
         for start in range(0, len(self.path_rounds), size):
@@ -79,7 +80,7 @@ class History:
         return points
 
     def tokens_per_second(self, now: float, round_seconds: float) -> float | None:
-        """None while it is too early to tell, and once the run has stalled."""
+        """Return the run's recent speed, or None while it is too early to tell and once the run has stalled."""
         recent = [each for each in self.path_rounds if each.time_ms / 1000 > now - SPEED_OVER_ROUNDS * round_seconds]
         if len({(each.module, each.round) for each in recent}) == len({each.module for each in recent}):
             return None
@@ -90,22 +91,23 @@ class History:
 
 
 def held_out_losses(path_rounds: Iterable[PathRound]) -> dict[int, float]:
-    """The latest of each path."""
+    """Return the latest held-out loss of each path."""
     return {each.path: each.held_out_loss for each in path_rounds if each.held_out_loss is not None}
 
 
 def path_rounds_of(entry: Entry) -> list[PathRound]:
+    """Sum up a commit's contributions by path."""
     by_path, commit, path_rounds = defaultdict[int, list[Contribution]](list), entry.body, []
     for each in entry.contributions:
         by_path[each.body.path].append(each.body)
-    for path, works in sorted(by_path.items()):
-        measured = [each.held_out_loss for each in works if each.held_out_loss is not None]
-        tokens, held_out = sum(each.tokens for each in works), fmean(measured) if measured else None
+    for path, contributions in sorted(by_path.items()):
+        measured = [each.held_out_loss for each in contributions if each.held_out_loss is not None]
+        tokens, held_out = sum(each.tokens for each in contributions), fmean(measured) if measured else None
         path_rounds.append(
-            PathRound(commit.time_ms, commit.module, commit.round, path, tokens, _mean_loss(works), held_out)
+            PathRound(commit.time_ms, commit.module, commit.round, path, tokens, _mean_loss(contributions), held_out)
         )
     return path_rounds
 
 
-def _mean_loss(works: Sequence[PathRound | Contribution]) -> float:
-    return fmean([each.loss for each in works], [each.tokens for each in works])
+def _mean_loss(contributions: Sequence[PathRound | Contribution]) -> float:
+    return fmean([each.loss for each in contributions], [each.tokens for each in contributions])

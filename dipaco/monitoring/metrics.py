@@ -1,4 +1,4 @@
-"""A node's facts for Prometheus. They are read when it asks, and cost nothing between."""
+"""Serves a node's metrics to Prometheus. They are read at each scrape, and cost nothing in between."""
 
 import logging
 from collections.abc import AsyncIterator, Iterator, Mapping
@@ -28,7 +28,9 @@ async def serving_metrics(endpoint: tuple[str, int] | None, options: NodeOptions
         return
 
     async def answer(_: web.Request) -> web.Response:
-        return web.Response(body=generate_latest(_Facts(options)), headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
+        return web.Response(
+            body=generate_latest(_NodeCollector(options)), headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4}
+        )
 
     (host, port), application = endpoint, web.Application()
     application.router.add_get("/metrics", answer)
@@ -44,7 +46,7 @@ async def serving_metrics(endpoint: tuple[str, int] | None, options: NodeOptions
         await runner.cleanup()
 
 
-class _Facts(Collector):
+class _NodeCollector(Collector):
     def __init__(self, options: NodeOptions) -> None:
         self._handle, self._caps = options.handle, options.listening.caps
 
@@ -55,13 +57,15 @@ class _Facts(Collector):
         if handle.node is None:
             return
         own = OwnStatus.of(handle.node)
-        yield _each("reach", "1 for how others reach it", "way", {way: way == own.reach for way in get_args(Reach)})
+        yield _labelled_gauge(
+            "reach", "1 for how others reach it", "way", {way: way == own.reach for way in get_args(Reach)}
+        )
         yield _gauge("peers_in_sight", "Live nodes that it knows of", own.peers_in_sight)
         yield _gauge("downloads", "Files that it is fetching", len(own.downloads))
         yield _gauge("notices", "Its recent troubles, which `status` shows", len(own.notices))
         yield _gauge("path_target_tokens", "The length of the run, for each path", own.tokens_per_path)
-        yield _each("path_merged_tokens", "As far as it has heard", "path", own.path_tokens)
-        yield _each("module_round", "Of each module that it holds", "module", own.rounds)
+        yield _labelled_gauge("path_merged_tokens", "As far as it has heard", "path", own.path_tokens)
+        yield _labelled_gauge("module_round", "Of each module that it holds", "module", own.rounds)
         yield from _path_losses(handle.node)
         if health := handle.node.health.latest:
             yield _gauge("diverged", "1 while held-out loss is clearly worse than at a milestone", health.diverged)
@@ -84,9 +88,11 @@ def _path_losses(node: Node) -> Iterator[Metric]:
     )
     paths = node.context.folder.topology.paths
     losses = {paths[each.path].name: each.loss for each in path_rounds}
-    yield _each("path_loss", "Training loss in its latest round, if the node holds its first module", "path", losses)
+    yield _labelled_gauge(
+        "path_loss", "Training loss in its latest round, if the node holds its first module", "path", losses
+    )
     held_out = {paths[path].name: loss for path, loss in held_out_losses(path_rounds).items()}
-    yield _each("path_held_out_loss", "As its trainers last measured it, likewise", "path", held_out)
+    yield _labelled_gauge("path_held_out_loss", "As its trainers last measured it, likewise", "path", held_out)
 
 
 def _counter(name: str, meaning: str, value: float) -> Metric:
@@ -97,7 +103,8 @@ def _gauge(name: str, meaning: str, value: float) -> Metric:
     return GaugeMetricFamily(f"dipaco_{name}", meaning, value)
 
 
-def _each(name: str, meaning: str, label: str, values: Mapping[str, float]) -> Metric:
+def _labelled_gauge(name: str, meaning: str, label: str, values: Mapping[str, float]) -> Metric:
+    """Return a gauge with one labelled value for each key."""
     family = GaugeMetricFamily(f"dipaco_{name}", meaning, labels=[label])
     for key, value in values.items():
         family.add_metric([key], value)

@@ -30,6 +30,8 @@ RETRY_SECONDS = (1, 5)  # libp2p won't dial an address again within five seconds
 
 
 class Observer:
+    """Follows a swarm's amendments, heartbeats and logs."""
+
     def __init__(
         self,
         network: Network,
@@ -49,16 +51,17 @@ class Observer:
         self._initial_peers = initial_peers
         self._initial_ids = set(map(peer_of, initial_peers))
         self._clock = clock
-        self._turns = asyncio.Semaphore(PARALLEL_LOGS)
+        self._parallel_logs = asyncio.Semaphore(PARALLEL_LOGS)
         network.addresses_of = lambda peer: self.peer_table.addresses_of(peer)
 
     async def authenticate(self) -> None:
-        """Raises if the run takes a ticket, and ours is missing or has been replaced."""
+        """Learn the amendments, and show our pass if the run takes a ticket. Raise if ours is missing or replaced."""
         await learn_amendments(self.network, self._initial_peers, self.policy.amend)
         if shown := self._credentials.pass_for(self.policy, self.network.id):
             self.network.certificate = shown
 
     async def refresh(self) -> Status:
+        """Read the swarm again, following any revision or split, and return its status."""
         await self.network.upkeep(self._initial_peers)
         await self.authenticate()
         if not await self._read_everyone():
@@ -77,6 +80,7 @@ class Observer:
         return build_status(self.logs, self.peer_table, self._clock(), self.history)
 
     def _enter(self, paths: int, revision: int) -> None:
+        """Move to another phase. Each module's log starts from that of its counterpart in the last one."""
         before, logs, self.phase = self.phase, self.logs, Phase(self.policy, paths, revision)
         self.logs = {
             module: Log(Rules.of(self.phase, module)).following(logs[self.phase.module_in(before, module)].entries)
@@ -84,14 +88,14 @@ class Observer:
         }
 
     def _admits(self, heartbeat: Signed[Heartbeat]) -> bool:
-        """We can't probe, so we ban whom the initial peers ban: the user chose them."""
+        """Return whether to count a node. An observer can't probe, so it bans whom the user's initial peers ban."""
         if self.policy.refusal(heartbeat.signer, heartbeat.body.certificate, int(self._clock() * 1000)):
             return False
         initial_ids = (self.peer_table.live[peer] for peer in self._initial_ids if peer in self.peer_table.live)
         return all(beat.doubts.get(heartbeat.signer, "suspect") == "suspect" for beat in initial_ids)
 
     async def _read_everyone(self) -> bool:
-        """Walks the tree of nodes. Returns whether anybody is in it."""
+        """Read the heartbeats of the whole tree of nodes, and return whether there were any."""
         cells, found = [Cell(NODES)], False
         while cells and len(self.peer_table.live) < MAX_NODES:
             heartbeats = await self.network.directory.heartbeats(self.run.id, cells)
@@ -101,7 +105,7 @@ class Observer:
         return found
 
     async def _follow(self, module: str) -> None:
-        async with self._turns:
+        async with self._parallel_logs:
             self.logs[module] = await fetch_best_log(self.network, self.peer_table, self.logs[module])
 
 

@@ -32,7 +32,7 @@ _CHOICES = (
 
 
 class EncoderShape(Schema):
-    """Under the names that transformers uses."""
+    """The sizes of a BERT or RoBERTa model, under the names that `transformers` uses."""
 
     model_type: Literal["bert", "roberta"]
     vocab_size: int = Field(ge=1, le=1_000_000)
@@ -47,11 +47,13 @@ class EncoderShape(Schema):
     pad_token_id: int = Field(ge=0, le=15)
 
     def network(self) -> Any:
+        """Build the model with random weights, leaving torch's random state as it was."""
         config = transformers.AutoConfig.for_model(**self.model_dump())
         with torch.random.fork_rng(devices=[]):
             return transformers.AutoModel.from_config(config, add_pooling_layer=False).eval()
 
     def parameters(self) -> dict[str, tuple[int, ...]]:
+        """Return each parameter's shape, without allocating it."""
         with torch.device("meta"):
             return {name: tuple(each.shape) for name, each in self.network().named_parameters()}
 
@@ -64,6 +66,7 @@ class Encoder:
 
     @classmethod
     def named(cls, name: str) -> "Encoder":
+        """Load an encoder from a folder or the hub."""
         path = Path(name).expanduser()
         if not path.is_dir() and (path.exists() or name.startswith(("/", ".", "~"))):
             raise DipacoError(f"The encoder {plain(name, 1000)} is not a folder. {_CHOICES}")
@@ -75,6 +78,7 @@ class Encoder:
 
     @classmethod
     def _copy_of(cls, files: ModelFiles) -> "Encoder":
+        """Convert a model to plain data, and check that the copy gives the same embedding."""
         source = files.folder
         config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
         if config.model_type not in ("bert", "roberta"):
@@ -104,7 +108,10 @@ class Encoder:
 
     @classmethod
     def from_arrays(cls, arrays: Mapping[str, NDArray[Any]]) -> "Encoder":
-        """Nothing is built in memory until its size is known to be that of these arrays."""
+        """Rebuild and check an encoder from untrusted arrays. Nothing is allocated until its shape matches them.
+
+        Nothing is allocated until its size is known to be theirs.
+        """
         weights = dict(arrays)
         try:
             shape = EncoderShape.parse(weights.pop("shape").tobytes())
@@ -119,7 +126,7 @@ class Encoder:
         return encoder
 
     def on(self, device: torch.device) -> Callable[[Sequence[str]], NDArray[np.float32]]:
-        """From texts to the mean of their last hidden states, at length 1."""
+        """Load the encoder on a device, and return a function from texts to their normalised mean last hidden states."""
         network, reader = self.shape.network(), self._reader()
         network.load_state_dict({name: torch.tensor(each) for name, each in self.weights.items()})
         network.to(device)
@@ -148,7 +155,7 @@ class Encoder:
 
 @contextmanager
 def _quietly() -> Iterator[None]:
-    """transformers reports every head that we leave out, and draws a bar of its own."""
+    """Silence `transformers`, which reports every head that we leave out, and draws a progress bar of its own."""
     logging = transformers.utils.logging
     verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
     logging.set_verbosity_error()

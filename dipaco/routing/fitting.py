@@ -25,12 +25,14 @@ INVERSE_PENALTY = 3.0
 
 @dataclass(frozen=True, eq=False)
 class Sample:
+    """The documents that a router is fitted on."""
+
     starts: list[Tokens]  # what the router reads of each
     tokens: Numbers  # their whole lengths
     features: Features
 
     def distinct(self) -> tuple[Features, Numbers]:
-        """Documents that start alike can't be parted, so here they are one, with all their tokens."""
+        """Return features and token counts, merging documents that start alike, since no router can part them."""
         firsts: dict[bytes, int] = {}
         first = [firsts.setdefault(start.tobytes(), number) for number, start in enumerate(self.starts)]
         kept = list(firsts.values())
@@ -38,9 +40,10 @@ class Sample:
 
 
 def with_shares(centroids: Features, sample: Sample, shares: NDArray[np.float64]) -> Router:
-    """Sinkhorn's iteration, cooled from soft assignments to nearly hard ones. `shares` may have any sum.
+    """Return a router whose biases give each path its share of the tokens. `shares` may have any sum.
 
-    Starting soft lets tokens cross the gaps between topics, which small steps on hard assignments never do.
+    It runs Sinkhorn's iteration, cooled from soft assignments to nearly hard ones. Starting soft lets tokens cross the
+    gaps between topics, which small steps on hard assignments never do.
     """
     paths, unbiased = len(centroids), distances(sample.features, centroids)
     masses = (sample.tokens * paths / sample.tokens.sum()).astype(np.float32)
@@ -56,14 +59,14 @@ def with_shares(centroids: Features, sample: Sample, shares: NDArray[np.float64]
 
 
 def least_tokens(tokens: Numbers, paths: int) -> float:
-    """What each path is owed. A document of over an even share fills a path, and the others share the rest."""
+    """Return the fewest tokens that a path should get. A document of over an even share fills a path by itself."""
     longest = np.sort(tokens)[::-1][: paths - 1]
     left = tokens.sum() - np.concatenate([[0], longest.cumsum()])
     return float(LEAST_SHARE * (left / (paths - np.arange(len(left)))).min())
 
 
 def with_least_shares(router: Router, sample: Sample) -> Router:
-    """Lowers the bias of each path that has too little, until it has enough. It gives up where that can't be done."""
+    """Lower the bias of each path that has too few tokens, until it has enough or that proves impossible."""
     features, tokens = sample.distinct()
     paths, biases = len(router.biases), router.biases.copy()
     least, costs = least_tokens(sample.tokens, paths), router.costs(features).astype(np.float64)
@@ -72,7 +75,7 @@ def with_least_shares(router: Router, sample: Sample) -> Router:
         loads = np.bincount(routes, tokens, paths)
         if loads[poorest := loads.argmin()] >= least:
             break
-        spare = np.where(loads[routes] - tokens >= least, tokens, 0)  # the others would only move the hunger
+        spare = np.where(loads[routes] - tokens >= least, tokens, 0)  # moving any other would starve its path
         lift = _lift(costs[:, poorest] - best, spare, LIFT_TO * least - loads[poorest])
         biases[poorest] -= lift
         costs[:, poorest] -= lift
@@ -81,7 +84,7 @@ def with_least_shares(router: Router, sample: Sample) -> Router:
 
 
 def _lift(margins: NDArray[np.float64], tokens: Numbers, wanted: float) -> float:
-    """Halfway between the last document that it needs and the next, so that neither is left at a tie."""
+    """Return the cut in bias that wins `wanted` tokens. It ends halfway between two documents, to leave no tie."""
     order = margins.argsort()
     last = margins[order[min(int(np.searchsorted(tokens[order].cumsum(), wanted)), len(order) - 1)]]
     further = margins[margins > last]
@@ -89,7 +92,7 @@ def _lift(margins: NDArray[np.float64], tokens: Numbers, wanted: float) -> float
 
 
 class Ancestry(NamedTuple):
-    """Where an earlier router sent each document of the sample, among so many `paths`."""
+    """Where an earlier router, with that many `paths`, sent each document of the sample."""
 
     routes: Numbers
     paths: int
@@ -98,7 +101,10 @@ class Ancestry(NamedTuple):
 def numbering(
     centroids: Features, counts: Sequence[int], routes: Numbers, tokens: Numbers, before: Ancestry | None
 ) -> Numbers:
-    """The cluster for each number. `counts` is how many paths there are before each split and after the last."""
+    """Return the cluster for each path number, so that the paths that split from one get similar clusters.
+
+    `counts` is how many paths there are before each split and after the last.
+    """
     if before is None:
         return _nested(centroids, counts)
     shared = np.zeros((len(centroids), before.paths))
@@ -107,18 +113,19 @@ def numbering(
 
 
 def _nested(centroids: Features, counts: Sequence[int]) -> Numbers:
+    """Order clusters by grouping them again for each split."""
     groups = next((count for count in counts if 1 < count < len(centroids)), None)
     return _dealt(centroids, counts, _grouped(centroids, groups)) if groups else np.arange(len(centroids))
 
 
 def _dealt(centroids: Features, counts: Sequence[int], groups: Numbers) -> Numbers:
-    """Group G of N gets the numbers G, G + N and so on, in the order that suits the splits still to come."""
+    """Give group G of N the numbers G, G + N and so on, in the order that suits the splits still to come."""
     later = [count // len(groups) for count in counts]
     return np.stack([group[_nested(centroids[group], later)] for group in groups], axis=1).ravel()
 
 
 def _grouped(centroids: Features, count: int) -> Numbers:
-    """K-means of the centroids themselves, with as many in every group."""
+    """Cluster the centroids themselves into groups of equal size."""
     random, tried = np.random.default_rng(0), []
     for _ in range(GROUPING_STARTS):
         middles = random.choice(centroids, count, replace=False)
@@ -130,7 +137,7 @@ def _grouped(centroids: Features, count: int) -> Numbers:
 
 
 def _in_equal_groups(costs: np.ndarray) -> Numbers:
-    """From the cost of each member in each group, to each group's members."""
+    """Assign members to groups of equal size at the least total cost, and return each group's members."""
     from scipy.optimize import linear_sum_assignment
 
     members, groups = costs.shape
@@ -139,6 +146,7 @@ def _in_equal_groups(costs: np.ndarray) -> Numbers:
 
 
 def cluster(features: Features, tokens: Numbers, count: int, seed: int) -> Features:
+    """Return the centroids of k-means, with each document weighted by its tokens."""
     from sklearn.cluster import KMeans  # a second to import, and only fitting needs it
     from threadpoolctl import threadpool_limits
 
@@ -149,14 +157,17 @@ def cluster(features: Features, tokens: Numbers, count: int, seed: int) -> Featu
 
 
 def product_centroids(sample: Sample, config: Config, before: Ancestry | None) -> Features:
-    """A path's centroid is its experts' side by side, so the nearest path has the nearest expert of every level."""
+    """Fit product k-means: each level clusters its own columns of the features.
+
+    A path's centroid is its experts' side by side, so the nearest path has the nearest expert of every level.
+    """
     experts, width = np.array(path_experts(config.shapes)), sample.features.shape[1]
     levels = [level for level, count in enumerate(config.model.experts) if count > 1]
     if len(levels) > width:
         raise DipacoError(f'{width} features don\'t divide among {len(levels)} levels. Set router.kind="kmeans".')
     centroids = np.zeros((len(experts), width), np.float32)
-    for place, level in enumerate(levels):
-        columns = slice(place, None, len(levels))  # not in halves, as a bag has its frequent tokens first
+    for offset, level in enumerate(levels):
+        columns = slice(offset, None, len(levels))  # not in halves, as a bag has its frequent tokens first
         part, counts = sample.features[:, columns], [shape[level] for shape in config.shapes]
         found, earlier = cluster(part, sample.tokens, counts[-1], config.seed), None
         if before:  # a split keeps the numbers of the paths that there were, and so their experts
@@ -168,7 +179,7 @@ def product_centroids(sample: Sample, config: Config, before: Ancestry | None) -
 
 
 def classifier_centroids(held_out: Features, labels: Numbers, sample: Sample, before: Ancestry) -> Features:
-    """Its weights as centroids. Biases for the wanted shares take the place of its intercepts.
+    """Fit a logistic regression, and return its weights as centroids. The router's biases replace its intercepts.
 
     The sample takes part under its old routes, with the weight of one document for each path. So a path that wins
     no label still knows which text is most like its own.

@@ -20,36 +20,42 @@ GROUP_CHARACTERS = 32_000_000  # in memory at once; each group loads every path 
 
 
 class Rerouting:
-    """For one document. Paths enter one at a time, and it keeps only the best so far for each stretch."""
+    """Chooses a path for every few tokens of one document, by the paths' losses on the tokens before.
+
+    Paths are entered one at a time, and it keeps only the best so far for each stretch.
+    """
 
     def __init__(self, length: int, every: int, routed: int) -> None:
         self._first = first_scored(length)
         self._starts = np.arange(self._first, length, min(every, length))
         self._lengths = np.diff(self._starts, append=length)
         self._routed = routed
-        self._records = np.full(len(self._starts), np.inf)
+        self._best = np.full(len(self._starts), np.inf)
         self.paths = np.full(length - self._first, routed)  # of each scored token
         self.losses = np.full(length - self._first, np.nan, np.float32)
 
     def enter(self, path: int, losses: Losses) -> None:
-        records = decayed_losses_before(losses, self._starts)
-        records[0] = -np.inf if path == self._routed else np.inf  # the first stretch is the router's
-        won = (records < self._records).repeat(self._lengths)
-        self._records = np.fmin(records, self._records)
+        """Give a path the stretches before which its decayed loss is the lowest so far."""
+        decayed = decayed_losses_before(losses, self._starts)
+        decayed[0] = -np.inf if path == self._routed else np.inf  # the first stretch is the router's
+        won = (decayed < self._best).repeat(self._lengths)
+        self._best = np.fmin(decayed, self._best)
         self.paths[won], self.losses[won] = path, losses[self._first :][won]
 
 
 def decayed_losses_before(losses: Losses, starts: NDArray[np.int64]) -> NDArray[np.float64]:
-    """At each start, the fading sum of the losses of the tokens before it."""
-    fading, record, records = 0.5 ** (1 / HALF_LIFE_TOKENS), 0.0, []
+    """Return, at each start, the exponentially decayed sum of the losses before it."""
+    decay, total, totals = 0.5 ** (1 / HALF_LIFE_TOKENS), 0.0, []
     for loss in losses.tolist():
-        records.append(record)
-        record = fading * record + loss
-    return np.array(records)[starts]
+        totals.append(total)
+        total = decay * total + loss
+    return np.array(totals)[starts]
 
 
 @dataclass(frozen=True)
 class RoutedModel:
+    """A router with one `PathModel`, into which each path's weights are loaded in turn."""
+
     model: PathModel
     tokenizer: Tokenizer
     router: Router  # for the paths that there are after the last split
@@ -58,7 +64,7 @@ class RoutedModel:
     path_names: tuple[str, ...]  # of the paths that there are now
 
     def route(self, documents: Sequence[Tokens]) -> list[int]:
-        """Each document's path. Load it afterwards, as routing may overwrite `model`."""
+        """Return each document's path. Load that path afterwards, as routing may overwrite `model`."""
         return [final % len(self.path_names) for final in self.router.route(self.featurise(documents))]
 
     def seed_model(self) -> PathModel:
@@ -88,7 +94,7 @@ class RoutedModel:
                     size += self.tokenizer.bytes_after(text, document[:first].tolist())
             count += len(documents)
             if reroute:
-                _add_contests(totals, self.reroute(documents, reroute, progress))
+                _add_reroutings(totals, self.reroute(documents, reroute, progress))
             else:
                 self._add_routed(totals, documents, progress)
         if not count:
@@ -96,22 +102,22 @@ class RoutedModel:
         return totals.score(count, size)
 
     def reroute(self, documents: Sequence[Tokens], every: int, progress: Progress = silent) -> list[Rerouting]:
-        """The path and the loss of each scored token. Every document must have some."""
+        """Return the path and the loss of each scored token. Every document must have such tokens."""
         ranks = self.router.rank(self.featurise(openings(documents))) % len(self.path_names)
         candidates = [list(dict.fromkeys(ranked.tolist()))[:CANDIDATES] for ranked in ranks]
-        contests = [Rerouting(len(each), every, best[0]) for each, best in zip(documents, candidates, strict=True)]
+        reroutings = [Rerouting(len(each), every, best[0]) for each, best in zip(documents, candidates, strict=True)]
         paths = sorted(set(chain.from_iterable(candidates)))
         for done, path in enumerate(paths):
             progress("Scoring with each path", done, len(paths))
             self.load_path(path)
             own = [number for number, best in enumerate(candidates) if path in best]
             for number, losses in zip(own, token_losses(self.model, [documents[each] for each in own]), strict=True):
-                contests[number].enter(path, losses)
+                reroutings[number].enter(path, losses)
         progress("Scoring with each path", len(paths), len(paths))
-        return contests
+        return reroutings
 
     def losses_by_path(self, documents: Sequence[Tokens], progress: Progress = silent) -> NDArray[np.float64]:
-        """Shaped (documents, paths): the summed loss of the scored tokens. Every document must have some."""
+        """Return the summed loss of the scored tokens, shaped (documents, paths). Every document must have some."""
         paths = len(self.path_names)
         table = np.empty((len(documents), paths))
         for path in range(paths if documents else 0):
@@ -135,8 +141,8 @@ class RoutedModel:
                 progress("Scoring tokens", totals.tokens, total)
 
 
-def _add_contests(totals: Totals, contests: Iterable[Rerouting]) -> None:
-    for contest in contests:
-        for path in np.unique(contest.paths):
-            won = contest.losses[contest.paths == path]
+def _add_reroutings(totals: Totals, reroutings: Iterable[Rerouting]) -> None:
+    for rerouting in reroutings:
+        for path in np.unique(rerouting.paths):
+            won = rerouting.losses[rerouting.paths == path]
             totals.add(path, float(won.sum(dtype=float)), len(won), 1)

@@ -39,7 +39,7 @@ def featuriser(
     seed_model: Callable[[], PathModel],
     device: torch.device,
 ) -> Featuriser:
-    """It asks for the seed model at each use, and only if these features need it."""
+    """Return the function from documents to features. It calls `seed_model` at each use, if these features need it."""
     width = feature_width(config, encoder)
     if encoder:
         embed = encoder.on(device)
@@ -61,7 +61,7 @@ def feature_width(config: Config, encoder: Encoder | None) -> int:
 
 @torch.inference_mode()
 def featurise(seed_model: PathModel, documents: Sequence[Tokens], embeddings: bool = False) -> Features:
-    """The mean of the last hidden states, or of the input embeddings."""
+    """Return the mean of the last hidden states, or of the input embeddings, over each document's first tokens."""
     states_of = seed_model.network.get_input_embeddings() if embeddings else seed_model.hidden_states
     features = np.empty((len(documents), seed_model.config.width), np.float32)
     for start in range(0, len(documents), BATCH_DOCUMENTS):
@@ -75,19 +75,19 @@ def featurise(seed_model: PathModel, documents: Sequence[Tokens], embeddings: bo
 
 
 def draws(purpose: str, tokens: Tokens, count: int) -> NDArray[np.float64]:
-    """Numbers from 0 to 1 that follow from the tokens, on any machine and in any version."""
+    """Return pseudo-random numbers from 0 to 1 that follow from the tokens, on any machine and in any version."""
     digest = hashlib.shake_128(f"{purpose}\0".encode() + tokens.astype("<u4").tobytes()).digest(4 * count)
     return np.frombuffer(digest, "<u4").astype(np.float64) / 2**32
 
 
 def _hashed(seed: int, width: int, documents: Sequence[Tokens]) -> Features:
-    """A draw for each path, of which the highest wins."""
+    """Return the random router's features: a draw for each path, of which the highest wins."""
     rows = [draws(f"route {seed}", document[:ROUTING_TOKENS], width) for document in documents]
     return np.array(rows, np.float32).reshape(-1, width)
 
 
 def _bags(width: int, documents: Sequence[Tokens]) -> Features:
-    """The root of each token's share: every bag is as long, and one repeated token doesn't drown the rest."""
+    """Return bags of tokens. Square roots of the shares give each bag length 1, and damp a repeated token."""
     prefixes = [document[:ROUTING_TOKENS] for document in documents]
     shares = [np.bincount(prefix % width, minlength=width) / len(prefix) for prefix in prefixes]
     return np.sqrt(np.array(shares, np.float32).reshape(-1, width))
@@ -95,6 +95,8 @@ def _bags(width: int, documents: Sequence[Tokens]) -> Features:
 
 @dataclass(frozen=True, eq=False)
 class Router:
+    """A centroid and a bias for each path. A document goes to the path of least cost."""
+
     centroids: Features
     biases: Features
     encoder: Encoder | None = None
@@ -103,14 +105,14 @@ class Router:
         return [int(path) for path in self.costs(features).argmin(axis=1)]
 
     def rank(self, features: Features) -> Numbers:
-        """For each document, all paths, the best first."""
+        """Return all paths for each document, the best first."""
         return self.costs(features).argsort(axis=1, kind="stable")
 
     def costs(self, features: Features) -> Features:
         return distances(features, self.centroids) + self.biases
 
     def close_calls(self, features: Features, top: int = 1) -> list[int]:
-        """Those whose `top` best paths rounding could change."""
+        """Return the indices of the documents whose `top` best paths could be changed by rounding."""
         gaps = np.diff(np.sort(self.costs(features), axis=1)[:, : top + 1], axis=1)
         scale = np.linalg.norm(features, axis=1) * np.linalg.norm(self.centroids, axis=1).max()
         return [int(each) for each in np.flatnonzero((gaps <= ROUNDING * scale[:, None]).any(axis=1))]
@@ -127,7 +129,7 @@ class Router:
 
     @classmethod
     def decode(cls, content: bytes, config: Config) -> "Router":
-        """`config` is the one of the final topology."""
+        """Parse and check a router's file. `config` is the one after the last split."""
         try:
             return cls._checked(content, config)
         except Invalid as error:
@@ -156,11 +158,11 @@ class Router:
 
 
 def distances(features: Features, centroids: Features) -> Features:
-    """Squared distances, less a term that is the same for every centroid."""
+    """Return squared distances, less a term that is the same for every centroid."""
     squared: Features = (centroids**2).sum(axis=1) - 2 * features @ centroids.T
     return squared
 
 
 def _format(settings: RouterConfig) -> str:
-    """The version, the kind, and the features unless they are the usual ones."""
+    """Return the format's name: the version, the kind, and the features unless they are the usual ones."""
     return f"dipaco/1 {settings.kind}" + ("" if settings.features == "hidden" else f" on {settings.features}")

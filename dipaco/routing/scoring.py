@@ -1,4 +1,4 @@
-"""What is scored: every token that the router hasn't seen, once, in windows of the context length."""
+"""Computes losses and perplexity. Every token that the router hasn't seen is scored once, in windows of the context."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -18,17 +18,20 @@ LARGEST_LOSS = 700  # nats a token; beyond it, a float can't hold the perplexity
 
 
 def first_scored(length: int) -> int:
-    """The router gets the tokens before it. A short document is halved, and one of a single token can't be scored."""
+    """Return the index of a document's first scored token. The router sees those before it.
+
+    A short document is halved. One of a single token can't be scored, and gives 0.
+    """
     return ROUTING_TOKENS if length > ROUTING_TOKENS else length // 2
 
 
 def openings(documents: Sequence[Tokens]) -> list[Tokens]:
-    """What may choose the paths that score them."""
+    """Return the part of each document that the router may see when it is scored."""
     return [document[: first_scored(len(document))] for document in documents]
 
 
 def perplexity_of(loss: float) -> float:
-    """Always finite, so that a diverged model's figure sorts last and is valid JSON."""
+    """Return a perplexity that is always finite, so that a diverged model's sorts last and is valid JSON."""
     return math.exp(loss if loss < LARGEST_LOSS else LARGEST_LOSS)
 
 
@@ -75,7 +78,7 @@ class Totals:
 
 
 def summed_losses(model: PathModel, documents: Sequence[Tokens]) -> Iterator[tuple[float, int]]:
-    """The loss and the number of the scored tokens, a batch at a time."""
+    """Yield the summed loss and the number of scored tokens, a batch at a time."""
     for inputs, targets in _batches(model, documents, first_scored):
         with torch.inference_mode():
             loss = model.summed_loss(inputs, targets).item()
@@ -84,7 +87,7 @@ def summed_losses(model: PathModel, documents: Sequence[Tokens]) -> Iterator[tup
 
 @torch.inference_mode()
 def token_losses(model: PathModel, documents: Sequence[Tokens]) -> list[Losses]:
-    """For each document, the loss of each of its tokens. Nothing predicts the first, which gets 0."""
+    """Return the loss of each token of each document. Nothing predicts the first, which gets 0."""
     found, at = np.empty(sum(len(document) - 1 for document in documents), np.float32), 0
     for inputs, targets in _batches(model, documents, lambda _: 1):
         logits = model.network(input_ids=inputs).logits.float().flatten(0, 1)
@@ -99,7 +102,7 @@ def token_losses(model: PathModel, documents: Sequence[Tokens]) -> list[Losses]:
 def _batches(
     model: PathModel, documents: Sequence[Tokens], first: Callable[[int], int]
 ) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-    """Inputs and targets, in the documents' order. A batch is only as wide as its longest window."""
+    """Yield inputs and targets, in the documents' order. A batch is only as wide as its longest window."""
     windows: list[Tokens] = []
     width = 0
     for document in documents:
@@ -114,7 +117,7 @@ def _batches(
 
 
 def _windows(document: Tokens, context: int, first: int) -> list[Tokens]:
-    """Each is shaped (2, up to `context`): inputs and targets. Each token from `first` on is a target exactly once."""
+    """Cut a document into inputs and targets, shaped (2, up to `context`). Each token from `first` is a target once."""
     both = np.stack([document[:-1], document[1:]])
     both[1, : first - 1] = IGNORED
     return np.split(both, range(context, both.shape[1], context), axis=1)

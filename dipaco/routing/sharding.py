@@ -22,6 +22,8 @@ Result = TypeVar("Result")
 
 
 class Dispatcher:
+    """Routes training documents, with the same result on any device and in any batch. Threads may share it."""
+
     def __init__(
         self, config: Config, router: Router, featuriser_on: Callable[[torch.device], Featuriser], device: torch.device
     ) -> None:
@@ -35,12 +37,15 @@ class Dispatcher:
         return [best for (best,) in self._best(documents, 1)]
 
     def training_paths(self, documents: Sequence[Tokens]) -> list[list[int]]:
-        """For each document, the `router.overlap` paths that train on it."""
+        """Return, for each document, the `router.overlap` paths that train on it."""
         ranked = self._best(documents, self._config.router.overlap)
         return [self._mixed(document) or best for document, best in zip(documents, ranked, strict=True)]
 
     def _best(self, documents: Sequence[Tokens], top: int) -> list[list[int]]:
-        """The batch and the device change a feature's last bits, so a close call is made again alone, on the CPU."""
+        """Return each document's `top` paths.
+
+        The batch and the device change a feature's last bits, so a close call is decided again alone, on the CPU.
+        """
         with self._turn:
             features = self._featurise(documents)
         ranks = self._router.rank(features)
@@ -49,7 +54,7 @@ class Dispatcher:
         return [ranked[:top].tolist() for ranked in ranks]
 
     def _mixed(self, document: Tokens) -> list[int]:
-        """Paths that are drawn by its hash, if it is among the `router.mix` that ignore the router."""
+        """Return paths drawn by a document's hash, if it is in the `router.mix` share that ignores the router."""
         config = self._config
         if not config.router.mix:
             return []
@@ -60,7 +65,7 @@ class Dispatcher:
 
 
 def on_every_core(work: Callable[[Task], Result], items: Iterable[Task]) -> Generator[Result, None, None]:
-    """In order, and only a little ahead. Threads will do, as tokenizers and torch both release the interpreter."""
+    """Map `work` over items in order, a few at a time. Threads will do, as tokenizers and torch release the GIL."""
     pool = ThreadPoolExecutor(cores(), "prepare", torch.set_num_threads, (1,))
     under_way: deque[Future[Result]] = deque()
     threads = torch.get_num_threads()
@@ -79,7 +84,7 @@ def on_every_core(work: Callable[[Task], Result], items: Iterable[Task]) -> Gene
 def probe_files(
     config: Config, texts: list[str], tokenizer: Tokenizer, route: Callable[[Sequence[Tokens]], list[int]]
 ) -> Iterator[bytes]:
-    """Sequences of each path's held-out documents. Long documents are cut, so that many are in it."""
+    """Yield each path's probe file, made of its held-out documents. Long ones are cut, so that many are in it."""
     probes: list[list[Tokens]] = [[] for _ in range(config.model.path_count)]
     documents, width = [each for each in tokenizer.encode(texts) if len(each)], config.model.context + 1
     for document, path in zip(documents, route(documents), strict=True):

@@ -1,4 +1,4 @@
-"""What a warm start's model is like, besides its sizes.
+"""Describes the architecture of a pretrained model that a run starts from, apart from its sizes.
 
 It travels in a stranger's manifest, so it has only bounded numbers and words from fixed lists. `transformers` never
 sees a name that the manifest chose.
@@ -17,7 +17,7 @@ FamilyName = Literal["llama", "mistral", "qwen2", "qwen3", "gpt2"]
 
 @dataclass(frozen=True)
 class Family:
-    """How it differs from Llama."""
+    """The ways in which a family of models differs from Llama."""
 
     classic: bool = False  # learned positions, LayerNorm, an MLP without a gate, and biases everywhere
     query_key_value_bias: bool = False
@@ -35,7 +35,7 @@ FAMILIES: dict[FamilyName, Family] = {
 
 
 class Rope(Schema):
-    """Rotary positions, under the names that `transformers` gives them."""
+    """The settings of rotary position embeddings, under the names that `transformers` gives them."""
 
     rope_type: Literal["default", "linear", "llama3"]
     rope_theta: float = Field(ge=1, le=1e12)
@@ -56,6 +56,8 @@ class Rope(Schema):
 
 
 class Architecture(Schema):
+    """A pretrained model's family, attention shape, activation, norms and positions."""
+
     family: FamilyName
     positions: int = Field(ge=1, le=MAX_POSITIONS)  # the most tokens that it can attend to
     key_value_heads: int = Field(ge=1, le=1024)
@@ -77,6 +79,7 @@ class Architecture(Schema):
         return self
 
     def check_heads(self, width: int, heads: int) -> None:
+        """Raise ValueError unless this architecture can have that width and that many heads."""
         if FAMILIES[self.family].classic:
             fits = self.key_value_heads == heads and heads * self.head_width == width
         else:
@@ -90,7 +93,7 @@ class Architecture(Schema):
             )
 
     def parameters(self, blocks: int, width: int, heads: int, mlp_width: int) -> int:
-        """All but those of the embedding and the head."""
+        """Count the parameters outside the token embedding and the output head."""
         family = FAMILIES[self.family]
         if family.classic:
             return blocks * (width * (4 * width + 2 * mlp_width + 9) + mlp_width) + (self.positions + 2) * width
@@ -102,6 +105,6 @@ class Architecture(Schema):
         return blocks * block + width
 
     def block_activations(self, width: int, heads: int, mlp_width: int) -> int:
-        """About how many numbers a block keeps of each token, for the backward pass."""
+        """Estimate how many values one block keeps per token for the backward pass."""
         attention = (12 if FAMILIES[self.family].query_key_norm else 8) * heads * self.head_width
         return 8 * width + attention + (8 if self.activation == "gelu_new" else 4) * mlp_width

@@ -1,4 +1,4 @@
-"""Who a node belongs to, and who let it in.
+"""Certificates, invitations and passes, which show who owns a node and who admitted it.
 
 An owner's key signs a certificate for each of its nodes. The organiser's key invites an owner, or the run's ticket
 signs a pass for one node. A node with no owner shows its pass as its certificate.
@@ -24,6 +24,8 @@ _INVITATION_PREFIX = "dpi1-"
 
 
 class Invitation(Message):
+    """The organiser's admission of an owner's key, until it expires."""
+
     KIND = "invitation"
     run: Hash
     guest: PeerId
@@ -31,13 +33,15 @@ class Invitation(Message):
 
 
 class Pass(Message):
+    """The admission of one node's key, signed with the run's ticket."""
+
     KIND = "pass"
     run: Hash
     member: PeerId
 
 
 class Certificate(Message):
-    """It counts only inside a message that the member signed, so both keys have agreed to it."""
+    """An owner's claim to a node. It counts only inside a message that the node signed, so both keys have agreed."""
 
     KIND = "card"
     run: Hash
@@ -49,7 +53,7 @@ class Certificate(Message):
 
 @dataclass(frozen=True)
 class Member:
-    """What a certificate says, with its signatures checked."""
+    """The contents of a certificate whose signatures have been checked."""
 
     run: str
     key: str
@@ -60,12 +64,13 @@ class Member:
 
     @property
     def voice(self) -> str:
-        """One guest's nodes count as one. Any other key counts by itself."""
+        """The key under which this node's word counts. One guest's nodes count as one, and any other by itself."""
         return self.owner if self.invitation else self.key
 
 
 @lru_cache(maxsize=1024)  # one comes with every request, unless the run is open
 def open_certificate(text: str) -> Member:
+    """Check a certificate or a bare pass, and the invitation or pass inside it. Raise `Invalid` if any is unsound."""
     if kind_of(text) == Pass.KIND:
         alone = open_signed(Pass, text)
         return Member(alone.body.run, alone.body.member, alone.body.member, "", ticket=alone.signer)
@@ -84,7 +89,7 @@ def open_certificate(text: str) -> Member:
 
 @dataclass(frozen=True)
 class Guest:
-    """An invitation with its guest's secret key: all that a volunteer needs, in one word."""
+    """An invitation with its guest's secret key. Encoded, it is the one word that an invited volunteer needs."""
 
     key: Key
     invitation: Signed[Invitation]
@@ -110,6 +115,7 @@ class Guest:
         return _INVITATION_PREFIX + base64.urlsafe_b64encode(content).decode().rstrip("=")
 
     def certificate(self, member: str, name: str) -> str:
+        """Sign a certificate for one of this guest's nodes, and return its text."""
         certificate = Certificate(
             run=self.invitation.body.run, member=member, name=name, invitation=self.invitation.text
         )

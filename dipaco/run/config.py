@@ -1,8 +1,9 @@
 """A run's settings. They travel in the manifest, so they are plain data with stated limits."""
 
 import math
+from collections.abc import Iterator, Mapping
 from itertools import pairwise
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -16,6 +17,8 @@ MOST_TIMES_USUAL = 32  # tokens in one contribution
 LEAST_BUCKET = 16
 Encoding = Literal["4bit", "float32"]
 """The names of the codecs in `averaging/codec.py`."""
+
+# How often, and on how many sequences, trainers measure held-out loss during a run.
 POINTS_IN_A_RUN = 100
 HELD_OUT_WITHIN_ROUNDS = 16  # a trainer measures it at least so often
 LEAST_SEQUENCES, MOST_SEQUENCES = 8, 32
@@ -33,14 +36,18 @@ class RouterConfig(Schema):
 
     @property
     def balanced(self) -> bool:
-        """Unless told otherwise, a discriminative router keeps the shares of its labels."""
+        """Whether paths get equal shares of the tokens. By default a discriminative router keeps its labels' shares."""
         return self.kind != "discriminative" if self.balance is None else self.balance
 
     def published(self) -> Self:
-        """The manifest is public, so it doesn't say where the encoder lay. The router's file has a copy."""
+        """Return these settings without the encoder's location, for the public manifest.
+
+        The router's file has a copy.
+        """
         return self.model_copy(update={"encoder": self.encoder and "given"})
 
     def check_for(self, paths: int) -> None:
+        """Raise ValueError unless these settings suit that many paths."""
         if self.overlap > paths:
             raise ValueError(f"router.overlap ({self.overlap}) must be at most the number of paths, which is {paths}")
         if self.mix and self.overlap == paths:
@@ -135,12 +142,13 @@ class Config(Schema):
 
     @property
     def shapes(self) -> tuple[tuple[int, ...], ...]:
-        """The experts in each level, before each split and after the last."""
+        """The number of experts in each level, before each split and after the last."""
         final = self.model.experts
         return (*(self.growth.experts or [(1,) * len(final)] * bool(self.growth.at)), final)
 
     @property
     def path_counts(self) -> list[int]:
+        """The number of paths before each split and after the last."""
         return [math.prod(shape) for shape in self.shapes]
 
     @property
@@ -162,11 +170,12 @@ class Config(Schema):
 
     @property
     def least_document(self) -> int:
-        """A document with fewer tokens is left out."""
+        """The fewest tokens that a document must have to be kept."""
         return 1 if self.data.packing == "chunks" else self.buckets[0]
 
     @property
     def least_trained(self) -> int:
+        """The length of the shortest bucket that the curriculum trains on."""
         return next(length for length, weight in zip(self.buckets, self.bucket_weights, strict=True) if weight)
 
     @property
@@ -225,6 +234,13 @@ class Config(Schema):
         return self
 
 
+def flattened(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Yield the values of nested tables of settings, under their dotted names."""
+    for name, value in table.items():
+        yield from flattened(value, f"{prefix}{name}.") if isinstance(value, dict) else [(prefix + name, value)]
+
+
 def sequences_measured(config: Config) -> int:
+    """Return how many sequences a trainer scores when it measures held-out loss."""
     share = int(SHARE_OF_A_ROUND * config.training.inner_steps * config.training.batch_size)
     return min(max(share, LEAST_SEQUENCES), MOST_SEQUENCES)

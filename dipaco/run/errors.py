@@ -1,10 +1,10 @@
-"""Errors that are meant for people."""
+"""The errors that users see, and how they and untrusted text are worded for a terminal."""
 
 import re
 
 
 class DipacoError(Exception):
-    """Shown as it is, without a traceback. The text gives the cause and the remedy."""
+    """An error that is shown as it is, without a traceback. Its text gives the cause and the remedy."""
 
 
 class Invalid(DipacoError):
@@ -12,7 +12,7 @@ class Invalid(DipacoError):
 
 
 class TooNew(Invalid):
-    """They are of a later version of dipaco-peer. That is no damage, so nothing may discard them."""
+    """The bytes come from a later version of dipaco-peer. They are not damaged, so nothing may discard them."""
 
 
 class Missing(DipacoError):
@@ -23,16 +23,17 @@ UPGRADE = "Upgrade dipaco-peer"
 
 
 def first_cause(error: BaseException) -> BaseException:
+    """Return the first exception inside any exception groups."""
     return first_cause(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error
 
 
 def explain(error: BaseException) -> str:
-    """The cause and the remedy, for any error."""
+    """Return a message with the cause and the remedy, for any error."""
     return hiding_tickets(_explained(error))
 
 
 def hiding_tickets(text: str) -> str:
-    """People paste messages into bug reports, and a message may quote an address that was typed in the wrong place."""
+    """Remove ticket secrets from a message, which may quote an address and be pasted into a bug report."""
     return re.sub(r"/ticket/\w{16,}", "/ticket/...", text)
 
 

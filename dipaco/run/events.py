@@ -60,6 +60,8 @@ class Topic(Enum):
 
 @dataclass(frozen=True)
 class Event:
+    """The typed part of a log record: its topic, and the module or peer that it concerns."""
+
     topic: Topic
     module: str | None = None
     peer: str | None = None

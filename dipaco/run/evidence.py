@@ -1,4 +1,4 @@
-"""Signed messages that no honest node would have signed. Evidence needs no signature of its own."""
+"""Proof of misconduct: signed messages that no honest node would have signed. It needs no signature of its own."""
 
 from typing import Literal
 
@@ -14,18 +14,18 @@ SignedMerge = Entry | Bundle[Partial]
 
 
 class Evidence(Schema):
-    """One merge that doesn't recompute, with its inputs' headers; or two messages where only one may be."""
+    """Either one merge that doesn't recompute, with its inputs' headers, or two messages that conflict."""
 
     version: Literal[1] = 1
     texts: tuple[str, ...] = Field(min_length=1, max_length=2)
 
     @classmethod
     def of_two(cls, one: RoundMessage, other: RoundMessage) -> "Evidence":
-        """A commit's own two lines are enough, without its inputs."""
+        """Make evidence of equivocation. A commit's own two lines are enough, without its inputs."""
         return cls(texts=tuple("\n".join(each.text.split("\n", 2)[:2]) for each in (one, other)))
 
     def merge(self) -> SignedMerge | None:
-        """What is said not to recompute. Only its payloads can show that."""
+        """Return the merge that is said not to recompute, if any. Only its payloads can confirm that."""
         if len(self.texts) > 1:
             return None
         merged = (open_commit if kind_of(self.texts[0]) == Commit.KIND else open_input)(self.texts[0])
@@ -34,7 +34,7 @@ class Evidence(Schema):
         return merged
 
     def accused(self, run: str) -> tuple[str, str]:
-        """The key, and what it did. For two messages, that is also the whole check."""
+        """Return the accused key and what it did. For two conflicting messages, this is the whole check."""
         found: SignedMerge | RoundMessage
         if merged := self.merge():
             found, deed = merged, "signed a merge that doesn't recompute"
@@ -56,13 +56,13 @@ class Evidence(Schema):
 
 
 def conflict_key(message: RoundMessage) -> tuple[object, ...]:
-    """A key signs one message for each place, unless it has lost its memory in between."""
+    """Return what conflicting messages share. In one incarnation, a key signs one message for each such value."""
     body = message.body
     return message.signer, body.run, body.module, body.parent if isinstance(body, Commit) else body.sequence
 
 
 def must_be_unique(message: RoundMessage) -> bool:
-    """`train` is not: its organiser may train two copies of a folder."""
+    """Return False for a message from `train`, whose organiser may train two copies of a folder."""
     return not (message.body.lock_step if isinstance(message.body, Commit) else message.body.lane)
 
 

@@ -1,4 +1,4 @@
-"""File operations that survive a crash at any moment."""
+"""File operations that survive a crash at any moment, file locks, and the detection of text encodings."""
 
 import codecs
 import errno
@@ -23,7 +23,7 @@ CODE_PAGE = "cp1252"
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yield a scratch path. Once it is written, `path` shows all of it; until then, none."""
+    """Yield a scratch path to write, and then move it to `path` atomically."""
     path.parent.mkdir(parents=True, exist_ok=True)
     scratch = path.with_name(f"{path.name}.{secrets.token_hex(4)}{UNFINISHED}")
     try:
@@ -39,7 +39,7 @@ def write_atomically(path: Path, content: bytes) -> None:
 
 
 def write_once(path: Path, content: bytes, mode: int = 0o666) -> None:
-    """Unless it is there: a link never replaces what another process has just made."""
+    """Write a file unless it exists. It uses a hard link, which never replaces what another process has just made."""
     path.parent.mkdir(parents=True, exist_ok=True)
     scratch = path.with_name(f"{path.name}.{secrets.token_hex(4)}{UNFINISHED}")
     scratch.touch(mode)
@@ -58,14 +58,14 @@ def write_once(path: Path, content: bytes, mode: int = 0o666) -> None:
 
 
 def write_privately(path: Path, secret: bytes) -> None:
-    """No other user can read it, even for a moment."""
+    """Write a file atomically, so that no other user can read it even for a moment."""
     with replacing(path) as scratch:
         scratch.touch(mode=0o600)
         scratch.write_bytes(secret)
 
 
 def link_or_copy(source: Path, target: Path) -> None:
-    """For a file that never changes. It lasts once the target's folder is synced."""
+    """Hard-link a file that never changes, or else copy it. It is durable once the target's folder is synced."""
     try:
         target.hardlink_to(source.resolve())
     except (FileNotFoundError, FileExistsError):
@@ -76,7 +76,11 @@ def link_or_copy(source: Path, target: Path) -> None:
 
 
 def can_write(folder: Path) -> bool:
-    """It tries, as permission bits say nothing of a mount or a sandbox. They hold for root too; a full disk doesn't."""
+    """Return whether a folder is writable. A full disk counts as writable.
+
+    It tries a write, as permission bits say nothing of a mount or a sandbox. A folder with no write bit is refused even
+    for root.
+    """
     try:
         if not folder.stat().st_mode & 0o222:
             return False
@@ -87,20 +91,21 @@ def can_write(folder: Path) -> bool:
 
 
 def move_into_place(source: Path, target: Path) -> None:
+    """Rename a file or folder durably: sync it, rename it, and sync its new parent."""
     sync(source)
     source.replace(target)
     sync(target.parent)
 
 
 def remove_for_good(path: Path) -> None:
-    """Once it returns, no power cut brings the file back."""
+    """Delete a file durably, so that no power cut brings it back."""
     if path.exists():
         path.unlink()
         sync(path.parent)
 
 
 def sync(path: Path) -> None:
-    """Returns once the file or folder would outlast a power cut."""
+    """Flush a file or folder to the disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -110,7 +115,7 @@ def sync(path: Path) -> None:
 
 @contextmanager
 def locked(path: Path, remedy: str) -> Iterator[None]:
-    """Hold a file or folder for this process alone. The system drops the lock however the process ends."""
+    """Lock a file or folder exclusively, or raise at once. The system drops the lock however the process ends."""
     with holding(path, fcntl.LOCK_EX, 0) as held:
         if not held:
             raise DipacoError(f"Another dipaco-peer process is using {path}. {remedy}")
@@ -119,7 +124,7 @@ def locked(path: Path, remedy: str) -> Iterator[None]:
 
 @contextmanager
 def holding(path: Path, kind: int, patience_seconds: float = math.inf) -> Iterator[bool]:
-    """Yields whether it got the lock in that time."""
+    """Wait a limited time for a `flock` of that kind, and yield whether it is held."""
     descriptor, deadline = os.open(path, os.O_RDONLY), time.monotonic() + patience_seconds
     try:
         while not (held := try_lock(descriptor, kind)) and time.monotonic() < deadline:
@@ -130,7 +135,10 @@ def holding(path: Path, kind: int, patience_seconds: float = math.inf) -> Iterat
 
 
 def try_lock(descriptor: int, kind: int) -> bool:
-    """False if another process has it. Some cluster file systems have no locks, and NFS has none for folders."""
+    """Take a lock without waiting, and return False if another process has it.
+
+    Where there are no locks it returns True: some cluster file systems have none, and NFS has none for folders.
+    """
     try:
         fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
     except BlockingIOError:
@@ -142,7 +150,7 @@ def try_lock(descriptor: int, kind: int) -> bool:
 
 
 def encoding_of(sample: bytes) -> str | None:
-    """The encoding of a user's text, if it is Unicode or Windows-1252. Other guesses are too often wrong."""
+    """Return the encoding of a user's text, if it is Unicode or Windows-1252. Other guesses are too often wrong."""
     if sample.startswith(codecs.BOM_UTF8) or (b"\0" not in sample and (sample.isascii() or is_mostly_utf8(sample))):
         return UTF8
     if (guess := guess_encoding(sample)).startswith("utf"):
@@ -159,7 +167,10 @@ def guess_encoding(sample: bytes) -> str:
 
 
 def is_mostly_utf8(sample: bytes) -> bool:
-    """Judged by what is not ASCII, so false if it has nothing else. chardet takes damaged UTF-8 for a code page."""
+    """Return whether most non-ASCII bytes are valid UTF-8, and False if there are none.
+
+    chardet alone would take damaged UTF-8 for a code page.
+    """
     valid = sample.decode(errors="ignore")
     size = len(valid.encode())
     return size - len(valid.encode("ascii", "ignore")) >= max(1, 2 * (len(sample) - size))

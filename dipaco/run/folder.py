@@ -42,6 +42,8 @@ Content = TypeVar("Content")
 
 
 class RunFolder:
+    """A run's folder: its signed manifest, its amendments and its blobs, seen in one phase."""
+
     def __init__(self, path: Path, signed: Signed[Manifest], discard_damaged: bool = False) -> None:
         self.path = path
         self.signed = signed
@@ -76,12 +78,12 @@ class RunFolder:
 
     @cached_property
     def phase(self) -> Phase:
-        """As of the first look: the latest revision that has its index here, and as many paths as the logs show."""
+        """The phase at first use: the latest revision whose index is here, with as many paths as the logs show."""
         return self._find_phase(1, latest=False)
 
     @cached_property
     def manifest(self) -> Manifest:
-        """As revised. Its paths and shards are those after the last split."""
+        """The manifest as revised. Its paths and shards are those after the last split."""
         return self.phase.manifest
 
     @cached_property
@@ -97,16 +99,18 @@ class RunFolder:
         return self.phase.modules
 
     def moved_on(self, least_paths: int = 1, latest: bool = False) -> "RunFolder":
-        """The same folder, under the amendments that it has now."""
+        """Return the same folder in the phase that its amendments and logs now give."""
         return self.in_phase(self._find_phase(least_paths, latest))
 
     def in_phase(self, phase: Phase) -> "RunFolder":
+        """Return a view of this folder in another phase. Both share one store and one policy."""
         folder = RunFolder(self.path, self.signed, self._discard_damaged)
         folder.store, folder.policy, folder._unsaved = self.store, self.policy, self._unsaved
         folder.phase = Phase(self.policy, phase.paths, phase.revision)
         return folder
 
     def _find_phase(self, least_paths: int, latest: bool) -> Phase:
+        """Work out the phase from the amendments and the stored heads. With `latest`, its index needn't be here."""
         last = Phase(self.policy)
         if (len(last.sizes) == 1 and not last.revision) or not self.signed.body.prepared:
             return last
@@ -121,28 +125,29 @@ class RunFolder:
         return phase.other(phase.revision, min(max(least_paths, phase.first_paths, *shown), phase.paths))
 
     def stored_amendments(self) -> list[Signed[Amendment]]:
-        """Those whose terms follow each other without a gap."""
+        """Return the amendments on disk, up to the first gap in their terms."""
         found = self._read_all("amendments", self._open_amendment)
         terms = {0, *(each.body.term + 1 for each in found if each.body.successor)}
         gap = min(set(range(len(terms) + 1)) - terms)
         return [each for each in found if each.body.term < gap]
 
     def amend(self, amendments: Iterable[Signed[Amendment]]) -> list[Signed[Amendment]]:
-        """Save those that are news, and return them."""
+        """Save and apply the amendments that are new, and return those."""
         self.save_amendments()
         news = []
         for each in in_order(amendments):  # one at a time, as a later one may be refused
-            if self.policy.would_take(each):  # saved first: once taken it is never news again
+            if self.policy.would_take(each):  # saved first, as one that is applied is never new again
                 write_atomically(self.path / "amendments" / each.id, each.text.encode())
                 news += self.policy.amend([each])
         return news
 
     def amend_in_memory(self, amendments: Iterable[Signed[Amendment]]) -> None:
-        """Take them in memory alone, for a command that may yet refuse. The next `amend` saves them."""
+        """Apply amendments without saving them, for a command that may yet refuse. The next `amend` saves them."""
         for each in in_order(amendments):
             self._unsaved += self.policy.amend([each])
 
     def save_amendments(self) -> None:
+        """Save what `amend_in_memory` has applied."""
         while self._unsaved:
             write_atomically(self.path / "amendments" / self._unsaved[0].id, self._unsaved[0].text.encode())
             del self._unsaved[0]
@@ -154,7 +159,7 @@ class RunFolder:
         return self._read_all("invitations", lambda path: open_signed(Invitation, path.read_bytes()))
 
     def _read_all(self, kind: str, read: Callable[[Path], Content]) -> list[Content]:
-        """Every file of one subfolder. A node drops a damaged one, and hears of it again from others."""
+        """Read every file of one subfolder. A node deletes a damaged one, and gets it again from its peers."""
         found = []
         for path in sorted((self.path / kind).glob("*"), key=lambda path: path.name):
             try:
@@ -211,7 +216,7 @@ def holds_run(path: Path) -> bool:
 
 
 def require_room_for_run(path: Path, ignoring: str = "") -> None:
-    """Refuse a place where a new run would overwrite, or mix with, anything."""
+    """Raise if a new run at this path would overwrite, or mix with, anything."""
     if holds_run(path):
         raise DipacoError(f"{path} already holds a run, which is never overwritten. Choose another folder.")
     if path.exists() and (not path.is_dir() or any(child.name != ignoring for child in path.iterdir())):

@@ -1,10 +1,10 @@
-"""What a training step takes of its device's memory, and the ways to take less."""
+"""Estimates the device memory of a training step, and lists the micro-batch sizes that fit."""
 
 from dataclasses import dataclass
 
 from dipaco.run.config import Config
 
-DRIVER_BYTES = 800_000_000  # its own share of a card, and a desktop's
+DRIVER_BYTES = 800_000_000  # what the driver and a desktop take of a GPU
 LOGITS_AT_ONCE = 1 << 26
 BYTES_PER_LOGIT = 14  # uncompiled: the logits in two precisions, their softmax, and gradients
 MIXED_BYTES_PER_ACTIVATION = 2.5  # the residual stream and its norms stay in float32
@@ -18,6 +18,8 @@ GPU_TOKENS_AT_ONCE = 16_384  # more is no faster
 
 @dataclass(frozen=True)
 class Fit:
+    """A way to fit a step in memory: the size of a micro-batch, and whether activations are recomputed."""
+
     tokens: int  # in one forward pass; a step accumulates the gradients of as many as it needs
     recompute: bool  # activation checkpointing: keep only each block's input
 
@@ -27,23 +29,26 @@ class Fit:
 
 @dataclass(frozen=True)
 class Kernels:
+    """The properties of a device's kernels that affect memory."""
+
     mixed: bool  # products are in 16 bits
     keep_scores: bool = False  # attention isn't fused
 
 
 def scored_at_once(vocabulary: int) -> int:
+    """Return how many tokens' logits are computed at a time."""
     return max(1, LOGITS_AT_ONCE // vocabulary)
 
 
 def state_bytes(config: Config) -> int:
-    """Weights, gradients and the optimiser. Muon keeps no second moments."""
+    """Return the bytes of the weights, gradients and optimiser state. Muon keeps no second moments."""
     model = config.model
     tables = (1 if model.tie_embeddings else 2) * model.vocabulary * model.width
     return 12 * model.path_parameters + 4 * (tables if config.training.optimizer == "muon" else model.path_parameters)
 
 
 def pass_bytes(config: Config, fit: Fit, kernels: Kernels) -> int:
-    """Uncompiled, which takes the most."""
+    """Estimate the bytes of one forward and backward pass without `torch.compile`, which is the worst case."""
     model, mixed = config.model, kernels.mixed
     kept = 1 if fit.recompute else model.blocks
     activations = (MIXED_BYTES_PER_ACTIVATION if mixed else 4) * model.block_activations * (kept + 1)
@@ -56,7 +61,7 @@ def pass_bytes(config: Config, fit: Fit, kernels: Kernels) -> int:
 
 
 def fits_within(config: Config, room: float, most_tokens: int, kernels: Kernels) -> list[Fit]:
-    """The fastest first, and each smaller than the one before. The smallest of all is always there."""
+    """List the fits for `room` bytes, fastest first and each smaller than the last. The smallest is always listed."""
     longest, sizes = config.buckets[-1], []
     sequences = max(1, min(most_tokens, config.step_tokens) // longest)
     while sequences:
@@ -75,10 +80,11 @@ def fits_on_cpu(config: Config, kernels: Kernels) -> list[Fit]:
 
 
 def least_step_bytes(config: Config, kernels: Kernels) -> int:
+    """Estimate the bytes of a step with the smallest fit."""
     return state_bytes(config) + pass_bytes(config, Fit(config.buckets[-1], True), kernels)
 
 
 def cpu_step_bytes(config: Config) -> int:
-    """The most that it takes, with or without bfloat16 instructions."""
+    """Estimate the most bytes that a step takes on a CPU, with or without bfloat16 instructions."""
     ways = Kernels(mixed=False), Kernels(mixed=True, keep_scores=config.buckets[-1] <= LONGEST_WRITTEN_OUT)
     return state_bytes(config) + max(pass_bytes(config, fits_on_cpu(config, each)[0], each) for each in ways)

@@ -1,4 +1,4 @@
-"""A node's record on the DHT. All of it is the node's own word; logs are the evidence."""
+"""The heartbeat, which is a node's record on the DHT. All of it is the node's own claim, and only logs are proof."""
 
 from collections.abc import Mapping
 from typing import Annotated, Literal
@@ -28,6 +28,8 @@ Doubt = Literal["suspect", "probes", "hearsay", "evidence"]
 
 
 class Holding(Advisory):
+    """What a node reports of one module that it holds."""
+
     head: Head
     contributing: Annotated[bool, on_the_wire("feeding")]  # proposers should wait for this holder's contribution
     tokens_by_path: dict[int, Count]
@@ -38,6 +40,8 @@ class Holding(Advisory):
 
 
 class Heartbeat(Message, Advisory):
+    """A node's signed report of its addresses, modules, files and activity."""
+
     KIND = "heartbeat"
     run: Hash
     expires_ms: Count
@@ -65,35 +69,38 @@ class Heartbeat(Message, Advisory):
     sent_bytes: Count = 0
     received_bytes: Count = 0
     certificate: Annotated[CertificateText | None, on_the_wire("card")] = None
-    policy: Annotated[str, on_the_wire("charter")] = Field(
-        default="", max_length=16
-    )  # the digest of the amendments that it knows
-    proven: tuple[Annotated[str, Field(max_length=8)], ...] = Field(default=(), max_length=MAX_PROVEN)  # ends of ids
+    policy: Annotated[str, on_the_wire("charter")] = Field(default="", max_length=16)  # its `Policy.digest`
+    proven: tuple[Annotated[str, Field(max_length=8)], ...] = Field(
+        default=(), max_length=MAX_PROVEN
+    )  # ends of cheats' ids
     doubts: dict[PeerId, Doubt] = Field(default_factory=dict, max_length=MAX_DOUBTS)
 
 
 def node_priority(role: str, keep_bytes: int) -> int:
-    """Bootstrap nodes, then the largest budgets: what no cell below has room for is left to those above."""
+    """Rank a node in the tree of all nodes: bootstrap nodes first, then the largest disk budgets.
+
+    Whatever no lower cell has room to keep is left to the cells above.
+    """
     return keep_bytes + (1 << 64) * (role == "bootstrap")
 
 
-_members: WeakKeyDictionary[Signed[Heartbeat], Mapping[Cell, Priority]] = WeakKeyDictionary()
+_cells_by_heartbeat: WeakKeyDictionary[Signed[Heartbeat], Mapping[Cell, Priority]] = WeakKeyDictionary()
 
 
 def cells_of(heartbeat: Signed[Heartbeat]) -> Mapping[Cell, Priority]:
-    """Where a node says that it sits. Among holders, trainers come first."""
-    if (seats := _members.get(heartbeat)) is None:
-        seats = _members[heartbeat] = _find_seats(heartbeat)
-    return seats
+    """Return the cells that a node says it is in, with its priority in each. Among holders, trainers come first."""
+    if (cells := _cells_by_heartbeat.get(heartbeat)) is None:
+        cells = _cells_by_heartbeat[heartbeat] = _find_cells(heartbeat)
+    return cells
 
 
-def _find_seats(heartbeat: Signed[Heartbeat]) -> Mapping[Cell, Priority]:
+def _find_cells(heartbeat: Signed[Heartbeat]) -> Mapping[Cell, Priority]:
     peer, body = heartbeat.signer, heartbeat.body
     if body.stage == "gone":
         return {}
-    seats = {
+    cells = {
         cell_on_route(NODES, peer, body.depth): priority_in(NODES, peer, node_priority(body.role, body.keep_bytes))
     }
     for module, holding in body.holdings.items():
-        seats[cell_on_route(module, peer, holding.depth)] = priority_in(module, peer, holding.contributing)
-    return seats
+        cells[cell_on_route(module, peer, holding.depth)] = priority_in(module, peer, holding.contributing)
+    return cells

@@ -1,4 +1,4 @@
-"""A span of the day, in local time. It may cross midnight."""
+"""A span of the day in local time, as `--hours` gives it. It may cross midnight."""
 
 import re
 from dataclasses import dataclass

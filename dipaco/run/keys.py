@@ -55,6 +55,7 @@ class Key:
 
 
 def signed_by(peer: str, signature: bytes, message: bytes) -> bool:
+    """Return whether the key in a peer id made this signature."""
     try:
         decoded = base58.b58decode(peer)
         Ed25519PublicKey.from_public_bytes(decoded[len(_ID_PREFIX) :]).verify(signature, message)
@@ -72,23 +73,24 @@ def is_key_id(text: str) -> bool:
 
 
 def short(peer: str) -> str:
-    """Ids all start alike, so people tell them apart by their ends."""
+    """Abbreviate an id to its end, since all ids start alike."""
     return peer[-8:]
 
 
 def organiser_key_path(successor: str | None = None) -> Path:
-    """One key founds all of a user's runs. A key that replaces it in one run lies beside it."""
+    """Return the path of the key that signs all of a user's runs, or of one that has replaced it in a run."""
     name = f"organiser-{short(successor)}.key" if successor else "organiser.key"
     return platformdirs.user_config_path("dipaco") / name
 
 
 def find_organiser_key(organiser: str) -> Key | None:
+    """Return the organiser's key with this id, if this user has it."""
     keys = (Key.load(path) for path in (organiser_key_path(organiser), organiser_key_path()) if path.exists())
     return next((key for key in keys if key.id == organiser), None)
 
 
 def _make_private(path: Path) -> None:
-    """A copy from a backup or a memory stick often loses its permissions."""
+    """Restrict a key's file to its owner. A copy from a backup or a memory stick often loses its permissions."""
     if path.stat().st_mode & 0o077:
         try:
             path.chmod(0o600)

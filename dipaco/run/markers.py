@@ -1,4 +1,4 @@
-"""What a tokenizer that the organiser gave brings besides its vocabulary: special tokens, and chat templates.
+"""The special tokens and chat templates of a tokenizer that the organiser supplied.
 
 It travels in a stranger's manifest. So tokens are ids under names from a fixed list, and a template is bounded text
 that is passed on to an export and never run.

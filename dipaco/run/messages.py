@@ -30,17 +30,15 @@ MergeWeights = tuple[Annotated[float, Field(ge=0, le=1)], ...]
 
 
 class Contribution(Message):
-    """One trainer's change to one module."""
+    """The header of one trainer's pseudo-gradient for one module. The payload is a separate blob."""
 
     KIND = "contribution"
     run: Hash
     module: Name
     lane: Count  # 0 in a swarm; under `train`, tells the organiser's trainers apart
     sequence: Positive
-    incarnation: Annotated[
-        Count, on_the_wire("life")
-    ]  # changes whenever its signer may have forgotten what it signed before
-    base: Hash  # the commit that the trainer had taken up
+    incarnation: Annotated[Count, on_the_wire("life")]  # changes if its signer may have forgotten what it signed
+    base: Hash  # the last commit that the trainer had applied
     base_round: Count
     revision: Count = 0
     path: Count
@@ -58,11 +56,12 @@ def author_of(contribution: Signed[Contribution]) -> Author:
 
 
 def incarnation_at(now: float) -> int:
+    """Return the incarnation number of a process that starts at this time."""
     return int(now * 1_000_000)
 
 
 class Partial(Message):
-    """A cell's merge of some inputs, which a merge further up takes as one."""
+    """A cell's merge of some inputs, which a merge further up the tree takes as one input."""
 
     KIND = "partial"
     run: Hash
@@ -74,7 +73,7 @@ class Partial(Message):
 
 
 class Usual(Schema):
-    """The size of an ordinary contribution, at one commit."""
+    """The tokens and the norm of an ordinary contribution, as of one commit."""
 
     tokens: Positive
     norm: float = Field(gt=0)
@@ -106,7 +105,7 @@ class Commit(Message):
 
 
 class Head(Advisory):
-    """The end of a log, with all that fork choice reads."""
+    """A summary of a log's last commit, with all that fork choice reads."""
 
     commit: Hash
     round: Count
@@ -123,7 +122,7 @@ Merging = TypeVar("Merging", Commit, Partial)
 
 @dataclass(frozen=True)
 class Bundle(Signed[Merging]):
-    """Every signature in it has been checked."""
+    """A signed merge with its inputs' headers. Every signature in it has been checked."""
 
     inputs: tuple["Input", ...] = field(compare=False, repr=False)
     contributions: tuple[Signed[Contribution], ...] = field(compare=False, repr=False)  # those in partial merges too
@@ -139,6 +138,7 @@ def is_entry(message: Input | Entry) -> TypeIs[Entry]:
 
 
 def contributions_in(*inputs: Input) -> tuple[Signed[Contribution], ...]:
+    """Return all contributions among these inputs, including those inside partial merges."""
     found: list[Signed[Contribution]] = []
     for each in inputs:
         found += each.contributions if isinstance(each, Bundle) else (each,)
@@ -146,6 +146,7 @@ def contributions_in(*inputs: Input) -> tuple[Signed[Contribution], ...]:
 
 
 def partials_in(inputs: Iterable[Input]) -> Iterator[Bundle[Partial]]:
+    """Yield all partial merges among these inputs, at any depth."""
     for each in inputs:
         if isinstance(each, Bundle):
             yield each
@@ -153,10 +154,12 @@ def partials_in(inputs: Iterable[Input]) -> Iterator[Bundle[Partial]]:
 
 
 def sign_bundle(key: Key, body: Merging, inputs: tuple[Input, ...]) -> Bundle[Merging]:
+    """Sign a commit or a partial merge, and bundle it with its inputs."""
     return _bundle(sign(key, body), inputs)
 
 
 def open_commit(raw: str | bytes) -> Entry:
+    """Parse a commit with its inputs and check every signature. Raise `Invalid` if any of it is unsound."""
     try:
         return _open_commit(raw.decode() if isinstance(raw, bytes) else raw)
     except UnicodeDecodeError:
@@ -172,13 +175,14 @@ def _open_commit(text: str) -> Entry:
 
 
 def reopen_commit(text: str) -> Entry:
-    """Only for the text of an `Entry` that has never left this process's memory."""
+    """Parse a commit without checking signatures. Use it only on text that has never left this process's memory."""
     messages = _messages(text)
     return _read_bundle(Commit, messages.pop(), messages, 0, checked=True)
 
 
 @lru_cache(maxsize=64)  # offers are repeated
 def open_input(text: str) -> Input:
+    """Parse a contribution or a partial merge, and check every signature."""
     messages = _messages(text)
     found = _read_input(messages, 1)
     _require_end(messages)
@@ -186,7 +190,7 @@ def open_input(text: str) -> Input:
 
 
 def _messages(text: str) -> list[str]:
-    """Last first."""
+    """Split a bundle's text into its signed messages, last first, so that `pop` reads them in order."""
     if len(text) > MAX_BUNDLE_CHARACTERS:
         raise Invalid(f"a merge of over {MAX_BUNDLE_CHARACTERS:,} characters")
     lines = text.split("\n")

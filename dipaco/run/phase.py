@@ -1,4 +1,4 @@
-"""A run between two changes: one revision of its settings, and one number of paths.
+"""A phase is a run between two changes: one revision of its settings, and one number of paths.
 
 A split adds paths and modules, and renames none. A new module's log starts with the commits of the one that it was
 split from, so splitting needs no agreement beyond the logs' own choice of branch.
@@ -19,7 +19,7 @@ from dipaco.run.topology import topology_of
 
 class Phase:
     def __init__(self, policy: Policy, paths: int | None = None, revision: int | None = None) -> None:
-        """By default the latest revision, after its last split."""
+        """Default to the latest revision, after its last split."""
         self.policy = policy
         self.revision = len(policy.revisions) if revision is None else revision
         if self.revision > len(policy.revisions):
@@ -37,17 +37,19 @@ class Phase:
         self._others = {(self.revision, self.paths): self}
 
     def other(self, revision: int, paths: int) -> "Phase":
+        """Return another phase of the same run."""
         if (revision, paths) not in self._others:
             self._others[revision, paths] = Phase(self.policy, paths, revision)
         return self._others[revision, paths]
 
     @property
     def outdated(self) -> bool:
+        """Whether the policy has revisions that this phase lacks."""
         return self.policy.revisions != self.revisions
 
     @cached_property
     def config(self) -> Config:
-        """A path that has yet to split does the work of all that it will become."""
+        """The settings in this phase. A path that has yet to split trains on the tokens of all that it will become."""
         final, share = self.manifest.config, self.sizes[-1] // self.paths
         if share == 1:
             return final
@@ -64,15 +66,19 @@ class Phase:
 
     @property
     def splits_ahead(self) -> list[tuple[int, int]]:
-        """The tokens that each of the present paths must have, and the number of paths from then on."""
+        """For each split still to come, the tokens that each present path must have, and the paths from then on."""
         shares, whole = self.manifest.config.growth.at[self._splits :], self.config.training.tokens_per_path
         return list(zip((int(share * whole) for share in shares), self.sizes[self._splits + 1 :], strict=True))
 
     def paths_due(self, progress: int) -> int:
-        """One split at a time: progress in a coarse phase is a mean, which says nothing of the slowest heir."""
+        """Return how many paths the run should have at this progress.
+
+        It advances by one split at most: progress before a split is a mean, which says nothing of the slowest new path.
+        """
         return next((paths for tokens, paths in self.splits_ahead[:1] if progress >= tokens), self.paths)
 
     def shards_of(self, path: int) -> range:
+        """Return the shards that a path trains on, which are those of all the paths that it will split into."""
         return range(path, self.sizes[-1], self.paths)
 
     def shard_tokens(self, path: int) -> int:
@@ -82,12 +88,13 @@ class Phase:
         return [self.manifest.shards[shard].probe for shard in self.shards_of(path)]
 
     def buckets_of(self, index: ShardIndex, path: int) -> dict[int, Sequence[Blob]]:
+        """Return a path's token files, by sequence length."""
         shards = [index.paths[shard] for shard in self.shards_of(path)]
         lengths = sorted(set(chain(*shards)))
         return {length: [file for shard in shards for file in shard.get(length, ())] for length in lengths}
 
     def module_in(self, other: "Phase", module: str) -> str:
-        """The one that it was split from, or that carries on under its name."""
+        """Return a module's counterpart in another phase: the one that it was split from, or that keeps its name."""
         path = next(number for number, each in enumerate(self.topology.paths) if module in each.modules)
         return other.topology.paths[path % other.paths].modules[self.modules[module]]
 
@@ -97,16 +104,16 @@ class Phase:
 
     @property
     def since(self) -> int:
-        """The revision that last took the run back. Work from before it is of no use."""
+        """The revision of the latest rollback, or 0. Work from before it is void."""
         return max(self.rollbacks, default=0)
 
     @property
     def first_paths(self) -> int:
-        """At the start, or since the run was taken back."""
+        """The number of paths at the start, or just after the latest rollback."""
         return self.rollbacks[self.since].paths if self.since else self.sizes[0]
 
     def paths_shown_by(self, head: Entry, module: str | None) -> int:
-        """The fewest paths that the run can have, given the head of a module's stored log."""
+        """Return the fewest paths that the run can have, given the head of a module's stored log."""
         body = head.body
         if body.revision < self.since and head.id not in (p.commit for p in self.rollbacks[self.since].points.values()):
             return 1  # it is left from before the run was taken back

@@ -4,16 +4,16 @@ Amendments of one key form a set, so two that were made apart never conflict, un
 that names a successor ends that key's *term*: it sums up the rest, and nothing more that the key signs is accepted.
 """
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from copy import copy
 from datetime import UTC, datetime
 from itertools import count, takewhile
-from typing import Any, Literal
+from typing import Literal
 
 from pydantic import Field
 
 from dipaco.run.certificates import Member, open_certificate
-from dipaco.run.config import Config
+from dipaco.run.config import Config, flattened
 from dipaco.run.errors import DipacoError, Invalid
 from dipaco.run.keys import Key, find_organiser_key, organiser_key_path
 from dipaco.run.manifest import Manifest, Shard
@@ -54,6 +54,8 @@ MAX_TICKETS = 1000
 
 
 class Sharding(Schema):
+    """A new router, with the shards that it gives."""
+
     router: Blob
     index: Blob
     shards: tuple[Shard, ...] = Field(min_length=1, max_length=MAX_PATHS)
@@ -65,13 +67,15 @@ class RollbackPoint(Schema):
 
 
 class Rollback(Schema):
-    """Commits of earlier revisions beyond these points are void."""
+    """A return to an earlier commit of each module. Commits of earlier revisions beyond these points are void."""
 
     paths: Positive
     points: dict[Name, RollbackPoint]
 
 
 class Revision(Schema):
+    """One numbered change to how the run trains. It carries the whole new config."""
+
     number: int = Field(ge=1, le=MAX_REVISIONS)
     config: Config
     state: RunState = "running"
@@ -81,7 +85,7 @@ class Revision(Schema):
 
 
 def revised(manifest: Manifest, revision: Revision) -> Manifest:
-    """Raises if it changes what can't change."""
+    """Apply a revision to a manifest. Raise `Invalid` if it changes a setting that is fixed."""
     old, new = manifest.config, revision.config
     for name in changed_settings(old, new):
         if name not in AMENDABLE and not (revision.sharding and name.startswith(_WITH_NEW_SHARDS)):
@@ -98,30 +102,27 @@ def revised(manifest: Manifest, revision: Revision) -> Manifest:
 
 
 def changed_settings(old: Config, new: Config) -> list[str]:
-    before, after = (dict(_settings(each.model_dump())) for each in (old, new))
+    before, after = (dict(flattened(each.model_dump())) for each in (old, new))
     return [name for name in before | after if before.get(name) != after.get(name)]
 
 
-def _settings(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, object]]:
-    for name, value in table.items():
-        yield from _settings(value, f"{prefix}{name}.") if isinstance(value, dict) else [(prefix + name, value)]
-
-
 class MirrorList(Schema):
-    time_ms: Count  # of a term's lists the latest holds, whatever order they come in
+    time_ms: Count  # within a term the latest list wins, whatever order they arrive in
     urls: tuple[MirrorUrl, ...] = Field(max_length=MAX_MIRRORS)
 
 
 class NewTicket(Schema):
-    """Tickets go by their public halves."""
+    """A change of the run's ticket. Tickets are named by their public keys."""
 
-    time_ms: Count  # of a term's the latest holds, whatever order they come in
+    time_ms: Count  # within a term the latest ticket wins, whatever order they arrive in
     ticket: PeerId
     former: tuple[PeerId, ...] = Field(max_length=MAX_TICKETS)
     kept_nodes: tuple[PeerId, ...] = Field(max_length=MAX_LISTED)  # which a former ticket still admits
 
 
 class Amendment(Message):
+    """A change to the run, signed by its organiser."""
+
     KIND = "amendment"
     run: Hash
     term: Count  # how many keys the organiser had before the one that signs
@@ -134,6 +135,8 @@ class Amendment(Message):
 
 
 class Policy:
+    """The state that results from a manifest and its amendments. It decides who may take part."""
+
     def __init__(self, run: Signed[Manifest]) -> None:
         self.run = run
         self.by_invitation = run.body.config.swarm.access == "invited"
@@ -164,25 +167,29 @@ class Policy:
 
     @property
     def term(self) -> int:
+        """How many times the organiser's key has been replaced."""
         return len(self.organisers) - 1
 
     @property
     def digest(self) -> str:
-        """Equal on nodes that know the same amendments."""
+        """A hash that is equal on nodes that know the same amendments."""
         return hash_of(*sorted(each.id for each in self.amendments))[:16] if self.amendments else ""
 
     def amend(self, amendments: Iterable[Signed[Amendment]]) -> list[Signed[Amendment]]:
-        """Returns those that were news."""
+        """Apply amendments, and return those that were new."""
         return [each for each in in_order(amendments) if self._add(each)]
 
     def would_take(self, amendment: Signed[Amendment]) -> bool:
-        """Whether it is news. Raises as `amend` does, and changes nothing."""
+        """Return whether an amendment is new. Raise as `amend` would, and change nothing."""
         trial = copy(self)
         trial.organisers, trial.revoked = [*self.organisers], {*self.revoked}
         return trial._add(amendment)
 
     def certificate_problem(self, key: str, certificate: str | None, time_ms: int) -> str | None:
-        """The part of admission that never changes for a given time, so that a log can rest on it. Not the ticket."""
+        """Return why a certificate is invalid at that time, if it is.
+
+        It ignores revocations and tickets. So the answer for a given time never changes, and a log can rest on it.
+        """
         try:
             member = None if certificate is None else open_certificate(certificate)
         except Invalid as error:
@@ -200,7 +207,7 @@ class Policy:
         return None
 
     def refusal(self, key: str, certificate: str | None, time_ms: int) -> str | None:
-        """Why a key may not take part, by all that is known now."""
+        """Return why a key may not take part, by all that is known now, or None if it may."""
         if (problem := self.work_refusal(key, certificate, time_ms)) or not self.by_ticket:
             return problem
         present = key in self.kept_nodes or (
@@ -209,7 +216,10 @@ class Policy:
         return None if present else "the organiser has replaced its ticket"
 
     def work_refusal(self, key: str, certificate: str | None, time_ms: int) -> str | None:
-        """Why we take no work that a key has signed. Any ticket of the run will do, so replacing one undoes nothing."""
+        """Return why we take no work that a key has signed, or None if we do.
+
+        Any ticket that the run has had is accepted, so replacing a ticket undoes no work.
+        """
         if problem := self.certificate_problem(key, certificate, time_ms):
             return problem
         member = None if certificate is None else open_certificate(certificate)
@@ -224,10 +234,12 @@ class Policy:
         return None
 
     def _has_lapsed(self, member: Member) -> bool:
+        """Return whether a member's invitation ended when the organiser's key was replaced."""
         found = member.invitation
         return found is not None and found.signer != self.organiser and found.id not in self.kept_invitations
 
     def _add(self, amendment: Signed[Amendment]) -> bool:
+        """Apply one amendment, and return whether it was new."""
         body = amendment.body
         if body.run != self.run.id or body.term > self.term or amendment.signer != self.organisers[body.term]:
             raise Invalid("an amendment that this run's organiser didn't sign")
@@ -260,7 +272,7 @@ class Policy:
         self.kept_nodes = frozenset(self.new_ticket.kept_nodes if self.new_ticket else ())
 
     def _revise(self, amendments: Sequence[Signed[Amendment]]) -> None:
-        """Changes nothing if it raises."""
+        """Rebuild the revisions and manifests from these amendments. If it raises, nothing has changed."""
         summed_up = max((number for number, each in enumerate(amendments) if each.body.successor), default=0)
         known: dict[int, Revision] = {}
         for revision in (revision for each in amendments[summed_up:] for revision in each.body.revisions):
@@ -282,6 +294,7 @@ class Policy:
 
 
 def in_order(amendments: Iterable[Signed[Amendment]]) -> list[Signed[Amendment]]:
+    """Sort amendments by term, with the one that ends a term last in it."""
     return sorted(amendments, key=lambda each: (each.body.term, each.body.successor is None, each.id))
 
 

@@ -11,7 +11,7 @@ from typing import Any, get_args
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from dipaco.run.config import Config
+from dipaco.run.config import Config, flattened
 from dipaco.run.errors import DipacoError, plain
 from dipaco.run.files import UTF8, encoding_of
 from dipaco.run.pretrained import settings_from
@@ -26,6 +26,7 @@ _DEEP_KEY = re.compile(r"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+
 
 
 def load_config(source: str, overrides: Sequence[str] = ()) -> Config:
+    """Return the validated settings of a preset or a TOML file, with KEY=VALUE overrides applied."""
     known = dict(setting_types())
     preset, given = (source, {}) if source in PRESETS else _preset_and_settings(Path(source), known)
     given.update(_override(text, known) for text in overrides)
@@ -42,6 +43,7 @@ def load_config(source: str, overrides: Sequence[str] = ()) -> Config:
 
 
 def overridden(config: Config, overrides: Sequence[str]) -> Config:
+    """Return a config with KEY=VALUE overrides applied."""
     known = dict(setting_types())
     return _validated(config.model_dump(mode="json"), dict(_override(text, known) for text in overrides), known)
 
@@ -61,6 +63,7 @@ def _validated(nested: dict[str, Any], settings: dict[str, Any], known: dict[str
 
 
 def setting_types(schema: type[Schema] = Config, prefix: str = "") -> Iterator[tuple[str, object]]:
+    """Yield the dotted name and the type of every setting that a user can give."""
     for name, field in schema.model_fields.items():
         if isinstance(field.annotation, type) and issubclass(field.annotation, Schema):
             yield from setting_types(field.annotation, f"{name}.")
@@ -69,7 +72,7 @@ def setting_types(schema: type[Schema] = Config, prefix: str = "") -> Iterator[t
 
 
 def _defaults(preset: dict[str, Any], given: dict[str, Any], known: dict[str, object]) -> dict[str, Any]:
-    """The preset, as far as it goes with what the organiser chose."""
+    """Return the preset's settings, less those that conflict with the given ones, plus a pretrained model's."""
     experts = given.get("model.experts")
     one_path = isinstance(experts, list) and all(count == 1 for count in experts)
     if one_path and not any(key.startswith("growth.") for key in given):  # there is nothing to grow into
@@ -135,7 +138,7 @@ def _parse(text: str, path: Path) -> dict[str, Any]:
         line = text.count("\n", 0, deep.start()) + 1
         raise DipacoError(f"{_shown(path)}, line {line} has a key of over 32 parts. Write it as in data.text_field.")
     try:
-        return dict(_flatten(tomllib.loads(text)))
+        return dict(flattened(tomllib.loads(text)))
     except (ValueError, RecursionError) as error:
         cause = "it is nested too deeply" if isinstance(error, RecursionError) else plain(str(error))
         last_line = text.rstrip().count("\n") + 1
@@ -146,7 +149,7 @@ def _parse(text: str, path: Path) -> dict[str, Any]:
 
 
 def _where(path: Path, text: str, key: str) -> str:
-    """tomllib keeps no positions, so this looks for the line that starts with the key, under its section."""
+    """Name the file and the line of a key. tomllib keeps no positions, so this searches the text."""
     section = ""
     for number, line in enumerate(text.split("\n"), 1):
         start = re.sub(r"""[\s"']""", "", line.partition("#")[0]).partition("=")[0]
@@ -161,15 +164,8 @@ def _shown(path: Path) -> str:
     return plain(str(path), 1000)
 
 
-def _flatten(table: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for name, value in table.items():
-        if isinstance(value, dict):
-            yield from _flatten(value, f"{prefix}{name}.")
-        else:
-            yield prefix + name, value
-
-
 def _override(text: str, known: dict[str, object]) -> tuple[str, Any]:
+    """Parse one KEY=VALUE. The value is TOML, or else a bare string."""
     key, equals, written = map(str.strip, text.partition("="))
     if not equals:
         raise DipacoError(f"--set {text!r} has no value. Write KEY=VALUE, as in training.inner_steps=50.")
@@ -187,11 +183,12 @@ def _override(text: str, known: dict[str, object]) -> tuple[str, Any]:
 
 
 def _takes(kind: type, annotation: object) -> bool:
-    """Whether a setting is of that kind, even if it is optional, has limits, or is a list of them."""
+    """Return whether a setting is of that type, even if it is optional, has limits, or is a list of them."""
     return annotation is kind or any(_takes(kind, inner) for inner in get_args(annotation))
 
 
 def _as_meant(value: object, annotation: object) -> object:
+    """Convert a whole float to an int, or an int to a string, where the setting takes that."""
     if isinstance(value, list):
         return [each if isinstance(each, list) else _as_meant(each, annotation) for each in value]
     if type(value) is float and value.is_integer() and _takes(int, annotation):
@@ -209,7 +206,7 @@ def _problem_with_encoding(name: object) -> str | None:
 
 
 def _problem_with(key: str, value: object, known: dict[str, object]) -> str | None:
-    """What is wrong with one setting, whatever the others are."""
+    """Return what is wrong with one setting, whatever the others are."""
     if key not in known:
         return _unknown(key, list(known))
     section, _, name = key.rpartition(".")
@@ -224,6 +221,7 @@ def _problem_with(key: str, value: object, known: dict[str, object]) -> str | No
 
 
 def _unknown(key: str, known: list[str]) -> str:
+    """Return the message for an unknown setting, with the closest known name."""
     close = [name for name in known if name.endswith(f".{key}")] or difflib.get_close_matches(
         key.lower(), known, 1, 0.75
     )

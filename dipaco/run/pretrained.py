@@ -37,13 +37,18 @@ def is_folder(source: str) -> bool:
 
 @dataclass(frozen=True)
 class ModelFiles:
+    """A Hugging Face model's files, in a local folder or in the hub's cache."""
+
     source: str
     folder: Path  # for a model on the hub, in the client's cache
     commit: str | None = None  # of a model on the hub
 
     @classmethod
     def fetch(cls, source: str, patterns: Sequence[str], commit: str | None = None) -> "ModelFiles":
-        """`transformers` takes a download that failed for a file that the model lacks, so they are fetched here."""
+        """Find a model's folder, or download those of its files that match.
+
+        This isn't left to `transformers`, which takes a failed download for a file that the model lacks.
+        """
         found = cls(source, Path(source).expanduser()) if is_folder(source) else _download(source, patterns, commit)
         for file in sorted(found.folder.iterdir()):
             if file.is_file() and any(fnmatch(file.name, pattern) for pattern in patterns):
@@ -51,7 +56,7 @@ class ModelFiles:
         return found
 
     def settings(self, name: str) -> dict[str, Any]:
-        """As written, without the defaults that `transformers` would add. Empty if there is no such file."""
+        """Read one of the model's JSON files, without the defaults that `transformers` adds. It is empty if absent."""
         if not (file := self.folder / name).is_file():
             return {}
         if file.stat().st_size > MAX_SETTINGS_BYTES:
@@ -62,7 +67,7 @@ class ModelFiles:
             raise ValueError(f"its {name} is not a JSON object: {error}") from None
 
     def weights(self) -> list[Path]:
-        """Fetches them, and checks that each file is whole."""
+        """Fetch the safetensors files, check that each is whole, and return their paths."""
         from safetensors import SafetensorError, safe_open
 
         index = self.fetch(self.source, [WEIGHTS, WEIGHTS_INDEX], self.commit).settings(WEIGHTS_INDEX)
@@ -85,6 +90,7 @@ class ModelFiles:
 
 
 def refuse_pointer(file: Path) -> None:
+    """Raise if a file is a Git LFS pointer."""
     with file.open("rb") as opened:
         if opened.read(len(_LFS_POINTER)) == _LFS_POINTER:
             raise DipacoError(
@@ -95,7 +101,7 @@ def refuse_pointer(file: Path) -> None:
 
 @contextmanager
 def explaining(kind: str, source: str, choices: str) -> Iterator[None]:
-    """Turns the libraries' many kinds of failure into one message. `kind` is what the source is wanted as."""
+    """Turn the libraries' many kinds of failure into one `DipacoError`. `kind` is "model", "tokenizer" or the like."""
     try:
         yield
     except DipacoError:
@@ -137,7 +143,7 @@ def _problem(error: Exception, choices: str) -> str:
 
 
 def settings_from(source: str, preset: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
-    """To lie over the preset, and under what the organiser gave."""
+    """Return the settings that a pretrained model brings. They override the preset, and `given` overrides them."""
     found = _read_config(source)
     architecture = _architecture_of(source, found)
     fixed = {
@@ -172,11 +178,12 @@ def settings_from(source: str, preset: Mapping[str, Any], given: Mapping[str, An
 
 
 def reading(source: str) -> AbstractContextManager[None]:
+    """Explain any failure to read this model."""
     return explaining("model", source, _CHOICES)
 
 
 def has_own_head(source: str) -> bool:
-    """Whether the files hold a head that differs from the embedding, whatever the config says. It fetches them."""
+    """Fetch the weights, and return whether their head differs from the embedding, whatever the config says."""
     from safetensors import safe_open
 
     with reading(source):
@@ -206,6 +213,7 @@ def _read_config(source: str) -> Any:
 
 
 def _require_whole_model(files: ModelFiles) -> None:
+    """Raise if the files are only an adapter, or have no config."""
     source, adapter = plain(files.source, 1000), files.settings("adapter_config.json")
     if adapter:  # a merged model's folder may have kept that file
         ModelFiles.fetch(files.source, [WEIGHTS, WEIGHTS_INDEX], files.commit)
@@ -247,7 +255,7 @@ def _architecture_of(source: str, found: Any) -> Architecture:
 
 
 def _longest_context(source: str, positions: int) -> int:
-    """A power of two if possible, which length buckets fill."""
+    """Return the longest context within a model's positions: if possible a power of two, as length buckets need."""
     if positions <= ROUTING_TOKENS:
         raise DipacoError(
             f"{plain(source, 1000)} attends to {positions} tokens, and a run needs over {ROUTING_TOKENS}. "

@@ -20,7 +20,7 @@ _UNKNOWN = ("extra_forbidden", "literal_error", "union_tag_invalid")  # pydantic
 
 
 def on_the_wire(name: str) -> Any:
-    """Annotates a field whose stored and sent name differs from its name in the code."""
+    """Give a field a stored and sent name that differs from its name in the code."""
     return Field(validation_alias=name, serialization_alias=name)
 
 
@@ -31,6 +31,7 @@ class Schema(BaseModel):
 
     @classmethod
     def parse(cls, text: str | bytes) -> Self:
+        """Parse untrusted JSON. Raise `TooNew` for an unknown field or choice, and `Invalid` for any other fault."""
         try:
             return cls.model_validate_json(text, by_name=False)
         except ValidationError as error:
@@ -45,7 +46,7 @@ class Schema(BaseModel):
 
 
 class Advisory(Schema):
-    """No log or digest rests on it, so a reader skips the fields that it doesn't know."""
+    """A structure on which no log or digest rests, so a reader skips the fields that it doesn't know."""
 
     model_config = ConfigDict(extra="ignore")
 
@@ -57,5 +58,5 @@ class Message(Schema):
 
 
 def hash_of(*parts: object) -> str:
-    """A hash that every peer computes alike, for ids and for orders that nobody chooses."""
+    """Return a hash that every peer computes alike, for ids and for orders that nobody can choose."""
     return hashlib.sha256("\0".join(map(str, parts)).encode()).hexdigest()

@@ -25,6 +25,8 @@ Body = TypeVar("Body", bound=Message, covariant=True)
 
 @dataclass(frozen=True)
 class Signed(Generic[Body]):
+    """A message whose signature has been checked. Its id is the hash of its text."""
+
     id: str
     signer: str = field(compare=False)
     body: Body = field(compare=False)
@@ -42,6 +44,7 @@ def sign(key: Key, body: Body) -> Signed[Body]:  # type: ignore[misc]
 
 
 def open_signed(schema: type[Body], raw: str | bytes) -> Signed[Body]:
+    """Check a message's envelope and signature, and parse its body. Raise `Invalid` if any is unsound."""
     kind = schema.KIND
     if len(raw) > MAX_SIGNED_CHARACTERS:
         raise Invalid(f"a {kind} of over {MAX_SIGNED_CHARACTERS:,} characters")
@@ -65,15 +68,16 @@ def open_signed(schema: type[Body], raw: str | bytes) -> Signed[Body]:
 
 
 def reopen_signed(schema: type[Body], text: str) -> Signed[Body]:
-    """Only for the text of a `Signed` that has never left this process's memory."""
+    """Parse a message without checking it. Use it only on text that has never left this process's memory."""
     header, _, content = text.partition("\n")
     return Signed(hash_of(text), header.split()[2], schema.parse(content), text)
 
 
 def kind_of(text: str) -> str | None:
-    """What it claims to be. Nothing is checked."""
+    """Return the kind that a message claims to be, without checking anything."""
     return header[2] if (header := _HEADER.match(text)) else None
 
 
 def _covered(version: int, kind: str, signer: str, content: str) -> bytes:
+    """Return the bytes that the signature covers."""
     return f"dipaco/{version} {kind} {signer}\n{content}".encode()

@@ -21,6 +21,8 @@ MAX_BLOB_BYTES = 1 << 36
 
 
 class Blob(Schema):
+    """A reference to a stored file: its content hash and its size."""
+
     id: Hash
     size: int = Field(ge=1, le=MAX_BLOB_BYTES)
 
@@ -30,7 +32,7 @@ class Blob(Schema):
 
     @classmethod
     def of_parts(cls, parts: Sequence[memoryview]) -> "Blob":
-        """Of these bytes one after another, without joining them."""
+        """Hash these buffers as one blob, without joining them."""
         return cls(id=blob_id(hash_chunks(_chunks_of(parts))), size=sum(map(len, parts)))
 
     @property
@@ -43,7 +45,7 @@ def hash_chunks(chunks: Iterable[bytes | memoryview]) -> bytes:
 
 
 def _chunks_of(parts: Iterable[memoryview]) -> Iterator[bytes | memoryview]:
-    """Only a chunk that lies across two parts is copied."""
+    """Cut consecutive buffers into chunks. Only a chunk that lies across two of them is copied."""
     rest: bytes | memoryview = b""
     for part in parts:
         start = -len(rest) % CHUNK_BYTES
@@ -88,7 +90,7 @@ class Store:
         return self.size_of(blob) == blob.size
 
     def size_of(self, blob: Blob) -> int | None:
-        """Of the file under its name."""
+        """Return the size of the file with this blob's id, or None if there is none."""
         try:
             return self.path(blob).stat().st_size
         except OSError as error:
@@ -97,7 +99,7 @@ class Store:
             raise
 
     def names(self) -> set[str]:
-        """Every file here, unfinished ones too."""
+        """Return the names of all files here, unfinished ones too."""
         return {path.name for path in self.folder.iterdir()} if self.folder.is_dir() else set()
 
     def put(self, content: bytes) -> Blob:
@@ -114,7 +116,7 @@ class Store:
         return blob
 
     def read_into(self, blob: Blob, parts: Sequence[memoryview]) -> None:
-        """Like `get`, into buffers that together have the blob's size."""
+        """Read and check a blob like `get`, but into buffers that together have its size."""
         with self._reading(blob), self.path(blob).open("rb") as file:
             fits = sum(map(file.readinto, parts)) == blob.size and not file.read(1)
         if not fits:
@@ -124,6 +126,7 @@ class Store:
             raise self._damaged(blob)
 
     def get(self, blob: Blob) -> bytes:
+        """Read a blob and check its hash. Raise `Missing` if it is absent or damaged."""
         with self._reading(blob):
             content = self.path(blob).read_bytes()
         if not content or Blob.of(content).id != blob.id:
@@ -133,7 +136,7 @@ class Store:
         return content
 
     def chunk_hashes(self, blob: Blob) -> bytes:
-        """Check a blob without holding it in memory."""
+        """Check a blob without holding it in memory, and return its chunks' hashes."""
         with self._reading(blob):
             hashes = hash_chunks(read_chunks(self.path(blob)))
         if blob_id(hashes) != blob.id:
@@ -141,7 +144,7 @@ class Store:
         return hashes
 
     def span(self, blob: Blob, first: int, count: int) -> list[bytes]:
-        """The hashes of all its chunks, then those of these chunks that it has."""
+        """Return the hashes of all of a blob's chunks, followed by up to `count` checked chunks from `first` on."""
         hashes = self._known_hashes(blob)
         first = min(first, len(hashes) // HASH_BYTES)
         with self._reading(blob):
@@ -151,6 +154,7 @@ class Store:
         return [hashes, *chunks]
 
     def copy_from(self, other: "Store", blob: Blob) -> None:
+        """Check another store's blob, and hard-link or copy it here."""
         other.chunk_hashes(blob)
         with replacing(self.path(blob)) as scratch:
             try:
@@ -159,7 +163,10 @@ class Store:
                 shutil.copyfile(other.path(blob), scratch)
 
     def link_to(self, other: "Store", blob: Blob) -> None:
-        """Spends no disk, and reads nothing. Across file systems the link is symbolic, so it may break."""
+        """Link to another store's blob without reading it.
+
+        Across file systems the link is symbolic, so it may break.
+        """
         source, link = other.path(blob).resolve(), self.path(blob)
         self.folder.mkdir(parents=True, exist_ok=True)
         link.unlink(missing_ok=True)
@@ -169,7 +176,7 @@ class Store:
             link.symlink_to(source)
 
     def discard_cut_short(self, blobs: Iterable[Blob]) -> None:
-        """Finds the damage that shows without reading any file. The sizes must be the organiser's word."""
+        """Discard broken links and files of the wrong size, without reading any. The sizes must be the organiser's."""
         names = self.names()
         for blob in (each for each in blobs if each.id in names):
             size = self.size_of(blob)
@@ -179,7 +186,7 @@ class Store:
                 self._damaged(blob)
 
     def unused(self, keep: Iterable[Blob]) -> set[str]:
-        """The names that are neither one of these blobs nor a download of one."""
+        """Return the names that are neither one of these blobs nor a download of one."""
         return self.names() - {name for blob in keep for name in (blob.id, blob.id + UNFINISHED)}
 
     def remove(self, names: Iterable[str]) -> None:
@@ -196,7 +203,7 @@ class Store:
             raise
 
     def _is_absence(self, error: OSError, blob: Blob) -> bool:
-        """A link may lead to a disk or a share that has gone, which fails in many ways."""
+        """Return whether an error means that the blob is absent. A link to a disk that has gone fails in many ways."""
         return isinstance(error, FileNotFoundError) or self.path(blob).is_symlink()
 
     def _absent(self, blob: Blob) -> Missing:

@@ -56,7 +56,7 @@ class Ticket:
         return base64.b32encode(self.secret + check).decode().lower()
 
     def added_to(self, addresses: Iterable[str]) -> list[str]:
-        """To each, so that any one of them is enough."""
+        """Return the addresses with this ticket at the end of each, so that any one of them is enough to join."""
         return [f"{without_ticket(address).rstrip('/')}{_MARK}{self.encode()}" for address in addresses]
 
 
@@ -70,12 +70,12 @@ def tickets_in(addresses: Iterable[str]) -> tuple[Ticket, ...]:
 
 
 def own_tickets_path() -> Path:
-    """Has those of the runs that this user has pulled."""
+    """Return the file with the tickets of the runs that this user has pulled."""
     return platformdirs.user_config_path("dipaco") / "tickets"
 
 
 def saved_tickets(file: Path) -> list[Ticket]:
-    """A file that can't be read has none. Whoever needs one says how to get it."""
+    """Return the tickets in a file, or none if it can't be read. A caller that needs one says how to get it."""
     tickets = []
     with suppress(OSError):
         for word in file.read_bytes().decode(errors="replace").split():
@@ -85,9 +85,10 @@ def saved_tickets(file: Path) -> list[Ticket]:
 
 
 def save_ticket(file: Path, ticket: Ticket, private: bool) -> None:
-    """The others stay, as the swarm may not have heard of this one yet.
+    """Add a ticket to a file. Earlier ones stay, as the swarm may not have heard of this one yet.
 
-    Beside the corpus it isn't private: it opens no more than the folder does, and a service's user must read both.
+    A file beside the corpus needn't be `private`: it opens no more than the folder does, and a service's user must read
+    both.
     """
     if ticket not in (others := saved_tickets(file)):
         content = "".join(f"{each.encode()}\n" for each in (ticket, *others)).encode()

@@ -16,6 +16,8 @@ HEADER_BYTES = 16  # of a token file, and of a state
 
 @dataclass(frozen=True)
 class Layout:
+    """How the sequences of one length are laid out in token files."""
+
     length: int
     stride: int  # tokens from one sequence's start to the next one's
     token_bytes: int
@@ -26,6 +28,7 @@ class Layout:
         return self.size_of(self.file_sequences)
 
     def size_of(self, sequences: int) -> int:
+        """Return the bytes of a file with that many sequences."""
         return HEADER_BYTES + sequences * self.stride * self.token_bytes
 
     def tokens_in(self, file: Blob) -> int:
@@ -35,6 +38,7 @@ class Layout:
         return self.sequences_of(sum(map(self.tokens_in, files)))
 
     def sequences_of(self, tokens: int) -> int:
+        """Return how many whole sequences a stream of that many tokens holds."""
         return max(0, (tokens - self.length - 1) // self.stride + 1)
 
 
@@ -48,16 +52,18 @@ def probe_layout(config: Config) -> Layout:
 
 
 def bucket_tokens(config: Config, buckets: Mapping[int, Sequence[Blob]]) -> list[int]:
-    """The tokens that can be trained on, for each of the run's buckets."""
+    """Return the tokens that can be trained on, for each of the run's buckets."""
     return [length * layout_of(config, length).sequences_in(buckets.get(length, ())) for length in config.buckets]
 
 
 def can_be_trained(config: Config, buckets: Mapping[int, Sequence[Blob]]) -> bool:
+    """Return whether any bucket that the curriculum uses has a whole sequence."""
     weighted = zip(bucket_tokens(config, buckets), config.bucket_weights, strict=True)
     return any(tokens and weight for tokens, weight in weighted)
 
 
 def check_buckets(config: Config, buckets: Mapping[int, Sequence[Blob]], declared_tokens: int) -> None:
+    """Raise `Invalid` unless a path's files in the shard index agree with the settings and the manifest."""
     if not buckets.keys() <= set(config.buckets) or not can_be_trained(config, buckets):
         raise Invalid("the run's shard index doesn't give every path sequences of the run's lengths")
     if sum(bucket_tokens(config, buckets)) > declared_tokens:  # from which a volunteer reckoned its disk

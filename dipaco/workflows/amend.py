@@ -1,4 +1,4 @@
-"""What only a run's organiser can do: invite, revoke, and replace the ticket or the organiser's key."""
+"""The organiser's amendments to access: invite, revoke, and replace the ticket or the organiser's key."""
 
 import asyncio
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -21,14 +21,20 @@ LEAST_ID_CHARACTERS = 8
 
 
 def invite(folder: RunFolder, expires_ms: int) -> Guest:
-    """The folder notes the invitation, without its secret, so that it can outlast a change of key."""
+    """Invite a new guest.
+
+    The folder keeps the invitation, without its secret, so that it can outlast a change of key.
+    """
     guest = Guest.issue(require_organiser_key(folder.policy, "invite"), folder.id, Key.generate(), expires_ms)
     write_atomically(folder.path / "invitations" / guest.key.id, guest.invitation.text.encode())
     return guest
 
 
 def revoke(folder: RunFolder, words: Sequence[str], certificates: Mapping[str, str | None]) -> set[str]:
-    """Returns the keys. `cards` has every node that is known. A guest can sign for any node, so the guest goes too."""
+    """Revoke keys, given whole or by their ends, and return them.
+
+    `certificates` has every known node. An owner can sign for any new node, so a node's owner is revoked with it.
+    """
     key, policy = require_organiser_key(folder.policy, "revoke"), folder.policy
     owners = {
         member: open_certificate(certificate).owner for member, certificate in certificates.items() if certificate
@@ -51,7 +57,10 @@ def revoke(folder: RunFolder, words: Sequence[str], certificates: Mapping[str, s
 
 
 def replace_ticket(folder: RunFolder, certificates: Mapping[str, str | None] | None, now_ms: int) -> Ticket:
-    """The nodes in `cards` that are admitted now stay so, and those kept last time. With None, no node does."""
+    """Replace the run's ticket, and return the new one.
+
+    The nodes in `certificates` that are admitted now stay so, as do those kept last time. With None, no node stays.
+    """
     key, policy, ticket = require_organiser_key(folder.policy, "amend"), folder.policy, Ticket.generate()
     if len(policy.all_tickets) >= MAX_TICKETS:
         raise DipacoError(f"The run has had {MAX_TICKETS:,} tickets, which is the limit. Start a new run.")
@@ -69,15 +78,17 @@ def replace_ticket(folder: RunFolder, certificates: Mapping[str, str | None] | N
     )
     amendment = sign(key, Amendment(run=folder.id, term=policy.term, new_ticket=new))
     policy.would_take(amendment)  # a refusal changes nothing
-    save_ticket(
-        folder.path / TICKET_FILE, ticket, private=False
-    )  # first, or a crash would leave a run that nobody can join
+    # The ticket is saved first, or a crash would leave a run that nobody can join.
+    save_ticket(folder.path / TICKET_FILE, ticket, private=False)
     folder.amend([amendment])
     return ticket
 
 
 def rotate_key(folder: RunFolder, certificates: Mapping[str, str | None], now_ms: int) -> Path:
-    """Returns where the new key is. Unexpired invitations stay good if this folder made them, or they are in use."""
+    """Replace the organiser's key, and return the new one's path.
+
+    Unexpired invitations stay good if this folder made them, or if they are in use.
+    """
     key, policy, successor = require_organiser_key(folder.policy, "amend"), folder.policy, Key.generate()
     in_use = (open_certificate(certificate).invitation for certificate in certificates.values() if certificate)
     # The old key's invitation to itself is no safer than that key.
@@ -102,6 +113,7 @@ def rotate_key(folder: RunFolder, certificates: Mapping[str, str | None], now_ms
 
 
 async def send_amendments(folder: RunFolder, observer: Observer, addresses: Iterable[str]) -> None:
+    """Send all amendments to these peers. Raise only if none takes them."""
     request = PutAmendments(amendments=tuple(each.text for each in folder.policy.amendments))
     calls = (observer.network.call(peer, request) for peer in set(map(peer_of, addresses)))
     answers = await asyncio.gather(*calls, return_exceptions=True)
@@ -114,6 +126,7 @@ async def send_amendments(folder: RunFolder, observer: Observer, addresses: Iter
 
 
 def _resolve(word: str, known: Collection[str]) -> str:
+    """Return the key that a whole id, or the end of a known one, stands for."""
     if is_key_id(word):
         return word
     found = sorted(each for each in known if each.endswith(word)) if len(word) >= LEAST_ID_CHARACTERS else []

@@ -49,6 +49,8 @@ _SET_THE_CLOCK = "Turn on automatic time in your system's settings."
 
 @dataclass(frozen=True)
 class Finding:
+    """The result of one check."""
+
     level: Literal["ok", "warn", "FAIL"]  # a volunteer works despite a warning
     topic: str
     text: str  # with the remedy, unless all is well
@@ -62,7 +64,7 @@ ShowFinding = Callable[[Finding], None]
 async def check_network(
     listening: Listening, addresses: Sequence[str], credentials: Credentials, show: ShowFinding
 ) -> Policy | None:
-    """Returns the run, if it met one."""
+    """Check the daemon and, given addresses, the way into a swarm. Return the run's policy, if it met one."""
     async with AsyncExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="dipaco-doctor-")))
         Key.load_or_create(identity := scratch / "identity.key")
@@ -93,6 +95,7 @@ async def check_network(
 async def _meet(
     network: Network, addresses: Sequence[str], credentials: Credentials, show: ShowFinding
 ) -> tuple[str, Signed[Manifest]] | None:
+    """Dial the initial peers, and return one that answered with its run's manifest."""
     try:
         runs = {peer: run for peer in await network.dial(addresses) if (run := await fetch_manifest(network, peer))}
     except DipacoError as error:
@@ -124,7 +127,7 @@ async def _clock(network: Network, peer: str, run: Signed[Manifest]) -> Finding:
 
 
 async def _speed(network: Network, peer: str, folder: RunFolder) -> Finding:
-    """Of a real download, cut short. No peer takes an upload that it hasn't asked for."""
+    """Time the start of a real download. Upload isn't measured, as no peer takes data that it hasn't asked for."""
     blob, before = max(folder.manifest.seeds, key=lambda each: each.size), network.received_bytes
     folder.store.folder.mkdir(parents=True, exist_ok=True)
     began = time.monotonic()
@@ -156,6 +159,7 @@ async def _reachability(network: Network, listening: Listening, addresses: Seque
 
 
 def check_machine(wish: str, state_dir: Path, policy: Policy | None) -> Iterator[Finding]:
+    """Check the devices, memory, disk and compiler, against the run's needs if there is a run."""
     costs, device = Costs.of(policy) if policy else None, torch.device("cpu")
     try:
         idle = check_for_idle_gpu(wish)
@@ -190,6 +194,7 @@ def _device(device: torch.device, policy: Policy | None) -> Finding:
 
 
 def _enough(topic: str, have: float, needed: float | None, usual: float, where: str, remedy: str) -> Finding:
+    """Compare an amount with what the run needs or, without a run, with the usual need."""
     text = f"{have / 1e9:,.1f} GB {where}"
     if needed is not None:
         text += f"; the run needs about {needed / 1e9:,.2f}."
@@ -211,7 +216,7 @@ def _disk(state_dir: Path, needed: int | None) -> Finding:
 
 
 def _compiler(device: torch.device) -> Finding:
-    """The one that torch would call, with the headers that its kernels need."""
+    """Check the compiler that torch would call, with the headers that its kernels need."""
     if (kind := device.type) == "mps" or (kind == "cuda" and not gpu_of(device).has_triton):
         return Finding("ok", "compiler", f"None is used on {describe(device)}.")
     usual = ("CC", "gcc") if kind == "cuda" else ("CXX", "clang++" if sys.platform == "darwin" else "g++")

@@ -1,4 +1,4 @@
-"""What `init` fits and measures on its sample: the seed model, its held-out loss, and the router."""
+"""Fits and measures what `init` makes from its sample: the seed model, its held-out loss, and the router."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -41,6 +41,8 @@ ROUTER_DOCUMENTS_PER_PATH = 256
 
 @dataclass(frozen=True)
 class FittedRouter:
+    """A fitted router, with how it divides the sample."""
+
     config: Config  # as the manifest has it
     router: Router
     featurise: Featuriser
@@ -57,6 +59,7 @@ class FittedRouter:
 def train_seed(
     model: PathModel, scratch: Path, config: Config, tokenizer: Tokenizer, sample: Sequence[str], progress: Progress
 ) -> None:
+    """Train the model on the sample, so that all paths start from it."""
     steps, stage = config.seed_model.steps, "Training the seed model"
     tokens, packed = steps * config.step_tokens, 0
     progress(stage, 0, steps)
@@ -72,10 +75,10 @@ def train_seed(
             "Add data." if config.data.packing == "chunks" else 'Lower data.least_bucket, or set data.packing="chunks".'
         )
         raise DipacoError(f"Too little text: it gives no sequence of {config.least_trained:,} tokens. {remedy}")
-    batches, place = Batches(store, files, config, 0, "seed"), DataPosition()
+    batches, position = Batches(store, files, config, 0, "seed"), DataPosition()
     inner = InnerLoop(model, config, tokens=tokens)
     for step in range(steps):
-        batch, place = batches.take(place, step * config.training.tokens_per_path // steps)
+        batch, position = batches.take(position, step * config.training.tokens_per_path // steps)
         if not inner.step(batch, learning_rate(config, step * config.step_tokens, tokens)).isfinite():
             raise DipacoError(f"The seed model diverged at step {step + 1}. Lower training.learning_rate.")
         progress(stage, step + 1, steps)
@@ -89,7 +92,7 @@ def check_settings(config: Config) -> None:
 
 
 def check_first_router(config: Config) -> Encoder | None:
-    """Refuses what `fit` would, so that it can be asked before the seed model has cost any time."""
+    """Refuse what `fit_router` would, before the seed model has cost any time. Return the encoder, if any."""
     check_settings(config)
     if config.router.kind == "discriminative":
         raise DipacoError(
@@ -111,6 +114,7 @@ def fit_router(
 def take_sample(
     config: Config, tokenizer: Tokenizer, featurise: Featuriser, texts: Sequence[str], progress: Progress
 ) -> Sample:
+    """Tokenize and featurise enough of the texts to fit a router on."""
     paths, stage = config.model.path_count, "Fitting the router"
     wanted = max(ROUTER_DOCUMENTS, ROUTER_DOCUMENTS_PER_PATH * paths)
     features, starts, lengths = [], list[Tokens](), list[int]()
@@ -132,7 +136,7 @@ def take_sample(
 
 
 def fit_clusters(config: Config, sample: Sample, before: Ancestry | None = None) -> Router:
-    """Any kind that needs no labels. With `before`, each path gets what is most like the text that it had."""
+    """Fit any kind of router that needs no labels. With `before`, each path gets the text most like what it had."""
     paths, kind = config.model.path_count, config.router.kind
     if kind == "product":
         centroids = product_centroids(sample, config, before)
@@ -152,7 +156,7 @@ def fit_clusters(config: Config, sample: Sample, before: Ancestry | None = None)
 def finish_router(
     config: Config, router: Router, encoder: Encoder | None, featurise: Featuriser, sample: Sample
 ) -> FittedRouter:
-    """Gives every path its least share, or refuses."""
+    """Give every path its least share of the tokens, or raise if that is impossible."""
     paths, router = config.model.path_count, replace(with_least_shares(router, sample), encoder=encoder)
     routes = router.route(sample.features)
     documents, tokens = np.bincount(routes, minlength=paths), np.bincount(routes, sample.tokens, paths).astype(int)
@@ -167,6 +171,7 @@ def finish_router(
 
 
 def with_seed_losses(manifest: Manifest, seed_model: PathModel, store: Store) -> Manifest:
+    """Return the manifest with the seed model's held-out loss on each of the first paths."""
     config, paths, losses = manifest.config, manifest.config.path_counts[0], []
     for path in range(paths):
         probes = [shard.probe for shard in manifest.shards[path::paths]]

@@ -21,7 +21,7 @@ class Continuation:
 def continue_text(
     routed: RoutedModel, prompt: str, tokens: int, sampling: Sampling | None = None, path: int | None = None
 ) -> Continuation:
-    """Without `path`, the router chooses."""
+    """Sample a prompt's continuation from a path. Without `path`, the router chooses."""
     if any("\ud800" <= character <= "\udfff" for character in prompt):
         raise DipacoError("The prompt is not UTF-8 text. Type it again, in a terminal that is set to UTF-8.")
     tokenizer = routed.tokenizer
@@ -37,7 +37,7 @@ def continue_text(
 
 
 def path_named(topology: Topology, name: str | None) -> int:
-    """The number of a path such as "0,1". A run's only path needs no name."""
+    """Return the number of a path such as "0,1". A run's only path needs no name."""
     names = [path.name for path in topology.paths]
     wanted = names[0] if name is None and len(names) == 1 else (name or "").replace(" ", "")
     if wanted in names:

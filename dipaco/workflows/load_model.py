@@ -35,18 +35,24 @@ SplitName = Literal["validation", "test"]
 
 @dataclass(frozen=True)
 class Stop:
+    """A point in a path's training at which early stopping may take it."""
+
     milestone: int | None  # None is the present state
     rounds: tuple[int, ...]  # of the path's modules
 
 
 def load_path_at(folder: RunFolder, model: PathModel, logs: Mapping[str, Log], path: int, stop: Stop | None) -> None:
+    """Write a path's weights into `model`, as of `stop` or else of the heads of its logs."""
     for slot, module in enumerate(folder.topology.paths[path].modules):
         # A new `States` each time, as one keeps what it has loaded, which would come to the whole model.
         model.write(slot, States(folder).at(logs[module], stop.rounds[slot] if stop else logs[module].round).weights)
 
 
 def best_stop(folder: RunFolder, model: PathModel, logs: Mapping[str, Log], path: int) -> Stop:
-    """By the loss on the path's probe documents, which neither training nor `eval` sees. It overwrites `model`."""
+    """Return the point at which a path has its lowest loss. It overwrites `model`.
+
+    The loss is on the path's probe documents, which neither training nor `eval` sees.
+    """
     ours = [logs[module] for module in folder.topology.paths[path].modules]
     present = Stop(None, tuple(log.round for log in ours))
     earlier = {rounds: number for number, rounds in stored_milestones(folder.store, ours).items()}
@@ -74,7 +80,7 @@ def best_stop(folder: RunFolder, model: PathModel, logs: Mapping[str, Log], path
 def open_model(
     folder: RunFolder, device: torch.device, seed_only: bool = False, early_stop: bool = False, logs: Logs | None = None
 ) -> RoutedModel:
-    """With `seed_only`, the model as it was before any round. With `early_stop`, each path at its best milestone."""
+    """Open a run for inference: with `seed_only` as before any round, with `early_stop` at each path's best."""
     compute_repeatably(folder.config.model, device)
     tokenizer, router = open_tokenizer(folder), open_router(folder)
     model = PathModel(folder.config.model, folder.topology, device)
@@ -97,7 +103,7 @@ def open_model(
 
 
 def open_dispatcher(folder: RunFolder, device: torch.device) -> Dispatcher:
-    """For the paths that there are after the last split."""
+    """Return a dispatcher to the paths that there are after the last split."""
     config, tokenizer, router = folder.manifest.config, open_tokenizer(folder), open_router(folder)
 
     def featuriser_on(device: torch.device) -> Featuriser:
@@ -125,6 +131,7 @@ def open_seed_model(folder: RunFolder, device: torch.device) -> PathModel:
 
 
 def held_out(folder: RunFolder, split: SplitName) -> tuple[str, ...]:
+    """Return the documents of a held-out split."""
     blob = folder.manifest.validation if split == "validation" else folder.manifest.test
     return HeldOut.parse(folder.store.get(blob)).documents
 

@@ -1,12 +1,11 @@
-"""Opens a folder for a command that uses its model, and says what model that is."""
+"""Opens a folder for a command that uses its model, and warns if that model is untrained, unfinished or diverged."""
 
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-from dipaco.averaging.log import Log
 from dipaco.run.errors import DipacoError
 from dipaco.run.files import can_write
 from dipaco.run.folder import MODULES, RunFolder
@@ -22,22 +21,21 @@ from dipaco.storage.progress import (
     stored_milestones,
 )
 from dipaco.storage.state_dir import last_served
-from dipaco.storage.switching import require_one_history
+from dipaco.storage.switching import Logs, require_one_history
 
 logger = logging.getLogger(__name__)
-Logs = Mapping[str, Log]
 _PULL = "Get the result with `dipaco-peer pull NEW_DIR --initial-peers ADDR`"
 
 
 @contextmanager
 def opened(path: Path, milestone: int | None = None, early_stop: bool = False) -> Iterator[tuple[RunFolder, Logs]]:
-    """The run as it is now, or at a milestone. It stays usable for the whole block, even if the folder moves on."""
+    """Yield the folder and its logs, now or at a milestone. They stay usable even if the folder changes meanwhile."""
     if milestone is not None and early_stop:
         raise DipacoError("Early stopping chooses the milestones itself. Ask for one or the other.")
     with using_blobs(path):
         folder, logs = at_one_moment(path, _read)
         if milestone is None:
-            _say_what_it_is(folder, logs, early_stop)
+            _warn_about_model(folder, logs, early_stop)
         else:
             logs = _stored_at(folder, logs, milestone)
         yield folder.in_phase(phase_of(logs)), logs
@@ -49,6 +47,7 @@ def _read(folder: RunFolder) -> tuple[RunFolder, Logs]:
 
 
 def _stored_at(folder: RunFolder, logs: Logs, milestone: int) -> Logs:
+    """Return the logs as of a milestone, or raise if the folder lacks its states."""
     if milestone < 0:
         raise DipacoError(f"There is no milestone {milestone}. Give 0 for the starting model, or more.")
     then = at_milestone(logs, milestone)
@@ -61,7 +60,7 @@ def _stored_at(folder: RunFolder, logs: Logs, milestone: int) -> Logs:
     return then
 
 
-def _say_what_it_is(folder: RunFolder, logs: Logs, early_stop: bool) -> None:
+def _warn_about_model(folder: RunFolder, logs: Logs, early_stop: bool) -> None:
     if not any(log.round for log in logs.values()):
         if _was_left_behind(folder) or not can_write(folder.path):
             raise DipacoError(
@@ -83,14 +82,14 @@ def _say_what_it_is(folder: RunFolder, logs: Logs, early_stop: bool) -> None:
 
 
 def alarm_for(folder: RunFolder, logs: Logs) -> str | None:
-    """If the run has diverged. It offers the best milestone that the folder has."""
+    """Return the alarm for a run that has diverged, or None. It offers the best milestone that the folder has."""
     health = HealthReader().read(logs)
     here = {0, *stored_milestones(folder.store, logs.values())} if health.diverged else set()
     return replace(health, ranking=tuple(each for each in health.ranking if each in here)).alarm
 
 
 def _was_left_behind(folder: RunFolder) -> bool:
-    """By this user's node, or by another user's that is running and hasn't been able to write."""
+    """Return whether a `bootstrap`, this user's or another's that is running, couldn't keep the folder up to date."""
     if note := last_served(folder):
         return not note.follows
     return not (folder.path / MODULES).is_dir() and is_served(folder.path)

@@ -39,6 +39,8 @@ class _Routed:
 
 
 class Preparer:
+    """Tokenizes, routes and packs the documents of one shard at a time."""
+
     def __init__(self, folder: RunFolder, plan: Plan, device: torch.device, progress: Progress) -> None:
         compute_repeatably(folder.config.model, device)
         self._folder = folder
@@ -53,7 +55,7 @@ class Preparer:
         self._too_short = LeftOut(f"have fewer than {self._least:,} tokens, the least bucket", "")
 
     def prepare(self, parts: Sequence[Part], shard: int, shards: int) -> ShardRecord:
-        """The caller has claimed the shard."""
+        """Write a shard's token files, resuming any earlier job's work. The caller must have claimed the shard."""
         folder, preparation = self._folder, self._preparation
         before = preparation.so_far(shard, shards)
         job = _ShardJob(folder, self._plan, shard, shards, before)
@@ -82,6 +84,7 @@ class Preparer:
         return record
 
     def _route(self, rows: list[RowPosition]) -> _Routed:
+        """Tokenize and route rows, leaving out those that are held out, near-copies of those, or too short."""
         left_out, texts = [], []
         for _, _, content in rows:
             if isinstance(content, LeftOut):
@@ -110,6 +113,7 @@ class _ShardJob:
         self._rows = {each.part: (each.first, each.end) for each in before.rows} if before else {}
 
     def left_of(self, spans: Sequence[Span]) -> list[Span]:
+        """Return what is still to be read of these spans."""
         if not self._rows:
             return list(spans)
         last = max(self._rows)
@@ -150,7 +154,7 @@ class _ShardJob:
 
 
 def _pack(packer: Packer, batch: _Routed) -> list[int]:
-    """How many tokens of each document are kept, however many paths get a copy of it."""
+    """Pack a batch, and return how many tokens of each document are kept, however many paths get a copy of it."""
     numbers = [number for number, paths in enumerate(batch.paths) for _ in paths]
     kept = packer.add([batch.documents[number] for number in numbers], list(chain.from_iterable(batch.paths)))
     return list(dict(zip(numbers, kept, strict=True)).values())

@@ -27,7 +27,7 @@ _OBJECT_STORES = {"s3", "s3a", "gs", "gcs", "abfs", "az", "oss", "oci", "hf"}
 
 
 class Target:
-    """Any thread may use it. Names are relative to its root."""
+    """The mirror that `publish` writes to. Any thread may use it, and names are relative to its root."""
 
     def __init__(self, url: str) -> None:
         self.name = without_secrets(url)
@@ -48,21 +48,24 @@ class Target:
         self.local_path = Path(root) if isinstance(self._first, LocalFileSystem) else None
 
     def sizes(self, folder: str) -> dict[str, int]:
-        """Of every file below a folder, which needn't exist."""
+        """Return the size of every file below a folder, which needn't exist."""
         found: dict[str, dict[str, Any]] = {}
         with self._explaining(), suppress(FileNotFoundError):
             found = self._system().find(self._place(folder), detail=True)
         return {f"{folder}/{path.rpartition(f'{folder}/')[2]}": facts["size"] for path, facts in found.items()}
 
     def read(self, name: str, limit: int) -> bytes | None:
-        """The start of a file, if it is there."""
+        """Return the start of a file, or None if it isn't there."""
         with self._explaining(), suppress(FileNotFoundError):
             size = self._system().size(self._place(name))
             return bytes(self._system().cat_file(self._place(name), start=0, end=min(size, limit))) if size else b""
         return None
 
     def upload(self, files: Mapping[str, Path], check: Callable[[str], object], report: Callable[[int], None]) -> None:
-        """No reader sees a file before it is whole. `check` may refuse a name. `report` gets the number done."""
+        """Upload files in parallel, so that no reader sees one before it is whole.
+
+        `check` may refuse a name, and `report` gets the number done.
+        """
 
         def send(name: str) -> None:
             check(name)
@@ -97,7 +100,7 @@ class Target:
         return url_to_fs(self._url, skip_instance_cache=True, use_listings_cache=False)
 
     def _system(self) -> Any:
-        """A driver such as FTP's has one connection, which threads can't share."""
+        """Return this thread's file system. A driver such as FTP's has one connection, which threads can't share."""
         if self._first.async_impl or threading.current_thread() is threading.main_thread():
             return self._first
         if not hasattr(self._own, "system"):
@@ -126,7 +129,7 @@ class Target:
 
 
 def name_mirrors(folder: RunFolder, urls: tuple[str, ...], now_ms: int) -> None:
-    """Replace the run's list."""
+    """Sign an amendment that replaces the run's list of mirrors."""
     key, policy = require_organiser_key(folder.policy, "amend"), folder.policy
     if urls != policy.mirrors:
         time_ms = max(now_ms, policy.mirror_list.time_ms + 1) if policy.mirror_list else now_ms
@@ -151,7 +154,10 @@ class Published:
 
 
 def publish(folder: RunFolder, target: Target, progress: Progress, once_whole: Callable[[], None]) -> Published:
-    """Nothing goes before what it names. `once_whole` may amend the run: every file is there when it is called."""
+    """Upload what the mirror lacks, each file before whatever names it.
+
+    `once_whole` is called when all blobs and logs are there, and may amend the run.
+    """
     logs = [log for log in load_logs(folder).values() if log.entries]
     blobs = list(dict.fromkeys([*folder.files, *(blob for log in logs for blob in log.head_blobs())]))
     folder.require_shards()
@@ -178,6 +184,7 @@ def publish(folder: RunFolder, target: Target, progress: Progress, once_whole: C
 
 
 def _require_own_place(folder: RunFolder, target: Target) -> None:
+    """Refuse a target that is inside the run's folder, or that has another run's manifest."""
     if target.local_path and target.local_path.resolve().is_relative_to(folder.path.resolve()):
         raise DipacoError(f"{target.name} is in the run's own folder, parts of which are private. Choose another.")
     ours = folder.signed.text.encode()
@@ -186,7 +193,7 @@ def _require_own_place(folder: RunFolder, target: Target) -> None:
 
 
 def _refuse_remains_of_another_run(folder: RunFolder, target: Target, names: list[str]) -> None:
-    """A publication that was cut short has no manifest. Its blobs do no harm, but its logs and amendments would."""
+    """Refuse another run's logs or amendments, left without a manifest by a `publish` that was cut short."""
     signed = (name for name in sorted(names) if not name.startswith(BLOBS) and not name.endswith(UNFINISHED))
     if name := next(signed, None):
         text = target.read(name, MAX_SIGNED_CHARACTERS) or b""

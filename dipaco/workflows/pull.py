@@ -45,8 +45,10 @@ RETRY_SECONDS = 1
 
 
 def warn_of_lost_forks(path: Path, peer_table: PeerTable, logs: Mapping[str, Log], lost_here: Kept | None) -> None:
+    """Warn if a complete history has lost a fork, in this folder or on nodes that say so."""
     if lost_here and lost_here.complete:
         logger.warning("%s It was the one in %s, and `dipaco-peer recover %s` has it.", COMPLETE_LOST, path, path)
+    # A heartbeat's notices are only text, so this sentence is part of the wire format.
     nodes = {
         peer for peer, beat in peer_table.live.items() if any(each.startswith(COMPLETE_LOST) for each in beat.notices)
     }
@@ -61,7 +63,7 @@ def warn_of_lost_forks(path: Path, peer_table: PeerTable, logs: Mapping[str, Log
 
 
 def _is_rival(holding: Holding, log: Log) -> bool:
-    """Whether a holder says that it has another complete log, which it has yet to give up."""
+    """Return whether a holder says that it has another complete log, which it has yet to give up."""
     whole, head = log.rules.config.training.tokens_per_path, holding.head
     on_ours = head.round <= log.round and log.commit_at(head.round) == head.commit
     done = all(holding.tokens_by_path.get(path, 0) >= whole for path in log.rules.shard_tokens)
@@ -77,7 +79,7 @@ async def pull(
     mirrors: MirrorChoices | None = None,
     milestone: int | Literal["all"] | None = None,
 ) -> RunFolder:
-    """With a milestone, the run as it stood then. With "all", as it stands and with every milestone that is kept."""
+    """Fetch a swarm's run into a folder: as it is now, as of a `milestone`, or with "all" the kept milestones too."""
     existing = RunFolder.open(path) if holds_run(path) else None
     if existing is None:
         require_room_for_run(path)
@@ -101,13 +103,18 @@ async def pull(
 async def _certificate(
     observer: Observer, path: Path, initial_peers: Sequence[str], credentials: Credentials
 ) -> str | None:
-    """It saves nothing: a refusal leaves no folder, and a folder that is passed on has no invitation."""
+    """Return our certificate for an invited run.
+
+    It saves nothing, so a refusal leaves no folder, and a folder that is passed on has no invitation.
+    """
     unsaved = RunFolder(path, observer.run, discard_damaged=True)
     await learn_amendments(observer.network, initial_peers, unsaved.policy.amend)
     return credentials.certificate(unsaved, observer.network.id, time.time())
 
 
 class _Pull:
+    """One pull into a locked folder."""
+
     def __init__(
         self,
         observer: Observer,
@@ -126,7 +133,10 @@ class _Pull:
         self._of_modules: list[Blob] = []
 
     async def run(self, with_data: bool) -> RunFolder:
-        """Modules first: a folder that has its tokenizer is whole, so half a model never passes for one."""
+        """Fetch the modules and then the files.
+
+        The tokenizer marks a folder as whole, so it must come after the modules.
+        """
         with using_blobs(self._folder.path):
             await self._retrying(self._modules_and_index, refresh_first=True)
             folder = self._folder
@@ -150,6 +160,7 @@ class _Pull:
                 await asyncio.sleep(RETRY_SECONDS)
 
     def _refuse_to_go_back(self) -> None:
+        """Raise if the folder has rounds that the organiser has since rolled back."""
         theirs = Phase(self._observer.policy)
         for module in theirs.modules if theirs.since > Phase(self._folder.policy).since else ():
             with suppress(Missing):
@@ -160,6 +171,7 @@ class _Pull:
                     )
 
     async def _modules_and_index(self) -> None:
+        """Fetch and check every module's state and the shard index, and then switch the folder to the swarm's logs."""
         observer, logs = self._observer, self._observer.logs
         for log in logs.values():
             self._require_shown(log)
@@ -199,12 +211,13 @@ class _Pull:
             return self._allowed(Switch.plan(self._folder, logs, latest=True))
 
     def _switch(self, logs: Logs, plan: Switch) -> tuple[Switch, Kept | None]:
-        """All modules at once, now that all their states are here."""
+        """Switch the logs of all modules at once, now that all their states are here."""
         with changing_logs(self._folder.path):
             switch = self._allowed(Switch.plan(self._folder, logs, known=plan.ours))
             return switch, switch.make(self._folder, time.time())
 
     def _allowed(self, switch: Switch) -> Switch:
+        """Return the switch, unless it would lose rounds that the folder must keep."""
         undone = (switch.ours[name].entries[switch.ours[name].fork_round(log) :] for name, log in switch.theirs.items())
         if any(entry.body.lock_step for entries in undone for entry in entries):
             problem = "rounds from `train` that the swarm lacks"
@@ -219,7 +232,7 @@ class _Pull:
         )
 
     async def _fetch_milestones(self, logs: Logs) -> None:
-        """All that are kept, or for a run that has diverged, the best of those."""
+        """Fetch all kept milestones if they were asked for, or the best one of a run that has diverged."""
         health = HealthReader().read(logs)
         if self._milestone == "all":
             for log in logs.values():
@@ -258,6 +271,7 @@ class _Pull:
             await asyncio.wait(workers)  # none may write once the folder is unlocked
 
     def _require_shown(self, theirs: Log) -> None:
+        """Raise unless a live holder has given us a log as good as the head that it claims."""
         module = theirs.rules.module
         holdings = self._observer.peer_table.holdings(module).values()
         if not holdings:
@@ -266,6 +280,7 @@ class _Pull:
             raise PeerFailed(f"no holder of {module} gave its log")
 
     async def _fetch(self, blob: Blob, sources: list[str], of_the_run: bool) -> None:
+        """Fetch a blob from peers, or also from mirrors if it is a file `of_the_run`."""
         with suppress(Missing):  # a damaged copy is discarded here, and so fetched again
             await asyncio.to_thread(self._folder.store.chunk_hashes, blob)
         from_peers = partial(self._downloads.fetch, blob, random.sample(sources, len(sources)))

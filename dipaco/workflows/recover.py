@@ -21,7 +21,7 @@ _FILL = "Run `dipaco-peer pull` into a new folder, and give that as --rest-from"
 
 
 def replaced_in(path: Path) -> list[tuple[RunFolder, Kept]]:
-    """In a run's folder, or in all runs of a node's state folder."""
+    """List the replaced histories in a run's folder, or in all runs of a node's state folder."""
     places = [] if holds_run(path) else sorted(file.parent for file in path.glob(f"runs/*/{MANIFEST}"))
     return [(folder, kept) for folder in map(RunFolder.open, places or [path]) for kept in Replaced(folder).kept]
 
@@ -35,7 +35,7 @@ def find_replaced(path: Path, name: str | None) -> tuple[RunFolder, Kept]:
 
 
 def recover(folder: RunFolder, kept: Kept, out: Path, rest: RunFolder | None) -> list[str]:
-    """`out` shows all of it or none. Returns the modules that the history lacked, which are those of `rest`."""
+    """Write a replaced history to `out` atomically. Return the modules that it lacked, which are taken from `rest`."""
     require_room_for_run(out)
     if rest and rest.id != folder.id:
         raise DipacoError(f"{rest.path} holds another run. {_FILL}.")

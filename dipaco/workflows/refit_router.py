@@ -43,7 +43,7 @@ def reread(
     model: RoutedModel,
     progress: Progress,
 ) -> Reread:
-    """Reads as `init` did. It refuses sources that don't give the same held-out documents."""
+    """Read the sources as `init` did. Refuse them if they don't give the same held-out documents."""
     validation, test, data = held_out(folder, "validation"), held_out(folder, "test"), config.data
     plan = preparation.plan_holding_out([content_hash(each) for each in (*validation, *test)])
     if plan:
@@ -72,7 +72,7 @@ def reread(
 
 
 def _are_the_runs(splits: Splits, folder: RunFolder, model: RoutedModel) -> bool:
-    """The run has no list of the probe split's documents. But they must give its probe files again."""
+    """Return whether these are the run's own splits. The probe split isn't stored, so its files are compared."""
     if (tuple(splits.validation), tuple(splits.test)) != (held_out(folder, "validation"), held_out(folder, "test")):
         return False
     manifest = folder.manifest
@@ -83,7 +83,7 @@ def _are_the_runs(splits: Splits, folder: RunFolder, model: RoutedModel) -> bool
 
 
 class Perplexities(Schema):
-    """On the validation split, which the router never saw, and with the paths as they are trained so far."""
+    """Perplexities on the validation split, which the router never saw, with the paths as trained so far."""
 
     old_router: float
     new_router: float
@@ -91,12 +91,15 @@ class Perplexities(Schema):
 
 
 class Comparison(Schema):
+    """How a new router differs from the old one."""
+
     moved: float  # the share of the sample's documents whose path is neither their old one nor split from it
     labelled: Count  # how many held-out documents a discriminative router learned from
     perplexities: Perplexities | None  # None if no validation document is long enough to score
 
 
 def new_encoder(folder: RunFolder, config: Config, model: RoutedModel) -> Encoder | None:
+    """Return the encoder for the new settings, reusing the run's own if that setting is unchanged."""
     if config.router.encoder == folder.manifest.config.router.encoder:
         return model.router.encoder
     return Encoder.named(config.router.encoder) if config.router.encoder else None
@@ -105,6 +108,7 @@ def new_encoder(folder: RunFolder, config: Config, model: RoutedModel) -> Encode
 def refit(
     folder: RunFolder, config: Config, model: RoutedModel, encoder: Encoder | None, splits: Splits, progress: Progress
 ) -> tuple[FittedRouter, Comparison]:
+    """Fit a router under the new settings, and compare it with the run's present one."""
     featurise = featuriser(config, model.tokenizer, encoder, model.seed_model, model.model.device)
     sample = take_sample(config, model.tokenizer, featurise, splits.sample, progress)
     before = Ancestry(np.array(model.router.route(model.featurise(sample.starts))), len(model.router.biases))
@@ -128,6 +132,7 @@ def _discriminate(
     before: Ancestry,
     progress: Progress,
 ) -> Router:
+    """Fit a discriminative router, with each document labelled by the path that scores it best."""
     if len(documents) < before.paths:
         raise DipacoError(
             f"Only {len(documents):,} held-out documents can be scored, too few to tell "
@@ -155,4 +160,5 @@ def _perplexities(
 
 
 def _long_enough(model: RoutedModel, texts: Sequence[str]) -> list[Tokens]:
+    """Tokenize texts, and keep those that can be scored."""
     return [each for batch in model.tokenizer.encode_in_batches(texts) for each in batch if first_scored(len(each))]

@@ -1,4 +1,4 @@
-"""New shards for a run that is under way: the work behind `reshard` and `grow --experts`.
+"""Makes new shards for a run that is under way, for `reshard` and `grow --experts`.
 
 They are made in a *draft*: an unprepared run of its own in DIR/resharding, which is never served. So the work resumes
 as `prepare` does, and `prepare` can share it among jobs. The run itself gains files in its store, and nothing else.
@@ -64,8 +64,8 @@ def make_new_shards(
     progress: Progress,
     trained: Trained | None = None,
 ) -> Resharded:
-    """`config` is the new final one. All that the result names is in the run's store afterwards."""
-    with _alone(folder):
+    """Fit a router, write its shards, and copy all their files to the run's store. `config` is the new final one."""
+    with _locked_draft(folder):
         draft, note = _draft(folder, config, key, sources, device, progress, trained)
         if not draft.manifest.prepared:
             _prepare(draft, config, sources, device, progress)
@@ -88,19 +88,19 @@ def draft_new_shards(
     progress: Progress,
     trained: Trained | None = None,
 ) -> Path:
-    """Only fits the router. Jobs may then `prepare` the folder that it returns, and `make_new_shards` ends the work."""
-    with _alone(folder):
+    """Only fit the router, and return the draft's folder. Jobs may `prepare` it, and `make_new_shards` finishes."""
+    with _locked_draft(folder):
         return _draft(folder, config, key, sources, device, progress, trained)[0].path
 
 
 def discard_draft(folder: RunFolder) -> None:
     if (folder.path / DRAFT).exists():
-        with _alone(folder):
+        with _locked_draft(folder):
             _empty(folder.path / DRAFT)
 
 
 @contextmanager
-def _alone(folder: RunFolder) -> Iterator[None]:
+def _locked_draft(folder: RunFolder) -> Iterator[None]:
     (path := folder.path / DRAFT).mkdir(exist_ok=True)
     with locked(path, "It is making new shards. Wait for it."):
         try:
@@ -119,6 +119,7 @@ def _draft(
     progress: Progress,
     trained: Trained | None = None,
 ) -> tuple[RunFolder, _Note]:
+    """Return the draft for this request, making it if there is none or it is stale."""
     path, plans = folder.path / DRAFT, Preparation(folder)
     folder, logs = trained or (folder, load_logs(folder))
     request = hash_of(folder.id, folder.manifest.router.id, config.shapes, config.router.encode())
@@ -164,6 +165,7 @@ def _check_request(folder: RunFolder, logs: Logs, config: Config) -> None:
 
 
 def _manifest(folder: RunFolder, store: Store, fitted: FittedRouter, probes: Sequence[bytes]) -> Manifest:
+    """Return the draft's manifest: the run's own, with the new router and no token files yet."""
     old = folder.manifest
     for blob in (*old.seeds, old.tokenizer, old.validation, old.test):
         store.copy_from(folder.store, blob)
@@ -182,7 +184,7 @@ def _manifest(folder: RunFolder, store: Store, fitted: FittedRouter, probes: Seq
 def _prepare(
     draft: RunFolder, config: Config, sources: Sequence[str] | None, device: torch.device, progress: Progress
 ) -> None:
-    """Every shard that no other job has finished or is making."""
+    """Write every shard that no other job has finished or is making."""
     preparation = Preparation(draft)
     plan, shards = preparation.plan(), preparation.shard_count() or 1
     if missing := [shard for shard in range(shards) if preparation.look_at(shard, shards)[0] == "missing"]:
@@ -197,7 +199,7 @@ def _prepare(
 
 
 def _empty(path: Path) -> None:
-    """The manifest goes first, so that half a draft is never taken for one."""
+    """Delete a draft's files. The manifest goes first, so that half a draft is never taken for a whole one."""
     (path / MANIFEST).unlink(missing_ok=True)
     for child in path.iterdir():
         if child.is_dir():

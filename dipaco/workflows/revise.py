@@ -4,11 +4,10 @@ import asyncio
 import math
 import tempfile
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from dipaco.averaging.log import Log
 from dipaco.dht.transfer import Downloads
 from dipaco.dht.wire import PeerFailed
 from dipaco.monitoring.observer import Observer
@@ -36,15 +35,15 @@ from dipaco.storage.locks import changing_logs
 from dipaco.storage.logs import load_logs, load_or_set_aside, move_on, save_log
 from dipaco.storage.progress import NOT_KEPT, least_progress, phase_of
 from dipaco.storage.states import States
+from dipaco.storage.switching import Logs
 
-Logs = Mapping[str, Log]
 LATEST_POSTPONEMENT = 0.9  # of the way to a split; an amendment takes time to spread
 LAST_SHARE = math.nextafter(1, 0)
 
 
 @dataclass(frozen=True)
 class RunSnapshot:
-    """Where a run stands, by its swarm or else by its folder."""
+    """A run's present logs, from its swarm if there is an `observer`, and otherwise from its folder."""
 
     logs: Logs
     observer: Observer | None = None
@@ -55,7 +54,7 @@ class RunSnapshot:
 
     @property
     def certificates(self) -> dict[str, str | None]:
-        """Every node that is known."""
+        """Every known node, with its certificate if it has one."""
         logs, live = self.logs.values(), self.observer.peer_table.live if self.observer else {}
         certificates: dict[str, str | None] = {key: None for log in logs for key in log.tokens_by_key}
         certificates |= {key: certificate.text for log in logs for key, certificate in log.certificates.items()}
@@ -75,7 +74,10 @@ def require_amendable(settings: Sequence[str], with_new_shards: bool = False) ->
 
 
 def with_settings(folder: RunFolder, snapshot: RunSnapshot, settings: Sequence[str]) -> Config:
-    """A split that some nodes have made must stay due, or newcomers would never follow them."""
+    """Return the latest config with these settings changed.
+
+    A split that some nodes may have made can't be put off, or newcomers would never follow them.
+    """
     old = folder.policy.manifests[-1].config
     new = overridden(old, settings)
     if "growth.at" not in setting_names(settings):
@@ -94,7 +96,7 @@ def with_settings(folder: RunFolder, snapshot: RunSnapshot, settings: Sequence[s
 
 
 def with_more_experts(config: Config, experts: Sequence[int]) -> Config:
-    """The run keeps its tokens in all, so each of the more paths gets fewer."""
+    """Return the config with a further split. The run's total of tokens stays, so each path gets fewer."""
     settings = {
         "model.experts": list(experts),
         "growth.experts": [list(shape) for shape in config.shapes],
@@ -105,7 +107,7 @@ def with_more_experts(config: Config, experts: Sequence[int]) -> Config:
 
 
 def splitting_now(config: Config, old: Config, logs: Logs, paths: int) -> Config:
-    """With every split up to so many paths due at the present progress."""
+    """Return the config with every split up to that many paths due at the present progress."""
     phase, due = phase_of(logs), _no_later(config, old)
     due += [math.inf] * (len(config.growth.at) - len(due))
     done, later = phase.paths * least_progress(logs), zip(due, config.shapes[1:], strict=True)
@@ -113,7 +115,7 @@ def splitting_now(config: Config, old: Config, logs: Logs, paths: int) -> Config
 
 
 async def fetch_milestone(folder: RunFolder, snapshot: RunSnapshot, logs: Logs, number: int) -> None:
-    """Into the folder once all of it is checked: a run must never go back to a state that nobody has."""
+    """Fetch a milestone's states, and store them once all are checked. A run must never go back to a lost state."""
     observer, blobs = snapshot.observer, {blob: module for module, log in logs.items() for blob in log.head_blobs()}
     if observer and folder.policy.by_invitation:
         observer.network.certificate = Credentials().certificate(folder, observer.network.id, time.time())
@@ -142,7 +144,7 @@ def revise(
     sharding: Sharding | None = None,
     back_to: Logs | None = None,
 ) -> tuple[Phase, Phase]:
-    """Signs and saves the next revision. Returns the phase before it, and the one that the run goes on in."""
+    """Sign and save the next revision. Return the phase before it, and the one that the run goes on in."""
     key, policy, before = require_organiser_key(folder.policy, "amend"), folder.policy, Phase(folder.policy)
     if before.revision >= MAX_REVISIONS:
         raise DipacoError(f"A run may have {MAX_REVISIONS} revisions. Start a new one from an export of this one.")
@@ -171,8 +173,11 @@ def revise(
 
 
 def _around_unserved_shards(revision: Revision, snapshot: RunSnapshot, latest: Phase) -> tuple[Revision, ...]:
-    """Nodes take a revision only if they can get its shards. So while the swarm is still on older ones, the change is
-    signed twice: with those, to take effect now, and then with the latest again."""
+    """Return the revisions to sign for one change.
+
+    Nodes take a revision only if they can get its shards. So while the swarm is still on older ones, the change is
+    signed twice: with those, to take effect now, and then with the latest again.
+    """
     used, wanted = snapshot.phase.manifest, latest.manifest
     waiting = snapshot.observer and used.index != wanted.index and used.config.shapes == wanted.config.shapes
     if not waiting or revision.sharding or revision.number == MAX_REVISIONS:
@@ -184,16 +189,17 @@ def _around_unserved_shards(revision: Revision, snapshot: RunSnapshot, latest: P
 
 
 def _no_later(new: Config, old: Config) -> list[float]:
-    """The tokens of the whole run at each of the old splits, which a shorter run brings forward."""
+    """Return the whole run's tokens at each of the old splits. A shorter run brings them forward."""
     return [share * min(_whole(old), _whole(new)) for share in old.growth.at]
 
 
 def _whole(config: Config) -> int:
+    """Return the tokens of all paths together."""
     return config.training.tokens_per_path * config.model.path_count
 
 
 def _with_splits(config: Config, tokens: Sequence[float]) -> Config:
-    """Its splits come at these tokens of the whole run, and none after a later one."""
+    """Return the config with its splits at these tokens of the whole run, and none after a later one."""
     shares = [each / _whole(config) for each in tokens]
     shares = [min(LAST_SHARE, *shares[number:]) for number in range(len(shares))]
     if all(map(math.isclose, shares, config.growth.at)):

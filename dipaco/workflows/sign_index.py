@@ -1,4 +1,4 @@
-"""Once every shard is there, the organiser signs their index. That fixes the run's id."""
+"""Signs the index of a run's token files once every shard is finished. That fixes the run's id."""
 
 from collections.abc import Sequence
 from itertools import groupby
@@ -19,7 +19,7 @@ RANGES_SHOWN = 20
 
 
 def finished_shards(folder: RunFolder) -> list[ShardRecord]:
-    """All of them, or else it raises and names what is missing."""
+    """Return the records of all shards, or raise and name those that are unfinished."""
     preparation = Preparation(folder)
     shards = preparation.shard_count()
     if shards is None:
@@ -37,6 +37,7 @@ def finished_shards(folder: RunFolder) -> list[ShardRecord]:
 
 
 def sign_index(folder: RunFolder, records: Sequence[ShardRecord], key: Key) -> RunFolder:
+    """Store the shard index and sign the manifest that names it. Return the folder under its final id."""
     config, paths = folder.manifest.config, folder.manifest.topology.paths
     by_path = files_by_path([stream for record in records for stream in record.streams], len(paths))
     if (count := sum(len(stream.files) for record in records for stream in record.streams)) > MAX_SHARD_FILES:
@@ -55,11 +56,11 @@ def sign_index(folder: RunFolder, records: Sequence[ShardRecord], key: Key) -> R
             return present
         index = folder.store.put(ShardIndex(paths=by_path).encode())
         manifest = folder.manifest.model_copy(update={"index": index, "shards": tuple(shards), "prepared": True})
-        sealed = RunFolder(folder.path, sign(key, manifest))
-        sealed.store.remove(sealed.store.unused([*sealed.files, folder.manifest.index]))  # what killed jobs left
-        sealed.save_manifest()
-        sealed.store.remove([folder.manifest.index.id])
-    return sealed
+        final = RunFolder(folder.path, sign(key, manifest))
+        final.store.remove(final.store.unused([*final.files, folder.manifest.index]))  # what killed jobs left
+        final.save_manifest()
+        final.store.remove([folder.manifest.index.id])
+    return final
 
 
 def too_few_for(path: str, documents: int, config: Config) -> DipacoError:
@@ -71,7 +72,7 @@ def too_few_for(path: str, documents: int, config: Config) -> DipacoError:
 
 
 def as_ranges(numbers: Sequence[int]) -> str:
-    """As `sbatch --array` takes them."""
+    """Write numbers as ranges, in the form that `sbatch --array` takes."""
     runs = [[number for _, number in run] for _, run in groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])]
     shown = [f"{run[0]}-{run[-1]}" if len(run) > 2 else ",".join(map(str, run)) for run in runs[:RANGES_SHOWN]]
     return ",".join(shown) + (" and more" if len(runs) > RANGES_SHOWN else "")

@@ -22,6 +22,8 @@ from dipaco.storage.switching import HALF_SWITCHED
 
 @dataclass
 class Verification:
+    """The faults that an audit found, and counts of what it checked."""
+
     faults: list[str] = field(default_factory=list)
     files: int = 0
     absent_shard_files: int = 0
@@ -44,7 +46,7 @@ class Verification:
 
 
 def verify_at(path: Path, progress: Progress) -> tuple[RunFolder, Verification]:
-    """A folder that a `bootstrap` may be changing meanwhile."""
+    """Open and audit a folder that a `bootstrap` may be changing meanwhile."""
     with using_blobs(path):
         folder, read = at_one_moment(path, lambda folder: (folder, _read(folder)))
         return folder, _check(folder, *read, progress)
@@ -80,6 +82,7 @@ def _check(folder: RunFolder, logs: dict[str, Log], audit: Verification, progres
 
 
 def _check_head(folder: RunFolder, log: Log) -> None:
+    """Raise if a module has commits but has lost its head."""
     in_log = {log.commit_at(round) for round in range(1, log.round + 1)}
     for path in folder.module_folder(log.rules.module).glob("commits/*"):
         # A crash can leave one round's commit without its head. Only a lost head leaves later ones.
@@ -107,6 +110,7 @@ def _check_files(folder: RunFolder, audit: Verification, progress: Progress) -> 
 
 
 def _check_module(folder: RunFolder, log: Log, audit: Verification) -> None:
+    """Replay a log from its oldest usable snapshot, and recompute the merges whose inputs are here."""
     store, rules = folder.store, log.rules
     audit.commits += log.round
     audit.contributions += sum(len(entry.contributions) for entry in log.entries)

@@ -1,4 +1,4 @@
-"""Parquet and Arrow. Only this module imports pyarrow, and only when such a file is read."""
+"""Reads Parquet and Arrow files. Only this module imports pyarrow, and it is loaded only for such a file."""
 
 import os
 from collections.abc import Iterable, Iterator
@@ -40,10 +40,12 @@ def read_columnar(file: IO[bytes], kind: str, reading: Reading) -> Iterator[Row]
 
 
 def _members(fields: Iterable[pa.Field]) -> list[tuple[str, object]]:
+    """Describe a schema in the form that `choose` takes, with a dict for each struct."""
     return [(each.name, dict(_members(each.type)) if pa.types.is_struct(each.type) else "") for each in fields]
 
 
 def _groups(parquet: pq.ParquetFile, size: int, paths: list[list[str]], reading: Reading) -> Iterator[pa.RecordBatch]:
+    """Yield batches of a Parquet file's chosen columns, within the limit on expansion."""
     for index in range(parquet.num_row_groups):
         # Not by the column, as pyarrow aborts the process when asked about one whose statistics are damaged.
         reading.check_expansion(size, unpacked := parquet.metadata.row_group(index).total_byte_size)
@@ -52,6 +54,7 @@ def _groups(parquet: pq.ParquetFile, size: int, paths: list[list[str]], reading:
 
 
 def _arrow(file: IO[bytes], size: int, columns: list[int]) -> pa.RecordBatchStreamReader | pa.RecordBatchFileReader:
+    """Open an Arrow file or stream. With no `columns`, it reads them all."""
     file.seek(max(0, size - len(_END_OF_STREAM)))
     is_stream = not (end := file.read()).endswith(b"ARROW1")
     if is_stream and end != _END_OF_STREAM:  # pyarrow takes a stream that is cut between batches for whole
@@ -64,6 +67,7 @@ def _arrow(file: IO[bytes], size: int, columns: list[int]) -> pa.RecordBatchStre
 def _batches(
     file: IO[bytes], size: int, schema: pa.Schema, paths: list[list[str]], reading: Reading
 ) -> Iterator[pa.RecordBatch]:
+    """Yield batches of an Arrow file's chosen columns, within the limit on expansion."""
     reader = _arrow(file, size, sorted({schema.names.index(path[0]) for path in paths}))
     is_stream = isinstance(reader, pa.RecordBatchStreamReader)
     for batch in reader if is_stream else map(reader.get_batch, range(reader.num_record_batches)):
@@ -72,6 +76,7 @@ def _batches(
 
 
 def _column(batch: pa.RecordBatch, path: list[str], reading: Reading) -> pa.Array:
+    """Return the validated column at a path, with strings as bytes."""
     column = batch.column(path[0])
     for name in path[1:]:
         column.validate()

@@ -19,15 +19,20 @@ NumberedRecord = tuple[int, object]  # with its line; a `LeftOut` stands for one
 
 
 class NoField(DipacoError):
+    """A file has none of the fields that could hold its text."""
+
     names: Sequence[str] = ()  # those that the file has
 
 
 @dataclass(frozen=True)
 class Fields:
+    """The fields that make up a document: a single one, or several that a template joins."""
+
     names: list[str]
     between: list[str]  # a template's own text: before, between and after its fields
 
     def row(self, number: int, values: Sequence[object], reading: Reading) -> Row:
+        """Build a row from one record's values of these fields."""
         if not self.between:
             return reading.row(number, values[0])
         if odd := next((value for value in values if isinstance(value, list | dict)), None):
@@ -38,11 +43,12 @@ class Fields:
 
 
 def folded(name: str) -> str:
+    """Normalise a field's name, so that case, spacing and Unicode forms don't matter."""
     return unicodedata.normalize("NFKC", name).strip().lstrip("\ufeff").casefold()
 
 
 def wanted(reading: Reading) -> list[Fields]:
-    """The choices that `data.text_field` gives, best first. A name may have commas, so longer ones go first."""
+    """Return the choices that `data.text_field` gives, best first. A name may have commas, so longer ones go first."""
     setting = reading.context.config.text_field or "text"
     last = [Fields(["text"], [])] * reading.context.or_text
     if len(pieces := _IN_BRACES.split(setting)) > 1:
@@ -54,13 +60,13 @@ def wanted(reading: Reading) -> list[Fields]:
 
 
 def text_names(reading: Reading) -> set[str]:
-    """Every name, folded, by which a column or a top-level key may show that it holds text."""
+    """Return every folded name that marks a column or a top-level key as the text."""
     names = {folded(name) for each in wanted(reading) for name in each.names}
     return {*names, *(() if reading.context.config.text_field else USUAL_NAMES)}
 
 
 def path_to(name: str, record: dict[str, Any]) -> list[str]:
-    """The keys that lead to a field, in any letter case, or none. A dot in its name may lead into an object."""
+    """Return the keys that lead to a field in any letter case, or an empty list. A dot may lead into an object."""
     if name in record:
         return [name]
     name, keys = folded(name), {folded(key): key for key in record}
@@ -76,7 +82,7 @@ def path_to(name: str, record: dict[str, Any]) -> list[str]:
 
 
 def choose(members: Sequence[tuple[str, object]], where: str, reading: Reading) -> Fields:
-    """By the first record or the header: the user's choice, or `text`, or else the one field with a usual name."""
+    """Choose the text's fields from a header or first record: the user's, `text`, or the only one with a usual name."""
     record, setting = dict(members), reading.context.config.text_field
     listed = plain(", ".join(_names_in(record))) or "none"
     found = [each for each in wanted(reading) if all(path_to(name, record) for name in each.names)]
@@ -105,7 +111,7 @@ def _names_in(record: dict[str, Any]) -> Iterator[str]:
 
 
 def texts_of(records: Iterator[NumberedRecord], reading: Reading) -> Iterator[Row]:
-    """The rows of records that each name their own fields, or are bare strings."""
+    """Yield a row for each record, which is either an object or a bare string."""
     fields, refusal = None, None
     for number, record in records:
         if isinstance(record, LeftOut):

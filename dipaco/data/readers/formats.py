@@ -1,4 +1,4 @@
-"""Tells a file's format, and hands it to that format's reader."""
+"""Detects a file's format, and hands the file to that format's reader."""
 
 import io
 import re
@@ -39,12 +39,13 @@ _UNREADABLE = {
 
 
 def format_of(name: str) -> str | None:
-    """What a file's name says that it holds."""
+    """Return the format that a file's name gives, ignoring a suffix of compression."""
     path = PurePath(name.lower().rstrip())
     return FORMATS.get((path.with_suffix("") if path.suffix in UNPACKERS else path).suffix)
 
 
 def read_file(file: IO[bytes], name: str, reading: Reading) -> Iterator[Row]:
+    """Yield a file's rows. Its first bytes decide the format where they can, and otherwise its name does."""
     suffix = PurePath(name.lower().rstrip()).suffix
     stream = io.BufferedReader(Unpacked(file, suffix, reading), HEAD_BYTES)
     if not (head := stream.peek()):
@@ -83,7 +84,7 @@ def _read_text(text: IO[str], head: str, kind: str | None, reading: Reading) -> 
 
 
 def unless_empty(rows: Iterator[Row], reading: Reading) -> Iterator[Row]:
-    """An empty file is an error if the user named that very file, and otherwise worth a note."""
+    """Pass rows on. If there are none, raise if the user named that very file, and otherwise leave a note."""
     if (first := next(rows, None)) is not None:
         yield first
         yield from rows

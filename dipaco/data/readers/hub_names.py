@@ -1,4 +1,4 @@
-"""How a dataset on the Hugging Face hub is named: hf://OWNER/NAME[@REVISION][:CONFIG[:SPLIT]]."""
+"""Parses the name of a dataset on the Hugging Face hub: hf://OWNER/NAME[@REVISION][:CONFIG[:SPLIT]]."""
 
 import os
 import re
@@ -28,7 +28,10 @@ class HubName:
 
 
 def hub_name(name: str) -> HubName | None:
-    """None for a path. A bare OWNER/NAME is one, so that a mistyped path never fetches a stranger's dataset."""
+    """Parse a dataset's name, or return None for a local path.
+
+    A bare OWNER/NAME counts as a path, so that a mistyped path never fetches a stranger's dataset.
+    """
     if re.fullmatch(r"c4([@:].+)?", name) and not os.path.lexists(name):
         name = SCHEME + C4 + name.removeprefix("c4")
     if not name.startswith(SCHEME):

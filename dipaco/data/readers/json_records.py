@@ -1,4 +1,4 @@
-"""JSON Lines, parsed a line at a time by `json`, and JSON of any size, streamed by ijson."""
+"""Reads JSON Lines a line at a time with `json`, and streams JSON of any size with ijson."""
 
 import io
 import json
@@ -37,7 +37,7 @@ JsonEvent = tuple[str, str, Any]
 
 
 def read_json(text: IO[str], head: str, named_lines: bool, reading: Reading) -> Iterator[Row]:
-    """Either name is commonly given to either format: C4's JSON Lines are .json.gz."""
+    """Read JSON or JSON Lines, as the content shows. Names often mislead: C4's JSON Lines end in .json.gz."""
     is_lines = not _ONE_VALUE.match(head) if named_lines else JSON_LINES.match(head)
     return texts_of(_lines(text, reading) if is_lines else _values(text, head, reading), reading)
 
@@ -64,7 +64,7 @@ def _is_deeper(value: object, levels: int) -> bool:
 
 
 class _JsonParser:
-    """ijson's events, within the limits. It is fed by the line, so that a message can name one."""
+    """Runs ijson within the limits on size and nesting. It is fed by the line, so that a message can name one."""
 
     def __init__(self, text: IO[str], reading: Reading) -> None:
         self.line = 1
@@ -111,20 +111,20 @@ class _JsonParser:
 
 
 def _values(text: IO[str], head: str, reading: Reading) -> Iterator[NumberedRecord]:
-    """The items of a list, even one inside an object; a column as pandas saves it; or else the objects themselves."""
+    """Yield a JSON file's records: a list's items, even inside an object; a pandas column; or whole objects."""
     parser, place = _JsonParser(text, reading), "item"
     events = parser.events() if head.strip() else iter(())
     if head.lstrip().startswith("{"):
         places, is_stray = list[str](), False
         with suppress(DipacoError):  # the start may end anywhere, and a real fault is met again below
-            deque(_in_one_place(_JsonParser(io.StringIO(head), reading).events(), places, reading), maxlen=0)
+            deque(_under_one_prefix(_JsonParser(io.StringIO(head), reading).events(), places, reading), maxlen=0)
             is_stray = not places and not reading.alone
         if is_stray:
             reading.note("had no text field", f"has no text field, so was not read. If it is data, {NAME_THE_FIELD}.")
             yield 1, LeftOut("were lone JSON objects with no text field", f"{reading.at(1)} has no text field")
             return
         places = places[:1] or [""]
-        place, events = places[0], _in_one_place(events, places, reading)
+        place, events = places[0], _under_one_prefix(events, places, reading)
         if place:
             reading.note("had their records in a member", f"was read from its member {_member(place)}, and no other.")
     is_column = place != "" and place.rpartition(".")[2] != "item"
@@ -133,8 +133,8 @@ def _values(text: IO[str], head: str, reading: Reading) -> Iterator[NumberedReco
         yield parser.line, record
 
 
-def _in_one_place(events: Iterator[JsonEvent], places: list[str], reading: Reading) -> Iterator[JsonEvent]:
-    """Finds where an object keeps its text, as ijson's prefix of the records. A second place is refused."""
+def _under_one_prefix(events: Iterator[JsonEvent], places: list[str], reading: Reading) -> Iterator[JsonEvent]:
+    """Pass events on, and add to `places` the ijson prefix under which the text is found. Raise at a second one."""
     names = text_names(reading)
     for prefix, event, value in events:
         outer, in_list, name = (f"{prefix}.{value}" if event == "map_key" else prefix).partition(".item.")

@@ -36,6 +36,8 @@ Rule = tuple[str, Callable[[Path], object]]  # why a file is not read, and the t
 
 @dataclass(frozen=True)
 class LocalFile:
+    """A `Part` on this machine."""
+
     path: Path
     size: int
     modified_ns: int
@@ -66,7 +68,7 @@ class LocalFile:
 
 
 def open_local(name: str, context: Context) -> tuple[str, list[LocalFile]]:
-    """The name made absolute, and its files in order."""
+    """Return the absolute form of a file, folder or pattern, and its files in order."""
     if not os.path.lexists(name):
         name = os.path.expanduser(name)  # noqa: PTH111 (a quoted pattern keeps its ~, and Path would drop a last /)
     with _explaining(name):
@@ -92,20 +94,21 @@ def _explaining(name: object) -> Iterator[None]:
 
 
 def _absolute(path: Path) -> Path:
-    """Links are kept where possible: their targets may lack a suffix, or differ from one machine to the next."""
+    """Make a path absolute, keeping links if possible: their targets may lack a suffix, or differ between machines."""
     if path.name == "..":
         return path.resolve()
     return path.parent.resolve() / path.name if ".." in path.parts else path.absolute()
 
 
 def _absolute_pattern(name: str) -> str:
-    """Folders that exist are meant as they are written, even with brackets in their names."""
+    """Make a glob pattern absolute. Folders that exist are taken literally, even with brackets in their names."""
     pattern = Path.cwd() / name
     folder = next(each for each in pattern.parents if os.path.lexists(each)) if name else pattern
     return str(glob.escape(str(folder)) / pattern.relative_to(folder))
 
 
 def _checked(file: Path) -> Path:
+    """Return a file that the user named, unless it is not a regular file or is code that git ignores."""
     if not stat.S_ISREG(file.stat().st_mode):
         raise DipacoError(f"{shown(file)} is not a regular file, and the data is read twice. Save it to a file first.")
     if format_of(file.name) == "code" and ignored_by_git(file.parent)(file):  # a shell's *.py brings it along
@@ -114,6 +117,7 @@ def _checked(file: Path) -> Path:
 
 
 def _matching(name: str, pattern: str, context: Context) -> list[Path]:
+    """Return the files to read for a glob pattern."""
     found = glob.glob(pattern, recursive=True) if name else []  # noqa: PTH207 (the pattern is absolute)
     if not found and re.match(r"\w+://", name):
         raise DipacoError(f"{shown(name)} is a URL, and only hf:// ones are read. Download it, and give the file.")
@@ -131,7 +135,7 @@ def _matching(name: str, pattern: str, context: Context) -> list[Path]:
 
 
 def _walk(folder: Path, walked: set[Path]) -> Iterator[Path]:
-    """All that is in it, in order. Links are followed, but not in circles, and hidden folders are not entered."""
+    """Yield a folder's files in order. It follows links, but not in circles, and doesn't enter hidden folders."""
     if (real := folder.resolve()) in walked:
         return
     walked.add(real)
@@ -143,6 +147,7 @@ def _walk(folder: Path, walked: set[Path]) -> Iterator[Path]:
 
 
 def worth_reading(files: list[Path], top: Path, name: str, context: Context, any_name: bool = False) -> list[Path]:
+    """Return the files that no rule leaves out, and note the others. With `any_name`, unknown suffixes are read."""
     files, reasons = list(files), defaultdict[str, list[str]](list)
     for reason, applies in _rules(files, top, any_name):
         out = {file for file in files if applies(file)}
@@ -165,7 +170,7 @@ def is_hidden(path: Path) -> bool:
 
 
 def _rules(files: list[Path], top: Path, any_name: bool) -> Iterator[Rule]:
-    """`files` loses those of each rule before the next is made."""
+    """Yield the rules that leave files out. The caller removes each rule's files from `files` before the next."""
     yield "hidden", is_hidden
     yield "not a known format", lambda file: not any_name and not format_of(file.name)
     yield "a broken link, or not a regular file", lambda file: not file.is_file()
@@ -194,6 +199,7 @@ def _rules(files: list[Path], top: Path, any_name: bool) -> Iterator[Rule]:
 
 
 def _leads_out(file: Path, top: Path, ignored: Callable[[Path], bool]) -> bool:
+    """Return whether a file is a link to something outside `top`, or to a file that would not be read itself."""
     if not (real := file.resolve()).is_relative_to(top.resolve()):
         return True
     inside = real.relative_to(top.resolve())
@@ -205,7 +211,7 @@ def _bytes_of(files: set[Path]) -> int:
 
 
 def _dataset_rules(files: list[Path], top: Path) -> Iterator[Rule]:
-    """For what `save_to_disk` wrote. The same lists tell `load_from_disk` what to read."""
+    """Yield the rules for what `datasets.save_to_disk` wrote, from the same lists that `load_from_disk` reads."""
     folders = {file.parent for file in files}
     for saved in sorted({folder.parent for folder in folders if folder != top}):
         if (saved / "dataset_dict.json").is_file():
@@ -238,7 +244,10 @@ def _listed(file: Path, take: Callable[[Any], list[str]]) -> list[str]:
 
 
 def ignored_by_git(top: Path) -> Callable[[Path], bool]:
-    """Rules count from the repository's root or, as in a download that has no .git, from every folder above."""
+    """Return a test of whether git ignores a file under `top`.
+
+    Rules count from the repository's root or, as in a download that has no .git, from every folder above.
+    """
     real = top.resolve()
     root = next((folder for folder in (real, *real.parents) if (folder / ".git").exists()), Path(real.anchor))
     rules = _rules_from(root)
@@ -254,6 +263,6 @@ def _rules_from(root: Path) -> IgnoreFilterManager:
 
 
 def _patterns(file: Path) -> IgnoreFilter:
-    """dulwich's own loader, unlike git, loses the first pattern to a byte-order mark."""
+    """Load an ignore file. dulwich's own loader, unlike git, loses the first pattern to a byte-order mark."""
     raw = file.read_bytes().removeprefix(codecs.BOM_UTF8) if file.is_file() else b""
     return IgnoreFilter(read_ignore_patterns(io.BytesIO(raw)), path=str(file))

@@ -1,4 +1,4 @@
-"""What all readers share: the rows that they give, their limits, and how they speak to the user."""
+"""What all readers share: the rows that they give, their limits, and their notes and errors for the user."""
 
 import re
 from collections import Counter
@@ -39,23 +39,23 @@ Row = str | LeftOut
 
 
 class Part(Protocol):
-    """One file, here or on the hub."""
+    """One source file, local or on the hub."""
 
     @property
     def name(self) -> str: ...
 
     @property
     def size(self) -> int:
-        """Bytes as stored."""
+        """Its bytes as stored."""
 
     @property
     def modified_ns(self) -> int: ...
 
     def fingerprint(self, whole: bool) -> str:
-        """A SHA-256 that changes with the content: with all of it, or only with its size and its two ends."""
+        """Return a SHA-256 of the `whole` content, or else of only its size and its two ends."""
 
     def rows(self) -> Iterator[Row]:
-        """One for each record, the same on every call and machine."""
+        """Yield a row for each record, the same on every call and machine."""
 
 
 @dataclass
@@ -69,14 +69,14 @@ class Context:
     _counts: Counter[str] = field(default_factory=Counter)
 
     def note(self, kind: str, sentence: str) -> None:
-        """A million files alike must not make a million notes. `kind` ends the sentence "More files than these"."""
+        """Add a note for the user, up to a few of each kind. `kind` ends the sentence "More files than these"."""
         if self._counts[kind] <= NOTES_OF_A_KIND and sentence not in self.notes:
             self._counts[kind] += 1
             self.notes.append(sentence if self._counts[kind] <= NOTES_OF_A_KIND else f"More files than these {kind}.")
 
 
 class Reading:
-    """One pass over one file."""
+    """The state of one pass over one file, which words that file's notes and errors."""
 
     def __init__(self, name: str, context: Context, alone: bool) -> None:
         self.name = shown(name)
@@ -84,7 +84,7 @@ class Reading:
         self.alone = alone  # not just found in a folder, in a dataset or by a pattern
         self.unit = "line"
         self.encoding = "UTF-8"
-        self.is_guessed = False  # to be in a code page
+        self.is_guessed = False  # whether the encoding is a code page that we guessed
 
     def at(self, number: int) -> str:
         return f"{self.name}, {self.unit} {number}"
@@ -93,14 +93,14 @@ class Reading:
         self.context.note(kind, f"{self.name} {predicate}")
 
     def bad(self, number: int, cause: str, remedy: str = "Mend it") -> LeftOut:
-        """Refuses a record, unless the user chose to skip such records."""
+        """Raise for a bad record, or return it as left out if the user chose to skip such records."""
         where = f"{self.at(number)} {cause}"
         if self.context.config.skip_bad_records:
             return LeftOut(BAD_RECORD, where)
         raise DipacoError(f"{where}. {remedy}, or skip such records with --set data.skip_bad_records=true.")
 
     def row(self, number: int, text: object) -> Row:
-        """What becomes of the value in a record's text field."""
+        """Turn the value of a record's text field into a row."""
         if text is not None and not isinstance(text, str):
             kind = _KINDS.get(type(text), "a number")
             return self.bad(number, f"has {kind} where its text should be", f"Mend it, {NAME_THE_FIELD}")
@@ -111,6 +111,7 @@ class Reading:
         return self.garbled(number, text) or text
 
     def garbled(self, number: int, text: str) -> LeftOut | None:
+        """Treat a text that was decoded wrongly as a bad record. Return None for a sound one."""
         if text.isascii():
             return None
         if self.is_guessed and is_mostly_utf8(text.encode(self.encoding, "replace")):
@@ -125,6 +126,7 @@ class Reading:
         return None
 
     def check_expansion(self, stored: int, unpacked: int) -> None:
+        """Refuse a decompression bomb."""
         if unpacked > most_unpacked(stored):
             raise DipacoError(
                 f"{self.name} unpacks to over {MAX_EXPANSION} times its size, which is the limit. "
@@ -137,13 +139,15 @@ def most_unpacked(stored: int) -> int:
 
 
 def some_of(names: Sequence[str]) -> str:
+    """Join the first three names for a message, and count the rest."""
     return shown(", ".join(names[:3])) + (f" and {len(names) - 3:,} more" if len(names) > 3 else "")
 
 
 def encodable(name: object) -> str:
-    """A path, with any bytes that are not UTF-8 spelled out."""
+    """Return a path as text, with any bytes that are not UTF-8 spelled out."""
     return str(name).encode(errors="surrogateescape").decode(errors="backslashreplace")
 
 
 def shown(name: object) -> str:
+    """Return a path in a form that is safe for a message."""
     return plain(encodable(name), 1000)

@@ -1,4 +1,4 @@
-"""Plain text, Markdown and source code, which have no records, cut into documents."""
+"""Cuts plain text, Markdown and source code, which have no records, into documents."""
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -24,12 +24,13 @@ _SECRETS = [
 
 
 def read_running_text(text: IO[str], head: str, markers: Sequence[str], reading: Reading) -> Iterator[Row]:
+    """Yield documents, cut at end markers and by size. One that seems to hold a secret is left out."""
     marker = re.compile("|".join(f"{re.escape(each)} *" for each in markers) or r"\A(?!)")
     usual_size = MARKED_CHARACTERS if len(marker.findall(head)) > 1 else DOCUMENT_CHARACTERS
     secret = LeftOut("seem to hold a key or a password", f"{reading.name} seems to hold one")
 
     def pieces() -> Iterator[str | LeftOut | None]:
-        """None stands for a marker."""
+        """Yield the pieces of each line, with None for each marker."""
         for number, line in dropwhile(lambda each: each[1].isspace(), _short_lines(text, markers)):
             if "\0" in line:
                 yield reading.bad(number, "has a NUL byte, so it is not text", "Save the file as UTF-8")
@@ -68,7 +69,7 @@ def _document(lines: list[str]) -> list[str]:
 
 
 def _short_lines(text: IO[str], markers: Sequence[str]) -> Iterator[tuple[int, str]]:
-    """Numbered lines, with a giant one cut after spaces or markers into pieces that each fill a document."""
+    """Yield numbered lines. A giant line is cut after spaces or markers, into pieces that each fill a document."""
     gap = re.compile("|".join([" ", *(f"(?<={re.escape(each)})" for each in markers)]))
     number, rest, least = 1, "", 2 * DOCUMENT_CHARACTERS
     for piece in iter(partial(text.readline, LONGEST_WHOLE_LINE), ""):

@@ -1,4 +1,4 @@
-"""A stored file as a stream of text: unpacked as its name says, then decoded."""
+"""Turns a stored file into a stream of text: it is decompressed as its name says, and then decoded."""
 
 import bz2
 import codecs
@@ -35,6 +35,8 @@ codecs.register_error("dipaco-mark", lambda error: ("\udcff", getattr(error, "en
 
 
 class Unpacked(io.RawIOBase):
+    """A file's decompressed bytes, within the limit on expansion."""
+
     def __init__(self, file: IO[bytes], suffix: str, reading: Reading) -> None:
         self._file, self._suffix, self._reading, self._total = file, suffix, reading, 0
         self._stream = UNPACKERS[suffix](file) if suffix in UNPACKERS else cast(Any, file)
@@ -60,7 +62,7 @@ class Unpacked(io.RawIOBase):
 
 
 def decoded(stream: IO[bytes], head: bytes, reading: Reading) -> tuple[IO[str], str]:
-    """The text with Unix line ends, and a copy of its start."""
+    """Return the stream as text with Unix line ends, and a copy of its start."""
     encoding = _encoding(head, reading)
     reading.encoding = {UTF8: "UTF-8", CODE_PAGE: "Windows-1252"}.get(encoding, encoding.upper())
     start = io.TextIOWrapper(io.BytesIO(head), encoding, "ignore").read()
@@ -68,7 +70,7 @@ def decoded(stream: IO[bytes], head: bytes, reading: Reading) -> tuple[IO[str], 
 
 
 def numbered_lines(text: IO[str]) -> Iterator[tuple[int, str]]:
-    """A line that is over the limit is cut just after it."""
+    """Yield lines, numbered from 1. One that is over the limit is cut just after it."""
     for number, line in enumerate(iter(partial(text.readline, MAX_RECORD_CHARACTERS + 1), ""), 1):
         yield number, line
         while line and line[-1] != "\n":
@@ -76,6 +78,7 @@ def numbered_lines(text: IO[str]) -> Iterator[tuple[int, str]]:
 
 
 def _encoding(head: bytes, reading: Reading) -> str:
+    """Choose a file's encoding, from `data.encoding` and its first bytes."""
     if (named := reading.context.config.encoding) and not head.startswith(_BYTE_ORDER_MARKS):
         if not is_mostly_utf8(head) or codecs.lookup(named).name.startswith("utf"):
             return named

@@ -1,4 +1,4 @@
-"""CSV and TSV. Quoting is strict, since a lenient reader lets one stray quote swallow the rows after it."""
+"""Reads CSV and TSV. Quoting is strict, since a lenient reader lets one stray quote swallow the rows after it."""
 
 import csv
 import re
@@ -61,7 +61,7 @@ def read_table(text: IO[str], head: str, reading: Reading) -> Iterator[Row]:
 
 
 def _header(top: list[str], reading: Reading) -> _Header | None:
-    """The first line that has the text column's name as a cell, and the separator that makes it one."""
+    """Find the first line that has the text column's name as a cell, and the separator that makes it one."""
     lines = list(islice(((n, line) for n, line in enumerate(top, 1) if line.strip(' \t,;|"')), LINES_TO_SEARCH))
     hint = re.match(r'(?i)"?sep=([^"\n])', lines[0][1]) if lines else None  # Excel's
     separators = _NO_SEPARATOR + (hint[1] if hint else ",\t;|")
@@ -98,7 +98,7 @@ def _split(number: int, line: str, separator: str) -> _Header:
 def _rows(
     text: IO[str], top: list[str], header: _Header, reading: Reading
 ) -> Iterator[tuple[int, list[str] | LeftOut, bool]]:
-    """The cells of each row that has any, with its first line, and whether its last line ends."""
+    """Yield each row that isn't blank: its first line's number, its cells, and whether its last line has a line end."""
     first, last, size, ended = header.line + 1, header.line, 0, True
 
     def lines() -> Iterator[str]:
@@ -131,11 +131,12 @@ def _rows(
 
 
 def _is_unquoted(top: list[str], reading: Reading) -> bool:
-    """Many programs write TSV without any quoting, so that a cell may go on after a quote."""
+    """Return whether a TSV file's quotes are plain text. Many programs write TSV without any quoting."""
+    lines = iter([*top, ""])
     try:
-        deque(csv.reader(top, delimiter="\t", strict=True), maxlen=0)
-    except csv.Error as error:
-        if "expected after" in str(error):  # and not just cut where `top` ends
+        deque(csv.reader(lines, delimiter="\t", strict=True), maxlen=0)
+    except csv.Error:
+        if next(lines, None) is not None:  # otherwise a quoted cell was only cut where `top` ends
             reading.note("had stray quotes", "has stray quotes, so all its quotes were read as text.")
             return True
     return False
