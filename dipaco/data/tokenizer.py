@@ -21,7 +21,6 @@ from dipaco.run.markers import Markers, TokenRole
 from dipaco.run.pretrained import CONFIG, TOKENIZER, ModelFiles, explaining, refuse_pointer
 
 Tokens = NDArray[np.int64]
-TRAINABLE = ("bpe", "unigram")
 BATCH_CHARACTERS = 1_000_000
 MOST_LOST = 0.05  # of the characters
 CHECKED_CHARACTERS = 250_000

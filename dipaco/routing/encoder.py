@@ -126,7 +126,7 @@ class Encoder:
         return encoder
 
     def on(self, device: torch.device) -> Callable[[Sequence[str]], NDArray[np.float32]]:
-        """Load the encoder on a device, and return a function from texts to their normalised mean last hidden states."""
+        """Load the encoder on a device, and return a function from texts to normalised mean hidden states."""
         network, reader = self.shape.network(), self._reader()
         network.load_state_dict({name: torch.tensor(each) for name, each in self.weights.items()})
         network.to(device)

@@ -134,12 +134,12 @@ class RunFolder:
     def amend(self, amendments: Iterable[Signed[Amendment]]) -> list[Signed[Amendment]]:
         """Save and apply the amendments that are new, and return those."""
         self.save_amendments()
-        news = []
+        new = []
         for each in in_order(amendments):  # one at a time, as a later one may be refused
             if self.policy.would_take(each):  # saved first, as one that is applied is never new again
                 write_atomically(self.path / "amendments" / each.id, each.text.encode())
-                news += self.policy.amend([each])
-        return news
+                new += self.policy.amend([each])
+        return new
 
     def amend_in_memory(self, amendments: Iterable[Signed[Amendment]]) -> None:
         """Apply amendments without saving them, for a command that may yet refuse. The next `amend` saves them."""

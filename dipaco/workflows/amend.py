@@ -50,9 +50,9 @@ def revoke(folder: RunFolder, words: Sequence[str], certificates: Mapping[str, s
             "Give the guest's id, as `invite` or `verify` shows it."
         )
     keys |= {owners[each] for each in keys if each in owners} - {key.id}
-    if news := sorted(keys - policy.revoked):
-        _require_room(len(policy.revoked) + len(news), "revoked keys")
-        folder.amend([sign(key, Amendment(run=folder.id, term=policy.term, revoked=tuple(news)))])
+    if new := sorted(keys - policy.revoked):
+        _require_room(len(policy.revoked) + len(new), "revoked keys")
+        folder.amend([sign(key, Amendment(run=folder.id, term=policy.term, revoked=tuple(new)))])
     return keys
 
 

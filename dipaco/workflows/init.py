@@ -17,7 +17,7 @@ from dipaco.data.sizing import sized_for_corpus
 from dipaco.data.sources import Sources
 from dipaco.data.splits import HeldOut, Splits, choose_splits
 from dipaco.data.survey import DocumentCounts, Survey, documents_within
-from dipaco.data.tokenizer import OUR_END, TRAINABLE, Tokenizer, in_batches, refuse_if_lossy
+from dipaco.data.tokenizer import OUR_END, Tokenizer, in_batches, refuse_if_lossy
 from dipaco.model.device import compute_repeatably
 from dipaco.model.path import PathModel, parameter_shapes
 from dipaco.model.warm_start import load_pretrained
@@ -30,7 +30,7 @@ from dipaco.run.folder import BLOBS, MANIFEST, RunFolder, require_room_for_run
 from dipaco.run.keys import Key
 from dipaco.run.manifest import MAX_SHARD_FILES, Manifest, Shard, ShardIndex
 from dipaco.run.model_config import FROM_A_FOLDER, LEAST_VOCABULARY
-from dipaco.run.presets import overridden
+from dipaco.run.presets import TRAINED_TOKENIZERS, overridden
 from dipaco.run.pretrained import has_own_head, is_folder
 from dipaco.run.signed import sign
 from dipaco.run.store import Store
@@ -125,7 +125,7 @@ def _read(config: Config, sources: Sources, progress: Progress) -> tuple[Config,
     most = data.max_documents or math.inf
     surveying = partial(Survey, sources.parts, progress, scan_bytes=data.scan_mb * 1e6)
     pretrained, tokenizer = bool(config.model.init_from), None
-    if pretrained or data.tokenizer not in TRAINABLE:
+    if pretrained or data.tokenizer not in TRAINED_TOKENIZERS:
         tokenizer = Tokenizer.named(data.tokenizer, pretrained)
         config = _with_tokenizer(config, tokenizer)
     sources.also_end_at(tokenizer.end_marker if tokenizer else OUR_END)

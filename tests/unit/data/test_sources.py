@@ -4,6 +4,7 @@ import csv
 import gzip
 import json
 import random
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import pyarrow as pa
@@ -343,7 +344,7 @@ def test_eval_falls_back_on_text_unless_it_is_given_a_field(cli, trained_run, tm
     data = folder.config.data.model_copy(update={"text_field": "{Title}: {Review}"})
     as_named = SimpleNamespace(config=folder.config.model_copy(update={"data": data}))
     model = command.open_model(folder, command.choose_device("cpu"))
-    monkeypatch.setattr(command, "RunFolder", SimpleNamespace(open=lambda path: as_named))
+    monkeypatch.setattr(command, "opened", lambda *arguments: nullcontext((as_named, {})))
     monkeypatch.setattr(command, "open_model", lambda *arguments, **options: model)
     (file := tmp_path / "a.jsonl").write_bytes(saved("jsonl", [STORY]))
     assert "1 documents" in cli("eval", trained_run, "--data", file).out
