@@ -30,6 +30,7 @@ from dipaco.run.config import Config
 from dipaco.run.errors import Invalid, Missing
 from dipaco.run.events import Topic
 from dipaco.run.messages import Bundle, Contribution, Entry, Input, is_entry
+from dipaco.run.phase import Phase
 from dipaco.storage.states import BadMerge, States
 
 SHARE = 0.04  # of training, for all probes
@@ -95,6 +96,9 @@ class ProbeBudget:
 
 class Prober(Protocol):
     """The side of a trainer that runs loss probes."""
+
+    @property
+    def phase(self) -> Phase: ...
 
     def has_module(self, module: str) -> bool: ...
 
@@ -246,7 +250,9 @@ class Validator:
             await at_most(seconds, done.wait())
 
     def _can_probe(self, module: str) -> bool:
-        return self._probe is not None and self._probe.thread.trainer.has_module(module)
+        """Return whether our trainer has the module. Until it has moved to this phase, its states may be void."""
+        trainer = self._probe.thread.trainer if self._probe else None
+        return trainer is not None and trainer.phase is self._context.folder.phase and trainer.has_module(module)
 
     def _worth_auditing(self, job: Audit) -> list[tuple[Entry, Input]]:
         """Choose the inputs to audit: suspect ones first, then those of unproven keys, then a proposer's own."""

@@ -343,8 +343,10 @@ def test_a_link_to_amazon_has_the_host_of_the_buckets_region(aws, monkeypatch, s
 @pytest.mark.parametrize("secret", [SECRET, None])
 def test_reads_at_once_all_move_to_a_region_that_the_global_host_does_not_serve(web, reader, aws, monkeypatch, secret):  # noqa: F811
     """The local server stands in for Amazon's hosts, whose names come to it as the first part of the path."""
-    run, both_asked = mirror_download.Reading.run, threading.Barrier(2, timeout=60)
-    monkeypatch.setattr(mirror_download.Reading, "run", lambda self, link: run(self, link.replace("https:/", web.url)))
+    run, both_asked = mirror_download.MirrorDownload.run, threading.Barrier(2, timeout=60)
+    monkeypatch.setattr(
+        mirror_download.MirrorDownload, "run", lambda self, link: run(self, link.replace("https:/", web.url))
+    )
 
     def amazon(request):
         host = request.path.split("/")[1]
