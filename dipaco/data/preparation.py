@@ -25,7 +25,7 @@ from dipaco.data.sources import LeftOut, NoField, Part, Sources
 from dipaco.data.splits import Splits
 from dipaco.data.survey import DocumentCounts, Extent, Survey
 from dipaco.run.config import Config, DataConfig
-from dipaco.run.errors import DipacoError, Invalid, plain
+from dipaco.run.errors import DipacoError, Invalid, TooNew, plain
 from dipaco.run.files import UNFINISHED, try_lock, write_atomically, write_once
 from dipaco.run.folder import RunFolder
 from dipaco.run.manifest import MAX_SHARD_FILES
@@ -266,9 +266,13 @@ class Preparation:
         write_atomically(self._plan, plan.encode())
 
     def plan(self) -> Plan:
-        with suppress(FileNotFoundError, Invalid):
+        try:
             if (plan := Plan.parse(self._plan.read_bytes())).run == self._folder.id:
                 return plan
+        except TooNew as error:
+            raise DipacoError(f"{self._plan} is {error}.") from None
+        except (FileNotFoundError, Invalid):
+            pass
         raise DipacoError(f"{self._plan} is missing, damaged or of another run. Restore it, or run `init` again.")
 
     def plan_holding_out(self, hashes: Collection[str]) -> Plan | None:

@@ -18,7 +18,7 @@ from dipaco.run.errors import DipacoError, Invalid
 from dipaco.run.files import encoding_of
 from dipaco.run.manifest import MAX_TOKENIZER_BYTES
 from dipaco.run.markers import Markers, TokenRole
-from dipaco.run.pretrained import CONFIG, TOKENIZER, ModelFiles, explaining, refuse_pointer
+from dipaco.run.pretrained import CONFIG, TOKENIZER, ModelFiles, explaining, local_path, refuse_pointer
 
 Tokens = NDArray[np.int64]
 BATCH_CHARACTERS = 1_000_000
@@ -184,7 +184,7 @@ class GivenTokenizer:
 
 def read_tokenizer(name: str) -> GivenTokenizer:
     """Load a tokenizer.json or a model's tokenizer, without truncation, padding or dropout."""
-    path = Path(name).expanduser()
+    path = local_path(name)
     if not path.exists() and (name.startswith(("/", ".", "~")) or name.endswith(".json")):
         raise DipacoError(f"The tokenizer {name} does not exist. {_CHOICES}")
     with explaining("tokenizer", name, _CHOICES):

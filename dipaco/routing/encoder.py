@@ -7,7 +7,6 @@ a few bounded numbers, a tokenizer and weights.
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
@@ -18,7 +17,7 @@ from numpy.typing import NDArray
 from pydantic import Field
 
 from dipaco.run.errors import DipacoError, Invalid, plain
-from dipaco.run.pretrained import TOKENIZER, ModelFiles, explaining
+from dipaco.run.pretrained import TOKENIZER, ModelFiles, explaining, local_path
 from dipaco.run.schema import Schema
 
 MAX_PARAMETERS = 60_000_000  # at two bytes each
@@ -67,7 +66,7 @@ class Encoder:
     @classmethod
     def named(cls, name: str) -> "Encoder":
         """Load an encoder from a folder or the hub."""
-        path = Path(name).expanduser()
+        path = local_path(name)
         if not path.is_dir() and (path.exists() or name.startswith(("/", ".", "~"))):
             raise DipacoError(f"The encoder {plain(name, 1000)} is not a folder. {_CHOICES}")
         with explaining("encoder", name, _CHOICES), _quietly():

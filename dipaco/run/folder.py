@@ -164,6 +164,8 @@ class RunFolder:
         for path in sorted((self.path / kind).glob("*"), key=lambda path: path.name):
             try:
                 found += [] if path.suffix == UNFINISHED else [read(path)]
+            except TooNew as error:
+                raise DipacoError(f"{path} is {error}.") from None
             except Invalid as error:
                 if not self._discard_damaged:
                     raise Missing(f"{plain(str(path), 1000)} is damaged: it is {error}") from None
@@ -171,10 +173,7 @@ class RunFolder:
         return found
 
     def _open_amendment(self, path: Path) -> Signed[Amendment]:
-        try:
-            amendment = open_signed(Amendment, path.read_bytes())
-        except TooNew as error:
-            raise DipacoError(f"{path} is {error}.") from None
+        amendment = open_signed(Amendment, path.read_bytes())
         if (amendment.id, amendment.body.run) != (path.name, self.id):
             raise Invalid("another amendment")
         return amendment

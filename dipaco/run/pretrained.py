@@ -1,6 +1,7 @@
 """Finds the files of the model that `model.init_from` names, and the settings that it brings."""
 
 import json
+import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -31,8 +32,13 @@ _CHOICES = f"Give model.init_from a folder or a name on the hub, of a {', '.join
 _HEAD_OR_EMBEDDING = re.compile(r"(^|\.)((?P<head>lm_head)|embed_tokens|wte)\.weight$")
 
 
+def local_path(name: str) -> Path:
+    """Expand a leading ~. Unlike `Path.expanduser`, this doesn't raise for a user who doesn't exist."""
+    return Path(os.path.expanduser(name))  # noqa: PTH111
+
+
 def is_folder(source: str) -> bool:
-    return Path(source).expanduser().is_dir()
+    return local_path(source).is_dir()
 
 
 @dataclass(frozen=True)
@@ -49,7 +55,7 @@ class ModelFiles:
 
         This isn't left to `transformers`, which takes a failed download for a file that the model lacks.
         """
-        found = cls(source, Path(source).expanduser()) if is_folder(source) else _download(source, patterns, commit)
+        found = cls(source, local_path(source)) if is_folder(source) else _download(source, patterns, commit)
         for file in sorted(found.folder.iterdir()):
             if file.is_file() and any(fnmatch(file.name, pattern) for pattern in patterns):
                 refuse_pointer(file)

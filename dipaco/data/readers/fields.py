@@ -35,7 +35,7 @@ class Fields:
         """Build a row from one record's values of these fields."""
         if not self.between:
             return reading.row(number, values[0])
-        if odd := next((value for value in values if isinstance(value, list | dict)), None):
+        if odd := next((value for value in values if value and isinstance(value, list | dict)), None):
             return reading.row(number, odd)
         texts = ["" if value in (None, [], {}) else str(value) for value in values]
         joined = self.between[0] + "".join(text + after for text, after in zip(texts, self.between[1:], strict=True))

@@ -300,6 +300,11 @@ def test_a_field_may_be_nested(read, suffix):
         read(f"a.{suffix}", content)
 
 
+def test_a_template_refuses_a_list_even_after_an_empty_one(read):
+    with pytest.raises(DipacoError, match="list"):
+        read("a.jsonl", '{"a": [], "b": [1, 2]}', text_field="{a} {b}")
+
+
 def test_nested_fields_are_found_in_a_wrapped_list(read):
     assert read("a.json", json.dumps({"data": POSTS}), text_field="post.text") == ["one", "two"]
 

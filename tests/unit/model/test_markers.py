@@ -269,3 +269,8 @@ def test_init_and_eval_refuse_text_that_the_tokenizer_loses(cli, tmp_path):
     assert "Set data.tokenizer=bpe" in cli(*init, tmp_path / "chinese.jsonl", code=1).err
     cli(*init, tmp_path / "english.jsonl")
     assert "The tokenizer loses" in cli("eval", tmp_path / "run", "--data", tmp_path / "chinese.jsonl", code=1).err
+
+
+def test_a_name_in_the_home_of_nobody_is_explained():
+    with pytest.raises(DipacoError, match="~nobody-at-all"):
+        Tokenizer.named("~nobody-at-all/tokenizer.json")

@@ -83,4 +83,8 @@ def test_a_node_never_discards_what_a_later_version_stored(tmp_path):
     amendment.write_text(text)
     with pytest.raises(DipacoError, match="Upgrade"):
         folder.stored_amendments()
-    assert head.exists() and amendment.exists()
+    (evidence := tmp_path / "evidence" / "key").parent.mkdir()
+    evidence.write_text(json.dumps({"texts": ["a"], "novelty": 1}))
+    with pytest.raises(DipacoError, match="Upgrade"):
+        folder.stored_evidence()
+    assert head.exists() and amendment.exists() and evidence.exists()
