@@ -60,14 +60,16 @@ def _facts(config: Config, topology: Topology, costs: Costs) -> dict[str, str]:
     """Return the rows of the table of sizes and costs."""
     model, training, traffic = config.model, config.training, costs.traffic
     whole = sum(topology.slots[slot].size for slot in topology.modules().values())
+    frozen = f", beside {model.frozen_parameters:,} that are frozen" if model.frozen_parameters else ""
     tokens, shapes = training.tokens_per_path * model.path_count, ["x".join(map(str, each)) for each in config.shapes]
     growth = [f"{shape} until {share:.0%}" for shape, share in zip(shapes, config.growth.at, strict=False)]
     rounds = -(-training.tokens_per_path // config.round_tokens)
     return {
         "Paths": f"{model.path_count:,} ({', then '.join([*growth, shapes[-1]])})",
-        "Parameters": f"{model.path_parameters:,} in a path, and {whole:,} in all {len(topology.modules()):,} modules",
+        "Parameters": f"{model.trainable_parameters:,} in a path, and {whole:,} in all "
+        f"{len(topology.modules()):,} modules{frozen}",
         "Tokens": f"{count(training.tokens_per_path)} a path, {count(tokens)} in all; "
-        f"{training.tokens_per_path / model.path_parameters:.3g} for each parameter of a path",
+        f"{training.tokens_per_path / model.trainable_parameters:.3g} for each parameter of a path",
         "A round": f"{count(config.round_tokens)} tokens in {plural(training.inner_steps, 'step')}, "
         f"or what is done in {duration(training.round_seconds)}",
         "Length": f"{plural(rounds, 'round')}: {duration(rounds * training.round_seconds)} with one volunteer a path, "

@@ -1,13 +1,16 @@
-"""A trainer's batches. They follow from (seed, path, stream, position, progress), so a restart reads the same.
+"""Where a trainer's batches come from: the `BatchSource` interface, and `Batches`, which reads a run's token files.
 
-In a cycle every bucket gives its share of the steps. All start together, and each lasts `growth` times as long as the
+`Batches` follow from (seed, path, stream, position, progress), so a restart reads the same. In a cycle of the
+curriculum every bucket gives its share of the steps. All start together, and each lasts `growth` times as long as the
 next shorter one. So a growth of 1 is a steady mixture, and a large one takes the buckets one after another.
 """
 
+from abc import abstractmethod
 from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 from functools import lru_cache, partial
 from itertools import accumulate, zip_longest
+from typing import Protocol
 
 from pydantic import Field
 
@@ -16,6 +19,7 @@ from dipaco.data.token_files import Stored, decode_tokens
 from dipaco.data.tokenizer import Tokens
 from dipaco.run.config import Config
 from dipaco.run.errors import Invalid, Missing
+from dipaco.run.folder import RunFolder
 from dipaco.run.schema import Count, Schema, hash_of
 from dipaco.run.store import Blob, Store
 from dipaco.run.token_layout import Layout, bucket_tokens, layout_of
@@ -53,7 +57,45 @@ class DataPosition(Schema):
     positions: dict[int, tuple[Count, ...]] = Field(default_factory=dict)  # in each bucket
 
 
-class Batches:
+class BatchSource(Protocol):
+    """One path's batches for one trainer. The trainer keeps the position, and saves it in its checkpoint.
+
+    A source that is wholly on this machine subclasses this and writes only `take`. The other members let a volunteer
+    download the run's files while it trains.
+    """
+
+    absent: frozenset[Blob] = frozenset()  # those of `files_ahead` that the `Prefetcher` has yet to fetch
+
+    @abstractmethod
+    def take(self, position: DataPosition, tokens_done: int) -> tuple[Tokens, DataPosition]:
+        """Return a batch, and the position one step later. `tokens_done` is the path's progress.
+
+        A batch has `Config.step_tokens` targets: its rows are one token longer than one of `Config.buckets`.
+        """
+
+    def is_ready(self, position: DataPosition, tokens_done: int) -> bool:
+        """Return whether `take` can do without the absent files."""
+        return True
+
+    def has_every_length(self, position: DataPosition) -> bool:
+        """Return whether it could, whichever sequence length came next."""
+        return True
+
+    def files_ahead(self, position: DataPosition, tokens_done: int) -> list[Blob]:
+        """Return those of the run's files that the next steps may read, the most urgent first."""
+        return []
+
+    def open_ahead(self, position: DataPosition) -> None:
+        """Read what the next steps need into memory. It is called on another thread than `take`."""
+        return
+
+
+def open_batches(folder: RunFolder, path: int, stream: str, head_start: float = 0) -> BatchSource:
+    """Choose the source that `train` and volunteers read. Each `stream` has an order of its own."""
+    return Batches(folder.store, folder.phase.buckets_of(folder.index, path), folder.config, path, stream, head_start)
+
+
+class Batches(BatchSource):
     def __init__(
         self,
         store: Store,
@@ -63,7 +105,6 @@ class Batches:
         stream: str,
         head_start: float = 0,
     ) -> None:
-        self.absent = frozenset[Blob]()  # those of `files_ahead` that a volunteer has yet to fetch
         name, read = hash_of(config.seed, path, stream), lru_cache(CACHED_FILES)(partial(_read, store, config))
         self._first_draw = int(hash_of(name, head_start)[:8], 16)
         self._curriculum = Curriculum(config, bucket_tokens(config, files))
@@ -78,46 +119,38 @@ class Batches:
             for length in self._curriculum.lengths
         }
 
-    def take(self, place: DataPosition, tokens_done: int) -> tuple[Tokens, DataPosition]:
-        """Sequences of one length, with as many tokens as every batch has, and the place after them."""
-        length = self._length(place, tokens_done)
-        picked = self._pick(place, length)
+    def take(self, position: DataPosition, tokens_done: int) -> tuple[Tokens, DataPosition]:
+        length = self._length(position, tokens_done)
+        picked = self._pick(position, length)
         if picked is None:
             raise Missing("A token file has yet to arrive")
-        after = DataPosition(steps=place.steps + 1, positions=place.positions | {length: picked[1]})
+        after = DataPosition(steps=position.steps + 1, positions=position.positions | {length: picked[1]})
         return self._buckets[length].load(picked[0]), after
 
-    def is_ready(self, place: DataPosition, tokens_done: int) -> bool:
-        return self._can_give(place, self._length(place, tokens_done))
+    def is_ready(self, position: DataPosition, tokens_done: int) -> bool:
+        return self._can_give(position, self._length(position, tokens_done))
 
-    def has_every_length(self, place: DataPosition) -> bool:
-        return all(self._can_give(place, length) for length in self._buckets)
+    def has_every_length(self, position: DataPosition) -> bool:
+        return all(self._can_give(position, length) for length in self._buckets)
 
-    def open_ahead(self, place: DataPosition) -> None:
+    def open_ahead(self, position: DataPosition) -> None:
         for length, bucket in self._buckets.items():
-            bucket.open_ahead(place.positions.get(length, ()), self.absent)
+            bucket.open_ahead(position.positions.get(length, ()), self.absent)
 
-    def files_ahead(self, place: DataPosition) -> list[Blob]:
-        """All that the next steps may read."""
-        return [file for files in self._ahead(place).values() for file in files]
-
-    def by_urgency(self, place: DataPosition, tokens_done: int) -> list[Blob]:
-        """The same files: one for the next step, then one for each other bucket, and so on."""
-        ahead = self._ahead(place)
-        in_turn = zip_longest(ahead.pop(self._length(place, tokens_done)), *ahead.values())
+    def files_ahead(self, position: DataPosition, tokens_done: int) -> list[Blob]:
+        """Return one file for the next step, then one for each other bucket, and so on."""
+        ahead = {length: each.files_ahead(position.positions.get(length, ())) for length, each in self._buckets.items()}
+        in_turn = zip_longest(ahead.pop(self._length(position, tokens_done)), *ahead.values())
         return [file for files in in_turn for file in files if file]
 
-    def _can_give(self, place: DataPosition, length: int) -> bool:
-        return not self.absent or bool(self._pick(place, length))
+    def _can_give(self, position: DataPosition, length: int) -> bool:
+        return not self.absent or bool(self._pick(position, length))
 
-    def _pick(self, place: DataPosition, length: int) -> tuple[list[Pick], Position] | None:
-        return self._last_picks(self._buckets[length], place.positions.get(length, ()), self.absent)
+    def _pick(self, position: DataPosition, length: int) -> tuple[list[Pick], Position] | None:
+        return self._last_picks(self._buckets[length], position.positions.get(length, ()), self.absent)
 
-    def _ahead(self, place: DataPosition) -> dict[int, list[Blob]]:
-        return {length: each.files_ahead(place.positions.get(length, ())) for length, each in self._buckets.items()}
-
-    def _length(self, place: DataPosition, tokens_done: int) -> int:
-        return self._curriculum.length_at(tokens_done, self._first_draw + place.steps)
+    def _length(self, position: DataPosition, tokens_done: int) -> int:
+        return self._curriculum.length_at(tokens_done, self._first_draw + position.steps)
 
 
 def _read(store: Store, config: Config, file: Blob, layout: Layout) -> Stored:

@@ -44,11 +44,14 @@ class _Member(InnerLoop):
         self._dp_group = dp_group
         self._speeds = Speeds(dp_group.comm.size)
         self._timed, self._speed = False, 0.0
+        self._unshared = list(model.frozen.values())  # only the leader has their file, by its first step
         super().__init__(model, brief.config, brief.repeatable, holding=ModuleBuffers.of_slots(model, dp_group.group))
 
     def carry_out(self, order: StepCommand, sequences: NDArray[np.int64]) -> torch.Tensor:
         comm, devices = self._dp_group.comm, Communicator(self._dp_group.group)
         comm.broadcast(torch.from_numpy(sequences))
+        while self._unshared:
+            devices.broadcast(self._unshared.pop())
         for buffer in [self._model.mounted[slot].buffer for slot in order.slots]:
             devices.broadcast(buffer)
         for buffer in self._state().values() if order.state else ():

@@ -1,17 +1,23 @@
-"""A path is an ordinary transformers model. Its parameters are views into one flat buffer for each slot."""
+"""A path is an ordinary transformers model. Its trainable parameters are views into one flat buffer for each slot.
+
+Frozen parameters are in no slot, so no payload, state or optimiser ever sees them.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
 import numpy as np
+import safetensors.torch
 import torch
 from numpy.typing import NDArray
+from safetensors import SafetensorError, safe_open
 from torch.nn import functional
 
 from dipaco.model.network import build_network, evaluation_attention_for
 from dipaco.run.errors import Invalid
+from dipaco.run.folder import RunFolder
 from dipaco.run.model_config import ModelConfig
-from dipaco.run.slots import Shapes
+from dipaco.run.slots import Shapes, divide
 from dipaco.run.topology import Topology
 
 IGNORED = -100  # a target that counts for nothing
@@ -50,7 +56,10 @@ class PathModel:
             torch.manual_seed(seed)
             self.network = build_network(config)
         listed = [(each.name, each.shape) for slot in topology.slots for each in slot.parameters]
-        if sorted(listed) != sorted(_shapes(self.network).items()):
+        expected = [
+            (each.name, each.shape) for slot in divide(config, _shapes(self.network)) for each in slot.parameters
+        ]
+        if sorted(listed) != sorted(expected):
             raise Invalid("The run's table of parameters doesn't fit this version's model. Upgrade dipaco-peer.")
         torch.nn.Module.to(self.network, device)
         self.network.config._attn_implementation = evaluation_attention_for(device)
@@ -61,11 +70,38 @@ class PathModel:
             Weights(number, {each.name: named[each.name] for each in slot.parameters})
             for number, slot in enumerate(topology.slots)
         ]
+        trainable = dict(listed)
+        self.frozen = {name: each.requires_grad_(False) for name, each in named.items() if name not in trainable}
         uses = defaultdict(list)
         for name, parameter in self.network.named_parameters(remove_duplicate=False):
             owner, _, attribute = name.rpartition(".")
             uses[parameter].append((self.network.get_submodule(owner), attribute))
         self._uses = {name: uses[parameter] for name, parameter in named.items()}
+
+    @classmethod
+    def of_run(cls, folder: RunFolder, device: torch.device) -> "PathModel":
+        """Build a run's model with its frozen parameters loaded. The slots have yet to be written."""
+        model = cls(folder.config.model, folder.topology, device)
+        model.load_frozen(folder)
+        return model
+
+    def encode_frozen(self) -> bytes:
+        return safetensors.torch.save({name: each.detach().cpu() for name, each in self.frozen.items()})
+
+    def load_frozen(self, folder: RunFolder) -> None:
+        """Read the run's frozen parameters, a tensor at a time. Raises `Missing` if their file is absent or damaged."""
+        if (blob := folder.manifest.frozen) is None:
+            return
+        folder.store.chunk_hashes(blob)  # checks the file against its id
+        try:
+            with safe_open(folder.store.path(blob), "pt") as file:
+                for name, parameter in self.frozen.items():
+                    stored = file.get_tensor(name)
+                    if (stored.shape, stored.dtype) != (parameter.shape, parameter.dtype):
+                        raise SafetensorError(name)
+                    parameter.copy_(stored)
+        except SafetensorError:
+            raise Invalid(f"{folder.store.path(blob)} doesn't hold the frozen parameters of this run's model") from None
 
     def read(self, slot: int) -> NDArray[np.float32]:
         return self.mounted[slot].read()

@@ -72,7 +72,7 @@ class OwnStatus:
 
 
 def _kind_of(node: Node, blob: Blob) -> str:
-    if blob in node.context.folder.manifest.seeds:
+    if blob in node.context.folder.manifest.initial_weights():
         return "first weights"
     return "data" if blob.id in node.fetcher.file_numbers else "others' work"
 

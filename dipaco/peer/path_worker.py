@@ -9,6 +9,7 @@ from dipaco.averaging.contributor import first_shares, nudges
 from dipaco.averaging.log import Log
 from dipaco.averaging.rules import STALE_AFTER_COMMITS
 from dipaco.averaging.tokens import estimated_advance
+from dipaco.data.batches import open_batches
 from dipaco.peer.context import NodeContext, Presence
 from dipaco.peer.fetcher import BlobFetcher
 from dipaco.peer.membership import Membership
@@ -56,7 +57,8 @@ class PathWorker:
         entry = context.folder.topology.paths[path]
         self.path, self.name = path, entry.name
         self.replicas = [replicas.hold(module) for module in entry.modules]  # by slot
-        self.prefetcher = Prefetcher(context, fetcher, thread.trainer, path)
+        batches = open_batches(context.folder, path, context.id)
+        self.prefetcher = Prefetcher(context, fetcher, thread.trainer, path, batches)
         self._context, self._config = context, context.config
         self._presence = presence
         self._membership = membership
@@ -76,7 +78,7 @@ class PathWorker:
         )
         behind = next((replica.module for replica in unready), None)
         has_data = self.has_data() and (self.prefetcher.has_every_length() or not (training_elsewhere and patient))
-        return behind if has_data else "its data"
+        return behind if has_data else "the frozen weights" if self.prefetcher.lacks_frozen() else "its data"
 
     def has_data(self) -> bool:
         return self.prefetcher.is_ready(self.tokens_done())

@@ -1,4 +1,4 @@
-"""Fetches a path's token files and held-out sequences ahead of the trainer."""
+"""Fetches what a trainer reads before it needs it: a path's token files, held-out text and frozen parameters."""
 
 import asyncio
 import logging
@@ -6,7 +6,7 @@ import math
 from collections import Counter
 from contextlib import suppress
 
-from dipaco.data.batches import Batches, DataPosition
+from dipaco.data.batches import BatchSource, DataPosition
 from dipaco.data.token_files import Stored, held_out_rows
 from dipaco.dht.wire import PeerFailed
 from dipaco.peer.context import NodeContext
@@ -23,19 +23,19 @@ TRIES = 3  # files that fail, before a pause
 
 
 class Prefetcher:
-    """`batches` learns which files are absent only in `is_ready`, so never during a step."""
+    """Downloads the files that a source asks for. It updates `absent` only in `is_ready`, so never during a step."""
 
-    def __init__(self, context: NodeContext, fetcher: BlobFetcher, trainer: Trainer, path: int) -> None:
-        folder = context.folder
-        self.batches = Batches(
-            folder.store, folder.phase.buckets_of(folder.index, path), folder.config, path, context.id
-        )
+    def __init__(
+        self, context: NodeContext, fetcher: BlobFetcher, trainer: Trainer, path: int, batches: BatchSource
+    ) -> None:
+        self.batches = batches
         self.changed = Signal()  # a file has arrived, or an attempt is over
         self._context = context
         self._fetcher = fetcher
         self._trainer = trainer
         self._path = path
-        self._checked: list[Blob] = []
+        self._frozen = context.folder.manifest.frozen
+        self._checked: set[Blob] = set()
         self._tokens_done = 0
         self._asked_at = 0.0
         self._fetching = False
@@ -44,12 +44,14 @@ class Prefetcher:
         self._failures = Counter[Blob]()
 
     def files(self) -> list[Blob]:
-        return self.batches.files_ahead(self._trainer.position(self._path))
+        """Return the files that the next steps need, the most urgent first."""
+        ahead = self.batches.files_ahead(self._trainer.position(self._path), self._tokens_done)
+        return [self._frozen, *ahead] if self._frozen else ahead
 
     def is_ready(self, tokens_done: int) -> bool:
-        """Whether the next batch is here. Starts to fetch what is absent."""
-        files, batches, position = self.files(), self.batches, self._trainer.position(self._path)
+        """Return whether the next step has all that it needs, and start to fetch what is absent."""
         self._tokens_done, self._asked_at = tokens_done, self._context.now()
+        files, batches, position = set(self.files()), self.batches, self._trainer.position(self._path)
         in_doubt = files != self._checked or not batches.is_ready(position, tokens_done)
         if in_doubt or self._arrived:
             before, asked = batches.absent, files if in_doubt else batches.absent
@@ -62,14 +64,18 @@ class Prefetcher:
         elif not self._fetching:
             self._fetching = True
             self._context.tasks.spawn(self._fetch())
-        return batches.is_ready(position, tokens_done)
+        return not self.lacks_frozen() and batches.is_ready(position, tokens_done)
+
+    def lacks_frozen(self) -> bool:
+        """Return whether the file of frozen parameters was absent at the last `is_ready`."""
+        return self._frozen in self.batches.absent
 
     def has_every_length(self) -> bool:
-        """As of the last `is_ready`."""
+        """Return whether a batch of any sequence length was here at the last `is_ready`."""
         return self.batches.has_every_length(self._trainer.position(self._path))
 
     def check_again(self) -> None:
-        self._checked = []
+        self._checked = set()
 
     def has_failed_for(self, seconds: float) -> bool:
         return self._context.now() > self._failing_since + seconds
@@ -79,11 +85,11 @@ class Prefetcher:
             self.batches.open_ahead(position)
 
     async def _fetch(self) -> None:
-        """The most urgent file first, for as long as the volunteer keeps asking: it may have left the path."""
+        """Fetch files by urgency, for as long as the volunteer keeps asking: it may have left the path."""
         context, failed = self._context, set[Blob]()
         pause = heartbeat_seconds(context.config)
         while len(failed) < TRIES and context.now() <= self._asked_at + pause:
-            wanted = self.batches.by_urgency(self._trainer.position(self._path), self._tokens_done)
+            wanted = self.files()
             wanted.sort(key=lambda each: self._failures[each])  # or a few lost files would keep out all the others
             file = next((each for each in wanted if each not in failed and not context.folder.store.has(each)), None)
             if file is None:
@@ -93,7 +99,7 @@ class Prefetcher:
                 self._failing_since, self._arrived = math.inf, True
                 self.changed.notify()
             except PeerFailed as error:
-                logger.debug("A token file: %s", error)
+                logger.debug("A file for training: %s", error)
                 self._failing_since = min(self._failing_since, context.now())
                 self._failures[file] += 1
                 failed.add(file)
@@ -104,7 +110,7 @@ class Prefetcher:
 
 
 class HeldOutSchedule:
-    """Every trainer of a path reads the same sequences, so their figures make one curve."""
+    """Says when to measure held-out loss. All of a path's trainers read the same rows, so they make one curve."""
 
     def __init__(self, context: NodeContext, fetcher: BlobFetcher, path: int) -> None:
         self._context = context

@@ -47,9 +47,8 @@ class TrafficEstimate:
     def of(cls, manifest: Manifest) -> "TrafficEstimate":
         config, seconds = manifest.config, manifest.config.training.round_seconds
         sent = COPIES_A_ROUND * sum(CODECS[config.outer.payload].size(slot.size) for slot in manifest.topology.slots)
-        return cls(
-            sent, 8e-6 * sent / seconds, config.round_tokens / seconds, sum(seed.size for seed in manifest.seeds)
-        )
+        first = sum(blob.size for blob in manifest.initial_weights())
+        return cls(sent, 8e-6 * sent / seconds, config.round_tokens / seconds, first)
 
     def __str__(self) -> str:
         return (
@@ -107,9 +106,9 @@ def memory_needed(manifest: Manifest, work: Workload) -> int:
         return keeping
     stretches = 2 * (LANES + len(config.buckets)) * _stretch_bytes(config)
     data = 2 * (stretches + CACHED_FILES * _file_bytes(config)) + 24 * config.step_tokens
-    uncached = max(0, 4 * model.path_parameters - cached // 2)  # a trainer keeps the shared weights in any case
-    host = keeping + uncached + data
-    host += HOST_BYTES_PER_PARAMETER * model.path_parameters + PROBE_BYTES_PER_PARAMETER * largest
+    uncached = max(0, 4 * model.trainable_parameters - cached // 2)  # a trainer keeps the shared weights in any case
+    host = keeping + uncached + data + 4 * model.frozen_parameters  # those pass through memory on their way in
+    host += HOST_BYTES_PER_PARAMETER * model.trainable_parameters + PROBE_BYTES_PER_PARAMETER * largest
     return host if work == "training on a GPU" else host + cpu_step_bytes(config)
 
 
@@ -122,8 +121,9 @@ def disk_needed(policy: Policy) -> int:
     ahead = (LANES + len(config.buckets)) * (2 * _file_bytes(config) + 4 * _stretch_bytes(config))
     path += min(ahead, 2 * config.model.token_bytes * max(map(first.shard_tokens, range(first.paths))))
     probes = len(paths) * probe_layout(config).size_of(MAX_PROBE_SEQUENCES)
-    checkpoint = CHECKPOINT_BYTES_PER_PARAMETER * config.model.path_parameters
-    return min(2, len(paths)) * path + probes + checkpoint + last.manifest.index.size
+    checkpoint = CHECKPOINT_BYTES_PER_PARAMETER * config.model.trainable_parameters
+    frozen = last.manifest.frozen.size if last.manifest.frozen else 0
+    return min(2, len(paths)) * path + probes + checkpoint + frozen + last.manifest.index.size
 
 
 def _file_bytes(config: Config) -> int:
@@ -185,6 +185,7 @@ def draft_of(config: Config, topology: Topology) -> Policy:
         config=config,
         topology=topology,
         seeds=tuple(blob(4 * slot.size) for slot in topology.slots),
+        frozen=blob(4 * config.model.frozen_parameters) if config.model.frozen_parameters else None,
         tokenizer=blob(),
         router=blob(),
         validation=blob(),

@@ -43,8 +43,9 @@ def scored_at_once(vocabulary: int) -> int:
 def state_bytes(config: Config) -> int:
     """Return the bytes of the weights, gradients and optimiser state. Muon keeps no second moments."""
     model = config.model
-    tables = (1 if model.tie_embeddings else 2) * model.vocabulary * model.width
-    return 12 * model.path_parameters + 4 * (tables if config.training.optimizer == "muon" else model.path_parameters)
+    tables = 0 if model.embedding == "frozen" else model.embedding_parameters
+    second_moments = tables if config.training.optimizer == "muon" else model.trainable_parameters
+    return 4 * (model.path_parameters + 2 * model.trainable_parameters + second_moments)
 
 
 def pass_bytes(config: Config, fit: Fit, kernels: Kernels) -> int:

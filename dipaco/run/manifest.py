@@ -17,6 +17,7 @@ MAX_TOKENIZER_BYTES = 128_000_000
 MAX_ROUTER_BYTES = 128_000_000
 MAX_HELD_OUT_BYTES = 2_000_000_000
 MAX_PROBE_SEQUENCES = 256
+MAX_FROZEN_HEADER_BYTES = 1_000_000
 
 
 class ShardIndex(Schema):
@@ -50,6 +51,8 @@ class Manifest(Message):
     config: Config
     topology: Topology
     seeds: tuple[Blob, ...]  # the seed model's state, for each slot
+    # A safetensors file of the parameters that are in no slot. Nobody trains them, so they are never sent again.
+    frozen: Blob | None = Field(default=None, exclude_if=lambda frozen: frozen is None)
     tokenizer: Blob
     end_of_document: Count = 0
     markers: Markers | None = Field(default=None, exclude_if=lambda markers: markers is None)  # of a given tokenizer
@@ -63,10 +66,14 @@ class Manifest(Message):
     seed_losses: tuple[float | None, ...] = Field(default=(), exclude_if=lambda losses: not losses)
     ticket: PeerId | None = Field(default=None, exclude_if=lambda key: key is None)  # its public half
 
+    def initial_weights(self) -> list[Blob]:
+        """Return the files that make up the seed model."""
+        return [*self.seeds, self.frozen] if self.frozen else list(self.seeds)
+
     def base_files(self) -> list[Blob]:
-        """Every file of the run but the shards' token files."""
+        """Return every file of the run but the shards' token files."""
         probes = [shard.probe for shard in self.shards]
-        named = [self.index, self.tokenizer, self.router, self.validation, self.test, *probes, *self.seeds]
+        named = [self.index, self.tokenizer, self.router, self.validation, self.test, *probes, *self.initial_weights()]
         return list(dict.fromkeys(named))
 
     @model_validator(mode="after")
@@ -79,8 +86,10 @@ class Manifest(Message):
         sound = len(known.intersection(sharings)) == len(sharings)
         if not sound or topology != topology_of(topology.slots, self.config.shapes):
             raise ValueError("the topology doesn't match the model's experts")
-        if sum(slot.size for slot in topology.slots) != model.path_parameters:
+        if sum(slot.size for slot in topology.slots) != model.trainable_parameters:
             raise ValueError("the topology doesn't match the model's size")
+        if bool(self.frozen) != bool(model.frozen_parameters):
+            raise ValueError("there must be a file of frozen parameters if the model has some, and only then")
         if self.end_of_document >= model.vocabulary:
             raise ValueError("the end of a document must be a token of the vocabulary")
         if self.markers and max(self.markers.ids, default=0) >= model.vocabulary:
@@ -89,6 +98,7 @@ class Manifest(Message):
         limits += [(split, MAX_HELD_OUT_BYTES) for split in (self.validation, self.test)]
         limits += [(seed, HEADER_BYTES + 4 * slot.size) for seed, slot in zip(self.seeds, topology.slots, strict=True)]
         limits += [(shard.probe, probe_layout(self.config).size_of(MAX_PROBE_SEQUENCES)) for shard in self.shards]
+        limits += [(self.frozen, MAX_FROZEN_HEADER_BYTES + 4 * model.frozen_parameters)] if self.frozen else []
         for blob, limit in limits:
             if blob.size > limit:
                 raise ValueError(f"a file of {blob.size:,} bytes is over its limit of {limit:,}")

@@ -30,7 +30,7 @@ class ModelConfig(Schema):
     mlp_width: int = Field(ge=8, le=65_536)
     context: int = Field(gt=ROUTING_TOKENS, le=131_072)
     vocabulary: int = Field(ge=LEAST_VOCABULARY, le=1_000_000)
-    embedding: Literal["levels", "shared", "private"] = "levels"
+    embedding: Literal["levels", "shared", "private", "frozen"] = "levels"
     level_blocks: tuple[Positive, ...] | None = None
     private_blocks: tuple[Count, ...] = ()
     tie_embeddings: bool = False
@@ -63,8 +63,22 @@ class ModelConfig(Schema):
 
     @property
     def path_parameters(self) -> int:
-        trunk = self._architecture().parameters(self.blocks, self.width, self.heads, self.mlp_width)
-        return trunk + (1 if self.tie_embeddings else 2) * self.vocabulary * self.width
+        """All of a path's parameters, frozen ones included."""
+        return self._parameters_with(self.blocks)
+
+    @property
+    def frozen_parameters(self) -> int:
+        """How many are never trained, and so lie in no slot. `slots.divide` says which they are."""
+        return self._parameters_with(blocks=0) if self.embedding == "frozen" else 0
+
+    @property
+    def trainable_parameters(self) -> int:
+        return self.path_parameters - self.frozen_parameters
+
+    @property
+    def embedding_parameters(self) -> int:
+        """Those of the embedding and the head."""
+        return (1 if self.tie_embeddings else 2) * self.vocabulary * self.width
 
     @property
     def block_activations(self) -> int:
@@ -75,8 +89,12 @@ class ModelConfig(Schema):
         """About how many numbers a training step goes through for each token."""
         return 3 * self.vocabulary + self.blocks * self.block_activations
 
+    def _parameters_with(self, blocks: int) -> int:
+        trunk = self._architecture().parameters(blocks, self.width, self.heads, self.mlp_width)
+        return trunk + self.embedding_parameters
+
     def _architecture(self) -> Architecture:
-        """From scratch, a plain Llama's, as far as sizes go."""
+        """Return the warm start's architecture, or else one with a plain Llama's sizes."""
         return self.architecture or Architecture.model_construct(
             family="llama", positions=self.context, key_value_heads=self.heads, head_width=self.width // self.heads
         )
@@ -85,6 +103,11 @@ class ModelConfig(Schema):
     def _check_size(self) -> Self:
         if (self.init_from is None) != (self.architecture is None):
             raise ValueError("model.init_from goes with its source's architecture, which load_config reads")
+        if self.embedding == "frozen" and not self.init_from:
+            raise ValueError(
+                'model.embedding="frozen" would keep a random embedding and head for good; '
+                "give model.init_from, or leave it out"
+            )
         if self.architecture:
             self.architecture.check_heads(self.width, self.heads)
         elif self.width % (2 * self.heads):

@@ -1,4 +1,7 @@
-"""A path's parameters are divided among *slots*: one for each level, one shared by all, and one private to each."""
+"""A path's trainable parameters are divided among *slots*: one for each level, a shared one and a private one.
+
+A parameter that is in no slot is *frozen*. It is the same in every path, and comes from `Manifest.frozen`.
+"""
 
 import math
 import re
@@ -44,7 +47,10 @@ class Slot(Schema):
 
 
 def divide(model: ModelConfig, shapes: Shapes) -> tuple[Slot, ...]:
-    """`shapes` is in the model's own order: the embedding, the blocks, then the head unless it is tied."""
+    """Assign each trainable parameter to a slot, and leave the frozen ones out.
+
+    `shapes` is in the model's own order: the embedding, the blocks, then the head unless it is tied.
+    """
     levels = model.block_levels
     slots: dict[Sharing, list[Parameter]] = {each: [] for each in range(len(model.experts))}
     slots |= {"shared": [], "private": []}
@@ -54,6 +60,8 @@ def divide(model: ModelConfig, shapes: Shapes) -> tuple[Slot, ...]:
         if (block := block_of(name)) is not None:
             level = levels[block]
             sharing = "private" if block in model.private_blocks else level
+        elif model.embedding == "frozen":
+            continue
         else:
             sharing = level if model.embedding == "levels" else model.embedding
         slots[sharing].append(Parameter(name=name, shape=shape))

@@ -20,7 +20,7 @@ from dipaco.averaging.group import Group
 from dipaco.averaging.holder import Holder
 from dipaco.averaging.reputation import Reputation
 from dipaco.averaging.tokens import advance_of
-from dipaco.data.batches import Batches
+from dipaco.data.batches import BatchSource, open_batches
 from dipaco.data.token_files import Stored, held_out_rows
 from dipaco.distributed.groups import ALONE, World
 from dipaco.model.device import compute_repeatably
@@ -218,11 +218,10 @@ class Rounds(ABC):
     def _weights_of(self, module: str) -> Vector:
         return self._states.at_head(self._logs[module]).weights
 
-    def _batches_of(self, lane: Lane) -> Batches:
+    def _batches_of(self, lane: Lane) -> BatchSource:
         folder = self._folder
         head_start = (lane.number - 1) // folder.phase.paths / self._training.trainers_per_path
-        buckets = folder.phase.buckets_of(folder.index, lane.path)
-        return Batches(folder.store, buckets, folder.config, lane.path, "train", head_start)
+        return open_batches(folder, lane.path, "train", head_start)
 
     def _steps_of(self, lane: Lane) -> range:
         """Its path's progress at each step of its next round."""

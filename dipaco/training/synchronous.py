@@ -74,7 +74,7 @@ class Synchronous(GaugedRounds):
         everyone = world.group(range(world.size))
         ours = [module for module, ranks in self._placement.holders_of.items() if world.rank in ranks]
         try:
-            model = self._model = PathModel(folder.config.model, folder.topology, self._device)
+            model = self._model = PathModel.of_run(folder, self._device)
             self._weights = {module: model.blank(folder.modules[module]) for module in ours}
             model.mount(self._weights.values())
             self._inner = InnerLoop(model, folder.config, holding=ModuleBuffers(self._weights, groups, everyone))

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from dipaco.averaging.anchor import Anchor, Diverged
 from dipaco.averaging.codec import CODECS, Vector
 from dipaco.averaging.contributor import PseudoGradient
-from dipaco.data.batches import Batches, DataPosition
+from dipaco.data.batches import BatchSource, DataPosition
 from dipaco.data.token_files import Stored
 from dipaco.distributed.groups import DataParallelGroup
 from dipaco.model.data_parallel import GroupSetup, Leader
@@ -70,6 +70,7 @@ class Trainer:
             self._inner: InnerLoop = Leader(self._model, brief, dp_group)
         else:
             self._inner = InnerLoop(self._model, folder.config, repeatable)
+        self._has_frozen = False  # a volunteer builds its model before it can fetch their file
         self._check_every = 1 if device.type == "cpu" else GPU_STEPS_PER_CHECK
         self.reset()
 
@@ -105,8 +106,11 @@ class Trainer:
     def has_work_in_hand(self, slot: int) -> bool:
         return self._slots[slot].steps_in_hand > 0
 
-    def enter(self, path: int, batches: Batches, states: Sequence[Vector]) -> None:
+    def enter(self, path: int, batches: BatchSource, states: Sequence[Vector]) -> None:
         """Move to a path, with all work sent. A module that stays keeps its residual and optimiser state."""
+        if self._folder.manifest.frozen and not self._has_frozen:
+            self._model.load_frozen(self._folder)
+            self._has_frozen = True
         self._path, self._batches = path, batches
         for index, module in enumerate(self._folder.topology.paths[path].modules):
             if self._slots[index].module != module:

@@ -55,7 +55,7 @@ def load_alone(
     folder: RunFolder, logs: Logs, path: int, early_stop: bool
 ) -> tuple[PreTrainedModel, TokenizersBackend, dict[str, Log]]:
     """One path as plain `transformers` objects, and the logs as far as it has them."""
-    model, logs = PathModel(folder.config.model, folder.topology, torch.device("cpu")), dict(logs)
+    model, logs = PathModel.of_run(folder, torch.device("cpu")), dict(logs)
     if early_stop:
         stopped = zip(folder.topology.paths[path].modules, best_stop(folder, model, logs, path).rounds, strict=True)
         logs |= {module: logs[module].prefix(round) for module, round in stopped}

@@ -204,6 +204,7 @@ def _build(
         config=fitted.config,
         topology=topology,
         seeds=tuple(store.put(State(model.read(slot)).encode()) for slot in range(len(topology.slots))),
+        frozen=store.put(model.encode_frozen()) if model.frozen else None,
         tokenizer=store.put(tokenizer.content),
         end_of_document=tokenizer.end_of_document,
         markers=tokenizer.markers,

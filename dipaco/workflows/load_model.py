@@ -83,7 +83,7 @@ def open_model(
     """Open a run for inference: with `seed_only` as before any round, with `early_stop` at each path's best."""
     compute_repeatably(folder.config.model, device)
     tokenizer, router = open_tokenizer(folder), open_router(folder)
-    model = PathModel(folder.config.model, folder.topology, device)
+    model = PathModel.of_run(folder, device)
     logs = logs or load_logs(folder)
     stop_of = cache(partial(best_stop, folder, model, logs))
 
@@ -125,7 +125,7 @@ def open_router(folder: RunFolder) -> Router:
 
 
 def open_seed_model(folder: RunFolder, device: torch.device) -> PathModel:
-    model = PathModel(folder.config.model, folder.topology, device)
+    model = PathModel.of_run(folder, device)
     _load_seed(folder, model)
     return model
 

@@ -59,7 +59,8 @@ def _origin(model: ModelConfig) -> str:
         return "The run started from random weights."
     base = _hub_name(model)
     source = f"`{base[0]}`" if base else "a pretrained model that its organiser supplied"
-    return f"The run started from {source}, whose licence applies to this model too."
+    frozen = f" It left {model.frozen_parameters:,} of the parameters frozen." if model.frozen_parameters else ""
+    return f"The run started from {source}, whose licence applies to this model too.{frozen}"
 
 
 def _contributors(folder: RunFolder, logs: Mapping[str, Log]) -> list[str]:

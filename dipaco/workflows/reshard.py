@@ -167,7 +167,7 @@ def _check_request(folder: RunFolder, logs: Logs, config: Config) -> None:
 def _manifest(folder: RunFolder, store: Store, fitted: FittedRouter, probes: Sequence[bytes]) -> Manifest:
     """Return the draft's manifest: the run's own, with the new router and no token files yet."""
     old = folder.manifest
-    for blob in (*old.seeds, old.tokenizer, old.validation, old.test):
+    for blob in (*old.initial_weights(), old.tokenizer, old.validation, old.test):
         store.copy_from(folder.store, blob)
     sizes = zip(fitted.documents, fitted.tokens, map(store.put, probes), strict=True)
     changes = {

@@ -156,7 +156,7 @@ def use_amendment(content):
 def use_index(content):
     for path, buckets in enumerate(ShardIndex.parse(content).paths):
         check_buckets(CONFIG, buckets, 10**9)
-        Batches(None, buckets, CONFIG, path, STRANGER.id).by_urgency(DataPosition(), 0)
+        Batches(None, buckets, CONFIG, path, STRANGER.id).files_ahead(DataPosition(), 0)
 
 
 def request(body):

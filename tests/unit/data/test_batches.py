@@ -5,7 +5,7 @@ import shutil
 from collections import Counter
 from itertools import pairwise
 from types import SimpleNamespace
-from unittest.mock import AsyncMock, Mock, patch
+from unittest.mock import AsyncMock, patch
 
 import numpy as np
 import pytest
@@ -19,7 +19,6 @@ from dipaco.data.packing import Packer, decompose, files_by_path
 from dipaco.dht.wire import PeerFailed
 from dipaco.peer.prefetcher import TRIES, Prefetcher
 from dipaco.run.errors import DipacoError, Invalid, Missing
-from dipaco.run.manifest import ShardIndex
 from dipaco.run.presets import load_config
 from dipaco.run.store import Blob, Store
 from dipaco.run.token_layout import bucket_tokens, check_buckets, layout_of
@@ -131,12 +130,12 @@ def test_training_starts_with_one_file_and_needs_only_those_that_it_names(tmp_pa
     corpus = Corpus(tmp_path / "all", [64] * 15_000, ONE_BUCKET, "data.file_tokens=4000")
     source, corpus.store = corpus.store, Store(tmp_path / "ours")
     batches, place, seen = corpus.batches(), DataPosition(), []
-    batches.absent = frozenset(batches.files_ahead(place))
+    batches.absent = frozenset(batches.files_ahead(place, 0))
     assert not batches.is_ready(place, 0)
     with pytest.raises(Missing):
         batches.take(place, 0)
     for _ in range(400):
-        ahead = batches.by_urgency(place, 0)
+        ahead = batches.files_ahead(place, 0)
         assert len(ahead) <= 2 * LANES < len(corpus.files[64]) / 2
         corpus.store.remove(corpus.store.unused(ahead))
         lacking = [file for file in ahead if not corpus.store.has(file)]
@@ -162,8 +161,7 @@ def test_a_lane_waits_for_its_file_and_nothing_repeats_or_is_lost_meanwhile(tmp_
 
 def test_files_that_nobody_has_dont_keep_a_volunteer_from_the_others(tmp_path):
     corpus, store = Corpus(tmp_path / "all", [64] * 2000, ONE_BUCKET), Store(tmp_path / "ours")
-    phase = SimpleNamespace(buckets_of=lambda index, path: index.paths[path])
-    folder = SimpleNamespace(store=store, index=ShardIndex(paths=(corpus.files,)), phase=phase, config=corpus.config)
+    folder = SimpleNamespace(store=store, manifest=SimpleNamespace(frozen=None))
     spawned = []
 
     async def fetch(file):
@@ -171,10 +169,11 @@ def test_files_that_nobody_has_dont_keep_a_volunteer_from_the_others(tmp_path):
             raise PeerFailed("nobody has it")
         store.put(corpus.store.get(file))
 
-    host = SimpleNamespace(clock=lambda: 0)
-    node = SimpleNamespace(folder=folder, id="us", host=host, spawn=spawned.append, fetch=fetch, changed=Mock())
-    feed = Prefetcher(node, 0, DataPosition)
-    lost = feed.batches.by_urgency(DataPosition(), 0)[: 2 * TRIES]
+    tasks, trainer = SimpleNamespace(spawn=spawned.append), SimpleNamespace(position=lambda path: DataPosition())
+    context = SimpleNamespace(folder=folder, config=corpus.config, now=lambda: 0, tasks=tasks)
+    batches = Batches(store, corpus.files, corpus.config, 0, "us")
+    feed = Prefetcher(context, SimpleNamespace(fetch=fetch), trainer, 0, batches)
+    lost = feed.batches.files_ahead(DataPosition(), 0)[: 2 * TRIES]
     with patch("asyncio.sleep", AsyncMock()):
         for _ in range(4):
             ready = feed.is_ready(0)
