@@ -1,16 +1,13 @@
-"""Writes one path as a folder that `transformers` loads without any code of ours."""
+"""`export`: writes one path and its model card to a folder. A format is one function: see `WriteModel`."""
 
-import json
 import secrets
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import torch
 from transformers import GenerationConfig, PreTrainedModel, TokenizersBackend
-from transformers.utils.logging import disable_progress_bar
 
 from dipaco.averaging.log import Log
 from dipaco.data.tokenizer import Tokenizer
@@ -22,12 +19,23 @@ from dipaco.run.markers import Markers
 from dipaco.storage.divergence import HealthReader
 from dipaco.storage.logs import load_logs
 from dipaco.storage.switching import Logs
+from dipaco.workflows import export_transformers
 from dipaco.workflows.load_model import best_stop, load_path_at, open_tokenizer
 from dipaco.workflows.model_card import model_card
 
+WriteModel = Callable[[PreTrainedModel, TokenizersBackend, Path], None]
+"""An export format. It writes a model and its tokenizer into an empty folder, which nobody else sees until it ends."""
 
-def export_path(folder: RunFolder, path: int, out: Path, early_stop: bool = False, logs: Logs | None = None) -> None:
-    """`out` shows all of it or none."""
+
+def export_path(
+    folder: RunFolder,
+    path: int,
+    out: Path,
+    early_stop: bool = False,
+    logs: Logs | None = None,
+    write: WriteModel = export_transformers.write,
+) -> None:
+    """Export a path. `out` appears complete, or not at all."""
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise DipacoError(f"{out} exists and is not an empty folder. Choose another --out.")
     target = out.resolve()
@@ -35,17 +43,22 @@ def export_path(folder: RunFolder, path: int, out: Path, early_stop: bool = Fals
         raise DipacoError(f"{out} is in use, so an export can't take its place. Give --out {out / 'model'}.")
     model, tokenizer, logs = load_alone(folder, logs or load_logs(folder), path, early_stop)
     card = model_card(folder, path, logs, diverged=not early_stop and HealthReader().read(logs).diverged)
+    with _appearing_at_once(target) as scratch:
+        write(model, tokenizer, scratch)
+        (scratch / "README.md").write_text(card, encoding="utf-8")
+        for file in filter(Path.is_file, scratch.rglob("*")):
+            shutil.copymode(scratch / "README.md", file)  # safetensors would let only this user read the weights
+
+
+@contextmanager
+def _appearing_at_once(target: Path) -> Iterator[Path]:
+    """Yield a scratch folder, and rename it to `target` if the block succeeds."""
     scratch = target.with_name(f"{target.name}.{secrets.token_hex(4)}{UNFINISHED}")
     scratch.mkdir(parents=True)
     try:
-        disable_progress_bar()
-        model.save_pretrained(scratch)
-        tokenizer.save_pretrained(scratch, save_jinja_files=False)  # so no file has a name from the manifest
-        _add_older_names(scratch)
-        (scratch / "README.md").write_text(card, encoding="utf-8")
-        for file in scratch.iterdir():
-            shutil.copymode(scratch / "README.md", file)  # safetensors would let only this user read the weights
-            sync(file)
+        yield scratch
+        for each in scratch.rglob("*"):
+            sync(each)
         move_into_place(scratch, target)  # fails if files have appeared there meanwhile
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
@@ -54,17 +67,17 @@ def export_path(folder: RunFolder, path: int, out: Path, early_stop: bool = Fals
 def load_alone(
     folder: RunFolder, logs: Logs, path: int, early_stop: bool
 ) -> tuple[PreTrainedModel, TokenizersBackend, dict[str, Log]]:
-    """One path as plain `transformers` objects, and the logs as far as it has them."""
+    """Return one path as plain `transformers` objects, and the logs up to the rounds that it was loaded at."""
     model, logs = PathModel.of_run(folder, torch.device("cpu")), dict(logs)
     if early_stop:
         stopped = zip(folder.topology.paths[path].modules, best_stop(folder, model, logs, path).rounds, strict=True)
         logs |= {module: logs[module].prefix(round) for module, round in stopped}
     load_path_at(folder, model, logs, path, None)
     tokenizer = open_tokenizer(folder)
-    return _for_use(model, tokenizer), _plain_tokenizer(tokenizer, model.config.positions), logs
+    return _for_inference(model, tokenizer), _plain_tokenizer(tokenizer, model.config.positions), logs
 
 
-def _for_use(model: PathModel, tokenizer: Tokenizer) -> PreTrainedModel:
+def _for_inference(model: PathModel, tokenizer: Tokenizer) -> PreTrainedModel:
     network, roles, stops = model.network, _roles(tokenizer), tokenizer.stops
     starts = tokenizer.start_of_document, (tokenizer.markers or Markers()).bos_token_id, roles.get("bos_token")
     ids = {
@@ -85,7 +98,7 @@ def _roles(tokenizer: Tokenizer) -> dict[str, int]:
 
 
 def _plain_tokenizer(tokenizer: Tokenizer, positions: int) -> TokenizersBackend:
-    """It gives the ids of training."""
+    """Return a `transformers` tokenizer that gives the same ids as in training."""
     inner, markers = tokenizer.for_export(), tokenizer.markers or Markers()
     templates = markers.chat_templates
     return TokenizersBackend(
@@ -98,22 +111,3 @@ def _plain_tokenizer(tokenizer: Tokenizer, positions: int) -> TokenizersBackend:
         split_special_tokens=tokenizer.splits_special_tokens,
         clean_up_tokenization_spaces=False,
     )
-
-
-def _add_older_names(folder: Path) -> None:
-    """Those that transformers 4 and the converters for other runtimes read. Version 5 reads them too."""
-    with _editing(folder / "config.json") as config:
-        if rope := dict(config.get("rope_parameters") or {}):
-            config["rope_theta"] = rope.pop("rope_theta")
-            config["rope_scaling"] = None if rope["rope_type"] == "default" else rope
-    with _editing(folder / "tokenizer_config.json") as config:
-        config["tokenizer_class"] = "PreTrainedTokenizerFast"
-        if others := config.pop("extra_special_tokens", None):
-            config["additional_special_tokens"] = others
-
-
-@contextmanager
-def _editing(file: Path) -> Iterator[dict[str, Any]]:
-    content = json.loads(file.read_bytes())
-    yield content
-    file.write_text(json.dumps(content, indent=2, sort_keys=True) + "\n", encoding="utf-8")

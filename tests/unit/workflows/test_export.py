@@ -2,6 +2,7 @@
 
 import html
 
+import numpy as np
 import pytest
 import torch
 from huggingface_hub import ModelCard
@@ -41,6 +42,29 @@ def test_plain_transformers_loads_the_path_and_writes_what_it_does(cli, trained_
     assert card.data.library_name == "transformers" and card.data.base_model is None
     assert "# Path 1,0 " in card.text and "trained on 10,240 tokens" in card.text
     assert f"{short(folder.signed.signer)} | 40,960 |" in card.text
+
+
+def test_another_format_gets_the_same_model_card_and_atomic_move(trained_run, tmp_path):
+    def write_arrays(model, tokenizer, folder):
+        assert not out.exists() and not any(folder.iterdir())
+        (folder / "arrays").mkdir()
+        np.save(folder / "arrays" / "embedding.npy", model.get_input_embeddings().weight.detach().numpy())
+        (folder / "vocabulary.txt").write_text(str(len(tokenizer)))
+
+    def fail_midway(*arguments):
+        write_arrays(*arguments)
+        raise OSError("the disk is full")
+
+    folder, out = RunFolder.open(trained_run), tmp_path / "out"
+    with pytest.raises(OSError, match="disk is full"):
+        export.export_path(folder, 0, out, write=fail_midway)
+    assert not any(tmp_path.iterdir())
+    export.export_path(folder, 0, out, write=write_arrays)
+    assert sorted(each.name for each in out.iterdir()) == ["README.md", "arrays", "vocabulary.txt"]
+    embedding = np.load(out / "arrays" / "embedding.npy")
+    assert len(embedding) == int((out / "vocabulary.txt").read_text())
+    trained = States(folder).at_head(load_logs(folder)[folder.topology.paths[0].modules[0]]).weights
+    assert np.array_equal(embedding.ravel(), trained[: embedding.size])
 
 
 @pytest.mark.parametrize(("source", "base"), [("an/example@v1", "an/example"), ("given", None), ("x\n---\n<b>", None)])
