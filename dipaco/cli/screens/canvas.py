@@ -1,12 +1,15 @@
 """Draws lines of a given width. Nothing is ever read as markup, and no meaning rests on colour alone."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise, zip_longest
+from typing import overload
 
-import numpy as np
+import plotille
 from rich.cells import cell_len, set_cell_size
 from rich.console import Console
+from rich.table import Column, Table
 from rich.text import Text
 
 from dipaco.cli.screens.words import count, figure
@@ -14,8 +17,8 @@ from dipaco.cli.screens.words import count, figure
 HEADING = "bold cyan"
 GAP = "  "
 LEAST_LAST_COLUMN = 18
-_BRAILLE_DOTS = ((0x01, 0x08), (0x02, 0x10), (0x04, 0x20), (0x40, 0x80))
-_WRAPPER = Console()
+EMPTY_BRAILLE = "\u2800"
+_CONSOLE = Console()
 
 
 @dataclass(frozen=True)
@@ -38,7 +41,7 @@ class Canvas:
 
     def paragraph(self, text: str, style: str = "") -> list[Text]:
         whole = replace(self, width=cell_len(text)).line(text, style)
-        return list(whole.wrap(_WRAPPER, self.width))
+        return list(whole.wrap(_CONSOLE, self.width))
 
     def bar(self, share: float, width: int) -> str:
         full, empty = "#." if self.ascii_only else "█░"
@@ -52,25 +55,19 @@ class Canvas:
         marks = "_.,-~=*^" if self.ascii_only else "▁▂▃▄▅▆▇█"
         return "".join(marks[round((value - low) / span * 7)] for value in values)
 
-    def table(self, titles: Sequence[str], rows: Sequence[Sequence[str]]) -> list[Text]:
-        """A title that starts with > is aligned right. Those that end with ? give way, the last of them first."""
-        cells = [[title.strip(">?") for title in titles], *rows]
-        widths = {column: max(cell_len(row[column]) for row in cells) for column in range(len(titles))}
-        last = len(titles) - 1
-        widths[last] = min(widths[last], LEAST_LAST_COLUMN)
+    def table(self, titles: Sequence[str], rows: Sequence[Sequence[str]]) -> "TableLines":
+        """A title that starts with > is aligned right. Columns whose titles end with ? are dropped for room."""
+        heading, last = [title.strip(">?") for title in titles], len(titles) - 1
+        widths = {column: max(cell_len(row[column]) for row in [heading, *rows]) for column in range(len(titles))}
+        spare = self.width + max(0, widths[last] - LEAST_LAST_COLUMN)  # the last column may be cut short
         for column in reversed(range(last)):
-            if titles[column].endswith("?") and sum(widths.values()) + len(GAP) * (len(widths) - 1) > self.width:
+            if titles[column].endswith("?") and sum(widths.values()) + len(GAP) * (len(widths) - 1) > spare:
                 del widths[column]
-
-        def padded(cell: str, column: int) -> str:
-            room = " " * (widths[column] - cell_len(cell))
-            return room + cell if titles[column].startswith(">") else cell + room
-
-        lines = (GAP.join(padded(row[column], column) for column in widths).rstrip() for row in cells)
-        return [self.line(line, "" if number else HEADING) for number, line in enumerate(lines)]
+        body = TableLines(self, titles, widths, rows)
+        return body.below(*body.render([heading], HEADING))
 
     def chart(self, title: str, points: Sequence[tuple[float, float]], height: int, style: str) -> list[Text]:
-        """Of a value over tokens. The height counts the title and the axis."""
+        """Plot a value against tokens. The height counts the title and the axis."""
         lines = [self.line(title, HEADING)]
         if len(points) < 2:
             return lines + [self.line("not enough measurements yet", "dim")] + [Text()] * (height - 2)
@@ -87,20 +84,70 @@ class Canvas:
         return [*lines, self.line(" " * (margin + 1) + start + end.rjust(columns - len(start)), "dim")]
 
     def _curve(self, xs: Sequence[float], ys: Sequence[float], columns: int, rows: int) -> list[str]:
-        across, down = (1, 1) if self.ascii_only else (2, 4)
-        high, span = max(ys), max(ys) - min(ys) or 1
-        sampled = np.interp(np.linspace(xs[0], xs[-1], columns * across), xs, ys)
-        depths = [round((high - value) / span * (rows * down - 1)) for value in sampled]
-        dots = [[0] * columns for _ in range(rows)]
-        for x, (before, depth) in enumerate(pairwise([depths[0], *depths])):
-            for y in range(min(before + 1, depth), max(before - 1, depth) + 1):  # a steep stretch stays unbroken
-                dots[y // down][x // across] |= _BRAILLE_DOTS[y % down][x % across]
-        return [
-            "".join(" " if not each else "*" if self.ascii_only else chr(0x2800 + each) for each in row) for row in dots
+        """Draw a line in braille dots, 2 by 4 to a character, with its extremes on the outermost dots."""
+        across, down = 2 * columns, 4 * rows
+        plot = plotille.Canvas(columns, rows, xmax=across, ymax=down)
+        length, high, span = xs[-1] - xs[0] or 1, max(ys), max(ys) - min(ys) or 1
+        dots = [
+            ((x - xs[0]) / length * (across - 1), (1 - (high - y) / span) * (down - 1))
+            for x, y in zip(xs, ys, strict=True)
         ]
+        for start, end in pairwise(dots):
+            plot.line(*start, *end)
+        drawn = plot.plot("\n").replace(EMPTY_BRAILLE, " ")
+        return (re.sub(r"\S", "*", drawn) if self.ascii_only else drawn).split("\n")
 
     def side_by_side(self, left: Sequence[Text], right: Sequence[Text]) -> list[Text]:
-        """Both are drawn on `half`."""
+        """Join two blocks of lines that were each drawn on `half`."""
         width = self.half().width + len(GAP)
         pairs = zip_longest(left, right, fillvalue=Text())
         return [Text.assemble(first, " " * (width - first.cell_len), second) for first, second in pairs]
+
+
+@dataclass(frozen=True)
+class TableLines(Sequence[Text]):
+    """A table's lines, each rendered only when it is asked for. A screen shows a few rows of what may be thousands."""
+
+    canvas: Canvas
+    titles: Sequence[str]
+    widths: Mapping[int, int]  # of the columns that are shown
+    rows: Sequence[Sequence[str]]
+    header: tuple[Text, ...] = ()  # the lines above the rows
+
+    def below(self, *lines: Text) -> "TableLines":
+        return replace(self, header=(*lines, *self.header))
+
+    def split(self) -> tuple[Sequence[Text], Sequence[Text]]:
+        """Return the header and the rows."""
+        return self.header, replace(self, header=())
+
+    def render(self, rows: Sequence[Sequence[str]], style: str = "") -> list[Text]:
+        columns = [
+            Column(width=max(1, width), justify="right" if self.titles[at].startswith(">") else "left", no_wrap=True)
+            for at, width in self.widths.items()
+        ]
+        table = Table.grid(*columns, padding=(0, len(GAP)))
+        for row in rows:
+            table.add_row(*(Text(row[at]) for at in self.widths))  # a str would be read as markup
+        whole = _CONSOLE.options.update_width(sum(width + 1 + len(GAP) for width in self.widths.values()))
+        lines = _CONSOLE.render_lines(table, whole, pad=False) if rows else []
+        return [self.canvas.line("".join(piece.text for piece in line).rstrip(), style) for line in lines]
+
+    def __len__(self) -> int:
+        return len(self.header) + len(self.rows)
+
+    def __iter__(self) -> Iterator[Text]:
+        return iter(self[:])
+
+    @overload
+    def __getitem__(self, index: int) -> Text: ...
+
+    @overload
+    def __getitem__(self, index: slice) -> list[Text]: ...
+
+    def __getitem__(self, index: int | slice) -> Text | list[Text]:
+        numbers, above = range(len(self))[index], len(self.header)
+        if isinstance(numbers, int):
+            return self[numbers : numbers + 1][0]
+        rendered = iter(self.render([self.rows[number - above] for number in numbers if number >= above]))
+        return [self.header[number] if number < above else next(rendered) for number in numbers]

@@ -5,7 +5,7 @@ from collections.abc import Container, Sequence
 
 from rich.text import Text
 
-from dipaco.cli.screens.canvas import HEADING, Canvas
+from dipaco.cli.screens.canvas import HEADING, Canvas, TableLines
 from dipaco.cli.screens.words import count, describe_progress, duration, figure, plural, tokens_done
 from dipaco.monitoring.status import ModuleStatus, PathStatus, PeerStatus, Status
 from dipaco.run.keys import short
@@ -51,7 +51,7 @@ def curves(status: Status, canvas: Canvas, height: int) -> list[Text]:
     return canvas.side_by_side(left, canvas.half().chart(title, held_out, height, "magenta"))
 
 
-def paths(status: Status, canvas: Canvas) -> list[Text]:
+def paths(status: Status, canvas: Canvas) -> TableLines:
     rows = [
         [
             path.name,
@@ -96,20 +96,27 @@ def path_map(status: Status, canvas: Canvas) -> list[Text]:
     return lines
 
 
-def modules(status: Status, canvas: Canvas) -> list[Text]:
+def modules(status: Status, canvas: Canvas) -> TableLines:
     rows = [
-        [each.name, f"{each.round:,}", f"{each.trainers:,}", f"{len(each.holders):,}", each.digest[:12], _accord(each)]
+        [
+            each.name,
+            f"{each.round:,}",
+            f"{each.trainers:,}",
+            f"{len(each.holders):,}",
+            each.digest[:12],
+            _agreement(each),
+        ]
         for each in status.modules
     ]
     return canvas.table(["Module", ">Round", ">Trainers", ">Holders", "Digest?", ""], rows)
 
 
-def _accord(module: ModuleStatus) -> str:
+def _agreement(module: ModuleStatus) -> str:
     agreeing = sum(digest == module.digest for digest in module.holder_digests.values())
     return "" if not module.holders else "all agree" if agreeing == len(module.holders) else f"{agreeing} at this round"
 
 
-def peers(status: Status, canvas: Canvas) -> list[Text]:
+def peers(status: Status, canvas: Canvas) -> TableLines:
     rows = [
         [
             short(peer.id),
@@ -121,13 +128,13 @@ def peers(status: Status, canvas: Canvas) -> list[Text]:
             f"{figure(peer.upload_mbit, 1)}/{figure(peer.download_mbit, 1)}" if peer.online else "-",
             _doing(peer),
         ]
-        for peer in _by_chain_weight(status)
+        for peer in _by_tokens_merged(status)
     ]
     titles = ["Peer", "Path", "Device", ">Tok/s", "Reach", ">Merged?", ">Mbit up/down?", "Doing"]
     return canvas.table(titles, rows)
 
 
-def _by_chain_weight(status: Status) -> list[PeerStatus]:
+def _by_tokens_merged(status: Status) -> list[PeerStatus]:
     return sorted(status.peers, key=lambda peer: (not peer.online, -peer.tokens_merged))
 
 
@@ -153,7 +160,7 @@ def bandwidth(status: Status) -> str:
     )
 
 
-def credit(table: Sequence[Credit], revoked: Container[str], canvas: Canvas, with_keys: bool = True) -> list[Text]:
+def credit(table: Sequence[Credit], revoked: Container[str], canvas: Canvas, with_keys: bool = True) -> TableLines:
     """Anyone may choose any name, so the owner's key stands beside it."""
     rows, whole = [], sum(each.tokens for each in table) or 1
 
@@ -168,10 +175,10 @@ def credit(table: Sequence[Credit], revoked: Container[str], canvas: Canvas, wit
     return canvas.table([">Rank", "Owner", ">Tokens merged", ">Share", "Name"], rows)
 
 
-def leaderboard(status: Status, canvas: Canvas, with_keys: bool = True) -> list[Text]:
+def leaderboard(status: Status, canvas: Canvas, with_keys: bool = True) -> TableLines:
     return credit(status.credit, {peer.id for peer in status.peers if peer.revoked}, canvas, with_keys)
 
 
 def notices(status: Status) -> list[str]:
-    own = (f"{short(peer.id)}: {text}" for peer in _by_chain_weight(status) for text in reversed(peer.notices))
+    own = (f"{short(peer.id)}: {text}" for peer in _by_tokens_merged(status) for text in reversed(peer.notices))
     return [*status.single_copies, *own]

@@ -45,25 +45,21 @@ class Viewer:
         return [*top, *body, *[Text()] * (room - len(body)), self._tabs(canvas, place)][:height]
 
     def page(self, status: Status, when: str, canvas: Canvas, height: int) -> list[Text]:
-        """For a file."""
+        """Return the overview without tabs, for output that is no terminal."""
         return [*_top(status, when, canvas, height), *_overview(status, self.events, canvas, height)]
 
-    def _long_view(self, status: Status, canvas: Canvas) -> tuple[list[Text], list[Text]]:
-        """The lines that stay, and those that scroll."""
+    def _long_view(self, status: Status, canvas: Canvas) -> tuple[Sequence[Text], Sequence[Text]]:
+        """Return the lines that stay, and those that scroll."""
         if self.view == "Map":
             return [], [*sections.path_map(status, canvas), Text(), *sections.modules(status, canvas)]
         if self.view == "Events":
             wrapped = [line for text in self.events.newest_first for line in canvas.paragraph(text)]
             return [canvas.line("Events, newest first", HEADING)], wrapped
         if self.view == "Peers":
-            heading, *rows = sections.peers(status, canvas)
-            return [canvas.line(sections.bandwidth(status)), heading], rows
-        heading, *rows = (
-            sections.paths(status, canvas) if self.view == "Paths" else sections.leaderboard(status, canvas)
-        )
-        return [heading], rows
+            return sections.peers(status, canvas).below(canvas.line(sections.bandwidth(status))).split()
+        return (sections.paths if self.view == "Paths" else sections.leaderboard)(status, canvas).split()
 
-    def _scrolled(self, fixed: list[Text], rows: list[Text], room: int) -> tuple[list[Text], str]:
+    def _scrolled(self, fixed: Sequence[Text], rows: Sequence[Text], room: int) -> tuple[list[Text], str]:
         self._page = max(1, room - len(fixed))
         self.offset = max(0, min(self.offset, len(rows) - self._page))
         shown = rows[self.offset : self.offset + self._page]
@@ -80,7 +76,7 @@ class Viewer:
 
 
 def report(status: Status, canvas: Canvas) -> list[Text]:
-    """Every row, and each alarm and notice in full."""
+    """Return every row, and each alarm and notice in full."""
     lines = [*canvas.paragraph(sections.headline(status), "bold"), sections.progress(status, canvas)]
     lines += [line for alarm in status.alarms for line in canvas.paragraph(f"ALARM {alarm}", "bold red")]
     lines += [line for notice in sections.notices(status) for line in canvas.paragraph(notice, "yellow")]
@@ -93,7 +89,7 @@ def _top(status: Status, when: str, canvas: Canvas, alarm_lines: int) -> list[Te
     title = Canvas(max(2, canvas.width - len(when) - 2), canvas.ascii_only).line(sections.headline(status), "bold")
     alarms = [line for alarm in status.alarms for line in canvas.paragraph(f"ALARM {alarm}", "bold red")]
     if len(alarms) > alarm_lines:
-        alarms = _cut([canvas.line(f"ALARM {alarm}", "bold red") for alarm in status.alarms], alarm_lines, canvas)
+        alarms = _truncated([canvas.line(f"ALARM {alarm}", "bold red") for alarm in status.alarms], alarm_lines, canvas)
     first = Text.assemble(title, (when.rjust(canvas.width - title.cell_len), "dim"))
     return [first, *alarms, sections.progress(status, canvas)]
 
@@ -109,21 +105,23 @@ def _overview(status: Status, events: Events, canvas: Canvas, room: int) -> list
     if not wide:
         return lines + _stacked([paths, peers, recent, *([modules, credit] if room > 24 else [])], room, column)
     left = _stacked([paths, modules, sections.path_map(status, column), credit], room, column)
-    right = _stacked([[column.line(sections.bandwidth(status)), *peers], recent], room, column)
+    right = _stacked([peers.below(column.line(sections.bandwidth(status))), recent], room, column)
     return lines + canvas.side_by_side(left, right)
 
 
-def _stacked(parts: Sequence[list[Text]], room: int, canvas: Canvas) -> list[Text]:
-    """The longest give way first, and then the last are left out. They stand apart where there is room for it."""
+def _stacked(parts: Sequence[Sequence[Text]], room: int, canvas: Canvas) -> list[Text]:
+    """Fit sections into `room` lines. The longest are shortened first, and the last may be left out."""
     parts = [part for part in parts if len(part) > 1][: max(1, room // LEAST_SECTION)]
     gap = [Text()] * (room >= 6 * len(parts))
     limits = [min(len(part), room) for part in parts]
     while sum(limits) + len(gap) * len(parts) > room:
         limits[max(range(len(limits)), key=lambda at: (limits[at], at))] -= 1
-    return [line for part, limit in zip(parts, limits, strict=True) for line in (*gap, *_cut(part, limit, canvas))]
+    return [
+        line for part, limit in zip(parts, limits, strict=True) for line in (*gap, *_truncated(part, limit, canvas))
+    ]
 
 
-def _cut(lines: list[Text], limit: int, canvas: Canvas) -> list[Text]:
+def _truncated(lines: Sequence[Text], limit: int, canvas: Canvas) -> list[Text]:
     if len(lines) <= limit:
-        return lines
+        return list(lines)
     return [*lines[: limit - 1], canvas.line(f"and {len(lines) - limit + 1:,} more", "dim")]

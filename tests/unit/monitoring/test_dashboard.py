@@ -83,6 +83,21 @@ def test_every_view_fills_its_screen_and_no_more(experts, peers, width, height):
         assert lines[1].startswith("ALARM") == bool(status.alarms)
 
 
+def test_a_table_shows_markup_as_text_and_drops_optional_columns_for_room():
+    titles, rows = [">N", "Key?", "Name"], [["1,000", "abcdef", "[red]a[/red] :smile:"], ["7", "", "李雷"]]
+    wide, narrow = ([line.plain for line in Canvas(width).table(titles, rows)] for width in (35, 24))
+    assert wide == ["    N  Key     Name", "1,000  abcdef  [red]a[/red] :smile:", "    7          李雷"]
+    assert narrow == ["    N  Name", "1,000  [red]a[/red] :sm…", "    7  李雷"]
+
+
+@pytest.mark.parametrize("ascii_only", [False, True])
+def test_a_falling_curve_runs_from_the_top_left_to_the_bottom_right(ascii_only):
+    _, *rows, _ = (line.plain for line in Canvas(25, ascii_only).chart("Loss", [(0, 9.0), (500, 1.0)], 6, ""))
+    assert (rows[0][:4], rows[-1][:4]) == ("9.00", "1.00") and all(row.isascii() == ascii_only for row in rows)
+    drawn = [[at for at, mark in enumerate(row[5:]) if mark != " "] for row in rows]
+    assert drawn[0][0] == 0 and drawn[-1][-1] == 19 and all(drawn) and drawn == sorted(drawn)
+
+
 def test_keys_reach_every_view_and_every_row():
     status, viewer = swarm_of((16, 16), 1000), Viewer()
 
