@@ -11,7 +11,7 @@ from functools import lru_cache
 from dipaco.dht.imports import Multiaddr
 from dipaco.run.errors import DipacoError
 from dipaco.run.heartbeat import MAX_ADDRESSES
-from dipaco.run.mirror_urls import is_public
+from dipaco.run.hosts import looks_public
 from dipaco.run.tickets import without_ticket
 
 _HOSTS = {"ip4", "ip6", "dns", "dns4", "dns6"}
@@ -21,8 +21,7 @@ _PLACE = r"/\w+/[\w.:-]+/tcp/\d+(/wss?)?"
 # One address that the daemon can't parse would fail a dial to all of that peer's, and one of QUIC might win the race.
 _DIALLABLE = re.compile(rf"{_PLACE}/p2p/\w+(/p2p-circuit/p2p/\w+)?/?", re.ASCII)
 _ONLY_TCP = "Nodes talk over TCP only, as hivemind's daemon cuts replies short over QUIC."
-_LOCAL_NAMES = (".local", ".lan", ".internal", ".home.arpa")
-# libp2p counts these as public. Python's answer depends on its version.
+# libp2p counts these as public, and `scope_of` must agree with its daemon. Mirrors may not be there.
 _UNASSIGNED = ipaddress.ip_network("192.0.0.128/27")
 
 
@@ -33,7 +32,7 @@ class Scope(IntEnum):
 
 
 def peer_of(address: str) -> str:
-    """The id at the end of a peer's address."""
+    """Return the id at the end of a peer's address."""
     address = without_ticket(address)
     names = _protocols(address)
     if len(names) < 3 or names[-1] != "p2p":
@@ -45,7 +44,7 @@ def peer_of(address: str) -> str:
 
 
 def check_peers(addresses: Sequence[str]) -> None:
-    """That the user gave. One of QUIC beside others is passed over, as an earlier `bootstrap` may have printed it."""
+    """Check the user's initial peers. A QUIC address beside others is let pass: an older `bootstrap` printed those."""
     for address in addresses:
         peer_of(address)
     if addresses and all(_protocols(without_ticket(address))[1] == "udp" for address in addresses):
@@ -62,7 +61,7 @@ def check_own_address(flag: str, address: str, needs_port: bool) -> None:
 
 
 def with_free_port(address: str, last_time: str | None = None) -> str:
-    """The address to listen on. Port 0 becomes a real one, if possible the same as last time.
+    """Return the address to listen on. Port 0 becomes a real one, if possible the same as last time.
 
     The daemon would share a port with another daemon without a word, and get half of its connections.
     """
@@ -94,7 +93,7 @@ def tcp_ports(addresses: Iterable[str]) -> list[int]:
 
 
 def ip_of(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
-    """None for a name. An IPv6 address that stands for an IPv4 one is that."""
+    """Parse a host as an IP address, unwrapping an IPv4-mapped one. Return None for a name."""
     try:
         ip = ipaddress.ip_address(host)
     except ValueError:
@@ -104,19 +103,16 @@ def ip_of(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
 
 @lru_cache(maxsize=4096)
 def scope_of(address: str) -> Scope:
-    """For a relayed address, the relay's."""
+    """Return from how far away an address can be dialled. A relayed address has its relay's scope."""
     host = host_of(address)
-    if (ip := ip_of(host)) is None:
-        if host == "localhost":
-            return Scope.MACHINE
-        return Scope.PUBLIC if "." in host and not host.endswith(_LOCAL_NAMES) else Scope.PRIVATE
-    if ip.is_loopback:
+    ip = ip_of(host)
+    if host == "localhost" or (ip and ip.is_loopback):
         return Scope.MACHINE
-    return Scope.PUBLIC if is_public(str(ip)) or ip in _UNASSIGNED else Scope.PRIVATE
+    return Scope.PUBLIC if looks_public(host) or (ip and ip in _UNASSIGNED) else Scope.PRIVATE
 
 
 def by_peer(addresses: Iterable[str]) -> dict[str, list[str]]:
-    """Groups addresses from an untrusted source, in their order, and drops the malformed."""
+    """Group addresses from an untrusted source by peer, in their order, and drop the malformed."""
     grouped: dict[str, list[str]] = {}
     for address in dict.fromkeys(map(without_ticket, addresses)):
         if len(address) <= MAX_ADDRESS_CHARACTERS and _DIALLABLE.fullmatch(address) and _protocols(address):
@@ -125,12 +121,12 @@ def by_peer(addresses: Iterable[str]) -> dict[str, list[str]]:
 
 
 def first_hop(address: str) -> str:
-    """The relay's own address if this one leads through a relay, and otherwise the address itself."""
+    """Return the relay's own address if this one leads through a relay, and otherwise the address itself."""
     return address.partition(CIRCUIT)[0]
 
 
 def advice_for_private(addresses: Sequence[str]) -> str | None:
-    """What to tell someone who hands out these addresses, if no stranger can dial any."""
+    """Return what to tell someone who hands out these addresses, if no stranger can dial any."""
     scope = max(map(scope_of, addresses), default=Scope.PRIVATE)
     if scope == Scope.PUBLIC:
         return None
@@ -146,7 +142,7 @@ def advice_for_private(addresses: Sequence[str]) -> str | None:
 
 @lru_cache(maxsize=4096)  # the same addresses come with every heartbeat
 def _protocols(address: str) -> tuple[str, ...]:
-    """The protocols of an address that starts with a host and a port; none for any other text."""
+    """Return the protocols of an address that starts with a host and a port; none for any other text."""
     try:
         names = tuple(protocol.name for protocol in Multiaddr(address).protocols())
     except (ValueError, LookupError, TypeError):

@@ -1,35 +1,33 @@
-"""What any request to the Hugging Face hub may meet: a rate limit, a proxy, or no connection."""
+"""Handles what any request to the Hugging Face hub may meet: a rate limit, a proxy, or no connection."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from functools import partial
 from http import HTTPStatus
-from typing import TypeVar
 from urllib.parse import urlsplit
 from urllib.request import getproxies, proxy_bypass
 
-from huggingface_hub import constants, errors
+from huggingface_hub import constants, errors, get_session
 from huggingface_hub.utils import http_backoff, httpx  # type: ignore[attr-defined]
 
 from dipaco.run.errors import plain
 
-Result = TypeVar("Result")
 LOG_IN = "log in with `hf auth login` or set HF_TOKEN."
 _PROXY_SCHEMES = ("http", "https", "socks5", "socks5h")
 
 
-def after_rate_limit(ask: Callable[[], Result]) -> Result:
-    """For the calls of `huggingface_hub` that don't use its own backoff, which waits as long as the hub says."""
-    try:
-        return ask()
-    except errors.HfHubHTTPError as error:
-        if error.response.status_code != HTTPStatus.TOO_MANY_REQUESTS:
-            raise
-        request = error.response.request
-    http_backoff("GET", str(request.url), headers=request.headers, timeout=constants.HF_HUB_ETAG_TIMEOUT)
-    return ask()
+def wait_out_rate_limits() -> None:
+    """Make the hub's client retry a request that gets a 429, after as long as the hub says.
+
+    By itself it does that for downloads, but not for questions or commits. Call this before each use of the hub, as
+    the client replaces its session after a failed connection.
+    """
+    for method in ("GET", "POST"):
+        retrying = partial(http_backoff, method, retry_on_status_codes=429, retry_on_exceptions=())
+        setattr(get_session(), method.lower(), retrying)
 
 
 def connection_problem(error: BaseException) -> str | None:
-    """The cause and the remedy, to follow the name of what was asked for, if the hub gave no usable answer."""
+    """If the hub gave no usable answer, return the cause and the remedy, to follow the name of what was asked for."""
     for cause in causes(error):
         if isinstance(cause, errors.OfflineModeIsEnabled):
             return "can't be read while HF_HUB_OFFLINE is set. Unset it, or download the files and give their folder."
@@ -45,7 +43,7 @@ def connection_problem(error: BaseException) -> str | None:
 
 
 def proxy_problem(error: BaseException) -> str | None:
-    """The cause and the remedy, if a request failed at a proxy or behind one."""
+    """Return the cause and the remedy, if a request failed at a proxy or behind one."""
     for cause in causes(error):
         if isinstance(cause, ValueError) and "proxy" in str(cause).lower() and (variable := _unknown_proxy()):
             return (
@@ -64,7 +62,7 @@ def proxy_problem(error: BaseException) -> str | None:
 
 
 def causes(error: BaseException | None) -> Iterator[BaseException]:
-    """The libraries wrap the error that tells."""
+    """Yield an error and its chain of causes. The libraries wrap the one that says what happened."""
     while error:
         yield error
         error = error.__cause__
@@ -75,7 +73,7 @@ def _text(error: BaseException) -> str:
 
 
 def _unknown_proxy() -> str | None:
-    """The variable's name only: its value may hold a password."""
+    """Return the name of a variable with an unsupported proxy. Its value may hold a password."""
     for kind, address in getproxies().items():
         scheme, found, _ = address.lower().partition("://")
         if kind in ("http", "https", "all") and found and scheme not in _PROXY_SCHEMES:

@@ -15,7 +15,8 @@ from yarl import URL
 
 from dipaco.dht.throttle import Throttle
 from dipaco.run.errors import plain
-from dipaco.run.mirror_urls import is_on_our_network, is_public, permits, without_secrets
+from dipaco.run.hosts import is_on_our_network, is_public
+from dipaco.run.mirror_urls import permits, without_secrets
 from dipaco.run.store import CHUNK_BYTES, Blob, blob_id
 from dipaco.storage.mirror_errors import MirrorFailed, MirrorRefusal, NotAllowed, TooSlow, WrongFile
 

@@ -1,12 +1,11 @@
-"""A repository on the Hugging Face hub as a target. It limits the commits in an hour and the entries in a folder."""
+"""Publishes to a repository on the Hugging Face hub, within its limits on commits an hour and entries a folder."""
 
 from collections import Counter
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from functools import cached_property, partial
+from functools import cached_property
 from http import HTTPStatus
 from pathlib import Path
-from typing import TypeVar
 
 from huggingface_hub import CommitOperationAdd, HfApi, RepoFile, errors, hf_hub_url, parse_hf_uri
 from huggingface_hub.utils import (  # type: ignore[attr-defined]
@@ -16,13 +15,12 @@ from huggingface_hub.utils import (  # type: ignore[attr-defined]
     http_backoff,
 )
 
-from dipaco.run.hub import LOG_IN, proxy_problem
+from dipaco.run.hub import LOG_IN, proxy_problem, wait_out_rate_limits
 from dipaco.run.mirror_urls import overflow_name, usual_name
 from dipaco.workflows.publish import Target
 
 FILES_IN_A_COMMIT = 250  # the hub gives a commit a minute, and checks each file in it
 FILES_IN_A_FOLDER = 9_000  # of the hub's 10,000 entries
-Result = TypeVar("Result")
 
 
 class HubTarget(Target):
@@ -59,24 +57,25 @@ class HubTarget(Target):
                     stored = name if filled[folder] <= FILES_IN_A_FOLDER else overflow_name(name)
                 batch[stored] = files[name]
             with self._explaining(), disable_progress_bars():
-                _patiently(partial(self._commit, batch))
+                self._commit(batch)
             self._files.update({name: source.stat().st_size for name, source in batch.items()})
             report(start + len(batch))
 
     def _commit(self, files: Mapping[str, Path]) -> None:
-        """It leaves out what is there already, so it may be repeated."""
+        wait_out_rate_limits()
         operations = [CommitOperationAdd(self._prefix + name, source) for name, source in files.items()]
         uri, message = self._uri, "Publish files of a DiPaCo run"
         HfApi().create_commit(uri.id, operations, commit_message=message, repo_type=uri.type, revision=uri.revision)
 
     @cached_property
     def _files(self) -> dict[str, int]:
-        """Their sizes, by the names that they are stored under."""
+        """The sizes of the repository's files, by the names that they are stored under."""
         with self._explaining(), suppress(errors.RemoteEntryNotFoundError):
-            return _patiently(self._list)
+            return self._list()
         return {}
 
     def _list(self) -> dict[str, int]:
+        wait_out_rate_limits()
         uri = self._uri
         found = HfApi().list_repo_tree(
             uri.id, uri.path_in_repo, recursive=True, repo_type=uri.type, revision=uri.revision
@@ -100,15 +99,3 @@ class HubTarget(Target):
                 f"Make the repository and its branch if they don't exist. With a token that may write to it, {LOG_IN}"
             )
         return proxy_problem(error) or super()._remedy(error)
-
-
-def _patiently(ask: Callable[[], Result]) -> Result:
-    """These calls skip the library's backoff, which waits as long as the hub says. So a refused request gets that."""
-    try:
-        return ask()
-    except errors.HfHubHTTPError as error:
-        if error.response.status_code != HTTPStatus.TOO_MANY_REQUESTS:
-            raise
-        request = error.response.request
-    http_backoff(request.method, str(request.url), headers=request.headers, content=request.content)  # type: ignore[arg-type]
-    return ask()

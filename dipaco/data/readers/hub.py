@@ -7,19 +7,18 @@ import io
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 import datasets
-from huggingface_hub import HfApi, HfFileSystem, constants, errors, get_session
-from huggingface_hub.utils import disable_progress_bars, http_backoff, httpx  # type: ignore[attr-defined]
+from huggingface_hub import HfApi, HfFileSystem, constants, errors
+from huggingface_hub.utils import disable_progress_bars, httpx  # type: ignore[attr-defined]
 
 from dipaco.data.readers.fields import texts_of
 from dipaco.data.readers.formats import READABLE, format_of, read_file, unless_empty
 from dipaco.data.readers.hub_names import SYNTAX, HubName
 from dipaco.data.readers.reading import Context, Reading, Row, shown, some_of
 from dipaco.run.errors import DipacoError, plain
-from dipaco.run.hub import proxy_problem
+from dipaco.run.hub import LOG_IN, proxy_problem, wait_out_rate_limits
 
 ANSWER_SECONDS = 10
 # Builders that hold text, and run nothing that a dataset brings along, as one for pickles would.
@@ -73,7 +72,7 @@ class HubFile:
 
 
 def open_hub(name: HubName, context: Context) -> tuple[str, list[HubFile]]:
-    """The name with its commit, config and split filled in, and its files in order."""
+    """Return the name with its commit, config and split filled in, and its files in order."""
     with _explaining(str(name)):
         # Asked first because, unlike `datasets`, it fails at once and never falls back on a stale cache.
         info = HfApi().dataset_info(
@@ -156,17 +155,10 @@ class _Remote(io.RawIOBase):
             return int(self._file.readinto(buffer))
 
 
-def _wait_out_rate_limits() -> None:
-    """The hub's client backs off when it downloads, but not when it asks about a dataset, as `datasets` often does."""
-    for method in ("GET", "POST"):
-        patient = partial(http_backoff, method, retry_on_status_codes=429, retry_on_exceptions=())
-        setattr(get_session(), method.lower(), patient)
-
-
 @contextmanager
 def _explaining(name: str) -> Iterator[None]:
     try:
-        _wait_out_rate_limits()
+        wait_out_rate_limits()
         yield
     except DipacoError:
         raise
@@ -176,17 +168,16 @@ def _explaining(name: str) -> Iterator[None]:
 
 def _problem(error: Exception) -> str:
     text = plain(" ".join(str(error).split()) or type(error).__name__)
-    log_in = "log in with `hf auth login` or set HF_TOKEN."
     if isinstance(error, errors.GatedRepoError) or "gated dataset" in text:
-        return f"is gated. Ask for access on its page on the hub, then {log_in}"
+        return f"is gated. Ask for access on its page on the hub, then {LOG_IN}"
     if isinstance(error, errors.RepositoryNotFoundError):
-        return f"is not on the hub. Check its name or, if it is private, {log_in}"
+        return f"is not on the hub. Check its name or, if it is private, {LOG_IN}"
     if isinstance(error, errors.RevisionNotFoundError):
         return "names a revision that the dataset doesn't have. Give a branch, a tag or a commit after the @."
     if isinstance(error, errors.OfflineModeIsEnabled):
         return "can't be read while HF_HUB_OFFLINE is set. Unset it, or download the files and give their folder."
     if "429 Too Many Requests" in text:
-        return f"can't be fetched, as the hub keeps limiting your requests. Try later or, for a higher limit, {log_in}"
+        return f"can't be fetched, as the hub keeps limiting your requests. Try later or, for a higher limit, {LOG_IN}"
     if proxy := proxy_problem(error):
         return f"can't be fetched. {proxy}"
     if isinstance(error, httpx.TransportError | ConnectionError | errors.HfHubHTTPError):

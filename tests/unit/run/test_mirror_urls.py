@@ -10,7 +10,8 @@ from dipaco.monitoring.status import build_status
 from dipaco.peer.peer_table import PeerTable
 from dipaco.run.errors import DipacoError, Invalid
 from dipaco.run.heartbeat import Heartbeat
-from dipaco.run.mirror_urls import is_plainly_private, is_public, permits, read_mirror_urls, read_permissions
+from dipaco.run.hosts import is_public
+from dipaco.run.mirror_urls import is_plainly_private, permits, read_mirror_urls, read_permissions
 from dipaco.run.phase import Phase
 from dipaco.run.policy import Amendment, MirrorList, Policy
 from dipaco.run.signed import sign
