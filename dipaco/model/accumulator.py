@@ -32,14 +32,14 @@ from dipaco.run.footprint import scored_at_once
 ACTIVATIONS_TO_BREAK_EVEN = {"cpu": 2e10, "cuda": 1e12}
 SHARE_BEFORE_A_VOLUNTEER_COMPILES = 0.1
 MOST_TOKENS_TIMES_PARAMETERS = 1 << 36  # in a step; with more, the launches hide behind the arithmetic
-MOST_ACTIVATIONS = 1 << 27  # a recording keeps its memory to itself
+MOST_ACTIVATIONS = 1 << 27  # a CUDA graph keeps its memory to itself
 
 Step = Callable[[torch.Tensor], torch.Tensor]
 logger = logging.getLogger(__name__)
 
 
 def tokens_before_compiling(config: Config, device: torch.device, tokens: int, repeatable: bool) -> float:
-    """For a job of so many tokens. A volunteer may leave at any time, and wants to see a first step, so it waits."""
+    """Return when to compile in a job of `tokens`. A volunteer waits: it may leave soon, and wants a first step."""
     if (wish := from_environment("DIPACO_COMPILE", ("always", "never"))) is not None:
         return 0 if wish == "always" else math.inf
     break_even = ACTIVATIONS_TO_BREAK_EVEN.get(device.type, math.inf) / config.model.token_activations
@@ -48,8 +48,8 @@ def tokens_before_compiling(config: Config, device: torch.device, tokens: int, r
     return 0 if repeatable else SHARE_BEFORE_A_VOLUNTEER_COMPILES * break_even
 
 
-def for_any_batch(function: Callable[..., Any], dimensions: int) -> Callable[..., Any]:
-    """One compilation serves every size of the first `dimensions` of the tensors that it is given."""
+def compile_for_any_batch(function: Callable[..., Any], dimensions: int) -> Callable[..., Any]:
+    """Compile a function once for every size of its tensors' first `dimensions`."""
     # torch's own place is among the temporary files, which a reboot clears.
     if os.environ.get("TORCHINDUCTOR_CACHE_DIR") in (None, default_cache_dir()):
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(platformdirs.user_cache_path("dipaco") / "compiled")
@@ -67,7 +67,7 @@ def for_any_batch(function: Callable[..., Any], dimensions: int) -> Callable[...
     return call
 
 
-def replay_pays(config: Config, device: torch.device) -> bool:
+def cuda_graphs_pay(config: Config, device: torch.device) -> bool:
     return (
         device.type == "cuda"
         and config.step_tokens * config.model.path_parameters <= MOST_TOKENS_TIMES_PARAMETERS
@@ -75,8 +75,8 @@ def replay_pays(config: Config, device: torch.device) -> bool:
     )
 
 
-class Replays:
-    """One recording for each shape of batch. They run in turn, so they can share their memory."""
+class CudaGraphs:
+    """Captures a step as one CUDA graph for each shape of batch. They run in turn, so they share a memory pool."""
 
     def __init__(self) -> None:
         self._recorded: dict[torch.Size, tuple[torch.cuda.CUDAGraph, torch.Tensor, torch.Tensor]] = {}
@@ -89,7 +89,7 @@ class Replays:
                 given.copy_(batch)
                 graph.replay()
                 return loss.clone()
-            first_loss = step(batch)  # loads the kernels, which a recording can't
+            first_loss = step(batch)  # loads the kernels, which can't happen during a capture
             graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
             with torch.cuda.graph(graph, self._pool, stream, capture_error_mode="thread_local"):
                 loss = step(batch)
@@ -98,6 +98,8 @@ class Replays:
 
 
 class Passes:
+    """The forward and backward pass over one micro-batch."""
+
     def __init__(self, model: PathModel, precision: torch.dtype, longest: int, reducer: Reducer) -> None:
         self._reducer = reducer
         self._head_is_tied = model.config.tie_embeddings
@@ -110,15 +112,15 @@ class Passes:
         self.use_compiler(False)
 
     def use_compiler(self, compiled: bool) -> None:
-        """The blocks are alike, so they share one compilation, and its cost doesn't grow with the depth."""
+        """Turn compilation on or off. The blocks share one, so its cost doesn't grow with the depth."""
         self.compiled = compiled
-        self._run_block: Callable[..., Any] = for_any_batch(_run_block, 2) if compiled else _run_block
-        self._summed_loss: Callable[..., Any] = for_any_batch(_summed_loss, 1) if compiled else _summed_loss
+        self._run_block: Callable[..., Any] = compile_for_any_batch(_run_block, 2) if compiled else _run_block
+        self._summed_loss: Callable[..., Any] = compile_for_any_batch(_summed_loss, 1) if compiled else _summed_loss
 
     def add_gradients(
         self, inputs: torch.Tensor, targets: torch.Tensor, weight: torch.Tensor, recompute: bool
     ) -> torch.Tensor:
-        """Of the summed loss times `weight`. Returns that sum. The logits exist for a few tokens at a time."""
+        """Add the gradients of the summed loss times `weight`, and return that sum. Logits are made in chunks."""
         head, losses, gradients = self._network.get_output_embeddings(), list[torch.Tensor](), []
         with self._training(recompute):
             with self._autocast():
@@ -138,7 +140,7 @@ class Passes:
 
     @contextmanager
     def _training(self, recompute: bool) -> Iterator[None]:
-        """For everyone else, the network stays an ordinary one."""
+        """Put in training's attention and block wrappers for a while. Otherwise the network is an ordinary one."""
         config, run = self._network.config, self._run_block
         if recompute:
             run = partial(checkpoint, run, use_reentrant=False, preserve_rng_state=False)
@@ -162,6 +164,8 @@ def _summed_loss(head: torch.nn.Module, states: torch.Tensor, targets: torch.Ten
 
 
 class Accumulator:
+    """Splits a batch into micro-batches that fit the device, and makes them smaller if memory runs out."""
+
     def __init__(self, model: PathModel, config: Config, precision: torch.dtype, reducer: Reducer) -> None:
         self._model = model
         self._config = config
@@ -171,7 +175,7 @@ class Accumulator:
         self.can_compile = True
 
     def add(self, batch: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-        """The gradients of the summed loss times `weight`. Returns that sum."""
+        """Add the gradients of the summed loss times `weight`, and return that sum."""
         loss, parts = torch.zeros((), device=batch.device), self._micro_batches(batch)
         for part in parts:
             with nullcontext() if part is parts[-1] else self._reducer.no_sync():
@@ -179,7 +183,7 @@ class Accumulator:
         return loss
 
     def use_compiler(self, wanted: bool, config: Config) -> None:
-        """Kernels are laid out for the first shape that they see, so that mustn't depend on where a run resumes."""
+        """Compile on blank batches: kernels suit their first shape, which mustn't depend on where a run resumes."""
         self.passes.use_compiler(wanted)
         if wanted:
             logger.info("Compiling the model. That takes about a minute the first time, and seconds after that.")
@@ -189,7 +193,7 @@ class Accumulator:
                     self.add(self._micro_batches(blank)[0], torch.zeros((), device=blank.device))
 
     def recover_from(self, error: RuntimeError | OSError) -> None:
-        """Makes ready for another try at the step, or raises."""
+        """Prepare to try the step again, with less memory or uncompiled. Raises if neither can help."""
         device = self._model.device
         if is_out_of_memory(error):
             if self._reducer.has_sent:

@@ -1,4 +1,4 @@
-"""Several ranks train one path as one trainer. The leader has the data and the run; the others only take its orders."""
+"""Data parallelism: several ranks train one path as one trainer. The leader has the run, and broadcasts each step."""
 
 import logging
 import time
@@ -22,6 +22,8 @@ TIMED_AT_FIRST = 5
 
 
 class GroupSetup(Schema):
+    """What a follower needs to build the leader's model."""
+
     config: Config
     topology: Topology
     repeatable: bool
@@ -39,33 +41,35 @@ class StepCommand(Schema):
     state: bool
 
 
-class _Member(InnerLoop):
-    def __init__(self, model: PathModel, brief: GroupSetup, dp_group: DataParallelGroup) -> None:
+class _RankLoop(InnerLoop):
+    """One rank's inner loop. It trains on its share of each batch, and all-reduces the gradients."""
+
+    def __init__(self, model: PathModel, setup: GroupSetup, dp_group: DataParallelGroup) -> None:
         self._dp_group = dp_group
         self._speeds = Speeds(dp_group.comm.size)
         self._timed, self._speed = False, 0.0
         self._unshared = list(model.frozen.values())  # only the leader has their file, by its first step
-        super().__init__(model, brief.config, brief.repeatable, holding=ModuleBuffers.of_slots(model, dp_group.group))
+        super().__init__(model, setup.config, setup.repeatable, modules=ModuleBuffers.of_slots(model, dp_group.group))
 
-    def carry_out(self, order: StepCommand, sequences: NDArray[np.int64]) -> torch.Tensor:
+    def execute(self, command: StepCommand, sequences: NDArray[np.int64]) -> torch.Tensor:
         comm, devices = self._dp_group.comm, Communicator(self._dp_group.group)
         comm.broadcast(torch.from_numpy(sequences))
         while self._unshared:
             devices.broadcast(self._unshared.pop())
-        for buffer in [self._model.mounted[slot].buffer for slot in order.slots]:
+        for buffer in [self._model.mounted[slot].buffer for slot in command.slots]:
             devices.broadcast(buffer)
-        for buffer in self._state().values() if order.state else ():
+        for buffer in self._state().values() if command.state else ():
             devices.broadcast(buffer)
-        self._timed, ours = order.timed, sequences[part_of(order.shares, comm.rank)]
-        losses = self.step_paths([list(self._holding.weights)], [ours], order.rate)
-        if order.timed:
+        self._timed, ours = command.timed, sequences[part_of(command.shares, comm.rank)]
+        losses = self.step_paths([list(self._modules.weights)], [ours], command.rate)
+        if command.timed:
             self._speeds.note(comm.gather(self._speed))
         return devices.all_reduce(losses)[0] / sequences[:, 1:].size
 
     def _add_gradients(
         self, routes: Sequence[Route], batches: Sequence[torch.Tensor], weight: torch.Tensor
     ) -> torch.Tensor:
-        """This is all of a step that depends on the share, and it waits for no other rank."""
+        """Time this part of a step: it alone depends on the share, and it waits for no other rank."""
         if not self._timed:
             return super()._add_gradients(routes, batches, weight)
         weight.item()  # waits for the device
@@ -75,14 +79,14 @@ class _Member(InnerLoop):
         return losses
 
 
-class Leader(_Member):
-    """In a repeatable job all shares are equal. Otherwise they follow the ranks' speeds."""
+class Leader(_RankLoop):
+    """The first rank's loop. It divides each batch: equally in a repeatable job, and otherwise by speed."""
 
-    def __init__(self, model: PathModel, brief: GroupSetup, dp_group: DataParallelGroup) -> None:
-        dp_group.comm.broadcast_json(brief.model_dump_json())
+    def __init__(self, model: PathModel, setup: GroupSetup, dp_group: DataParallelGroup) -> None:
+        dp_group.comm.broadcast_json(setup.model_dump_json())
         self._written = set(range(len(model.mounted)))
         self._steps = 0
-        super().__init__(model, brief, dp_group)
+        super().__init__(model, setup, dp_group)
 
     def follow(self, config: Config) -> None:
         super().follow(config)
@@ -92,8 +96,8 @@ class Leader(_Member):
         super().write(slot, weights)
         self._written.add(slot)
 
-    def forget_direction(self, slot: int) -> None:
-        super().forget_direction(slot)
+    def clear_momentum(self, slot: int) -> None:
+        super().clear_momentum(slot)
         self._new_state = True
 
     def restore_state(self, arrays: Arrays, module: str | None = None) -> None:
@@ -106,7 +110,7 @@ class Leader(_Member):
         if timed and self._steps == TIMED_EVERY:
             shares = ", ".join(f"{each / sum(speeds):.0%}" for each in speeds)
             logger.info("The devices share each batch by their speeds: %s.", shares)
-        order = StepCommand(
+        command = StepCommand(
             rate=learning_rate,
             shares=tuple(divide(len(sequences), speeds, least=int(timed))),
             length=sequences.shape[1],
@@ -115,25 +119,25 @@ class Leader(_Member):
             slots=tuple(sorted(self._written)),
             state=self._new_state,
         )
-        self._dp_group.comm.broadcast_json(order.model_dump_json())
+        self._dp_group.comm.broadcast_json(command.model_dump_json())
         self._written, self._new_config, self._new_state, self._steps = set(), None, False, self._steps + 1
-        return self.carry_out(order, np.ascontiguousarray(sequences))
+        return self.execute(command, np.ascontiguousarray(sequences))
 
 
 class Follower:
     def __init__(self, dp_group: DataParallelGroup, device: torch.device) -> None:
         self._comm = dp_group.comm
-        brief = GroupSetup.parse(dp_group.comm.broadcast_json())
-        self._member = _Member(PathModel(brief.config.model, brief.topology, device), brief, dp_group)
+        setup = GroupSetup.parse(dp_group.comm.broadcast_json())
+        self._member = _RankLoop(PathModel(setup.config.model, setup.topology, device), setup, dp_group)
 
-    def obey(self) -> None:
-        """Until `dismiss`."""
+    def run(self) -> None:
+        """Execute the leader's commands until it calls `release_followers`."""
         while text := self._comm.broadcast_json():
-            order = StepCommand.parse(text)
-            if order.config:
-                self._member.follow(order.config)
-            self._member.carry_out(order, np.empty((sum(order.shares), order.length), np.int64))
+            command = StepCommand.parse(text)
+            if command.config:
+                self._member.follow(command.config)
+            self._member.execute(command, np.empty((sum(command.shares), command.length), np.int64))
 
 
-def dismiss(dp_group: DataParallelGroup) -> None:
+def release_followers(dp_group: DataParallelGroup) -> None:
     dp_group.comm.broadcast_json(None)

@@ -38,9 +38,9 @@ def choose_device(name: str = "auto") -> torch.device:
 
 
 def check_for_idle_gpu(wish: str) -> str | None:
-    """A volunteer is left alone for days, so it mustn't take the CPU for a fault that one line mends.
+    """Return why a GPU stays idle, or raise if the user can mend that.
 
-    Returns why a card stays idle, if that is no such fault.
+    A volunteer is left alone for days, so it mustn't fall back on the CPU over a fault that one command mends.
     """
     obstacle = obstacle_to_any_gpu() if wish in ("auto", "all") else None
     if obstacle and obstacle.is_fault:
@@ -53,7 +53,7 @@ def _refusal(obstacle: Obstacle) -> DipacoError:
 
 
 def device_names(wish: str) -> list[str]:
-    """One for each rank on this machine."""
+    """Expand --device into one name for each rank on this machine."""
     if wish == "all":
         cards = (torch.device("cuda", number) for number in range(count_gpus()))
         return [str(card) for card in cards if _is_wanted(card)] or ["auto"]
@@ -64,13 +64,13 @@ def device_names(wish: str) -> list[str]:
 
 
 def _is_wanted(card: torch.device) -> bool:
-    """All but those that no torch can use, such as a processor's own graphics. The others get their remedy."""
+    """Return False for a GPU that no build of torch can use, such as integrated graphics."""
     obstacle = obstacle_on(card)
     return not obstacle or obstacle.is_fault
 
 
 def device_of_rank(wish: str, rank: int, ranks: int) -> torch.device:
-    """Among the ranks on this machine. A single card or `cpu` is for all of them; otherwise each gets its own."""
+    """Return a local rank's device. A single GPU or `cpu` is shared by all; otherwise each gets its own."""
     if wish in ("auto", "all", "cuda"):
         if (names := device_names("all")) == ["auto"]:
             names = ["cuda" if wish == "cuda" or torch.cuda.device_count() else "cpu"] * ranks
@@ -89,7 +89,7 @@ def describe(device: torch.device) -> str:
 
 
 def precision_for(model: ModelConfig, device: torch.device) -> torch.dtype:
-    """Of the matrix products in training. Weights, gradients and all evaluation are in float32."""
+    """Return the dtype of training's matrix products. Weights, gradients and evaluation are in float32."""
     if wish := from_environment("DIPACO_PRECISION", tuple(PRECISIONS)):
         return PRECISIONS[wish]
     if device.type == "cuda":
@@ -104,7 +104,7 @@ def has_bfloat16_instructions() -> bool:
 
 
 def from_environment(variable: str, choices: tuple[str, ...]) -> str | None:
-    """None leaves the choice to us."""
+    """Return a variable's value, or None if it is unset or `auto`."""
     if (value := os.environ.get(variable) or "auto") not in ("auto", *choices):
         raise DipacoError(f"{variable} is {value!r}. Set it to one of: auto, {', '.join(choices)}.")
     return None if value == "auto" else value
@@ -115,7 +115,7 @@ def cores() -> int:
 
 
 def default_threads(model: ModelConfig) -> int:
-    """From the settings and the hardware alone, because the number of threads can change a sum's last bits."""
+    """Return a thread count from the settings and hardware alone, because it can change a sum's last bits."""
     return max(1, min(cores(), model.path_parameters // PARAMETERS_PER_THREAD))
 
 

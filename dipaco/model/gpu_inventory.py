@@ -30,12 +30,12 @@ def gpu_of(device: torch.device) -> Gpu:
 
 
 def count_gpus() -> int:
-    """`device_count` alone also counts cards whose driver is too old."""
+    """Count the usable GPUs. `device_count` alone also counts those whose driver is too old."""
     return torch.cuda.device_count() if torch.cuda.is_available() else 0
 
 
 def obstacle_on(device: torch.device) -> Obstacle | None:
-    """For a card that torch sees."""
+    """Return why torch can't use a GPU that it sees, if it can't."""
     gpu, build = gpu_of(device), _own_build()
     if not build.kernels or gpu.runs(build.kernels):
         return None
@@ -43,7 +43,7 @@ def obstacle_on(device: torch.device) -> Obstacle | None:
 
 
 def obstacle_to_any_gpu() -> Obstacle | None:
-    """Why no card can be used, if the machine has one and its user hasn't hidden it."""
+    """Return why no card can be used, if the machine has one and its user hasn't hidden it."""
     if any(os.environ.get(f"{kind}_VISIBLE_DEVICES") in ("", "-1") for kind in ("CUDA", "HIP")):
         return None
     found = [obstacle_on(torch.device("cuda", number)) for number in range(count_gpus())] or list(_unseen())
@@ -72,7 +72,7 @@ def _own_build() -> Build:
 
 
 def _installer() -> str:
-    """Into this program's own environment, which under pipx or uv isn't that of the shell's pip."""
+    """Return the command that installs into our own environment, which under pipx or uv isn't the shell's."""
     python = shlex.quote(sys.executable)
     return f"{python} -m pip install" if importlib.util.find_spec("pip") else f"uv pip install --python {python}"
 
@@ -83,7 +83,7 @@ def _nvidia_driver() -> int | None:
 
 
 def _nvidia_smi(field: str) -> list[str]:
-    """A value for each card."""
+    """Return one value for each card."""
     command = ["nvidia-smi", f"--query-gpu={field}", "--format=csv,noheader"]
     with suppress(OSError, subprocess.SubprocessError):
         ended = subprocess.run(command, capture_output=True, check=True, timeout=NVIDIA_SMI_SECONDS)

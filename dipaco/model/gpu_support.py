@@ -28,7 +28,7 @@ class Gpu:
 
     @property
     def precision(self) -> torch.dtype:
-        """The fastest for matrix products. torch says that bfloat16 works wherever it can emulate it."""
+        """The fastest dtype for matrix products. torch says that bfloat16 works wherever it can emulate it."""
         if self.is_amd:
             if _AMD_BFLOAT16.fullmatch(self.architecture):
                 return torch.bfloat16
@@ -42,19 +42,19 @@ class Gpu:
         return self.is_amd or self._capability >= _VOLTA
 
     def has_flash_attention(self, precision: torch.dtype) -> bool:
-        """The only fused kernel that lets heads share their keys and values."""
+        """Return whether it has flash attention, the only fused kernel for grouped keys and values."""
         new_enough = self.architecture in _AMD_FUSED_ATTENTION if self.is_amd else self._capability >= _AMPERE
         return new_enough and precision != torch.float32
 
     def fuses_attention(self, precision: torch.dtype, head_width: int) -> bool:
-        """Given as many keys as queries. Otherwise torch's math kernel keeps every score."""
+        """Return whether any fused kernel serves ungrouped heads. Otherwise the math kernel keeps every score."""
         if self.is_amd:
             return self.architecture in _AMD_FUSED_ATTENTION and head_width <= 256
         aligned = head_width * precision.itemsize % 16 == 0
         return aligned or (self.has_flash_attention(precision) and head_width <= 192)
 
     def runs(self, kernels: Sequence[str]) -> bool:
-        """Any of these, named as by `torch.cuda.get_arch_list`."""
+        """Return whether it runs any of these kernels, named as by `torch.cuda.get_arch_list`."""
         if self.is_amd:
             targets = [each.partition(":")[0] for each in kernels]
             families = tuple(each.removesuffix("-generic").replace("-", "") for each in targets if "generic" in each)
@@ -98,7 +98,7 @@ _SMALL_RDNA_2, _AS_GFX1030 = ("gfx1031", "gfx1032", "gfx1034"), "HSA_OVERRIDE_GF
 
 
 def obstacle_to(gpu: Gpu, driver: int | None, build: Build, installer: str) -> Obstacle:
-    """For a card that the system has and torch can't use. `driver` is NVIDIA's major version, if it is known."""
+    """Explain why torch can't use a GPU that the system has. `driver` is NVIDIA's major version, if it is known."""
     return _amd(gpu, build, installer) if gpu.is_amd else _nvidia(gpu, driver, build, installer)
 
 
@@ -143,5 +143,5 @@ def _no_build(gpu: Gpu) -> Obstacle:
 
 
 def _line(build: Build, installer: str) -> str:
-    """With the build's suffix, since pip takes any build of a bare version as installed already."""
+    """Name the build's suffix too, since pip takes any build of a bare version as installed already."""
     return f"{installer} torch=={build.version} --index-url {INDEX}/{build.version.partition('+')[2]}"

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from dipaco.distributed.collectives import OptionalGroup
 from dipaco.distributed.reducer import ModuleReplicas, Reducer
-from dipaco.model.accumulator import Accumulator, Replays, replay_pays, tokens_before_compiling
+from dipaco.model.accumulator import Accumulator, CudaGraphs, cuda_graphs_pay, tokens_before_compiling
 from dipaco.model.device import precision_for
 from dipaco.model.optimiser import Optimiser
 from dipaco.model.path import PathModel, Weights, copy_into
@@ -35,7 +35,7 @@ class ModuleBuffers:
 
     @classmethod
     def of_slots(cls, model: PathModel, group: OptionalGroup = None) -> "ModuleBuffers":
-        """Whatever is in the model's slots, named by their numbers."""
+        """Return the modules that are in the model's slots, named by the slots' numbers."""
         weights = {str(each.slot): each for each in model.mounted}
         return cls(weights, dict.fromkeys(weights, group), group)
 
@@ -47,24 +47,24 @@ class InnerLoop:
         config: Config,
         repeatable: bool = True,
         tokens: int | None = None,
-        holding: ModuleBuffers | None = None,
+        modules: ModuleBuffers | None = None,
     ) -> None:
         """`tokens` is the length of the job, if it isn't the whole run."""
         self._model = model
         self._repeatable = repeatable
         self._tokens = tokens
-        self._holding = holding = holding or ModuleBuffers.of_slots(model)
+        self._modules = modules = modules or ModuleBuffers.of_slots(model)
         precision = precision_for(model.config, model.device)
-        self._reducer = Reducer(_replicas_of(model, holding), holding.everyone)
+        self._reducer = Reducer(_replicas_of(model, modules), modules.everyone)
         self._accumulator = Accumulator(model, config, precision, self._reducer)
         self._optimisers = {
-            name: Optimiser(each.parameters, config.training, precision) for name, each in holding.weights.items()
+            name: Optimiser(each.parameters, config.training, precision) for name, each in modules.weights.items()
         }
         self._scales_loss = any(self._reducer.everyone.gather(precision == torch.float16))
         self._loss_scale = torch.empty((), device=model.device)
         self._rate = torch.zeros((), device=model.device)
         self._tokens_done = 0
-        self._is_committed = False  # other ranks have this step's sums, so it can't be tried again
+        self._has_reduced = False  # other ranks have this step's sums, so it can't be tried again
         self.fits = self._accumulator.fits
         self.restore_state({})
         self.follow(config)
@@ -74,42 +74,42 @@ class InnerLoop:
         return self._accumulator.passes.compiled
 
     def follow(self, config: Config) -> None:
-        """Take up settings that the organiser has changed."""
+        """Switch to settings that the organiser has changed."""
         self._config, device = config, self._model.device
         tokens = self._tokens or config.model.path_count * config.training.tokens_per_path
         self._compile_after = tokens_before_compiling(config, device, tokens, self._repeatable)
-        self._forget_recordings()
+        self._reset_cuda_graphs()
 
     def step(self, sequences: NDArray[np.int64], learning_rate: float) -> torch.Tensor:
         """Train on one batch. The mean loss stays on the device, so that a step needn't wait for it."""
-        return self.step_paths([list(self._holding.weights)], [sequences], learning_rate)[0] / sequences[:, 1:].size
+        return self.step_paths([list(self._modules.weights)], [sequences], learning_rate)[0] / sequences[:, 1:].size
 
     def step_paths(self, routes: Sequence[Route], batches: Sequence[NDArray[np.int64]], rate: float) -> torch.Tensor:
-        """One step on the sum of a batch for each path, and of other ranks' batches. Returns our summed losses."""
+        """Take one step on a batch for each path, summed with other ranks'. Return each of our summed losses."""
         while True:
             try:
                 wanted = self._accumulator.can_compile and self._tokens_done >= self._compile_after
                 if self.compiled != wanted:
-                    self._forget_recordings()
+                    self._reset_cuda_graphs()
                     self._accumulator.use_compiler(wanted, self._config)
                 tensors, step = list(map(self._model.tensor, batches)), partial(self._step, routes)
                 self._rate.fill_(rate)
-                losses = self._replays.run(step, *tensors) if self._replays and len(tensors) == 1 else step(*tensors)
+                losses = self._graphs.run(step, *tensors) if self._graphs and len(tensors) == 1 else step(*tensors)
             except (RuntimeError, OSError) as error:
-                if self._is_committed:
+                if self._has_reduced:
                     raise
                 self._accumulator.recover_from(error)
-                self._forget_recordings()
+                self._reset_cuda_graphs()
             else:
                 self._tokens_done += self._config.step_tokens
                 return losses
 
     def write(self, slot: int, weights: NDArray[np.float32]) -> None:
-        """Weights to go on training from."""
+        """Replace a slot's weights, and keep its optimiser state."""
         self._model.write(slot, weights)
 
-    def forget_direction(self, slot: int) -> None:
-        """Another module has moved into the slot.
+    def clear_momentum(self, slot: int) -> None:
+        """Clear a slot's momentum, because another module has moved into it.
 
         The old one's momentum points nowhere useful, but sibling experts have gradients of a similar size. So AdamW
         keeps its second moments, and its first steps are not the oversized ones of a fresh start.
@@ -133,10 +133,10 @@ class InnerLoop:
         self._reducer.close()
 
     def _state(self, module: str | None = None) -> dict[str, torch.Tensor]:
-        """By slot, as the names of modules change in a split."""
+        """Return the optimisers' buffers, named by slot, as the names of modules change in a split."""
         state = {"loss_scale": self._loss_scale.view(1)}
         for name in [module] if module else self._optimisers:
-            slot = self._holding.weights[name].slot
+            slot = self._modules.weights[name].slot
             state |= {f"{kind}/{slot}": buffer for kind, buffer in self._optimisers[name].state.items()}
         return state
 
@@ -144,7 +144,7 @@ class InnerLoop:
         reducer, rate, overflowed = self._reducer, self._rate, None
         weight = self._loss_scale / self._config.step_tokens
         losses = self._add_gradients(routes, batches, weight)
-        self._is_committed = self._holding.everyone is not None
+        self._has_reduced = self._modules.everyone is not None
         reducer.finish(weight)
         is_finite = reducer.clip(self._config.training.clip_norm).isfinite()
         if self._scales_loss:  # a step that overflows moves no weight
@@ -153,13 +153,13 @@ class InnerLoop:
             rate, overflowed = rate * is_finite, (~is_finite).float()
         for optimiser in self._optimisers.values():
             optimiser.step(rate, self._config.training, overflowed)
-        self._is_committed = False
+        self._has_reduced = False
         return losses
 
     def _add_gradients(
         self, routes: Sequence[Route], batches: Sequence[torch.Tensor], weight: torch.Tensor
     ) -> torch.Tensor:
-        reducer, weights, losses = self._reducer, self._holding.weights, [torch.zeros(0, device=weight.device)]
+        reducer, weights, losses = self._reducer, self._modules.weights, [torch.zeros(0, device=weight.device)]
         reducer.clear()
         for route, batch in zip(routes, batches, strict=True):
             self._model.mount(weights[name] for name in route)
@@ -169,15 +169,15 @@ class InnerLoop:
                 losses.append(self._accumulator.add(batch, weight).view(1))
         return torch.cat(losses)
 
-    def _forget_recordings(self) -> None:
-        one_path_alone = self._holding.everyone is None and len(self._holding.weights) == len(self._model.mounted)
-        self._replays = Replays() if one_path_alone and replay_pays(self._config, self._model.device) else None
+    def _reset_cuda_graphs(self) -> None:
+        one_path_alone = self._modules.everyone is None and len(self._modules.weights) == len(self._model.mounted)
+        self._graphs = CudaGraphs() if one_path_alone and cuda_graphs_pay(self._config, self._model.device) else None
 
 
-def _replicas_of(model: PathModel, holding: ModuleBuffers) -> dict[torch.Tensor, ModuleReplicas]:
+def _replicas_of(model: PathModel, modules: ModuleBuffers) -> dict[torch.Tensor, ModuleReplicas]:
     return {
-        weights.parameters[name]: ModuleReplicas(module, holding.groups[module])
+        weights.parameters[name]: ModuleReplicas(module, modules.groups[module])
         for name, _ in model.network.named_parameters()
-        for module, weights in holding.weights.items()
+        for module, weights in modules.weights.items()
         if name in weights.parameters
     }

@@ -1,4 +1,4 @@
-"""Fits a training step to its device."""
+"""Fits a training step to its device, by the estimates in `run/footprint.py`."""
 
 import torch
 
@@ -21,7 +21,7 @@ USABLE = 0.9  # the allocator leaves gaps
 
 
 def fits_for(config: Config, device: torch.device) -> list[Fit]:
-    """From the card's size and not from what is free just now, so that a run repeats."""
+    """Return the micro-batch sizes to try. They follow from total memory, not free memory, so that a run repeats."""
     if device.type != "cuda":
         return fits_on_cpu(config, kernels_for(config, device))
     room = USABLE * _allowed_bytes(device) - state_bytes(config)
@@ -35,7 +35,7 @@ def kernels_for(config: Config, device: torch.device) -> Kernels:
 
 
 def cap_memory(device: torch.device, most_bytes: float) -> None:
-    """From now on the card counts as one of that size, and torch's allocator refuses more."""
+    """Treat the GPU as one of that size from now on. torch's allocator refuses more."""
     if device.type != "cuda":
         raise DipacoError(f"--max-gpu-gb caps a CUDA card, and this volunteer would train on {device}. Leave it out.")
     total = torch.cuda.get_device_properties(device).total_memory
@@ -44,7 +44,7 @@ def cap_memory(device: torch.device, most_bytes: float) -> None:
 
 
 def require_room(config: Config, device: torch.device) -> None:
-    """Before anything is fetched or built."""
+    """Refuse a GPU that is too small, before anything is fetched or built."""
     if device.type == "cuda" and _least_bytes(config, device) > min(_allowed_bytes(device), _free_bytes(device)):
         raise no_room(config, device)
 

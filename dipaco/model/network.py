@@ -27,7 +27,7 @@ _OTHER_CLASSES: dict[FamilyName, str] = {
 
 
 def attention_for(device: torch.device, precision: torch.dtype, longest: int) -> str:
-    """On a CPU, the fused kernel's backward pass takes several times as long in bfloat16 as in float32."""
+    """Choose training's attention. On a CPU, the fused backward pass is several times slower in bfloat16."""
     if device.type == "cuda" and not gpu_of(device).has_flash_attention(precision):
         return "dipaco_ungrouped"
     if device.type != "cpu" or precision == torch.float32:
@@ -36,12 +36,12 @@ def attention_for(device: torch.device, precision: torch.dtype, longest: int) ->
 
 
 def evaluation_attention_for(device: torch.device) -> str:
-    """Evaluation is in float32, for which no card has flash attention."""
+    """Choose evaluation's attention. It is in float32, for which no GPU has flash attention."""
     return "dipaco_ungrouped_masked" if device.type == "cuda" else "sdpa"
 
 
 def keeps_scores(device: torch.device, precision: torch.dtype, longest: int, head_width: int) -> bool:
-    """Whether training holds a number for each pair of positions."""
+    """Return whether training keeps the whole matrix of attention scores."""
     if device.type == "cuda":
         return not gpu_of(device).fuses_attention(precision, head_width)
     return device.type == "mps" or attention_for(device, precision, longest) == "dipaco_written_out"
@@ -50,7 +50,7 @@ def keeps_scores(device: torch.device, precision: torch.dtype, longest: int, hea
 def _ungrouped(
     _module: torch.nn.Module, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *rest: Any, **options: Any
 ) -> tuple[torch.Tensor, None]:
-    """Given grouped heads, torch would pass over its memory-efficient kernel for the math kernel."""
+    """Repeat grouped keys and values first, or torch would choose its math kernel over the memory-efficient one."""
     no_groups: Any = None  # transformers reads their number from the module
     return sdpa_attention_forward(no_groups, query, *_for_each_head(query, key, value), *rest, **options)
 
@@ -87,7 +87,7 @@ AttentionInterface.register("dipaco_written_out", _written_out)
 
 
 def build_network(config: ModelConfig) -> PreTrainedModel:
-    """It has no dropout: training must repeat, and probes read small differences."""
+    """Build the model without dropout: training must repeat, and probes read small differences."""
     settings: dict[str, Any] = {
         "vocab_size": config.vocabulary,
         "hidden_size": config.width,

@@ -1,6 +1,6 @@
 """The inner optimisers, Muon and AdamW, over a module's flat buffers. No step waits for the device.
 
-torch's own takes one matrix at a time, and always computes in bfloat16, which is slow on processors without it.
+torch's own Muon takes one matrix at a time, and always computes in bfloat16, which is slow on processors without it.
 """
 
 import math
@@ -11,7 +11,7 @@ import torch
 from torch.optim.adamw import adamw
 
 from dipaco.run.config import TrainingConfig
-from dipaco.run.slots import block_of
+from dipaco.run.topology import block_of
 
 MOMENTUM = 0.95
 NEWTON_SCHULZ_STEPS = 5
@@ -21,8 +21,8 @@ BETAS = (0.9, 0.95)
 VALUES_AT_ONCE = 1 << 24  # bounds Muon's temporary tensors
 
 
-def turn_into_updates(gradients: torch.Tensor, momenta: torch.Tensor, rate: torch.Tensor, dtype: torch.dtype) -> None:
-    """In place, for a stack of matrices. An update is to be subtracted."""
+def muon_update(gradients: torch.Tensor, momenta: torch.Tensor, rate: torch.Tensor, dtype: torch.dtype) -> None:
+    """Replace a stack of gradient matrices, in place, with the Muon updates to subtract from the weights."""
     gradients.lerp_(momenta.lerp_(gradients, 1 - MOMENTUM), MOMENTUM)
     gradients.div_(torch.linalg.vector_norm(gradients, dim=(1, 2), keepdim=True).clamp_(min=1e-7))
     wide = gradients.mT if gradients.shape[1] > gradients.shape[2] else gradients
@@ -75,7 +75,7 @@ class Optimiser:
         self._step_adamw(self._vectors, rate, 0, overflowed)
         for parameters, momenta in self._stacks:
             updates = torch.stack(_gradients_of(parameters))
-            turn_into_updates(updates, momenta, rate, self._precision)
+            muon_update(updates, momenta, rate, self._precision)
             torch._foreach_mul_(parameters, 1 - rate * config.weight_decay)
             torch._foreach_sub_(parameters, updates.unbind())
 

@@ -17,8 +17,7 @@ from dipaco.model.network import build_network, evaluation_attention_for
 from dipaco.run.errors import Invalid
 from dipaco.run.folder import RunFolder
 from dipaco.run.model_config import ModelConfig
-from dipaco.run.slots import Shapes, divide
-from dipaco.run.topology import Topology
+from dipaco.run.topology import Shapes, Topology, divide
 
 IGNORED = -100  # a target that counts for nothing
 PROBED_AT_ONCE = 2100  # tokens
@@ -31,7 +30,7 @@ def parameter_shapes(config: ModelConfig) -> Shapes:
 
 
 class Weights:
-    """One module's parameters."""
+    """One module's parameters, as views into one flat buffer."""
 
     def __init__(self, slot: int, parameters: Mapping[str, torch.nn.Parameter]) -> None:
         self.slot = slot
@@ -49,7 +48,7 @@ class Weights:
 
 
 class PathModel:
-    """Holds one path at a time. Changing path is writing other weights into some of its slots, or mounting them."""
+    """Holds one path at a time. To change path, write other weights into its slots, or mount other `Weights`."""
 
     def __init__(self, config: ModelConfig, topology: Topology, device: torch.device, seed: int = 0) -> None:
         with torch.random.fork_rng(devices=[]):
@@ -110,11 +109,12 @@ class PathModel:
         self.mounted[slot].write(weights)
 
     def blank(self, slot: int) -> Weights:
-        """Room for another module of the slot."""
+        """Allocate zeroed weights for another module of the slot."""
         like = self.mounted[slot].parameters
         return Weights(slot, {name: torch.nn.Parameter(torch.zeros_like(each)) for name, each in like.items()})
 
     def mount(self, modules: Iterable[Weights]) -> None:
+        """Make the network compute with these modules' parameters, without copying them."""
         for weights in (each for each in modules if each is not self.mounted[each.slot]):
             self.mounted[weights.slot] = weights
             for name, parameter in weights.parameters.items():
@@ -132,7 +132,7 @@ class PathModel:
 
     @torch.no_grad()
     def losses(self, sequences: NDArray[np.int64]) -> NDArray[np.float64]:
-        """Each sequence's mean loss, in float32 whatever the device, as a probe reads small differences."""
+        """Return each sequence's mean loss. It is in float32 on any device, as probes read small differences."""
         means = []
         for part in self.tensor(sequences).split(max(1, PROBED_AT_ONCE // sequences.shape[1])):
             logits = self.network(input_ids=part[:, :-1]).logits
@@ -146,7 +146,7 @@ class PathModel:
 
 
 def copy_into(buffer: torch.Tensor, values: NDArray[np.float32]) -> None:
-    """torch won't view a read-only array, and a copy of all of it would be large."""
+    """Copy in pieces: torch won't view a read-only array, and a copy of all of it would be large."""
     for start in range(0, len(buffer), COPIED_AT_ONCE):
         buffer[start : start + COPIED_AT_ONCE].copy_(torch.tensor(values[start : start + COPIED_AT_ONCE]))
 

@@ -40,7 +40,7 @@ class Sampling:
 
 @torch.inference_mode()
 def sample(model: PathModel, prompt: Sequence[int], count: int, stop: int, sampling: Sampling) -> Iterator[int]:
-    """Up to `count` tokens, ending before `stop`."""
+    """Yield up to `count` tokens, ending before `stop`."""
     tokens, window = list(prompt), model.config.positions
     generator = torch.Generator().manual_seed(sampling.seed)
     cache, seen, unseen = None, 0, tokens[-window:]

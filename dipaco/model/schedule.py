@@ -6,6 +6,7 @@ from dipaco.run.config import Config
 
 
 def learning_rate(config: Config, tokens_done: int, tokens_in_all: int) -> float:
+    """Return the rate after a linear warm-up and the schedule's decay."""
     training = config.training
     warmed = min(1.0, (tokens_done / config.step_tokens + 1) / (training.warmup_steps + 1))
     left = max(tokens_in_all - tokens_done, config.step_tokens) / tokens_in_all

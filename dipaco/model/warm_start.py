@@ -18,7 +18,7 @@ _UNWRAPPED = {r"^(?:module\.|_orig_mod\.)+": "", r"_orig_mod\.": ""}
 
 @torch.no_grad()
 def load_pretrained(model: PathModel, source: str) -> None:
-    """An untied path gets a tied source's embedding twice."""
+    """Copy the source's weights in, and check its logits. An untied path gets a tied source's embedding twice."""
     disable_progress_bar()
     with reading(source):
         files = ModelFiles.fetch(source, SETTINGS)
@@ -48,7 +48,7 @@ def load_pretrained(model: PathModel, source: str) -> None:
 
 
 def _require_every_weight(source: str, report: dict[str, Any], vocabulary: int) -> None:
-    """transformers would fill the others with noise."""
+    """Refuse a source with missing or misshapen weights, which transformers would initialise at random."""
     for name, stored, expected in sorted(report["mismatched_keys"]):
         if expected[0] == vocabulary and stored[1:] == expected[1:]:
             raise DipacoError(

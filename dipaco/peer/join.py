@@ -11,7 +11,7 @@ from functools import partial
 import torch
 
 from dipaco.distributed.groups import DataParallelGroup, World
-from dipaco.model.data_parallel import Follower, dismiss
+from dipaco.model.data_parallel import Follower, release_followers
 from dipaco.model.device import cores, default_threads, describe
 from dipaco.model.memory import require_room
 from dipaco.peer.context import Presence
@@ -98,7 +98,7 @@ async def join(
             role = VolunteerRole(TrainerThread(trainer, thread), options, keep_bytes, work, _in_words(devices))
             await supervise(host, folder, options, role)
             if dp_group:
-                await asyncio.get_running_loop().run_in_executor(thread, dismiss, dp_group)
+                await asyncio.get_running_loop().run_in_executor(thread, release_followers, dp_group)
         finally:
             thread.shutdown(wait=False)  # a step may take minutes, and leaving doesn't wait for it
 
@@ -109,7 +109,7 @@ def follow(world: World, device: torch.device, threads: int | None) -> None:
     assert dp_group
     config = _require_room_on_all(world, device, None)
     torch.set_num_threads(threads or _threads_for(config.model, devices))
-    Follower(dp_group, device).obey()
+    Follower(dp_group, device).run()
 
 
 def _form_group(world: World, device: torch.device) -> tuple[DataParallelGroup | None, list[tuple[str, str]]]:

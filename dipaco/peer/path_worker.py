@@ -121,7 +121,7 @@ class PathWorker:
     async def apply_commits(self) -> None:
         """Move each slot to its module's newest state. One that has to be replayed is applied at a later call."""
         for index, (replica, slot) in enumerate(zip(self.replicas, self._slots, strict=True)):
-            if self._trainer.has_work_in_hand(index):
+            if self._trainer.is_in_flight(index):
                 continue
             if replica.contributor.dropped != slot.dropped:
                 slot.dropped = replica.contributor.dropped
@@ -189,7 +189,7 @@ class PathWorker:
 
     def _is_due(self, index: int, everything: bool) -> bool:
         steps, contributor = self._trainer.unsent_steps(index), self.replicas[index].contributor
-        if self._trainer.has_work_in_hand(index) or self._slots[index].loading:
+        if self._trainer.is_in_flight(index) or self._slots[index].loading:
             return False
         if everything:
             return bool(steps and not contributor.outstanding)

@@ -18,7 +18,7 @@ FROM_A_FOLDER = "given"  # stands for the organiser's own folder in a manifest, 
 
 
 def separates_embedding_and_head(embedding: str, experts: Sequence[int]) -> bool:
-    """Whether they lie in different modules, so that they can't be one tensor."""
+    """Return whether they lie in different modules, so that they can't be one tensor."""
     return embedding == "levels" and len(experts) > 1
 
 
@@ -68,7 +68,7 @@ class ModelConfig(Schema):
 
     @property
     def frozen_parameters(self) -> int:
-        """How many are never trained, and so lie in no slot. `slots.divide` says which they are."""
+        """How many are never trained, and so lie in no slot. `topology.divide` says which they are."""
         return self._parameters_with(blocks=0) if self.embedding == "frozen" else 0
 
     @property

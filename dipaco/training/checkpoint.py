@@ -1,10 +1,10 @@
-"""The files in which a trainer keeps what the logs don't have."""
+"""Checkpoint files: a trainer's optimiser state, error feedback and data positions, which the logs don't have."""
 
 import errno
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Literal, TypeVar
+from typing import Annotated, Literal, TypeVar
 
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
@@ -14,7 +14,7 @@ from dipaco.data.batches import DataPosition
 from dipaco.run.errors import Invalid
 from dipaco.run.files import replacing
 from dipaco.run.phase import Phase
-from dipaco.run.schema import Schema
+from dipaco.run.schema import Schema, on_the_wire
 
 CheckpointHeader = TypeVar("CheckpointHeader", bound=Schema)
 
@@ -23,14 +23,15 @@ class Checkpoint(Schema):
     """Stored beside the optimiser's tensors and the residuals. Weights are not: they come from the logs."""
 
     version: Literal[1] = 1
-    data: str = ""  # to which the places belong
+    data: str = ""  # the `data_id` that the positions refer to
     since: int = 0  # the revision that last took the run back
     modules: tuple[str | None, ...]
-    places: dict[int, DataPosition]  # in each path's data
+    positions: Annotated[dict[int, DataPosition], on_the_wire("places")]  # in each path's data
     offers: tuple[str, ...] = ()  # signed contributions that must be saved in the same write
 
 
-def data_of(phase: Phase) -> str:
+def data_id(phase: Phase) -> str:
+    """Identify the shards that paths read. A reshard or a split changes it, and voids saved positions."""
     return f"{phase.manifest.index.id}/{phase.paths}"
 
 

@@ -5,19 +5,19 @@ resumed at every round, on whatever rank, and memory doesn't grow with the numbe
 """
 
 from dipaco.averaging.anchor import Diverged
-from dipaco.model.data_parallel import Follower, dismiss
-from dipaco.training.rounds import GaugedRounds, Lane, SignedContribution
+from dipaco.model.data_parallel import Follower, release_followers
+from dipaco.training.rounds import Lane, Rounds, SignedContribution
 from dipaco.training.trainer import Trainer
 
 
-class LockStep(GaugedRounds):
+class LockStep(Rounds):
     checkpoints = False
     _worker: Trainer | Follower | None = None
 
     def _set_up(self) -> None:
-        if self._worker is None:  # a split leaves the teams as they are
-            teams = [self._world.dp_group(ranks) for ranks in self._placement.ranks_of.values()]
-            dp_group = self._dp_group = next(filter(None, teams), None)
+        if self._worker is None:  # a split leaves the data-parallel groups as they are
+            groups = [self._world.dp_group(ranks) for ranks in self._placement.ranks_of.values()]
+            dp_group = self._dp_group = next(filter(None, groups), None)
             if dp_group and dp_group.comm.rank:
                 self._worker = Follower(dp_group, self._device)
             else:
@@ -28,16 +28,16 @@ class LockStep(GaugedRounds):
     def _train_round(self, lanes: list[Lane]) -> list[SignedContribution]:
         assert self._worker
         if isinstance(self._worker, Follower):
-            self._worker.obey()
-            return self._gathered([])
+            self._worker.run()
+            return self._all_gather([])
         ours = self._placement.lanes_on(self._world.rank, lanes)
         offers = [offer for lane in ours for offer in self._offers_of(lane, self._worker)]
         if self._dp_group:
-            dismiss(self._dp_group)
-        return self._gathered(offers)
+            release_followers(self._dp_group)
+        return self._all_gather(offers)
 
     def _offers_of(self, lane: Lane, trainer: Trainer) -> list[SignedContribution]:
-        """What this lane had saved but not got merged when it was stopped, or else a new round's work."""
+        """Return the lane's saved contributions that aren't merged yet, or else train a round and sign its work."""
         file = self._folder.private / f"trainer-{lane.number}.safetensors"
         if outstanding := self._outstanding(trainer.restore(file)):
             return outstanding
@@ -46,11 +46,11 @@ class LockStep(GaugedRounds):
             for tokens in self._steps_of(lane):
                 self._count_batch()
                 trainer.step(tokens)
-            first = trainer.encode(trainer.take_unsent(0, self._rows_due(lane)))
+            first = trainer.encode(trainer.take_unsent(0, self._held_out_due(lane)))
             trainer.count_as_sent(0)
             works = [first, *map(trainer.pseudo_gradient, range(1, len(lane.modules)))]
         except Diverged:
             raise self._divergence(lane.modules[0]) from None
-        offers = [self._signed(lane, module, work) for module, work in zip(lane.modules, works, strict=True)]
+        offers = [self._sign(lane, module, work) for module, work in zip(lane.modules, works, strict=True)]
         trainer.save(file, [each.text for each in offers])
         return offers

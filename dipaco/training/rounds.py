@@ -1,7 +1,7 @@
 """`train`'s rounds: the swarm's protocol without a clock, on one rank or on many that share the run's folder.
 
 Every rank follows every log, which is small. Only signed headers pass among all of them. A module's payloads are
-read by the one of its holders that closes its rounds, and its updates by its other holders.
+read by the one of its holders that proposes its commits, and its updates by the others.
 """
 
 import logging
@@ -52,7 +52,7 @@ class Lane:
 
 
 def lanes_of(phase: Phase) -> list[Lane]:
-    """Numbered so that in a split each goes on with an heir of its path. A split keeps their number."""
+    """Return the lanes. A split keeps their number, and each goes on with a path that was split from its own."""
     paths = phase.topology.paths
     return [
         Lane(1 + number, number % len(paths), paths[number % len(paths)].modules)
@@ -61,12 +61,14 @@ def lanes_of(phase: Phase) -> list[Lane]:
 
 
 def blocks_of(lanes: int, ranks: int) -> list[range]:
-    """For each lane, its ranks. Either a rank has neighbouring lanes, or a lane has neighbouring ranks."""
-    starts = [place * ranks // lanes for place in range(lanes + 1)]
+    """Return each lane's ranks. Either a rank has neighbouring lanes, or a lane has neighbouring ranks."""
+    starts = [lane * ranks // lanes for lane in range(lanes + 1)]
     return [range(start, max(start + 1, end)) for start, end in pairwise(starts)]
 
 
 class LanePlacement:
+    """Which ranks train each lane, which hold each module, and which one proposes its commits."""
+
     def __init__(self, phase: Phase, lanes: Sequence[Lane], ranks: int) -> None:
         if ranks > (most := len(lanes) * phase.config.training.batch_size):
             raise DipacoError(
@@ -92,6 +94,8 @@ class LanePlacement:
 
 
 class Rounds(ABC):
+    """Runs rounds until every path has its tokens. A subclass does each round's training."""
+
     checkpoints: bool  # whether its commits record a joint optimiser's weights, in place of taking outer steps
 
     def __init__(
@@ -102,16 +106,18 @@ class Rounds(ABC):
         self._device = device
         self._progress = progress
         self._world = world
+        self._health = HealthReader()
+        self._alarm: str | None = None
         self._enter(folder, 1)
         self._split_if_due()
 
     @abstractmethod
     def _set_up(self) -> None:
-        """For a phase that has just begun."""
+        """Prepare for a phase that has just begun."""
 
     @abstractmethod
     def _train_round(self, lanes: list[Lane]) -> list[SignedContribution]:
-        """Returns the offers of all ranks, which are saved by now."""
+        """Train these lanes for a round. Return the saved contributions of all ranks."""
 
     def unfinished(self) -> list[Lane]:
         return [lane for lane in self._lanes if self.tokens_merged(lane) < self._folder.phase.target]
@@ -131,8 +137,10 @@ class Rounds(ABC):
         self._done = sum(merged.values())
         batches = self._training.trainers_per_path * self._training.inner_steps * max(1, len(ours))
         self._tokens_a_batch = self._advance * len(lanes) // batches  # other ranks keep pace
-        self._close(self._train_round(lanes), lanes)
+        self._commit_round(self._train_round(lanes), lanes)
         self._split_if_due()
+        if self._world.rank == 0:
+            self._report_health()
 
     def _enter(self, folder: RunFolder, paths: int) -> None:
         comm = self._world.comm
@@ -159,7 +167,8 @@ class Rounds(ABC):
             self._enter(self._folder, paths)
             self._split_if_due()
 
-    def _close(self, offers: Sequence[SignedContribution], lanes: Sequence[Lane]) -> None:
+    def _commit_round(self, offers: Sequence[SignedContribution], lanes: Sequence[Lane]) -> None:
+        """Merge the round's contributions, share the commits among all ranks, and delete unused blobs."""
         comm, holders = self._world.comm, {}
         for module, proposer in self._placement.proposer_of.items():
             if proposer == comm.rank:
@@ -168,8 +177,8 @@ class Rounds(ABC):
                 holder.see_group(Group(frozenset(), trainers))
         for offer in (each for each in offers if each.body.module in holders):
             holders[offer.body.module].offer(offer, self._key.id)
-        closed = [each.text for module, holder in holders.items() for each in self._settle(holder, module)]
-        for entry in (open_commit(text) for theirs in comm.gather(closed) for text in theirs):
+        committed = [each.text for module, holder in holders.items() for each in self._run_holder(holder, module)]
+        for entry in (open_commit(text) for theirs in comm.gather(committed) for text in theirs):
             self._logs[entry.body.module] = self._logs[entry.body.module].extended([entry])
         if comm.rank == 0:
             in_use = [blob for log in self._logs.values() for blob in (*log.kept_blobs(), *log.milestone_blobs())]
@@ -177,8 +186,8 @@ class Rounds(ABC):
             self._folder.store.remove(self._folder.store.unused(in_use))
         comm.barrier()  # or the next round's payloads would be taken for unused
 
-    def _settle(self, holder: Holder, module: str) -> Sequence[Entry]:
-        """Returns the new commits."""
+    def _run_holder(self, holder: Holder, module: str) -> Sequence[Entry]:
+        """Do the holder's actions until it has none left. Return the new commits."""
         while actions := holder.poll(NO_CLOCK):
             for action in actions:
                 assert isinstance(action, FetchPayload | Merge | Adopt), "a lone holder has nobody to talk to"
@@ -197,15 +206,15 @@ class Rounds(ABC):
     def _holder(self, module: str) -> Holder:
         return Holder(self._key, self._logs[module], True, NO_CLOCK, self._reputation, lock_step=True)
 
-    def _signed(self, lane: Lane, module: str, work: PseudoGradient) -> SignedContribution:
+    def _sign(self, lane: Lane, module: str, work: PseudoGradient) -> SignedContribution:
         return Contributor(self._key, self._holder(module), lane.number).sign(NO_CLOCK, self._logs[module], work)
 
-    def _gathered(self, ours: Iterable[SignedContribution]) -> list[SignedContribution]:
+    def _all_gather(self, ours: Iterable[SignedContribution]) -> list[SignedContribution]:
         texts = self._world.comm.gather([each.text for each in ours])
         return [open_signed(Contribution, text) for theirs in texts for text in theirs]
 
     def _outstanding(self, saved: Iterable[str]) -> list[SignedContribution]:
-        """Those of some saved offers that have yet to be merged, and still can be."""
+        """Return those saved contributions that have yet to be merged, and still can be."""
         offers = (open_signed(Contribution, text) for text in saved)
         return [
             each
@@ -224,9 +233,26 @@ class Rounds(ABC):
         return open_batches(folder, lane.path, "train", head_start)
 
     def _steps_of(self, lane: Lane) -> range:
-        """Its path's progress at each step of its next round."""
+        """Return the path's progress in tokens at each step of the lane's next round."""
         steps = self._training.inner_steps
         return range(self.tokens_merged(lane), self._training.tokens_per_path, -(-self._advance // steps))[:steps]
+
+    def _held_out_due(self, lane: Lane) -> Stored | None:
+        """Return the held-out rows to score after the lane's next round, if any. A resumed run scores the same."""
+        folder, steps = self._folder, self._steps_of(lane)
+        whole, round = self._training.tokens_per_path, self._logs[lane.modules[0]].round
+        points = [tokens * POINTS_IN_A_RUN // whole for tokens in (steps.start, steps.start + len(steps) * steps.step)]
+        if lane.number > folder.phase.paths or (points[0] == points[1] and round % HELD_OUT_WITHIN_ROUNDS):
+            return None  # one lane of each path is enough
+        return held_out_rows(folder.store, folder.phase.probes_of(lane.path), folder.config)
+
+    def _report_health(self) -> None:
+        """Warn when held-out loss gets clearly worse, and say when it recovers."""
+        before, self._alarm = self._alarm, self._health.read(self._logs).alarm
+        if self._alarm and self._alarm != before:
+            logger.warning("%s", self._alarm)
+        elif before and not self._alarm:
+            logger.info("Held-out loss has recovered.")
 
     def _count_batch(self) -> None:
         self._progress("Training tokens", min(self._done, self._total - 1), self._total)
@@ -238,27 +264,3 @@ class Rounds(ABC):
             "are kept. Lower training.learning_rate or outer.learning_rate with `dipaco-peer amend --offline "
             "--set`, and go back to a milestone with its --back-to."
         )
-
-
-class GaugedRounds(Rounds):
-    _gauge: HealthReader | None = None
-    _alarm: str | None = None
-
-    def run_round(self, lanes: list[Lane]) -> None:
-        super().run_round(lanes)
-        if self._world.rank == 0:
-            self._gauge = self._gauge or HealthReader()
-            before, self._alarm = self._alarm, self._gauge.read(self._logs).alarm
-            if self._alarm and self._alarm != before:
-                logger.warning("%s", self._alarm)
-            elif before and not self._alarm:
-                logger.info("Held-out loss has recovered.")
-
-    def _rows_due(self, lane: Lane) -> Stored | None:
-        """For the end of its next round. It follows from the logs, so a run that is resumed measures the same."""
-        folder, steps = self._folder, self._steps_of(lane)
-        whole, round = self._training.tokens_per_path, self._logs[lane.modules[0]].round
-        points = [tokens * POINTS_IN_A_RUN // whole for tokens in (steps.start, steps.start + len(steps) * steps.step)]
-        if lane.number > folder.phase.paths or (points[0] == points[1] and round % HELD_OUT_WITHIN_ROUNDS):
-            return None  # one lane of each path is enough
-        return held_out_rows(folder.store, folder.phase.probes_of(lane.path), folder.config)

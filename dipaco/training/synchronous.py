@@ -6,7 +6,7 @@ optimiser, and then one record names all of the round's files and offers. So a j
 
 import shutil
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
 import numpy as np
 import torch
@@ -22,23 +22,25 @@ from dipaco.model.memory import is_out_of_memory
 from dipaco.model.path import PathModel, Weights
 from dipaco.model.schedule import learning_rate
 from dipaco.run.errors import DipacoError
-from dipaco.run.schema import Count, Schema
-from dipaco.training.checkpoint import data_of, read_arrays, write_arrays
-from dipaco.training.rounds import GaugedRounds, Lane, SignedContribution
+from dipaco.run.schema import Count, Schema, on_the_wire
+from dipaco.training.checkpoint import data_id, read_arrays, write_arrays
+from dipaco.training.rounds import Lane, Rounds, SignedContribution
 from dipaco.training.trainer import MAX_LOSS
 
 
 class StepRecord(Schema):
+    """Names all that a round has saved. Writing it is what makes the round resumable."""
+
     version: Literal[1] = 1
     serial: Count = 0  # names the folder of the optimisers
     since: Count = 0
     paths: Count = 0
     data: str = ""
-    places: dict[int, DataPosition] = Field(default_factory=dict)  # by lane
+    positions: Annotated[dict[int, DataPosition], on_the_wire("places")] = Field(default_factory=dict)  # by lane
     offers: tuple[str, ...] = ()
 
 
-class Synchronous(GaugedRounds):
+class Synchronous(Rounds):
     checkpoints = True
     _inner: InnerLoop | None = None
     _model: PathModel
@@ -54,9 +56,11 @@ class Synchronous(GaugedRounds):
     def _set_up(self) -> None:
         record = read_arrays(self._record_file, StepRecord)[0] if self._record_file.exists() else StepRecord()
         self._serial = record.serial
-        self._places = dict(record.places) if record.data == data_of(self._folder.phase) else {}
+        self._positions = dict(record.positions) if record.data == data_id(self._folder.phase) else {}
         if offers := self._outstanding(record.offers):
-            self._close(offers, [lane for lane in self._lanes if any(each.body.lane == lane.number for each in offers)])
+            self._commit_round(
+                offers, [lane for lane in self._lanes if any(each.body.lane == lane.number for each in offers)]
+            )
         self._world.comm.barrier()
         inner, phase = self._build_loop(), self._folder.phase
         if record.since == phase.since and record.paths in phase.sizes:
@@ -77,7 +81,7 @@ class Synchronous(GaugedRounds):
             model = self._model = PathModel.of_run(folder, self._device)
             self._weights = {module: model.blank(folder.modules[module]) for module in ours}
             model.mount(self._weights.values())
-            self._inner = InnerLoop(model, folder.config, holding=ModuleBuffers(self._weights, groups, everyone))
+            self._inner = InnerLoop(model, folder.config, modules=ModuleBuffers(self._weights, groups, everyone))
         except RuntimeError as error:
             if not is_out_of_memory(error):
                 raise
@@ -92,47 +96,49 @@ class Synchronous(GaugedRounds):
         steps = min(len(self._steps_of(lane)) for lane in lanes)
         losses = dict.fromkeys(lanes, 0.0)
         for theirs in comm.gather(self._take_steps(lanes, steps)):
-            for number, loss, place in theirs:
+            for number, loss, position in theirs:
                 losses[self._lanes[number - 1]] += loss / (steps * self._folder.config.step_tokens)
-                self._places[number] = DataPosition.parse(place)
+                self._positions[number] = DataPosition.parse(position)
         held_out = {number: loss for theirs in comm.gather(self._measure(lanes)) for number, loss in theirs}
         self._serial += 1
-        closing = [module for module, proposer in self._placement.proposer_of.items() if proposer == comm.rank]
-        offers = self._gathered([offer for module in closing for offer in self._save(module, losses, held_out, steps)])
+        proposing = [module for module, proposer in self._placement.proposer_of.items() if proposer == comm.rank]
+        offers = self._all_gather(
+            [offer for module in proposing for offer in self._save(module, losses, held_out, steps)]
+        )
         if comm.rank == 0:
             self._write_record(offers)
         comm.barrier()
         return offers
 
     def _take_steps(self, lanes: list[Lane], steps: int) -> list[tuple[int, float, str]]:
-        """Returns the summed loss and the place of each of our lanes."""
+        """Return the number, summed loss and data position of each of our lanes."""
         assert self._inner
         config, rank = self._folder.config, self._world.rank
         for module, weights in self._weights.items():
             weights.write(self._weights_of(module))
         ours = {lane: self._batches_of(lane) for lane in self._placement.lanes_on(rank, lanes)}
-        places = {lane: self._places.get(lane.number, DataPosition()) for lane in ours}
+        positions = {lane: self._positions.get(lane.number, DataPosition()) for lane in ours}
         schedule, losses = [self._steps_of(lane) for lane in lanes], torch.zeros(len(ours), device=self._device)
         for step in range(steps):
             parts = []
             for lane, batches in ours.items():
                 self._count_batch()
-                batch, places[lane] = batches.take(places[lane], self._steps_of(lane)[step])
+                batch, positions[lane] = batches.take(positions[lane], self._steps_of(lane)[step])
                 dp_group = self._placement.ranks_of[lane]
                 parts.append(batch[part_of(divide(len(batch), [1] * len(dp_group)), dp_group.index(rank))])
             progress = sum(each[step] for each in schedule) // len(lanes)  # a module's holders need one rate
             rate = learning_rate(config, progress, config.training.tokens_per_path)
             losses += self._inner.step_paths([lane.modules for lane in ours], parts, rate)
         return [
-            (lane.number, loss, places[lane].model_dump_json())
+            (lane.number, loss, positions[lane].model_dump_json())
             for lane, loss in zip(ours, losses.tolist(), strict=True)
         ]
 
     def _measure(self, lanes: list[Lane]) -> list[tuple[int, float]]:
-        """The held-out loss of each lane that this rank leads, if it is due."""
+        """Return the held-out loss of each lane that this rank leads, if it is due."""
         found, mounted = [], self._model.mounted[:]
         for lane in (each for each in lanes if self._placement.ranks_of[each][0] == self._world.rank):
-            if (rows := self._rows_due(lane)) is not None:
+            if (rows := self._held_out_due(lane)) is not None:
                 self._model.mount(self._weights[module] for module in lane.modules)
                 found.append((lane.number, float(self._model.losses(rows.astype(np.int64)).mean())))
         self._model.mount(mounted)
@@ -141,7 +147,7 @@ class Synchronous(GaugedRounds):
     def _save(
         self, module: str, losses: dict[Lane, float], held_out: dict[int, float], steps: int
     ) -> list[SignedContribution]:
-        """Every lane through the module signs the same change, so each path gets its tokens and its loss."""
+        """Save a module's optimiser, and sign its change once for each lane, so each path gets its tokens and loss."""
         assert self._inner
         ours = {lane: loss for lane, loss in losses.items() if module in lane.modules}
         try:
@@ -155,7 +161,7 @@ class Synchronous(GaugedRounds):
         blob = self._folder.store.put(payload)
         measured = {} if self._folder.modules[module] else held_out  # it travels with the first slot
         return [
-            self._signed(lane, module, PseudoGradient(lane.path, steps, loss, blob, norm, measured.get(lane.number)))
+            self._sign(lane, module, PseudoGradient(lane.path, steps, loss, blob, norm, measured.get(lane.number)))
             for lane, loss in ours.items()
         ]
 
@@ -165,8 +171,8 @@ class Synchronous(GaugedRounds):
             serial=self._serial,
             since=phase.since,
             paths=phase.paths,
-            data=data_of(phase),
-            places=self._places,
+            data=data_id(phase),
+            positions=self._positions,
             offers=texts,
         )
         write_arrays(self._record_file, record, {})

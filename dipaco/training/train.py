@@ -1,4 +1,4 @@
-"""`train`: what must hold before its rounds begin."""
+"""`train`: checks and locks the run's folder, then runs its rounds."""
 
 import secrets
 from contextlib import ExitStack
@@ -49,7 +49,7 @@ def _require_one_run(folder: RunFolder, world: World) -> None:
 
 
 def _require_one_folder(folder: RunFolder, world: World) -> None:
-    """Copies of a run look alike, so rank 0 writes a file that the others must see."""
+    """Check that all ranks share one folder. Copies look alike, so rank 0 writes a file that the others must see."""
     if world.size == 1:
         return
     mark = folder.private / f"rank0-{secrets.token_hex(8)}"

@@ -23,7 +23,7 @@ from dipaco.model.path import PathModel
 from dipaco.model.schedule import learning_rate
 from dipaco.run.folder import RunFolder
 from dipaco.run.phase import Phase
-from dipaco.training.checkpoint import Checkpoint, data_of, read_arrays, write_arrays
+from dipaco.training.checkpoint import Checkpoint, data_id, read_arrays, write_arrays
 
 MAX_LOSS = 1e6
 GPU_STEPS_PER_CHECK = 8  # reading the loss makes the processor wait for the GPU
@@ -31,13 +31,15 @@ GPU_STEPS_PER_CHECK = 8  # reading the loss makes the processor wait for the GPU
 
 @dataclass
 class SlotState:
+    """One slot's module, the anchor that its pseudo-gradient is measured from, and its unsent steps."""
+
     module: str | None = None
     anchor: Anchor | None = None
     shared: Vector | None = None  # the state that it last applied
     saved_residual: Vector | None = None
     steps: int = 0
     loss: torch.Tensor | float = 0.0
-    steps_in_hand: int = 0  # taken, and not sent yet
+    steps_in_flight: int = 0  # copied out by `take_unsent`, and not sent yet
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,8 @@ class Unsent:
 
 
 class Trainer:
+    """Takes inner steps on one path, turns each slot's work into a pseudo-gradient, and applies merged states."""
+
     def __init__(
         self,
         folder: RunFolder,
@@ -66,8 +70,8 @@ class Trainer:
         self._device = device
         self._model = PathModel(folder.config.model, folder.topology, device)
         if dp_group:
-            brief = GroupSetup(config=folder.config, topology=folder.topology, repeatable=repeatable)
-            self._inner: InnerLoop = Leader(self._model, brief, dp_group)
+            setup = GroupSetup(config=folder.config, topology=folder.topology, repeatable=repeatable)
+            self._inner: InnerLoop = Leader(self._model, setup, dp_group)
         else:
             self._inner = InnerLoop(self._model, folder.config, repeatable)
         self._has_frozen = False  # a volunteer builds its model before it can fetch their file
@@ -77,7 +81,7 @@ class Trainer:
     def reset(self) -> None:
         self._inner.restore_state({})
         self._slots = [SlotState() for _ in self._folder.topology.slots]
-        self._places: dict[int, DataPosition] = {}
+        self._positions: dict[int, DataPosition] = {}
         self._probing = threading.Lock()  # while the model has other weights than ours
         self.recent_loss: float | None = None
         self.at_rest = False  # its driver has stopped between two calls, with no work half sent
@@ -87,24 +91,24 @@ class Trainer:
         return self._folder.phase
 
     def follow(self, folder: RunFolder) -> int | None:
-        """Move to the folder's phase. Returns the path to go on with, if it was at rest and its work still fits."""
+        """Move to the folder's phase. Return the path to go on with, if it was at rest and its work still fits."""
         before = self._folder.phase
         self._folder, self._config = folder, folder.config
         self._inner.follow(folder.config)
-        if data_of(before) != data_of(folder.phase):
-            self._places = {}
+        if data_id(before) != data_id(folder.phase):
+            self._positions = {}
         rested, self.at_rest = self.at_rest, False
         fits = before.since == folder.phase.since and all(slot.anchor for slot in self._slots)
         return self._path if rested and fits else None
 
     def position(self, path: int) -> DataPosition:
-        return self._places.get(path) or DataPosition()
+        return self._positions.get(path) or DataPosition()
 
     def unsent_steps(self, slot: int) -> int:
-        return self._slots[slot].steps + self._slots[slot].steps_in_hand
+        return self._slots[slot].steps + self._slots[slot].steps_in_flight
 
-    def has_work_in_hand(self, slot: int) -> bool:
-        return self._slots[slot].steps_in_hand > 0
+    def is_in_flight(self, slot: int) -> bool:
+        return self._slots[slot].steps_in_flight > 0
 
     def enter(self, path: int, batches: BatchSource, states: Sequence[Vector]) -> None:
         """Move to a path, with all work sent. A module that stays keeps its residual and optimiser state."""
@@ -114,7 +118,7 @@ class Trainer:
         self._path, self._batches = path, batches
         for index, module in enumerate(self._folder.topology.paths[path].modules):
             if self._slots[index].module != module:
-                self._inner.forget_direction(index)
+                self._inner.clear_momentum(index)
                 self._slots[index] = SlotState(module)
             if self._slots[index].anchor is None:
                 self.start_over(index, states[index], self._slots[index].saved_residual)
@@ -122,13 +126,14 @@ class Trainer:
                 self.apply(index, states[index])
 
     def step(self, tokens_done: int) -> None:
+        """Take one inner step, at the path's progress in tokens. Raises `Diverged` if the loss isn't finite."""
         rate = learning_rate(self._config, tokens_done, self._config.training.tokens_per_path)
-        batch, place = self._batches.take(self.position(self._path), tokens_done)
+        batch, position = self._batches.take(self.position(self._path), tokens_done)
         loss = self._inner.step(batch, rate)
-        self._places[self._path] = place
+        self._positions[self._path] = position
         for slot in self._slots:
             slot.steps, slot.loss = slot.steps + 1, slot.loss + loss
-        if place.steps % self._check_every == 0:
+        if position.steps % self._check_every == 0:
             if not math.isfinite(loss):
                 raise Diverged
             self.recent_loss = float(loss)
@@ -140,7 +145,7 @@ class Trainer:
         return work
 
     def take_unsent(self, index: int, held_out: Stored | None = None) -> Unsent:
-        """Copy a slot's weights out, which is all that steps wait for. It applies nothing until `count_as_sent`."""
+        """Copy a slot's weights out, so that steps can go on. Apply no state to it until `count_as_sent`."""
         slot = self._slots[index]
         loss = float(slot.loss) / slot.steps
         if not 0 <= loss <= MAX_LOSS:
@@ -150,7 +155,7 @@ class Trainer:
         with self._probing:
             weights = self._model.read(index)
         unsent = Unsent(index, self._path, slot.steps, loss, weights, self._anchor(index), held_out_loss)
-        slot.steps_in_hand, slot.steps, slot.loss = slot.steps, 0, 0.0
+        slot.steps_in_flight, slot.steps, slot.loss = slot.steps, 0, 0.0
         return unsent
 
     def encode(self, unsent: Unsent) -> PseudoGradient:
@@ -161,9 +166,10 @@ class Trainer:
         )
 
     def count_as_sent(self, index: int) -> None:
-        self._slots[index].steps_in_hand = 0
+        self._slots[index].steps_in_flight = 0
 
     def apply(self, index: int, state: Vector) -> None:
+        """Move a slot to a merged state, and keep its unsent work on top."""
         self._inner.write(index, self._anchor(index).apply(self._model.read(index), state))
         self._slots[index].shared = state
 
@@ -178,7 +184,7 @@ class Trainer:
         return all(slot.shared is not None for slot in slots) and any(slot.module == module for slot in slots)
 
     def gains(self, module: str, base: Vector, change: Vector, rows: Stored) -> NDArray[np.float64] | None:
-        """What a change to a module gains on each sequence, inside our path's shared states. It leaves no trace."""
+        """Return the fall in each row's loss from a change to one of our modules, and restore our weights."""
         if not self.has_module(module):
             return None
         model, probed = self._model, self._folder.modules[module]
@@ -200,35 +206,35 @@ class Trainer:
         self._anchor(index).clear_residual()
 
     def roll_back(self) -> None:
-        """Drop everything but the place in the data, so that the same batches don't come again."""
-        places = self._places
+        """Drop everything but the position in the data, so that the same batches don't come again."""
+        positions = self._positions
         self.reset()
-        self._places = places
+        self._positions = positions
 
     def save(self, file: Path, offers: Sequence[str] = ()) -> None:
         self._saver(self._inner.export_state(), offers)(file)
 
     def snapshot(self) -> Callable[[Path], None]:
-        """A `save` that another thread may do during a step. It writes the residuals as they are by then."""
+        """Return a `save` that another thread may do during a step. It writes the residuals as they are by then."""
         arrays = self._inner.export_state()
         if self._device.type == "cpu":  # elsewhere they are copies already
             arrays = {name: array.copy() for name, array in arrays.items()}
         return self._saver(arrays, ())
 
     def _saver(self, optimiser: Mapping[str, Vector], offers: Sequence[str]) -> Callable[[Path], None]:
-        modules, places = tuple(slot.module for slot in self._slots), dict(self._places)
-        data, since = data_of(self._folder.phase), self._folder.phase.since
-        checkpoint = Checkpoint(data=data, since=since, modules=modules, places=places, offers=tuple(offers))
+        modules, positions = tuple(slot.module for slot in self._slots), dict(self._positions)
+        data, since = data_id(self._folder.phase), self._folder.phase.since
+        checkpoint = Checkpoint(data=data, since=since, modules=modules, positions=positions, offers=tuple(offers))
         return partial(_write, checkpoint, optimiser, [slot.anchor for slot in self._slots])
 
     def restore(self, file: Path) -> tuple[str, ...]:
-        """Become the trainer that was saved there, or a new one if none was. Returns the saved offers."""
+        """Load a checkpoint, or start afresh if there is none. Return the contributions that were saved with it."""
         self.reset()
         if not file.exists():
             return ()
         checkpoint, arrays = read_arrays(file, Checkpoint)
-        if checkpoint.data == data_of(self._folder.phase):
-            self._places = dict(checkpoint.places)
+        if checkpoint.data == data_id(self._folder.phase):
+            self._positions = dict(checkpoint.positions)
         if checkpoint.since != self._folder.phase.since:  # as after any divergence, it goes on with other batches
             return ()
         self._slots = [

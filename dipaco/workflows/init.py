@@ -65,7 +65,7 @@ def create_run(
 ) -> CreatedRun:
     check_first_router(config)
     with _staged(path) as staging:
-        config, tokenizer, survey, splits = _read(_as_the_weights_are(config, progress), sources, progress)
+        config, tokenizer, survey, splits = _read(_fetch_pretrained(config, progress), sources, progress)
         tokens = _estimate_tokens(config, survey, tokenizer, splits.sample)
         config = sized_for_corpus(config, tokenizer, splits, tokens)
         compute_repeatably(config.model, device)
@@ -92,7 +92,7 @@ def create_run(
 
 @contextmanager
 def _staged(path: Path) -> Iterator[Path]:
-    """A scratch folder inside `path`. On any failure, `path` is left as it was found."""
+    """Yield a scratch folder inside `path`. On any failure, `path` is left as it was found."""
     require_room_for_run(path, ignoring=STAGING)
     created = [folder for folder in (path, *path.parents) if not folder.exists()]
     path.mkdir(parents=True, exist_ok=True)
@@ -108,8 +108,8 @@ def _staged(path: Path) -> Iterator[Path]:
                     folder.rmdir()
 
 
-def _as_the_weights_are(config: Config, progress: Progress) -> Config:
-    """Fetches a source's weights before the corpus has cost any time. Some call a head tied that isn't."""
+def _fetch_pretrained(config: Config, progress: Progress) -> Config:
+    """Fetch a warm start's weights before the corpus costs any time. Untie a head that its config wrongly ties."""
     if not (source := config.model.init_from):
         return config
     progress("Fetching the pretrained model", 0, 1)
@@ -142,7 +142,7 @@ def _read(config: Config, sources: Sources, progress: Progress) -> tuple[Config,
 
 
 def _estimate_tokens(config: Config, survey: Survey, tokenizer: Tokenizer, sample: Sequence[str]) -> int:
-    """Refuses a corpus that needs too many files, before the seed model has cost any time."""
+    """Estimate the corpus's tokens. Refuse one that needs too many files, before the seed model costs any time."""
     some = next(in_batches(sample))
     tokens = int(survey.estimated_characters * sum(map(len, tokenizer.encode(some))) / sum(map(len, some)))
     stored = tokens * config.router.overlap
@@ -162,7 +162,7 @@ def _train_tokenizer(config: Config, splits: Splits, progress: Progress) -> Toke
 
 
 def _with_tokenizer(config: Config, tokenizer: Tokenizer) -> Config:
-    """The manifest is public, so it doesn't say where the tokenizer lay."""
+    """Fit the settings to a given tokenizer. The manifest is public, so it doesn't say where the file was."""
     model = config.model
     if not model.init_from:
         model = model.model_copy(update={"vocabulary": max(LEAST_VOCABULARY, tokenizer.size)})
@@ -179,7 +179,7 @@ def _with_tokenizer(config: Config, tokenizer: Tokenizer) -> Config:
 
 
 def _start_from(source: str, model: PathModel, config: Config, progress: Progress) -> Config:
-    """Returns the settings for the manifest, which may name a model on the hub but not a folder."""
+    """Load the pretrained weights. Return the manifest's settings, which may name a hub model but no folder."""
     progress("Loading the pretrained model", 0, 1)
     load_pretrained(model, source)
     progress("Loading the pretrained model", 1, 1)

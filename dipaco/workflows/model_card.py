@@ -46,7 +46,7 @@ def model_card(folder: RunFolder, path: int, logs: Mapping[str, Log], diverged: 
 
 
 def escaped(text: str) -> str:
-    """Character references show as text in Markdown and HTML alike, and start no link, tag or table cell."""
+    """Replace all punctuation with character references, which are plain text in both Markdown and HTML."""
     return "".join(each if each.isalnum() or each == " " else f"&#{ord(each)};" for each in text)
 
 

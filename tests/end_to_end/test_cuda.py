@@ -34,7 +34,7 @@ def test_a_replayed_step_is_the_step_to_the_bit(monkeypatch, precision):
     monkeypatch.setenv("DIPACO_PRECISION", precision)
     config = load_config("demo", [])
     compute_repeatably(config.model, CUDA)
-    assert accumulator.replay_pays(config, CUDA)
+    assert accumulator.cuda_graphs_pay(config, CUDA)
     replayed = trained(config)
     monkeypatch.setattr(accumulator, "MOST_ACTIVATIONS", 0)
     assert np.array_equal(trained(config), replayed)

@@ -104,7 +104,7 @@ def test_the_optimiser_and_the_estimates_count_only_what_is_trained(cli, start, 
     share = config.model.trainable_parameters / config.model.path_parameters
     assert ours.traffic.round_bytes == pytest.approx(share * theirs.traffic.round_bytes, rel=0.01)
     assert ours.traffic.first_download_bytes == theirs.traffic.first_download_bytes
-    assert ours.card_bytes < theirs.card_bytes and ours.disk_bytes < theirs.disk_bytes
+    assert ours.gpu_bytes < theirs.gpu_bytes and ours.disk_bytes < theirs.disk_bytes
     shown = cli("config", "tiny", *settings(f"model.init_from={source}", *SETTINGS)).out
     assert f"{config.model.trainable_parameters:,} in a path" in shown
     assert f"{config.model.frozen_parameters:,} that are frozen" in shown

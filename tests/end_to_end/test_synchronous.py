@@ -37,7 +37,7 @@ def test_a_step_on_several_paths_gives_each_module_the_mean_gradient_of_its_toke
     for module, each in weights.items():
         each.write(seeds[module])
     monkeypatch.setattr(Optimiser, "step", lambda *_: None)
-    InnerLoop(model, config, holding=ModuleBuffers(weights, dict.fromkeys(weights), None)).step_paths(
+    InnerLoop(model, config, modules=ModuleBuffers(weights, dict.fromkeys(weights), None)).step_paths(
         routes, batches, 0
     )
     sums, tokens = dict.fromkeys(weights, 0), dict.fromkeys(weights, 0)

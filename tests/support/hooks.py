@@ -230,11 +230,11 @@ def slow_passes(seconds):
 def check_replicas(journal):
     """Notes after each of a team's steps whether all its ranks have the same weights."""
 
-    def carry_out(call, member, *_):
+    def execute(call, member, *_):
         loss = call()
         digests = member._dp_group.comm.gather([Blob.of(each.read().tobytes()).id for each in member._model.mounted])
         with journal.open("a") as file:
             file.write(f"{all(each == digests[0] for each in digests)}\n")
         return loss
 
-    wrap("dipaco.model.data_parallel._Member.carry_out", carry_out)
+    wrap("dipaco.model.data_parallel._RankLoop.execute", execute)

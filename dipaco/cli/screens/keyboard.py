@@ -1,4 +1,4 @@
-"""Single keys from the terminal, without waiting for them."""
+"""Reads single keys from the terminal, without waiting for them."""
 
 import os
 import re
@@ -45,7 +45,7 @@ def keyboard() -> Iterator[Callable[[], list[str]]]:
 
 
 def _is_ours() -> bool:
-    """A job in the background would be stopped for touching the terminal."""
+    """Return whether we are the foreground job. One in the background is stopped if it touches the terminal."""
     with suppress(OSError):
         return sys.stdin is not None and os.tcgetpgrp(0) == os.getpgrp()
     return False

@@ -161,7 +161,7 @@ def bandwidth(status: Status) -> str:
 
 
 def credit(table: Sequence[Credit], revoked: Container[str], canvas: Canvas, with_keys: bool = True) -> TableLines:
-    """Anyone may choose any name, so the owner's key stands beside it."""
+    """Return the credit table. Anyone may choose any name, so the owner's key stands beside it."""
     rows, whole = [], sum(each.tokens for each in table) or 1
 
     def row(rank: str, key: str, tokens: int, name: str) -> list[str]:

@@ -52,7 +52,7 @@ class OwnScreen:
             handler.removeFilter(self._is_worth_a_line)
 
     def _is_worth_a_line(self, record: logging.LogRecord) -> bool:
-        """Once it is under way, the screen has all the rest."""
+        """Drop INFO records once the node runs, as the screen shows the same."""
         return record.levelno != logging.INFO or self._handle.node is None
 
     def lines(self, canvas: Canvas, height: int) -> list[Text]:
@@ -109,7 +109,7 @@ class OwnScreen:
 
 
 def summary(handle: NodeHandle, caps: Caps, seconds: float) -> str | None:
-    """None if it never got into a run."""
+    """Return the volunteer's closing summary, or None if it never got into a run."""
     if handle.node is None:
         return None
     own = OwnStatus.of(handle.node)

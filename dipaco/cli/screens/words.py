@@ -1,4 +1,4 @@
-"""Figures in few characters."""
+"""Formats counts, sizes and durations in few characters."""
 
 from dipaco.monitoring.status import Status
 
@@ -32,7 +32,7 @@ def plural(number: int, noun: str) -> str:
 
 
 def tokens_done(status: Status) -> tuple[int, int]:
-    """And those of the whole run."""
+    """Return the tokens that are merged, and those of the whole run."""
     target = status.tokens_per_path
     return sum(min(path.tokens_merged, target) for path in status.paths), target * len(status.paths)
 

@@ -107,7 +107,7 @@ class _Model:
     def follow(self, config):
         pass
 
-    def forget_direction(self, slot):
+    def clear_momentum(self, slot):
         """It has no momentum."""
 
     def restore_state(self, arrays):

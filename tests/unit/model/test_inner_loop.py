@@ -13,7 +13,7 @@ from benchmarks.speed.plain import PlainLoop
 from dipaco.model import memory, network
 from dipaco.model.accumulator import Passes, tokens_before_compiling
 from dipaco.model.inner import InnerLoop
-from dipaco.model.optimiser import turn_into_updates
+from dipaco.model.optimiser import muon_update
 from dipaco.run import footprint
 from dipaco.run.errors import DipacoError
 from dipaco.run.folder import RunFolder
@@ -82,7 +82,7 @@ def test_muon_matches_torchs(shape):
         gradients = torch.randn(2, *shape) * torch.tensor([1, 100.0])[:, None, None]
         theirs[0].grad, theirs[1].grad = gradients.clone()
         optimiser.step()
-        turn_into_updates(gradients, momenta, torch.tensor(0.01), torch.float32)
+        muon_update(gradients, momenta, torch.tensor(0.01), torch.float32)
         ours -= gradients
     assert (ours - torch.stack(theirs)).norm() < 0.03 * ours.norm()
 
