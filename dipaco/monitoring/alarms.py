@@ -1,7 +1,9 @@
-"""What is wrong with a swarm as a whole, in words, and what to do about it."""
+"""What is wrong with a swarm as a whole. The functions that find trouble return typed alarms; `describe` words them."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
 from statistics import median_high
 
 from dipaco.averaging.log import Log
@@ -10,57 +12,104 @@ from dipaco.peer.peer_table import PeerTable
 from dipaco.run.heartbeat import Holding
 from dipaco.run.keys import short
 from dipaco.run.manifest import Manifest
-from dipaco.storage.mirror_errors import NO_MIRROR_WORKS
+from dipaco.storage.divergence import Health
+from dipaco.storage.mirror_errors import says_no_mirror_works
+from dipaco.storage.progress import UNTRAINED_COPIES, has_untrained_copies
 
 NAMES_SHOWN = 4
-_UNHELD = "No live node holds {}. Restart a node that did."
-_STALLED = "No commit for three rounds in {}, despite trainers. See their notices, or their output."
-_FORKED = "Holders of {} are on different branches. The one with more work wins once they can reach each other."
+
+
+class AlarmKind(Enum):
+    NOBODY_ANSWERS = auto()
+    UNHELD = auto()
+    STALLED = auto()
+    FORKED = auto()
+    FILES_LOST = auto()
+    SINGLE_COPY = auto()
+    DIVERGED = auto()
+    UNTRAINED_COPIES = auto()
+
+
+@dataclass(frozen=True)
+class Alarm:
+    kind: AlarmKind
+    modules: tuple[str, ...] = ()
+    files: int = 0  # a bit for each of the run's files, as in a heartbeat
+    peer: str = ""  # that has the single copy
+    health: Health | None = None  # of a run that has diverged
 
 
 def is_mirrored(mirrors: Sequence[str], peer_table: PeerTable) -> bool:
-    """The run's mirrors count as a copy of its files, unless every volunteer says that none works."""
+    """Return whether the run's mirrors count as a copy of its files: not if every volunteer says that none works."""
     volunteers = [beat for beat in peer_table.live.values() if beat.role == "volunteer"]
-    failing = [any(notice.startswith(NO_MIRROR_WORKS) for notice in beat.notices) for beat in volunteers]
+    failing = [any(map(says_no_mirror_works, beat.notices)) for beat in volunteers]
     return bool(mirrors) and not (failing and all(failing))
 
 
-def alarms_of(
-    manifest: Manifest, logs: Mapping[str, Log], peer_table: PeerTable, now: float, mirrored: bool
-) -> list[str]:
+def swarm_alarms(logs: Mapping[str, Log], peer_table: PeerTable, now: float, mirrored: bool) -> list[Alarm]:
+    """Find the modules and files that the live nodes lack, or don't advance, or disagree on."""
     if not peer_table.live:
-        return ["No node is answering. These facts are the last that were seen."]
-    by_trouble = defaultdict(list)
+        return [Alarm(AlarmKind.NOBODY_ANSWERS)]
+    by_kind = defaultdict(list)
     for module, log in logs.items():
         holdings = peer_table.holdings(module)
         since_ms = [peer_table.live[peer].path_since_ms for peer, holding in holdings.items() if holding.contributing]
         moved_ms = max(min(since_ms, default=0), log.entries[-1].body.time_ms if log.entries else 0)
         if not holdings:
-            by_trouble[_UNHELD].append(module)
+            by_kind[AlarmKind.UNHELD].append(module)
         elif since_ms and now - moved_ms / 1000 > STALL_ROUNDS * log.rules.round_seconds:
-            by_trouble[_STALLED].append(module)
+            by_kind[AlarmKind.STALLED].append(module)
         if any(_on_another_branch(holding, log) for holding in holdings.values()):
-            by_trouble[_FORKED].append(module)
-    alarms = [trouble.format(_listed(modules)) for trouble, modules in by_trouble.items()]
+            by_kind[AlarmKind.FORKED].append(module)
+    alarms = [Alarm(kind, tuple(modules)) for kind, modules in by_kind.items()]
     held, _ = peer_table.file_coverage()
     count = median_high(beat.file_count for beat in peer_table.live.values())
-    if not mirrored and (lost := _files_in_words(manifest, ~held & (1 << count) - 1)):
-        alarms.append(f"No live node has {_listed(lost)}. Run `dipaco-peer bootstrap` on the run's folder.")
+    if not mirrored and (lost := ~held & (1 << count) - 1):
+        alarms.append(Alarm(AlarmKind.FILES_LOST, files=lost))
     return alarms
 
 
-def single_copies(manifest: Manifest, peer_table: PeerTable, mirrored: bool) -> list[str]:
-    """A line for each node that alone has something."""
+def training_alarms(logs: Mapping[str, Log], health: Health) -> list[Alarm]:
+    """Find what the logs alone show to be wrong with the model."""
+    alarms = [Alarm(AlarmKind.DIVERGED, health=health)] if health.diverged else []
+    return [*alarms, Alarm(AlarmKind.UNTRAINED_COPIES)] if has_untrained_copies(logs) else alarms
+
+
+def single_copies(peer_table: PeerTable, mirrored: bool) -> list[Alarm]:
+    """Return an alarm for each node that alone has some module or file."""
     once, twice = peer_table.file_coverage()
     alone = 0 if mirrored else once & ~twice
-    lines = []
+    alarms = []
     for peer, beat in sorted(peer_table.live.items()):
-        modules = [module for module in sorted(beat.holdings) if len(peer_table.holdings(module)) == 1]
-        if names := [*modules, *_files_in_words(manifest, int(beat.files, 16) & alone)]:
-            lines.append(
-                f"Only {short(peer)} has {_listed(names)}. Keep it running, or add a node with --keep-gb to spare."
-            )
-    return lines
+        modules = tuple(module for module in sorted(beat.holdings) if len(peer_table.holdings(module)) == 1)
+        files = int(beat.files, 16) & alone
+        if modules or files:
+            alarms.append(Alarm(AlarmKind.SINGLE_COPY, modules, files, peer))
+    return alarms
+
+
+def describe(alarm: Alarm, manifest: Manifest) -> str:
+    """Say what is wrong, and what to do about it."""
+    names = _listed([*alarm.modules, *_files_in_words(manifest, alarm.files)])
+    match alarm.kind:
+        case AlarmKind.NOBODY_ANSWERS:
+            return "No node is answering. These facts are the last that were seen."
+        case AlarmKind.UNHELD:
+            return f"No live node holds {names}. Restart a node that did."
+        case AlarmKind.STALLED:
+            return f"No commit for three rounds in {names}, despite trainers. See their notices, or their output."
+        case AlarmKind.FORKED:
+            outlook = "The one with more work wins once they can reach each other."
+            return f"Holders of {names} are on different branches. {outlook}"
+        case AlarmKind.FILES_LOST:
+            return f"No live node has {names}. Run `dipaco-peer bootstrap` on the run's folder."
+        case AlarmKind.SINGLE_COPY:
+            return f"Only {short(alarm.peer)} has {names}. Keep it running, or add a node with --keep-gb to spare."
+        case AlarmKind.DIVERGED:
+            assert alarm.health and alarm.health.alarm
+            return alarm.health.alarm
+        case AlarmKind.UNTRAINED_COPIES:
+            return UNTRAINED_COPIES
 
 
 def _on_another_branch(holding: Holding, log: Log) -> bool:

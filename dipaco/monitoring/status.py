@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Literal
 
 from dipaco.averaging.log import Log
-from dipaco.monitoring.alarms import alarms_of, is_mirrored, single_copies
+from dipaco.monitoring.alarms import describe, is_mirrored, single_copies, swarm_alarms, training_alarms
 from dipaco.monitoring.history import CurvePoint, History, held_out_losses, perplexity
 from dipaco.peer.peer_table import PeerTable, lifetime_seconds
 from dipaco.run.errors import plain
@@ -13,14 +13,7 @@ from dipaco.run.heartbeat import MAX_LINE, Heartbeat, Reach
 from dipaco.run.phase import Phase
 from dipaco.run.policy import RunState
 from dipaco.run.schema import Schema
-from dipaco.storage.progress import (
-    UNTRAINED_COPIES,
-    Credit,
-    credit_table,
-    has_untrained_copies,
-    path_progress,
-    phase_of,
-)
+from dipaco.storage.progress import Credit, credit_table, path_progress, phase_of
 
 LOSS_POINTS = 64
 
@@ -100,15 +93,14 @@ class Status(Schema):
 def build_status(
     logs: Mapping[str, Log], peer_table: PeerTable | None = None, now: float = 0, history: History | None = None
 ) -> Status:
-    """Without a peer table it describes a folder, where nobody is online."""
+    """Return a run's status, as `status --json` prints it. Without a peer table, nobody is online."""
     phase = phase_of(logs)
     mirrors, topology, target = phase.policy.mirrors, phase.topology, phase.config.training.tokens_per_path
     mirrored = peer_table is not None and is_mirrored(mirrors, peer_table)
-    alarms = alarms_of(phase.manifest, logs, peer_table, now, mirrored) if peer_table else []
+    alarms = swarm_alarms(logs, peer_table, now, mirrored) if peer_table else []
     history = (history or History()).follow(logs)
     health = history.health.read(logs)
-    alarms += [health.alarm] if health.alarm else []
-    alarms += [UNTRAINED_COPIES] if has_untrained_copies(logs) else []
+    alarms += training_alarms(logs, health)
     speed = history.tokens_per_second(now, phase.config.training.round_seconds) if peer_table else None
     peer_table, curve, held_out = (
         peer_table or PeerTable(phase),
@@ -150,8 +142,8 @@ def build_status(
         tokens_per_second=round(speed) if speed and left else None,
         seconds_left=round(left / speed) if speed and left else None,
         single_copy=(once & ~twice).bit_count(),
-        single_copies=single_copies(phase.manifest, peer_table, mirrored),
-        alarms=alarms,
+        single_copies=[describe(each, phase.manifest) for each in single_copies(peer_table, mirrored)],
+        alarms=[describe(each, phase.manifest) for each in alarms],
         mirrors=list(mirrors),
         paths=paths,
         modules=[_module(log, peer_table) for log in logs.values()],
@@ -176,18 +168,18 @@ def _module(log: Log, peer_table: PeerTable) -> ModuleStatus:
 def _peers(phase: Phase, peer_table: PeerTable, credit: list[Credit]) -> list[PeerStatus]:
     revoked = phase.policy.revoked
     beats, owners = peer_table.departed() | peer_table.live, {key: row for row in credit for key in row.keys}
-    shunners = defaultdict(list)
+    banned_by = defaultdict(list)
     for peer, beat in sorted(peer_table.live.items()):
         for key in (key for key, doubt in beat.doubts.items() if doubt != "suspect"):
-            shunners[key].append(peer)
+            banned_by[key].append(peer)
     peers = []
-    outcasts = {key for key, nodes in shunners.items() if len(nodes) > 1}  # one node alone could list any number
-    for peer in sorted({*beats, *owners, *outcasts}):
+    banned = {key for key, nodes in banned_by.items() if len(nodes) > 1}  # one node alone could list any number
+    for peer in sorted({*beats, *owners, *banned}):
         row = owners.get(peer)
         standing = {
             "name": row.name if row else "",
             "revoked": peer in revoked or bool(row and row.owner in revoked),
-            "shunned_by": tuple(shunners[peer]),
+            "shunned_by": tuple(banned_by[peer]),
         }
         peers.append(_peer(phase, peer, beats.get(peer), row.keys[peer] if row else 0).model_copy(update=standing))
     return peers

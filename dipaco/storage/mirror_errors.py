@@ -4,7 +4,12 @@ from http import HTTPStatus
 
 from dipaco.run.store import Blob
 
-NO_MIRROR_WORKS = "No mirror works here."  # starts a node's notice; `status` looks for it
+NO_MIRROR_WORKS = "No mirror works here."  # wire format: it starts a notice in a node's heartbeat
+
+
+def says_no_mirror_works(notice: str) -> bool:
+    """Read a peer's notice. Heartbeats have no field for this, so it is the one decision that rests on wording."""
+    return notice.startswith(NO_MIRROR_WORKS)
 
 
 class MirrorFailed(Exception):

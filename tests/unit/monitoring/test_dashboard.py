@@ -10,6 +10,7 @@ from dipaco.averaging.log import Log
 from dipaco.averaging.rules import Rules
 from dipaco.cli.screens.canvas import Canvas
 from dipaco.cli.screens.views import VIEWS, Viewer
+from dipaco.monitoring.alarms import Alarm, AlarmKind, single_copies, swarm_alarms
 from dipaco.monitoring.history import CurvePoint, History, PathRound
 from dipaco.monitoring.status import ModuleStatus, PathStatus, PeerStatus, build_status
 from dipaco.peer.notices import Notices
@@ -27,11 +28,15 @@ RUN = small_run()
 LOGS = {module: Log(Rules.of(Phase(Policy(RUN)), module)) for module in RUN.body.topology.modules()}
 
 
-def status_with(beats, now=0):
+def peer_table_with(beats, now=0):
     usual = {"run": RUN.id, "expires_ms": 1000 * (now + 20), "role": "volunteer", "files": "f"}
     peer_table = PeerTable(Phase(Policy(RUN)))
     peer_table.update(now, [sign(key(number), Heartbeat(**usual | beat)) for number, beat in enumerate(beats)])
-    return build_status(LOGS, peer_table, now)
+    return peer_table
+
+
+def status_with(beats, now=0):
+    return build_status(LOGS, peer_table_with(beats, now), now)
 
 
 def screen(status, view="Overview", width=80, height=24, viewer=None, ascii_only=False):
@@ -172,6 +177,21 @@ def test_a_module_with_trainers_and_no_commits_raises_an_alarm():
     (alarm,) = status_with([{"holdings": holdings}], now=4 * ROUND_SECONDS).alarms
     assert f"No commit for three rounds in {MODULE}," in alarm
     assert "No live node holds" in status_with([{}]).alarms[0]
+
+
+def test_alarms_carry_their_kind_and_what_they_are_about():
+    head = LOGS[MODULE].head.model_copy(update={"commit": "ab" * 32})
+    beat = {"holdings": {MODULE: Holding(head=head, contributing=True, tokens_by_path={})}, "file_count": 5}
+    now = 4 * ROUND_SECONDS
+    peer_table = peer_table_with([beat], now)
+    assert set(swarm_alarms(LOGS, peer_table, now, mirrored=False)) == {
+        Alarm(AlarmKind.STALLED, (MODULE,)),
+        Alarm(AlarmKind.FORKED, (MODULE,)),
+        Alarm(AlarmKind.UNHELD, tuple(module for module in LOGS if module != MODULE)),
+        Alarm(AlarmKind.FILES_LOST, files=0b10000),
+    }
+    assert single_copies(peer_table, mirrored=False) == [Alarm(AlarmKind.SINGLE_COPY, (MODULE,), 0b1111, key(0).id)]
+    assert swarm_alarms(LOGS, peer_table_with([]), now, mirrored=False) == [Alarm(AlarmKind.NOBODY_ANSWERS)]
 
 
 def test_data_that_no_live_node_has_raises_an_alarm():
