@@ -5,14 +5,13 @@ import os
 import tempfile
 import textwrap
 from argparse import Namespace
-from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
-from dataclasses import dataclass
+from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from pathlib import Path
 
 import torch
 
 from dipaco.cli.defaults import FROM_ENVIRONMENT, variable_of
+from dipaco.cli.demo_process import Child, running
 from dipaco.cli.demo_text import write_python_text
 from dipaco.cli.generate import safe_lines
 from dipaco.cli.init import make_run
@@ -23,14 +22,13 @@ from dipaco.distributed.launch import own_command
 from dipaco.model.device import choose_device, cores
 from dipaco.monitoring.observer import observing
 from dipaco.peer.credentials import Credentials
-from dipaco.peer.tasks import at_most
-from dipaco.run.errors import DipacoError
 from dipaco.run.events import silent
 from dipaco.run.folder import RunFolder, require_room_for_run
 from dipaco.run.keys import Key
 from dipaco.run.model_config import ROUTING_TOKENS
 from dipaco.run.presets import load_config
 from dipaco.run.tickets import TICKET_FILE, save_ticket, saved_tickets
+from dipaco.storage.state_dir import StateDir
 from dipaco.workflows.generate import continue_text
 from dipaco.workflows.load_model import held_out, open_model
 from dipaco.workflows.pull import pull
@@ -38,19 +36,7 @@ from dipaco.workflows.pull import pull
 VOLUNTEERS = 4
 TEXT_CHARACTERS = 8_000_000
 REFRESH_SECONDS = 1.5
-STOP_SECONDS = 10
 SAMPLE_TOKENS = 40
-
-
-@dataclass(frozen=True)
-class _Child:
-    name: str
-    process: asyncio.subprocess.Process
-    log: Path
-
-    def failure(self) -> DipacoError:
-        last = self.log.read_text(errors="replace").strip().rpartition("\n")[2].removeprefix("error: ")
-        return DipacoError(f"The demo's {self.name} stopped early. Its last words: {last}")
 
 
 def demo_command(arguments: Namespace) -> None:
@@ -81,15 +67,12 @@ def demo_command(arguments: Namespace) -> None:
 
 async def _train(run: RunFolder, scratch: Path, out: Path, device: torch.device) -> RunFolder:
     async with AsyncExitStack() as stack:
-        founder = await stack.enter_async_context(_child("bootstrap node", scratch, "bootstrap", str(run.path)))
-        assert founder.process.stdout
-        addresses = (await founder.process.stdout.readline()).decode().split()[3:]
-        if not addresses:
-            raise founder.failure()
+        founder = await stack.enter_async_context(_node("bootstrap node", scratch, "bootstrap", str(run.path)))
+        addresses = await _addresses_of(founder, StateDir(scratch / founder.name, None), run.id)
         threads = max(1, min(2, cores() // VOLUNTEERS))
         join = ["join", "--initial-peers", *addresses, "--threads", str(threads), "--device", str(device)]
         volunteers = [
-            await stack.enter_async_context(_child(f"volunteer {number + 1}", scratch, *join))
+            await stack.enter_async_context(_node(f"volunteer {number + 1}", scratch, *join))
             for number in range(VOLUNTEERS)
         ]
         async with observing(addresses) as observer, showing_dashboard() as show:
@@ -105,24 +88,20 @@ async def _train(run: RunFolder, scratch: Path, out: Path, device: torch.device)
         return await pull(out, addresses, with_data=False, progress=silent, credentials=Credentials())
 
 
-@asynccontextmanager
-async def _child(name: str, scratch: Path, *arguments: str) -> AsyncIterator[_Child]:
-    log = scratch / f"{name}.log"
-    place = ["--state-dir", str(scratch / name), "--host-maddrs", "/ip4/127.0.0.1/tcp/0"]
+def _node(name: str, scratch: Path, *arguments: str) -> AbstractAsyncContextManager[Child]:
+    """Run a node on loopback, with `scratch / name` as its state folder."""
+    flags = ["--state-dir", str(scratch / name), "--host-maddrs", "/ip4/127.0.0.1/tcp/0", "--log-format", "json"]
     meant_for_others = set(map(variable_of, FROM_ENVIRONMENT))
     environment = {name: value for name, value in os.environ.items() if name not in meant_for_others}
-    with log.open("wb") as errors:
-        process = await asyncio.create_subprocess_exec(
-            *own_command([*arguments, *place]), env=environment, stdout=asyncio.subprocess.PIPE, stderr=errors
-        )
-    try:
-        yield _Child(name, process, log)
-    finally:
-        with suppress(ProcessLookupError):
-            process.terminate()
-        await at_most(STOP_SECONDS, process.wait())
-        if process.returncode is None:
-            process.kill()
+    return running(name, own_command([*arguments, *flags]), environment, scratch / f"{name}.log")
+
+
+async def _addresses_of(founder: Child, state: StateDir, run: str) -> list[str]:
+    assert founder.process.stdout
+    if not await founder.process.stdout.readline():  # it prints once it has noted its addresses
+        await founder.process.wait()
+        raise founder.failure()
+    return state.join_addresses(run)
 
 
 def _show_result(folder: RunFolder, device: torch.device) -> None:
