@@ -26,6 +26,7 @@ from dipaco.storage.logs import load_logs
 from dipaco.training.trainer import Trainer
 from tests.support.simulator import cheats
 from tests.support.simulator.disk import Disk, Mount
+from tests.support.simulator.promises import Promise
 from tests.support.simulator.toy import ORGANISER
 from tests.support.simulator.world import World
 
@@ -171,7 +172,6 @@ def train(job):
     with ExitStack() as stack:
         world = stack.enter_context(TrainingWorld(seed, RunFolder.open(path), defended, echo))
         stack.enter_context(patch.object(Reputation, "_remember", _noting(harmful)))
-        stack.enter_context(patch.object(world.checkers, "require", lambda *check: None))  # we count, and don't stop
         if not defended:
             stack.enter_context(patch.object(states, "recompute_merge", lambda *merge: False))
         founder, honest, cheaters = _start(world, WAYS[way])
@@ -185,8 +185,8 @@ def train(job):
             honest=len(sent),
             refused=sum(each.id in harmful for each in sent),
             unmerged=len(sent - merged),
-            banned=sum(bool(founder.said(f"We shun {each.key.id[-8:]}")) for each in cheaters),
-            wronged=sum(any(node.said(f"We shun {key[-8:]}") for node in (founder, *honest)) for key in keys),
+            banned=sum(bool(founder.bans(each)) for each in cheaters),
+            wronged=sum(any(node.bans(each) for node in (founder, *honest)) for each in honest),
             probe_share=world.seconds["probes"] / world.seconds.total(),
         )
 
@@ -196,6 +196,8 @@ def _start(world, way):
     (founder,) = world.found()
     machines = [world.add(speed=world.random.uniform(0.9, 1.35)) for _ in range(HONEST + CHEATS)]
     honest, cheaters = machines[:HONEST], machines[HONEST:] if way else []
+    for promise in Promise:  # this measures what goes wrong, with or without defences, so nothing may stop the run
+        world.checkers.exempt(promise, *world.machines)
     for machine in world.random.sample(machines, len(machines)):
         if machine in cheaters:
             way(machine)

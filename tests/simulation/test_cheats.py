@@ -1,4 +1,4 @@
-"""Whole nodes that misbehave, in the simulator. Its checkers fail any test in which an honest key is banned."""
+"""Whole nodes that misbehave, in the simulator. Its checkers hold the honest ones to every promise."""
 
 from dataclasses import replace
 
@@ -26,9 +26,9 @@ def swarm_with(world, way, honest=4, cheating=1):
 
 def wait_until_banned(world, nodes, cheaters, rounds=20):
     def banned():
-        return all(node.said(f"We shun {each.key.id[-8:]}") for node in nodes for each in cheaters)
+        return all(node.bans(each) for node in nodes for each in cheaters)
 
-    world.wait_until(banned, rounds, "the cheats to be shunned")
+    world.wait_until(banned, rounds, "the cheats to be banned")
 
 
 def settle(world, founder, peers):
@@ -51,7 +51,7 @@ def test_two_cheats_in_league_are_shunned_by_trainers_and_keepers_alike(way):
         founder, peers, cheaters = swarm_with(world, way, honest=5, cheating=2)
         wait_until_banned(world, [founder, *peers], cheaters, rounds=20 + 12 * (way is cheats.HonestAtFirst))
         world.wait(2)
-        round = log_of(founder).round
+        round = max(log_of(each).round for each in (founder, *peers))  # a keeper may lag, as it declines their work
         status = world.status(founder)
         assert not work_of(settle(world, founder, peers), cheaters, after=round)
         assert all(each.said("Trainers that refuse this node's work") for each in cheaters)
@@ -74,14 +74,14 @@ def test_a_commit_that_doesnt_recompute_is_void_and_the_evidence_reaches_a_later
         wait_until_banned(world, [founder, *peers], [cheat])
         peers.append(world.add().start(founder))
         wait_until_banned(world, peers, [cheat], rounds=3)
-        assert peers[-1].said("signed a merge that doesn't recompute")
+        assert peers[-1].said(f"We shun {cheat.key.id[-8:]}, as it signed a merge that doesn't recompute")
         assert not any(entry.signer == cheat.key.id for entry in settle(world, founder, peers).entries)
         founder.kill()
         assert not verify(founder.folder(), silent).faults and len(founder.folder().stored_evidence()) == 1
         world.partition([founder])
-        founder.output.clear()
+        before = founder.bans(cheat)
         founder.start()
-        wait_until_banned(world, [founder], [cheat], rounds=1)
+        world.wait_until(lambda: founder.bans(cheat) > before, 1, "the ban to outlast a restart")
 
 
 def test_a_commit_that_names_a_state_that_holders_already_have_is_replayed_all_the_same():

@@ -5,6 +5,7 @@ import pytest
 from dipaco.averaging.fork_choice import wins
 from dipaco.averaging.log import Log
 from dipaco.run.errors import Invalid
+from dipaco.run.events import Topic
 from tests.support.logs import FULL, ROUND_MS, after_calm_rounds, closed, work
 from tests.support.protocol_world import ORGANISER, commit, contribution, key, rules_with
 from tests.support.simulator.scenes import SHARED, log_of, recover, world_with
@@ -175,7 +176,7 @@ def test_a_volunteer_that_wakes_after_the_end_changes_nothing(seed):
             lambda: world.now > 1 and min(log_of(founder).tokens_by_path.values(), default=0) > 2100, 40, "88%"
         )
         sleeper.freeze()
-        world.wait_until(lambda: founder.said("The run is complete"), 30, "the run's end")
+        world.wait_until(lambda: founder.count(Topic.COMPLETE), 30, "the run's end")
         final = {module: log_of(founder, module).head for module in world.modules}
         sleeper.thaw()
         world.wait_until(lambda: not sleeper.up, 30, "it to leave")

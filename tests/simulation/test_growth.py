@@ -4,11 +4,13 @@ from itertools import pairwise
 
 import pytest
 
+from dipaco.run.events import Topic
 from dipaco.run.policy import Rollback, RollbackPoint, Sharding
 from dipaco.run.store import Blob
 from dipaco.storage.progress import at_milestone, stored_milestones
 from tests.support.simulator.faults import simulate
-from tests.support.simulator.scenes import MERGED, SHARED, log_of, notices_of, recover, wait_for_merges, world_with
+from tests.support.simulator.promises import Promise
+from tests.support.simulator.scenes import SHARED, log_of, notices_of, recover, wait_for_merges, world_with
 from tests.support.simulator.verdict import require_completion
 from tests.support.simulator.world import World
 
@@ -91,7 +93,7 @@ def test_a_node_cannot_make_the_others_split_early():
         wait_for_merges(world, hasty, other)
         hasty.node.phase._next_paths = 4
         hasty.speed = 3
-        world.checkers.require = lambda *_: None
+        world.checkers.exempt(Promise.NO_WORSE_HEAD, hasty)  # it breaks the rules on purpose
         world.wait(12)
         assert hasty.said(SPLIT) and not other.said(SPLIT) and other.said("is of a later phase")
         assert all(entry.body.paths == 1 for machine in (founder, other) for entry in log_of(machine).entries)
@@ -138,7 +140,7 @@ def test_a_volunteer_that_slept_through_the_organisers_end_changes_nothing():
         world.revise(founder, state="ended", ended_ms=int(1000 * world.scheduler.now))
         world.wait(6)
         final = log_of(founder).head
-        world.checkers.require = lambda *_: None  # they know of no void commits
+        world.checkers.exempt(Promise.NO_WORSE_HEAD, sleeper)  # the end voids the commits that it makes alone
         sleeper.thaw()
         world.wait_until(lambda: log_of(sleeper).head.tokens > final.tokens, 10, "it to train on alone")
         world.heal()
@@ -153,7 +155,6 @@ def test_backdated_commits_dont_extend_a_run_that_has_ended():
         wait_for_merges(world, cheat, other)
         world.partition([cheat])
         world.revise(founder, state="ended", ended_ms=int(1000 * world.scheduler.now))
-        world.checkers.require = lambda *_: None  # they expect the longer log to win
         other.kill()
         world.wait(3)
         cheat.speed, cheat.node.gossip.amend = 0, lambda amendments: None
@@ -172,12 +173,9 @@ def test_a_revision_leaves_everyone_on_their_paths():
         paths = [each.node.heartbeat.presence.path for each in volunteers]
         world.revise(founder, "training.learning_rate=0.03", "training.inner_steps=4")
         wait_for_words(world, volunteers, "Changed: training.inner_steps, training.learning_rate.", 2)
-        world.checkers.require = lambda *_: None  # they reckon with the first settings
         world.wait(3)
         assert [each.node.heartbeat.presence.path for each in volunteers] == paths
-        assert all(
-            each.said(f"{MERGED} 132 tokens") and not each.node.context.notices.tokens_lost for each in volunteers
-        )
+        assert all(each.said("has our 132 tokens") and not each.node.context.notices.tokens_lost for each in volunteers)
 
 
 def test_a_volunteer_comes_back_to_a_finished_run_that_was_lengthened():
@@ -198,7 +196,7 @@ def test_work_from_before_a_much_lower_rate_is_merged_and_blamed_on_nobody():
         world.wait(0.75)
         world.heal()
         world.wait(3)
-        assert not any(each.said("larger than its steps") or each.said("We shun") for each in world.machines)
+        assert not any(each.said("larger than its steps") or each.count(Topic.BANNED_A_PEER) for each in world.machines)
 
 
 def unserved(world):
@@ -257,7 +255,10 @@ def test_a_run_goes_back_to_a_milestone_that_only_the_bootstrap_node_has_kept(mi
         back, undone = at_milestone(logs_of(founder), milestone), log_of(founder).head
         assert not any(all(map(each.node.context.folder.store.has, back[SHARED].head_blobs())) for each in volunteers)
         absent.kill()
-        world.checkers.damaged.update(world.machines)  # to them, going back is a fault
+        world.checkers.exempt(Promise.NO_WORSE_HEAD, *world.machines)  # going back is what the organiser asks for
+        world.checkers.exempt(Promise.SWITCH_TOLD, *world.machines)  # it is told as a new phase, and not as a fork
+        if paths == 1:  # and before the split, the new experts don't exist
+            world.checkers.exempt(Promise.LAST_COPY_KEPT, *world.machines)
         points = {module: RollbackPoint(round=log.round, commit=log.head.commit) for module, log in back.items()}
         world.revise(volunteers[0], rollback=Rollback(paths=paths, points=points))
         wait_for_words(world, [founder, *volunteers], "taken back to a milestone", 3)

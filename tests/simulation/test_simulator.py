@@ -20,7 +20,8 @@ from dipaco.peer.path_worker import PathWorker
 from dipaco.peer.tasks import next_change
 from dipaco.run import files
 from dipaco.storage import outbox, states
-from tests.support.simulator.faults import simulate
+from tests.support.simulator.faults import CHEATS_EVERY_SEEDS, simulate
+from tests.support.simulator.promises import Promise, Violation
 from tests.support.simulator.scenes import world_with
 
 SEEDS = 80  # `make simulate` runs thousands
@@ -49,14 +50,14 @@ def test_a_seed_replays_exactly_in_another_process():
 
 
 def wrapping(owner, name, change):
-    """`change` gets the true function, then the arguments."""
+    """Return a patch that calls `change` with the true function, then the arguments."""
     true = getattr(owner, name)
     return owner, name, lambda *arguments, **keywords: change(true, *arguments, **keywords)
 
 
-def cut_but_hold_it_all_back(cut, anchor, weights):
+def send_but_hold_it_all_back(pseudo_gradient, anchor, weights):
     change = weights - anchor._anchor
-    sent = cut(anchor, weights)
+    sent = pseudo_gradient(anchor, weights)
     anchor.residual += change
     return sent
 
@@ -111,32 +112,51 @@ def move_without_syncing(source, target):
 
 BROKEN_RULES = {
     "1, error feedback keeps what was sent": (
-        "double count",
-        wrapping(Anchor, "pseudo_gradient", cut_but_hold_it_all_back),
+        Promise.WORK_SENT_ONCE,
+        wrapping(Anchor, "pseudo_gradient", send_but_hold_it_all_back),
     ),
-    "1, a contribution is sent unsaved": ("lost history", (outbox, "write_atomically", lambda *arguments: None)),
-    "1, sequence numbers ignore the clock": ("double count", (Contributor, "_next_sequence", count_from_one)),
-    "2, only the first rank may close": ("frozen", wrapping(Proposer, "next_job", close_only_as_first_rank)),
-    "3, there is no deadline": ("frozen", wrapping(Proposer, "next_job", wait_for_everyone)),
+    "1, a contribution is sent unsaved": (
+        Promise.SAVED_BEFORE_SENT,
+        (outbox, "write_atomically", lambda *arguments: None),
+    ),
+    "1, sequence numbers ignore the clock": (
+        Promise.SEQUENCE_USED_ONCE,
+        (Contributor, "_next_sequence", count_from_one),
+    ),
+    "2, only the first rank may close": (
+        Promise.ROUNDS_CLOSE,
+        wrapping(Proposer, "next_job", close_only_as_first_rank),
+    ),
+    "3, there is no deadline": (Promise.ROUNDS_CLOSE, wrapping(Proposer, "next_job", wait_for_everyone)),
     "4, what was merged is forgotten": (
-        "double count",
-        *((Log, name, lambda *arguments: None) for name in ("has_merged", "twin_of")),
+        Promise.MERGED_ONCE,
+        *((Log, name, lambda *arguments: None) for name in ("has_merged", "duplicate_of")),
     ),
-    "4, the outer step is taken twice": ("drift", wrapping(states, "outer_step", step_twice)),
-    "5, an announcement stops the timers": ("frozen", wrapping(Holder, "_merging", believe_announcements)),
-    "5, a commit is applied wrongly and unchecked": ("drift", wrapping(states, "replay", replay_without_momentum)),
-    "6, a take-up drops unsent work": ("drift", wrapping(Anchor, "apply", drop_unsent_work)),
-    "7, better heads are ignored": ("frozen", (Holder, "hear", lambda *arguments: None)),
-    "the longer branch wins": ("lost history", (fork_choice, "beats", longer_wins), (catch_up, "beats", longer_wins)),
+    "4, the outer step is taken twice": (Promise.DIGEST_FOLLOWS, wrapping(states, "outer_step", step_twice)),
+    "5, an announcement stops the timers": (Promise.ROUNDS_CLOSE, wrapping(Holder, "_merging", believe_announcements)),
+    "5, a commit is applied wrongly and unchecked": (
+        Promise.TRAINER_AT_COMMIT,
+        wrapping(states, "replay", replay_without_momentum),
+    ),
+    "6, applying a commit drops unsent work": (Promise.TRAINER_AT_COMMIT, wrapping(Anchor, "apply", drop_unsent_work)),
+    "7, better heads are ignored": (Promise.PROGRESS, (Holder, "hear", lambda *arguments: None)),
+    "the longer branch wins": (
+        Promise.NO_WORSE_HEAD,
+        (fork_choice, "outranks", longer_wins),
+        (catch_up, "outranks", longer_wins),
+    ),
     "everyone takes the first path": (
-        "frozen",
+        Promise.PROGRESS,
         (path_choice, "choose_path", lambda *arguments: Choice(0, "it is first")),
     ),
-    "nobody keeps anything for others": ("frozen", (keeper, "duties_of", lambda *arguments: set())),
-    "the last copy may go": ("lost history", (keeper, "to_release", lambda spares, _: [each.name for each in spares])),
-    "files aren't synced": ("lost history", (files, "move_into_place", move_without_syncing)),
-    "trainers wait for merges": ("waiting", wrapping(PathWorker, "step", wait_for_the_merge)),
-    "troubles aren't told": ("silence", (Notices, "warn", lambda *arguments, **keywords: None)),
+    "nobody keeps anything for others": (Promise.PROGRESS, (keeper, "duties_of", lambda *arguments: set())),
+    "the last copy may go": (
+        Promise.LAST_COPY_KEPT,
+        (keeper, "to_release", lambda spares, _: [each.name for each in spares]),
+    ),
+    "files aren't synced": (Promise.SAVED_BEFORE_SENT, (files, "move_into_place", move_without_syncing)),
+    "trainers wait for merges": (Promise.NOBODY_WAITS, wrapping(PathWorker, "step", wait_for_the_merge)),
+    "troubles aren't told": (Promise.SWITCH_TOLD, (Notices, "warn", lambda *arguments, **keywords: None)),
 }
 
 
@@ -164,6 +184,14 @@ SCENES = {
     "5, an announcement stops the timers": cut_links_but_not_heartbeats,
     "the last copy may go": leave_nobody_room,
 }
+# Where the search starts, to save time. If a change to the node moves the seed that catches a rule, it goes on.
+FIRST_SEEDS = {
+    "1, sequence numbers ignore the clock": 13,
+    "3, there is no deadline": 5,
+    "the longer branch wins": 3,
+    "everyone takes the first path": 1,
+    "troubles aren't told": 1,
+}
 
 
 @pytest.mark.parametrize("scene", dict.fromkeys(SCENES.values()))
@@ -171,16 +199,45 @@ def test_the_scenes_break_no_promise_while_the_rules_are_whole(scene):
     scene(0)
 
 
-@pytest.mark.parametrize("rule", BROKEN_RULES)
-def test_the_checkers_catch_a_broken_rule(rule, monkeypatch):
-    failure, *changes = BROKEN_RULES[rule]
+def require_caught(promise, changes, scene, seeds, monkeypatch):
     for change in changes:
         monkeypatch.setattr(*change)
-    for seed in range(SEEDS_TO_CATCH):
+    for seed in seeds:
         try:
-            SCENES.get(rule, simulate)(seed)
-        except AssertionError as error:
-            if str(error).startswith(failure):
-                print(f"seed {seed}: {error}")
+            scene(seed)
+        except Violation as violation:
+            if violation.promise is promise:
+                print(f"seed {seed}: {violation}")
                 return
-    pytest.fail(f"no seed showed {failure}")
+    pytest.fail(f"no seed broke {promise.name}")
+
+
+@pytest.mark.parametrize("rule", BROKEN_RULES)
+def test_the_checkers_catch_a_broken_rule(rule, monkeypatch):
+    (promise, *changes), first = BROKEN_RULES[rule], FIRST_SEEDS.get(rule, 0)
+    require_caught(promise, changes, SCENES.get(rule, simulate), range(first, first + SEEDS_TO_CATCH), monkeypatch)
+
+
+def seeds_with_cheats(first=CHEATS_EVERY_SEEDS - 1):
+    return range(first, first + SEEDS_TO_CATCH * CHEATS_EVERY_SEEDS, CHEATS_EVERY_SEEDS)
+
+
+@pytest.mark.parametrize(
+    "rule",
+    [
+        "1, a contribution is sent unsaved",
+        "4, what was merged is forgotten",
+        "4, the outer step is taken twice",
+        "6, applying a commit drops unsent work",
+        "trainers wait for merges",
+        "troubles aren't told",
+    ],
+)
+def test_the_checkers_catch_a_broken_rule_among_cheats(rule, monkeypatch):
+    promise, *changes = BROKEN_RULES[rule]
+    require_caught(promise, changes, simulate, seeds_with_cheats(), monkeypatch)
+
+
+def test_a_holder_that_could_have_recomputed_a_cheats_commit_is_not_excused(monkeypatch):
+    unchecked = states, "recompute_merge", lambda *arguments: False
+    require_caught(Promise.UPDATE_IS_MEAN, [unchecked], simulate, seeds_with_cheats(first=119), monkeypatch)

@@ -15,7 +15,7 @@ from dipaco.run.store import Blob
 
 
 class Cheat:
-    """As it is, it trains honestly and only slanders."""
+    """Trains honestly, and only slanders. Subclasses override its hooks."""
 
     def __init__(self, machine):
         self.machine = machine
@@ -31,7 +31,7 @@ class Cheat:
         return work
 
     def corrupt_module(self, held):
-        """Called as it takes one on."""
+        """Called with each replica that the node begins to hold."""
 
     def corrupt_trainer(self, trainer):
         honest_pack, folder = trainer.encode, trainer._folder
@@ -205,13 +205,13 @@ class OldDigest(Cheat):
 
     def corrupt_node(self, node):
         super().corrupt_node(node)
-        honest_merge = node.replicas._states._merge
+        honest_merge = node.replicas._states.merge
 
         def lying_merge(job):
             merged = honest_merge(job)
             return replace(merged, state=job.log.state_at(job.log.round)) if job.log.round else merged
 
-        node.replicas._states._merge, node.replicas._states._adopt = lying_merge, lambda job: []
+        node.replicas._states.merge, node.replicas._states.check = lying_merge, lambda job: []
 
 
 class Silence(Cheat):

@@ -1,6 +1,7 @@
 """Checks the promises from outside the nodes: from their disks, their messages, their steps and their output.
 
-A failure's message starts with the name of what went wrong.
+Honest machines owe every promise whether or not there are cheats, and cheats owe nothing. The few cases in which a
+cheat may rightly make an honest machine break one are the `_excused_...` methods, each with its reason.
 """
 
 import math
@@ -13,6 +14,7 @@ from dipaco.run.errors import Invalid
 from dipaco.run.events import Topic
 from dipaco.run.messages import Bundle, open_commit, open_input
 from tests.support.simulator.history import History
+from tests.support.simulator.promises import Promise, Violation
 
 LONGEST_PAUSE_SECONDS = 0.5  # between two steps
 RESTARTS = (Topic.DISK_FULL, Topic.CLOCK_SET_BACK, Topic.CLOCK_OUTVOTED, Topic.NOT_ADMITTED)
@@ -23,7 +25,7 @@ class Checkers:
         self._world = world
         self._run_files = {blob.id for blob in world.run.files}
         self._token_files = {blob.id for blob in world.run.index.files()}
-        self.history = History(world.run, self.require, world.config_of)
+        self.history = History(world.run, world.config_of)
         self.heads = defaultdict(dict)  # on each machine's disk, for each module
         self.sent = {}  # each contribution that was offered, with the process and the holder that made it
         self.damaged = set()
@@ -38,32 +40,37 @@ class Checkers:
         self._misdated = set()
         self._behind_alike = set()  # machines whose clock is behind, and that another wrong clock has agreed with
         self._saved_offers = set()
+        self._sequences = {}
+        self._exempt = set()  # pairs of a promise and a machine
 
-    def require(self, holds, failure):
-        """The promises are made to honest swarms. With cheats in one, only that honest keys keep their good name."""
-        if not holds and (failure.startswith("false accusation") or not self._has_cheats()):
-            self._world.errors.append(AssertionError(failure))
+    def require(self, holds, promise, machine, deed):
+        """Note a violation, which the world raises after the node's turn. Raised here, the node might catch it."""
+        if not holds and not machine.cheat and (promise, machine) not in self._exempt:
+            self._world.errors.append(Violation(promise, f"{machine} {deed}"))
+
+    def exempt(self, promise, *machines):
+        """Release machines from one promise, for a scenario in which they must break it."""
+        self._exempt.update((promise, machine) for machine in machines)
 
     def misdated(self, head):
-        """It was made under a wrong clock, so it is no part of the winning history."""
+        """Return whether a commit was made under a wrong clock, and so is no part of the winning history."""
         return head in self._misdated
 
     def excuse(self, machine):
-        """Something was done to it that rightly holds it up."""
+        """Restart a machine's deadlines, after a fault that rightly held it up."""
         self._step_ends.pop(machine.process, None)
         self._stuck_since = {key: since for key, since in self._stuck_since.items() if key[0] is not machine.process}
 
     def expect_event(self, machine, *topics):
-        """Its present process must soon tell its user of one of these."""
+        """Require the machine's present process to log an event with one of these topics soon."""
         self._owed_events.append((machine.process, len(machine.events), self._world.now, topics))
 
     def on_event(self, machine, event, text):
         match event.topic:
             case Topic.DAMAGE:
-                self.require(machine in self.damaged, f"lost history: {machine} says: {text}")
+                self.require(machine in self.damaged, Promise.DISK_IS_SOUND, machine, f"says: {text}")
             case Topic.BANNED_A_PEER:
-                accused = [each for each in self._world.machines if each.key.id == event.peer]
-                self.require(all(each.cheat for each in accused), f"false accusation: {machine} says: {text}")
+                self.require(self._is_cheat(event.peer), Promise.NO_FALSE_BAN, machine, f"says: {text}")
             case Topic.CLOCK_OUTVOTED if len(self.unwell) > 1:  # by wrong clocks
                 self.excuse(machine)
             case topic if topic in RESTARTS and machine in self.unwell:
@@ -74,23 +81,25 @@ class Checkers:
                 self._step_ends.pop(machine.process, None)
 
     def _awaits_data(self, machine):
-        """It started with its first file, and one that it has asked for since has yet to come."""
+        """Return whether a token file that the machine has asked for has yet to come."""
         return any(not self._has_file(machine, name) for name in machine.process.asked_for & self._token_files)
 
     def on_step(self, process, seconds):
         now = self._world.scheduler.now
         pause = now - self._step_ends.get(process, now)
         excused = not process.alive or self._hindered(process.machine) or self._may_be_done()
-        self.require(excused or pause < LONGEST_PAUSE_SECONDS, f"waiting: {process} took no step for {pause:.1f} s")
+        in_time = excused or pause < LONGEST_PAUSE_SECONDS
+        self.require(in_time, Promise.NOBODY_WAITS, process.machine, f"took no step for {pause:.1f} s")
         self._step_ends[process] = now + seconds
         self.step_seconds[process.machine] += seconds
 
     def on_pseudo_gradient(self, process, sent, trained):
-        self.require(_close(sent, trained), f"double count: {process} sent other work than it did since it last sent")
+        self.require(_close(sent, trained), Promise.WORK_SENT_ONCE, process.machine, "sent other work than it did")
 
     def on_apply(self, process, state, weights_less_unsent):
-        self.require(self.history.has_weights(state), f"drift: {process} trains from a state that no commit has")
-        self.require(_close(weights_less_unsent, state), f"drift: {process} isn't at the state plus its unsent work")
+        promise, machine = Promise.TRAINER_AT_COMMIT, process.machine
+        self.require(self.history.has_weights(state), promise, machine, "trains from a state that no commit has")
+        self.require(_close(weights_less_unsent, state), promise, machine, "isn't at the state plus its unsent work")
 
     def on_request(self, process, peer, request):
         if not process.alive:
@@ -98,20 +107,18 @@ class Checkers:
         if isinstance(request, PutHead):
             self._vouched[process.machine][request.module] = request.head.commit
         elif isinstance(request, PutOffer) and not isinstance(offered := open_input(request.input), Bundle):
-            self.history.note_contribution(offered)
+            self._note_sequence(offered)
             if offered not in self.sent and offered.signer == process.machine.key.id:
                 self.sent[offered] = process, process.node.replicas.get(offered.body.module)
-                saved = offered.text.encode() in self._saved_offers
-                self.require(saved or process.machine in self.damaged, f"lost history: {process} sent before it saved")
+                saved = offered.text.encode() in self._saved_offers or process.machine in self.damaged
+                self.require(saved, Promise.SAVED_BEFORE_SENT, process.machine, "sent before it saved")
 
     def on_publish(self, process, heartbeat):
         self._vouched[process.machine] = {module: each.head.commit for module, each in heartbeat.body.holdings.items()}
 
     def on_disk_change(self, machine, folder, name, file):
-        if self._has_cheats():
-            return
         if name == "head":
-            self._on_head(machine, folder.rpartition("/")[2], file and self.history.add(open_commit(file.content)))
+            self._on_head(machine, folder.rpartition("/")[2], file and self._on_commit(machine, file))
         elif folder.endswith("/outbox") or "/queued/" in folder:
             self._saved_offers.update([file.content] if file and file.synced else [])
         elif len(name) == 64 and folder.endswith("/blobs"):
@@ -119,13 +126,13 @@ class Checkers:
                 self.history.blobs.setdefault(name, file.content)
             elif name in self._run_files and machine not in self.damaged:
                 held = self._on_lost_disks[name] or any(self._has_file(each, name) for each in self._world.machines)
-                self.require(held, f"lost history: {machine} deleted the last copy of a file")
+                self.require(held, Promise.LAST_COPY_KEPT, machine, "deleted the last copy of a file")
         elif len(name) == 64 and file and folder.endswith("/commits"):
-            self.history.add(open_commit(file.content))
+            self._on_commit(machine, file)
 
     def on_death(self, machine):
-        """A power cut may undo a change that nobody has been told of, and no other."""
-        for module in () if self._has_cheats() else self._world.modules:
+        """Check the disk after a kill. A power cut may undo only changes that no peer has been told of."""
+        for module in self._world.modules:
             try:
                 head = self.history.add(open_commit((machine.folder().module_folder(module) / "head").read_bytes()))
             except (FileNotFoundError, Invalid):
@@ -133,7 +140,7 @@ class Checkers:
             told = self.history.commits.get(self._vouched[machine].get(module))
             if told and not self.misdated(told) and module in self.heads[machine] and machine not in self.damaged:
                 saved = head and self.history.may_replace(head, told)
-                self.require(saved, f"lost history: {machine} announced {module} unsaved")
+                self.require(saved, Promise.SAVED_BEFORE_ANNOUNCED, machine, f"announced {module} unsaved")
             self.heads[machine].pop(module, None)
             self.heads[machine].update({module: head} if head else {})
         self._vouched[machine] = {}
@@ -152,7 +159,7 @@ class Checkers:
             self.damaged.discard(machine)
 
     def look(self):
-        """Called several times a round."""
+        """Check the promises that have a deadline. The world calls this several times a round."""
         behind = self._behind()
         self._behind_alike = behind if len(behind) > 1 else self._behind_alike & behind
         for machine in self._world.machines:
@@ -163,7 +170,7 @@ class Checkers:
             if process.alive and not any(event.topic in topics for event in process.machine.events[first:]):
                 since = self._world.now if process.frozen else since
                 in_time = self._world.now < since + 3 * self._world.lifetime + 2
-                self.require(in_time, f"silence: {process} didn't tell of {topics[0].name}")
+                self.require(in_time, Promise.SWITCH_TOLD, process.machine, f"didn't tell of {topics[0].name}")
                 self._owed_events.append((process, first, since, topics))
 
     def _look_for_freeze(self, process):
@@ -179,9 +186,25 @@ class Checkers:
             ):
                 self._stuck_since[key] = (log.head, since if head == log.head else now)
                 limit = 2 + process.node.membership.placement.depth(module) + config.swarm.cell_size / 4 + 1
-                self.require(
-                    head != log.head or now - since < limit, f"frozen: {module} on {process} for {limit} rounds"
-                )
+                in_time = head != log.head or now - since < limit
+                self.require(in_time, Promise.ROUNDS_CLOSE, process.machine, f"got no commit of {module} in time")
+
+    def _note_sequence(self, contribution):
+        body = contribution.body
+        if self._sequences.setdefault((contribution.signer, body.module, body.sequence), contribution) != contribution:
+            for machine in self._machines_with(contribution.signer):
+                self.require(False, Promise.SEQUENCE_USED_ONCE, machine, f"used a number twice in {body.module}")
+
+    def _on_commit(self, machine, file):
+        entry = open_commit(file.content)
+        commit = self.history.add(entry)
+        for contribution in commit.contributions:
+            self._note_sequence(contribution)
+        for promise, flaw in commit.flaws.items():
+            detail = f"holds round {commit.round} of {entry.body.module}, which {flaw}"
+            excused = promise is Promise.UPDATE_IS_MEAN and self._excused_as_unable_to_recompute(machine, entry)
+            self.require(excused, promise, machine, detail)
+        return commit
 
     def _on_head(self, machine, module, head):
         before = self.heads[machine].pop(module, None)
@@ -199,17 +222,28 @@ class Checkers:
                 *self._on_lost_disks[module],
             ]
             kept = any(other.chain_weight >= before.chain_weight for other in others)
-            self.require(kept, f"lost history: {machine} let go of the best copy of {module}")
+            self.require(kept, Promise.LAST_COPY_KEPT, machine, f"let go of the best copy of {module}")
             return
-        self.require(
-            self.history.may_replace(head, before), f"lost history: {machine} went to a worse head of {module}"
-        )
+        better = self.history.may_replace(head, before) or self._excused_as_leaving_a_void_commit(before, head)
+        self.require(better, Promise.NO_WORSE_HEAD, machine, f"went to a worse head of {module}")
         if not head.descends_from(before):
             self.switches.append((self._world.now, machine, module))
             self.expect_event(machine, Topic.FORK, Topic.CLOCKS_DIFFER, *RESTARTS)
 
-    def _has_cheats(self):
-        return any(machine.cheat for machine in self._world.machines)
+    def _excused_as_unable_to_recompute(self, machine, entry):
+        """A holder may follow a cheat's wrong update if it lacks an input, as it fetches updates and not inputs."""
+        has_inputs = all(self._has_file(machine, each.body.payload.id) for each in entry.inputs)
+        return self._is_cheat(entry.signer) and not has_inputs
+
+    def _excused_as_leaving_a_void_commit(self, before, after):
+        """A holder that learns of a wrong update goes back, and gives up all that was built on it."""
+        return any(Promise.UPDATE_IS_MEAN in commit.flaws for commit in before.undone_by(after))
+
+    def _is_cheat(self, key):
+        return all(machine.cheat for machine in self._machines_with(key))
+
+    def _machines_with(self, key):
+        return [machine for machine in self._world.machines if machine.key.id == key]
 
     def _behind(self):
         return {machine for machine in self._world.machines if machine.skew < -60}

@@ -1,4 +1,4 @@
-"""One seed's swarm, its faults, and then the calm in which it must recover."""
+"""Draws a swarm and its faults from a seed, injects the faults, stops them, and requires the swarm to recover."""
 
 import math
 from random import Random
@@ -12,7 +12,7 @@ from tests.support.simulator.toy import ORGANISER
 from tests.support.simulator.verdict import (
     require_agreement,
     require_completion,
-    require_honest_recovery,
+    require_merges,
     require_progress,
 )
 from tests.support.simulator.world import World
@@ -27,7 +27,7 @@ WAYS += [cheats.InflatedAndScaled, cheats.BadCommits, cheats.OldDigest, cheats.S
 
 
 def simulate(seed, echo=False):
-    """Raises if a promise is broken. Returns the world, for its trace."""
+    """Run one seed, and return its world. Raises `Violation` if a promise is broken."""
     choose = Random(f"settings {seed}").choice
     experts, finite = choose(["[1]", "[1,2]", *TOPOLOGIES]), choose([True, False, False, False])
     settings = [f"model.experts={experts}", f"training.round_seconds={choose([4, 4, 6, 6, 6, 12, 60])}"]
@@ -41,21 +41,24 @@ def simulate(seed, echo=False):
         settings += [f"growth.at=[{choose([30, 100, 200, 500]) / tokens}]"]
     with World(seed, *settings, echo=echo) as world:
         world.note(None, " ".join([*settings, way.__name__] if way else settings))
-        storm = Storm(world, way, changing)
-        storm.blow()
-        storm.calm(keep_founder=finite)
+        faults = FaultInjector(world, way, changing)
+        faults.inject()
+        faults.stop(keep_founder=finite)
         if way:
-            require_honest_recovery(world)
-        elif finite:
-            require_completion(world, storm.founder)
+            require_merges(world)
+        if finite and not way:
+            require_completion(world, faults.founder)
         else:
             require_progress(world)
             require_agreement(world)
     return world
 
 
-class Storm:
-    """Each seed has only some kinds of fault, so that one kind doesn't always hide another."""
+class FaultInjector:
+    """Starts the swarm and draws its faults. Each seed has only some kinds, so that one doesn't always hide another.
+
+    A `fault_...` method applies one fault to a machine, and may return a function that undoes it.
+    """
 
     def __init__(self, world, way, revised):
         self._world = world
@@ -65,11 +68,11 @@ class Storm:
             self._arrive()
         for _ in range(random.randint(1, 2) if way else 0):
             way(self._add()).machine.start(self.founder)
-        kinds = [getattr(self, name) for name in sorted(vars(Storm)) if name.startswith("fault_")]
+        kinds = [getattr(self, name) for name in sorted(vars(FaultInjector)) if name.startswith("fault_")]
         self._kinds = random.sample(kinds, random.randint(1, 6)) + [self.revision] * revised
         self._undo = []
 
-    def blow(self):
+    def inject(self):
         world, random = self._world, self._random
         world.wait(random.uniform(0, 2))
         end = world.now + random.uniform(2, 6) * random.choice([1] * 11 + [4])
@@ -87,7 +90,8 @@ class Storm:
             for _, undo in due:
                 undo()
 
-    def calm(self, keep_founder):
+    def stop(self, keep_founder):
+        """Undo every fault, remove the cheats, and leave a swarm that is able to recover."""
         world, random = self._world, self._random
         world.note(None, "calm")
         world.links.weather = Weather()
@@ -115,7 +119,7 @@ class Storm:
         self._introduce()
 
     def _introduce(self):
-        """Nodes that know of no live one can't be expected to find the swarm, so their owners give them an address."""
+        """Restart each node that knows of no live one with an address, as its owner would have to."""
         world = self._world
         hub = next(machine for machine in world.up() if not machine.behind_nat)
         for machine in world.up():

@@ -11,10 +11,13 @@ from dipaco.averaging.codec import CODECS
 from dipaco.averaging.state import State
 from dipaco.run.messages import partials_in
 from dipaco.run.store import Blob
+from tests.support.simulator.promises import Promise
 
 
 @dataclass(eq=False)
 class Known:
+    """A commit, with the state and the totals that the checkers worked out for it."""
+
     id: str
     parent: "Known | None"
     round: int
@@ -25,6 +28,7 @@ class Known:
     latest_time: float  # of any commit up to it
     contributions: tuple
     state: State
+    flaws: dict  # each promise that it breaks, and how
 
     @property
     def chain_weight(self):
@@ -39,19 +43,24 @@ class Known:
     def descends_from(self, other):
         return next(known for known in self.chain() if known.round <= other.round or not known.parent) is other
 
+    def undone_by(self, other):
+        """Return the commits of this chain that the other lacks."""
+        kept = set(other.chain())
+        return [known for known in self.chain() if known not in kept]
+
     def merged(self):
         return {each for known in self.chain() for each in known.contributions}
 
 
 class History:
-    def __init__(self, run, require, config_of):
+    """Notes what is wrong with each commit. Whether that breaks a promise depends on whose disk holds it."""
+
+    def __init__(self, run, config_of):
         self.commits = {}
         self.blobs = {}
         self.most_inputs = 0
         self._run = run
-        self._require = require
         self._config_of = config_of  # a revision
-        self._sequences = {}
         self._merged_in = {}
         self._seeds = [
             State.decode(run.store.get(seed), slot.size)
@@ -60,10 +69,13 @@ class History:
         self._weights = {hash(seed.weights.tobytes()) for seed in self._seeds}
 
     def may_replace(self, new, old):
-        """Less work may, if it is more than the old branch's keys did at the nominal speed, or than one key claims
-        for a long time."""
+        """Return whether a disk may go from one head to another.
+
+        More work always may. Less may if it is at least what the old branch's keys could do at the nominal speed, or
+        if one key alone made the old branch over a long time.
+        """
         if new.ended_ms and old.ended_ms and not old.descends_from(new):
-            return True  # by who else has each
+            return True  # between two endings, it depends on who else holds each
         if new.chain_weight >= old.chain_weight or old.descends_from(new):
             return new.chain_weight >= old.chain_weight
         config, fork = self._run.config, next((each for each in old.chain() if new.descends_from(each)), None)
@@ -79,32 +91,28 @@ class History:
     def has_weights(self, weights):
         return hash(weights.tobytes()) in self._weights
 
-    def note_contribution(self, contribution):
-        body = contribution.body
-        first = self._sequences.setdefault((contribution.signer, body.module, body.sequence), contribution)
-        self._require(first == contribution, f"double count: a sequence number of {body.module} was used twice")
-
     def add(self, entry):
         if entry.id not in self.commits:
-            body, parent = entry.body, self.commits.get(entry.body.parent)
-            self._require(parent or body.round == 1, f"lost history: a commit of {body.module} came before its parent")
+            body, parent, flaws = entry.body, self.commits.get(entry.body.parent), {}
+            if not parent and body.round > 1:
+                flaws[Promise.DISK_IS_SOUND] = "was saved before its parent"
             before = parent.state if parent else self._seeds[self._run.manifest.topology.modules()[body.module]]
             latest = max(body.time_ms / 1000, parent.latest_time if parent else 0)
-            state = self._replay(before, entry)
-            known = Known(entry.id, parent, body.round, *self._worth(entry, parent), latest, entry.contributions, state)
+            state, totals = self._replay(before, entry, flaws), self._worth(entry, parent, flaws)
+            known = Known(entry.id, parent, body.round, *totals, latest, entry.contributions, state, flaws)
             self.commits[entry.id] = known
             self.most_inputs = max(
                 self.most_inputs, *(len(each.inputs) for each in (entry, *partials_in(entry.inputs)))
             )
             for each in entry.contributions:
-                self.note_contribution(each)
                 earlier = self._merged_in.setdefault(each, [])
-                self._require(not any(map(known.descends_from, earlier)), f"double count: in {body.module}")
+                if any(map(known.descends_from, earlier)):
+                    flaws[Promise.MERGED_ONCE] = "merges a contribution again"
                 earlier.append(known)
         return self.commits[entry.id]
 
-    def _worth(self, entry, parent):
-        """Progress is kept for the paths after the last split."""
+    def _worth(self, entry, parent, flaws):
+        """Return the chain's totals after a commit. Progress is kept for the paths after the last split."""
         config, usual, paths = self._config_of(entry.body.revision), entry.body.usual, entry.body.paths
         length, heirs = config.training.tokens_per_path, config.model.path_count // paths
         earned, tokens, progress = (
@@ -121,24 +129,28 @@ class History:
         ours = self._run.manifest.topology.paths_through(entry.body.module)
         complete = heirs == 1 and all(progress[path] >= length for path in ours)
         was_complete = parent and heirs == 1 and all(parent.progress[path] >= length for path in ours)
-        self._require(not was_complete, f"lost history: {entry.body.module} went on after its end")
+        if was_complete:
+            flaws[Promise.END_IS_FINAL] = "follows the module's end"
         latest_ms = max(entry.body.time_ms, round(1000 * parent.latest_time) if parent else 0)
         return earned, tokens, progress, latest_ms * complete
 
-    def _replay(self, state, entry):
+    def _replay(self, state, entry, flaws):
+        """Return the state after a commit."""
         config, module = self._run.config, entry.body.module
         update = self._decode(entry.body.update, state)
         weighted = zip(entry.body.weights, entry.inputs, strict=True)
         mean = sum(weight * self._decode(each.body.payload, state) for weight, each in weighted)
         close = np.abs(update - mean).max() <= np.abs(mean).max() / 7 and sum(entry.body.weights) < 1.000001
-        self._require(close, f"drift: {module} isn't the mean")
+        if not close:
+            flaws[Promise.UPDATE_IS_MEAN] = "isn't the mean"
         present = {each.body.path for each in entry.contributions}
         paths = self._run.phase.other(0, entry.body.paths).topology.paths_through(module)
         momentum = np.float32(config.outer.momentum * (len(present) > config.outer.momentum_quorum * len(paths)))
         velocity = state.buffers[0] * momentum + update if state.buffers else update
         velocity = np.where(np.abs(velocity) < 1e-30, np.float32(0), velocity)
         after = State(state.weights + (velocity * momentum + update) * np.float32(config.outer.learning_rate), velocity)
-        self._require(Blob.of(after.encode()) == entry.body.state, f"drift: {module} has the wrong digest")
+        if Blob.of(after.encode()) != entry.body.state:
+            flaws[Promise.DIGEST_FOLLOWS] = "has the wrong digest"
         self._weights.add(hash(after.weights.tobytes()))
         return after
 

@@ -13,6 +13,7 @@ from dipaco.peer.schedule import leave
 from dipaco.peer.supervisor import NodeOptions, open_run, supervise, wait_for_run
 from dipaco.peer.tasks import TrainerThread
 from dipaco.run.errors import DipacoError, first_cause
+from dipaco.run.events import Event, Topic
 from dipaco.run.folder import RunFolder
 from dipaco.run.schema import hash_of
 from dipaco.storage.state_dir import StateDir
@@ -67,12 +68,16 @@ class Machine:
     def count(self, topic):
         return sum(event.topic is topic for event in self.events)
 
+    def bans(self, other):
+        """Return how often it has reported that it bans another machine's key."""
+        return self.events.count(Event(Topic.BANNED_A_PEER, peer=other.key.id))
+
     @property
     def node(self):
         return self.process.node if self.up else None
 
     def folder(self):
-        """For looking at from outside."""
+        """Return its run folder, on a mount of its own that outlasts the process."""
         return RunFolder(Mount(self.disk).root / "state" / "runs" / self.world.run.id[:32], self.world.run.signed)
 
     def start(self, *through):
@@ -90,11 +95,11 @@ class Machine:
             self.world.checkers.on_death(self)
 
     def crash_after(self, disk_changes):
-        """The power fails in the middle of whatever it is writing then."""
+        """Cut the power after so many more changes to its disk, in the middle of whatever it is writing."""
         self.process.mount.changes_left = disk_changes
 
     def interrupt(self):
-        """Ctrl-C."""
+        """Press Ctrl-C."""
         if self.up and not self.process.leaving:
             self.process.loop.thaw()
             self.process.leaving = self.process.loop.create_task(leave(self.process.main, self.process.handle))
@@ -110,7 +115,7 @@ class Machine:
             self.world.checkers.excuse(self)
 
     def wipe(self):
-        """A new disk, and the old key."""
+        """Give it an empty disk. It keeps its key."""
         assert not self.up
         self.world.checkers.on_disk_lost(self)
         self.disk = Disk(lambda *change: self.world.checkers.on_disk_change(self, *change))

@@ -23,7 +23,7 @@ class Finished:
 
 
 def finish(speeds, experts, rounds, steps, *settings):
-    """Each path has the tokens of so many rounds."""
+    """Train a run to its end. Each path has the tokens of so many rounds."""
     length = f"training.tokens_per_path={rounds * steps * STEP_TOKENS}"
     with world_with(f"model.experts={experts}", f"training.inner_steps={steps}", length, *settings) as world:
         (founder,) = world.found()

@@ -5,7 +5,6 @@ from tests.support.simulator.verdict import require_agreement, require_progress
 from tests.support.simulator.world import World
 
 SHARED = "level0-expert0"
-MERGED = "has our"
 LARGE_MODULE = ("model.experts=[1]", "model.vocabulary=40000")  # a snapshot of five chunks
 
 

@@ -42,7 +42,7 @@ SETTINGS = [
 
 @cache
 def toy_run(*settings):
-    """As `init` leaves it, on a disk of its own."""
+    """Return a run folder as `init` leaves it, on a disk of its own."""
     config = load_config("tiny", [*SETTINGS, *settings])
     model, path = config.model, Mount(Disk()).root / "run"
     block = model.width * (4 * model.width + 3 * model.mlp_width + 2)
@@ -115,7 +115,7 @@ class _Model:
 
 
 class ToyTrainer(Trainer):
-    """Also its own thread, which tells the loop how long each call took. The checkers see what it does."""
+    """Trains the toy model, and reports to the checkers. It also stands in for its thread, and times each call."""
 
     def __init__(self, folder, process, checkers):
         self._folder, self._config = folder, folder.config

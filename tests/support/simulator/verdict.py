@@ -7,6 +7,7 @@ from dipaco.run.phase import Phase
 from dipaco.run.store import Blob
 from dipaco.storage.logs import load_log
 from dipaco.storage.states import States
+from tests.support.simulator.promises import Promise, require
 
 PROGRESS_WITHIN_ROUNDS = 60  # a lone peer serves the paths that are behind first
 AGREEMENT_WITHIN_ROUNDS = 25
@@ -18,11 +19,10 @@ def best_on_disk(world, module):
 
 
 def require_progress(world):
-    """Every module gets a commit, on top of a history as good as the best that a sound disk has now."""
+    """Require a new commit of every module, on top of a history as good as any that a sound disk has now."""
     checkers, before = world.checkers, set(world.checkers.history.commits)
     sound = [machine for machine in world.up() if machine not in checkers.damaged]
     floors = [(module, head) for machine in sound for module, head in checkers.heads[machine].items()]
-
     floors = [(module, head) for module, head in floors if not checkers.misdated(head)]
 
     def progressed():
@@ -34,7 +34,7 @@ def require_progress(world):
 
 
 def require_agreement(world):
-    """Training stops. Then all that was sent is settled, and each module has one state on enough disks."""
+    """Stop training. Then require that all sent work is settled, and each module has one state on enough disks."""
     # A volunteer moves on between two steps, and the next step will never end.
     world.wait_until(lambda: _in_one_last_phase(world), AGREEMENT_WITHIN_ROUNDS, "every node to reach the last phase")
     for machine in world.machines:
@@ -43,35 +43,28 @@ def require_agreement(world):
     for module in world.modules:
         best = best_on_disk(world, module)
         for machine in world.holders(module):
-            assert not best or world.checkers.heads[machine].get(module) is best or machine in world.checkers.damaged, (
-                f"lost history: {machine} hasn't saved the best {module}"
-            )
+            saved = not best or world.checkers.heads[machine].get(module) is best or machine in world.checkers.damaged
+            require(saved, Promise.SAVED_BEFORE_ANNOUNCED, f"{machine} hasn't saved the best {module}")
             _require_sound(world, machine, module, best)
         _require_losses_told(world, module, best.merged() if best else set())
 
 
 def require_completion(world, keeper):
-    """Every volunteer exits by itself, and the bootstrap node has the whole run."""
+    """Require that every volunteer exits by itself, and that the bootstrap node has the whole run."""
     volunteers = [machine for machine in world.up() if machine.role == "volunteer"]
     world.wait_until(lambda: not any(each.up for each in volunteers), 2 * PROGRESS_WITHIN_ROUNDS, "the run's end")
-    assert {each.process.outcome for each in volunteers} <= {"complete"}, "frozen: a volunteer gave up"
+    require(all(each.process.outcome == "complete" for each in volunteers), Promise.PROGRESS, "a volunteer gave up")
     world.wait_until(lambda: keeper.count(Topic.COMPLETE), 3, "the bootstrap node to have the run")
 
 
-def require_honest_recovery(world):
-    """The cheats have left. Whatever they did, every volunteer's work is merged again, and holders end up alike."""
+def require_merges(world):
+    """Require that every volunteer has work merged again, whatever cheats have said of it."""
     before = {machine: machine.count(Topic.MERGED) for machine in world.up() if machine.role == "volunteer"}
 
     def merged():
         return all(machine.count(Topic.MERGED) > count for machine, count in before.items())
 
-    def agreed():
-        return all(len({log.head for log in world.holders(each).values()}) <= 1 for each in world.modules)
-
     world.wait_until(merged, PROGRESS_WITHIN_ROUNDS, "every volunteer's work to be merged")
-    for machine in world.machines:
-        machine.speed = 0
-    world.wait_until(agreed, AGREEMENT_WITHIN_ROUNDS, "the honest holders to agree")
 
 
 def _in_one_last_phase(world):
@@ -80,6 +73,7 @@ def _in_one_last_phase(world):
 
 
 def _disagreement(world):
+    """Return what the swarm has yet to settle, in words, or None."""
     up = world.up()
     if not all(machine.node for machine in up):
         return "every node to join"
@@ -106,13 +100,15 @@ def _require_sound(world, machine, module, best):
         folder = machine.folder().in_phase(Phase(machine.node.context.folder.policy))
         state = States(folder).at_head(load_log(folder, module))
     except DipacoError as error:
-        assert damaged, f"lost history: {module} can't be rebuilt from the disk of {machine}: {error}"
+        require(damaged, Promise.DISK_IS_SOUND, f"{module} can't be rebuilt from the disk of {machine}: {error}")
         return
-    assert damaged or not best or Blob.of(state.encode()) == Blob.of(best.state.encode()), f"drift: {module}"
+    same = damaged or not best or Blob.of(state.encode()) == Blob.of(best.state.encode())
+    require(same, Promise.DIGEST_FOLLOWS, f"the disk of {machine} gives another state of {module}")
 
 
 def _require_losses_told(world, module, merged):
     for contribution, (process, sent_by) in world.checkers.sent.items():
         held = process.alive and process.node.replicas.get(module)
         if contribution.body.module == module and contribution not in merged and held is sent_by:
-            assert process.node.context.notices.tokens_lost, f"silence: {process} lost work in {module} without a word"
+            told = process.node.context.notices.tokens_lost
+            require(told, Promise.LOSS_TOLD, f"{process} lost work in {module} without a word")

@@ -15,6 +15,7 @@ from tests.support.simulator.directory import FakeDirectory
 from tests.support.simulator.loop import ProcessLoop, Scheduler
 from tests.support.simulator.machine import Machine
 from tests.support.simulator.network import FakeNetwork, Links
+from tests.support.simulator.promises import Promise, Violation
 from tests.support.simulator.stand_ins import standing_in
 from tests.support.simulator.toy import ORGANISER, ToyTrainer, toy_run
 
@@ -23,7 +24,7 @@ LOOKS_PER_ROUND = 4
 
 
 class World:
-    """Use it in a `with` block. Times are in round lengths."""
+    """The machines, their links and clock, and the checkers. Use it in a `with` block. Times are in round lengths."""
 
     def __init__(self, seed, *settings, echo=False):
         self.seed = seed
@@ -95,7 +96,7 @@ class World:
         return [machine for machine in self.machines if machine.up]
 
     def holders(self, module):
-        """The log of each node that says that it holds the module."""
+        """Return the log of each node whose heartbeat names the module."""
         held = ((machine, machine.node and machine.node.replicas.get(module)) for machine in self.machines)
         return {machine: each.holder.log for machine, each in held if each and each.advertised}
 
@@ -115,7 +116,7 @@ class World:
         return [self.run.manifest.config, *revised][revision]
 
     def revise(self, through, *settings, **more):
-        """The organiser signs the next revision, and one node gets it."""
+        """Sign the next revision as the organiser, and give it to one node."""
         self.revisions += 1
         revision = Revision(number=self.revisions, config=overridden(self.config, settings), **more)
         self._amendments.append(sign(ORGANISER, Amendment(run=self.run.id, term=0, revisions=(revision,))))
@@ -132,16 +133,15 @@ class World:
     def wait_until(self, condition, rounds, what):
         end = self.scheduler.now + rounds * self.round_seconds
         while not condition():
-            assert self.scheduler.now < end, (
-                f"frozen: waited {rounds:g} rounds for {what() if callable(what) else what}"
-            )
+            if self.scheduler.now >= end:
+                raise Violation(Promise.PROGRESS, f"waited {rounds:g} rounds for {what() if callable(what) else what}")
             self.scheduler.run_until(min(end, self.scheduler.now + self.round_seconds / LOOKS_PER_ROUND))
             if self.errors:
                 raise self.errors[0]
             self.checkers.look()
 
     def status(self, through):
-        """What `dipaco-peer status` would print."""
+        """Return the status that `dipaco-peer status` would read through that machine."""
         machine = Machine(self, "observer", Key(bytes([1]) * 32), "observer", behind_nat=True)
         watcher = _Watcher(machine)
         watcher.loop = ProcessLoop(self.scheduler, watcher, lambda: 0, self.errors.append)
