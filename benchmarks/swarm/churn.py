@@ -83,7 +83,7 @@ def note_what_is_sent(home):
             print(json.dumps([contribution.id, contribution.body.tokens]), file=journal)
         call()
 
-    wrap("dipaco.averaging.contributor.Contributor.send", send)
+    wrap("dipaco.averaging.contributor.Contributor.enqueue", send)
 
 
 def _lines(visitors, suffix):

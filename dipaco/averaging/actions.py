@@ -28,8 +28,8 @@ class Screen:
     input: Input
 
 
-Admission = Literal["admitted", "refused", "passed on"]
-"""An input is passed on, for others to merge, by a holder that has no way to judge it."""
+Admission = Literal["admitted", "refused", "undecided"]
+"""A holder that has no way to judge an input is undecided, and leaves it for others to merge."""
 
 
 @dataclass(frozen=True)

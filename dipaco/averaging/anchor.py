@@ -10,7 +10,7 @@ class Diverged(Exception):
 
 
 class Anchor:
-    """A trainer's reference point for one module: `weights - anchor` is always the work that has not been sent yet.
+    """A trainer's reference point for one module: `weights - anchor + residual` is the work not yet sent.
 
     It never writes to an array that it was given or has shown, so those may be shared with other threads.
     """

@@ -1,7 +1,10 @@
 """Payloads: a pseudo-gradient or a merged update as bytes, and the codecs that make them.
 
 To add a codec, subclass `Codec`, put it in `CODECS`, and add its name to `Encoding` in `run/config.py`. The setting
-`outer.payload` then selects it, and `Rules.codec` gives it to everything else. Error feedback is `Anchor`'s job.
+`outer.payload` then selects it, and `Rules.codec` gives it to everything else.
+
+A trainer's `Anchor` carries the rounding error of a pseudo-gradient into the next one. A merged update and a partial
+merge are encoded again with the same codec and have no such error feedback, so a coarse codec loses more there.
 
 All work is done in pieces, so temporary arrays stay in the processor's cache. No result depends on a piece's size.
 """
@@ -30,13 +33,20 @@ _HEADER = struct.Struct("<4sHHQ")
 class Codec(ABC):
     """Turns values into a payload's *body*, which follows the header, one of `pieces(count)` at a time.
 
-    Merged updates are encoded too, and holders compare their hashes. So `write` and `read` must give the same bits on
-    every machine. `read` gets bodies from strangers: it may return any numbers, but raises nothing except `Invalid`.
+    - `write` and `read` give the same bits on every machine, since holders compare the hashes of merged updates.
+    - A piece starts at a multiple of `PIECE`, which a codec's block size must divide. The last may have any length.
+    - `write` leaves `values` as they are. Decoded, they must be closer to those than zero is, or error feedback grows
+      without bound, and no more than twice as large, or they may pass `MAX_MAGNITUDE`.
+    - `read` gets bodies from strangers. It may return any numbers, but raises nothing except `Invalid`.
     """
 
     name: Encoding
-    tag: int  # names it in the header
-    rounding_slack: float  # how many times longer encoding can make a vector, at most
+    tag: int  # names it in the header, so no two codecs share one
+    rounding_slack: float
+    """How many times longer encoding can make a vector, at most, with a margin for `norm_of` rounding up.
+
+    It is a rule of the protocol: a holder convicts the proposer of an update that is longer than its inputs allow.
+    """
 
     @abstractmethod
     def body_size(self, count: int) -> int:

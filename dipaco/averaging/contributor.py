@@ -115,7 +115,7 @@ class Contributor:
         return steps >= self._share * full_round + lead or now >= deadline or (is_slow and paced)
 
     def sign(self, now: float, base: Log, work: PseudoGradient) -> Signed[Contribution]:
-        """Sign work that was trained from the head of `base`. The caller saves the result, then calls `send`."""
+        """Sign work that was trained from the head of `base`. The caller saves the result, then calls `enqueue`."""
         config = self._rules.config
         log = self._holder.log
         filed, self._sequence = log.certificates.get(self._key.id), self._next_sequence(now, work)
@@ -142,7 +142,7 @@ class Contributor:
         )
         return sign(self._key, contribution)
 
-    def send(self, now: float, contribution: Signed[Contribution]) -> None:
+    def enqueue(self, now: float, contribution: Signed[Contribution]) -> None:
         """Make it the outstanding contribution, or queue it behind the one that is."""
         self._sequence = max(self._sequence, contribution.body.sequence)
         if self.outstanding:
@@ -163,7 +163,7 @@ class Contributor:
         if contribution is None:
             report = self._report()
             if self.queued:
-                self.send(now, self.queued.popleft())
+                self.enqueue(now, self.queued.popleft())
                 report += self.poll(now)
             return report
         if self._rules.is_over(now):

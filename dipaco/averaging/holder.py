@@ -125,7 +125,7 @@ class Holder:
         self._catch_up.see_group(group)
         self._catch_up.training = (self._me, 0) in group.trainers
         if not self.proposer.pool.inputs:
-            self.proposer.pool.ask_again("passed on")  # a trainer may have vouched for it by now
+            self.proposer.pool.ask_again("undecided")  # a trainer may have vouched for it by now
 
     def hear(self, peer: str, head: Head) -> None:
         """Note the head that a peer says it has."""
@@ -176,7 +176,7 @@ class Holder:
         return actions
 
     def done(self, now: float, job: Job, result: object = None) -> None:
-        """Take a job's result."""
+        """Take a job's result. Each job's docstring in `actions.py` says what that is."""
         match job, result:
             case FetchPayload(offered), str() as problem:
                 self.reputation.note_conduct(offered.signer, offered.id, "harms")
@@ -189,8 +189,8 @@ class Holder:
                 )
             case Screen(_, offered), "admitted":
                 self.proposer.pool.screened(offered, "admitted")
-            case Screen(_, offered), "passed on":
-                self.proposer.pool.screened(offered, "passed on")
+            case Screen(_, offered), "undecided":
+                self.proposer.pool.screened(offered, "undecided")
             case FetchLog(), Log() as theirs:
                 self._outbox += self._equivocations.see_fork(self.log, theirs)
                 self._explain(self._catch_up.got_log(now, theirs, self.log))

@@ -62,7 +62,7 @@ class Log:
     def __init__(self, rules: Rules) -> None:
         self.rules = rules
         self.entries = Entries()
-        self._base: Log | None = None  # as it was when its packed commits were all that it had
+        self._base: Log | None = None  # its prefix up to the last packed commit, cached for `prefix`
         self.tally = Tally(rules)
         self.sequences: dict[Author, int] = {}
         self.closed_ms: dict[str, int] = {}

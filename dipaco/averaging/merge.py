@@ -1,7 +1,8 @@
 """Merges a round's payloads into one update, and applies it. The swarm and `train` both use this.
 
-A merge uses only single float32 operations in a fixed order, which IEEE 754 defines to
-the bit, so every machine gets the same bytes. Besides its result, a merge holds one sum and one input at a time.
+A merge uses only single float32 operations in a fixed order, which IEEE 754 defines to the bit, so every machine gets
+the same bytes. Besides its result, it holds one sum and one input at a time. `storage/states.py` runs these functions
+on stored payloads, and recomputes other nodes' merges with them.
 """
 
 import math
@@ -46,21 +47,21 @@ def change_in(rules: Rules, offered: Input, payload: bytes) -> Vector:
     return rules.codec.decode(payload, rules.size)
 
 
-def merge(rules: Rules, inputs: Inputs, weights: Sequence[float], read: Callable[[Blob], bytes]) -> bytes:
+def merge(rules: Rules, inputs: Inputs, coefficients: Sequence[float], read: Callable[[Blob], bytes]) -> bytes:
     """Return the inputs' weighted sum, encoded like a contribution: a merged update, or a partial merge's payload."""
     total = np.zeros(rules.size, np.float32)
-    for each, weight in zip(inputs, weights, strict=True):
+    for each, coefficient in zip(inputs, coefficients, strict=True):
         payload = check_payload(rules, each, read(each.body.payload))
         for piece in pieces(rules.size):
             change = payload.read(piece)
-            change *= np.float32(weight)
+            change *= np.float32(coefficient)
             total[piece] += change
         del payload
     return rules.codec.encode(total)
 
 
 def check_update(rules: Rules, entry: Entry, update: bytes) -> None:
-    """Raise if an update is longer than any weighted sum of its inputs. This needs only their headers."""
+    """Raise if an update is longer than any weighted sum of its inputs. Their payloads aren't needed."""
     longest = math.fsum(weight * each.body.norm for weight, each in zip(entry.body.weights, entry.inputs, strict=True))
     if payload_in(rules, update).norm() > rules.codec.rounding_slack * longest + 1e-30:
         raise Invalid("the update is longer than any merge of its inputs")

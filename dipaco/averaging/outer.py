@@ -34,7 +34,8 @@ def outer_optimiser(config: OuterConfig) -> OuterOptimiser:
 class Nesterov:
     """DiLoCo's outer step: SGD with Nesterov momentum.
 
-    Momentum from a few of a module's paths would drag it their way, so it needs a quorum of them.
+    Momentum from a few of a module's paths would drag it their way, so it needs a quorum of them. Without one,
+    the step uses none, and the velocity starts again from that update.
     """
 
     config: OuterConfig

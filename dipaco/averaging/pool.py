@@ -34,7 +34,7 @@ class _Offered:
 
     @property
     def in_hand(self) -> bool:
-        return self.arrived_at < math.inf and self.admission not in ("refused", "passed on")
+        return self.arrived_at < math.inf and self.admission not in ("refused", "undecided")
 
     def covers(self, other: "_Offered") -> bool:
         """Return whether it has all of the other's contributions, or later ones by their authors."""
@@ -69,7 +69,7 @@ class Pool:
         works = contributions_in(offered)
         payloads = frozenset(each.body.payload.id for each in works if self._refuse_copies and not each.body.lane)
         new = _Offered(offered, sender, {author_of(each): each.body.sequence for each in works}, payloads)
-        earlier = self._offers.get(_slot(offered))
+        earlier = self._offers.get(_key_of(offered))
         if (earlier and earlier.covers(new)) or any(old.in_hand and old.covers(new) for old in self._offers.values()):
             return None
         strangers = (old for old in self._offers.values() if old.sequences.keys().isdisjoint(new.sequences))
@@ -77,7 +77,7 @@ class Pool:
             return Refusal(RefusalKind.COPY)
         if earlier is None and not ours and len(self._offers) >= self._capacity:
             return Refusal(RefusalKind.ROUND_FULL)
-        self._offers[_slot(offered)] = new
+        self._offers[_key_of(offered)] = new
         self._select()
         return None
 
@@ -118,14 +118,14 @@ class Pool:
 
     def drop(self, offered: Input) -> None:
         if self._find(offered):
-            del self._offers[_slot(offered)]
+            del self._offers[_key_of(offered)]
             self._select()
 
     def open_round(self, log: Log) -> None:
         """Keep the inputs that the next commit could still have."""
-        self._offers = {slot: offer for slot, offer in self._offers.items() if not log.refusal(offer.input)}
+        self._offers = {key: offer for key, offer in self._offers.items() if not log.refusal(offer.input)}
         self._complete_since = math.inf
-        self.ask_again("admitted", "passed on")
+        self.ask_again("admitted", "undecided")
         self._select()
 
     def absent(self, group: Group) -> list[str]:
@@ -165,9 +165,9 @@ class Pool:
         self.oldest_arrival = min((offer.arrived_at for offer in arrived), default=math.inf)
 
     def _find(self, offered: Input) -> _Offered | None:
-        offer = self._offers.get(_slot(offered))
+        offer = self._offers.get(_key_of(offered))
         return offer if offer and offer.input.id == offered.id else None
 
 
-def _slot(offered: Input) -> Author:
+def _key_of(offered: Input) -> Author:
     return (offered.signer, _PARTIAL_LANE) if isinstance(offered, Bundle) else author_of(offered)

@@ -17,7 +17,7 @@ OVERDUE_ROUNDS = 2
 
 
 class Proposer:
-    """Decides when to merge the pool. Each rank waits one turn longer than the rank before it.
+    """Decides when to merge the pool. Each holder in the rotation waits one turn longer than the one before.
 
     The root cell closes the round with a commit. A cell below it merges its inputs once a round, and passes that up.
     Whatever its cell, a holder whose inputs are overdue closes the round itself.

@@ -52,7 +52,7 @@ class Rules:
     seed: Blob
     shard_tokens: Mapping[int, int]  # for each path through the module; all 1 if shards aren't weighed
     config: Config
-    checkpoint: bool = False  # for the commits of synchronous training
+    checkpoint: bool = False  # for synchronous training, whose commits only record its weights
     version: int = VERSION
     _in_other_phases: dict[tuple[int, int, bool, int], "Rules"] = field(default_factory=dict, init=False, compare=False)
 

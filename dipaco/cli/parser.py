@@ -94,6 +94,7 @@ def build_parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def command(name: str, module: str, summary: str, stopped: str = "Stopped.") -> argparse.ArgumentParser:
+        """Add a command. `main` runs it by importing `cli/MODULE.py` and calling its `NAME_command`."""
         sub = commands.add_parser(name, help=summary, description=summary, epilog=examples_for(name), **style)
         sub.set_defaults(handler=(module, f"{name}_command"), stopped=stopped)
         sub.add_argument("--debug", action="store_true", help="show more detail, and tracebacks")

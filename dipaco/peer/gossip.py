@@ -1,6 +1,7 @@
 """Spreads what proves itself, and so may come from anyone: the organiser's amendments, and evidence of cheating.
 
 Heartbeats say who has what. A node fetches what it lacks, checks it, saves it, and then offers it in turn.
+Commits don't spread here, but through `Replica` and `averaging/catch_up.py`.
 """
 
 import asyncio

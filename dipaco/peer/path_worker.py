@@ -183,7 +183,10 @@ class PathWorker:
         return min(max(CACHED_WITHIN_SECONDS, step_seconds / 100), LONGEST_WAIT_SECONDS)
 
     def _base_of(self, index: int) -> Log:
-        """Return the log of the unsent work's middle step. Others probe it there; later, it would seem to harm."""
+        """Return the log of the unsent work's middle step.
+
+        Others probe the work at that state. Probed against a newer one, honest work appears to raise the loss.
+        """
         steps, slot = self._trainer.unsent_steps(index), self._slots[index]
         return next((log for until, log in slot.earlier if 2 * until > steps), slot.applied)
 
@@ -201,7 +204,7 @@ class PathWorker:
         unsent_steps = [trainer.unsent_steps(index) for index in range(len(self.replicas))]
         for index in indices:
             replica, slot, base = self.replicas[index], self._slots[index], self._base_of(index)
-            if slot.applied.is_complete:  # the path's other modules are to suit it as it is
+            if slot.applied.is_complete:  # so discard its local change, and train the others against it
                 await thread.call(trainer.start_over, index, await replica.weights_at(slot.applied))
                 replica.contributor.start(self._context.now())
             else:

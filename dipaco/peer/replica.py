@@ -88,7 +88,7 @@ class Replica:
         self._trained_since = math.inf
         self._retention, self._lag = Retention(), Lag(context.host.network.traffic)
         for saved in self.outbox.load(key.id):
-            self.contributor.send(self._now(), saved)
+            self.contributor.enqueue(self._now(), saved)
 
     @property
     def log(self) -> Log:
@@ -133,7 +133,7 @@ class Replica:
     async def submit(self, contribution: Signed[Contribution]) -> None:
         """Save a contribution of ours. From then on `poll` offers it, until it is merged or refused for good."""
         await asyncio.to_thread(self.outbox.queue if self.contributor.outstanding else self.outbox.save, contribution)
-        self.contributor.send(self._now(), contribution)
+        self.contributor.enqueue(self._now(), contribution)
         self._context.notices.ledger.note(contribution, "waiting for its round to close")
         self.poll()
 

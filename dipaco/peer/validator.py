@@ -216,7 +216,7 @@ class Validator:
             await self._await(rules.turn_seconds, offered.id, partial(self._judge, job.log, offered, own))
         if reputation.has_judged(offered.id):
             return "refused" if reputation.objects_to(offered) else "admitted"
-        return "admitted" if proven or self._reports.vouches_for(offered.signer) else "passed on"
+        return "admitted" if proven or self._reports.vouches_for(offered.signer) else "undecided"
 
     async def audit(self, job: Audit, own: Input | None) -> None:
         """Probe some inputs of commits that we are about to follow, as a proposer screens even its own work."""

@@ -133,7 +133,7 @@ class Peer:
         self.contributor.start(now)
         self.steps = 0.0
         if self.sent:
-            self.contributor.send(now, self.sent[-1])
+            self.contributor.enqueue(now, self.sent[-1])
 
     @property
     def log(self):
@@ -187,7 +187,7 @@ class World:
             payload, norm = encoded(self._numbers.standard_normal(self.rules.size, np.float32) * peer.steps**0.75 / 100)
             work = PseudoGradient(peer.path, int(peer.steps), 1.0, peer.folder.store.put(payload), norm)
             peer.sent.append(peer.contributor.sign(self.now, peer.log, work))
-            peer.contributor.send(self.now, peer.sent[-1])
+            peer.contributor.enqueue(self.now, peer.sent[-1])
             peer.steps = 0
         for action in [*peer.contributor.poll(self.now), *peer.holder.poll(self.now)]:
             due = self.now + self.random.uniform(0, 2)

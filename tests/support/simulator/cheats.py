@@ -89,14 +89,14 @@ class Pushy(Cheat):
     """Offers what its own log would refuse."""
 
     def corrupt_module(self, held):
-        honest_send, node = held.contributor.send, self.machine.node
+        honest_send, node = held.contributor.enqueue, self.machine.node
 
         def send(now, contribution):
             honest_send(now, contribution)
             for peer in sorted(held.holder.group.holders - {node.context.id}):
                 node.context.tasks.spawn(held._offer(Offer(peer, contribution)))
 
-        held.contributor.send = send
+        held.contributor.enqueue = send
 
 
 class HugeScale(Pushy):

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 from dipaco.averaging.anchor import Anchor, Diverged
-from dipaco.averaging.codec import BLOCK, FLOAT32, FOUR_BIT, norm_of
+from dipaco.averaging.codec import BLOCK, CODECS, FLOAT32, FOUR_BIT, PIECE, Codec, Payload, norm_of
 from dipaco.averaging.merge import merge, outer_step
 from dipaco.averaging.state import State
 from dipaco.run.errors import Invalid
@@ -16,6 +16,46 @@ from tests.support.protocol_world import contribution, key, rules_with
 from tests.support.vectors import noise
 
 vectors = arrays(np.float32, st.integers(1, 300), elements=st.floats(-1000, 1000, width=32))
+
+
+class Float16(Codec):
+    """A codec that the product doesn't have."""
+
+    name, tag, rounding_slack = "float16", 16, 1.1
+
+    def body_size(self, count):
+        return 2 * count
+
+    def write(self, body, piece, values):
+        body.view("<f2")[piece] = values
+
+    def read(self, body, piece):
+        return body.view("<f2")[piece].astype(np.float32)
+
+
+@pytest.mark.parametrize("codec", [*CODECS.values(), Float16()], ids=lambda codec: codec.name)
+def test_every_codec_keeps_the_contract(codec):
+    values = noise(PIECE + 77)
+    payload = codec.encode(values)
+    decoded = codec.decode(payload, len(values))
+    assert len(payload) == codec.size(len(values)) and np.array_equal(values, noise(PIECE + 77))
+    assert norm_of(decoded - values) < norm_of(values) and np.abs(decoded).max() <= 2 * np.abs(values).max()
+    assert Payload(payload, len(values), codec).norm() == norm_of(decoded) <= codec.rounding_slack * norm_of(values)
+    assert all(other.tag != codec.tag for other in CODECS.values() if other is not codec)
+
+
+def test_another_codec_and_outer_optimiser_need_only_be_in_the_rules():
+    class PlainStep:
+        def step(self, state, update, present, paths, in_place):
+            return State(state.weights + update.read(slice(0, len(state.weights))))
+
+    rules, weights = rules_with(), noise(rules_with().size)
+    vars(rules).update(codec=Float16(), outer=PlainStep())
+    payload, norm = Anchor(np.zeros_like(weights), rules.codec).pseudo_gradient(weights)
+    offered, _ = contribution(rules, key(0), weights, payload=Blob.of(payload), norm=norm)
+    update = merge(rules, [offered], [1], lambda blob: payload)
+    stepped = outer_step(rules, State(np.ones_like(weights)), [offered], update)
+    assert np.array_equal(State.decode(stepped.encode(), rules.size).weights, weights.astype("f2").astype("f4") + 1)
 
 
 @given(vectors)

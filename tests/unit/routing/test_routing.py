@@ -110,7 +110,7 @@ def document(routed):
 def leaky(request, monkeypatch):
     """The leaky variant lets a stretch's first token count towards the choice of its own path."""
     if request.param == "leaky":
-        sound = routed_model.record_before
+        sound = routed_model.decayed_losses_before
         monkeypatch.setattr(
             routed_model, "decayed_losses_before", lambda losses, starts: sound(np.append(losses, 0), starts + 1)
         )
