@@ -196,6 +196,7 @@ class BootstrapRole:
     async def _tell_when_complete(self, membership: Membership, progress: RunProgress, health: HealthMonitor) -> None:
         follower, beat = self._follower, membership.reviewed.subscribe()
         while not await progress.is_complete() or (follower and follower.works and not follower.is_final):
+            beat.clear()  # on a slow link a check outlasts a beat, and checks without a pause would fill the link
             await next_change(beat)
         await health.check_at_the_end()
         saved = f" {follower.path} has its final model." if follower and follower.works else ""

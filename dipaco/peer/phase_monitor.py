@@ -79,6 +79,7 @@ class PhaseMonitor:
         while not self.is_over:
             await next_change(beat)
             await self.check()
+            beat.clear()  # a check may fetch logs, and on a slow link checks without a pause would fill it
         self.ended.notify()
 
     async def check(self) -> None:

@@ -2,6 +2,7 @@
 
 import pytest
 
+from dipaco.run.events import Topic
 from tests.support.simulator.scenes import SHARED, log_of, recover, wait_for_merges, world_with
 
 
@@ -72,4 +73,4 @@ def test_a_finished_volunteer_waits_for_a_bootstrap_node_that_returns_at_the_las
         trainer.upload_rate = 70_000 / world.round_seconds
         founder.start(trainer)
         world.wait_until(lambda: not trainer.up, 8, "the volunteer to leave")
-        assert founder.said("The run is complete") and not trainer.said("No bootstrap node confirmed")
+        assert founder.count(Topic.COMPLETE) and not trainer.said("No bootstrap node confirmed")
