@@ -19,14 +19,14 @@ def test_11_a_peer_that_misses_the_last_update_repairs_before_it_contributes(mon
         world.wait(4)
         joiner, adopt, missed = world.add().start(founder), States.adopt, []
 
-        def lose_the_last_update(states, job):
+        def lose_the_last_update(states, job, before_saving):
             log = job.log
             if world.scheduler.running.owner is joiner.process and log.round and not missed:
                 missed.append(log.round)
                 joiner.damage(
                     lambda paths: next(path for path in paths if path.endswith(log.entries[-1].body.update.id))
                 )
-            return adopt(states, job)
+            return adopt(states, job, before_saving)
 
         monkeypatch.setattr(States, "adopt", lose_the_last_update)
         wait_for_merges(world, joiner)

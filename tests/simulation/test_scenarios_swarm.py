@@ -77,7 +77,7 @@ def test_04_a_joiner_whose_download_lasts_three_rounds_catches_up():
 
 
 def test_05_twenty_join_three_holders_of_which_one_is_behind():
-    with world_with("model.experts=[1]", seed=2) as world:  # the busiest donor sends 5 to 12 snapshots, by the seed
+    with world_with("model.experts=[1]") as world:  # by the seed, 14 to 22 snapshots are sent, 5 to 12 by one donor
         founder, laggard, _ = holders = world.found(2)
         world.wait(2)
         laggard.freeze()
