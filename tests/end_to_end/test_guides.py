@@ -103,9 +103,11 @@ def test_the_pages_that_the_product_names_exist():
     assert pages and [page for page in pages if not (REPOSITORY / page).exists()] == []
 
 
-def test_the_methods_that_the_architecture_page_names_exist():
+def test_the_members_that_the_architecture_page_names_exist():
     trees = [ast.parse(file.read_text()) for file in REPOSITORY.glob("dipaco/**/*.py")]
     classes = [each for tree in trees for each in tree.body if isinstance(each, ast.ClassDef)]
     known = {f"{owner.name}.{each.name}" for owner in classes for each in owner.body if hasattr(each, "name")}
+    fields = [(owner, each) for owner in classes for each in owner.body if isinstance(each, ast.AnnAssign)]
+    known |= {f"{owner.name}.{each.target.id}" for owner, each in fields}
     named = re.findall(r"`([A-Z]\w+\.\w+)`", (REPOSITORY / "docs/design/architecture.md").read_text())
     assert named and [name for name in named if name not in known] == []
