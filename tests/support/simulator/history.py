@@ -19,6 +19,7 @@ class Known:
     """A commit, with the state and the totals that the checkers worked out for it."""
 
     id: str
+    proposer: str
     parent: "Known | None"
     round: int
     earned: int
@@ -71,8 +72,8 @@ class History:
     def may_replace(self, new, old):
         """Return whether a disk may go from one head to another.
 
-        More work always may. Less may if it is at least what the old branch's keys could do at the nominal speed, or
-        if one key alone made the old branch over a long time.
+        More work always may. Less may if it is at least what the old branch's keys could do at the nominal speed.
+        Over a long time, a key that alone trained the old branch, or alone proposed it, counts for nothing.
         """
         if new.ended_ms and old.ended_ms and not old.descends_from(new):
             return True  # between two endings, it depends on who else holds each
@@ -81,12 +82,13 @@ class History:
         config, fork = self._run.config, next((each for each in old.chain() if new.descends_from(each)), None)
         forked_ms, round_ms = (1000 * fork.latest_time if fork else 0), 1000 * config.training.round_seconds
         works, nominal = old.merged() - (fork.merged() if fork else set()), 0
-        for key in (keys := {each.signer for each in works}):
+        keys, proposers = {each.signer for each in works}, {each.proposer for each in old.undone_by(new)}
+        is_long = 1000 * new.latest_time > forked_ms + 8 * round_ms
+        for key in (key for key in keys if not (is_long and {key} in (keys, proposers))):
             times = [min(each.body.sequence, 1000 * old.latest_time) for each in works if each.signer == key]
             rounds = (max(times) - max(min(times), forked_ms)) / round_ms + 1
             nominal += min(rounds * config.round_tokens, sum(each.body.tokens for each in works if each.signer == key))
-        is_lone = len(keys) == 1 and 1000 * new.latest_time > forked_ms + 8 * round_ms
-        return is_lone or new.tokens - (fork.tokens if fork else 0) >= nominal
+        return new.tokens - (fork.tokens if fork else 0) >= nominal
 
     def has_weights(self, weights):
         return hash(weights.tobytes()) in self._weights
@@ -99,7 +101,9 @@ class History:
             before = parent.state if parent else self._seeds[self._run.manifest.topology.modules()[body.module]]
             latest = max(body.time_ms / 1000, parent.latest_time if parent else 0)
             state, totals = self._replay(before, entry, flaws), self._worth(entry, parent, flaws)
-            known = Known(entry.id, parent, body.round, *totals, latest, entry.contributions, state, flaws)
+            known = Known(
+                entry.id, entry.signer, parent, body.round, *totals, latest, entry.contributions, state, flaws
+            )
             self.commits[entry.id] = known
             self.most_inputs = max(
                 self.most_inputs, *(len(each.inputs) for each in (entry, *partials_in(entry.inputs)))
