@@ -186,7 +186,7 @@ SCENES = {
 }
 # Where the search starts, to save time. If a change to the node moves the seed that catches a rule, it goes on.
 FIRST_SEEDS = {
-    "1, sequence numbers ignore the clock": 13,
+    "1, sequence numbers ignore the clock": 49,
     "3, there is no deadline": 5,
     "the longer branch wins": 3,
     "everyone takes the first path": 1,
