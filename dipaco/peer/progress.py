@@ -143,7 +143,4 @@ class HealthMonitor:
     async def _read(self, reader: HealthReader, logs: Mapping[str, Log]) -> None:
         health = await asyncio.to_thread(reader.read, logs)
         before, self.latest = self.latest, health
-        if health.alarm and not (before and before.alarm == health.alarm):
-            logger.warning("%s", health.alarm)
-        elif before and before.diverged and not health.diverged:
-            logger.info("Held-out loss has recovered.")
+        health.report_change(before, logger)

@@ -4,6 +4,7 @@ Each loss is one trainer's word, on a few sequences. So losses are compared only
 the seed model, its own earlier word or that of two other keys, and most of the keys that are training must agree.
 """
 
+import logging
 import math
 from collections import defaultdict
 from collections.abc import Mapping
@@ -45,6 +46,14 @@ class Health:
             f"{where}. To use it, give `eval`, `generate` or `export` --milestone {self.best}. The organiser can "
             f"train on from it with `amend --back-to {self.best}` and a lower training.learning_rate."
         )
+
+    def report_change(self, before: "Health | None", logger: logging.Logger) -> None:
+        """Warn when the run diverges, or its best milestone changes meanwhile, and say when it recovers."""
+        was_diverged = before is not None and before.diverged
+        if self.diverged and not (before and was_diverged and before.best == self.best):
+            logger.warning("%s", self.alarm)
+        elif was_diverged and not self.diverged:
+            logger.info("Held-out loss has recovered.")
 
 
 class _Track:

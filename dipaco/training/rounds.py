@@ -33,7 +33,7 @@ from dipaco.run.messages import Contribution, Entry, open_commit
 from dipaco.run.phase import Phase
 from dipaco.run.schema import hash_of
 from dipaco.run.signed import Signed, open_signed
-from dipaco.storage.divergence import HealthReader
+from dipaco.storage.divergence import Health, HealthReader
 from dipaco.storage.logs import load_log, move_on
 from dipaco.storage.states import States
 
@@ -107,7 +107,7 @@ class Rounds(ABC):
         self._progress = progress
         self._world = world
         self._health = HealthReader()
-        self._alarm: str | None = None
+        self._latest_health: Health | None = None
         self._enter(folder, 1)
         self._split_if_due()
 
@@ -248,11 +248,8 @@ class Rounds(ABC):
 
     def _report_health(self) -> None:
         """Warn when held-out loss gets clearly worse, and say when it recovers."""
-        before, self._alarm = self._alarm, self._health.read(self._logs).alarm
-        if self._alarm and self._alarm != before:
-            logger.warning("%s", self._alarm)
-        elif before and not self._alarm:
-            logger.info("Held-out loss has recovered.")
+        before, self._latest_health = self._latest_health, self._health.read(self._logs)
+        self._latest_health.report_change(before, logger)
 
     def _count_batch(self) -> None:
         self._progress("Training tokens", min(self._done, self._total - 1), self._total)
