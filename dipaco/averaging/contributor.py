@@ -16,6 +16,7 @@ from dipaco.averaging.actions import Notify, Offer
 from dipaco.averaging.group import Offering
 from dipaco.averaging.holder import Holder
 from dipaco.averaging.log import Log
+from dipaco.averaging.misconduct import may_coincide
 from dipaco.averaging.refusals import RefusalKind
 from dipaco.averaging.rules import STALE_AFTER_COMMITS
 from dipaco.averaging.tokens import counted_tokens
@@ -196,6 +197,8 @@ class Contributor:
                 return [Notify(f"our last {body.tokens:,} tokens weren't needed, as {refusal}", lost=self.last)]
             if refusal.kind is RefusalKind.COPY and duplicate and duplicate[1].signer == self._key.id:
                 return [self._drop(self.last, "this key has sent the same change before")]
+            if refusal.kind is RefusalKind.COPY and may_coincide(self._rules, body):
+                return [self._drop(self.last, "another trainer drew the same text, and made the same change")]
             if refusal.kind is RefusalKind.COPY and duplicate:
                 self._holder.reputation.note_conduct(duplicate[1].signer, f"copy {duplicate[1].id}", "harms")
                 return [self._drop(self.last, f"{short(duplicate[1].signer)} passed the same change off as its own")]

@@ -7,11 +7,13 @@ from dipaco.averaging.actions import Accuse
 from dipaco.averaging.log import Log
 from dipaco.averaging.refusals import Refusal, RefusalKind
 from dipaco.averaging.reputation import Reputation
+from dipaco.averaging.rules import Rules
 from dipaco.run.evidence import Evidence, RoundMessage, conflict_key, must_be_unique
-from dipaco.run.messages import Bundle, Input, contributions_in
+from dipaco.run.messages import Bundle, Contribution, Input, contributions_in
 from dipaco.run.schema import hash_of
 
 MAX_REMEMBERED = 128
+LEAST_DISTINCT_SEQUENCES = 3
 
 
 def reputation_refusal(reputation: Reputation, log: Log, offered: Input) -> Refusal | None:
@@ -21,12 +23,19 @@ def reputation_refusal(reputation: Reputation, log: Log, offered: Input) -> Refu
     return Refusal(RefusalKind.BAD_SIGNER, reason=reason) if reason else None
 
 
+def may_coincide(rules: Rules, work: Contribution) -> bool:
+    """Return whether it rests on so few sequences that two honest trainers may draw the same, and make one change."""
+    return work.tokens < LEAST_DISTINCT_SEQUENCES * rules.config.model.context
+
+
 def note_refusal(reputation: Reputation, log: Log, offered: Input, refusal: Refusal | None) -> None:
     """Hold a refusal against the signer if it is of a kind that honest nodes avoid. Most are nobody's fault."""
     kind = refusal.kind if refusal else None
     if kind not in (RefusalKind.COPY, RefusalKind.ZERO, RefusalKind.IMPOSSIBLE) or isinstance(offered, Bundle):
         return
     if offered.body.revision > log.rules.phase.revision:  # that may allow larger changes
+        return
+    if kind is RefusalKind.COPY and may_coincide(log.rules, offered.body):
         return
     if kind is not RefusalKind.COPY or not (duplicate := log.duplicate_of(offered)):
         return reputation.note_conduct(

@@ -39,6 +39,7 @@ class Membership:
         self.placement = Placement(context.id, context.config, self.peer_table)
         self.addresses: tuple[str, ...] = ()  # ours, as others may dial them
         self.found = asyncio.Queue[Sequence[Signed[Heartbeat]]]()  # by each lookup, admitted or not; for `Gossip`
+        self.keeps_surveying = False  # as often as it may
         self.reviewed = Signal()  # once a beat
         self._context = context
         self._network = context.host.network
@@ -153,7 +154,7 @@ class Membership:
         if self._context.now() < self._surveyed_at + SURVEY_EVERY_BEATS * self._interval:
             return False
         one_in = SURVEY_EVERY_BEATS * FAN_OUT ** self.placement.depth(NODES)
-        return self._survey_wanted or self._context.host.random.randrange(one_in) == 0
+        return self._survey_wanted or self.keeps_surveying or self._context.host.random.randrange(one_in) == 0
 
     def _check_for_duplicate_key(self, heartbeats: Iterable[Signed[Heartbeat]]) -> None:
         """Stop, or warn, if another process runs under our key.

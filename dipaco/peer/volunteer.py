@@ -97,7 +97,7 @@ class Volunteer:
         self._idle_reason = ""
         self._divergences = self._batches_sent_by_then = 0
         self._contributing: set[str] = set()
-        self._winding_down = self._stopped = False
+        self._awaits_survey = self._winding_down = self._stopped = False
 
     async def run(self) -> None:
         """Train until the run is complete. Raises `PhaseOver` between two steps, with no work half sent."""
@@ -189,7 +189,7 @@ class Volunteer:
             return None
         await active.apply_commits()
         reached = active.tokens_done() >= self._target
-        leaving = chosen is not active and not lacking
+        leaving = chosen is not active and not lacking and not self._awaits_survey
         # A contribution is of one path, so before a change all modules send their work in the same moment.
         if not leaving or reached or (await self._sender.is_free() and not active.awaits_a_merge()):
             await active.contribute(everything=leaving or reached)
@@ -221,7 +221,9 @@ class Volunteer:
         if (path := await self._thread.call(trainer.follow, folder)) is not None:
             with suppress(Missing):
                 await self._begin(self._worker_for(path))
-                if not has_split and self._target:  # after a split, everyone chooses afresh
+                if has_split:  # everyone chooses afresh
+                    self._set_awaits_survey(bool(self._target))
+                elif self._target:
                     self._chosen = self._active
                     self._announce_path(path)
                 return
@@ -235,6 +237,8 @@ class Volunteer:
     def _choose(self) -> None:
         """Review which path to train, and announce a change."""
         chosen, active, state = self._chosen, self._active, self._context.folder.phase.state
+        if self._winding_down or self._membership.sees_the_run:
+            self._set_awaits_survey(False)
         if self._winding_down:
             self._chosen, self._idle_reason = None, "it leaves once its last work is merged"
             return
@@ -264,6 +268,10 @@ class Volunteer:
             logger.info("Chose path %s: %s.", self._chosen.name, choice.reason)
             self._meter.stats.path_reason = f"it chose path {self._chosen.name}: {choice.reason}"
         self._announce_path(choice.path)
+
+    def _set_awaits_survey(self, awaits: bool) -> None:
+        """Train the old path on until a choice can be made. One survey won't do, as it may go stale during a step."""
+        self._awaits_survey = self._membership.keeps_surveying = awaits
 
     def _worker_for(self, path: int) -> PathWorker:
         context, presence, membership = self._context, self._presence, self._membership

@@ -37,6 +37,11 @@ def test_no_seed_breaks_a_promise(first):
         assert checkers.sent or checkers.history.commits  # sole trainers of private modules offer nothing
 
 
+@pytest.mark.parametrize("seed", [243, 338, 487])
+def test_a_step_that_outlasts_a_survey_and_two_equal_honest_changes_break_no_promise(seed):
+    assert simulate(seed).checkers.history.commits
+
+
 def test_a_seed_replays_exactly_in_another_process():
     script = (
         "from tests.support.simulator.faults import simulate; print(*(simulate(s).trace.hexdigest() for s in range(3)))"
