@@ -185,7 +185,9 @@ class Checkers:
                 and process.node.heartbeat.presence.stage != "gone"
             ):
                 self._stuck_since[key] = (log.head, since if head == log.head else now)
-                limit = 2 + process.node.membership.placement.depth(module) + config.swarm.cell_size / 4 + 1
+                # A holder learns of a move only at the end of a beat, which lost lookups can make long.
+                depth = max(process.node.membership.placement.depth(module), len(held.holder.group.digits))
+                limit = 2 + depth + config.swarm.cell_size / 4 + 1
                 in_time = head != log.head or now - since < limit
                 self.require(in_time, Promise.ROUNDS_CLOSE, process.machine, f"got no commit of {module} in time")
 
