@@ -102,7 +102,9 @@ def test_12_a_peer_that_is_killed_again_and_again_loses_only_its_unsent_work(mak
         lives.append(([int(line) for line in steps.read_text().split()], outbox_of(peer)))
         steps.unlink()
     peer = slow_swarm.join("peer", address)
-    wait_for_merges([peer, other], founder)
+    wait_for_merges([peer, other], founder)  # of any one module
+    saved = lives[-1][1].items()
+    wait_until(lambda: all(logs_of(founder)[module].has_merged(each) for module, each in saved), "the saved work")
     wait_for_agreement([founder, other, peer])
 
     steps_in_a_round = RunFolder.open(run).config.training.round_seconds / STEP_SECONDS
