@@ -68,7 +68,7 @@ def demo_command(arguments: Namespace) -> None:
 async def _train(run: RunFolder, scratch: Path, out: Path, device: torch.device) -> RunFolder:
     async with AsyncExitStack() as stack:
         founder = await stack.enter_async_context(_node("bootstrap node", scratch, "bootstrap", str(run.path)))
-        addresses = await _addresses_of(founder, StateDir(scratch / founder.name, None), run.id)
+        addresses = await _addresses_of(founder, StateDir(scratch / founder.name, None), run)
         threads = max(1, min(2, cores() // VOLUNTEERS))
         join = ["join", "--initial-peers", *addresses, "--threads", str(threads), "--device", str(device)]
         volunteers = [
@@ -96,12 +96,14 @@ def _node(name: str, scratch: Path, *arguments: str) -> AbstractAsyncContextMana
     return running(name, own_command([*arguments, *flags]), environment, scratch / f"{name}.log")
 
 
-async def _addresses_of(founder: Child, state: StateDir, run: str) -> list[str]:
+async def _addresses_of(founder: Child, state: StateDir, run: RunFolder) -> list[str]:
+    """Return the addresses that volunteers join with. The node notes them without the run's ticket."""
     assert founder.process.stdout
     if not await founder.process.stdout.readline():  # it prints once it has noted its addresses
         await founder.process.wait()
         raise founder.failure()
-    return state.join_addresses(run)
+    addresses, tickets = state.join_addresses(run.id), saved_tickets(run.path / TICKET_FILE)
+    return next((ticket.added_to(addresses) for ticket in tickets), addresses)
 
 
 def _show_result(folder: RunFolder, device: torch.device) -> None:

@@ -86,7 +86,6 @@ def test_six_peers_share_one_path(cli, assert_learned, make_run, slow_swarm, tmp
     assert all(digests_of(run_folder_of(peer)).items() <= digests_of(tmp_path / "pulled").items() for peer in peers)
 
 
-@pytest.mark.long
 def test_demo_trains_a_swarm_and_shows_the_result(cli, corpus, swarm, tmp_path):
     arguments = ["--config", "tiny", "--set", "training.tokens_per_path=51200", "--out", tmp_path / "out"]
     demo = swarm.start("demo", "demo", *arguments, "--data", corpus)
