@@ -11,15 +11,8 @@ _API = re.compile(r"/api/datasets/([^/]+/[^/]+)(?:/(revision|tree|paths-info)/([
 _FILE = re.compile(r"/datasets/([^/]+/[^/]+)/(resolve)/([^/]+)/(.+)")
 
 
-class Hub(ThreadingHTTPServer):
-    def __init__(self):
-        super().__init__(("127.0.0.1", 0), _Handler)
-        self.url = f"http://127.0.0.1:{self.server_port}"
-        self.revisions = {}  # by repository, then by branch or commit: the commit and its files
-        self.gated = set()
-        self.refused = set()  # paths whose download fails
-        self.limit = None  # given a request, the headers of a 429 to answer it with, or None
-        self.downloads = []  # the path and the bytes sent, for each request
+class InBackground:
+    """Has a `socketserver` server answer on a thread for as long as a `with` block lasts."""
 
     def __enter__(self):
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
@@ -28,6 +21,17 @@ class Hub(ThreadingHTTPServer):
     def __exit__(self, *error):
         self.shutdown()
         self.server_close()
+
+
+class Hub(InBackground, ThreadingHTTPServer):
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.revisions = {}  # by repository, then by branch or commit: the commit and its files
+        self.gated = set()
+        self.refused = set()  # paths whose download fails
+        self.limit = None  # given a request, the headers of a 429 to answer it with, or None
+        self.downloads = []  # the path and the bytes sent, for each request
 
     def environment(self, home):
         """The client reads these as it is imported, so they must be set before that."""

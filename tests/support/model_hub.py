@@ -4,9 +4,8 @@ import re
 import select
 import socket
 import socketserver
-import threading
 
-from tests.support.hub import Hub
+from tests.support.hub import Hub, InBackground
 
 
 class ModelHub(Hub):
@@ -33,7 +32,7 @@ class ModelHub(Hub):
         return None
 
 
-class SocksProxy(socketserver.ThreadingTCPServer):
+class SocksProxy(InBackground, socketserver.ThreadingTCPServer):
     """Whatever a client asks for, it is connected to the hub."""
 
     daemon_threads = True
@@ -43,14 +42,6 @@ class SocksProxy(socketserver.ThreadingTCPServer):
         self.url = f"socks5://127.0.0.1:{self.server_address[1]}"
         self.connections = 0
         self._hub = hub.server_address
-
-    def __enter__(self):
-        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
-        return self
-
-    def __exit__(self, *error):
-        self.shutdown()
-        self.server_close()
 
     def finish_request(self, client, _):
         for reply in (b"\5\0", b"\5\0\0\1" + bytes(6)):  # no password is needed; connected
