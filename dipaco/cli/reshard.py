@@ -126,7 +126,7 @@ def _latest_model(folder: RunFolder, arguments: Namespace, progress: Progress) -
     with tempfile.TemporaryDirectory(UNFINISHED, dir=folder.path) as scratch:
         (pulled := RunFolder(Path(scratch), folder.signed)).save_manifest()
         states = (blob for log in at_one_moment(folder.path, load_logs).values() for blob in log.head_blobs())
-        for blob in filter(folder.store.has, (*folder.manifest.base_files(), *states)):
+        for blob in filter(folder.store.has, (*folder.manifest.common_files(), *states)):
             pulled.store.link_to(folder.store, blob)  # saves fetching them
         pulled = run_until_stopped(pull(pulled.path, peers, False, progress, Credentials.of_organiser(folder)))
         yield pulled, load_logs(pulled)

@@ -117,7 +117,7 @@ def _on_another_branch(holding: Holding, log: Log) -> bool:
 
 
 def _files_in_words(manifest: Manifest, bits: int) -> list[str]:
-    base = manifest.base_files()
+    base = manifest.common_files()
     names = dict.fromkeys(manifest.initial_weights(), "seed weights")
     names |= {each.probe: "held-out text" for each in manifest.shards}
     names |= {manifest.validation: "held-out text", manifest.test: "held-out text", manifest.index: "the index"}

@@ -95,7 +95,7 @@ def import_files(source: RunFolder, folder: RunFolder, keep_bytes: int) -> None:
 
 def worth_a_copy(folder: RunFolder, keep_bytes: int) -> set[str]:
     """Return the files to copy. The others are linked to, as a corpus may be larger than the state folder's disk."""
-    return {*within_budget(sizes_of(folder), keep_bytes), *(blob.id for blob in folder.manifest.base_files())}
+    return {*within_budget(sizes_of(folder), keep_bytes), *(blob.id for blob in folder.manifest.common_files())}
 
 
 def _can_follow(source: RunFolder) -> bool:
@@ -146,7 +146,7 @@ class FolderFollower:
     async def _follow_forever(self, context: NodeContext, fetcher: BlobFetcher, replicas: Replicas) -> None:
         changed = replicas.changed.subscribe()
         while True:
-            for blob in context.folder.manifest.base_files():  # those of a reshard that was made elsewhere
+            for blob in context.folder.manifest.common_files():  # those of a reshard that was made elsewhere
                 with suppress(PeerFailed):
                     await fetcher.fetch(blob)
             self._report(context, await asyncio.to_thread(self._try, context, replicas.logs.with_state()))
@@ -196,7 +196,7 @@ class FolderFollower:
         wanted = [log.head for log in logs.values()], source.phase.revision, source.policy.digest, milestones
         if wanted != self._done or not all(is_stored(folder, log) for log in self._logs.values()):
             with using_blobs(self.path):
-                files = source.manifest.base_files()
+                files = source.manifest.common_files()
                 if not all(folder.store.has(blob) or source.store.has(blob) for blob in files):
                     raise DipacoError("It lacks files of the run that no node in reach has. Restore them from a copy.")
                 self._copy(source, folder, reversed(files))  # the index last, as with it a reshard takes effect
@@ -241,7 +241,7 @@ class FolderFollower:
         logs = self._logs.values()
         kept = [blob for log in logs for blob in log.kept_blobs()]
         kept += [b for log in logs for b in log.milestone_blobs() if b not in self._copied or source.store.has(b)]
-        kept += [blob for manifest in folder.policy.manifests for blob in manifest.base_files()]
+        kept += [blob for manifest in folder.policy.manifests for blob in manifest.common_files()]
         self._copied.intersection_update(kept)
         sizes = {size for log in logs for size in _sizes_of(log.rules)}
         files = source.files if folder.manifest.index == source.manifest.index else [*source.files, *folder.files]

@@ -155,7 +155,7 @@ class Keeper:
 
     @cached_property
     def _token_files(self) -> set[str]:
-        return self._files.keys() - {blob.id for blob in self._folder.manifest.base_files()}
+        return self._files.keys() - {blob.id for blob in self._folder.manifest.common_files()}
 
     @cached_property
     def _sizes(self) -> dict[str, int]:

@@ -207,7 +207,7 @@ class RunFolder:
     @cached_property
     def files(self) -> list[Blob]:
         """Every file that the manifest names, in the order that all peers share."""
-        return list(dict.fromkeys([*self.manifest.base_files(), *self.index.files()]))
+        return list(dict.fromkeys([*self.manifest.common_files(), *self.index.files()]))
 
 
 def holds_run(path: Path) -> bool:

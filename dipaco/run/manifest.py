@@ -70,7 +70,7 @@ class Manifest(Message):
         """Return the files that make up the seed model."""
         return [*self.seeds, self.frozen] if self.frozen else list(self.seeds)
 
-    def base_files(self) -> list[Blob]:
+    def common_files(self) -> list[Blob]:
         """Return every file of the run but the shards' token files."""
         probes = [shard.probe for shard in self.shards]
         named = [self.index, self.tokenizer, self.router, self.validation, self.test, *probes, *self.initial_weights()]

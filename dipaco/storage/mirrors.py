@@ -229,7 +229,7 @@ class Mirrors:
                 self._note_failure(mirror, error)
             raise
         self._file_failed_at.pop(blob.id, None)
-        if blob not in self._folder.policy.manifests[-1].base_files():
+        if blob not in self._folder.policy.manifests[-1].common_files():
             mirror.gave_data_at = time.monotonic()
         if mirror.told_paused:
             logger.info("Mirror %s works again.", mirror.url)

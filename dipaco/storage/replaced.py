@@ -143,7 +143,7 @@ class Replaced:
             tokens=tokens,
             size=0,
         )
-        self._link(kept, map(store.path, filter(store.has, phase.manifest.base_files())))
+        self._link(kept, map(store.path, filter(store.has, phase.manifest.common_files())))
         return self._extend(kept, logs, tokens)
 
     def _extend(self, kept: Kept, logs: Mapping[str, Log], tokens: int) -> Kept:

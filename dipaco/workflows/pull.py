@@ -140,7 +140,7 @@ class _Pull:
         with using_blobs(self._folder.path):
             await self._retrying(self._modules_and_index, refresh_first=True)
             folder = self._folder
-            await self._files(folder.files if with_data else folder.manifest.base_files())
+            await self._files(folder.files if with_data else folder.manifest.common_files())
         if not is_served(folder.path):  # or else that node clears away what is no longer needed
             remove_if_unread(folder, lambda: folder.store.unused([*folder.files, *self._of_modules]))
         return folder
@@ -193,8 +193,8 @@ class _Pull:
         self._progress("Fetching modules", len(plan.result), len(plan.result))
         await self._fetch_milestones(plan.result)
         await self._fetch(manifest.index, list(observer.peer_table.live), of_the_run=True)
-        if was_whole and not all(map(folder.store.has, manifest.base_files())):  # so that it stays whole
-            await self._files(manifest.base_files())
+        if was_whole and not all(map(folder.store.has, manifest.common_files())):  # so that it stays whole
+            await self._files(manifest.common_files())
         switch, lost = await asyncio.to_thread(self._switch, logs, plan)
         self._folder = switch.folder
         self._of_modules = [

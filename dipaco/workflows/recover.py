@@ -55,7 +55,7 @@ def recover(folder: RunFolder, kept: Kept, out: Path, rest: RunFolder | None) ->
         others = carried_over(load_logs(rest), new.phase) if rest and lacking else {}
         if lacking and not rest:
             raise DipacoError(f"{folder.path} held only some modules, and not {', '.join(lacking[:4])}. {_FILL}.")
-        for blob in new.manifest.base_files():
+        for blob in new.manifest.common_files():
             _copy(blob, stores, new.store)
         for module in new.modules:
             empty, head = Log(Rules.of(new.phase, module)), kept.heads.get(module)

@@ -97,7 +97,7 @@ def _check_files(folder: RunFolder, audit: Verification, progress: Progress) -> 
         if blob_id(hash_chunks(read_chunks(store.folder / name))) != name:
             audit.fault(f"{store.folder / plain(name)} is damaged")
         progress("Checking files", audit.files, len(names))
-    for blob in folder.manifest.base_files():
+    for blob in folder.manifest.common_files():
         if not store.path(blob).exists():
             audit.fault(f"{store.path(blob)} is missing")
     with audit.noting_faults():

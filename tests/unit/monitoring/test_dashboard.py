@@ -195,7 +195,7 @@ def test_alarms_carry_their_kind_and_what_they_are_about():
 
 
 def test_data_that_no_live_node_has_raises_an_alarm():
-    base = len(RUN.body.base_files())
+    base = len(RUN.body.common_files())
     beat = {"files": f"{(1 << base) - 1:x}", "file_count": base + 3}
     assert "No live node has 3 of the data files" in status_with([beat]).alarms[-1]
 
