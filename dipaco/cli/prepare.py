@@ -7,7 +7,8 @@ from pathlib import Path
 
 from dipaco.cli.data_report import describe_shards, describe_tally, show_notes
 from dipaco.cli.terminal import command_line, showing_progress, stderr
-from dipaco.data.preparation import Plan, Preparation, SourcesGone
+from dipaco.data.plan import Plan, SourcesGone
+from dipaco.data.preparation import Preparation
 from dipaco.data.sources import Sources
 from dipaco.data.survey import DocumentCounts
 from dipaco.run.config import DataConfig

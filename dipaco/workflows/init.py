@@ -12,7 +12,8 @@ from pathlib import Path
 import torch
 
 from dipaco.averaging.state import State
-from dipaco.data.preparation import Plan, Preparation
+from dipaco.data.plan import Plan
+from dipaco.data.preparation import Preparation
 from dipaco.data.sizing import sized_for_corpus
 from dipaco.data.sources import Sources
 from dipaco.data.splits import HeldOut, Splits, choose_splits

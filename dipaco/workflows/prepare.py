@@ -12,7 +12,8 @@ from itertools import chain
 import torch
 
 from dipaco.data.packing import Packer, TokenStream
-from dipaco.data.preparation import Plan, Preparation, RowPosition, Rows, ShardRecord, Span, rows_of
+from dipaco.data.plan import Plan, Span
+from dipaco.data.preparation import Preparation, RowPosition, Rows, ShardRecord, rows_of
 from dipaco.data.sources import LeftOut, Part
 from dipaco.data.splits import NearCopies, content_hash
 from dipaco.data.survey import DocumentCounts

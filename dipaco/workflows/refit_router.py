@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dipaco.data.preparation import Plan, Preparation
+from dipaco.data.plan import Plan
+from dipaco.data.preparation import Preparation
 from dipaco.data.sources import Sources
 from dipaco.data.splits import Splits, choose_splits, content_hash
 from dipaco.data.survey import Survey, documents_within

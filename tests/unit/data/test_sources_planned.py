@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from dipaco.data.preparation import Plan
+from dipaco.data.plan import Plan
 from dipaco.data.survey import Survey
 from dipaco.run.errors import DipacoError
 from dipaco.run.events import silent
