@@ -22,7 +22,7 @@ from dipaco.distributed.reducer import Reducer
 from dipaco.model.device import from_environment
 from dipaco.model.gpu_inventory import gpu_of
 from dipaco.model.memory import fits_for, is_out_of_memory, no_room
-from dipaco.model.network import attention_for
+from dipaco.model.network import attention_for, masked, use_attention
 from dipaco.model.path import PathModel
 from dipaco.run.config import Config
 from dipaco.run.errors import DipacoError, plain
@@ -70,6 +70,7 @@ def compile_for_any_batch(function: Callable[..., Any], dimensions: int) -> Call
 def cuda_graphs_pay(config: Config, device: torch.device) -> bool:
     return (
         device.type == "cuda"
+        and not config.model.base  # its code may wait for the GPU
         and config.step_tokens * config.model.path_parameters <= MOST_TOKENS_TIMES_PARAMETERS
         and config.step_tokens * config.model.token_activations <= MOST_ACTIVATIONS
     )
@@ -102,11 +103,14 @@ class Passes:
 
     def __init__(self, model: PathModel, precision: torch.dtype, longest: int, reducer: Reducer) -> None:
         self._reducer = reducer
-        self._head_is_tied = model.config.tie_embeddings
-        self._network = model.network
-        self._blocks = [each for each in model.network.modules() if isinstance(each, GradientCheckpointingLayer)]
+        self._model = model
+        self._blocks: list[torch.nn.Module] = [
+            each for each in model.network.modules() if isinstance(each, GradientCheckpointingLayer)
+        ]
         self._attention = attention_for(model.device, precision, longest)
-        self._scored_at_once = scored_at_once(model.config.vocabulary)
+        if model.adapted:
+            self._blocks, self._attention = model.adapted.blocks, masked(self._attention)
+        self._scored_at_once = scored_at_once(model.config)
         mixed = precision != torch.float32
         self._autocast = partial(torch.autocast, model.device.type, precision if mixed else None, mixed, False)
         self.use_compiler(False)
@@ -115,16 +119,18 @@ class Passes:
         """Turn compilation on or off. The blocks share one, so its cost doesn't grow with the depth."""
         self.compiled = compiled
         self._run_block: Callable[..., Any] = compile_for_any_batch(_run_block, 2) if compiled else _run_block
+        compiled &= not self._model.adapted  # whose head goes through the whole network's code
         self._summed_loss: Callable[..., Any] = compile_for_any_batch(_summed_loss, 1) if compiled else _summed_loss
 
     def add_gradients(
         self, inputs: torch.Tensor, targets: torch.Tensor, weight: torch.Tensor, recompute: bool
     ) -> torch.Tensor:
         """Add the gradients of the summed loss times `weight`, and return that sum. Logits are made in chunks."""
-        head, losses, gradients = self._network.get_output_embeddings(), list[torch.Tensor](), []
+        model, losses, gradients = self._model, list[torch.Tensor](), list[Any]()
+        head = model.logits if model.adapted else model.network.get_output_embeddings()
         with self._training(recompute):
             with self._autocast():
-                states = self._network.base_model(input_ids=inputs).last_hidden_state.flatten(0, 1)
+                states = model.hidden_states(inputs).flatten(0, 1)
             pieces = -(-len(states) // self._scored_at_once)
             for piece, wanted in zip(states.tensor_split(pieces), targets.flatten().tensor_split(pieces), strict=True):
                 piece = piece.detach().requires_grad_()
@@ -134,23 +140,25 @@ class Passes:
                     loss.backward(weight)
                 losses.append(loss.detach())
                 gradients.append(piece.grad)
-            self._reducer.done_with(() if self._head_is_tied else head.parameters())
+            self._reducer.done_with(
+                () if model.config.tie_embeddings else model.network.get_output_embeddings().parameters()
+            )
             states.backward(gradients[0] if pieces == 1 else torch.cat(gradients))
         return sum(losses[1:], losses[0])
 
     @contextmanager
     def _training(self, recompute: bool) -> Iterator[None]:
         """Put in training's attention and block wrappers for a while. Otherwise the network is an ordinary one."""
-        config, run = self._network.config, self._run_block
+        run = self._run_block
         if recompute:
             run = partial(checkpoint, run, use_reentrant=False, preserve_rng_state=False)
-        usual, config._attn_implementation = config._attn_implementation, self._attention
+        usual = use_attention(self._model.network, self._attention)
         for block in self._blocks:
             block.forward = partial(run, block)
         try:
             yield
         finally:
-            config._attn_implementation = usual
+            use_attention(self._model.network, usual)
             for block in self._blocks:
                 del block.forward
 
@@ -159,7 +167,7 @@ def _run_block(block: torch.nn.Module, *arguments: Any, **named: Any) -> Any:
     return type(block).forward(block, *arguments, **named)
 
 
-def _summed_loss(head: torch.nn.Module, states: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+def _summed_loss(head: Step, states: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
     return functional.cross_entropy(head(states).float(), targets, reduction="sum")
 
 
@@ -172,7 +180,7 @@ class Accumulator:
         self._reducer = reducer
         self.fits = fits_for(config, model.device)  # the first is in use
         self.passes = Passes(model, precision, config.buckets[-1], reducer)
-        self.can_compile = True
+        self.can_compile = not config.model.base or config.model.base.regular  # others differ from block to block
 
     def add(self, batch: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
         """Add the gradients of the summed loss times `weight`, and return that sum."""

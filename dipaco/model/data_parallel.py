@@ -12,6 +12,7 @@ from dipaco.distributed.collectives import Communicator
 from dipaco.distributed.groups import DataParallelGroup, Speeds, divide, part_of
 from dipaco.model.inner import Arrays, InnerLoop, ModuleBuffers, Route
 from dipaco.model.path import PathModel
+from dipaco.run.base_model import BaseFiles
 from dipaco.run.config import Config
 from dipaco.run.schema import Count, Schema
 from dipaco.run.topology import Topology
@@ -27,6 +28,7 @@ class GroupSetup(Schema):
     config: Config
     topology: Topology
     repeatable: bool
+    base: BaseFiles | None = None
 
 
 class StepCommand(Schema):
@@ -46,6 +48,7 @@ class _RankLoop(InnerLoop):
 
     def __init__(self, model: PathModel, setup: GroupSetup, dp_group: DataParallelGroup) -> None:
         self._dp_group = dp_group
+        self._base = setup.base
         self._speeds = Speeds(dp_group.comm.size)
         self._timed, self._speed = False, 0.0
         self._unshared = list(model.frozen.values())  # only the leader has their file, by its first step
@@ -54,6 +57,7 @@ class _RankLoop(InnerLoop):
     def execute(self, command: StepCommand, sequences: NDArray[np.int64]) -> torch.Tensor:
         comm, devices = self._dp_group.comm, Communicator(self._dp_group.group)
         comm.broadcast(torch.from_numpy(sequences))
+        self._model.load_base(self._base)  # each rank in the bits that suit its own card
         while self._unshared:
             devices.broadcast(self._unshared.pop())
         for buffer in [self._model.mounted[slot].buffer for slot in command.slots]:

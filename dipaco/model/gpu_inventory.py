@@ -1,11 +1,8 @@
 """The GPUs that this machine has, as torch and the system report them, and what keeps torch from using one."""
 
-import importlib.util
 import os
 import re
-import shlex
 import subprocess
-import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -13,6 +10,7 @@ from pathlib import Path
 import torch
 
 from dipaco.model.gpu_support import Build, Gpu, Obstacle, obstacle_to
+from dipaco.run.installer import installer
 
 SYSFS = Path("/sys")
 NVIDIA_SMI_SECONDS = 20
@@ -39,7 +37,7 @@ def obstacle_on(device: torch.device) -> Obstacle | None:
     gpu, build = gpu_of(device), _own_build()
     if not build.kernels or gpu.runs(build.kernels):
         return None
-    return obstacle_to(gpu, _nvidia_driver(), build, _installer())
+    return obstacle_to(gpu, _nvidia_driver(), build, installer())
 
 
 def obstacle_to_any_gpu() -> Obstacle | None:
@@ -55,7 +53,7 @@ def _unseen() -> Iterator[Obstacle]:
         driver, capabilities = _nvidia_driver(), dict(enumerate(_nvidia_smi("compute_cap")))  # old drivers lack that
         for number, name in enumerate(names):
             digits = re.sub(r"\D", "", capabilities.get(number, ""))
-            yield obstacle_to(Gpu(name, digits and f"sm_{digits}"), driver, _own_build(), _installer())
+            yield obstacle_to(Gpu(name, digits and f"sm_{digits}"), driver, _own_build(), installer())
     elif any(
         _read(each / "vendor") == _NVIDIA_VENDOR and _read(each / "class").startswith(_DISPLAY_CLASS)
         for each in SYSFS.glob("bus/pci/devices/*")
@@ -64,17 +62,11 @@ def _unseen() -> Iterator[Obstacle]:
     for node in sorted(SYSFS.glob("class/kfd/kfd/topology/nodes/*/properties")):
         if found := re.search(r"^gfx_target_version (\d+)(\d\d)(\d\d)$", _read(node), re.MULTILINE):  # a CPU has 0
             gpu = Gpu("this machine's AMD GPU", "gfx{}{:x}{:x}".format(*map(int, found.groups())))
-            yield obstacle_to(gpu, None, _own_build(), _installer())
+            yield obstacle_to(gpu, None, _own_build(), installer())
 
 
 def _own_build() -> Build:
     return Build(str(torch.__version__), torch.version.cuda, torch.cuda.get_arch_list())
-
-
-def _installer() -> str:
-    """Return the command that installs into our own environment, which under pipx or uv isn't the shell's."""
-    python = shlex.quote(sys.executable)
-    return f"{python} -m pip install" if importlib.util.find_spec("pip") else f"uv pip install --python {python}"
 
 
 def _nvidia_driver() -> int | None:

@@ -1,9 +1,12 @@
 """Fits a training step to its device, by the estimates in `run/footprint.py`."""
 
+from typing import cast, get_args
+
 import torch
 
-from dipaco.model.device import precision_for
+from dipaco.model.device import from_environment, precision_for
 from dipaco.model.network import keeps_scores
+from dipaco.run.base_model import Bits
 from dipaco.run.config import Config
 from dipaco.run.errors import DipacoError
 from dipaco.run.footprint import (
@@ -16,6 +19,7 @@ from dipaco.run.footprint import (
     least_step_bytes,
     state_bytes,
 )
+from dipaco.run.model_config import ModelConfig
 
 USABLE = 0.9  # the allocator leaves gaps
 
@@ -26,6 +30,12 @@ def fits_for(config: Config, device: torch.device) -> list[Fit]:
         return fits_on_cpu(config, kernels_for(config, device))
     room = USABLE * _allowed_bytes(device) - state_bytes(config)
     return fits_within(config, room, GPU_TOKENS_AT_ONCE, kernels_for(config, device))
+
+
+def base_bits(model: ModelConfig, device: torch.device) -> Bits:
+    """Return how many bits this machine holds a base in."""
+    wish = from_environment("DIPACO_BASE_BITS", tuple(map(str, get_args(Bits))))
+    return cast(Bits, int(wish or 16))
 
 
 def kernels_for(config: Config, device: torch.device) -> Kernels:

@@ -35,6 +35,22 @@ def attention_for(device: torch.device, precision: torch.dtype, longest: int) ->
     return "dipaco_written_out" if longest <= LONGEST_WRITTEN_OUT else "dipaco_float32"
 
 
+def masked(attention: str) -> str:
+    """Return the nearest attention that takes transformers' masks, which a base with a sliding window needs."""
+    return {"dipaco_fused": "sdpa", "dipaco_ungrouped": "dipaco_ungrouped_masked"}.get(
+        attention, "dipaco_float32_masked"
+    )
+
+
+def use_attention(network: PreTrainedModel, attention: str) -> str:
+    """Switch to an attention, and return the one before. A family that has only its own keeps that."""
+    config = network.config.get_text_config()
+    before: str = config._attn_implementation
+    if before != "eager" and network._can_set_attn_implementation():
+        config._attn_implementation = attention
+    return before
+
+
 def evaluation_attention_for(device: torch.device) -> str:
     """Choose evaluation's attention. It is in float32, for which no GPU has flash attention."""
     return "dipaco_ungrouped_masked" if device.type == "cuda" else "sdpa"
@@ -83,6 +99,8 @@ AttentionInterface.register("dipaco_ungrouped", _ungrouped)
 AttentionInterface.register("dipaco_ungrouped_masked", _ungrouped)
 AttentionMaskInterface.register("dipaco_ungrouped_masked", sdpa_mask)
 AttentionInterface.register("dipaco_float32", _in_float32)
+AttentionInterface.register("dipaco_float32_masked", _in_float32)
+AttentionMaskInterface.register("dipaco_float32_masked", sdpa_mask)
 AttentionInterface.register("dipaco_written_out", _written_out)
 
 

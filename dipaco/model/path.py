@@ -13,9 +13,14 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 from torch.nn import functional
 
-from dipaco.model.network import build_network, evaluation_attention_for
+from dipaco.model.adapters import AdaptedNetwork, read_base
+from dipaco.model.memory import base_bits
+from dipaco.model.network import build_network, evaluation_attention_for, use_attention
+from dipaco.run.base_cache import base_paths
+from dipaco.run.base_model import BaseFiles
 from dipaco.run.errors import Invalid
 from dipaco.run.folder import RunFolder
+from dipaco.run.footprint import scored_at_once
 from dipaco.run.model_config import ModelConfig
 from dipaco.run.topology import Shapes, Topology, divide
 
@@ -25,6 +30,8 @@ COPIED_AT_ONCE = 1 << 22
 
 
 def parameter_shapes(config: ModelConfig) -> Shapes:
+    if config.base:
+        return _shapes(AdaptedNetwork(config, torch.device("meta"), 16).network)
     with torch.device("meta"):
         return _shapes(build_network(config))
 
@@ -53,18 +60,21 @@ class PathModel:
     def __init__(self, config: ModelConfig, topology: Topology, device: torch.device, seed: int = 0) -> None:
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(seed)
-            self.network = build_network(config)
+            self.adapted = AdaptedNetwork(config, device, base_bits(config, device)) if config.base else None
+            self.network = self.adapted.network if self.adapted else build_network(config)
         listed = [(each.name, each.shape) for slot in topology.slots for each in slot.parameters]
         expected = [
             (each.name, each.shape) for slot in divide(config, _shapes(self.network)) for each in slot.parameters
         ]
         if sorted(listed) != sorted(expected):
             raise Invalid("The run's table of parameters doesn't fit this version's model. Upgrade dipaco-peer.")
-        torch.nn.Module.to(self.network, device)
-        self.network.config._attn_implementation = evaluation_attention_for(device)
+        if not self.adapted:
+            torch.nn.Module.to(self.network, device)
+        use_attention(self.network, evaluation_attention_for(device))
         self.config = config
         self.device = device
-        named = dict(self.network.named_parameters())
+        self._lacks_frozen = bool(config.frozen_parameters)
+        named = {name: each for name, each in self.network.named_parameters() if not each.is_meta}
         self.mounted = [
             Weights(number, {each.name: named[each.name] for each in slot.parameters})
             for number, slot in enumerate(topology.slots)
@@ -87,9 +97,17 @@ class PathModel:
     def encode_frozen(self) -> bytes:
         return safetensors.torch.save({name: each.detach().cpu() for name, each in self.frozen.items()})
 
+    def load_base(self, pinned: BaseFiles | None, source: str = "the run's base") -> None:
+        """Read the base from the cache, if there is one to read. Raises `Missing` if a file is absent or damaged."""
+        if pinned and self._lacks_frozen:
+            assert self.adapted and self.config.base
+            self.adapted.load(read_base(self.config.base, base_paths(pinned), source))
+            self._lacks_frozen = False
+
     def load_frozen(self, folder: RunFolder) -> None:
-        """Read the run's frozen parameters, a tensor at a time. Raises `Missing` if their file is absent or damaged."""
-        if (blob := folder.manifest.frozen) is None:
+        """Read the run's frozen parameters, once. Raises `Missing` if their file is absent or damaged."""
+        self.load_base(folder.manifest.base)
+        if (blob := folder.manifest.frozen) is None or not self._lacks_frozen:
             return
         folder.store.chunk_hashes(blob)  # checks the file against its id
         try:
@@ -101,6 +119,7 @@ class PathModel:
                     parameter.copy_(stored)
         except SafetensorError:
             raise Invalid(f"{folder.store.path(blob)} doesn't hold the frozen parameters of this run's model") from None
+        self._lacks_frozen = False
 
     def read(self, slot: int) -> NDArray[np.float32]:
         return self.mounted[slot].read()
@@ -126,23 +145,38 @@ class PathModel:
             return torch.from_numpy(tokens).pin_memory().to(self.device, non_blocking=True)
         return torch.from_numpy(tokens).to(self.device)
 
-    def summed_loss(self, inputs: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-        logits = self.network(input_ids=inputs).logits.float()
-        return functional.cross_entropy(logits.flatten(0, 1), targets.flatten(), ignore_index=IGNORED, reduction="sum")
-
     @torch.no_grad()
     def losses(self, sequences: NDArray[np.int64]) -> NDArray[np.float64]:
         """Return each sequence's mean loss. It is in float32 on any device, as probes read small differences."""
-        means = []
-        for part in self.tensor(sequences).split(max(1, PROBED_AT_ONCE // sequences.shape[1])):
-            logits = self.network(input_ids=part[:, :-1]).logits
-            each = functional.cross_entropy(logits.flatten(0, 1), part[:, 1:].flatten(), reduction="none")
-            means.append(each.view(len(part), -1).mean(1))
+        parts = self.tensor(sequences).split(max(1, PROBED_AT_ONCE // sequences.shape[1]))
+        means = [self.token_losses(part[:, :-1], part[:, 1:]).mean(1) for part in parts]
         return torch.cat(means).cpu().numpy().astype(np.float64)
 
+    @torch.no_grad()
+    def token_losses(self, inputs: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+        """Return the loss of each target, and 0 where it is `IGNORED`. Logits are made in chunks."""
+        counted, at_once = targets != IGNORED, scored_at_once(self.config)
+        pieces = zip(self.hidden_states(inputs)[counted].split(at_once), targets[counted].split(at_once), strict=True)
+        losses = torch.zeros(targets.shape, device=targets.device)
+        if counted.any():
+            losses[counted] = torch.cat(
+                [
+                    functional.cross_entropy(self.logits(states).float(), wanted, reduction="none")
+                    for states, wanted in pieces
+                ]
+            )
+        return losses
+
     def hidden_states(self, inputs: torch.Tensor) -> torch.Tensor:
+        if self.adapted:
+            return self.adapted.hidden_states(inputs)
         states: torch.Tensor = self.network.base_model(input_ids=inputs).last_hidden_state
         return states
+
+    def logits(self, states: torch.Tensor) -> torch.Tensor:
+        """Return the logits of some of `hidden_states`, which are shaped (tokens, width)."""
+        logits: torch.Tensor = (self.adapted.logits if self.adapted else self.network.get_output_embeddings())(states)
+        return logits
 
 
 def copy_into(buffer: torch.Tensor, values: NDArray[np.float32]) -> None:
@@ -152,4 +186,5 @@ def copy_into(buffer: torch.Tensor, values: NDArray[np.float32]) -> None:
 
 
 def _shapes(network: torch.nn.Module) -> Shapes:
-    return {name: tuple(parameter.shape) for name, parameter in network.named_parameters()}
+    """Return the shapes of all parameters but a base's."""
+    return {name: tuple(each.shape) for name, each in network.named_parameters() if each.requires_grad}

@@ -1,12 +1,15 @@
 """Puts a pretrained model's weights into a path."""
 
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
+import safetensors.torch
 import torch
-import transformers
+from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
 from transformers.utils.logging import disable_progress_bar
 
-from dipaco.model.path import PathModel
+from dipaco.run.base_network import class_of
 from dipaco.run.errors import DipacoError, plain
 from dipaco.run.model_config import ROUTING_TOKENS
 from dipaco.run.pretrained import SETTINGS, ModelFiles, reading
@@ -17,34 +20,47 @@ _UNWRAPPED = {r"^(?:module\.|_orig_mod\.)+": "", r"_orig_mod\.": ""}
 
 
 @torch.no_grad()
-def load_pretrained(model: PathModel, source: str) -> None:
+def load_pretrained(network: PreTrainedModel, source: str) -> None:
     """Copy the source's weights in, and check its logits. An untied path gets a tied source's embedding twice."""
-    disable_progress_bar()
     with reading(source):
         files = ModelFiles.fetch(source, SETTINGS)
-        files.weights()
-        loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
-            files.folder,
-            trust_remote_code=False,
-            use_safetensors=True,
-            dtype=torch.float32,
-            key_mapping=_UNWRAPPED,
-            ignore_mismatched_sizes=True,  # so that they come back in the report
-            output_loading_info=True,
-        )
-        pretrained, report = loaded
-        _require_every_weight(plain(source, 1000), report, model.config.vocabulary)
-        for name, parameter in model.network.named_parameters():
+        config = AutoConfig.from_pretrained(files.folder, trust_remote_code=False)
+        pretrained = read_weights(config, files.weights(), plain(source, 1000), torch.float32)
+        for name, parameter in network.named_parameters():
             parameter.copy_(pretrained.get_parameter(name))
     # The manifest carries only some of a model's settings. This shows whether one of the others mattered.
-    tokens = torch.linspace(0, model.config.vocabulary - 1, ROUTING_TOKENS).long()[None]
+    tokens = torch.linspace(0, network.config.vocab_size - 1, ROUTING_TOKENS).long()[None]
     theirs = pretrained(input_ids=tokens).logits
-    ours = model.network(input_ids=tokens.to(model.device)).logits.cpu()
+    ours = network(input_ids=tokens.to(network.device)).logits.cpu()
     if not (ours - theirs).abs().max() <= LOGIT_TOLERANCE * theirs.abs().max():
         raise DipacoError(
             f"A path with the weights of {plain(source, 1000)} doesn't give its logits: it has weights that aren't "
             "finite, or a setting that a run can't carry. Choose another model."
         )
+
+
+def read_weights(
+    config: PreTrainedConfig, files: Sequence[Path], source: str, dtype: torch.dtype | None = None
+) -> PreTrainedModel:
+    """Load a model on the CPU, by default in 16 bits. Weights that are stored in `dtype` are mapped, and not copied.
+
+    transformers gets the tensors and no folder, where it would also obey other files, such as an adapter's config.
+    """
+    disable_progress_bar()
+    tensors = {name: each for file in files for name, each in safetensors.torch.load_file(file).items()}
+    in_bfloat16 = max(tensors.values(), key=torch.numel).dtype == torch.bfloat16
+    loaded, report = class_of(config).from_pretrained(
+        None,
+        config=config,
+        state_dict=tensors,
+        dtype=dtype or (torch.bfloat16 if in_bfloat16 else torch.float16),
+        key_mapping=_UNWRAPPED,
+        ignore_mismatched_sizes=True,  # so that they come back in the report
+        output_loading_info=True,
+    )
+    _require_every_weight(source, report, config.get_text_config().vocab_size)
+    network: PreTrainedModel = loaded
+    return network
 
 
 def _require_every_weight(source: str, report: dict[str, Any], vocabulary: int) -> None:

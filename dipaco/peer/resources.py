@@ -10,6 +10,7 @@ from dipaco.averaging.outer import outer_optimiser
 from dipaco.averaging.rules import SNAPSHOT_EVERY_COMMITS, STALE_AFTER_COMMITS, Rules
 from dipaco.data.batches import CACHED_FILES
 from dipaco.data.bucket import LANES, STRETCHES_PER_FILE
+from dipaco.run.base_model import BaseFiles
 from dipaco.run.config import Config
 from dipaco.run.errors import DipacoError
 from dipaco.run.footprint import DRIVER_BYTES, Kernels, cpu_step_bytes, least_step_bytes
@@ -18,7 +19,7 @@ from dipaco.run.manifest import MAX_PROBE_SEQUENCES, Manifest, Shard
 from dipaco.run.phase import Phase
 from dipaco.run.policy import Policy
 from dipaco.run.signed import sign
-from dipaco.run.store import Blob
+from dipaco.run.store import MAX_BLOB_BYTES, Blob
 from dipaco.run.token_layout import layout_of, probe_layout
 from dipaco.run.topology import Topology
 from dipaco.storage.states import cache_bytes
@@ -180,12 +181,14 @@ def draft_of(config: Config, topology: Topology) -> Policy:
     def blob(size: int = 1) -> Blob:
         return Blob(id="0" * 64, size=size)
 
+    frozen, base = config.model.frozen_parameters, config.model.base
     manifest = Manifest(
         created_ms=0,
         config=config,
         topology=topology,
         seeds=tuple(blob(4 * slot.size) for slot in topology.slots),
-        frozen=blob(4 * config.model.frozen_parameters) if config.model.frozen_parameters else None,
+        frozen=blob(4 * frozen) if frozen and not base else None,
+        base=BaseFiles(weights=(blob(min(2 * frozen, MAX_BLOB_BYTES)),)) if base else None,
         tokenizer=blob(),
         router=blob(),
         validation=blob(),

@@ -80,19 +80,14 @@ class Totals:
 def summed_losses(model: PathModel, documents: Sequence[Tokens]) -> Iterator[tuple[float, int]]:
     """Yield the summed loss and the number of scored tokens, a batch at a time."""
     for inputs, targets in _batches(model, documents, first_scored):
-        with torch.inference_mode():
-            loss = model.summed_loss(inputs, targets).item()
-        yield loss, int((targets != IGNORED).sum())
+        yield model.token_losses(inputs, targets).sum().item(), int((targets != IGNORED).sum())
 
 
-@torch.inference_mode()
 def token_losses(model: PathModel, documents: Sequence[Tokens]) -> list[Losses]:
     """Return the loss of each token of each document. Nothing predicts the first, which gets 0."""
     found, at = np.empty(sum(len(document) - 1 for document in documents), np.float32), 0
     for inputs, targets in _batches(model, documents, lambda _: 1):
-        logits = model.network(input_ids=inputs).logits.float().flatten(0, 1)
-        losses = torch.nn.functional.cross_entropy(logits, targets.flatten(), ignore_index=IGNORED, reduction="none")
-        kept = losses[targets.flatten() != IGNORED].cpu().numpy()
+        kept = model.token_losses(inputs, targets)[targets != IGNORED].cpu().numpy()
         found[at : at + len(kept)] = kept
         at += len(kept)
     ends = np.cumsum([len(document) - 1 for document in documents])

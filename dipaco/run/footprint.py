@@ -3,9 +3,11 @@
 from dataclasses import dataclass
 
 from dipaco.run.config import Config
+from dipaco.run.model_config import ModelConfig
 
 DRIVER_BYTES = 800_000_000  # what the driver and a desktop take of a GPU
 LOGITS_AT_ONCE = 1 << 26
+LOGITS_AT_ONCE_BESIDE_A_BASE = 1 << 25
 BYTES_PER_LOGIT = 14  # uncompiled: the logits in two precisions, their softmax, and gradients
 MIXED_BYTES_PER_ACTIVATION = 2.5  # the residual stream and its norms stay in float32
 BYTES_PER_KEPT_SCORE = 6  # of attention that isn't fused: the softmax, at most in two precisions
@@ -35,9 +37,9 @@ class Kernels:
     keep_scores: bool = False  # attention isn't fused
 
 
-def scored_at_once(vocabulary: int) -> int:
+def scored_at_once(model: ModelConfig) -> int:
     """Return how many tokens' logits are computed at a time."""
-    return max(1, LOGITS_AT_ONCE // vocabulary)
+    return max(1, (LOGITS_AT_ONCE_BESIDE_A_BASE if model.base else LOGITS_AT_ONCE) // model.vocabulary)
 
 
 def state_bytes(config: Config) -> int:
@@ -56,7 +58,7 @@ def pass_bytes(config: Config, fit: Fit, kernels: Kernels) -> int:
     if kernels.keep_scores:
         activations += (BYTES_PER_KEPT_SCORE * kept + BYTES_PER_LIVE_SCORE) * model.heads * config.buckets[-1]
     inputs = 4 * model.width * model.blocks * fit.recompute
-    logits = BYTES_PER_LOGIT * model.vocabulary * min(fit.tokens, scored_at_once(model.vocabulary))
+    logits = BYTES_PER_LOGIT * model.vocabulary * min(fit.tokens, scored_at_once(model))
     casts = 2 * mixed * model.path_parameters * kept // model.blocks
     return int(fit.tokens * (activations + inputs)) + logits + casts + 8 * model.vocabulary * model.width
 
@@ -69,7 +71,9 @@ def fits_within(config: Config, room: float, most_tokens: int, kernels: Kernels)
         sizes.append(sequences * longest)
         sequences //= 2
     fits, least = [], Fit(longest, True)
-    for fit in (Fit(tokens, recompute) for recompute in (False, True) for tokens in sizes):
+    base = config.model.base
+    choices = (True,) if base and not base.regular else (False, True)  # or autograd would keep its unpacked weights
+    for fit in (Fit(tokens, recompute) for recompute in choices for tokens in sizes):
         if (needed := pass_bytes(config, fit, kernels)) < room or fit == least:
             fits.append(fit)
             room = needed

@@ -4,6 +4,7 @@ from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
+from dipaco.run.base_model import BaseFiles
 from dipaco.run.config import Config
 from dipaco.run.markers import Markers
 from dipaco.run.schema import Count, Message, PeerId, Positive, Schema
@@ -18,6 +19,7 @@ MAX_ROUTER_BYTES = 128_000_000
 MAX_HELD_OUT_BYTES = 2_000_000_000
 MAX_PROBE_SEQUENCES = 256
 MAX_FROZEN_HEADER_BYTES = 1_000_000
+MAX_BASE_OVERHEAD_BYTES = 100_000_000  # beyond twice float32, as a file may have tensors that the model doesn't use
 
 
 class ShardIndex(Schema):
@@ -53,6 +55,7 @@ class Manifest(Message):
     seeds: tuple[Blob, ...]  # the seed model's state, for each slot
     # A safetensors file of the parameters that are in no slot. Nobody trains them, so they are never sent again.
     frozen: Blob | None = Field(default=None, exclude_if=lambda frozen: frozen is None)
+    base: BaseFiles | None = Field(default=None, exclude_if=lambda base: base is None)  # under adapters
     tokenizer: Blob
     end_of_document: Count = 0
     markers: Markers | None = Field(default=None, exclude_if=lambda markers: markers is None)  # of a given tokenizer
@@ -88,7 +91,11 @@ class Manifest(Message):
             raise ValueError("the topology doesn't match the model's experts")
         if sum(slot.size for slot in topology.slots) != model.trainable_parameters:
             raise ValueError("the topology doesn't match the model's size")
-        if bool(self.frozen) != bool(model.frozen_parameters):
+        if bool(self.base) != bool(model.base):
+            raise ValueError("there must be files of a base if the model has one, and only then")
+        if self.base and self.base.size > MAX_BASE_OVERHEAD_BYTES + 8 * model.frozen_parameters:
+            raise ValueError("the base's files are too large for its parameters")
+        if bool(self.frozen) != bool(model.frozen_parameters and not model.base):
             raise ValueError("there must be a file of frozen parameters if the model has some, and only then")
         if self.end_of_document >= model.vocabulary:
             raise ValueError("the end of a document must be a token of the vocabulary")

@@ -6,13 +6,15 @@ from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
-from dipaco.run.architecture import Architecture, FamilyName
+from dipaco.run.architecture import Architecture
+from dipaco.run.base_model import Base
 from dipaco.run.schema import Count, Positive, Schema
 
 ROUTING_TOKENS = 32
 MAX_LEVELS = 16
 MAX_PATHS = 1024
-MAX_PATH_PARAMETERS = 4_000_000_000
+MAX_PATH_PARAMETERS = 4_000_000_000  # that are trained
+MAX_ADAPTER_RANK = 256
 LEAST_VOCABULARY = 257  # the bytes, and the end of a document
 FROM_A_FOLDER = "given"  # stands for the organiser's own folder in a manifest, which is public
 
@@ -36,15 +38,17 @@ class ModelConfig(Schema):
     tie_embeddings: bool = False
     init_from: str | None = Field(default=None, min_length=1, max_length=1000)
     architecture: Architecture | None = None  # no setting: `load_config` reads it from `init_from`
+    adapter_rank: int | None = Field(default=None, ge=1, le=MAX_ADAPTER_RANK, exclude_if=lambda rank: rank is None)
+    base: Base | None = Field(default=None, exclude_if=lambda base: base is None)  # in place of `architecture`
 
     @property
-    def family(self) -> FamilyName:
-        return self._architecture().family
+    def family(self) -> str:
+        return (self.base or self._architecture()).family
 
     @property
     def positions(self) -> int:
         """The most tokens that a path can attend to. A warm start's may be more than it trains on."""
-        return self._architecture().positions
+        return (self.base or self._architecture()).positions
 
     @property
     def path_count(self) -> int:
@@ -64,11 +68,15 @@ class ModelConfig(Schema):
     @property
     def path_parameters(self) -> int:
         """All of a path's parameters, frozen ones included."""
+        if self.base and self.adapter_rank:
+            return self.base.parameters + self.adapter_rank * self.base.adapted
         return self._parameters_with(self.blocks)
 
     @property
     def frozen_parameters(self) -> int:
         """How many are never trained, and so lie in no slot. `topology.divide` says which they are."""
+        if self.base:
+            return self.base.parameters
         return self._parameters_with(blocks=0) if self.embedding == "frozen" else 0
 
     @property
@@ -101,7 +109,13 @@ class ModelConfig(Schema):
 
     @model_validator(mode="after")
     def _check_size(self) -> Self:
-        if (self.init_from is None) != (self.architecture is None):
+        if self.adapter_rank and not self.init_from:
+            raise ValueError("model.adapter_rank adapts a pretrained model; name one with --set model.init_from=NAME")
+        if (self.adapter_rank is None) != (self.base is None) or (self.base and self.architecture):
+            raise ValueError("model.adapter_rank goes with its source's base, which load_config reads")
+        if self.base and self.embedding != "frozen":
+            raise ValueError("with model.adapter_rank the embedding is frozen; leave model.embedding out")
+        if (self.init_from is None) != (self.architecture is None and self.base is None):
             raise ValueError("model.init_from goes with its source's architecture, which load_config reads")
         if self.embedding == "frozen" and not self.init_from:
             raise ValueError(
@@ -110,17 +124,19 @@ class ModelConfig(Schema):
             )
         if self.architecture:
             self.architecture.check_heads(self.width, self.heads)
-        elif self.width % (2 * self.heads):
+        elif not self.base and self.width % (2 * self.heads):
             raise ValueError(f"model.width ({self.width}) must be a multiple of twice model.heads ({self.heads})")
         if self.context > self.positions:
             raise ValueError(
                 f"model.context is {self.context:,}, but model.init_from attends to {self.positions:,} tokens; "
                 "lower it, or leave it out"
             )
-        if self.path_parameters > MAX_PATH_PARAMETERS:
-            remedy = "give model.init_from a smaller model" if self.init_from else "lower model.width or model.blocks"
+        if self.trainable_parameters > MAX_PATH_PARAMETERS:
+            remedy = "lower model.width or model.blocks"
+            if self.init_from:
+                remedy = "give model.init_from a smaller model, or train adapters with --config finetune"
             raise ValueError(
-                f"a path would have {self.path_parameters:,} parameters; the limit is {MAX_PATH_PARAMETERS:,}, "
+                f"a path would have {self.trainable_parameters:,} parameters; the limit is {MAX_PATH_PARAMETERS:,}, "
                 f"so {remedy}"
             )
         return self

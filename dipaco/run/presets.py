@@ -67,7 +67,7 @@ def setting_types(schema: type[Schema] = Config, prefix: str = "") -> Iterator[t
     for name, field in schema.model_fields.items():
         if isinstance(field.annotation, type) and issubclass(field.annotation, Schema):
             yield from setting_types(field.annotation, f"{name}.")
-        elif prefix + name != "model.architecture":
+        elif prefix + name not in ("model.architecture", "model.base"):
             yield prefix + name, field.annotation
 
 

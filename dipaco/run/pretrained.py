@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from fnmatch import fnmatch
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from pydantic import ValidationError
 
 from dipaco.run.architecture import FAMILIES, Architecture
 from dipaco.run.errors import DipacoError, plain
+from dipaco.run.installer import installer
 from dipaco.run.model_config import ROUTING_TOKENS, separates_embedding_and_head
 
 CONFIG = "config.json"
@@ -28,7 +30,8 @@ MAX_SETTINGS_BYTES = 32_000_000
 _LFS_POINTER = b"version https://git-lfs"
 # The presets' rates are for random weights, and would undo what the source has learned.
 FINE_TUNING = {"seed_model.steps": 0, "training.optimizer": "adamw", "training.learning_rate": 1e-4}
-_CHOICES = f"Give model.init_from a folder or a name on the hub, of a {', '.join(FAMILIES)} model in safetensors."
+ADAPTER_TUNING = {**FINE_TUNING, "training.learning_rate": 1e-3, "router.features": "tokens"}
+_CHOICES = "Give model.init_from a folder or a name on the hub, of a causal language model in safetensors."
 _HEAD_OR_EMBEDDING = re.compile(r"(^|\.)((?P<head>lm_head)|embed_tokens|wte)\.weight$")
 
 
@@ -151,7 +154,29 @@ def _problem(error: Exception, choices: str) -> str:
 
 def settings_from(source: str, preset: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
     """Return the settings that a pretrained model brings. They override the preset, and `given` overrides them."""
-    found = _read_config(source)
+    found, chosen = _read_config(source), {**preset, **given}
+    if chosen.get("model.adapter_rank"):
+        fixed, positions, others = _for_adapters(source, found, preset)
+    else:
+        fixed, positions, others = _for_every_weight(source, found, chosen, given)
+    fixed["data.tokenizer"] = source
+    for key, value in fixed.items():
+        if given.get(key, value) != value:
+            raise DipacoError(
+                f"{key} can't be set with model.init_from, which brings its own ({plain(str(value))}). Leave it out."
+            )
+    return {**others, **fixed, "model.context": min(preset["model.context"], _longest_context(source, positions))}
+
+
+def _for_every_weight(
+    source: str, found: Any, chosen: Mapping[str, Any], given: Mapping[str, Any]
+) -> tuple[dict[str, Any], int, dict[str, Any]]:
+    """Return the settings that can't be changed, the model's positions, and the other settings."""
+    if found.model_type not in FAMILIES:
+        raise DipacoError(
+            f"{plain(source, 1000)} is a {plain(found.model_type)} model, and a run trains every weight only of "
+            f"{', '.join(FAMILIES)}. For any other causal language model, train adapters with --config finetune."
+        )
     architecture = _architecture_of(source, found)
     fixed = {
         "model.blocks": found.num_hidden_layers,
@@ -161,32 +186,48 @@ def settings_from(source: str, preset: Mapping[str, Any], given: Mapping[str, An
         if architecture.rope is None
         else found.intermediate_size,
         "model.vocabulary": found.vocab_size,
-        "data.tokenizer": source,
     }
-    for key, value in fixed.items():
-        if given.get(key, value) != value:
-            raise DipacoError(
-                f"{key} can't be set with model.init_from, which brings its own ({plain(str(value))}). Leave it out."
-            )
     if given.get("model.tie_embeddings") and (not found.tie_word_embeddings or has_own_head(source)):
         raise DipacoError(
             f"model.tie_embeddings can't be true: {plain(source)} has a head of its own, which would be lost. "
             "Leave it out."
         )
-    chosen = {**preset, **given}
     separated = separates_embedding_and_head(chosen.get("model.embedding", "levels"), chosen["model.experts"])
-    return {
-        **FINE_TUNING,
-        **fixed,
-        "model.context": min(preset["model.context"], _longest_context(source, architecture.positions)),
-        "model.tie_embeddings": bool(found.tie_word_embeddings) and not separated,
-        "model.architecture": architecture.model_dump(),
-    }
+    tied = bool(found.tie_word_embeddings) and not separated
+    others = {**FINE_TUNING, "model.tie_embeddings": tied, "model.architecture": architecture.model_dump()}
+    return fixed, architecture.positions, others
+
+
+def _for_adapters(source: str, found: Any, preset: Mapping[str, Any]) -> tuple[dict[str, Any], int, dict[str, Any]]:
+    require_adapter_packages()
+    from dipaco.run.base_network import describe, is_causal  # imports torch
+
+    if not is_causal(found.model_type) or found.is_encoder_decoder:
+        raise DipacoError(f"{plain(source, 1000)} is a {plain(found.model_type)} model. {_CHOICES}")
+    with reading(source):
+        base, sizes = describe(found)
+    fixed = {f"model.{name}": size for name, size in sizes.items()} | {"model.embedding": "frozen"}
+    others = {} if "model.adapter_rank" in preset else ADAPTER_TUNING
+    return fixed, base.positions, {**others, "model.base": base.model_dump()}
+
+
+def require_adapter_packages() -> None:
+    if not all(map(find_spec, ("peft", "bitsandbytes"))):
+        raise DipacoError(
+            "This run trains adapters, which needs peft and bitsandbytes. Install them with: "
+            f"{installer()} peft bitsandbytes"
+        )
 
 
 def reading(source: str) -> AbstractContextManager[None]:
     """Explain any failure to read this model."""
     return explaining("model", source, _CHOICES)
+
+
+def weight_files(source: str) -> list[Path]:
+    """Fetch a model's safetensors files, and return their paths."""
+    with reading(source):
+        return ModelFiles.fetch(source, SETTINGS).weights()
 
 
 def has_own_head(source: str) -> bool:
@@ -195,7 +236,7 @@ def has_own_head(source: str) -> bool:
 
     with reading(source):
         found = {}
-        for file in ModelFiles.fetch(source, SETTINGS).weights():
+        for file in weight_files(source):
             with safe_open(file, "pt") as tensors:
                 for name in tensors.keys():  # noqa: SIM118 (it is no mapping)
                     if match := _HEAD_OR_EMBEDDING.search(name):
@@ -210,8 +251,6 @@ def _read_config(source: str) -> Any:
         files = ModelFiles.fetch(source, SETTINGS)
         _require_whole_model(files)
         found = AutoConfig.from_pretrained(files.folder, trust_remote_code=False)
-    if found.model_type not in FAMILIES:
-        raise DipacoError(f"{plain(source, 1000)} is a {plain(found.model_type)} model. {_CHOICES}")
     if getattr(found, "quantization_config", None):
         raise DipacoError(
             f"{plain(source, 1000)} is quantised, so it can't be trained. Give the model it was made from."

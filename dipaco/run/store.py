@@ -107,6 +107,12 @@ class Store:
         write_atomically(self.path(blob), content)
         return blob
 
+    def put_file(self, file: Path) -> Blob:
+        """Hard-link or copy a file here, without holding it in memory."""
+        blob = Blob(id=blob_id(hash_chunks(read_chunks(file))), size=file.stat().st_size)
+        self._link_or_copy(file, blob)
+        return blob
+
     def put_parts(self, parts: Sequence[memoryview]) -> Blob:
         blob = Blob.of_parts(parts)
         with replacing(self.path(blob)) as scratch:
@@ -156,11 +162,14 @@ class Store:
     def copy_from(self, other: "Store", blob: Blob) -> None:
         """Check another store's blob, and hard-link or copy it here."""
         other.chunk_hashes(blob)
+        self._link_or_copy(other.path(blob), blob)
+
+    def _link_or_copy(self, file: Path, blob: Blob) -> None:
         with replacing(self.path(blob)) as scratch:
             try:
-                scratch.hardlink_to(other.path(blob).resolve())
+                scratch.hardlink_to(file.resolve())
             except OSError:
-                shutil.copyfile(other.path(blob), scratch)
+                shutil.copyfile(file, scratch)
 
     def link_to(self, other: "Store", blob: Blob) -> None:
         """Link to another store's blob without reading it.

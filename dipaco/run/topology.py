@@ -1,7 +1,8 @@
 """The table of slots, paths and modules.
 
 A path's trainable parameters are divided among *slots*: one for each level, a shared one and a private one. A path
-fills each slot with one module. A parameter in no slot is *frozen*: all paths take it from `Manifest.frozen`.
+fills each slot with one module. A parameter in no slot is *frozen*: all paths take it from `Manifest.frozen`
+or `Manifest.base`.
 """
 
 import itertools
@@ -23,7 +24,7 @@ Sharing = Count | Literal["shared", "private"]
 
 
 def block_of(name: str) -> int | None:
-    """Return the number of a parameter's block. In every family, that is the only number in its name."""
+    """Return the number of a parameter's block. In every family, that is the first number in its name."""
     return int(found[1]) if (found := re.search(r"\.(\d+)\.", name)) else None
 
 

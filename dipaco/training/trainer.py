@@ -70,11 +70,12 @@ class Trainer:
         self._device = device
         self._model = PathModel(folder.config.model, folder.topology, device)
         if dp_group:
-            setup = GroupSetup(config=folder.config, topology=folder.topology, repeatable=repeatable)
+            setup = GroupSetup(
+                config=folder.config, topology=folder.topology, repeatable=repeatable, base=folder.manifest.base
+            )
             self._inner: InnerLoop = Leader(self._model, setup, dp_group)
         else:
             self._inner = InnerLoop(self._model, folder.config, repeatable)
-        self._has_frozen = False  # a volunteer builds its model before it can fetch their file
         self._check_every = 1 if device.type == "cpu" else GPU_STEPS_PER_CHECK
         self.reset()
 
@@ -112,9 +113,7 @@ class Trainer:
 
     def enter(self, path: int, batches: BatchSource, states: Sequence[Vector]) -> None:
         """Move to a path, with all work sent. A module that stays keeps its residual and optimiser state."""
-        if self._folder.manifest.frozen and not self._has_frozen:
-            self._model.load_frozen(self._folder)
-            self._has_frozen = True
+        self._model.load_frozen(self._folder)  # a volunteer builds its model before it can fetch their files
         self._path, self._batches = path, batches
         for index, module in enumerate(self._folder.topology.paths[path].modules):
             if self._slots[index].module != module:

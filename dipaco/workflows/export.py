@@ -11,7 +11,9 @@ from transformers import GenerationConfig, PreTrainedModel, TokenizersBackend
 
 from dipaco.averaging.log import Log
 from dipaco.data.tokenizer import Tokenizer
+from dipaco.model.adapters import merged
 from dipaco.model.path import PathModel
+from dipaco.run.base_cache import base_paths
 from dipaco.run.errors import DipacoError
 from dipaco.run.files import UNFINISHED, move_into_place, sync
 from dipaco.run.folder import RunFolder
@@ -74,11 +76,14 @@ def load_alone(
         logs |= {module: logs[module].prefix(round) for module, round in stopped}
     load_path_at(folder, model, logs, path, None)
     tokenizer = open_tokenizer(folder)
-    return _for_inference(model, tokenizer), _plain_tokenizer(tokenizer, model.config.positions), logs
+    network = model.network
+    if folder.manifest.base:
+        network = merged(model.config, base_paths(folder.manifest.base), network)
+    return _for_inference(network, tokenizer), _plain_tokenizer(tokenizer, model.config.positions), logs
 
 
-def _for_inference(model: PathModel, tokenizer: Tokenizer) -> PreTrainedModel:
-    network, roles, stops = model.network, _roles(tokenizer), tokenizer.stops
+def _for_inference(network: PreTrainedModel, tokenizer: Tokenizer) -> PreTrainedModel:
+    roles, stops = _roles(tokenizer), tokenizer.stops
     starts = tokenizer.start_of_document, (tokenizer.markers or Markers()).bos_token_id, roles.get("bos_token")
     ids = {
         "bos_token_id": next((each for each in starts if each is not None), tokenizer.end_of_document),

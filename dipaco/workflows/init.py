@@ -23,6 +23,8 @@ from dipaco.model.device import compute_repeatably
 from dipaco.model.path import PathModel, parameter_shapes
 from dipaco.model.warm_start import load_pretrained
 from dipaco.routing.sharding import probe_files
+from dipaco.run.base_cache import pin_base
+from dipaco.run.base_model import BaseFiles
 from dipaco.run.config import Config
 from dipaco.run.errors import DipacoError, Invalid, plain
 from dipaco.run.events import Progress
@@ -32,7 +34,7 @@ from dipaco.run.keys import Key
 from dipaco.run.manifest import MAX_SHARD_FILES, Manifest, Shard, ShardIndex
 from dipaco.run.model_config import FROM_A_FOLDER, LEAST_VOCABULARY
 from dipaco.run.presets import TRAINED_TOKENIZERS, overridden
-from dipaco.run.pretrained import has_own_head, is_folder
+from dipaco.run.pretrained import has_own_head, is_folder, reading, weight_files
 from dipaco.run.signed import sign
 from dipaco.run.store import Store
 from dipaco.run.tickets import TICKET_FILE, Ticket, save_ticket
@@ -114,7 +116,8 @@ def _fetch_pretrained(config: Config, progress: Progress) -> Config:
     if not (source := config.model.init_from):
         return config
     progress("Fetching the pretrained model", 0, 1)
-    untied = has_own_head(source)
+    weight_files(source)
+    untied = not config.model.base and has_own_head(source)
     progress("Fetching the pretrained model", 1, 1)
     return overridden(config, ["model.tie_embeddings=false"]) if untied else config
 
@@ -179,13 +182,20 @@ def _with_tokenizer(config: Config, tokenizer: Tokenizer) -> Config:
         raise DipacoError(f"A tokenizer of {tokenizer.size:,} tokens gives a {error}. Choose a smaller one.") from None
 
 
-def _start_from(source: str, model: PathModel, config: Config, progress: Progress) -> Config:
-    """Load the pretrained weights. Return the manifest's settings, which may name a hub model but no folder."""
+def _start_from(source: str, model: PathModel, config: Config, progress: Progress) -> tuple[Config, BaseFiles | None]:
+    """Load the pretrained weights. The manifest's settings, which it returns, may name a hub model but no folder."""
     progress("Loading the pretrained model", 0, 1)
-    load_pretrained(model, source)
+    base = None
+    if model.adapted:
+        base = pin_base(weight_files(source))
+        with reading(source):
+            model.load_base(base, plain(source, 1000))
+            model.adapted.check_causal(model.config.vocabulary)
+    else:
+        load_pretrained(model.network, source)
     progress("Loading the pretrained model", 1, 1)
     public = config.model.model_copy(update={"init_from": FROM_A_FOLDER if is_folder(source) else source})
-    return config.model_copy(update={"model": public})
+    return config.model_copy(update={"model": public}), base
 
 
 def _build(
@@ -194,8 +204,9 @@ def _build(
     store = Store(staging / "run" / BLOBS)
     topology = build_topology(config, parameter_shapes(config.model))
     model = PathModel(config.model, topology, device, config.seed)
+    base = None
     if config.model.init_from:
-        config = _start_from(config.model.init_from, model, config, progress)
+        config, base = _start_from(config.model.init_from, model, config, progress)
     if config.seed_model.steps:
         train_seed(model, staging / "sample", config, tokenizer, splits.sample, progress)
     fitted = fit_router(model, config, tokenizer, splits.sample, progress)
@@ -206,6 +217,7 @@ def _build(
         topology=topology,
         seeds=tuple(store.put(State(model.read(slot)).encode()) for slot in range(len(topology.slots))),
         frozen=store.put(model.encode_frozen()) if model.frozen else None,
+        base=base,
         tokenizer=store.put(tokenizer.content),
         end_of_document=tokenizer.end_of_document,
         markers=tokenizer.markers,
@@ -219,4 +231,4 @@ def _build(
         ),
         prepared=False,
     )
-    return with_seed_losses(manifest, model, store)
+    return manifest if base else with_seed_losses(manifest, model, store)  # a base's loss depends on who holds it

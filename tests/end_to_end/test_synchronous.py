@@ -45,7 +45,8 @@ def test_a_step_on_several_paths_gives_each_module_the_mean_gradient_of_its_toke
         for slot, module in enumerate(route):
             single.write(slot, seeds[module])
         single.network.zero_grad()
-        single.summed_loss(batch[:, :-1], batch[:, 1:]).backward()
+        logits = single.network(input_ids=batch[:, :-1]).logits
+        torch.nn.functional.cross_entropy(logits.flatten(0, 1), batch[:, 1:].flatten(), reduction="sum").backward()
         for module, mounted in zip(route, single.mounted, strict=True):
             sums[module] += gradient_of(mounted)
             tokens[module] += batch[:, 1:].numel()

@@ -1,5 +1,6 @@
 """Real cards, drivers and builds of torch: what each gets, and what its owner is told."""
 
+import importlib.util
 import math
 import sys
 from types import SimpleNamespace
@@ -168,7 +169,7 @@ def test_the_cause_and_the_remedy(gpu, driver, build, is_fault, words):
 def test_join_and_doctor_give_the_line_that_mends_a_card(cli, monkeypatch, system, tmp_path, gpu, driver, cause):
     system(gpu, driver)
     pretend_cards(monkeypatch, [gpu], PYPI, starts=gpu is PASCAL)
-    monkeypatch.setattr(gpu_inventory.importlib.util, "find_spec", lambda _: True)
+    monkeypatch.setattr(importlib.util, "find_spec", lambda _: True)
     join = ["join", "--initial-peers", f"/ip4/127.0.0.1/tcp/1/p2p/{key(0).id}", "--state-dir", tmp_path / "state"]
     said = [cli(*join, "--device", wish, code=1).err for wish in ("auto", "all", "cuda", "cuda:0")]
     said += [each for each in cli("doctor", "--host-maddrs", LOOPBACK, code=1).out.splitlines() if "FAIL" in each]

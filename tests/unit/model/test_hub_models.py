@@ -25,7 +25,7 @@ def start_from(name):
 
     config = load_config("tiny", [f"model.init_from={name}"])
     topology = build_topology(config, parameter_shapes(config.model))
-    load_pretrained(PathModel(config.model, topology, torch.device("cpu")), name)
+    load_pretrained(PathModel(config.model, topology, torch.device("cpu")).network, name)
     return Tokenizer.named(name, pretrained=True).markers.chat_templates["default"]
 
 

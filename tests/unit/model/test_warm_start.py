@@ -227,7 +227,7 @@ def test_weights_that_were_saved_in_a_wrapper_load(started, tmp_path, change):
     _, source, run = started("qwen3")
     change(source := shutil.copytree(source, tmp_path / "source"))
     model = PathModel(load_config("tiny", [f"model.init_from={source}"]).model, run.topology, torch.device("cpu"))
-    load_pretrained(model, str(source))
+    load_pretrained(model.network, str(source))
     expected = open_seed_model(run, torch.device("cpu"))
     assert all((model.read(slot) == expected.read(slot)).all() for slot in range(len(run.topology.slots)))
 

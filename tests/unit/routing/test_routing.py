@@ -61,8 +61,8 @@ def test_no_scored_token_of_a_short_row_reaches_the_router(routed, length, rerou
 
 def test_short_rows_are_not_padded_to_the_context(routed, monkeypatch):
     model, _ = routed
-    shapes, summed_loss = [], model.model.summed_loss
-    monkeypatch.setattr(model.model, "summed_loss", lambda *both: shapes.append(both[0].shape) or summed_loss(*both))
+    shapes, token_losses = [], model.model.token_losses
+    monkeypatch.setattr(model.model, "token_losses", lambda *both: shapes.append(both[0].shape) or token_losses(*both))
     assert model.score(["~" * 9] * 600).tokens == 3000
     assert shapes == [(512, 8), (88, 8)]
 
