@@ -1,7 +1,6 @@
 """`eval`: measures a run's perplexity on a held-out split or on other text."""
 
 import json
-import math
 from argparse import Namespace
 from collections.abc import Callable
 from dataclasses import asdict
@@ -12,25 +11,16 @@ from rich.table import Table
 from dipaco.cli.data_report import describe_tally, show_notes, table_of_figures
 from dipaco.cli.screens.words import figure
 from dipaco.cli.terminal import showing_progress, stderr
-from dipaco.data.sources import Sources
-from dipaco.data.survey import Survey, documents_within
+from dipaco.data.given_text import READING_SETTINGS, GivenText
 from dipaco.model.device import choose_device
 from dipaco.routing.routed_model import RoutedModel
 from dipaco.routing.scoring import Score
 from dipaco.run.errors import DipacoError, plain
-from dipaco.run.events import Progress, silent
+from dipaco.run.events import Progress
 from dipaco.run.folder import RunFolder
-from dipaco.run.presets import load_config, setting_names
-from dipaco.workflows.load_model import SplitName, held_out, open_model
+from dipaco.run.presets import setting_names
+from dipaco.workflows.load_model import SplitName, added_held_out, held_out, open_model
 from dipaco.workflows.open_result import opened
-
-READING_SETTINGS = (
-    "data.text_field",
-    "data.encoding",
-    "data.skip_bad_records",
-    "data.max_documents",
-    "data.max_tokens",
-)
 
 
 def eval_command(arguments: Namespace) -> None:
@@ -45,16 +35,24 @@ def eval_command(arguments: Namespace) -> None:
         def load() -> RoutedModel:
             return open_model(folder, choose_device(arguments.device), early_stop=arguments.early_stop, logs=logs)
 
+        added = None
         if arguments.data:
             score = _score_sources(folder, load, arguments, progress)
         else:
-            score = load().score(held_out(folder, split), progress, arguments.reroute)
+            score = (model := load()).score(held_out(folder, split), progress, arguments.reroute)
+            if texts := added_held_out(folder, split):
+                added = model.score(texts, progress, arguments.reroute)
     if arguments.json:
-        print(json.dumps({"version": 1, **asdict(score)}))
+        print(json.dumps({"version": 1, **asdict(score), **({"added": asdict(added)} if added else {})}))
     else:
         where = "your data" if arguments.data else f"the {split} split"
         print(f"Perplexity {figure(score.perplexity, 2)}, {score.bits_per_byte:.3f} bits per byte")
         print(f"on {score.tokens:,} tokens in {score.documents:,} documents of {where}.")
+        if added:
+            print(
+                f"Apart from those, the added text has perplexity {figure(added.perplexity, 2)}, "
+                f"{added.bits_per_byte:.3f} bits per byte, in {added.documents:,} held-out documents."
+            )
         if arguments.reroute:
             print(f"The path was chosen again every {arguments.reroute:,} tokens, so a document may count for several.")
         Console(highlight=False).print("", _table_of_paths(score), sep="\n")
@@ -74,19 +72,12 @@ def _score_sources(
     for setting in setting_names(arguments.set):
         if setting not in READING_SETTINGS:
             raise DipacoError(f"`eval` can't set {plain(setting)!r}, only {', '.join(READING_SETTINGS)}.")
-    reading = load_config("tiny", arguments.set).data  # these have the same defaults in every preset
-    if the_runs := None if reading.text_field else folder.config.data.text_field:
-        reading = reading.model_copy(update={"text_field": the_runs})
-    sources, most = Sources(arguments.data, reading, or_text=bool(the_runs)), reading.max_documents or math.inf
-    model = load()
-    sources.also_end_at(model.tokenizer.end_marker)
-    if reading.max_tokens:
-        most = min(most, documents_within(reading.max_tokens, Survey(sources.parts, silent, most), model.tokenizer))
-    survey = Survey(sources.parts, silent, most)
+    given, model = GivenText(arguments.data, arguments.set, folder.config.data), load()
+    survey = given.survey(model.tokenizer)
     score = model.score(survey, progress, arguments.reroute, held_out=False)
     if short := survey.tally.kept - score.documents:
         survey.tally.kept -= short
         survey.tally.left_out["have a single token, which nothing predicts"] = short
-    show_notes(sources.notes)
+    show_notes(given.sources.notes)
     stderr.print(describe_tally(survey.tally))
     return score

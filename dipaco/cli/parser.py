@@ -36,6 +36,7 @@ EXAMPLES = {
     "revoke": ["revoke my-run KEY"],
     "amend": [
         "amend my-run --set training.tokens_per_path=2e9",
+        "amend my-run --data more-texts/",
         "amend my-run --back-to 3",
         "amend my-run --replace-ticket",
     ],
@@ -220,8 +221,9 @@ def _changing(command: NewCommand) -> None:
     revoke.add_argument("keys", nargs="+", metavar="KEY", help="a node's or a guest's id, or its last eight characters")
     flags.own_swarm(revoke)
 
-    amend = command("amend", "amend", "Change a run that is under way.")
+    amend = command("amend", "amend", "Change a run that is under way.", "Stopped. The same command resumes.")
     flags.folder(amend, "the run's folder")
+    flags.data(amend, "add this text to the run; it goes to every volunteer")
     amend.add_argument("--rotate-key", action="store_true", help="replace the organiser's key with a new one")
     help = "replace the run's list of mirrors; with no URL, empty it"
     amend.add_argument("--mirrors", nargs="*", type=urls, action=Listed, metavar="URL", help=help)
@@ -238,6 +240,7 @@ def _changing(command: NewCommand) -> None:
     help = "undo all training after this milestone; 0 is the seed model"
     amend.add_argument("--back-to", type=at_least(0, int), metavar="MILESTONE", help=help)
     flags.own_swarm(amend)
+    flags.device(amend)
 
     stopped = "Stopped. The run is as it was, and the same command resumes."
     grow = command("grow", "reshard", "Split a run's experts now.", stopped)

@@ -106,7 +106,8 @@ def _with_new_shards(
         async def change(snapshot: RunSnapshot) -> None:
             if len(folder.policy.revisions) != revision:
                 raise DipacoError("The run was amended meanwhile. Run this again; the new shards are kept.")
-            sharding = Sharding(router=new.router, index=new.index, shards=new.shards)
+            added = folder.policy.manifests[-1].added
+            sharding = Sharding(router=new.router, index=new.index, shards=new.shards, added=added)
             _sign_split(folder, snapshot, new.config, experts, sharding)
             discard_draft(folder)
             print(describe_shards(folder.moved_on(), new.tally))

@@ -92,6 +92,8 @@ class BatchSource(Protocol):
 
 def open_batches(folder: RunFolder, path: int, stream: str, head_start: float = 0) -> BatchSource:
     """Choose the source that `train` and volunteers read. Each `stream` has an order of its own."""
+    if added := folder.manifest.added:  # positions start again, and in the old order they would repeat old batches
+        stream += added.latest
     return Batches(folder.store, folder.phase.buckets_of(folder.index, path), folder.config, path, stream, head_start)
 
 

@@ -4,9 +4,13 @@ import os
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
+from pathlib import Path
 from typing import Literal, NamedTuple
 from urllib.parse import quote, unquote_to_bytes
 
+from pydantic import Field
+
+from dipaco.data.additions import Addition, StoredText
 from dipaco.data.sources import NoField, Part, Sources
 from dipaco.data.splits import Splits
 from dipaco.data.survey import Extent, Survey
@@ -54,6 +58,9 @@ class Plan(Schema):
     held_out: tuple[str, ...]  # hashes of documents
     sketches: tuple[tuple[Count, ...], ...] = ()  # to find their near-copies
     estimated_tokens: Count
+    # Of all paths together, if `init` shortened the run for lack of text.
+    uncut_tokens: Count | None = Field(default=None, exclude_if=lambda tokens: tokens is None)
+    added: tuple[str, ...] = Field(default=(), exclude_if=lambda added: not added)  # the last parts: added text
 
     @classmethod
     def of(cls, run: str, sources: Sources, survey: Survey, splits: Splits, estimated_tokens: int) -> "Plan":
@@ -70,16 +77,37 @@ class Plan(Schema):
                 weight=extent.characters + extent.rows if extent and counted else max(1, part.size),
             )
             parts.append(planned)
-        names = tuple(quote(os.fsencode(name), safe="/:@*?[] ") for name in sources.pinned)
         return cls(
             run=run,
-            sources=names,
+            sources=tuple(map(_quoted, sources.pinned)),
             end_markers=tuple(sources.end_markers),
             parts=tuple(parts),
             held_out=splits.held_out_hashes(),
             sketches=splits.sketches,
             estimated_tokens=estimated_tokens,
         )
+
+    def holding_out(self, additions: Sequence[Addition]) -> "Plan":
+        """Return the plan with the held-out documents of added text too."""
+        held_out = (*self.held_out, *(each for addition in additions for each in addition.record.held_out))
+        sketches = (*self.sketches, *(each for addition in additions for each in addition.record.sketches))
+        return self.model_copy(update={"held_out": held_out, "sketches": sketches})
+
+    def with_additions(self, additions: Sequence[Addition]) -> "Plan":
+        """Return the plan for its own sources and then the added text."""
+        parts = [
+            PlannedPart(
+                name=text.name,
+                size=text.size,
+                modified_ns=text.modified_ns,
+                fingerprint=record.text,
+                rows=record.documents,
+                weight=record.characters + record.documents,
+            )
+            for text, record in ((each.text, each.record) for each in additions)
+        ]
+        added = tuple(_quoted(each.text.path.absolute()) for each in additions)
+        return self.holding_out(additions).model_copy(update={"parts": (*self.parts, *parts), "added": added})
 
     def most_shards(self, config: Config) -> int:
         """Return the most shards that the limit on files allows. Each adds a partial file for every path and bucket."""
@@ -92,24 +120,31 @@ class Plan(Schema):
         Parts outside `ours` shards are read only if their names or times differ.
         """
         try:
-            names = moved_to or [os.fsdecode(unquote_to_bytes(name)) for name in self.sources]
+            names = moved_to or list(map(_unquoted, self.sources))
             sources = Sources(names, config, self.end_markers)
         except DipacoError as error:
             if moved_to:
                 raise
             raise SourcesGone(f"The sources that `init` read can't be opened: {error}") from None
         our_parts = {part for part, _, _ in self._shares(ours, shards)}
-        if change := self._change_in(sources.parts, our_parts):
+        added = [StoredText(Path(_unquoted(name))) for name in self.added]
+        firsts = {part.name for part in self.parts[: len(self.parts) - len(added)]}
+        if added and firsts < {part.name for part in sources.parts}:  # the added files were put beside them
+            sources.parts = [part for part in sources.parts if part.name in firsts]
+        if change := self._change_in([*sources.parts, *added], our_parts):
             raise DipacoError(
                 f"The sources have changed since `init`: {change}. Restore them, give --data where they are now, "
                 f"or make a new run.{_LISTED_OTHERWISE if self.version == 1 else ''}"
             )
-        if not moved_to and (touched := self._touched_unread(sources.parts)):
+        if not moved_to and (touched := self._touched_unread([*sources.parts, *added])):
             raise DipacoError(
                 f"The sources may have changed since `init`: {plain(touched, 1000)} was modified, and `init` didn't "
                 "read all of it. If it was only touched or copied, say so by giving the sources as --data."
             )
-        return self._as_counted(sources, config, our_parts) if self.version == 1 else sources
+        if self.version == 1:
+            sources = self._as_counted(sources, config, our_parts.intersection(range(len(sources.parts))))
+        sources.parts += added
+        return sources
 
     def spans(self, parts: Sequence[Part], shard: int, shards: int) -> list[Span]:
         """Return one shard's rows.
@@ -179,6 +214,14 @@ class Plan(Schema):
                 was = "what it" if part.name == planned.name else f"what {plain(planned.name, 1000)}"
                 return f"{plain(part.name, 1000)} is not {was} was"
         return None
+
+
+def _quoted(name: str | Path) -> str:
+    return quote(os.fsencode(name), safe="/:@*?[] ")
+
+
+def _unquoted(name: str) -> str:
+    return os.fsdecode(unquote_to_bytes(name))
 
 
 def _read_otherwise(part: PlannedPart) -> DipacoError:

@@ -3,6 +3,7 @@
 preparation/plan.json                 from `init`
 preparation/count.json                the number of shards, from the first job
 preparation/shard-I.json              a finished shard: its rows, its maker and its token files
+preparation/shard-I.documents         the hashes of its documents
 preparation/shard-I.part/             an unfinished one: a lock, its record so far, and the starts of its next files
 """
 
@@ -10,7 +11,7 @@ import fcntl
 import shutil
 import socket
 import time
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import islice
 from pathlib import Path
@@ -18,6 +19,7 @@ from typing import Literal, NamedTuple
 
 from pydantic import Field
 
+from dipaco.data.document_hashes import append_hashes
 from dipaco.data.packing import TokenStream, is_intact
 from dipaco.data.plan import Plan, Span
 from dipaco.data.sources import LeftOut, Part
@@ -149,6 +151,12 @@ class Preparation:
         elsewhere = record and record.host != socket.gethostname()
         fresh = record and time.time() - record.updated_ms / 1000 < SILENT_JOB_SECONDS
         return "running" if locked or (elsewhere and fresh) else "missing", record
+
+    def note_documents(self, shard: int, hashes: Iterable[str]) -> None:
+        append_hashes(self.path / f"{_name(shard)}.documents", hashes)
+
+    def hash_files(self) -> list[Path]:
+        return sorted(self.path.glob("*.documents"))
 
     def workplace(self, shard: int) -> Path:
         """Return the folder of an unfinished shard."""

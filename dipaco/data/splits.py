@@ -106,7 +106,7 @@ def choose_splits(documents: Iterable[str], config: Config, origin: str, size: i
     """Choose the splits in one pass. Given the `size` that each held-out split had, it finds a run's own again."""
     least = LEAST_DOCUMENTS_PER_PATH * config.model.path_count + 3
     most_each = size or config.data.held_out_documents
-    lowest, read, whole = _lowest_ranked(documents, config, least + 3 * most_each)
+    lowest, read, whole = lowest_ranked(documents, config, least + 3 * most_each)
     if len(lowest) < least:
         raise DipacoError(
             f"Too few documents: {origin} gave {len(lowest):,} different ones, and "
@@ -128,7 +128,7 @@ def content_hash(document: str) -> str:
     return hashlib.sha256(document.strip().encode()).hexdigest()[:32]
 
 
-def _lowest_ranked(documents: Iterable[str], config: Config, reserved: int) -> tuple[list[str], int, bool]:
+def lowest_ranked(documents: Iterable[str], config: Config, reserved: int) -> tuple[list[str], int, bool]:
     """Return the `reserved` documents of lowest hash, and as many of the next as `data.sample_mb` allows.
 
     It also returns how many were read, and whether all fitted.

@@ -120,7 +120,7 @@ def _files_in_words(manifest: Manifest, bits: int) -> list[str]:
     base = manifest.common_files()
     names = dict.fromkeys(manifest.initial_weights(), "seed weights")
     names |= {each.probe: "held-out text" for each in manifest.shards}
-    names |= {manifest.validation: "held-out text", manifest.test: "held-out text", manifest.index: "the index"}
+    names |= dict.fromkeys(manifest.held_out_splits(), "held-out text") | {manifest.index: "the index"}
     names |= {manifest.tokenizer: "the tokenizer", manifest.router: "the router"}
     words = list(dict.fromkeys(names[blob] for number, blob in enumerate(base) if bits >> number & 1))
     shards = (bits >> len(base)).bit_count()

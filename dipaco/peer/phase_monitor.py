@@ -142,7 +142,7 @@ class PhaseMonitor:
         try:
             await self._fetcher.fetch(latest.manifest.index, sorted(marked))
         except PeerFailed:
-            text = "The organiser has resharded the run, but no node in reach has the new shards yet, so we go on with "
+            text = "The organiser has revised the run, but no node in reach has the new shards yet, so we go on with "
             notices.show(Topic.SHARDS_UNSERVED, f"{text}the old. A bootstrap node must serve the folder that has them.")
             self._unserved_revision = latest.revision
             between = latest.policy.manifests[self._phase.revision + 1 :]

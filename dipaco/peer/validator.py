@@ -315,6 +315,8 @@ class Validator:
         training = self._context.folder.config.training
         if training.inner_steps * training.batch_size < LEAST_ROUND_SEQUENCES:
             return None, 0
+        if _is_of_other_text(log, work):  # honest work on other text may harm on our probes
+            return (verdict if verdict == "harms" and not self._reputation.is_proven(subject.signer) else None), 0
         if not on_branch:
             verdict = "unclear"  # it was made at a state that we can't have
         # A mean of several changes, or a few steps' work, often shows no clear gain.
@@ -345,6 +347,17 @@ class Validator:
 
 def _has_base(log: Log, work: Contribution, latest_round: int) -> bool:
     return work.base_round <= latest_round and work.base == log.commit_at(work.base_round)
+
+
+def _is_of_other_text(log: Log, work: Contribution) -> bool:
+    """Return whether text was added between some work and our phase.
+
+    Only its base can show that it is earlier. So this is no excuse for long, as work on an old base is stale.
+    """
+    phase, bases = log.rules.phase, log.entries[: work.base_round][-1:]
+    revisions = (bases[0].body.revision if bases else 0, max(work.revision, phase.revision))
+    manifests = [each for number in revisions for each in phase.policy.manifests[number : number + 1]]
+    return any(each.added != phase.manifest.added for each in manifests)
 
 
 def _is_oversized(rules: Rules, entry: Entry, offered: Input) -> bool:

@@ -12,6 +12,8 @@ preparation/                  the sources, and which job made which token files;
 splitting                     an empty file, while new modules' logs are being written
 switching                     an empty file, while the logs of one history replace those of another
 resharding/                   a draft of new shards, until they are signed; never served
+additions/ID/                 a copy of the text that one `amend --data` added; never served
+adding/                       a draft of the next one, until it is signed; never served
 private/                      a trainer's own state, and histories that were replaced; never served
 """
 

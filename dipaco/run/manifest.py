@@ -7,7 +7,7 @@ from pydantic import Field, model_validator
 from dipaco.run.base_model import BaseFiles
 from dipaco.run.config import Config
 from dipaco.run.markers import Markers
-from dipaco.run.schema import Count, Message, PeerId, Positive, Schema
+from dipaco.run.schema import Count, Hash, Message, PeerId, Positive, Schema
 from dipaco.run.store import Blob
 from dipaco.run.token_layout import HEADER_BYTES, probe_layout
 from dipaco.run.topology import Topology, topology_of
@@ -47,6 +47,14 @@ class Shard(Schema):
     probe: Blob  # a token file of this path's held-out documents
 
 
+class AddedText(Schema):
+    """All the text that `amend --data` has added to the shards."""
+
+    latest: Hash  # of the organiser's own record of the last addition
+    validation: Blob  # apart from the run's own splits, so that scores on those stay comparable
+    test: Blob
+
+
 class Manifest(Message):
     KIND = "manifest"
     created_ms: Count
@@ -64,10 +72,19 @@ class Manifest(Message):
     test: Blob
     index: Blob
     shards: tuple[Shard, ...] = Field(min_length=1)  # for each path
+    added: AddedText | None = Field(default=None, exclude_if=lambda added: added is None)
     prepared: bool = True  # until then, the index is empty and the shards' sizes are those in the sample
     # The seed model's held-out loss on each path that the run starts with.
     seed_losses: tuple[float | None, ...] = Field(default=(), exclude_if=lambda losses: not losses)
     ticket: PeerId | None = Field(default=None, exclude_if=lambda key: key is None)  # its public half
+
+    @property
+    def corpus_tokens(self) -> int:
+        """The tokens in all shards, with each document counted once."""
+        return sum(shard.tokens for shard in self.shards) // self.config.router.overlap
+
+    def held_out_splits(self) -> list[Blob]:
+        return [self.validation, self.test, *([self.added.validation, self.added.test] if self.added else [])]
 
     def initial_weights(self) -> list[Blob]:
         """Return the files that make up the seed model."""
@@ -76,7 +93,7 @@ class Manifest(Message):
     def common_files(self) -> list[Blob]:
         """Return every file of the run but the shards' token files."""
         probes = [shard.probe for shard in self.shards]
-        named = [self.index, self.tokenizer, self.router, self.validation, self.test, *probes, *self.initial_weights()]
+        named = [self.index, self.tokenizer, self.router, *self.held_out_splits(), *probes, *self.initial_weights()]
         return list(dict.fromkeys(named))
 
     @model_validator(mode="after")
@@ -102,7 +119,7 @@ class Manifest(Message):
         if self.markers and max(self.markers.ids, default=0) >= model.vocabulary:
             raise ValueError("each special token must be a token of the vocabulary")
         limits = [(self.index, MAX_INDEX_BYTES), (self.tokenizer, MAX_TOKENIZER_BYTES), (self.router, MAX_ROUTER_BYTES)]
-        limits += [(split, MAX_HELD_OUT_BYTES) for split in (self.validation, self.test)]
+        limits += [(split, MAX_HELD_OUT_BYTES) for split in self.held_out_splits()]
         limits += [(seed, HEADER_BYTES + 4 * slot.size) for seed, slot in zip(self.seeds, topology.slots, strict=True)]
         limits += [(shard.probe, probe_layout(self.config).size_of(MAX_PROBE_SEQUENCES)) for shard in self.shards]
         limits += [(self.frozen, MAX_FROZEN_HEADER_BYTES + 4 * model.frozen_parameters)] if self.frozen else []

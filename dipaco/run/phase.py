@@ -125,7 +125,9 @@ def describe_changes(before: Phase, after: Phase) -> list[str]:
     changes = []
     if after.since != before.since:
         changes.append("The run is taken back to a milestone.")
-    if after.manifest.index != before.manifest.index:
+    if added := after.manifest.added != before.manifest.added:
+        changes.append("Text is added.")
+    if after.manifest.router != before.manifest.router or (after.manifest.index != before.manifest.index and not added):
         changes.append("The documents are divided anew.")
     if names := changed_settings(before.manifest.config, after.manifest.config):
         changes.append(f"Changed: {', '.join(names)}.")

@@ -16,7 +16,7 @@ from dipaco.run.certificates import Member, open_certificate
 from dipaco.run.config import Config, flattened
 from dipaco.run.errors import DipacoError, Invalid
 from dipaco.run.keys import Key, find_organiser_key, organiser_key_path
-from dipaco.run.manifest import Manifest, Shard
+from dipaco.run.manifest import AddedText, Manifest, Shard
 from dipaco.run.mirror_urls import MAX_MIRRORS, MirrorUrl
 from dipaco.run.model_config import MAX_PATHS
 from dipaco.run.schema import Count, Hash, Message, Name, PeerId, Positive, Schema, hash_of
@@ -54,11 +54,16 @@ MAX_TICKETS = 1000
 
 
 class Sharding(Schema):
-    """A new router, with the shards that it gives."""
+    """New shards, with the router that gives them."""
 
     router: Blob
     index: Blob
     shards: tuple[Shard, ...] = Field(min_length=1, max_length=MAX_PATHS)
+    added: AddedText | None = Field(default=None, exclude_if=lambda added: added is None)  # that is in them
+
+    @classmethod
+    def of(cls, manifest: Manifest) -> "Sharding":
+        return cls(router=manifest.router, index=manifest.index, shards=manifest.shards, added=manifest.added)
 
 
 class RollbackPoint(Schema):

@@ -11,11 +11,12 @@ from collections.abc import Mapping
 from copy import copy
 from dataclasses import dataclass
 from heapq import nsmallest
-from statistics import fmean, median, median_high
+from statistics import fmean, median, median_high, median_low
 
 from dipaco.averaging.log import Log
 from dipaco.averaging.rules import STALE_AFTER_COMMITS
 from dipaco.run.config import sequences_measured
+from dipaco.run.manifest import AddedText
 from dipaco.run.phase import Phase
 from dipaco.storage.progress import phase_of
 
@@ -23,8 +24,8 @@ MARGIN = 0.3  # in nats a token, or 35% more perplexity
 MARGIN_FOR_OTHER_TEXT = 1.5  # on top: a split or a reshard gives a path other sequences, which may be harder
 RECOVERY = 0.1  # below the seed model's loss, for a run that has been clearly above it
 ACTIVE_WITHIN_COMMITS = 4  # of those that have work of the path
-Text = tuple[str, int, int]
-"""What fixes a path's sequences: the index, the number of paths, and how many are measured."""
+Text = tuple[str, int, int, AddedText | None]
+"""What fixes a path's sequences: the index, the number of paths, how many are measured, and added text."""
 
 
 @dataclass(frozen=True)
@@ -68,6 +69,7 @@ class _Track:
         self._latest: dict[str, float] = {}
         self._seen: dict[str, int] = {}
         self._commits = 0
+        self._before_addition: float | None = None  # the last loss, until a milestone shows how hard the new text is
         self.at_milestones = [seed_loss]
 
     def copy(self) -> "_Track":
@@ -80,6 +82,8 @@ class _Track:
         """Take one commit's reports: each contribution's key, base round and held-out loss."""
         if text != self._text:
             self._trusted = self._agreed() + MARGIN_FOR_OTHER_TEXT
+            if text[-1] != self._text[-1]:
+                self._note_added_text()
             self._seed_loss, self._setback = math.inf, {}
             self._text, self._text_since, self._best, self._latest = text, round, {}, {}
         self._commits += bool(reports)
@@ -93,6 +97,9 @@ class _Track:
 
     def pass_milestone(self) -> None:
         active = self._active()
+        if active and self._before_addition is not None:  # so that milestones on both texts can be compared
+            harder_by, self._before_addition = median_high(self._best.values()) - self._before_addition, None
+            self.at_milestones = [None if loss is None else loss + harder_by for loss in self.at_milestones]
         for key, loss in active.items():
             self._best[key] = min(self._best[key], loss)
         self.at_milestones.append(median_high(active.values()) if active else self.at_milestones[-1])
@@ -106,6 +113,14 @@ class _Track:
 
     def trainers(self) -> list[str]:
         return [key for key, seen in self._seen.items() if seen > self._commits - ACTIVE_WITHIN_COMMITS]
+
+    def _note_added_text(self) -> None:
+        """Added text may be harder by any amount. So earlier losses count only if the path was worse already."""
+        active = self._active()
+        if not active or median_low(self.excesses().values()) <= MARGIN:
+            self._trusted = math.inf
+        if self._before_addition is None:
+            self._before_addition = median_high(active.values()) if active else self.at_milestones[-1]
 
     def _active(self) -> dict[str, float]:
         return {key: self._latest[key] for key in self.trainers() if key in self._latest}
@@ -170,4 +185,4 @@ def _advance(tracks: Mapping[int, _Track], log: Log, start: int, end: int) -> No
 
 
 def _text_of(phase: Phase) -> Text:
-    return phase.manifest.index.id, phase.paths, sequences_measured(phase.config)
+    return phase.manifest.index.id, phase.paths, sequences_measured(phase.config), phase.manifest.added

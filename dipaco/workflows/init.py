@@ -70,7 +70,7 @@ def create_run(
     with _staged(path) as staging:
         config, tokenizer, survey, splits = _read(_fetch_pretrained(config, progress), sources, progress)
         tokens = _estimate_tokens(config, survey, tokenizer, splits.sample)
-        config = sized_for_corpus(config, tokenizer, splits, tokens)
+        asked, config = config.training.tokens_per_path, sized_for_corpus(config, tokenizer, splits, tokens)
         compute_repeatably(config.model, device)
         manifest = _build(staging, config, tokenizer, splits, device, progress)
         ticket = Ticket.generate() if config.swarm.access == "ticket" else None
@@ -78,6 +78,8 @@ def create_run(
         folder, tally = RunFolder(staging / "run", sign(key, manifest)), survey.tally
         folder.save_manifest()
         plan = Plan.of(folder.id, sources, survey, splits, tokens)
+        if config.training.tokens_per_path < asked:
+            plan = plan.model_copy(update={"uncut_tokens": asked * config.model.path_count})
         del splits
         preparation = Preparation(folder)
         preparation.save_plan(plan)

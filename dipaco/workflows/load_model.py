@@ -136,6 +136,13 @@ def held_out(folder: RunFolder, split: SplitName) -> tuple[str, ...]:
     return HeldOut.parse(folder.store.get(blob)).documents
 
 
+def added_held_out(folder: RunFolder, split: SplitName) -> tuple[str, ...]:
+    """Return the documents that are held out of the text that was added to a run."""
+    if (added := folder.manifest.added) is None:
+        return ()
+    return HeldOut.parse(folder.store.get(added.validation if split == "validation" else added.test)).documents
+
+
 def _load_seed(folder: RunFolder, model: PathModel) -> None:
     for number, (seed, slot) in enumerate(zip(folder.manifest.seeds, folder.topology.slots, strict=True)):
         model.write(number, State.decode(folder.store.get(seed), slot.size).weights)

@@ -19,7 +19,7 @@ from dipaco.data.splits import NearCopies, content_hash
 from dipaco.data.survey import DocumentCounts
 from dipaco.data.tokenizer import BATCH_CHARACTERS, Tokens
 from dipaco.model.device import compute_repeatably
-from dipaco.routing.sharding import on_every_core
+from dipaco.routing.sharding import on_every_core, probe_files
 from dipaco.run.events import Progress
 from dipaco.run.folder import RunFolder
 from dipaco.workflows.load_model import open_dispatcher, open_tokenizer
@@ -34,6 +34,7 @@ NEAR_COPY = LeftOut("repeat much of a held-out document", "")
 @dataclass(frozen=True)
 class _Routed:
     rows: list[RowPosition]
+    hashes: list[str]  # of all that have text
     left_out: list[LeftOut]
     documents: list[Tokens]
     paths: list[list[int]]  # for each document
@@ -75,6 +76,7 @@ class Preparer:
         with closing(on_every_core(self._route, _in_batches(rows_of(parts, job.left_of(spans))))) as batches:
             for batch in batches:
                 job.count(batch, _pack(packer, batch))
+                preparation.note_documents(shard, batch.hashes)
                 self._progress(stage, job.tally.read, total)
                 if (started := time.monotonic()) >= save_at:
                     preparation.save_so_far(job.record(packer.save()))
@@ -84,13 +86,17 @@ class Preparer:
         preparation.save_finished(record := job.record(packer.finish()))
         return record
 
+    def probe_files(self, texts: list[str]) -> Iterator[bytes]:
+        return probe_files(self._folder.config, texts, self._tokenizer, self._dispatcher.route)
+
     def _route(self, rows: list[RowPosition]) -> _Routed:
         """Tokenize and route rows, leaving out those that are held out, near-copies of those, or too short."""
         left_out, texts = [], []
+        hashes = {content: content_hash(content) for _, _, content in rows if isinstance(content, str)}
         for _, _, content in rows:
             if isinstance(content, LeftOut):
                 left_out.append(content)
-            elif content_hash(content) in self._held_out:
+            elif hashes[content] in self._held_out:
                 left_out.append(HELD_OUT)
             elif content in self._near_copies:
                 left_out.append(NEAR_COPY)
@@ -98,7 +104,7 @@ class Preparer:
                 texts.append(content)
         documents = [each for each in self._tokenizer.encode(texts) if len(each) >= self._least]
         left_out += [self._too_short] * (len(texts) - len(documents))
-        return _Routed(rows, left_out, documents, self._dispatcher.training_paths(documents))
+        return _Routed(rows, list(hashes.values()), left_out, documents, self._dispatcher.training_paths(documents))
 
 
 class _ShardJob:

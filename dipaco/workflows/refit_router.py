@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from dipaco.data.additions import Addition, with_added_text
 from dipaco.data.plan import Plan
 from dipaco.data.preparation import Preparation
 from dipaco.data.sources import Sources
@@ -39,16 +40,25 @@ class Reread:
 def reread(
     folder: RunFolder,
     preparation: Preparation,
+    additions: Sequence[Addition],
     config: Config,
     names: Sequence[str] | None,
     model: RoutedModel,
     progress: Progress,
 ) -> Reread:
-    """Read the sources as `init` did. Refuse them if they don't give the same held-out documents."""
+    """Read the sources as `init` did, and the added text. Refuse sources that give other held-out documents."""
     validation, test, data = held_out(folder, "validation"), held_out(folder, "test"), config.data
     plan = preparation.plan_holding_out([content_hash(each) for each in (*validation, *test)])
+    for addition in additions:
+        addition.check_text()
     if plan:
-        sources = plan.open_sources(data, names, range(1), 1)
+        sources = plan.with_additions(additions).open_sources(data, names, range(1), 1)
+        del sources.parts[len(plan.parts) :]
+    elif additions:  # its probes have added text, so they don't show which sources are the run's
+        raise DipacoError(
+            f"{preparation.path} has no usable plan.json, which a run with added text needs. Copy `preparation` from "
+            "the folder that `init` made."
+        )
     elif names:
         sources = Sources(names, data)
         sources.also_end_at(model.tokenizer.end_marker)
@@ -68,8 +78,13 @@ def reread(
             "These sources don't give the run's held-out documents, so those couldn't be kept out of training. "
             f"Give --data exactly the sources that `init` had, in their order, or {_PULL_THERE}."
         )
-    tokens = sum(shard.tokens for shard in folder.manifest.shards) // folder.manifest.config.router.overlap
-    return Reread(splits, plan or Plan.of(folder.id, sources, survey, splits, tokens))
+    tokens, first = folder.manifest.corpus_tokens, folder.signed.body
+    plan = plan or Plan.of(folder.id, sources, survey, splits, tokens)
+    if not additions:
+        return Reread(splits, plan)
+    documents = sum(shard.documents for shard in first.shards) // first.config.router.overlap
+    plan = plan.with_additions(additions).model_copy(update={"estimated_tokens": tokens})
+    return Reread(with_added_text(splits, documents, additions, config), plan)
 
 
 def _are_the_runs(splits: Splits, folder: RunFolder, model: RoutedModel) -> bool:

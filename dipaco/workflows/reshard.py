@@ -12,6 +12,7 @@ from pathlib import Path
 
 import torch
 
+from dipaco.data.additions import read_additions
 from dipaco.data.preparation import Preparation
 from dipaco.data.survey import DocumentCounts
 from dipaco.routing.sharding import probe_files
@@ -121,15 +122,17 @@ def _draft(
 ) -> tuple[RunFolder, _Note]:
     """Return the draft for this request, making it if there is none or it is stale."""
     path, plans = folder.path / DRAFT, Preparation(folder)
+    additions = read_additions(folder.path, folder.policy.manifests[-1].added)
     folder, logs = trained or (folder, load_logs(folder))
-    request = hash_of(folder.id, folder.manifest.router.id, config.shapes, config.router.encode())
+    texts = [each.path.absolute() for each in additions]  # as the draft's plan has them
+    request = hash_of(folder.id, folder.manifest.router.id, config.shapes, config.router.encode(), *texts)
     _check_request(folder, logs, config)
     with suppress(FileNotFoundError, Invalid):
         if holds_run(path) and (note := _Note.parse((path / _NOTE).read_bytes())).request == request:
             return RunFolder.open(path), note
     model = open_model(folder, device, logs=logs)
     encoder = new_encoder(folder, config, model)
-    found = reread(folder, plans, config, sources, model, progress)
+    found = reread(folder, plans, additions, config, sources, model, progress)
     fitted, comparison = refit(folder, config, model, encoder, found.splits, progress)
     probes = list(probe_files(config, found.splits.probe, model.tokenizer, fitted.route))
     _empty(path)  # only now, so that a request which is refused costs no earlier draft

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from dipaco.data.given_text import READING_SETTINGS
 from dipaco.dht.transfer import Downloads
 from dipaco.dht.wire import PeerFailed
 from dipaco.monitoring.observer import Observer
@@ -16,6 +17,7 @@ from dipaco.run.config import Config
 from dipaco.run.errors import DipacoError, Missing, plain
 from dipaco.run.files import UNFINISHED
 from dipaco.run.folder import RunFolder
+from dipaco.run.manifest import Manifest
 from dipaco.run.phase import Phase
 from dipaco.run.policy import (
     AMENDABLE,
@@ -38,6 +40,7 @@ from dipaco.storage.states import States
 from dipaco.storage.switching import Logs
 
 LATEST_POSTPONEMENT = 0.9  # of the way to a split; an amendment takes time to spread
+SAME_LENGTH = 0.02  # new shards change the count of tokens a little
 LAST_SHARE = math.nextafter(1, 0)
 
 
@@ -70,6 +73,8 @@ def require_amendable(settings: Sequence[str], with_new_shards: bool = False) ->
             remedy = "Give it to `dipaco-peer reshard`."
         elif name in ("model.experts", "growth.experts"):
             remedy = "To add experts, use `dipaco-peer grow --experts`."
+        elif name in READING_SETTINGS:
+            remedy = "It says how to read the text that `amend --data` adds, so give it with that."
         raise DipacoError(f"{plain(name)!r} is no setting that can be amended. {remedy}")
 
 
@@ -93,6 +98,35 @@ def with_settings(folder: RunFolder, snapshot: RunSnapshot, settings: Sequence[s
             if number < past or done > LATEST_POSTPONEMENT * before * _whole(old):
                 raise DipacoError(f"The split at {before:.0%} is past or about to happen, so it can't be put off.")
     return new
+
+
+def require_training_left(config: Config, logs: Logs, state: RunState) -> None:
+    """Refuse to add text that nobody would train on. Only the organiser's own word extends a complete history."""
+    remedies = ["--resume"] * (state == "ended")
+    if phase_of(logs).paths * least_progress(logs) >= _whole(config):
+        done = phase_of(logs).paths * least_progress(logs) // config.model.path_count
+        remedies.append(f"--set training.tokens_per_path=N, with more than the {done:,} that each path has had")
+    if remedies:
+        raise DipacoError(
+            f"The run is complete, so nobody would train on the text. To train on, add {' and '.join(remedies)}."
+        )
+
+
+def length_for_more_text(manifests: Sequence[Manifest], uncut_tokens: int | None, sharding: Sharding) -> list[str]:
+    """Return the setting, if any, that keeps the passes over the text to which `init` has shortened a run.
+
+    The run never gets more than the `uncut_tokens` that it was meant to have, and a length set since then stays.
+    """
+    first, latest = manifests[0], manifests[-1]
+    if not uncut_tokens:
+        return []
+    present, longer = (
+        min(uncut_tokens, _whole(first.config) * each.corpus_tokens // first.corpus_tokens)
+        for each in (latest, latest.model_copy(update=dict(sharding)))
+    )
+    if longer <= _whole(latest.config) or not math.isclose(present, _whole(latest.config), rel_tol=SAME_LENGTH):
+        return []
+    return [f"training.tokens_per_path={longer // latest.config.model.path_count}"]
 
 
 def with_more_experts(config: Config, experts: Sequence[int]) -> Config:
@@ -182,7 +216,7 @@ def _around_unserved_shards(revision: Revision, snapshot: RunSnapshot, latest: P
     waiting = snapshot.observer and used.index != wanted.index and used.config.shapes == wanted.config.shapes
     if not waiting or revision.sharding or revision.number == MAX_REVISIONS:
         return (revision,)
-    old, new = (Sharding(router=each.router, index=each.index, shards=each.shards) for each in (used, wanted))
+    old, new = Sharding.of(used), Sharding.of(wanted)
     config = revision.config.model_copy(update={"router": used.config.router})
     now = revision.model_copy(update={"config": config, "sharding": old})
     return now, revision.model_copy(update={"number": revision.number + 1, "sharding": new, "rollback": None})

@@ -11,24 +11,28 @@ from dipaco.averaging.rules import Rules
 from dipaco.routing.scoring import Totals
 from dipaco.run.folder import RunFolder
 from dipaco.run.phase import Phase
-from dipaco.run.policy import Policy
+from dipaco.run.policy import Amendment, Policy, Revision
 from dipaco.run.signed import sign
 from dipaco.storage.divergence import HealthReader
 from dipaco.storage.logs import load_logs
 from tests.support.processes import run_folder_of, wait_until
-from tests.support.protocol_world import MODULE, ORGANISER, commit, contribution, key, small_run
+from tests.support.protocol_world import MODULE, ORGANISER, commit, contribution, key, small_run, with_added_text
 
 ROUNDS = 40
 RUN = ("model.experts=[1,1]", "training.inner_steps=4", "training.tokens_per_path=20480")
 RUIN = ("--set", "training.learning_rate=1")
 
 
-def healths(*trainers):
+def healths(*trainers, added_at=None):
     """After each round of a run with a milestone every fourth. A trainer gives a round's path and loss, or None."""
     run = small_run(f"training.tokens_per_path={10240 * ROUNDS}", "swarm.screening=false")
     run = sign(ORGANISER, run.body.model_copy(update={"seed_losses": (5.0,) * 4}))
-    log, gauge, found = Log(Rules.of(Phase(Policy(run)), MODULE)), HealthReader(), []
+    log, gauge, found = Log(Rules.of(Phase(policy := Policy(run)), MODULE)), HealthReader(), []
     for round in range(ROUNDS - 1):
+        if round == added_at:
+            revision = Revision(number=1, config=run.body.config, sharding=with_added_text(run.body))
+            policy.amend([sign(ORGANISER, Amendment(run=run.id, term=0, revisions=(revision,)))])
+            log = Log(Rules.of(Phase(policy), MODULE)).following(log.entries)
         said = {number: each for number, trainer in enumerate(trainers) if (each := trainer(round))}
         common = {"sequence": round + 1, "base_round": round, "tokens": 40960 // len(said)}
         works = [
@@ -84,6 +88,16 @@ def test_newcomers_notice_what_those_before_them_had_reached():
     early, late = on_path_0(range(8), 3.0), on_path_0(range(8, 13), 4.0)
     rest = [lambda round: (1 + round % 3, None)]
     assert healths(early, early, late, late, *rest)[12].diverged
+
+
+@pytest.mark.parametrize("ruined_from", [math.inf, 6, 29])
+def test_added_text_that_is_far_harder_raises_no_alarm_and_hides_none(ruined_from):
+    def on(path):
+        return lambda round: (path, 4.6 - 0.04 * round + 5 * (round >= 14) + 3 * (round >= ruined_from))
+
+    found = healths(*map(on, range(4)), added_at=14)
+    assert all(each.diverged == (round >= ruined_from) for round, each in enumerate(found) if round != 14)
+    assert found[-1].best == {math.inf: 9, 6: 1, 29: 7}[ruined_from]
 
 
 def test_train_says_that_it_diverged_and_the_commands_offer_the_best_milestone(cli, make_run, tmp_path):

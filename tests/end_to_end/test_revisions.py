@@ -79,3 +79,36 @@ def test_a_swarm_gets_more_experts_than_planned_is_paused_and_is_taken_back(cli,
         peer.finish()
     command("pull", pulled, "--with-data")
     assert "sound" in cli("verify", pulled).out
+
+
+def test_a_swarm_takes_up_added_text_before_and_after_a_split_and_through_a_reshard(cli, live, documents, tmp_path):
+    run, peers, command = live
+    unlike = [each.upper()[::-1] for each in documents]
+
+    def add(texts, times):
+        (file := tmp_path / "new.jsonl").write_text("".join(json.dumps({"text": each}) + "\n" for each in texts))
+        assert "Text is added" in command("amend", run, "--data", file).out
+        file.unlink()
+        wait_for_work_after(peers, "Text is added", times)
+
+    add(unlike[::2], 1)
+    command("grow", run)
+    wait_for_work_after(peers, "The experts have split")
+    add(unlike[1::2], 2)
+    documents_in_all = sum(shard.documents for shard in RunFolder.open(run).manifest.shards)
+    command("pull", pulled := tmp_path / "pulled", "--with-data")
+    assert "sound" in cli("verify", pulled).out and RunFolder.open(pulled).index == RunFolder.open(run).index
+    command("reshard", run)
+    wait_for_work_after(peers, "The documents are divided anew")
+    status = json.loads(command("status", "--json").out)
+    assert not status["diverged"] and not any(peer["shunned_by"] or peer["tokens_lost"] for peer in status["peers"])
+    command("amend", run, "--end")
+    for peer in peers:
+        peer.finish()
+
+    command("pull", pulled)
+    assert sum(each.documents for each in RunFolder.open(pulled).manifest.shards) == pytest.approx(
+        documents_in_all, rel=0.05
+    )
+    start, end = (json.loads(cli("eval", pulled, "--json", *when).out) for when in (["--milestone", 0], []))
+    assert end["added"]["perplexity"] < 0.5 * start["added"]["perplexity"]

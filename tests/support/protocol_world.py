@@ -29,10 +29,10 @@ from dipaco.model.path import parameter_shapes
 from dipaco.run.errors import Invalid, Missing
 from dipaco.run.folder import RunFolder
 from dipaco.run.keys import Key
-from dipaco.run.manifest import Manifest, Shard
+from dipaco.run.manifest import AddedText, Manifest, Shard
 from dipaco.run.messages import Commit, Contribution, contributions_in, open_commit, sign_bundle
 from dipaco.run.phase import Phase
-from dipaco.run.policy import Policy
+from dipaco.run.policy import Policy, Sharding
 from dipaco.run.presets import load_config
 from dipaco.run.signed import sign
 from dipaco.run.store import Blob
@@ -71,6 +71,12 @@ def small_run(*changes, shard_tokens=(1000, 1000, 1000, 1000)):
         **dict.fromkeys(["tokenizer", "router", "validation", "test", "index"], unused),
     )
     return sign(ORGANISER, manifest)
+
+
+def with_added_text(manifest, **changes):
+    """The sharding of a revision that adds text."""
+    added = AddedText(latest="a" * 64, validation=manifest.validation, test=manifest.test)
+    return Sharding.of(manifest.model_copy(update={"index": Blob.of(b"more"), "added": added, **changes}))
 
 
 def rules_with(*changes, **more):
