@@ -107,6 +107,9 @@ class _Model:
     def follow(self, config):
         pass
 
+    def load_frozen(self, folder):
+        """It has no frozen parameters."""
+
     def clear_momentum(self, slot):
         """It has no momentum."""
 
