@@ -1,14 +1,16 @@
 """The public Python API: these names and no others. docs/reference/python.md describes them."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from os import PathLike, fspath
 from pathlib import Path
+from typing import Any
 
 from transformers import PreTrainedModel, TokenizersBackend
 
+from dipaco.data.readers.chats import BadChat, conversation_of
 from dipaco.data.sources import Sources
 from dipaco.model.device import choose_device
-from dipaco.routing.scoring import PathScore, Score
+from dipaco.routing.scoring import AssistantScore, PathScore, Score
 from dipaco.run.config import Config
 from dipaco.run.errors import DipacoError
 from dipaco.run.events import Progress, silent
@@ -24,8 +26,9 @@ from dipaco.workflows.init import create_run
 from dipaco.workflows.load_model import SplitName, held_out, open_model
 from dipaco.workflows.open_result import opened
 
-__all__ = ["Config", "DipacoError", "PathScore", "Run", "Score", "init", "load_config"]
+__all__ = ["AssistantScore", "Config", "DipacoError", "PathScore", "Run", "Score", "init", "load_config"]
 PathName = str | PathLike[str]
+Document = str | Sequence[Mapping[str, Any]]  # a text, or the turns of a conversation
 
 
 class Run:
@@ -49,32 +52,32 @@ class Run:
         """Train the run on this machine until it is complete, resuming where it stopped."""
         train(self._open(), self._device, progress, synchronous)
 
-    def route(self, texts: Sequence[str]) -> list[str]:
-        """Return the name of the path that the router chooses for each text."""
+    def route(self, texts: Sequence[Document]) -> list[str]:
+        """Return the name of the path that the router chooses for each text or conversation."""
         folder, logs = at_one_moment(self.folder, lambda folder: (folder, load_logs(folder)))
         model = open_model(folder, self._device, logs=logs)
-        documents = model.tokenizer.encode(_listed(texts))
+        documents = model.tokenizer.encode(list(_documents(texts, "route")))
         if not all(map(len, documents)):
-            raise DipacoError("An empty text can't be routed. Give a few words in each.")
+            raise DipacoError("An empty text, or turns that the chat template refuses, can't be routed. Leave it out.")
         return [model.path_names[path] for path in model.route(documents)] if documents else []
 
     def evaluate(
         self,
-        texts: Iterable[str] | None = None,
+        texts: Iterable[Document] | None = None,
         *,
         split: SplitName | None = None,
         reroute: int | None = None,
         early_stop: bool = False,
         milestone: int | None = None,
     ) -> Score:
-        """Score some texts or a held-out split, which by default is the validation split."""
+        """Score some texts or conversations, or a held-out split, which by default is the validation split."""
         if split not in (None, "validation", "test") or (split and texts is not None):
             raise DipacoError('Give `evaluate` either texts, or split="validation" or "test".')
         with opened(self.folder, milestone, early_stop) as (folder, logs):
             model = open_model(folder, self._device, early_stop=early_stop, logs=logs)
             if texts is None:
                 return model.score(held_out(folder, split or "validation"), reroute=reroute)
-            return model.score(texts, reroute=reroute, held_out=False)
+            return model.score(_documents(texts, "evaluate"), reroute=reroute, held_out=False)
 
     def load_path(
         self, path: str | None = None, *, early_stop: bool = False, milestone: int | None = None
@@ -104,7 +107,13 @@ def init(
     return Run(folder, device)
 
 
-def _listed(texts: Sequence[str]) -> list[str]:
+def _documents(texts: Iterable[Document], method: str) -> Iterator[str]:
     if isinstance(texts, str):
-        raise DipacoError("`route` takes a list of texts, and got one string. Put it in a list.")
-    return list(texts)
+        raise DipacoError(f"`{method}` takes a list of texts, and got one string. Put it in a list.")
+    for text in texts:
+        if not isinstance(text, str | list | tuple):
+            raise DipacoError(f"`{method}` takes a list of texts or of conversations, each a list of turns.")
+        try:
+            yield text if isinstance(text, str) else conversation_of({"turns": list(text)})
+        except BadChat as error:
+            raise DipacoError("A conversation {}. {}.".format(*error.args)) from None

@@ -45,6 +45,10 @@ def describe_tally(tally: DocumentCounts) -> str:
         lines.append(f"  {count:,} {reason}{example}")
     if tally.tokens_cut:
         lines.append(f"Of the kept documents, {tally.tokens_cut:,} tokens are left out as less than the least bucket.")
+    if tally.conversations_cut:
+        lines.append(
+            f"{tally.conversations_cut:,} of the conversations are longer than model.context, and are cut into pieces."
+        )
     return "\n".join(lines)
 
 

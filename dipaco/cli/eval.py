@@ -48,6 +48,11 @@ def eval_command(arguments: Namespace) -> None:
         where = "your data" if arguments.data else f"the {split} split"
         print(f"Perplexity {figure(score.perplexity, 2)}, {score.bits_per_byte:.3f} bits per byte")
         print(f"on {score.tokens:,} tokens in {score.documents:,} documents of {where}.")
+        if answers := score.assistant:
+            print(
+                f"The assistant's turns: perplexity {figure(answers.perplexity, 2)} "
+                f"on {answers.tokens:,} tokens in {answers.conversations:,} conversations."
+            )
         if added:
             print(
                 f"Apart from those, the added text has perplexity {figure(added.perplexity, 2)}, "
@@ -74,10 +79,8 @@ def _score_sources(
             raise DipacoError(f"`eval` can't set {plain(setting)!r}, only {', '.join(READING_SETTINGS)}.")
     given, model = GivenText(arguments.data, arguments.set, folder.config.data), load()
     survey = given.survey(model.tokenizer)
-    score = model.score(survey, progress, arguments.reroute, held_out=False)
-    if short := survey.tally.kept - score.documents:
-        survey.tally.kept -= short
-        survey.tally.left_out["have a single token, which nothing predicts"] = short
+    score = model.score(survey, progress, arguments.reroute, held_out=False, leave_out=survey.tally.leave_out)
+    survey.tally.kept = score.documents
     show_notes(given.sources.notes)
     stderr.print(describe_tally(survey.tally))
     return score

@@ -1,4 +1,4 @@
-"""`generate`: continues a prompt, and prints the text as it is sampled."""
+"""`generate`: continues or answers a prompt, and prints the text as it is sampled."""
 
 import re
 from argparse import Namespace
@@ -10,6 +10,7 @@ from dipaco.workflows.generate import continue_text, path_named
 from dipaco.workflows.load_model import open_model
 from dipaco.workflows.open_result import opened
 
+TEXT_TOKENS, ANSWER_TOKENS = 64, 512  # an answer ends by itself
 # Controls but the newline; other line breaks; what overrides the direction of text; surrogates; invisible tags.
 _STEERING = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u206f\ud800-\udfff\U000e0000-\U000e007f]")
 
@@ -21,9 +22,11 @@ def generate_command(arguments: Namespace) -> None:
     with opened(arguments.dir, arguments.milestone, arguments.early_stop) as (folder, logs):
         path = None if arguments.path is None else path_named(folder.topology, arguments.path)
         routed = open_model(folder, choose_device(arguments.device), early_stop=arguments.early_stop, logs=logs)
-        continuation = continue_text(routed, arguments.prompt, arguments.tokens, sampling, path)
+        chat = folder.config.is_chat and not arguments.raw
+        tokens = arguments.tokens or (ANSWER_TOKENS if chat else TEXT_TOKENS)
+        continuation = continue_text(routed, arguments.prompt, tokens, sampling, path, chat)
     stderr.print(f"Path {folder.topology.paths[continuation.path].name}:")
-    print(safe_lines(arguments.prompt), end="", flush=True)
+    print("" if chat else safe_lines(arguments.prompt), end="", flush=True)
     try:
         for piece in continuation.pieces:
             print(safe_lines(piece), end="", flush=True)

@@ -278,10 +278,11 @@ def _using(command: NewCommand) -> None:
     flags.json(evaluate)
     flags.device(evaluate)
 
-    generate = command("generate", "generate", "Continue a prompt.")
+    generate = command("generate", "generate", "Continue a prompt, or answer it if the run is of conversations.")
     flags.folder(generate, "a run's folder")
     generate.add_argument("prompt", metavar="PROMPT")
-    generate.add_argument("--tokens", type=at_least(1, int), default=64, metavar="N", help="(default: 64)")
+    generate.add_argument("--tokens", type=at_least(1, int), metavar="N", help="(default: 64, or 512 for an answer)")
+    generate.add_argument("--raw", action="store_true", help="continue the prompt as it is, with no chat template")
     for flag, kind, default, help in [
         ("--temperature", at_least(0, float), 1.0, "0 always takes the likeliest token"),
         ("--top-k", at_least(0, int), 40, "draw from so many tokens; 0 is all"),

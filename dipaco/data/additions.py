@@ -17,6 +17,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Literal
 
+from dipaco.data.conversation import Conversation
 from dipaco.data.readers.reading import Row, shown
 from dipaco.data.splits import NearCopies, Splits, content_hash, lowest_ranked
 from dipaco.run.config import Config
@@ -53,7 +54,8 @@ class StoredText:
     def write(cls, path: Path, documents: Iterable[str]) -> "StoredText":
         with gzip.GzipFile(path, "wb", compresslevel=1, mtime=0) as file:  # the same text gives the same bytes
             for document in documents:
-                file.write(json.dumps(document, ensure_ascii=False).encode() + b"\n")
+                stored = [document.turns, document.tools] if isinstance(document, Conversation) else document
+                file.write(json.dumps(stored, ensure_ascii=False).encode() + b"\n")
         return cls(path)
 
     @property
@@ -74,7 +76,7 @@ class StoredText:
 
     def documents(self) -> Iterator[str]:
         with gzip.open(self.path) as file:
-            yield from map(json.loads, file)
+            yield from (each if isinstance(each, str) else Conversation(*each) for each in map(json.loads, file))
 
     def rows(self) -> Iterator[Row]:
         return self.documents()

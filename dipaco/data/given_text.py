@@ -23,6 +23,7 @@ class GivenText:
     def __init__(self, names: Sequence[str], settings: Sequence[str], the_runs: DataConfig) -> None:
         """The `settings` are of `READING_SETTINGS`. Without a `data.text_field`, the run's own or `text` will do."""
         reading = load_config("tiny", settings).data  # these have the same defaults in every preset
+        reading = reading.model_copy(update={"packing": the_runs.packing})  # decides if a record has text and a chat
         if field := None if reading.text_field else the_runs.text_field:
             reading = reading.model_copy(update={"text_field": field})
         self.sources = Sources(names, reading, or_text=bool(field))

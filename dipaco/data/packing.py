@@ -1,4 +1,4 @@
-"""Packs documents into token files, by dataset decomposition (arXiv 2405.13226) or by plain concatenation."""
+"""Packs documents into token files, by dataset decomposition (arXiv 2405.13226), joined, or in rows of whole ones."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from dipaco.data.rows import packed, pieces_of
 from dipaco.data.token_files import header_of, token_type
 from dipaco.data.tokenizer import Tokens
 from dipaco.run.config import Config
@@ -15,6 +16,7 @@ from dipaco.run.files import UNFINISHED, sync
 from dipaco.run.schema import Count, Schema
 from dipaco.run.store import Blob, Store
 from dipaco.run.token_layout import layout_of
+from dipaco.run.token_marks import ids_of, is_conversation
 
 BUFFER_BYTES = 16_000_000  # of all paths and buckets together
 
@@ -52,9 +54,10 @@ class Packer:
         self._store = store
         self._spool = spool
         self._end = end
-        self._buckets = None if config.data.packing == "chunks" else config.buckets
+        self._buckets = config.buckets if config.data.has_buckets else None
+        self._is_chat = config.is_chat
         self._context = config.model.context
-        self._type = token_type(config.model.token_bytes)
+        self._type = token_type(config.token_bytes)
         self._layouts = {length: layout_of(config, length) for length in config.buckets}
         self._streams: dict[tuple[int, int], TokenStream] = {}
         self._buffers: defaultdict[tuple[int, int], bytearray] = defaultdict(bytearray)
@@ -69,7 +72,10 @@ class Packer:
 
     def add(self, documents: Sequence[Tokens], paths: Sequence[int]) -> list[int]:
         """Add each document to its path, and return how many of its tokens are kept."""
-        kept = [self._add(document, path) for document, path in zip(documents, paths, strict=True)]
+        if self._is_chat:
+            kept = self._add_rows(documents, paths)
+        else:
+            kept = [self._add(document, path) for document, path in zip(documents, paths, strict=True)]
         for key in self._buffers:
             self._write_files(key, least=self._room(key))
         if sum(map(len, self._buffers.values())) > BUFFER_BYTES:
@@ -96,9 +102,23 @@ class Packer:
             self._write_files(key, least=1)
         return [stream for _, stream in sorted(self._streams.items())]
 
+    def _add_rows(self, documents: Sequence[Tokens], paths: Sequence[int]) -> list[int]:
+        """Fill rows from these documents alone, so that no unfinished row has to be saved."""
+        pieces = defaultdict[int, list[Tokens]](list)
+        for document, path in zip(documents, paths, strict=True):
+            pieces[path] += pieces_of(document, self._context, self._end)
+        for path, own in pieces.items():
+            self._buffers[path, self._context] += packed(own, self._context).astype(self._type).tobytes()
+        return list(map(len, documents))
+
     def _add(self, document: Tokens, path: int) -> int:
+        if is_conversation(document):
+            raise DipacoError(
+                "The sources have conversations, but the run packs its text for documents alone. Leave them out, or "
+                "make a run with --set data.packing=conversations, which takes both."
+            )
         tokens = np.empty(len(document) + 1, self._type)
-        tokens[:-1], tokens[-1] = document, self._end
+        tokens[:-1], tokens[-1] = ids_of(document), self._end
         if self._buckets is None:
             self._buffers[path, self._context] += tokens.data
             return len(document)

@@ -4,9 +4,10 @@ import math
 from collections.abc import Sequence
 
 from dipaco.data.packing import decompose
+from dipaco.data.rows import packed, pieces_of
 from dipaco.data.splits import Splits
-from dipaco.data.tokenizer import Tokenizer, in_batches
-from dipaco.run.config import Config, CurriculumConfig
+from dipaco.data.tokenizer import Tokenizer, Tokens, in_batches
+from dipaco.run.config import Config
 
 SAMPLE_CHARACTERS = 250_000
 MOST_CUT = 0.1  # of the tokens
@@ -19,14 +20,23 @@ LEAST_ROUND_SEQUENCES = 32  # shorter rounds aren't probed
 def sized_for_corpus(config: Config, tokenizer: Tokenizer, splits: Splits, corpus_tokens: int) -> Config:
     """Return the config with `data.packing = "auto"` and `data.max_epochs` applied, and so gone from it."""
     some = next(in_batches(splits.sample, SAMPLE_CHARACTERS))
-    lengths = [len(document) for document in tokenizer.encode(some)]
+    documents = tokenizer.encode(some)
+    lengths = list(map(len, documents))
     if config.data.packing == "auto":
         config = _with_packing(config, lengths)
     if config.data.max_epochs is None:
         return config
     held_out = splits.characters_held_out * sum(lengths) / sum(map(len, some))
-    kept = 1 if config.data.packing == "chunks" else sum(_pieces(config, lengths)) / max(1, sum(lengths))
+    kept = _stored_tokens(config, documents) / max(1, sum(lengths))
     return _within_epochs(config, config.data.max_epochs, kept * (corpus_tokens - held_out))
+
+
+def _stored_tokens(config: Config, documents: Sequence[Tokens]) -> int:
+    """Return the tokens of the sequences that these documents are packed into."""
+    lengths, context = list(map(len, documents)), config.model.context
+    if config.is_chat:
+        return context * len(packed([piece for each in documents for piece in pieces_of(each, context, 0)], context))
+    return sum(_pieces(config, lengths) if config.data.has_buckets else lengths)
 
 
 def _pieces(config: Config, lengths: Sequence[int]) -> list[int]:
@@ -39,8 +49,7 @@ def _with_packing(config: Config, lengths: Sequence[int]) -> Config:
     pieces, tokens, context = _pieces(config, lengths), sum(lengths), config.model.context
     if sum(pieces) >= (1 - MOST_CUT) * tokens and pieces.count(context) * context >= LEAST_IN_FULL_CONTEXT * tokens:
         return config.model_copy(update={"data": config.data.model_copy(update={"packing": "buckets"})})
-    data = config.data.model_copy(update={"packing": "chunks", "least_bucket": None, "greatest_bucket": None})
-    return config.model_copy(update={"data": data, "curriculum": CurriculumConfig()})
+    return config.packed_as("chunks")
 
 
 def _within_epochs(config: Config, epochs: float, tokens: float) -> Config:

@@ -12,11 +12,13 @@ import heapq
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
+from pydantic import ConfigDict, Field
 
+from dipaco.data.conversation import Conversation
 from dipaco.run.config import Config
 from dipaco.run.errors import DipacoError
 from dipaco.run.schema import Schema
@@ -80,11 +82,41 @@ def _shingle_hashes(document: str) -> NDArray[np.int64]:
     return (hashes * _MULTIPLIER >> np.uint64(16)).view(np.int64)
 
 
+class _StoredTurn(Schema):
+    model_config = ConfigDict(extra="allow")  # a template may read other keys
+
+    role: str
+    content: str
+    tool_calls: list[dict[str, Any]] = Field(default_factory=list, exclude_if=lambda calls: not calls)
+
+
+class _StoredConversation(Schema):
+    turns: tuple[_StoredTurn, ...] = Field(min_length=1)
+    tools: tuple[Any, ...] = ()
+
+
 class HeldOut(Schema):
     """The stored form of a validation or test split."""
 
-    version: Literal[1] = 1
-    documents: tuple[str, ...]
+    version: Literal[1, 2] = 1  # 2 has conversations
+    documents: tuple[str | _StoredConversation, ...]
+
+    @classmethod
+    def of(cls, documents: Sequence[str]) -> Self:
+        stored = tuple(map(_stored, documents))
+        return cls(version=1 if all(isinstance(each, str) for each in stored) else 2, documents=stored)
+
+    def read(self) -> tuple[str, ...]:
+        return tuple(
+            each if isinstance(each, str) else Conversation([turn.model_dump() for turn in each.turns], each.tools)
+            for each in self.documents
+        )
+
+
+def _stored(document: str) -> str | _StoredConversation:
+    if not isinstance(document, Conversation):
+        return document
+    return _StoredConversation(turns=tuple(_StoredTurn(**turn) for turn in document.turns), tools=tuple(document.tools))
 
 
 @dataclass(frozen=True)

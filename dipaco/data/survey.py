@@ -6,7 +6,11 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
+from typing import Annotated
 
+from pydantic import Field
+
+from dipaco.data.conversation import Conversation
 from dipaco.data.sources import LeftOut, Part
 from dipaco.data.tokenizer import Tokenizer
 from dipaco.run.events import Progress
@@ -22,6 +26,7 @@ class DocumentCounts:
     left_out: dict[str, int] = field(default_factory=dict)  # by reason
     examples: dict[str, str] = field(default_factory=dict)  # where each reason first applied
     tokens_cut: int = 0  # from kept documents, as less than the least bucket
+    conversations_cut: Annotated[int, Field(exclude_if=lambda count: not count)] = 0  # as longer than the context
 
     @property
     def read(self) -> int:
@@ -34,9 +39,8 @@ class DocumentCounts:
 
     def __add__(self, other: "DocumentCounts") -> "DocumentCounts":
         left_out = dict(Counter(self.left_out) + Counter(other.left_out))
-        return DocumentCounts(
-            self.kept + other.kept, left_out, other.examples | self.examples, self.tokens_cut + other.tokens_cut
-        )
+        cut = self.tokens_cut + other.tokens_cut, self.conversations_cut + other.conversations_cut
+        return DocumentCounts(self.kept + other.kept, left_out, other.examples | self.examples, *cut)
 
 
 @dataclass
@@ -61,6 +65,7 @@ class Survey:
         self.tally = DocumentCounts()
         self.extents: dict[int, Extent] = {}  # of the parts that were read, up to the cap
         self.capped = False
+        self.conversations = 0  # among the documents
         self._parts = parts
         self._progress = progress
         self._caps = (max_documents, max_characters)
@@ -87,6 +92,7 @@ class Survey:
                     self.tally.leave_out(row)
                     continue
                 self.tally.kept += 1
+                self.conversations += isinstance(row, Conversation)
                 extent.characters += len(row)
                 characters += len(row)
                 self._progress(stage, self.tally.kept, None)

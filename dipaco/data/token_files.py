@@ -10,13 +10,14 @@ from dipaco.run.config import MOST_PROBE_FILES, Config, sequences_measured
 from dipaco.run.errors import Invalid
 from dipaco.run.store import Blob, Store
 from dipaco.run.token_layout import HEADER_BYTES, Layout, probe_layout
+from dipaco.run.token_marks import PADDING
 
 Stored = NDArray[np.unsignedinteger]
 _HEADER = struct.Struct("<4sHHII")
 
 
 def header_of(layout: Layout) -> bytes:
-    return _HEADER.pack(b"DPCT", 1, layout.token_bytes, layout.length, layout.stride)
+    return _HEADER.pack(b"DPCT", 2 if layout.has_marks else 1, layout.token_bytes, layout.length, layout.stride)
 
 
 def token_type(token_bytes: int) -> np.dtype[np.unsignedinteger]:
@@ -27,13 +28,13 @@ def decode_tokens(content: bytes, layout: Layout, vocabulary: int) -> Stored:
     """Return a token file's tokens. Raise `Invalid` if its header is wrong, or a token is outside the vocabulary."""
     if content.startswith(header_of(layout)) and not len(content) % layout.token_bytes:
         tokens: Stored = np.frombuffer(content, token_type(layout.token_bytes), offset=HEADER_BYTES)
-        if tokens.max(initial=0) < vocabulary:
+        if (tokens & ~np.uint32(PADDING) if layout.has_marks else tokens).max(initial=0) < vocabulary:
             return tokens
     raise Invalid("not a token file of this run")
 
 
 def encode_probe(rows: NDArray[np.integer], config: Config) -> bytes:
-    return header_of(probe_layout(config)) + rows.astype(token_type(config.model.token_bytes)).tobytes()
+    return header_of(probe_layout(config)) + rows.astype(token_type(config.token_bytes)).tobytes()
 
 
 def decode_probe(content: bytes, config: Config) -> Stored:

@@ -2,9 +2,11 @@
 
 import json
 import re
+import threading
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, get_args
@@ -14,14 +16,20 @@ import tokenizers
 from numpy.typing import NDArray
 from tokenizers import decoders, models, pre_tokenizers, processors, trainers
 
-from dipaco.run.errors import DipacoError, Invalid
+from dipaco.data.chat_tokens import ChatEncoder
+from dipaco.data.conversation import Conversation
+from dipaco.data.readers.reading import LeftOut
+from dipaco.data.template_process import Refused
+from dipaco.run.errors import DipacoError, Invalid, plain
 from dipaco.run.files import encoding_of
 from dipaco.run.manifest import MAX_TOKENIZER_BYTES
 from dipaco.run.markers import Markers, TokenRole
 from dipaco.run.pretrained import CONFIG, TOKENIZER, ModelFiles, explaining, local_path, refuse_pointer
+from dipaco.run.token_marks import ID_BITS
 
 Tokens = NDArray[np.int64]
 BATCH_CHARACTERS = 1_000_000
+LEAST_CONVERSATION_CHARACTERS = 2000  # that one counts for in a batch, as a template may add that many
 MOST_LOST = 0.05  # of the characters
 CHECKED_CHARACTERS = 250_000
 CHECKED_DOCUMENTS = 500
@@ -46,6 +54,8 @@ class Tokenizer:
         self.splits_special_tokens = markers is None or markers.split_special_tokens
         self._inner = tokenizers.Tokenizer.from_str(content.decode())
         self._inner.encode_special_tokens = self.splits_special_tokens
+        self._chat: ChatEncoder | None = None
+        self._starting_chat = threading.Lock()
         if markers and any(self._inner.id_to_token(each) is None for each in markers.ids):
             raise Invalid("The run names a special token that its tokenizer lacks. Ask its organiser for a new run.")
 
@@ -95,20 +105,70 @@ class Tokenizer:
         token: int | None = self._inner.token_to_id(name) if (name := model.get("unk_token")) else model.get("unk_id")
         return token
 
+    @property
+    def chat(self) -> ChatEncoder:
+        """The encoder of conversations. A template is run only once this is asked for."""
+        with self._starting_chat:
+            self._chat = self._chat or ChatEncoder(self._inner, self.end_of_document, self.markers or Markers())
+            return self._chat
+
+    def for_corpus(self, sample: Sequence[str], has_conversations: bool) -> "Tokenizer":
+        """Return the tokenizer of a run on this corpus. For chats, it has a template and stops at the end of a turn."""
+        markers = self.markers or Markers()
+        changes: dict[str, object] = {"routes_chats": True}
+        if has_conversations:
+            ends = [*markers.stops, *map(self._inner.token_to_id, self.chat.template.turn_ends)]
+            stops = tuple(each for each in dict.fromkeys(ends) if each != self.end_of_document)
+            changes |= {"chat_templates": self.chat.templates, "stops": stops, "split_special_tokens": False}
+        elif not self._has_written_chats(sample):
+            return self
+        return Tokenizer(self.content, self.end_of_document, markers.model_copy(update=changes))
+
+    def _has_written_chats(self, sample: Sequence[str]) -> bool:
+        with suppress(DipacoError):  # a corpus of text needs no template that works
+            if self.markers and self.markers.chat_templates:
+                return any(map(self.chat.template.question_in, sample[:CHECKED_DOCUMENTS]))
+        return False
+
     def encode(self, documents: Sequence[str]) -> list[Tokens]:
-        """Tokenize documents. Each that isn't empty starts with `start_of_document`, if any. No end marker is added."""
-        encodings = self._inner.encode_batch_fast(documents, add_special_tokens=False)
-        return [np.array(self._started(encoding.ids), np.int64) for encoding in encodings]
+        """Tokenize documents. A text that isn't empty starts with `start_of_document`, if any, and gets no end marker.
+
+        A `Conversation` is written by the chat template, and its tokens have marks. It has none if that refuses it.
+        """
+        chats = [self._as_chat(each) for each in documents]
+        texts = [document for document, chat in zip(documents, chats, strict=True) if chat is None]
+        encodings = iter(self._inner.encode_batch_fast(texts, add_special_tokens=False))
+        return [np.array(self._started(next(encodings).ids), np.int64) if chat is None else chat for chat in chats]
+
+    def refused(self, conversation: Conversation) -> LeftOut:
+        """Return why a conversation that `encode` gave no tokens is left out."""
+        cause = "it has no tokens"
+        try:
+            self.chat.encode(conversation)
+        except Refused as error:
+            cause = plain(str(error))
+        return LeftOut("are refused by the chat template", f"{plain(conversation, 40)!r}: {cause}")
+
+    def _as_chat(self, document: str) -> Tokens | None:
+        if isinstance(document, Conversation):
+            with suppress(Refused):
+                return self.chat.encode(document)
+            return np.zeros(0, np.int64)
+        written = self.chat.encode_written(document) if self.markers and self.markers.routes_chats else None
+        if written is None or self.start_of_document in (None, written[0] & ID_BITS):
+            return written
+        return np.insert(written, 0, self.start_of_document or 0)
 
     def encode_in_batches(self, documents: Iterable[str]) -> Iterator[list[Tokens]]:
         return map(self.encode, in_batches(documents))
 
     def decode(self, tokens: list[int], markers: bool = False) -> str:
         """Return the text of some tokens. With `markers`, special tokens are spelled out."""
-        return str(self._inner.decode(tokens, skip_special_tokens=not markers))
+        return str(self._inner.decode([each & ID_BITS for each in tokens], skip_special_tokens=not markers))
 
     def bytes_after(self, text: str, opening: list[int]) -> int:
         """Return how many bytes of a text follow its `opening` tokens."""
+        opening = [each & ID_BITS for each in opening]
         if opening[:1] == [self.start_of_document]:
             text, opening = text.removeprefix(self.decode(opening[:1], markers=True)), opening[1:]
         return len(text.encode()) - len(self.decode(opening, markers=True).encode())
@@ -142,7 +202,7 @@ def in_batches(documents: Iterable[str], characters: int = BATCH_CHARACTERS) -> 
     size = 0
     for document in documents:
         batch.append(document)
-        size += len(document)
+        size += max(len(document), LEAST_CONVERSATION_CHARACTERS * isinstance(document, Conversation))
         if size >= characters:
             yield batch
             batch, size = [], 0
@@ -154,7 +214,7 @@ def refuse_if_lossy(tokenizer: Tokenizer, texts: Sequence[str], remedy: str) -> 
     """Raise if a round trip through the tokenizer loses much of the text, judged by the middles of some documents."""
     some = texts[:: len(texts) // CHECKED_DOCUMENTS + 1]
     each = CHECKED_CHARACTERS // max(1, len(some))
-    some = [text[max(0, len(text) - each) // 2 :][:each] for text in some]
+    some = [str(text[max(0, len(text) - each) // 2 :][:each]) for text in some]
     documents = [document.tolist() for document in tokenizer.encode(some)]
     lost = total = 0
     for text, document in zip(some, documents, strict=True):
@@ -166,6 +226,15 @@ def refuse_if_lossy(tokenizer: Tokenizer, texts: Sequence[str], remedy: str) -> 
         count = sum(document.count(unknown) for document in documents)
         also = f", and {count / sum(map(len, documents)):.0%} of its tokens are the unknown one" if count else ""
         raise DipacoError(f"The tokenizer loses {lost / total:.0%} of this text's characters{also}. {remedy}")
+
+
+def refuse_if_unwritten(tokenizer: Tokenizer, documents: Sequence[str]) -> None:
+    """Raise if the chat template refuses most of the first conversations."""
+    some = [each for each in documents[:CHECKED_DOCUMENTS] if isinstance(each, Conversation)]
+    refused = [each for each, tokens in zip(some, tokenizer.encode(some), strict=True) if not len(tokens)]
+    if len(refused) > len(some) / 2:
+        first = tokenizer.refused(refused[0]).where
+        raise DipacoError(f"The chat template refuses most conversations (first: {first}). Give turns that it takes.")
 
 
 def _characters(text: str) -> Counter[str]:

@@ -22,11 +22,13 @@ from dipaco.distributed.reducer import Reducer
 from dipaco.model.device import from_environment
 from dipaco.model.gpu_inventory import gpu_of
 from dipaco.model.memory import fits_for, is_out_of_memory, no_room
+from dipaco.model.micro_batches import IGNORED, regrouped
 from dipaco.model.network import attention_for, masked, use_attention
 from dipaco.model.path import PathModel
 from dipaco.run.config import Config
 from dipaco.run.errors import DipacoError, plain
 from dipaco.run.footprint import scored_at_once
+from dipaco.run.token_marks import Marked
 
 # Compiling saves passes over activations. After so many, it has earned its cost with an empty cache.
 ACTIVATIONS_TO_BREAK_EVEN = {"cpu": 2e10, "cuda": 1e12}
@@ -123,14 +125,24 @@ class Passes:
         self._summed_loss: Callable[..., Any] = compile_for_any_batch(_summed_loss, 1) if compiled else _summed_loss
 
     def add_gradients(
-        self, inputs: torch.Tensor, targets: torch.Tensor, weight: torch.Tensor, recompute: bool
+        self,
+        inputs: torch.Tensor,
+        targets: torch.Tensor,
+        weight: torch.Tensor,
+        recompute: bool,
+        counted: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        """Add the gradients of the summed loss times `weight`, and return that sum. Logits are made in chunks."""
+        """Add the gradients of the summed loss times `weight`, and return that sum. Logits are made in chunks.
+
+        With `counted`, they are made only for the targets at those flat indices.
+        """
         model, losses, gradients = self._model, list[torch.Tensor](), list[Any]()
         head = model.logits if model.adapted else model.network.get_output_embeddings()
         with self._training(recompute):
             with self._autocast():
                 states = model.hidden_states(inputs).flatten(0, 1)
+            if counted is not None:
+                states, targets = states.index_select(0, counted), targets.flatten()[counted]
             pieces = -(-len(states) // self._scored_at_once)
             for piece, wanted in zip(states.tensor_split(pieces), targets.flatten().tensor_split(pieces), strict=True):
                 piece = piece.detach().requires_grad_()
@@ -188,6 +200,17 @@ class Accumulator:
         for part in parts:
             with nullcontext() if part is parts[-1] else self._reducer.no_sync():
                 loss += self.passes.add_gradients(part[:, :-1], part[:, 1:], weight, self.fits[0].recompute)
+        return loss
+
+    def add_conversations(self, rows: Marked, weight: torch.Tensor) -> torch.Tensor:
+        """Do what `add` does, for rows with marks."""
+        loss, fit = torch.zeros((), device=weight.device), self.fits[0]
+        parts = regrouped(rows, fit.tokens, weight.device)
+        for part in parts:
+            arrays = part.inputs, part.targets, np.flatnonzero(part.targets != IGNORED)
+            inputs, targets, counted = map(self._model.tensor, arrays)
+            with nullcontext() if part is parts[-1] else self._reducer.no_sync():
+                loss += self.passes.add_gradients(inputs, targets, weight, fit.recompute, counted)
         return loss
 
     def use_compiler(self, wanted: bool, config: Config) -> None:

@@ -10,11 +10,12 @@ from numpy.typing import NDArray
 
 from dipaco.distributed.collectives import Communicator
 from dipaco.distributed.groups import DataParallelGroup, Speeds, divide, part_of
-from dipaco.model.inner import Arrays, InnerLoop, ModuleBuffers, Route
+from dipaco.model.inner import Arrays, Batch, InnerLoop, ModuleBuffers, Route
 from dipaco.model.path import PathModel
 from dipaco.run.base_model import BaseFiles
 from dipaco.run.config import Config
 from dipaco.run.schema import Count, Schema
+from dipaco.run.token_marks import count_targets
 from dipaco.run.topology import Topology
 
 logger = logging.getLogger(__name__)
@@ -68,18 +69,16 @@ class _RankLoop(InnerLoop):
         losses = self.step_paths([list(self._modules.weights)], [ours], command.rate)
         if command.timed:
             self._speeds.note(comm.gather(self._speed))
-        return devices.all_reduce(losses)[0] / sequences[:, 1:].size
+        return devices.all_reduce(losses)[0] / count_targets(sequences)
 
-    def _add_gradients(
-        self, routes: Sequence[Route], batches: Sequence[torch.Tensor], weight: torch.Tensor
-    ) -> torch.Tensor:
+    def _add_gradients(self, routes: Sequence[Route], batches: Sequence[Batch], weight: torch.Tensor) -> torch.Tensor:
         """Time this part of a step: it alone depends on the share, and it waits for no other rank."""
         if not self._timed:
             return super()._add_gradients(routes, batches, weight)
         weight.item()  # waits for the device
         began, losses = time.perf_counter(), super()._add_gradients(routes, batches, weight)
         losses.item()
-        self._speed = batches[0][:, 1:].numel() / (time.perf_counter() - began)
+        self._speed = len(batches[0]) * (batches[0].shape[1] - 1) / (time.perf_counter() - began)
         return losses
 
 

@@ -16,10 +16,13 @@ from dipaco.model.device import precision_for
 from dipaco.model.optimiser import Optimiser
 from dipaco.model.path import PathModel, Weights, copy_into
 from dipaco.run.config import Config
+from dipaco.run.token_marks import Marked, count_targets, has_marks
 
 Arrays = Mapping[str, NDArray[np.float32]]
 Route = Sequence[str]
 """A path's modules."""
+Batch = torch.Tensor | Marked
+"""Rows with marks stay on the host, where they are regrouped."""
 
 FIRST_LOSS_SCALE = 2.0**16
 LOSS_SCALE_GROWTH = 2 ** (1 / 1000)
@@ -82,7 +85,7 @@ class InnerLoop:
 
     def step(self, sequences: NDArray[np.int64], learning_rate: float) -> torch.Tensor:
         """Train on one batch. The mean loss stays on the device, so that a step needn't wait for it."""
-        return self.step_paths([list(self._modules.weights)], [sequences], learning_rate)[0] / sequences[:, 1:].size
+        return self.step_paths([list(self._modules.weights)], [sequences], learning_rate)[0] / count_targets(sequences)
 
     def step_paths(self, routes: Sequence[Route], batches: Sequence[NDArray[np.int64]], rate: float) -> torch.Tensor:
         """Take one step on a batch for each path, summed with other ranks'. Return each of our summed losses."""
@@ -92,9 +95,12 @@ class InnerLoop:
                 if self.compiled != wanted:
                     self._reset_cuda_graphs()
                     self._accumulator.use_compiler(wanted, self._config)
-                tensors, step = list(map(self._model.tensor, batches)), partial(self._step, routes)
+                ready: list[Batch] = [each if has_marks(each) else self._model.tensor(each) for each in batches]
                 self._rate.fill_(rate)
-                losses = self._graphs.run(step, *tensors) if self._graphs and len(tensors) == 1 else step(*tensors)
+                if self._graphs and len(ready) == 1 and isinstance(ready[0], torch.Tensor):
+                    losses = self._graphs.run(partial(self._step, routes), ready[0])
+                else:
+                    losses = self._step(routes, *ready)
             except (RuntimeError, OSError) as error:
                 if self._has_reduced:
                     raise
@@ -140,7 +146,7 @@ class InnerLoop:
             state |= {f"{kind}/{slot}": buffer for kind, buffer in self._optimisers[name].state.items()}
         return state
 
-    def _step(self, routes: Sequence[Route], *batches: torch.Tensor) -> torch.Tensor:
+    def _step(self, routes: Sequence[Route], *batches: Batch) -> torch.Tensor:
         reducer, rate, overflowed = self._reducer, self._rate, None
         weight = self._loss_scale / self._config.step_tokens
         losses = self._add_gradients(routes, batches, weight)
@@ -156,17 +162,18 @@ class InnerLoop:
         self._has_reduced = False
         return losses
 
-    def _add_gradients(
-        self, routes: Sequence[Route], batches: Sequence[torch.Tensor], weight: torch.Tensor
-    ) -> torch.Tensor:
+    def _add_gradients(self, routes: Sequence[Route], batches: Sequence[Batch], weight: torch.Tensor) -> torch.Tensor:
         reducer, weights, losses = self._reducer, self._modules.weights, [torch.zeros(0, device=weight.device)]
         reducer.clear()
         for route, batch in zip(routes, batches, strict=True):
             self._model.mount(weights[name] for name in route)
-            reducer.count(batch[:, 1:].numel(), route)
+            reducer.count(batch[:, 1:].numel() if isinstance(batch, torch.Tensor) else count_targets(batch), route)
             with nullcontext() if batch is batches[-1] else reducer.no_sync():
                 reducer.done_with(each for name in weights.keys() - route for each in weights[name].parameters.values())
-                losses.append(self._accumulator.add(batch, weight).view(1))
+                if isinstance(batch, torch.Tensor):
+                    losses.append(self._accumulator.add(batch, weight).view(1))
+                else:
+                    losses.append(self._accumulator.add_conversations(batch, weight).view(1))
         return torch.cat(losses)
 
     def _reset_cuda_graphs(self) -> None:

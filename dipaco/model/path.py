@@ -15,6 +15,7 @@ from torch.nn import functional
 
 from dipaco.model.adapters import AdaptedNetwork, read_base
 from dipaco.model.memory import base_bits
+from dipaco.model.micro_batches import IGNORED, regrouped
 from dipaco.model.network import build_network, evaluation_attention_for, use_attention
 from dipaco.run.base_cache import base_paths
 from dipaco.run.base_model import BaseFiles
@@ -22,9 +23,9 @@ from dipaco.run.errors import Invalid
 from dipaco.run.folder import RunFolder
 from dipaco.run.footprint import scored_at_once
 from dipaco.run.model_config import ModelConfig
+from dipaco.run.token_marks import Marked, count_targets, has_marks
 from dipaco.run.topology import Shapes, Topology, divide
 
-IGNORED = -100  # a target that counts for nothing
 PROBED_AT_ONCE = 2100  # tokens
 COPIED_AT_ONCE = 1 << 22
 
@@ -140,7 +141,7 @@ class PathModel:
                 for owner, attribute in self._uses[name]:
                     setattr(owner, attribute, parameter)
 
-    def tensor(self, tokens: NDArray[np.int64]) -> torch.Tensor:
+    def tensor(self, tokens: NDArray[np.int64 | np.float32]) -> torch.Tensor:
         if self.device.type == "cuda":  # from pinned memory, the copy needn't wait for the step before
             return torch.from_numpy(tokens).pin_memory().to(self.device, non_blocking=True)
         return torch.from_numpy(tokens).to(self.device)
@@ -148,9 +149,18 @@ class PathModel:
     @torch.no_grad()
     def losses(self, sequences: NDArray[np.int64]) -> NDArray[np.float64]:
         """Return each sequence's mean loss. It is in float32 on any device, as probes read small differences."""
+        if has_marks(sequences):
+            return self._losses_of_conversations(sequences)
         parts = self.tensor(sequences).split(max(1, PROBED_AT_ONCE // sequences.shape[1]))
         means = [self.token_losses(part[:, :-1], part[:, 1:]).mean(1) for part in parts]
         return torch.cat(means).cpu().numpy().astype(np.float64)
+
+    def _losses_of_conversations(self, rows: Marked) -> NDArray[np.float64]:
+        """Return each row's summed loss over the targets of an average row, so their mean is that of all targets."""
+        sums = np.zeros(len(rows))
+        for inputs, targets, numbers in regrouped(rows, PROBED_AT_ONCE, self.device):
+            np.add.at(sums, numbers, self.token_losses(self.tensor(inputs), self.tensor(targets)).sum(1).cpu().numpy())
+        return sums * len(rows) / count_targets(rows)
 
     @torch.no_grad()
     def token_losses(self, inputs: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:

@@ -120,7 +120,7 @@ def disk_needed(policy: Policy) -> int:
     rules = [Rules.of(last, module) for module in paths[0].modules]
     path = sum(room_for(each) + each.seed.size for each in rules)
     ahead = (LANES + len(config.buckets)) * (2 * _file_bytes(config) + 4 * _stretch_bytes(config))
-    path += min(ahead, 2 * config.model.token_bytes * max(map(first.shard_tokens, range(first.paths))))
+    path += min(ahead, 2 * config.token_bytes * max(map(first.shard_tokens, range(first.paths))))
     probes = len(paths) * probe_layout(config).size_of(MAX_PROBE_SEQUENCES)
     checkpoint = CHECKPOINT_BYTES_PER_PARAMETER * config.model.trainable_parameters
     frozen = last.manifest.frozen.size if last.manifest.frozen else 0
@@ -133,7 +133,7 @@ def _file_bytes(config: Config) -> int:
 
 def _stretch_bytes(config: Config) -> int:
     """Return the least size of a stretch. It may have twice that."""
-    return max(_file_bytes(config) // STRETCHES_PER_FILE, config.step_tokens * config.model.token_bytes)
+    return max(_file_bytes(config) // STRETCHES_PER_FILE, config.step_tokens * config.token_bytes)
 
 
 def room_for(rules: Rules) -> int:

@@ -1,4 +1,4 @@
-"""The router, and the features that it sees of a document's first tokens.
+"""The router, and the features that it sees of a document's first tokens, or of the user's in a conversation.
 
 Every kind of router picks the nearest centroid, with a bias for each. The kinds differ only in how they are fitted.
 """
@@ -22,6 +22,7 @@ from dipaco.run.config import Config, RouterConfig
 from dipaco.run.errors import DipacoError, Invalid, plain
 from dipaco.run.manifest import MAX_ROUTER_BYTES
 from dipaco.run.model_config import ROUTING_TOKENS
+from dipaco.run.token_marks import opening
 
 Features = NDArray[np.float32]
 Featuriser = Callable[[Sequence[Tokens]], Features]
@@ -43,7 +44,7 @@ def featuriser(
     width = feature_width(config, encoder)
     if encoder:
         embed = encoder.on(device)
-        return lambda documents: embed([tokenizer.decode(each[:ROUTING_TOKENS].tolist()) for each in documents])
+        return lambda documents: embed([tokenizer.decode(opening(each).tolist()) for each in documents])
     if config.router.kind == "random":
         return partial(_hashed, config.seed, width)
     if config.router.features == "tokens":
@@ -65,7 +66,7 @@ def featurise(seed_model: PathModel, documents: Sequence[Tokens], embeddings: bo
     states_of = seed_model.network.get_input_embeddings() if embeddings else seed_model.hidden_states
     features = np.empty((len(documents), seed_model.config.width), np.float32)
     for start in range(0, len(documents), BATCH_DOCUMENTS):
-        prefixes = [document[:ROUTING_TOKENS] for document in documents[start : start + BATCH_DOCUMENTS]]
+        prefixes = list(map(opening, documents[start : start + BATCH_DOCUMENTS]))
         # Attention is causal, so padding on the right changes nothing before it.
         padded = np.stack([np.pad(prefix, (0, ROUTING_TOKENS - len(prefix))) for prefix in prefixes])
         states = states_of(seed_model.tensor(padded)).cpu().numpy()
@@ -82,13 +83,13 @@ def draws(purpose: str, tokens: Tokens, count: int) -> NDArray[np.float64]:
 
 def _hashed(seed: int, width: int, documents: Sequence[Tokens]) -> Features:
     """Return the random router's features: a draw for each path, of which the highest wins."""
-    rows = [draws(f"route {seed}", document[:ROUTING_TOKENS], width) for document in documents]
+    rows = [draws(f"route {seed}", opening(document), width) for document in documents]
     return np.array(rows, np.float32).reshape(-1, width)
 
 
 def _bags(width: int, documents: Sequence[Tokens]) -> Features:
     """Return bags of tokens. Square roots of the shares give each bag length 1, and damp a repeated token."""
-    prefixes = [document[:ROUTING_TOKENS] for document in documents]
+    prefixes = list(map(opening, documents))
     shares = [np.bincount(prefix % width, minlength=width) / len(prefix) for prefix in prefixes]
     return np.sqrt(np.array(shares, np.float32).reshape(-1, width))
 

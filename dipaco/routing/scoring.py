@@ -9,25 +9,30 @@ import torch
 from numpy.typing import NDArray
 
 from dipaco.data.tokenizer import Tokens
-from dipaco.model.path import IGNORED, PathModel
+from dipaco.model.micro_batches import IGNORED
+from dipaco.model.path import PathModel
 from dipaco.run.model_config import ROUTING_TOKENS
+from dipaco.run.token_marks import ROUTED, are_targets, ids_of, is_conversation
 
 Losses = NDArray[np.float32]
 BATCH_TOKENS = 4096
 LARGEST_LOSS = 700  # nats a token; beyond it, a float can't hold the perplexity
 
 
-def first_scored(length: int) -> int:
+def first_scored(document: Tokens) -> int:
     """Return the index of a document's first scored token. The router sees those before it.
 
-    A short document is halved. One of a single token can't be scored, and gives 0.
+    A short document is halved. One of a single token can't be scored, and gives 0. A conversation is scored from just
+    after those of the user's words that the router reads.
     """
-    return ROUTING_TOKENS if length > ROUTING_TOKENS else length // 2
+    if len(routed := np.flatnonzero(document & ROUTED)) and routed[-1] + 1 < len(document):
+        return int(routed[-1]) + 1
+    return ROUTING_TOKENS if len(document) > ROUTING_TOKENS else len(document) // 2
 
 
 def openings(documents: Sequence[Tokens]) -> list[Tokens]:
     """Return the part of each document that the router may see when it is scored."""
-    return [document[: first_scored(len(document))] for document in documents]
+    return [document[: first_scored(document)] for document in documents]
 
 
 def perplexity_of(loss: float) -> float:
@@ -44,12 +49,22 @@ class PathScore:
 
 
 @dataclass(frozen=True)
+class AssistantScore:
+    """The score of the assistant's turns alone, each with the marker that ends it."""
+
+    perplexity: float
+    tokens: int
+    conversations: int
+
+
+@dataclass(frozen=True)
 class Score:
     perplexity: float
     bits_per_byte: float
     tokens: int
     documents: int
     paths: tuple[PathScore, ...]  # by their numbers
+    assistant: AssistantScore | None = None  # None if there was no conversation
 
 
 class Totals:
@@ -60,6 +75,7 @@ class Totals:
         self._nats = 0.0
         self._names = paths
         self._by_path = [(0.0, 0, 0)] * len(paths)
+        self._answers = (0.0, 0, 0)  # nats, tokens and conversations
 
     def add(self, path: int, nats: float, tokens: int, documents: int) -> None:
         nats = nats if math.isfinite(nats) else LARGEST_LOSS * tokens
@@ -68,13 +84,21 @@ class Totals:
         before = self._by_path[path]
         self._by_path[path] = (before[0] + nats, before[1] + tokens, before[2] + documents)
 
+    def add_answers(self, document: Tokens, losses: Losses) -> None:
+        """Count the assistant's turns, if the document has any. `losses` are those of its scored tokens."""
+        if is_conversation(document):
+            answers, (nats, tokens, count) = losses[are_targets(document[-len(losses) :])], self._answers
+            self._answers = (nats + float(answers.sum(dtype=float)), tokens + len(answers), count + 1)
+
     def score(self, documents: int, size_bytes: int) -> Score:
         paths = tuple(
             PathScore(name, count, tokens, perplexity_of(nats / tokens) if tokens else None)
             for name, (nats, tokens, count) in zip(self._names, self._by_path, strict=True)
         )
         bits_per_byte = self._nats / math.log(2) / max(1, size_bytes)
-        return Score(perplexity_of(self._nats / self.tokens), bits_per_byte, self.tokens, documents, paths)
+        nats, tokens, count = self._answers
+        assistant = AssistantScore(perplexity_of(nats / tokens), tokens, count) if tokens else None
+        return Score(perplexity_of(self._nats / self.tokens), bits_per_byte, self.tokens, documents, paths, assistant)
 
 
 def summed_losses(model: PathModel, documents: Sequence[Tokens]) -> Iterator[tuple[float, int]]:
@@ -95,13 +119,13 @@ def token_losses(model: PathModel, documents: Sequence[Tokens]) -> list[Losses]:
 
 
 def _batches(
-    model: PathModel, documents: Sequence[Tokens], first: Callable[[int], int]
+    model: PathModel, documents: Sequence[Tokens], first: Callable[[Tokens], int]
 ) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
     """Yield inputs and targets, in the documents' order. A batch is only as wide as its longest window."""
     windows: list[Tokens] = []
     width = 0
     for document in documents:
-        for window in _windows(document, model.config.context, first(len(document))):
+        for window in _windows(ids_of(document), model.config.context, first(document)):
             if windows and (len(windows) + 1) * max(width, window.shape[1]) > BATCH_TOKENS:
                 yield _padded(model, windows, width)
                 windows, width = [], 0

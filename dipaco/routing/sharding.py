@@ -10,12 +10,14 @@ from typing import TypeVar
 import numpy as np
 import torch
 
+from dipaco.data.rows import padded, pieces_of
 from dipaco.data.token_files import encode_probe
 from dipaco.data.tokenizer import Tokenizer, Tokens
 from dipaco.model.device import cores
 from dipaco.routing.router import Featuriser, Router, draws
 from dipaco.run.config import Config
 from dipaco.run.manifest import MAX_PROBE_SEQUENCES
+from dipaco.run.token_marks import ids_of
 
 Task = TypeVar("Task")
 Result = TypeVar("Result")
@@ -87,9 +89,14 @@ def probe_files(
     """Yield each path's probe file, made of its held-out documents. Long ones are cut, so that many are in it."""
     probes: list[list[Tokens]] = [[] for _ in range(config.model.path_count)]
     documents, width = [each for each in tokenizer.encode(texts) if len(each)], config.model.context + 1
+    end = tokenizer.end_of_document
     for document, path in zip(documents, route(documents), strict=True):
         probes[path].append(document)
     for probe in probes:
-        share = width * max(1, MAX_PROBE_SEQUENCES // max(1, len(probe)))
-        tokens = np.array([token for each in probe for token in (*each[:share], tokenizer.end_of_document)], np.int64)
-        yield encode_probe(tokens[: len(tokens) // width * width].reshape(-1, width)[:MAX_PROBE_SEQUENCES], config)
+        share = max(1, MAX_PROBE_SEQUENCES // max(1, len(probe)))
+        if config.is_chat:  # a row each, since padding costs no time and a probe needs many rows
+            rows = padded([piece for each in probe for piece in pieces_of(each, width - 1, end)[:share]], width - 1)
+        else:
+            tokens = np.array([token for each in probe for token in (*ids_of(each[: share * width]), end)], np.int64)
+            rows = tokens[: len(tokens) // width * width].reshape(-1, width)
+        yield encode_probe(rows[:MAX_PROBE_SEQUENCES], config)

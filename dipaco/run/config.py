@@ -76,9 +76,13 @@ class DataConfig(Schema):
     sample_mb: Positive
     scan_mb: Positive = 4000
     file_tokens: int = Field(ge=1000, le=64_000_000)
-    packing: Literal["auto", "buckets", "chunks"] = "auto"  # `init` decides "auto"
+    packing: Literal["auto", "buckets", "chunks", "conversations"] = "auto"  # `init` decides "auto"
     least_bucket: int | None = Field(default=None, ge=2)
     greatest_bucket: int | None = Field(default=None, ge=2)
+
+    @property
+    def has_buckets(self) -> bool:
+        return self.packing in ("auto", "buckets")
 
 
 class CurriculumConfig(Schema):
@@ -156,9 +160,24 @@ class Config(Schema):
         return self.training.batch_size * self.model.context
 
     @property
+    def is_chat(self) -> bool:
+        """Whether the token files hold rows of whole conversations, with marks."""
+        return self.data.packing == "conversations"
+
+    @property
+    def token_bytes(self) -> int:
+        """The size of a token in a token file."""
+        return 4 if self.is_chat else self.model.token_bytes
+
+    def packed_as(self, packing: Literal["chunks", "conversations"]) -> Self:
+        """Return these settings with a packing that has no buckets."""
+        data = self.data.model_copy(update={"packing": packing, "least_bucket": None, "greatest_bucket": None})
+        return self.model_copy(update={"data": data, "curriculum": CurriculumConfig()})
+
+    @property
     def buckets(self) -> tuple[int, ...]:
         """The lengths of training sequences, shortest first."""
-        if self.data.packing == "chunks":
+        if not self.data.has_buckets:
             return (self.model.context,)
         greatest = self.data.greatest_bucket or self.model.context
         least = self.data.least_bucket or min(LEAST_BUCKET, greatest)
@@ -171,7 +190,7 @@ class Config(Schema):
     @property
     def least_document(self) -> int:
         """The fewest tokens that a document must have to be kept."""
-        return 1 if self.data.packing == "chunks" else self.buckets[0]
+        return self.buckets[0] if self.data.has_buckets else 1
 
     @property
     def least_trained(self) -> int:
@@ -216,8 +235,8 @@ class Config(Schema):
     @model_validator(mode="after")
     def _check_buckets(self) -> Self:
         bounds = {"data.least_bucket": self.data.least_bucket, "data.greatest_bucket": self.data.greatest_bucket}
-        if self.data.packing == "chunks" and (any(bounds.values()) or self.curriculum != CurriculumConfig()):
-            raise ValueError('with data.packing = "chunks" there are no buckets and no curriculum to set')
+        if not self.data.has_buckets and (any(bounds.values()) or self.curriculum != CurriculumConfig()):
+            raise ValueError(f'with data.packing = "{self.data.packing}" there are no buckets and no curriculum to set')
         for name, length in bounds.items():
             if length and (length.bit_count() > 1 or length > self.model.context):
                 raise ValueError(f"{name} ({length:,}) must be a power of two, and at most model.context")

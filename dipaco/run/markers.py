@@ -1,7 +1,7 @@
 """The special tokens and chat templates of a tokenizer that the organiser supplied.
 
 It travels in a stranger's manifest. So tokens are ids under names from a fixed list, and a template is bounded text
-that is passed on to an export and never run.
+that is run only under the limits of `dipaco/data/template_process.py`.
 """
 
 from typing import Annotated, Literal
@@ -26,6 +26,8 @@ class Markers(Schema):
     others: tuple[Count, ...] = Field(default=(), max_length=MAX_OTHER_TOKENS)
     split_special_tokens: bool = False  # one that a text spells out is ordinary text
     chat_templates: dict[TemplateName, Template] = Field(default_factory=dict, max_length=MAX_TEMPLATES)
+    # The corpus has chats, so the router also reads the user's words in a text that the template's markers are in.
+    routes_chats: bool = Field(default=False, exclude_if=lambda routes: not routes)
 
     @property
     def ids(self) -> list[int]:

@@ -77,7 +77,7 @@ def _defaults(preset: dict[str, Any], given: dict[str, Any], known: dict[str, ob
     one_path = isinstance(experts, list) and all(count == 1 for count in experts)
     if one_path and not any(key.startswith("growth.") for key in given):  # there is nothing to grow into
         preset = {key: value for key, value in preset.items() if not key.startswith("growth.")}
-    if given.get("data.packing") == "chunks":
+    if given.get("data.packing") in ("chunks", "conversations"):
         preset = {key: value for key, value in preset.items() if not key.startswith(_FOR_BUCKETS)}
     elif any(key.startswith(_FOR_BUCKETS) for key in given):
         preset = {"data.packing": "buckets"} | preset

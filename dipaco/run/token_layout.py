@@ -22,6 +22,7 @@ class Layout:
     stride: int  # tokens from one sequence's start to the next one's
     token_bytes: int
     file_sequences: int
+    has_marks: bool = False  # those of `token_marks`
 
     @property
     def file_bytes(self) -> int:
@@ -44,11 +45,11 @@ class Layout:
 
 def layout_of(config: Config, length: int) -> Layout:
     stride = length + (config.data.packing != "chunks")
-    return Layout(length, stride, config.model.token_bytes, max(1, config.data.file_tokens // stride))
+    return Layout(length, stride, config.token_bytes, max(1, config.data.file_tokens // stride), config.is_chat)
 
 
 def probe_layout(config: Config) -> Layout:
-    return Layout(config.model.context, config.model.context + 1, config.model.token_bytes, 1)
+    return Layout(config.model.context, config.model.context + 1, config.token_bytes, 1, config.is_chat)
 
 
 def bucket_tokens(config: Config, buckets: Mapping[int, Sequence[Blob]]) -> list[int]:

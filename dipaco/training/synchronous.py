@@ -23,6 +23,7 @@ from dipaco.model.path import PathModel, Weights
 from dipaco.model.schedule import learning_rate
 from dipaco.run.errors import DipacoError
 from dipaco.run.schema import Count, Schema, on_the_wire
+from dipaco.run.token_marks import count_targets
 from dipaco.training.checkpoint import data_id, read_arrays, write_arrays
 from dipaco.training.rounds import Lane, Rounds, SignedContribution
 from dipaco.training.trainer import MAX_LOSS
@@ -120,15 +121,17 @@ class Synchronous(Rounds):
         positions = {lane: self._positions.get(lane.number, DataPosition()) for lane in ours}
         schedule, losses = [self._steps_of(lane) for lane in lanes], torch.zeros(len(ours), device=self._device)
         for step in range(steps):
-            parts = []
+            parts, scales = [], []
             for lane, batches in ours.items():
                 self._count_batch()
                 batch, positions[lane] = batches.take(positions[lane], self._steps_of(lane)[step])
+                scales.append(config.step_tokens / count_targets(batch))  # 1, but for conversations
                 dp_group = self._placement.ranks_of[lane]
                 parts.append(batch[part_of(divide(len(batch), [1] * len(dp_group)), dp_group.index(rank))])
             progress = sum(each[step] for each in schedule) // len(lanes)  # a module's holders need one rate
             rate = learning_rate(config, progress, config.training.tokens_per_path)
-            losses += self._inner.step_paths([lane.modules for lane in ours], parts, rate)
+            summed = self._inner.step_paths([lane.modules for lane in ours], parts, rate)
+            losses += summed * self._model.tensor(np.array(scales, np.float32))
         return [
             (lane.number, loss, positions[lane].model_dump_json())
             for lane, loss in zip(ours, losses.tolist(), strict=True)

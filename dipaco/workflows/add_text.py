@@ -195,8 +195,8 @@ def _open_draft(folder: RunFolder, addition: Addition, splits: Splits, key: Key)
         store.link_to(folder.store, blob)
     added = AddedText(
         latest=addition.record.id,
-        validation=store.put(HeldOut(documents=(*added_held_out(folder, "validation"), *splits.validation)).encode()),
-        test=store.put(HeldOut(documents=(*added_held_out(folder, "test"), *splits.test)).encode()),
+        validation=store.put(HeldOut.of((*added_held_out(folder, "validation"), *splits.validation)).encode()),
+        test=store.put(HeldOut.of((*added_held_out(folder, "test"), *splits.test)).encode()),
     )
     return RunFolder(path, sign(key, folder.manifest.model_copy(update={"added": added, "prepared": False})))
 

@@ -32,6 +32,7 @@ from dipaco.run.manifest import Manifest
 from dipaco.run.model_config import ROUTING_TOKENS
 from dipaco.run.store import Store
 from dipaco.run.token_layout import can_be_trained
+from dipaco.run.token_marks import opening
 from dipaco.run.topology import path_experts
 from dipaco.training.trainer import MAX_LOSS
 
@@ -71,9 +72,7 @@ def train_seed(
             break
     (files,) = files_by_path(packer.finish(), 1)
     if not can_be_trained(config, files):
-        remedy = (
-            "Add data." if config.data.packing == "chunks" else 'Lower data.least_bucket, or set data.packing="chunks".'
-        )
+        remedy = 'Lower data.least_bucket, or set data.packing="chunks".' if config.data.has_buckets else "Add data."
         raise DipacoError(f"Too little text: it gives no sequence of {config.least_trained:,} tokens. {remedy}")
     batches, position = Batches(store, files, config, 0, "seed"), DataPosition()
     inner = InnerLoop(model, config, tokens=tokens)
@@ -122,7 +121,7 @@ def take_sample(
         progress(stage, len(lengths), min(wanted, len(texts)))
         kept = [each for each in documents if len(each) >= config.least_document]
         features.append(featurise(kept))
-        starts += [each[:ROUTING_TOKENS].copy() for each in kept]
+        starts += map(opening, kept)
         lengths += map(len, kept)
         if len(lengths) >= wanted:
             break

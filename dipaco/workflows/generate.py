@@ -1,12 +1,15 @@
-"""Continues a prompt with one path."""
+"""Continues a prompt with one path, or answers it if the run was trained on conversations."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import takewhile
 
+from dipaco.data.conversation import Conversation
+from dipaco.data.template_process import Refused
 from dipaco.model.sampling import Sampling, sample
 from dipaco.routing.routed_model import RoutedModel
 from dipaco.run.errors import DipacoError, plain
+from dipaco.run.token_marks import ids_of
 from dipaco.run.topology import Topology
 
 PATHS_SHOWN = 8
@@ -19,21 +22,34 @@ class Continuation:
 
 
 def continue_text(
-    routed: RoutedModel, prompt: str, tokens: int, sampling: Sampling | None = None, path: int | None = None
+    routed: RoutedModel,
+    prompt: str,
+    tokens: int,
+    sampling: Sampling | None = None,
+    path: int | None = None,
+    chat: bool = False,
 ) -> Continuation:
-    """Sample a prompt's continuation from a path. Without `path`, the router chooses."""
+    """Sample a prompt's continuation from a path. Without `path`, the router chooses.
+
+    With `chat`, the prompt is a user's turn, and the continuation is the answer.
+    """
     if any("\ud800" <= character <= "\udfff" for character in prompt):
         raise DipacoError("The prompt is not UTF-8 text. Type it again, in a terminal that is set to UTF-8.")
     tokenizer = routed.tokenizer
     (encoded,) = tokenizer.encode([prompt])
-    if not len(encoded):
+    if not len(encoded) or (chat and prompt.isspace()):
         raise DipacoError("The prompt is empty, and there is nothing to continue. Give a few words.")
+    if chat:
+        try:
+            encoded = tokenizer.chat.encode(Conversation([{"role": "user", "content": prompt}]), prompt=True)
+        except Refused as error:
+            raise DipacoError(f"The chat template refuses the prompt ({plain(str(error))}). Try --raw.") from None
     if path is None:
         (path,) = routed.route([encoded])
     routed.load_path(path)
-    written = sample(routed.model, encoded.tolist(), tokens, tokenizer.end_of_document, sampling or Sampling())
+    written = sample(routed.model, ids_of(encoded).tolist(), tokens, tokenizer.end_of_document, sampling or Sampling())
     written = takewhile(lambda token: token not in tokenizer.stops, written)
-    return Continuation(path, tokenizer.decode_as_they_come(encoded.tolist(), written))
+    return Continuation(path, tokenizer.decode_as_they_come(ids_of(encoded).tolist(), written))
 
 
 def path_named(topology: Topology, name: str | None) -> int:

@@ -18,7 +18,7 @@ from dipaco.data.sizing import sized_for_corpus
 from dipaco.data.sources import Sources
 from dipaco.data.splits import HeldOut, Splits, choose_splits
 from dipaco.data.survey import DocumentCounts, Survey, documents_within
-from dipaco.data.tokenizer import OUR_END, Tokenizer, in_batches, refuse_if_lossy
+from dipaco.data.tokenizer import OUR_END, Tokenizer, in_batches, refuse_if_lossy, refuse_if_unwritten
 from dipaco.model.device import compute_repeatably
 from dipaco.model.path import PathModel, parameter_shapes
 from dipaco.model.warm_start import load_pretrained
@@ -144,7 +144,19 @@ def _read(config: Config, sources: Sources, progress: Progress) -> tuple[Config,
     if tokenizer and tokenizer.markers:
         remedy = "Give model.init_from a model" if pretrained else "Set data.tokenizer=bpe, or give one"
         refuse_if_lossy(tokenizer, splits.sample, f"{remedy} that was made for such text.")
-    return config, tokenizer or _train_tokenizer(config, splits, progress), survey, splits
+    config = _with_conversations(config) if survey.conversations else config
+    tokenizer = (tokenizer or _train_tokenizer(config, splits, progress)).for_corpus(splits.sample, config.is_chat)
+    refuse_if_unwritten(tokenizer, splits.sample)
+    return config, tokenizer, survey, splits
+
+
+def _with_conversations(config: Config) -> Config:
+    if config.data.packing in ("buckets", "chunks"):
+        raise DipacoError(
+            f'The sources have conversations, which data.packing = "{config.data.packing}" would cut or join. '
+            "Leave out data.packing, and any settings of buckets or of the curriculum."
+        )
+    return config.packed_as("conversations")
 
 
 def _estimate_tokens(config: Config, survey: Survey, tokenizer: Tokenizer, sample: Sequence[str]) -> int:
@@ -224,8 +236,8 @@ def _build(
         end_of_document=tokenizer.end_of_document,
         markers=tokenizer.markers,
         router=store.put(fitted.encode()),
-        validation=store.put(HeldOut(documents=tuple(splits.validation)).encode()),
-        test=store.put(HeldOut(documents=tuple(splits.test)).encode()),
+        validation=store.put(HeldOut.of(splits.validation).encode()),
+        test=store.put(HeldOut.of(splits.test).encode()),
         index=store.put(ShardIndex(paths=tuple({} for _ in topology.paths)).encode()),
         shards=tuple(
             Shard(documents=documents, tokens=tokens, probe=probe)

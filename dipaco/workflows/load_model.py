@@ -133,14 +133,14 @@ def open_seed_model(folder: RunFolder, device: torch.device) -> PathModel:
 def held_out(folder: RunFolder, split: SplitName) -> tuple[str, ...]:
     """Return the documents of a held-out split."""
     blob = folder.manifest.validation if split == "validation" else folder.manifest.test
-    return HeldOut.parse(folder.store.get(blob)).documents
+    return HeldOut.parse(folder.store.get(blob)).read()
 
 
 def added_held_out(folder: RunFolder, split: SplitName) -> tuple[str, ...]:
     """Return the documents that are held out of the text that was added to a run."""
     if (added := folder.manifest.added) is None:
         return ()
-    return HeldOut.parse(folder.store.get(added.validation if split == "validation" else added.test)).documents
+    return HeldOut.parse(folder.store.get(added.validation if split == "validation" else added.test)).read()
 
 
 def _load_seed(folder: RunFolder, model: PathModel) -> None:

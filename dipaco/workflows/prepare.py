@@ -11,9 +11,11 @@ from itertools import chain
 
 import torch
 
+from dipaco.data.conversation import Conversation
 from dipaco.data.packing import Packer, TokenStream
 from dipaco.data.plan import Plan, Span
 from dipaco.data.preparation import Preparation, RowPosition, Rows, ShardRecord, rows_of
+from dipaco.data.rows import is_cut
 from dipaco.data.sources import LeftOut, Part
 from dipaco.data.splits import NearCopies, content_hash
 from dipaco.data.survey import DocumentCounts
@@ -102,8 +104,12 @@ class Preparer:
                 left_out.append(NEAR_COPY)
             else:
                 texts.append(content)
-        documents = [each for each in self._tokenizer.encode(texts) if len(each) >= self._least]
-        left_out += [self._too_short] * (len(texts) - len(documents))
+        documents = []
+        for text, document in zip(texts, self._tokenizer.encode(texts), strict=True):
+            if len(document) >= self._least:
+                documents.append(document)
+            else:
+                left_out.append(self._tokenizer.refused(text) if isinstance(text, Conversation) else self._too_short)
         return _Routed(rows, list(hashes.values()), left_out, documents, self._dispatcher.training_paths(documents))
 
 
@@ -114,6 +120,7 @@ class _ShardJob:
         self.tally = before.tally if before else DocumentCounts()
         self.spool = secrets.token_hex(4)
         self._plan = plan
+        self._context = folder.config.model.context
         self._shard = (shard, shards)
         self._earlier = (*before.earlier_jobs, f"{before.job} on {before.host}") if before and before.rows else ()
         self._documents = list(before.documents) if before else [0] * folder.manifest.config.model.path_count
@@ -139,6 +146,7 @@ class _ShardJob:
             self._documents[path] += 1
         self.tally.kept += len(batch.documents)
         self.tally.tokens_cut += sum(map(len, batch.documents)) - sum(tokens_kept)
+        self.tally.conversations_cut += sum(is_cut(each, self._context) for each in batch.documents)
 
     def record(self, streams: Sequence[TokenStream]) -> ShardRecord:
         return ShardRecord(

@@ -168,7 +168,7 @@ def _perplexities(
     if not documents:
         return None
     losses = model.losses_by_path(documents, lambda _, *counts: progress("Comparing the routers", *counts))
-    tokens = sum(len(each) - first_scored(len(each)) for each in documents)
+    tokens = sum(len(each) - first_scored(each) for each in documents)
     seen = openings(documents)
     choices = model.route(seen), np.array(fitted.route(seen)) % losses.shape[1], losses.argmin(axis=1)
     old, new, best = (perplexity_of(losses[np.arange(len(documents)), paths].sum() / tokens) for paths in choices)
@@ -177,4 +177,4 @@ def _perplexities(
 
 def _long_enough(model: RoutedModel, texts: Sequence[str]) -> list[Tokens]:
     """Tokenize texts, and keep those that can be scored."""
-    return [each for batch in model.tokenizer.encode_in_batches(texts) for each in batch if first_scored(len(each))]
+    return [each for batch in model.tokenizer.encode_in_batches(texts) for each in batch if first_scored(each)]

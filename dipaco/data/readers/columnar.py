@@ -7,6 +7,7 @@ from typing import IO
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from dipaco.data.readers.chats import ROLE_KEYS
 from dipaco.data.readers.fields import choose, path_to
 from dipaco.data.readers.reading import NAME_THE_FIELD, Reading, Row, most_unpacked
 from dipaco.run.errors import DipacoError, plain
@@ -27,9 +28,9 @@ def read_columnar(file: IO[bytes], kind: str, reading: Reading) -> Iterator[Row]
         paths = [path_to(name, dict(members)) for name in fields.names]
         batches = _groups(parquet, size, paths, reading) if parquet else _batches(file, size, schema, paths, reading)
         for batch in batches:
-            for scalars in zip(*(_column(batch, path, reading) for path in paths), strict=True):
+            for scalars in zip(*(_column(batch, path, bool(fields.parts), reading) for path in paths), strict=True):
                 values, number = list(map(_value, scalars)), number + 1
-                total += sum(len(value) for value in values if isinstance(value, str))
+                total += sum(len(value if isinstance(value, str) else repr(value)) for value in values if value)
                 reading.check_expansion(size, total)  # a dictionary repeats a value, and no metadata shows it
                 yield fields.row(number, values, reading)
     except (pa.ArrowException, OSError, UnicodeDecodeError, KeyError, OverflowError) as error:
@@ -75,13 +76,13 @@ def _batches(
         yield batch
 
 
-def _column(batch: pa.RecordBatch, path: list[str], reading: Reading) -> pa.Array:
+def _column(batch: pa.RecordBatch, path: list[str], is_chat: bool, reading: Reading) -> pa.Array:
     """Return the validated column at a path, with strings as bytes."""
     column = batch.column(path[0])
     for name in path[1:]:
         column.validate()
         column = column.flatten()[column.type.get_field_index(name)]  # unlike `field`, it keeps the outer nulls
-    if pa.types.is_nested(column.type):
+    if pa.types.is_nested(column.type) and not (is_chat or _has_roles(column.type)):
         held = plain(str(column.type), 60)
         raise DipacoError(f"{reading.name} has {held} in {plain('.'.join(path))!r}, not text. So {NAME_THE_FIELD}.")
     as_bytes = {pa.string(): pa.binary(), pa.large_string(): pa.large_binary(), pa.string_view(): pa.binary_view()}
@@ -89,6 +90,11 @@ def _column(batch: pa.RecordBatch, path: list[str], reading: Reading) -> pa.Arra
         column = column.view(as_bytes[column.type])
     column.validate(full=True)  # damaged offsets would crash the process
     return column
+
+
+def _has_roles(kind: pa.DataType) -> bool:
+    inside = (kind.field(number) for number in range(kind.num_fields))
+    return any(each.name in ROLE_KEYS or _has_roles(each.type) for each in inside)
 
 
 def _value(scalar: pa.Scalar) -> object:

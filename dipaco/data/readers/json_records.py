@@ -3,7 +3,7 @@
 import io
 import json
 import re
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterator
 from contextlib import suppress
 from decimal import Decimal
@@ -13,7 +13,8 @@ from typing import IO, Any
 
 import ijson
 
-from dipaco.data.readers.fields import USUAL_NAMES, NumberedRecord, folded, text_names, texts_of
+from dipaco.data.readers.chats import LISTS_OF_TURNS, ROLE_KEYS, ROLES
+from dipaco.data.readers.fields import USUAL_NAMES, NumberedRecord, chat_among, folded, text_names, texts_of
 from dipaco.data.readers.reading import (
     MAX_NESTING,
     MAX_RECORD_CHARACTERS,
@@ -29,6 +30,9 @@ from dipaco.run.errors import DipacoError, plain
 
 JSON_LINES = re.compile(r"\s*\{.*\}[ \t]*\n\s*\{")
 _ONE_VALUE = re.compile(r"\s*(\[\s*\{|[\[{][ \t]*\n)")
+_LISTS_OF_TURNS = re.compile(r"""\s*\[\s*\{.*"(role|from)"\s*:.*\}\s*\][ \t]*\n\s*\[""")  # a line each
+_ROLE_OF_A_TURN = re.compile(r"\.(item\.({0})|({0})\.item)$".format("|".join(ROLE_KEYS)))
+_KEYS_SEARCHED = 100  # of one object
 _DECODER = json.JSONDecoder(parse_int=Decimal)  # int() refuses very long numbers
 _IJSON = ijson.get_backend("python")  # the one in C turns half a character into "?"
 _AFTER_A_STRING = re.compile(r'(?<="[,}])(?=.)')  # ijson frees its buffer only if a piece ends outside a string
@@ -39,6 +43,7 @@ JsonEvent = tuple[str, str, Any]
 def read_json(text: IO[str], head: str, named_lines: bool, reading: Reading) -> Iterator[Row]:
     """Read JSON or JSON Lines, as the content shows. Names often mislead: C4's JSON Lines end in .json.gz."""
     is_lines = not _ONE_VALUE.match(head) if named_lines else JSON_LINES.match(head)
+    is_lines = is_lines or _LISTS_OF_TURNS.match(head)
     return texts_of(_lines(text, reading) if is_lines else _values(text, head, reading), reading)
 
 
@@ -114,7 +119,10 @@ def _values(text: IO[str], head: str, reading: Reading) -> Iterator[NumberedReco
     """Yield a JSON file's records: a list's items, even inside an object; a pandas column; or whole objects."""
     parser, place = _JsonParser(text, reading), "item"
     events = parser.events() if head.strip() else iter(())
-    if head.lstrip().startswith("{"):
+    if head.lstrip().startswith("{") and (chats := _place_of_chats(head, reading)) is not None:
+        if place := chats:
+            reading.note("had their records in a member", f"was read from its member {_member(place)}, and no other.")
+    elif head.lstrip().startswith("{"):
         places, is_stray = list[str](), False
         with suppress(DipacoError):  # the start may end anywhere, and a real fault is met again below
             deque(_under_one_prefix(_JsonParser(io.StringIO(head), reading).events(), places, reading), maxlen=0)
@@ -131,6 +139,25 @@ def _values(text: IO[str], head: str, reading: Reading) -> Iterator[NumberedReco
     for record in (value for _, value in _IJSON.kvitems(events, place)) if is_column else _IJSON.items(events, place):
         parser.held = 0
         yield parser.line, record
+
+
+def _place_of_chats(head: str, reading: Reading) -> str | None:
+    """Return the ijson prefix of the first record of chat data at a file's start: the file itself, or a list's item."""
+    keys = defaultdict[str, list[str]](list)
+    with suppress(DipacoError):
+        for prefix, event, value in _JsonParser(io.StringIO(head), reading).events():
+            outer, _, key = prefix.rpartition(".")
+            if event == "start_map":
+                keys[prefix] = []
+            elif event == "string" and (role := _ROLE_OF_A_TURN.search(prefix)) and folded(value) in ROLES:
+                outer, _, key = prefix[: role.start()].rpartition(".")  # the field that has this turn
+            elif folded(key) in LISTS_OF_TURNS:  # a messenger's export has such a field too, with other things in it
+                continue
+            if event == "string" and outer.rpartition(".")[2] in ("", "item") and len(keys[outer]) < _KEYS_SEARCHED:
+                keys[outer].append(key)
+                if chat_among(keys[outer], reading):
+                    return outer
+    return None
 
 
 def _under_one_prefix(events: Iterator[JsonEvent], places: list[str], reading: Reading) -> Iterator[JsonEvent]:

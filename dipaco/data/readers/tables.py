@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import IO, NamedTuple
 
-from dipaco.data.readers.fields import USUAL_NAMES, choose, folded, path_to, text_names
+from dipaco.data.readers.fields import USUAL_NAMES, chat_among, choose, folded, path_to, text_names
 from dipaco.data.readers.reading import MAX_RECORD_CHARACTERS, NAME_THE_FIELD, TOO_LONG, LeftOut, Reading, Row
 from dipaco.data.readers.streams import numbered_lines
 from dipaco.run.errors import DipacoError, plain
@@ -67,7 +67,8 @@ def _header(top: list[str], reading: Reading) -> _Header | None:
     separators = _NO_SEPARATOR + (hint[1] if hint else ",\t;|")
     ways = [_split(number, line, each) for number, line in lines[bool(hint) :] for each in separators]
     names = text_names(reading)
-    named = [way for way in ways if names.intersection(folded(cell[:300]) for cell in way.cells)]
+    labelled = [(way, [folded(cell[:300]) for cell in way.cells]) for way in ways]
+    named = [way for way, labels in labelled if names.intersection(labels) or chat_among(labels, reading)]
     if not named:  # the message will list its cells
         return max((way for way in ways if way.line == ways[0].line), key=lambda way: way.width, default=None)
     header = min(named, key=lambda way: (way.line, -len(way.cells)))
