@@ -10,6 +10,7 @@ from hypothesis import settings
 
 from dipaco.cli.defaults import FROM_ENVIRONMENT, variable_of
 from dipaco.cli.demo_text import write_python_text
+from dipaco.run.base_cache import CACHE_VARIABLE
 from tests.support.commands import BRIEF, call_main
 from tests.support.processes import Swarm
 from tests.support.slow_swarm import SlowSwarm
@@ -27,6 +28,7 @@ def private_home(tmp_path_factory):
     """No test touches the user's own keys or state."""
     home = tmp_path_factory.mktemp("home")
     os.environ.update(HOME=str(home), XDG_CONFIG_HOME=str(home / "config"), XDG_DATA_HOME=str(home / "data"))
+    os.environ[CACHE_VARIABLE] = str(home / "bases")
     for flag in FROM_ENVIRONMENT:
         os.environ.pop(variable_of(flag), None)
     os.environ["DIPACO_COMPILE"] = "never"  # runs that a test stops early are declared long

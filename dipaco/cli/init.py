@@ -8,6 +8,7 @@ from dipaco.cli.terminal import command_line, showing_progress, stderr
 from dipaco.data.preparation import Preparation
 from dipaco.data.sources import Sources
 from dipaco.peer.resources import TrafficEstimate
+from dipaco.run.base_model import BaseFiles
 from dipaco.run.config import Config
 from dipaco.run.folder import RunFolder
 from dipaco.run.keys import Key, organiser_key_path
@@ -54,7 +55,24 @@ def make_run(path: Path, config: Config, sources: Sources, key: Key, device: str
         print(f"Reading stopped at {cap}, in file {len(survey.extents):,} of {len(sources.parts):,}.")
     elif len(survey.extents) < len(sources.parts):
         print(f"The sample is from {len(survey.extents):,} of the {len(sources.parts):,} files (data.scan_mb).")
+    if base := folder.manifest.base:
+        print(_describe_base(base))
     print(describe_tally(created.tally))
     if prepare:
         print(describe_shards(folder, created.tally))
     return folder
+
+
+def _describe_base(base: BaseFiles) -> str:
+    if not base.hub:
+        return (
+            "The base model is from a folder, so the run keeps a copy, and its nodes give that to every volunteer. "
+            "For a model that is gated or on the hub, make the run with its name there instead."
+        )
+    start = f"Volunteers fetch the base model, {base.hub.repository} at commit {base.hub.commit[:12]},"
+    if base.gated:
+        return (
+            f"{start} only from the hub, each with their own access: it is gated or private, or the hub couldn't be "
+            "asked. No node passes it on."
+        )
+    return f"{start} from the hub, or else from each other."

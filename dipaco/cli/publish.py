@@ -34,6 +34,8 @@ def publish_command(arguments: Namespace) -> None:
         f"Published run {folder.id[:12]} to {target.name}: uploaded {result.uploaded_files:,} of {result.files:,} "
         f"files, {result.uploaded_bytes / 1e6:,.1f} MB."
     )
+    if result.without_base:
+        print("The base model was left out, as it is gated or isn't on this machine. Volunteers get it from the hub.")
     if url is None and target.served_at:
         print(f"If it is public, run this again with --public-url {target.served_at} to name it in the run.")
     elif url is None:

@@ -23,6 +23,8 @@ def verify_command(arguments: Namespace) -> None:
         print("Its index isn't signed yet; `status` shows how far `prepare` has come.")
     if audit.absent_shard_files:
         print("The training shards are not here; `pull --with-data` fetches them.")
+    if audit.absent_base_files:
+        print("The base model is not all here, so it wasn't checked. It is checked when it is fetched from the hub.")
     if audit.credit:
         print()
         print_lines(sections.credit(audit.credit, folder.policy.revoked, output_canvas()))

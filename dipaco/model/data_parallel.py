@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from dipaco.distributed.collectives import Communicator
 from dipaco.distributed.groups import DataParallelGroup, Speeds, divide, part_of
+from dipaco.model.base_sharing import share_base
 from dipaco.model.inner import Arrays, Batch, InnerLoop, ModuleBuffers, Route
 from dipaco.model.path import PathModel
 from dipaco.run.base_model import BaseFiles
@@ -58,7 +59,10 @@ class _RankLoop(InnerLoop):
     def execute(self, command: StepCommand, sequences: NDArray[np.int64]) -> torch.Tensor:
         comm, devices = self._dp_group.comm, Communicator(self._dp_group.group)
         comm.broadcast(torch.from_numpy(sequences))
-        self._model.load_base(self._base)  # each rank in the bits that suit its own card
+        if self._base:  # only the leader is sure to have its files, by its first step
+            share_base(self._base, comm)
+            self._model.load_base(self._base)  # each rank in the bits that suit its own card
+            self._base = None
         while self._unshared:
             devices.broadcast(self._unshared.pop())
         for buffer in [self._model.mounted[slot].buffer for slot in command.slots]:

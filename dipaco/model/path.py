@@ -17,11 +17,11 @@ from dipaco.model.adapters import AdaptedNetwork, read_base
 from dipaco.model.memory import base_bits
 from dipaco.model.micro_batches import IGNORED, regrouped
 from dipaco.model.network import build_network, evaluation_attention_for, use_attention
-from dipaco.run.base_cache import base_paths
 from dipaco.run.base_model import BaseFiles
 from dipaco.run.errors import Invalid
 from dipaco.run.folder import RunFolder
 from dipaco.run.footprint import scored_at_once
+from dipaco.run.local_base import base_paths, obtain_base
 from dipaco.run.model_config import ModelConfig
 from dipaco.run.token_marks import Marked, count_targets, has_marks
 from dipaco.run.topology import Shapes, Topology, divide
@@ -92,6 +92,7 @@ class PathModel:
     def of_run(cls, folder: RunFolder, device: torch.device) -> "PathModel":
         """Build a run's model with its frozen parameters loaded. The slots have yet to be written."""
         model = cls(folder.config.model, folder.topology, device)
+        obtain_base(folder)
         model.load_frozen(folder)
         return model
 

@@ -14,7 +14,7 @@ from dipaco.run.keys import short
 from dipaco.run.manifest import Manifest
 from dipaco.storage.divergence import Health
 from dipaco.storage.mirror_errors import says_no_mirror_works
-from dipaco.storage.progress import UNTRAINED_COPIES, has_untrained_copies
+from dipaco.storage.progress import UNTRAINED_COPIES, has_untrained_copies, phase_of
 
 NAMES_SHOWN = 4
 
@@ -25,6 +25,7 @@ class AlarmKind(Enum):
     STALLED = auto()
     FORKED = auto()
     FILES_LOST = auto()
+    BASE_LOST = auto()
     SINGLE_COPY = auto()
     DIVERGED = auto()
     UNTRAINED_COPIES = auto()
@@ -36,6 +37,7 @@ class Alarm:
     modules: tuple[str, ...] = ()
     files: int = 0  # a bit for each of the run's files, as in a heartbeat
     peer: str = ""  # that has the single copy
+    base: bool = False  # that peer alone has a file of the base
     health: Health | None = None  # of a run that has diverged
 
 
@@ -66,6 +68,8 @@ def swarm_alarms(logs: Mapping[str, Log], peer_table: PeerTable, now: float, mir
     count = median_high(beat.file_count for beat in peer_table.live.values())
     if not mirrored and (lost := ~held & (1 << count) - 1):
         alarms.append(Alarm(AlarmKind.FILES_LOST, files=lost))
+    if _base_only_on_nodes(phase_of(logs).manifest, mirrored) & ~peer_table.base_coverage()[0]:
+        alarms.append(Alarm(AlarmKind.BASE_LOST))
     return alarms
 
 
@@ -75,22 +79,23 @@ def training_alarms(logs: Mapping[str, Log], health: Health) -> list[Alarm]:
     return [*alarms, Alarm(AlarmKind.UNTRAINED_COPIES)] if has_untrained_copies(logs) else alarms
 
 
-def single_copies(peer_table: PeerTable, mirrored: bool) -> list[Alarm]:
+def single_copies(manifest: Manifest, peer_table: PeerTable, mirrored: bool) -> list[Alarm]:
     """Return an alarm for each node that alone has some module or file."""
     once, twice = peer_table.file_coverage()
     alone = 0 if mirrored else once & ~twice
+    of_the_base = _base_only_on_nodes(manifest, mirrored) & ~peer_table.base_coverage()[1]
     alarms = []
     for peer, beat in sorted(peer_table.live.items()):
         modules = tuple(module for module in sorted(beat.holdings) if len(peer_table.holdings(module)) == 1)
-        files = int(beat.files, 16) & alone
-        if modules or files:
-            alarms.append(Alarm(AlarmKind.SINGLE_COPY, modules, files, peer))
+        files, base = int(beat.files, 16) & alone, bool(int(beat.base_files, 16) & of_the_base)
+        if modules or files or base:
+            alarms.append(Alarm(AlarmKind.SINGLE_COPY, modules, files, peer, base))
     return alarms
 
 
 def describe(alarm: Alarm, manifest: Manifest) -> str:
     """Say what is wrong, and what to do about it."""
-    names = _listed([*alarm.modules, *_files_in_words(manifest, alarm.files)])
+    names = _listed([*["the base model"] * alarm.base, *alarm.modules, *_files_in_words(manifest, alarm.files)])
     match alarm.kind:
         case AlarmKind.NOBODY_ANSWERS:
             return "No node is answering. These facts are the last that were seen."
@@ -103,6 +108,11 @@ def describe(alarm: Alarm, manifest: Manifest) -> str:
             return f"Holders of {names} are on different branches. {outlook}"
         case AlarmKind.FILES_LOST:
             return f"No live node has {names}. Run `dipaco-peer bootstrap` on the run's folder."
+        case AlarmKind.BASE_LOST:
+            return (
+                "No live node has all of the base model, so no newcomer can train. Run `dipaco-peer bootstrap` on the "
+                "run's folder, or restart a volunteer."
+            )
         case AlarmKind.SINGLE_COPY:
             return f"Only {short(alarm.peer)} has {names}. Keep it running, or add a node with --keep-gb to spare."
         case AlarmKind.DIVERGED:
@@ -112,18 +122,23 @@ def describe(alarm: Alarm, manifest: Manifest) -> str:
             return UNTRAINED_COPIES
 
 
+def _base_only_on_nodes(manifest: Manifest, mirrored: bool) -> int:
+    """Return a bit for each file of the base that neither the hub nor a mirror has."""
+    return (1 << len(base.weights)) - 1 if (base := manifest.base) and not base.hub and not mirrored else 0
+
+
 def _on_another_branch(holding: Holding, log: Log) -> bool:
     return holding.head.round <= log.round and log.commit_at(holding.head.round) != holding.head.commit
 
 
 def _files_in_words(manifest: Manifest, bits: int) -> list[str]:
-    base = manifest.common_files()
+    common = manifest.common_files()
     names = dict.fromkeys(manifest.initial_weights(), "seed weights")
     names |= {each.probe: "held-out text" for each in manifest.shards}
     names |= dict.fromkeys(manifest.held_out_splits(), "held-out text") | {manifest.index: "the index"}
     names |= {manifest.tokenizer: "the tokenizer", manifest.router: "the router"}
-    words = list(dict.fromkeys(names[blob] for number, blob in enumerate(base) if bits >> number & 1))
-    shards = (bits >> len(base)).bit_count()
+    words = list(dict.fromkeys(names[blob] for number, blob in enumerate(common) if bits >> number & 1))
+    shards = (bits >> len(common)).bit_count()
     return [f"{shards:,} of the data files", *words] if shards else words
 
 

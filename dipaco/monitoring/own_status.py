@@ -63,12 +63,16 @@ class OwnStatus:
             contributions_sent=ledger.sent,
             contributions_merged=ledger.merged,
             outcomes=ledger.latest(),
-            downloads=[
-                DownloadProgress(_kind_of(node, blob), done, blob.size)
-                for blob, done in node.fetcher.downloads.progress()
-            ],
+            downloads=_downloads_of(node),
             notices=node.context.notices.current(),
         )
+
+
+def _downloads_of(node: Node) -> list[DownloadProgress]:
+    fetcher = node.fetcher
+    found = [DownloadProgress(_kind_of(node, blob), done, blob.size) for blob, done in fetcher.downloads.progress()]
+    base = fetcher.base.progress() if fetcher.base else None
+    return [DownloadProgress("the base model", *base), *found] if base else found
 
 
 def _kind_of(node: Node, blob: Blob) -> str:

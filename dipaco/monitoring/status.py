@@ -142,7 +142,7 @@ def build_status(
         tokens_per_second=round(speed) if speed and left else None,
         seconds_left=round(left / speed) if speed and left else None,
         single_copy=(once & ~twice).bit_count(),
-        single_copies=[describe(each, phase.manifest) for each in single_copies(peer_table, mirrored)],
+        single_copies=[describe(each, phase.manifest) for each in single_copies(phase.manifest, peer_table, mirrored)],
         alarms=[describe(each, phase.manifest) for each in alarms],
         mirrors=list(mirrors),
         paths=paths,

@@ -11,6 +11,7 @@ from dipaco.peer.bootstrap_folder import FolderFollower, import_files, import_lo
 from dipaco.peer.context import NodeContext, Presence
 from dipaco.peer.gossip import Gossip
 from dipaco.peer.host import Host
+from dipaco.peer.keeper import sizes_of
 from dipaco.peer.membership import Membership
 from dipaco.peer.node import Node
 from dipaco.peer.peer_table import heartbeat_seconds
@@ -170,6 +171,8 @@ class BootstrapRole:
         self._founded = {blob.id for blob in folder.files} if self._source else set()
         self._founded.update(folder.modules if follower and follower.can_write else ())
         node.keeper.start(self)
+        if base := node.fetcher.base:
+            base.start_for_others(self._source, self.presence.keep_bytes - sum(sizes_of(folder).values()))
         if self._source:
             context.tasks.spawn(_restore_forever(self._source, folder, self.presence.keep_bytes))
             context.tasks.spawn(_pass_on_amendments(self._source, context, node.gossip))

@@ -5,6 +5,7 @@ from functools import partial
 
 from dipaco.dht.transfer import Downloads
 from dipaco.dht.wire import PeerFailed
+from dipaco.peer.base_keeper import BaseKeeper
 from dipaco.peer.context import NodeContext
 from dipaco.peer.membership import Membership
 from dipaco.run.cells import MAX_DEPTH, NODES, cell_on_route
@@ -16,6 +17,7 @@ class BlobFetcher:
     def __init__(self, context: NodeContext, membership: Membership, mirrors: MirrorChoices) -> None:
         self.downloads = Downloads(context.host.network, context.folder.store)
         self.mirrors = Mirrors(context.folder, mirrors, self.downloads)
+        self.base = BaseKeeper(context, membership.peer_table, mirrors) if context.folder.manifest.base else None
         self.file_numbers: dict[str, int] = {}  # each of the run's files' bit in heartbeats; empty until `read_index`
         self._context = context
         self._folder = context.folder

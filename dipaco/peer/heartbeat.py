@@ -114,6 +114,7 @@ class HeartbeatLoop:
             file_count=len(fetcher.file_numbers),
             files=fetcher.bits_of(stored),
             bound_files=fetcher.bits_of(stored & bound),
+            base_files=fetcher.base.bits() if fetcher.base else "0",
             notices=notices.current(),
             tokens_lost=notices.tokens_lost,
             sent_bytes=network.traffic.sent_bytes,

@@ -25,6 +25,7 @@ from dipaco.run.config import Config
 from dipaco.run.folder import RunFolder
 from dipaco.run.heartbeat import MAX_LINE
 from dipaco.run.model_config import ModelConfig
+from dipaco.run.pretrained import require_adapter_packages
 from dipaco.training.trainer import Trainer
 
 logger = logging.getLogger(__name__)
@@ -60,6 +61,8 @@ class VolunteerRole:
         if handle.winding_down:
             volunteer.wind_down()
         node.keeper.start(volunteer)
+        if fetcher.base:
+            await fetcher.base.start_for_training()
         await volunteer.run()
         await node.health.check_at_the_end()
 
@@ -104,7 +107,7 @@ async def join(
 
 
 def follow(world: World, device: torch.device, threads: int | None) -> None:
-    """Run a rank other than the first. It only computes, and has no key, files or connections to the swarm."""
+    """Run a rank other than the first. It only computes, and has no key, data or connections to the swarm."""
     dp_group, devices = _form_group(world, device)
     assert dp_group
     config = _require_room_on_all(world, device, None)
@@ -118,8 +121,10 @@ def _form_group(world: World, device: torch.device) -> tuple[DataParallelGroup |
 
 
 def _require_room_on_all(world: World, device: torch.device, leaders: Config | None) -> Config:
-    """Share the first rank's settings, and have every rank check that its device has room for them."""
+    """Share the first rank's settings, and have every rank check that it has the packages and the room for them."""
     config = Config.parse(world.comm.broadcast_json(leaders and leaders.model_dump_json()))
+    if config.model.base:
+        require_adapter_packages()
     require_room(config, device)
     world.comm.barrier()
     return config

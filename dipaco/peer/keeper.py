@@ -334,6 +334,8 @@ class Keeper:
         """
         logs = [] if self._is_volunteer else list(self._replicas.logs)
         wanted, room = dict[Blob, str](), self._budget_bytes - sum(self._sizes.values())
+        if (base := self._folder.manifest.base) and not base.gated and base.size <= room:
+            room -= base.size
         for number in self._essential_milestones(logs):
             wanted |= _blobs_at(logs, number)
         for number in range(max((len(log.milestones) for log in logs), default=0), 0, -1):

@@ -90,11 +90,14 @@ class PeerTable:
 
     def file_coverage(self) -> tuple[int, int]:
         """Return two sets of bits: the files that at least one live node has, and those that at least two have."""
-        once = twice = 0
-        for beat in self.live.values():
-            bits = int(beat.files, 16)
-            once, twice = once | bits, twice | once & bits
-        return once, twice
+        return _coverage(beat.files for beat in self.live.values())
+
+    def base_holders(self, number: int) -> list[str]:
+        return [peer for peer, beat in self.live.items() if int(beat.base_files, 16) >> number & 1]
+
+    def base_coverage(self) -> tuple[int, int]:
+        """Like `file_coverage`, for the files of the base."""
+        return _coverage(beat.base_files for beat in self.live.values())
 
     def _replace(self, old: Signed[Heartbeat] | None, new: Signed[Heartbeat] | None) -> None:
         if old:
@@ -117,6 +120,13 @@ class PeerTable:
                     self._members[cell][new.signer] = priority
                 for module, holding in new.body.holdings.items():
                     self._holdings[module][new.signer] = holding
+
+
+def _coverage(files: Iterable[str]) -> tuple[int, int]:
+    once = twice = 0
+    for bits in (int(each, 16) for each in files):
+        once, twice = once | bits, twice | once & bits
+    return once, twice
 
 
 def revisions_in_use(policy: Policy, heartbeats: Iterable[Heartbeat]) -> list[int]:

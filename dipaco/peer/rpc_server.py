@@ -111,12 +111,14 @@ class RpcServer:
         replica.poll()
 
     async def _get_blob(self, peer: str, request: GetBlob, stream: Stream) -> None:
-        """Upload from one of five queues, so that newcomers' downloads never hold up a round."""
+        """Upload from one of six queues, so that newcomers' downloads never hold up a round."""
         replicas, blob = self._replicas.values(), request.blob
         for replica in replicas:
             replica.note_download(blob)
         ours = (each for one in replicas for each in (one.contributor.outstanding, one.holder.proposer.passed))
-        if any(each and each.body.payload == blob for each in ours):
+        if (base := self._fetcher.base) and blob in base.local.files:
+            await base.send(request, stream)
+        elif any(each and each.body.payload == blob for each in ours):
             await self._uploads.send(request, stream, "our contributions", OWN_PAYLOAD_UPLOADS)
         elif groups := [each.holder.group for each in replicas if each.log.rules.payload_size == blob.size]:
             holds = any(peer in group.holders or peer in group.others for group in groups)

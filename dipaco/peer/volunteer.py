@@ -248,6 +248,9 @@ class Volunteer:
         if state != "running":
             self._idle_reason = f"the organiser has {state} the run"
             return
+        if not chosen and self._fetcher.base and (obstacle := self._fetcher.base.obstacle()):
+            self._idle_reason = obstacle  # it may take hours, in which a path's holders mustn't count on us
+            return
         if not self._membership.sees_the_run:
             if not chosen or starved or self._progress.by_path()[chosen.path] >= self._target:
                 self._idle_reason = self._idle_reason or "looking for a path that needs us"

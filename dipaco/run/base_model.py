@@ -6,7 +6,7 @@ run code, or open a file. So they are refused by name, and no text in them can b
 
 import json
 import re
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -77,10 +77,38 @@ class Base(Schema):
         return self
 
 
+_PART = r"[A-Za-z0-9_][A-Za-z0-9_.+-]{0,95}"  # of a path; never ".."
+FileName = Annotated[str, Field(pattern=rf"^({_PART}/){{0,2}}{_PART}\.safetensors$")]
+
+
+class HubFiles(Schema):
+    """Where the base's files are on the Hugging Face hub."""
+
+    repository: str = Field(pattern=rf"^({_PART}/)?{_PART}$")
+    commit: str = Field(pattern=r"^[0-9a-f]{40}$")
+    names: tuple[FileName, ...] = Field(max_length=MAX_BASE_FILES)  # for each of the weights
+    gated: bool  # or private, or not known to be public. Then nobody passes them on
+
+
 class BaseFiles(Schema):
     """The base's safetensors files, by their hashes. They are the source's own, byte for byte."""
 
     weights: tuple[Blob, ...] = Field(min_length=1, max_length=MAX_BASE_FILES)
+    hub: HubFiles | None = Field(default=None, exclude_if=lambda hub: hub is None)  # unless they came from a folder
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.hub and len(self.hub.names) != len(self.weights):
+            raise ValueError("each of the base's files must have one name on the hub")
+        return self
+
+    def name_of(self, blob: Blob) -> str:
+        assert self.hub
+        return self.hub.names[self.weights.index(blob)]
+
+    @property
+    def gated(self) -> bool:
+        return bool(self.hub and self.hub.gated)
 
     @property
     def size(self) -> int:

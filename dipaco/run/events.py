@@ -44,6 +44,7 @@ class Topic(Enum):
     ISOLATED = auto()
     MIRROR = auto()
     NETWORK = auto()
+    NO_BASE = auto()
     NO_INDEX = auto()
     NOT_FINITE = auto()
     OTHER_RUN = auto()

@@ -6,6 +6,7 @@ amendments/ID                 what the organiser has signed since
 invitations/KEY               those that `invite` has made from this folder, without their secrets
 evidence/KEY                  proof that a key cheated
 blobs/ID                      tokenizer, router, data, module states and updates
+base/ID                       the frozen base of a run with adapters, if it is on no hub
 modules/NAME/head             a copy of the newest commit; replacing it switches the log in one step
 modules/NAME/commits/ID       every commit of the log
 preparation/                  the sources, and which job made which token files; never served
@@ -39,6 +40,7 @@ from dipaco.run.topology import Topology
 
 MANIFEST = "manifest"
 BLOBS = "blobs"
+BASE = "base"
 MODULES = "modules"
 Content = TypeVar("Content")
 

@@ -58,6 +58,7 @@ class Heartbeat(Message, Advisory):
     file_count: int = Field(default=0, ge=0, le=2 * MAX_SHARD_FILES)  # of the run
     files: Bits = "0"
     bound_files: Bits = "0"
+    base_files: Bits = Field(default="0", exclude_if=lambda bits: bits == "0")  # those of the base that it serves
     keep_bytes: Count = 0
     path: Count | None = None
     path_since_ms: Count = 0

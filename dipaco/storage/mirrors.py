@@ -69,7 +69,8 @@ class _Mirror:
 
 
 class Mirrors:
-    def __init__(self, folder: RunFolder, choices: MirrorChoices, downloads: Downloads) -> None:
+    def __init__(self, folder: RunFolder, choices: MirrorChoices, downloads: Downloads, place: str = BLOBS) -> None:
+        self._place = place  # the mirror's folder for the files that this fetches
         self._file_failed_at: dict[str, float] = {}
         self._folder = folder
         self._choices = choices
@@ -186,7 +187,7 @@ class Mirrors:
         from dipaco.storage.mirror_download import MirrorDownload  # a node without mirrors never loads aiohttp
 
         async def read(overflowed: bool, region: str | None) -> None:
-            name = f"{BLOBS}/{blob.id}"
+            name = f"{self._place}/{blob.id}"
             link = await self._link(mirror, overflow_name(name) if overflowed else name, region)
             permissions = self._choices.allowed
             if self._choices.trusts(mirror.url):  # its own server only, not wherever that redirects

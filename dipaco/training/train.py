@@ -6,6 +6,7 @@ from contextlib import ExitStack
 import torch
 
 from dipaco.distributed.groups import ALONE, World
+from dipaco.model.base_sharing import obtain_on_all
 from dipaco.model.memory import require_room
 from dipaco.run.errors import DipacoError
 from dipaco.run.events import Progress
@@ -35,6 +36,7 @@ def train(
             locks.enter_context(locked(folder.path, "Wait for it, or train a copy."))
             locks.enter_context(unserved(folder.path))
         _require_one_folder(folder, world)
+        obtain_on_all(folder, world.comm)
         (Synchronous if synchronous else LockStep)(folder, key, device, progress, world).run()
 
 

@@ -13,10 +13,10 @@ from dipaco.averaging.log import Log
 from dipaco.data.tokenizer import Tokenizer
 from dipaco.model.adapters import merged
 from dipaco.model.path import PathModel
-from dipaco.run.base_cache import base_paths
 from dipaco.run.errors import DipacoError
 from dipaco.run.files import UNFINISHED, move_into_place, sync
 from dipaco.run.folder import RunFolder
+from dipaco.run.local_base import base_paths
 from dipaco.run.markers import Markers
 from dipaco.storage.divergence import HealthReader
 from dipaco.storage.logs import load_logs

@@ -23,14 +23,14 @@ from dipaco.model.device import compute_repeatably
 from dipaco.model.path import PathModel, parameter_shapes
 from dipaco.model.warm_start import load_pretrained
 from dipaco.routing.sharding import probe_files
-from dipaco.run.base_cache import pin_base
 from dipaco.run.base_model import BaseFiles
 from dipaco.run.config import Config
 from dipaco.run.errors import DipacoError, Invalid, plain
 from dipaco.run.events import Progress
 from dipaco.run.files import UNFINISHED, locked
-from dipaco.run.folder import BLOBS, MANIFEST, RunFolder, require_room_for_run
+from dipaco.run.folder import BASE, BLOBS, MANIFEST, RunFolder, require_room_for_run
 from dipaco.run.keys import Key
+from dipaco.run.local_base import obtain_base, pin_base
 from dipaco.run.manifest import MAX_SHARD_FILES, Manifest, Shard, ShardIndex
 from dipaco.run.model_config import FROM_A_FOLDER, LEAST_VOCABULARY
 from dipaco.run.presets import TRAINED_TOKENIZERS, overridden
@@ -90,9 +90,11 @@ def create_run(
             folder, tally = sign_index(folder, [record], key), record.tally
         if ticket:
             save_ticket(path / TICKET_FILE, ticket, private=False)
-        for name in (BLOBS, preparation.path.name, MANIFEST):
+        kept = [BASE] if manifest.base and not manifest.base.hub else []
+        for name in (BLOBS, *kept, preparation.path.name, MANIFEST):
             (folder.path / name).rename(path / name)
-    return CreatedRun(RunFolder(path, folder.signed), tally, survey)
+    obtain_base(folder := RunFolder(path, folder.signed))  # the cache's links may lead to the scratch folder
+    return CreatedRun(folder, tally, survey)
 
 
 @contextmanager
@@ -196,12 +198,14 @@ def _with_tokenizer(config: Config, tokenizer: Tokenizer) -> Config:
         raise DipacoError(f"A tokenizer of {tokenizer.size:,} tokens gives a {error}. Choose a smaller one.") from None
 
 
-def _start_from(source: str, model: PathModel, config: Config, progress: Progress) -> tuple[Config, BaseFiles | None]:
+def _start_from(
+    source: str, model: PathModel, config: Config, path: Path, progress: Progress
+) -> tuple[Config, BaseFiles | None]:
     """Load the pretrained weights. The manifest's settings, which it returns, may name a hub model but no folder."""
     progress("Loading the pretrained model", 0, 1)
     base = None
     if model.adapted:
-        base = pin_base(weight_files(source))
+        base = pin_base(weight_files(source), path)
         with reading(source):
             model.load_base(base, plain(source, 1000))
             model.adapted.check_causal(model.config.vocabulary)
@@ -220,7 +224,7 @@ def _build(
     model = PathModel(config.model, topology, device, config.seed)
     base = None
     if config.model.init_from:
-        config, base = _start_from(config.model.init_from, model, config, progress)
+        config, base = _start_from(config.model.init_from, model, config, staging / "run", progress)
     if config.seed_model.steps:
         train_seed(model, staging / "sample", config, tokenizer, splits.sample, progress)
     fitted = fit_router(model, config, tokenizer, splits.sample, progress)

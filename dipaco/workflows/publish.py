@@ -14,11 +14,13 @@ from fsspec.implementations.local import LocalFileSystem
 from dipaco.run.errors import DipacoError, Invalid
 from dipaco.run.events import Progress
 from dipaco.run.files import UNFINISHED, move_into_place
-from dipaco.run.folder import BLOBS, MANIFEST, RunFolder
+from dipaco.run.folder import BASE, BLOBS, MANIFEST, RunFolder
+from dipaco.run.local_base import LocalBase
 from dipaco.run.messages import open_commit
 from dipaco.run.mirror_urls import MAX_MIRRORS, without_secrets
 from dipaco.run.policy import Amendment, MirrorList, require_organiser_key
 from dipaco.run.signed import MAX_SIGNED_CHARACTERS, open_signed, sign
+from dipaco.run.store import Blob
 from dipaco.storage.logs import load_logs
 
 UPLOADS_AT_ONCE = 8
@@ -151,6 +153,7 @@ class Published:
     files: int
     uploaded_files: int
     uploaded_bytes: int
+    without_base: bool = False  # the run has one, which stays on the hub
 
 
 def publish(folder: RunFolder, target: Target, progress: Progress, once_whole: Callable[[], None]) -> Published:
@@ -173,6 +176,7 @@ def publish(folder: RunFolder, target: Target, progress: Progress, once_whole: C
 
     new = {f"{BLOBS}/{blob.id}": blob for blob in blobs if there.get(f"{BLOBS}/{blob.id}") != blob.size}
     upload("files", {name: folder.path / name for name in new}, lambda name: folder.store.chunk_hashes(new[name]))
+    base, new_base = _upload_base(folder, target, progress) if folder.manifest.base else ([], [])
     entries = {f"modules/{log.rules.module}": log.entries for log in logs}
     upload("logs", lacking(f"{place}/commits/{entry.id}" for place in entries for entry in entries[place]))
     # From the commits, since `train` may have moved the folder's heads meanwhile.
@@ -180,7 +184,22 @@ def publish(folder: RunFolder, target: Target, progress: Progress, once_whole: C
     once_whole()
     upload("amendments", lacking(f"amendments/{each.id}" for each in folder.policy.amendments))
     upload("the manifest", {MANIFEST: folder.path / MANIFEST})
-    return Published(len(blobs), len(new), sum(blob.size for blob in new.values()))
+    uploaded, without_base = [*new.values(), *new_base], bool(folder.manifest.base and not base)
+    return Published(len(blobs) + len(base), len(uploaded), sum(blob.size for blob in uploaded), without_base)
+
+
+def _upload_base(folder: RunFolder, target: Target, progress: Progress) -> tuple[list[Blob], list[Blob]]:
+    """Upload the base, unless it is gated or only on the hub. Return its files, and those that the mirror lacked."""
+    base = LocalBase(folder)
+    if not base.pinned.hub:
+        base.obtain()
+    if not all(base.find(blob) and base.may_serve(blob) for blob in base.files):
+        return [], []
+    there = target.sizes(BASE)
+    new = {f"{BASE}/{blob.id}": blob for blob in base.files if there.get(f"{BASE}/{blob.id}") != blob.size}
+    files = {name: base.cache.path(blob).resolve() for name, blob in new.items()}
+    target.upload(files, lambda _: None, lambda done: progress("Uploading the base model", done, len(files)))
+    return base.files, list(new.values())
 
 
 def _require_own_place(folder: RunFolder, target: Target) -> None:

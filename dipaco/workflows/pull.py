@@ -20,14 +20,17 @@ from dipaco.monitoring.observer import Observer, observing
 from dipaco.peer.credentials import Credentials
 from dipaco.peer.peer_table import PeerTable
 from dipaco.peer.rpc_client import learn_amendments
+from dipaco.run.base_hub import is_public
 from dipaco.run.errors import DipacoError, Invalid, Missing
 from dipaco.run.events import Progress
 from dipaco.run.files import locked
 from dipaco.run.folder import RunFolder, holds_run, require_room_for_run
 from dipaco.run.heartbeat import Holding
 from dipaco.run.keys import short
+from dipaco.run.local_base import LocalBase
 from dipaco.run.phase import Phase
 from dipaco.run.store import Blob
+from dipaco.storage.base_download import BaseDownload
 from dipaco.storage.divergence import HealthReader
 from dipaco.storage.locks import changing_logs, is_served, reading_logs, remove_if_unread, using_blobs
 from dipaco.storage.logs import read_commit
@@ -128,6 +131,7 @@ class _Pull:
         self._folder = folder
         self._progress = progress
         self._downloads = Downloads(observer.network, folder.store)
+        self._choices = mirrors
         self._mirrors = Mirrors(folder, mirrors, self._downloads)
         self._refreshing = asyncio.Lock()
         self._of_modules: list[Blob] = []
@@ -141,6 +145,8 @@ class _Pull:
             await self._retrying(self._modules_and_index, refresh_first=True)
             folder = self._folder
             await self._files(folder.files if with_data else folder.manifest.common_files())
+        if folder.manifest.base:
+            await self._base(LocalBase(folder))
         if not is_served(folder.path):  # or else that node clears away what is no longer needed
             remove_if_unread(folder, lambda: folder.store.unused([*folder.files, *self._of_modules]))
         return folder
@@ -156,7 +162,9 @@ class _Pull:
                 return await step()
             except (PeerFailed, Missing, Invalid) as error:
                 if attempt == ATTEMPTS:
-                    raise DipacoError(f"The pull is unfinished: {error}. Run it again to resume.") from None
+                    raise DipacoError(
+                        f"The pull is unfinished: {str(error).rstrip('.')}. Run it again to resume."
+                    ) from None
                 await asyncio.sleep(RETRY_SECONDS)
 
     def _refuse_to_go_back(self) -> None:
@@ -251,7 +259,7 @@ class _Pull:
             await self._fetch(blob, list(self._observer.peer_table.holdings(log.rules.module)), blob == log.rules.seed)
 
     async def _files(self, files: Sequence[Blob]) -> None:
-        waiting, done = enumerate(files), count(1)  # the base files come first in the shared order
+        waiting, done = enumerate(files), count(1)  # the common files come first in the shared order
 
         async def fetch(number: int, blob: Blob) -> None:
             await self._fetch(blob, self._observer.peer_table.file_holders(number), of_the_run=True)
@@ -269,6 +277,27 @@ class _Pull:
             for worker in workers:
                 worker.cancel()
             await asyncio.wait(workers)  # none may write once the folder is unlocked
+
+    async def _base(self, base: LocalBase) -> None:
+        """Fetch the base, unless the command that needs it can get it from the hub."""
+        observer, hub, lacking = self._observer, base.pinned.hub, await asyncio.to_thread(base.lacking)
+        if hub and (hub.gated or not lacking or await asyncio.to_thread(is_public, hub)):
+            return
+        base.cache.require_room(lacking)
+        download = BaseDownload(
+            self._folder, base, observer.network, self._choices, lambda number: observer.peer_table.base_holders(number)
+        )
+        for blob in lacking:
+            fetching = asyncio.ensure_future(self._retrying(partial(download.fetch, blob), refresh_first=True))
+            try:
+                while not fetching.done():
+                    await asyncio.wait([fetching], timeout=RETRY_SECONDS)
+                    self._progress("Fetching the base model, in MB", base.bytes_here() >> 20, base.pinned.size >> 20)
+                fetching.result()
+            finally:
+                fetching.cancel()
+        if not hub:
+            await asyncio.to_thread(base.keep_in_folder)
 
     def _require_shown(self, theirs: Log) -> None:
         """Raise unless a live holder has given us a log as good as the head that it claims."""

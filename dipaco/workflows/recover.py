@@ -10,6 +10,7 @@ from dipaco.averaging.rules import Rules
 from dipaco.run.errors import DipacoError, Invalid, Missing, plain
 from dipaco.run.files import UNFINISHED, move_into_place, write_atomically
 from dipaco.run.folder import MANIFEST, RunFolder, holds_run, require_room_for_run
+from dipaco.run.local_base import LocalBase
 from dipaco.run.phase import Phase
 from dipaco.run.store import Blob, Store
 from dipaco.storage.logs import load_logs, read_chain_to, save_log
@@ -57,6 +58,8 @@ def recover(folder: RunFolder, kept: Kept, out: Path, rest: RunFolder | None) ->
             raise DipacoError(f"{folder.path} held only some modules, and not {', '.join(lacking[:4])}. {_FILL}.")
         for blob in new.manifest.common_files():
             _copy(blob, stores, new.store)
+        if new.manifest.base and not new.manifest.base.hub:
+            _copy_base(new, folder, rest)
         for module in new.modules:
             empty, head = Log(Rules.of(new.phase, module)), kept.heads.get(module)
             log = empty.extended(read_chain_to(place, head)) if head else others[module]
@@ -70,6 +73,16 @@ def recover(folder: RunFolder, kept: Kept, out: Path, rest: RunFolder | None) ->
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
     return lacking
+
+
+def _copy_base(new: RunFolder, *others: RunFolder | None) -> None:
+    """Give the new folder a base that is on no hub."""
+    base = LocalBase(new)
+    for other in others:
+        base.look_also_in(other)
+    if base.lacking():
+        raise DipacoError(f"That history lacks the run's base model. {_FILL}.")
+    base.keep_in_folder()
 
 
 def _copy(blob: Blob, stores: Sequence[Store], target: Store) -> None:

@@ -1,4 +1,4 @@
-"""`verify`: audits a run's folder offline, and changes nothing."""
+"""`verify`: audits a run's folder offline, and changes nothing in it."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,9 +10,10 @@ from dipaco.averaging.state import State
 from dipaco.run.errors import Invalid, Missing, plain
 from dipaco.run.events import Progress
 from dipaco.run.files import UNFINISHED
-from dipaco.run.folder import RunFolder
+from dipaco.run.folder import BASE, RunFolder
+from dipaco.run.local_base import LocalBase
 from dipaco.run.messages import partials_in
-from dipaco.run.store import blob_id, hash_chunks, read_chunks
+from dipaco.run.store import Store, blob_id, hash_chunks, read_chunks
 from dipaco.storage.locks import at_one_moment, using_blobs
 from dipaco.storage.logs import load_log, read_commit
 from dipaco.storage.progress import Credit, credit_table
@@ -27,6 +28,7 @@ class Verification:
     faults: list[str] = field(default_factory=list)
     files: int = 0
     absent_shard_files: int = 0
+    absent_base_files: int = 0  # of a base on the hub
     commits: int = 0
     contributions: int = 0
     digests: int = 0
@@ -72,6 +74,8 @@ def _read(folder: RunFolder) -> tuple[dict[str, Log], Verification]:
 
 def _check(folder: RunFolder, logs: dict[str, Log], audit: Verification, progress: Progress) -> Verification:
     _check_files(folder, audit, progress)
+    if folder.manifest.base:
+        _check_base(folder, audit, progress)
     for done, log in enumerate(logs.values(), 1):
         with audit.noting_faults():
             _check_module(folder, log, audit)
@@ -107,6 +111,24 @@ def _check_files(folder: RunFolder, audit: Verification, progress: Progress) -> 
         if len(absent) < len(shard_files):  # a run pulled without its data has none, and that is no fault
             for blob in absent:
                 audit.fault(f"{store.path(blob)} is missing")
+
+
+def _check_base(folder: RunFolder, audit: Verification, progress: Progress) -> None:
+    """Hash the base's files afresh: the folder's own, or else those of the hub's that are in the cache."""
+    base = LocalBase(folder)
+    store = Store(base.cache.folder if base.pinned.hub else folder.path / BASE)
+    for done, blob in enumerate(base.files, 1):
+        if base.pinned.hub and not store.has(blob):
+            audit.absent_base_files += 1
+        else:
+            audit.files += 1
+            try:
+                store.chunk_hashes(blob)
+            except Missing as error:
+                base.cache.distrust(blob)
+                remedy = ". It is in the cache, and is fetched again when it is needed" if base.pinned.hub else ""
+                audit.fault(f"{error}{remedy}")
+        progress("Checking the base model", done, len(base.files))
 
 
 def _check_module(folder: RunFolder, log: Log, audit: Verification) -> None:

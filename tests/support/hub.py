@@ -29,6 +29,8 @@ class Hub(InBackground, ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.revisions = {}  # by repository, then by branch or commit: the commit and its files
         self.gated = set()
+        self.tokens = set()  # that have access to those
+        self.cuts = []  # each of the next downloads breaks off after so many bytes
         self.refused = set()  # paths whose download fails
         self.limit = None  # given a request, the headers of a 429 to answer it with, or None
         self.downloads = []  # the path and the bytes sent, for each request
@@ -67,7 +69,9 @@ class _Handler(BaseHTTPRequestHandler):
             return self._fail(404, "RevisionNotFound")
         commit, files = self.server.revisions[repository][revision or "main"]
         if action == "resolve":
-            return self._fail(403, "GatedRepo") if repository in self.server.gated else self._file(commit, files, path)
+            token = self.headers.get("Authorization", "").removeprefix("Bearer ")
+            barred = repository in self.server.gated and token not in self.server.tokens
+            return self._fail(403, "GatedRepo") if barred else self._file(commit, files, path)
         if action == "tree":
             return self._tree(files, path, "recursive=true" in url.query.lower())
         if action == "paths-info":
@@ -95,6 +99,8 @@ class _Handler(BaseHTTPRequestHandler):
             first, last = int(wanted[1]), min(int(wanted[2] or len(content)), len(content) - 1)
             headers["Content-Range"] = f"bytes {first}-{last}/{len(content)}"
             content, status = content[first : last + 1], 206
+        if self.command == "GET" and self.server.cuts:
+            headers["Content-Length"], content = len(content), content[: self.server.cuts.pop(0)]
         if self.command == "GET":
             self.server.downloads.append((path, len(content)))
         return self._send(status, content, headers)
@@ -107,7 +113,7 @@ class _Handler(BaseHTTPRequestHandler):
 
     def _send(self, status, content, headers):
         self.send_response(status)
-        for name, value in {**headers, "Content-Length": len(content)}.items():
+        for name, value in {"Content-Length": len(content), **headers}.items():
             self.send_header(name, value)
         self.end_headers()
         if self.command != "HEAD":

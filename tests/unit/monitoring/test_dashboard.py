@@ -190,7 +190,9 @@ def test_alarms_carry_their_kind_and_what_they_are_about():
         Alarm(AlarmKind.UNHELD, tuple(module for module in LOGS if module != MODULE)),
         Alarm(AlarmKind.FILES_LOST, files=0b10000),
     }
-    assert single_copies(peer_table, mirrored=False) == [Alarm(AlarmKind.SINGLE_COPY, (MODULE,), 0b1111, key(0).id)]
+    assert single_copies(LOGS[MODULE].rules.phase.manifest, peer_table, mirrored=False) == [
+        Alarm(AlarmKind.SINGLE_COPY, (MODULE,), 0b1111, key(0).id)
+    ]
     assert swarm_alarms(LOGS, peer_table_with([]), now, mirrored=False) == [Alarm(AlarmKind.NOBODY_ANSWERS)]
 
 
