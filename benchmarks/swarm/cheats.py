@@ -90,11 +90,11 @@ class TimedTrainer(Trainer):
         super().step(tokens_done)
         self._spent["steps"] += time.process_time() - started
 
-    def gains(self, *arguments):
+    def losses_around(self, *arguments):
         self._seconds, started = self._machine.step_seconds(), time.process_time()
-        gains = super().gains(*arguments)
+        losses = super().losses_around(*arguments)
         self._spent["probes"] += time.process_time() - started
-        return gains
+        return losses
 
     def snapshot(self):
         """Nobody restarts."""

@@ -52,10 +52,11 @@ class PseudoGradient:
 
     path: int
     steps: int
-    loss: float
+    loss: float | None
     payload: Blob
     norm: float
     held_out_loss: float | None = None
+    worsening: bool = False
 
 
 class Contributor:
@@ -136,6 +137,7 @@ class Contributor:
             steps=work.steps,
             tokens=min(work.steps * config.step_tokens, config.token_cap),
             loss=work.loss,
+            worsening=work.worsening,
             held_out_loss=work.held_out_loss,
             payload=work.payload,
             norm=work.norm,
@@ -208,7 +210,8 @@ class Contributor:
         round = entry.body.round if entry else log.round
         remarks = [f"they came too late for round {round - 1}"] * (round > self._sent_in_round + 1)
         remarks += self._bounds_on(self.last, entry) if entry else []
-        text = f"round {round} has our {body.tokens:,} tokens (loss {body.loss:.3f})"
+        text = f"round {round} has our {body.tokens:,} tokens"
+        text += "" if body.loss is None else f" (loss {body.loss:.3f})"
         counted = counted_tokens(self._rules, entry.body.usual, body) if entry else None
         return [Notify(text, Topic.MERGED, merged=self.last, counted=counted, remarks=tuple(remarks))]
 

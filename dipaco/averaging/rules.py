@@ -8,7 +8,7 @@ from functools import cached_property
 from dipaco.averaging.codec import CODECS, Codec
 from dipaco.averaging.outer import OuterOptimiser, outer_optimiser
 from dipaco.run.cells import FAN_OUT
-from dipaco.run.config import Config
+from dipaco.run.config import MAX_COMMIT_INPUTS, Config
 from dipaco.run.errors import UPGRADE, TooNew
 from dipaco.run.messages import Commit, Entry
 from dipaco.run.phase import Phase
@@ -164,6 +164,8 @@ class Rules:
         A crowd's mean has less noise, so it fits the shard more closely. That does no harm over a few epochs, and
         over more the larger the shard is beside the model.
         """
+        if self.config.data.allow_local:  # the shard is only a sample, and each trainer may bring text
+            return MAX_COMMIT_INPUTS * self.token_cap
         shard, parameters = self.phase.shard_tokens(path), self.config.model.path_parameters
         harmless = HARMLESS_EPOCHS * shard * max(shard, parameters) // parameters
         return max(self.useful_tokens, self.useful_tokens * harmless // self.config.training.tokens_per_path)

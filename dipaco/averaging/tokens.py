@@ -89,6 +89,7 @@ class Tally:
     def __init__(self, rules: Rules) -> None:
         self._rules = rules
         self._advances: Counter[tuple[int, int]] = Counter()  # by the number of paths at the time, and the path
+        self._sampled: Counter[tuple[int, int]] = Counter()  # likewise, the tokens that were of the run's own text
         self._run_tokens = 0  # that the whole run would have, if every module were as far
         self._latest_ms = 0
         self.by_path: Counter[int] = Counter()
@@ -101,6 +102,7 @@ class Tally:
     def copy(self) -> "Tally":
         tally = copy(self)
         tally._advances, tally.by_path, tally.by_key = self._advances.copy(), self.by_path.copy(), self.by_key.copy()
+        tally._sampled = self._sampled.copy()
         return tally
 
     def add(self, entry: Entry) -> dict[Signed[Contribution], int]:
@@ -110,6 +112,8 @@ class Tally:
         counts = {each: counted_tokens(rules, commit.usual, each.body) for each in entry.contributions}
         for each, tokens in counts.items():
             by_path[each.body.path].append(tokens)
+            if each.body.loss is not None and rules.config.data.allow_local:
+                self._sampled[commit.paths, each.body.path] += tokens
             if rules.module == self._rules.module:
                 self.by_key[each.signer] += tokens
         for path, counted in by_path.items():
@@ -132,6 +136,14 @@ class Tally:
         """Return a path's tokens in the phase of these rules. Unlike `by_path`, any phase's log gives the same."""
         paths = rules.phase.paths
         return sum(-(-self._advances[size, path % size] * size // paths) for size in rules.phase.sizes if size <= paths)
+
+    def sample_epochs(self, path: int) -> float:
+        """Return how often a path's trainers together have read the public sample, in a run that takes own text."""
+        phase = self._rules.phase
+        phases = (phase.other(phase.revision, size) for size in phase.sizes if size <= phase.paths)
+        return sum(
+            self._sampled[each.paths, path % each.paths] / each.shard_tokens(path % each.paths) for each in phases
+        )
 
     def is_complete(self, rules: Rules) -> bool:
         length, is_last = rules.config.training.tokens_per_path, rules.phase.paths == rules.phase.sizes[-1]

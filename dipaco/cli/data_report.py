@@ -8,6 +8,7 @@ from rich.table import Table
 from rich.text import Text
 
 from dipaco.averaging.probe import SAMPLES
+from dipaco.averaging.rules import HARMLESS_EPOCHS
 from dipaco.cli.terminal import stderr
 from dipaco.data.sizing import MOST_CUT
 from dipaco.data.survey import DocumentCounts
@@ -56,7 +57,8 @@ def describe_shards(folder: RunFolder, tally: DocumentCounts) -> str:
     """Return a line on the shards' sizes, and print warnings of settings that don't suit the corpus."""
     config, sizes = folder.manifest.config, sorted(shard.tokens for shard in folder.manifest.shards)
     target, buckets = config.training.tokens_per_path, data_status(folder).buckets
-    if (epochs := max(target * each.share / each.tokens for each in buckets if each.tokens)) > MANY_EPOCHS:
+    epochs = max(target * each.share / each.tokens for each in buckets if each.tokens)
+    if epochs > MANY_EPOCHS and not config.data.allow_local:
         remedy = "Add data, or lower training.tokens_per_path" + (
             " or curriculum.weights" if config.curriculum.weights else ""
         )
@@ -72,6 +74,19 @@ def describe_shards(folder: RunFolder, tally: DocumentCounts) -> str:
             "them are only clipped. Add data, or raise data.held_out_documents."
         )
     return f"Shards have {sizes[0]:,} to {sizes[-1]:,} tokens. Each path trains on {target:,}."
+
+
+def describe_exposure(config: Config) -> str:
+    """Say who gets the organiser's text and, if volunteers bring their own, how much the run counts on."""
+    public = "The text that you gave goes to every volunteer, who can read it and pass it on."
+    if not config.data.allow_local:
+        return public
+    epochs, tokens = config.data.max_epochs or HARMLESS_EPOCHS, config.training.tokens_per_path
+    return (
+        f"{public} Volunteers' own text, from `join --data`, stays with them. No text is read more than {epochs:g} "
+        f"times, so each path needs {tokens / epochs:,.0f} tokens in all, or the run stops short. To fit it to the "
+        "text that you expect, set training.tokens_per_path, now or with `amend`."
+    )
 
 
 def render_data(status: DataStatus) -> RenderableType:

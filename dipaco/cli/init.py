@@ -3,7 +3,7 @@
 from argparse import Namespace
 from pathlib import Path
 
-from dipaco.cli.data_report import describe_shards, describe_sizing, describe_tally, show_notes
+from dipaco.cli.data_report import describe_exposure, describe_shards, describe_sizing, describe_tally, show_notes
 from dipaco.cli.terminal import command_line, showing_progress, stderr
 from dipaco.data.preparation import Preparation
 from dipaco.data.sources import Sources
@@ -19,6 +19,7 @@ def init_command(arguments: Namespace) -> None:
     config = load_config(arguments.config, arguments.set)
     sources, key = Sources(arguments.data, config.data), Key.load_or_create(organiser_key_path())
     folder = make_run(arguments.dir, config, sources, key, arguments.device, prepare=not arguments.no_prepare)
+    print(describe_exposure(folder.manifest.config))
     print(traffic := TrafficEstimate.of(folder.manifest))
     if traffic.warning:
         stderr.print(f"warning: {traffic.warning}")
@@ -30,7 +31,8 @@ def init_command(arguments: Namespace) -> None:
         print(command_line("prepare", arguments.dir))
         return
     print(f"It is signed with your key, {organiser_key_path()}.")
-    print(f"To train it on this machine alone: {command_line('train', arguments.dir)}")
+    if not config.data.allow_local:
+        print(f"To train it on this machine alone: {command_line('train', arguments.dir)}")
     print("Next, to open it to volunteers:")
     print(command_line("bootstrap", arguments.dir))
 

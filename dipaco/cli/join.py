@@ -14,22 +14,28 @@ from dipaco.cli.node_options import node_options
 from dipaco.cli.screens.keyboard import POLL_SECONDS, keyboard
 from dipaco.cli.screens.volunteer import OwnScreen, summary
 from dipaco.cli.terminal import command_line, run_until_stopped, stderr
+from dipaco.data.given_text import READING_SETTINGS
+from dipaco.data.readers.hub_names import hub_name
 from dipaco.distributed.launch import launch_from_environment, own_command
 from dipaco.monitoring.metrics import serving_metrics
 from dipaco.monitoring.own_status import follow_credit_rank
+from dipaco.peer.own_data import OwnData
 from dipaco.peer.schedule import LOOK_SECONDS, Resting, WorkSchedule
 from dipaco.peer.supervisor import NodeOptions
+from dipaco.run.errors import DipacoError, plain
+from dipaco.run.presets import setting_names
 
 logger = logging.getLogger(__name__)
 
 
 def join_command(arguments: Namespace) -> None:
     options = node_options(arguments)
+    data = _own_data(arguments, options)
     schedule, launched = WorkSchedule(options.state, arguments.hours), launch_from_environment()
     if not launched:
         _rest(schedule, _has_a_screen(arguments))
     try:
-        _join(arguments, options, schedule)
+        _join(arguments, options, schedule, data)
     except Resting:
         if launched:
             raise
@@ -41,13 +47,13 @@ def join_command(arguments: Namespace) -> None:
         print(command_line("pull", "DIR", "--initial-peers", *arguments.initial_peers, *invitation))
 
 
-def _join(arguments: Namespace, options: NodeOptions, schedule: WorkSchedule) -> None:
+def _join(arguments: Namespace, options: NodeOptions, schedule: WorkSchedule, data: OwnData | None) -> None:
     from dipaco.cli.ranks import on_ranks
     from dipaco.model.device import check_for_idle_gpu
     from dipaco.model.memory import cap_memory
 
     def remember(run: str) -> None:
-        options.state.note_join(to_remember(arguments, run))
+        options.state.note_join(to_remember(arguments, run) | ({"--data": ["--data", *data.names]} if data else {}))
 
     if idle := check_for_idle_gpu(arguments.device):
         logger.warning("Using the CPU. %s", idle)
@@ -65,10 +71,22 @@ def _join(arguments: Namespace, options: NodeOptions, schedule: WorkSchedule) ->
         async def work() -> None:
             async with serving_metrics(arguments.metrics, options):
                 await schedule.work_until_rest(
-                    join(options, device, arguments.threads, world, remember), options.handle
+                    join(options, device, arguments.threads, world, remember, data), options.handle
                 )
 
         run_until_stopped(_watched(work(), options, _has_a_screen(arguments)))
+
+
+def _own_data(arguments: Namespace, options: NodeOptions) -> OwnData | None:
+    """Check --data and --set as far as that takes no look at a file."""
+    if arguments.set and not arguments.data:
+        raise DipacoError("--set says how to read --data. Give both, or neither.")
+    for setting in setting_names(arguments.set):
+        if setting not in READING_SETTINGS:
+            raise DipacoError(f"`join` can't set {plain(setting)!r}, only {', '.join(READING_SETTINGS)}.")
+    if remote := next(filter(hub_name, arguments.data or ()), None):
+        raise DipacoError(f"{plain(remote)} is on the hub, and `join --data` reads only files. Download it first.")
+    return OwnData(arguments.data, arguments.set, options.state.path) if arguments.data else None
 
 
 def _has_a_screen(arguments: Namespace) -> bool:

@@ -16,6 +16,7 @@ EXAMPLES = {
     "join": [
         "join --initial-peers ADDR",
         "join --initial-peers ADDR --name Ada --hours 22-7 --max-upload-mbit 10",
+        "join --initial-peers ADDR --data my-texts/",
         "join",
     ],
     "pause": ["pause"],
@@ -122,6 +123,8 @@ def _volunteering(command: NewCommand) -> None:
     )
     flags.peers(join)
     flags.invitation(join)
+    flags.data(join, "train on your own files, which stay on this machine; the run must allow it")
+    flags.overrides(join, "how to read --data, as in data.text_field=body")
     flags.node(join, "join", port=0, keep_gb=10)
     flags.devices(join)
     join.add_argument("--threads", type=at_least(1, int), metavar="N", help="CPU threads to train on")

@@ -47,12 +47,12 @@ def save_csv(file: Path, status: Status, history: History) -> None:
 
 def save_plot(file: Path, status: Status, history: History) -> None:
     points = history.curve(len(status.paths), PLOT_POINTS)
-    curves = {"Training loss": [(each.tokens, each.loss) for each in points]}
+    curves = {"Training loss": [(each.tokens, each.loss) for each in points if each.loss is not None]}
     if measured := [(each.tokens, each.held_out_perplexity) for each in points if each.held_out_perplexity]:
         curves["Held-out perplexity"] = measured
     figure = _optional("matplotlib.figure", "--plot").Figure((5 * len(curves), 4), layout="constrained")
     for axes, (name, curve) in zip(figure.subplots(1, len(curves), squeeze=False)[0], curves.items(), strict=True):
-        axes.plot(*zip(*curve, strict=True), marker="." if len(curve) < 50 else "")
+        axes.plot([x for x, _ in curve], [y for _, y in curve], marker="." if len(curve) < 50 else "")
         axes.set(xlabel="Tokens", ylabel=name)
         axes.grid(alpha=0.3)
     figure.suptitle(f"Run {status.run[:12]}")

@@ -73,6 +73,10 @@ class BatchSource(Protocol):
         A batch has `Config.step_tokens` targets: its rows are one token longer than one of `Config.buckets`.
         """
 
+    def is_private(self) -> bool:
+        """Return whether the next batch is of a volunteer's own text, whose loss is told to nobody."""
+        return False
+
     def is_ready(self, position: DataPosition, tokens_done: int) -> bool:
         """Return whether `take` can do without the absent files."""
         return True

@@ -28,7 +28,9 @@ def sized_for_corpus(config: Config, tokenizer: Tokenizer, splits: Splits, corpu
         return config
     held_out = splits.characters_held_out * sum(lengths) / sum(map(len, some))
     kept = _stored_tokens(config, documents) / max(1, sum(lengths))
-    return _within_epochs(config, config.data.max_epochs, kept * (corpus_tokens - held_out))
+    short = _within_epochs(config, config.data.max_epochs, kept * (corpus_tokens - held_out))
+    # Volunteers bring most of the text, and count the passes themselves. Only the seed model has just the sample.
+    return config.model_copy(update={"seed_model": short.seed_model}) if config.data.allow_local else short
 
 
 def _stored_tokens(config: Config, documents: Sequence[Tokens]) -> int:

@@ -27,13 +27,13 @@ class PathRound:
     round: int
     path: int
     tokens: int
-    loss: float
+    loss: float | None  # on the run's text; a volunteer doesn't tell that on its own
     held_out_loss: float | None
 
 
 class CurvePoint(Schema):
     tokens: int  # of all paths, up to here
-    loss: float
+    loss: float | None
     held_out_perplexity: float | None  # from the mean of the paths' latest held-out losses
 
 
@@ -109,5 +109,6 @@ def path_rounds_of(entry: Entry) -> list[PathRound]:
     return path_rounds
 
 
-def _mean_loss(contributions: Sequence[PathRound | Contribution]) -> float:
-    return fmean([each.loss for each in contributions], [each.tokens for each in contributions])
+def _mean_loss(contributions: Sequence[PathRound | Contribution]) -> float | None:
+    told = [(each.loss, each.tokens) for each in contributions if each.loss is not None]
+    return fmean([loss for loss, _ in told], [tokens for _, tokens in told]) if told else None

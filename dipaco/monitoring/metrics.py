@@ -76,7 +76,7 @@ class _NodeCollector(Collector):
             yield _gauge("merged_contributions", "Of those; a switch of branch can lower it", own.contributions_merged)
             yield _gauge("merged_tokens", "Of its own, since it started", own.tokens_merged)
             yield _gauge("lost_tokens", "Of its own, that were dropped or undone", own.tokens_lost)
-            if handle.stats.losses:
+            if handle.stats.losses and not handle.stats.private:
                 yield _gauge("step_loss", "Of a recent step of its own", handle.stats.losses[-1])
 
 
@@ -87,7 +87,7 @@ def _path_losses(node: Node) -> Iterator[Metric]:
         (path_round for entry in recent for path_round in path_rounds_of(entry)), key=lambda each: each.time_ms
     )
     paths = node.context.folder.topology.paths
-    losses = {paths[each.path].name: each.loss for each in path_rounds}
+    losses = {paths[each.path].name: each.loss for each in path_rounds if each.loss is not None}
     yield _labelled_gauge(
         "path_loss", "Training loss in its latest round, if the node holds its first module", "path", losses
     )

@@ -109,7 +109,8 @@ def build_status(
     )
     losses = defaultdict(list)
     for path_round in history.path_rounds:
-        losses[path_round.path].append(path_round.loss)
+        if path_round.loss is not None:
+            losses[path_round.path].append(path_round.loss)
     progress = path_progress(topology, {module: log.tokens_by_path for module, log in logs.items()})
     paths = [
         PathStatus(

@@ -10,16 +10,19 @@ from functools import partial
 
 import torch
 
+from dipaco.data.own_text import OwnText
 from dipaco.distributed.groups import DataParallelGroup, World
 from dipaco.model.data_parallel import Follower, release_followers
 from dipaco.model.device import cores, default_threads, describe
 from dipaco.model.memory import require_room
 from dipaco.peer.context import Presence
 from dipaco.peer.node import Node
+from dipaco.peer.own_data import OwnData
 from dipaco.peer.path_choice import PathChooser
 from dipaco.peer.resources import Costs, Workload, work_on
 from dipaco.peer.supervisor import NodeOptions, open_host, open_run, supervise, wait_for_run
 from dipaco.peer.tasks import TrainerThread
+from dipaco.peer.text_supply import TextSupply
 from dipaco.peer.volunteer import StepMeter, Volunteer
 from dipaco.run.config import Config
 from dipaco.run.folder import RunFolder
@@ -41,11 +44,13 @@ class VolunteerRole:
         keep_bytes: int,
         workload: Workload,
         device: str = "",
+        data: OwnData | None = None,
     ) -> None:
         self.presence = Presence("volunteer", keep_bytes, device=device)
         self.trainer_thread = thread
         self._options = options
         self._workload = workload
+        self._data = data
 
     def prepare_for(self, folder: RunFolder) -> None:
         self._options.limits.room_to_keep(folder.policy, self._workload)
@@ -53,7 +58,8 @@ class VolunteerRole:
     async def run(self, node: Node) -> None:
         handle, context, thread = self._options.handle, node.context, self.trainer_thread
         membership, fetcher, replicas, progress = node.membership, node.fetcher, node.replicas, node.progress
-        chooser = PathChooser(context, node.reputation, membership, fetcher, replicas, progress)
+        supply = TextSupply(context.folder.phase, replicas, thread.trainer, await self._own_text(node))
+        chooser = PathChooser(context, node.reputation, membership, fetcher, replicas, progress, supply)
         meter = StepMeter(context.config, handle.stats, node.validator.budget)
         handle.volunteer = volunteer = Volunteer(
             context, thread, membership, fetcher, replicas, progress, node.phase, node.heartbeat, chooser, meter
@@ -66,15 +72,32 @@ class VolunteerRole:
         await volunteer.run()
         await node.health.check_at_the_end()
 
+    async def _own_text(self, node: Node) -> OwnText | None:
+        if self._data is None:
+            return None
+        handle, room = (
+            self._options.handle,
+            self._options.limits.room_to_keep(node.context.folder.policy, self._workload),
+        )
+        handle.volunteer, handle.stats.private = None, True  # so that a pause meanwhile waits for no earlier one
+        return await self._data.text_for(node, max(0, room - self.presence.keep_bytes))
+
 
 async def join(
-    options: NodeOptions, device: torch.device, threads: int | None, world: World, joined: Callable[[str], None]
+    options: NodeOptions,
+    device: torch.device,
+    threads: int | None,
+    world: World,
+    joined: Callable[[str], None],
+    data: OwnData | None = None,
 ) -> None:
     """Volunteer until the run is complete. `joined` is told the run's id, once this volunteer is admitted to it."""
     dp_group, devices = _form_group(world, device)
     async with open_host(options) as host:
         work = work_on(device.type)
         run = await wait_for_run(host, options)
+        if data:
+            await asyncio.to_thread(data.open_for, run.id, run.body.config)
         await asyncio.to_thread(_require_room_on_all, world, device, run.body.config)
         folder, keep_bytes = await open_run(host, options, run, work)
         options.credentials.certificate(folder, host.key.id, host.clock())  # a refusal shouldn't wait for the model
@@ -98,7 +121,7 @@ async def join(
         try:
             build = partial(Trainer, folder, device, repeatable=False, dp_group=dp_group)
             trainer = await asyncio.get_running_loop().run_in_executor(thread, build)
-            role = VolunteerRole(TrainerThread(trainer, thread), options, keep_bytes, work, _in_words(devices))
+            role = VolunteerRole(TrainerThread(trainer, thread), options, keep_bytes, work, _in_words(devices), data)
             await supervise(host, folder, options, role)
             if dp_group:
                 await asyncio.get_running_loop().run_in_executor(thread, release_followers, dp_group)

@@ -25,6 +25,7 @@ class TrainingStats:
 
     path_reason: str = ""
     tokens_trained: int = 0
+    private: bool = False  # the losses may be of own text, and so are for the screen alone
     losses: deque[float] = field(default_factory=lambda: deque(maxlen=REMEMBERED_LOSSES))
 
 
@@ -34,7 +35,7 @@ class Outcome:
 
     module: str
     tokens: int
-    loss: float
+    loss: float | None
     words: str
     merged: bool
 

@@ -2,8 +2,8 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from random import Random
 
@@ -15,6 +15,7 @@ from dipaco.peer.fetcher import BlobFetcher
 from dipaco.peer.membership import Membership
 from dipaco.peer.progress import RunProgress
 from dipaco.peer.replicas import Replicas
+from dipaco.peer.text_supply import NO_TEXT_LEFT, TextSupply
 from dipaco.run.cells import Cell
 from dipaco.run.schema import hash_of
 
@@ -122,7 +123,9 @@ class PathChooser:
         fetcher: BlobFetcher,
         replicas: Replicas,
         progress: RunProgress,
+        supply: TextSupply,
     ) -> None:
+        self.supply = supply
         self._context, self._folder = context, context.folder
         self._reputation = reputation
         self._peer_table, self._placement = membership.peer_table, membership.placement
@@ -133,9 +136,18 @@ class PathChooser:
         self._passed_over: dict[int, float] = {}  # until when
 
     def choose(self, under_way: int | None, our_speed: int, stayed_enough: bool) -> Choice:
-        """Choose a path. Call it only while the node sees the whole run."""
+        """Choose a path, if possible one for which we have own text. Call it only while the node sees the whole run.
+
+        How much text a path has plays no part, as everyone sees the choice.
+        """
         context, views = self._context, self._views(under_way, our_speed)
-        return choose_path(context.id, views, stayed_enough, context.config.round_tokens, context.host.random)
+
+        def choose_among(has_text: Callable[[int], bool]) -> Choice:
+            ours = [v if has_text(v.number) else replace(v, obstacle=NO_TEXT_LEFT, under_way=False) for v in views]
+            return choose_path(context.id, ours, stayed_enough, context.config.round_tokens, context.host.random)
+
+        own = choose_among(self.supply.has_own)
+        return choose_among(self.supply.has_any) if own.path is None else own
 
     def pass_over(self, path: int) -> None:
         """Avoid a path for a while: its data couldn't be fetched, whatever the heartbeats say."""
@@ -185,7 +197,7 @@ class PathChooser:
         path, patience = self._folder.topology.paths[number], self._rules.patience_seconds
         if module := next((module for module in path.modules if module in out_of_reach), None):
             return f"no node in reach has {module}; after {patience:.0f} s it goes on from the best state in reach"
-        if files is not None and self._data_bits[number] & ~files:
+        if files is not None and not self.supply.has_own(number) and self._data_bits[number] & ~files:
             if self._fetcher.mirrors.exist:
                 return f"no live node has all the data of path {path.name}, and no mirror works"
             return f"no live node has all the data of path {path.name}; a bootstrap node with the shards must return"

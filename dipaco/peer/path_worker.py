@@ -19,6 +19,7 @@ from dipaco.peer.replica import Replica
 from dipaco.peer.replicas import Replicas
 from dipaco.peer.sender import Outgoing, Sender
 from dipaco.peer.tasks import BackgroundTask, TrainerThread
+from dipaco.peer.text_supply import TextSupply
 from dipaco.run.events import Topic
 from dipaco.training.trainer import Trainer
 
@@ -52,12 +53,13 @@ class PathWorker:
         replicas: Replicas,
         thread: TrainerThread[Trainer],
         sender: Sender,
+        supply: TextSupply,
         path: int,
     ) -> None:
         entry = context.folder.topology.paths[path]
         self.path, self.name = path, entry.name
         self.replicas = [replicas.hold(module) for module in entry.modules]  # by slot
-        batches = open_batches(context.folder, path, context.id)
+        batches = supply.batches(path, open_batches(context.folder, path, context.id))
         self.prefetcher = Prefetcher(context, fetcher, thread.trainer, path, batches)
         self._context, self._config = context, context.config
         self._presence = presence

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from dipaco.averaging.actions import Admission, Audit, Screen
 from dipaco.averaging.codec import Vector, norm_of
+from dipaco.averaging.gross_harm import HARMFUL, HARMLESS, does_gross_harm, with_shuffled_targets
 from dipaco.averaging.log import Log
 from dipaco.averaging.merge import change_in
 from dipaco.averaging.probe import SAMPLES, ProbeBaseline, ProbeResult, Verdict
@@ -104,6 +105,8 @@ class Prober(Protocol):
 
     def gains(self, module: str, base: Vector, change: Vector, rows: Stored) -> NDArray[np.float64] | None: ...
 
+    def losses_around(self, module: str, base: Vector, change: Vector, rows: Stored) -> NDArray[np.float64] | None: ...
+
 
 def typical_work(subject: Input | Entry) -> Contribution:
     """Return the contribution with the median base round."""
@@ -129,6 +132,8 @@ class LossProbe:
             base, change, norm = await asyncio.to_thread(self._load, log, subject, round)
         except (PeerFailed, Missing):
             return None
+        if log.rules.config.data.allow_local:
+            return await self._look_for_gross_harm(log.rules.module, base, change, rows)
         gains, reading = np.zeros(0), None
         for count in SAMPLES if len(rows) >= SAMPLES[0] else ():
             part = rows[len(gains) : count]
@@ -141,6 +146,21 @@ class LossProbe:
             if len(gains) == len(rows) or reading.is_enough(usual_slope):
                 break
         return reading
+
+    async def _look_for_gross_harm(self, module: str, base: Vector, change: Vector, rows: Stored) -> ProbeResult | None:
+        """Probe on the public sample alone: a verdict on our own text would tell the change's author about that."""
+        if len(rows) < SAMPLES[0]:
+            return None
+        shuffled = with_shuffled_targets(rows.astype(np.int64), self.context.host.random.getrandbits(64))
+        for count in SAMPLES[0], SAMPLES[-1]:  # harm must show in the larger sample too
+            both = np.concatenate([rows[:count], shuffled[:count].astype(rows.dtype)])
+            self.budget.count_probe(len(both) - SAMPLES[0] * (count == SAMPLES[0]))
+            losses = await self.thread.call(self.thread.trainer.losses_around, module, base, change, both)
+            if losses is None:
+                return None
+            if not does_gross_harm(*losses.reshape(2, 2, -1)):
+                return HARMLESS
+        return HARMFUL
 
     async def _sample_for(self, subject: Input | Entry) -> Stored:
         random, folder = self.context.host.random, self.context.folder

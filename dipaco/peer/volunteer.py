@@ -85,7 +85,7 @@ class Volunteer:
         self._progress = progress
         self._phase = phase
         self._heartbeat, self._presence = heartbeat, heartbeat.presence
-        self._chooser = chooser
+        self._chooser, self._supply = chooser, chooser.supply
         self._meter = meter
         self._sender = Sender(context, thread)
         self._target = context.folder.phase.target
@@ -188,7 +188,7 @@ class Volunteer:
             await self._begin(chosen)
             return None
         await active.apply_commits()
-        reached = active.tokens_done() >= self._target
+        reached = active.tokens_done() >= self._target or not self._supply.has_any(active.path)
         leaving = chosen is not active and not lacking and not self._awaits_survey
         # A contribution is of one path, so before a change all modules send their work in the same moment.
         if not leaving or reached or (await self._sender.is_free() and not active.awaits_a_merge()):
@@ -252,7 +252,8 @@ class Volunteer:
             self._idle_reason = obstacle  # it may take hours, in which a path's holders mustn't count on us
             return
         if not self._membership.sees_the_run:
-            if not chosen or starved or self._progress.by_path()[chosen.path] >= self._target:
+            done = chosen and self._progress.by_path()[chosen.path] >= self._target
+            if not chosen or starved or done or not self._supply.has_any(chosen.path):
                 self._idle_reason = self._idle_reason or "looking for a path that needs us"
                 self._membership.request_survey()
             return
@@ -279,7 +280,7 @@ class Volunteer:
     def _worker_for(self, path: int) -> PathWorker:
         context, presence, membership = self._context, self._presence, self._membership
         worker = PathWorker(
-            context, presence, membership, self._fetcher, self._replicas, self._thread, self._sender, path
+            context, presence, membership, self._fetcher, self._replicas, self._thread, self._sender, self._supply, path
         )
         worker.prefetcher.changed.subscribe(self._changed)
         return worker

@@ -72,6 +72,7 @@ class DataConfig(Schema):
     max_documents: Positive | None = None
     max_tokens: Positive | None = None
     max_epochs: float | None = Field(default=None, gt=0, le=1e6, exclude_if=lambda epochs: epochs is None)
+    allow_local: bool = Field(default=False, exclude_if=lambda allowed: not allowed)
     held_out_documents: int = Field(ge=1, le=100_000)
     sample_mb: Positive
     scan_mb: Positive = 4000
@@ -218,6 +219,8 @@ class Config(Schema):
                 f"training.tokens_per_path ({self.training.tokens_per_path:,}) must be at least one step, "
                 f"which is {self.step_tokens:,} tokens"
             )
+        if self.data.allow_local and self.outer.weigh_shards:
+            raise ValueError("with data.allow_local the shards' sizes aren't known; set outer.weigh_shards=false")
         return self
 
     @model_validator(mode="after")

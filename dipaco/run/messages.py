@@ -44,7 +44,8 @@ class Contribution(Message):
     path: Count
     steps: Positive
     tokens: Positive
-    loss: Loss
+    loss: Loss | None  # None on a volunteer's own text, of which it would tell too much
+    worsening: bool = Field(default=False, exclude_if=lambda worse: not worse)  # that loss; only with `allow_local`
     held_out_loss: Loss | None = None  # of the trainer's own weights, now and then
     payload: Blob
     norm: Norm

@@ -81,6 +81,8 @@ def _defaults(preset: dict[str, Any], given: dict[str, Any], known: dict[str, ob
         preset = {key: value for key, value in preset.items() if not key.startswith(_FOR_BUCKETS)}
     elif any(key.startswith(_FOR_BUCKETS) for key in given):
         preset = {"data.packing": "buckets"} | preset
+    if given.get("data.allow_local") is True:
+        preset = preset | {"outer.weigh_shards": False}
     if "training.tokens_per_path" in given:
         preset = {key: value for key, value in preset.items() if key != "data.max_epochs"}
     if "model.init_from" not in given:

@@ -2,6 +2,7 @@
 
 Each loss is one trainer's word, on a few sequences. So losses are compared only within a path, a key is compared with
 the seed model, its own earlier word or that of two other keys, and most of the keys that are training must agree.
+Where volunteers bring their own text, a key's loss counts only while its loss on that text has got worse too.
 """
 
 import logging
@@ -95,6 +96,11 @@ class _Track:
                 above = loss - self._seed_loss
                 self._setback[key] = max(above, self._setback.get(key, above)) if above > -RECOVERY else -math.inf
 
+    def forget(self, key: str) -> None:
+        """Drop what a key has found, as it no longer sees anything amiss."""
+        for found in (self._latest, self._setback):
+            found.pop(key, None)
+
     def pass_milestone(self) -> None:
         active = self._active()
         if active and self._before_addition is not None:  # so that milestones on both texts can be compared
@@ -175,7 +181,11 @@ def _advance(tracks: Mapping[int, _Track], log: Log, start: int, end: int) -> No
     for entry in log.entries[start:end]:
         commit, by_path = entry.body, defaultdict(list)
         for each in entry.contributions:
-            by_path[each.body.path].append((each.signer, each.body.base_round, each.body.held_out_loss))
+            work = each.body
+            counts = work.worsening or not log.rules.config.data.allow_local  # unlike text raises that loss too
+            by_path[work.path].append((each.signer, work.base_round, work.held_out_loss if counts else None))
+            for track in (track for path, track in tracks.items() if not counts and path % commit.paths == work.path):
+                track.forget(each.signer)
         text = _text_of(log.rules.phase.other(commit.revision, commit.paths))
         milestones = log.milestones.count(commit.round)
         for path, track in tracks.items():

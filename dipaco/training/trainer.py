@@ -2,6 +2,7 @@
 
 import math
 import threading
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -24,6 +25,7 @@ from dipaco.model.schedule import learning_rate
 from dipaco.run.folder import RunFolder
 from dipaco.run.phase import Phase
 from dipaco.training.checkpoint import Checkpoint, data_id, read_arrays, write_arrays
+from dipaco.training.loss_trend import LossTrend
 
 MAX_LOSS = 1e6
 GPU_STEPS_PER_CHECK = 8  # reading the loss makes the processor wait for the GPU
@@ -39,6 +41,7 @@ class SlotState:
     saved_residual: Vector | None = None
     steps: int = 0
     loss: torch.Tensor | float = 0.0
+    private: bool = False  # some of those steps were on a volunteer's own text
     steps_in_flight: int = 0  # copied out by `take_unsent`, and not sent yet
 
 
@@ -49,10 +52,11 @@ class Unsent:
     slot: int
     path: int
     steps: int
-    loss: float
+    loss: float | None
     weights: Vector
     anchor: Anchor
     held_out_loss: float | None
+    worsening: bool
 
 
 class Trainer:
@@ -83,6 +87,8 @@ class Trainer:
         self._inner.restore_state({})
         self._slots = [SlotState() for _ in self._folder.topology.slots]
         self._positions: dict[int, DataPosition] = {}
+        self._trends = defaultdict[tuple[int, bool], LossTrend](LossTrend)  # by path, and by whose text it is
+        self._worsening = False
         self._probing = threading.Lock()  # while the model has other weights than ours
         self.recent_loss: float | None = None
         self.at_rest = False  # its driver has stopped between two calls, with no work half sent
@@ -127,15 +133,19 @@ class Trainer:
     def step(self, tokens_done: int) -> None:
         """Take one inner step, at the path's progress in tokens. Raises `Diverged` if the loss isn't finite."""
         rate = learning_rate(self._config, tokens_done, self._config.training.tokens_per_path)
+        private = self._batches.is_private()
         batch, position = self._batches.take(self.position(self._path), tokens_done)
         loss = self._inner.step(batch, rate)
         self._positions[self._path] = position
         for slot in self._slots:
-            slot.steps, slot.loss = slot.steps + 1, slot.loss + loss
+            slot.steps, slot.loss, slot.private = slot.steps + 1, slot.loss + loss, slot.private or private
         if position.steps % self._check_every == 0:
             if not math.isfinite(loss):
                 raise Diverged
             self.recent_loss = float(loss)
+            if self._config.data.allow_local:
+                (trend := self._trends[self._path, private]).add(self.recent_loss)
+                self._worsening = trend.worsening
 
     def pseudo_gradient(self, index: int) -> PseudoGradient:
         """Store a slot's unsent work as a payload. Raises `Diverged` if it is not fit to send."""
@@ -153,15 +163,17 @@ class Trainer:
         held_out_loss = measured if 0 <= measured <= MAX_LOSS else None
         with self._probing:
             weights = self._model.read(index)
-        unsent = Unsent(index, self._path, slot.steps, loss, weights, self._anchor(index), held_out_loss)
-        slot.steps_in_flight, slot.steps, slot.loss = slot.steps, 0, 0.0
+        told, anchor = None if slot.private else loss, self._anchor(index)
+        unsent = Unsent(index, self._path, slot.steps, told, weights, anchor, held_out_loss, self._worsening)
+        slot.steps_in_flight, slot.steps, slot.loss, slot.private = slot.steps, 0, 0.0, False
         return unsent
 
     def encode(self, unsent: Unsent) -> PseudoGradient:
         """Store the work as a payload. That doesn't touch the model, so another thread may do it during a step."""
         payload, norm = unsent.anchor.pseudo_gradient(unsent.weights)
+        blob = self._folder.store.put(payload)
         return PseudoGradient(
-            unsent.path, unsent.steps, unsent.loss, self._folder.store.put(payload), norm, unsent.held_out_loss
+            unsent.path, unsent.steps, unsent.loss, blob, norm, unsent.held_out_loss, unsent.worsening
         )
 
     def count_as_sent(self, index: int) -> None:
@@ -183,7 +195,12 @@ class Trainer:
         return all(slot.shared is not None for slot in slots) and any(slot.module == module for slot in slots)
 
     def gains(self, module: str, base: Vector, change: Vector, rows: Stored) -> NDArray[np.float64] | None:
-        """Return the fall in each row's loss from a change to one of our modules, and restore our weights."""
+        """Return the fall in each row's loss from a change to one of our modules."""
+        losses = self.losses_around(module, base, change, rows)
+        return None if losses is None else losses[0] - losses[1]
+
+    def losses_around(self, module: str, base: Vector, change: Vector, rows: Stored) -> NDArray[np.float64] | None:
+        """Return each row's loss half a change before a state and half a change after it, and restore our weights."""
         if not self.has_module(module):
             return None
         model, probed = self._model, self._folder.modules[module]
@@ -199,7 +216,7 @@ class Trainer:
             finally:
                 for index, weights in enumerate(ours):
                     model.write(index, weights)
-        return losses[0] - losses[1]
+        return np.stack(losses)
 
     def clear_residual(self, index: int) -> None:
         self._anchor(index).clear_residual()

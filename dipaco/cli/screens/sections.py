@@ -44,7 +44,7 @@ def progress(status: Status, canvas: Canvas) -> Text:
 
 
 def curves(status: Status, canvas: Canvas, height: int) -> list[Text]:
-    losses = [(each.tokens, each.loss) for each in status.curve]
+    losses = [(each.tokens, each.loss) for each in status.curve if each.loss is not None]
     held_out = [(each.tokens, each.held_out_perplexity) for each in status.curve if each.held_out_perplexity]
     left = canvas.half().chart(f"Training loss {figure(status.loss)}", losses, height, "yellow")
     title = f"Held-out perplexity {figure(status.held_out_perplexity, 1)}"

@@ -1,0 +1,42 @@
+"""Reads a loss probe in a run whose volunteers bring their own text. There, a change need only do no gross harm.
+
+Honest work on another language or on code may raise the loss on the public sample, as it shifts which tokens are
+likely. But it leaves the model's *use of order*: by how much it predicts a sequence better than the same tokens
+shuffled. A change fails if it takes most of that away, or doubles the loss.
+"""
+
+import math
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dipaco.averaging.probe import CERTAIN_ABOVE, HARMS_BELOW, ProbeResult
+from dipaco.run.token_marks import Marked, are_targets
+
+LEAST_ORDER_KEPT = 0.5
+MOST_LOSS_FACTOR = 2
+HARMLESS, HARMFUL = ProbeResult(1, 1e-12), ProbeResult(-math.inf, 1)
+"""Readings that count as "helps" and "harms" at any usual slope, so our own changes set no standard for others."""
+Losses = NDArray[np.float64]
+
+
+def with_shuffled_targets(rows: Marked, seed: int) -> Marked:
+    """Return the rows with each one's targets in a random order. Prompts and the bounds of conversations stay."""
+    generator, shuffled = np.random.default_rng(seed), rows.copy()
+    for row, targets in zip(shuffled, are_targets(rows), strict=True):
+        row[targets] = generator.permutation(row[targets])
+    return shuffled
+
+
+def does_gross_harm(before: Losses, after: Losses) -> bool:
+    """Judge by the losses on either side of a change. Each has a row for some sequences, and one for them shuffled."""
+    if not (np.isfinite(before).all() and np.isfinite(after).all()):
+        return True
+    had, has = before[1] - before[0], after[1] - after[0]
+    loses_order = _in_errors(had) > CERTAIN_ABOVE and _in_errors(has - LEAST_ORDER_KEPT * had) < HARMS_BELOW
+    return loses_order or bool(after[0].mean() > MOST_LOSS_FACTOR * before[0].mean() > 0)
+
+
+def _in_errors(values: Losses) -> float:
+    """Return the mean, in standard errors."""
+    return float(values.mean()) / max(float(values.std(ddof=1)) / math.sqrt(len(values)), 1e-12)
