@@ -38,6 +38,7 @@ class Machine:
         self.dht_id = int(hash_of(key.id)[:15], 16)
         self.credentials = Credentials(tickets=(TICKET,) if world.run.policy.by_ticket else ())
         self.cheat = None  # how it misbehaves, if it does
+        self.data = None  # stands in for the files of `join --data`
         self.skew = 0.0
         self.upload_rate = self.download_rate = math.inf  # bytes a second
         self.initial_peers = []
@@ -187,7 +188,8 @@ class Process:
         trainer = self.trainer = self.world.trainer_for(folder, self)
         if machine.cheat:
             machine.cheat.corrupt_trainer(trainer)
-        role = VolunteerRole(TrainerThread(trainer, trainer), options, options.keep_bytes, "training on the CPU")
+        thread = TrainerThread(trainer, trainer)
+        role = VolunteerRole(thread, options, options.keep_bytes, "training on the CPU", data=machine.data)
         await supervise(host, folder, options, role)
 
     def _exit(self, task):
