@@ -21,7 +21,6 @@ if TYPE_CHECKING:
 def draft_text(folder: RunFolder, given: GivenText, arguments: Namespace) -> "NewText":
     from dipaco.model.device import choose_device  # a refusal shouldn't wait for torch
     from dipaco.workflows.add_text import draft_new_text, plan_of
-    from dipaco.workflows.load_model import open_tokenizer
 
     folder = folder.in_phase(Phase(folder.policy))
     key, plan, device = require_organiser_key(folder.policy, "amend"), plan_of(folder), choose_device(arguments.device)
@@ -31,7 +30,7 @@ def draft_text(folder: RunFolder, given: GivenText, arguments: Namespace) -> "Ne
         notes.append("The run has no list of the documents that `init` read, so any of them here would be in it twice.")
     show_notes(notes)
     with showing_progress() as progress:
-        new = draft_new_text(folder, plan, given.survey(open_tokenizer(folder), progress), key, device, progress)
+        new = draft_new_text(folder, plan, given, key, device, progress)
     show_notes(given.sources.notes)
     print(describe_tally(new.tally))
     return new

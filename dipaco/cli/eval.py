@@ -57,6 +57,7 @@ def eval_command(arguments: Namespace) -> None:
             print(
                 f"Apart from those, the added text has perplexity {figure(added.perplexity, 2)}, "
                 f"{added.bits_per_byte:.3f} bits per byte, in {added.documents:,} held-out documents."
+                + (f" Its assistant's turns have {figure(added.assistant.perplexity, 2)}." if added.assistant else "")
             )
         if arguments.reroute:
             print(f"The path was chosen again every {arguments.reroute:,} tokens, so a document may count for several.")

@@ -335,14 +335,14 @@ class Validator:
         training = self._context.folder.config.training
         if training.inner_steps * training.batch_size < LEAST_ROUND_SEQUENCES:
             return None, 0
-        if _is_of_other_text(log, work):  # honest work on other text may harm on our probes
-            return (verdict if verdict == "harms" and not self._reputation.is_proven(subject.signer) else None), 0
         if not on_branch:
             verdict = "unclear"  # it was made at a state that we can't have
         # A mean of several changes, or a few steps' work, often shows no clear gain.
         faint = isinstance(subject, Bundle) or work.tokens < log.rules.least_usual_tokens
         if control in ("unclear", "harms") or (verdict == "unclear" and (faint or control is None)):
             return None, 0
+        if _is_of_other_text(log, work):  # honest work on other text may harm on our probes
+            return (verdict if verdict == "harms" and not self._reputation.is_proven(subject.signer) else None), 0
         return verdict, 0 if control is None else 0.5 if faint else 1
 
     def _branch_of(self, work: Contribution) -> Log | None:

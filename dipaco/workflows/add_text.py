@@ -8,6 +8,8 @@ import shutil
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from itertools import compress
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -15,6 +17,7 @@ import torch
 from dipaco.averaging.probe import SAMPLES
 from dipaco.data.additions import ADDITIONS, HASHES, RECORD, TEXT, Addition, AdditionRecord, StoredText, read_additions
 from dipaco.data.document_hashes import KnownDocuments, append_hashes
+from dipaco.data.given_text import GivenText
 from dipaco.data.packing import TokenStream, files_by_path
 from dipaco.data.plan import Plan
 from dipaco.data.preparation import Preparation, ShardRecord
@@ -22,19 +25,20 @@ from dipaco.data.sources import LeftOut
 from dipaco.data.splits import HELD_OUT_SHARE, HeldOut, Splits, choose_splits, content_hash, lowest_ranked
 from dipaco.data.survey import DocumentCounts, Survey
 from dipaco.data.token_files import Stored, decode_probe, encode_probe
-from dipaco.data.tokenizer import refuse_if_lossy
+from dipaco.data.tokenizer import Tokenizer, refuse_if_lossy, refuse_if_unwritten
+from dipaco.routing.scoring import first_scored
 from dipaco.run.config import Config
 from dipaco.run.errors import DipacoError
 from dipaco.run.events import Progress
 from dipaco.run.files import UNFINISHED, link_or_copy, move_into_place, sync, write_atomically
-from dipaco.run.folder import BLOBS, RunFolder
+from dipaco.run.folder import BASE, BLOBS, RunFolder
 from dipaco.run.keys import Key
 from dipaco.run.manifest import MAX_PROBE_SEQUENCES, MAX_SHARD_FILES, AddedText, Shard, ShardIndex
 from dipaco.run.policy import Sharding
 from dipaco.run.signed import sign
-from dipaco.run.store import Store
+from dipaco.run.store import Blob, Store
 from dipaco.run.token_layout import bucket_tokens
-from dipaco.workflows.load_model import added_held_out, held_out, open_tokenizer
+from dipaco.workflows.load_model import SplitName, added_held_out, held_out, open_tokenizer
 from dipaco.workflows.prepare import Preparer
 
 DRAFT = "adding"
@@ -98,13 +102,13 @@ def plan_of(folder: RunFolder) -> Plan:
 
 
 def draft_new_text(
-    folder: RunFolder, plan: Plan, survey: Survey, key: Key, device: torch.device, progress: Progress
+    folder: RunFolder, plan: Plan, given: GivenText, key: Key, device: torch.device, progress: Progress
 ) -> NewText:
-    """Make the files for the documents of a survey. The caller has locked the folder, which is in its latest phase."""
-    earlier = read_additions(folder.path, folder.manifest.added)
-    addition, splits = _take_in(folder, earlier, survey)
+    """Make the files for some text. The caller has locked the folder, which is in its latest phase."""
+    earlier, tokenizer = read_additions(folder.path, folder.manifest.added), open_tokenizer(folder)
+    addition, splits = _take_in(folder, earlier, survey := given.survey(tokenizer, progress), tokenizer)
     try:
-        draft = _open_draft(folder, addition, splits, key)
+        draft = _open_draft(folder, addition, splits, tokenizer, key)
         only_new = {"run": draft.id, "sources": (), "parts": ()}
         plan = plan.holding_out(earlier).model_copy(update=only_new).with_additions([addition])
         preparer, preparation = Preparer(draft, plan, device, progress), Preparation(draft)
@@ -133,7 +137,9 @@ def mixed_probe(old: Stored, new: Stored, share: float) -> Stored:
     return np.concatenate(rows)[random.permutation(total)]
 
 
-def _take_in(folder: RunFolder, earlier: Sequence[Addition], survey: Survey) -> tuple[Addition, Splits]:
+def _take_in(
+    folder: RunFolder, earlier: Sequence[Addition], survey: Survey, tokenizer: Tokenizer
+) -> tuple[Addition, Splits]:
     """Copy the documents that are new into the draft, and choose those to hold out. A draft of others is deleted."""
     scratch, draft = folder.path / f"{DRAFT}{UNFINISHED}", folder.path / DRAFT
     shutil.rmtree(scratch, ignore_errors=True)  # left by a command that was killed
@@ -143,8 +149,14 @@ def _take_in(folder: RunFolder, earlier: Sequence[Addition], survey: Survey) -> 
         text = StoredText.write(scratch / TEXT, _unknown(survey, known))
         if not survey.tally.kept:
             raise _nothing_new(survey.tally)
+        if survey.conversations and not folder.config.is_chat:
+            raise DipacoError(
+                f"The sources have {survey.conversations:,} conversations, and this run's token files can hold only "
+                "text. Add text alone, or make a new run with --set data.packing=conversations, which takes both."
+            )
         splits = _splits(text, survey.tally.kept, folder.manifest.config)
-        refuse_if_lossy(open_tokenizer(folder), splits.sample, "Add only text like the run's own, or make a new run.")
+        refuse_if_lossy(tokenizer, splits.sample, "Add only text like the run's own, or make a new run.")
+        refuse_if_unwritten(tokenizer, splits.sample)
         record = AdditionRecord(
             previous=earlier[-1].record.id if earlier else None,
             text=text.fingerprint(),
@@ -187,17 +199,22 @@ def _splits(text: StoredText, documents: int, config: Config) -> Splits:
     return choose_splits(text.documents(), config.model_copy(update={"model": one_path}), "the sources")
 
 
-def _open_draft(folder: RunFolder, addition: Addition, splits: Splits, key: Key) -> RunFolder:
+def _open_draft(folder: RunFolder, addition: Addition, splits: Splits, tokenizer: Tokenizer, key: Key) -> RunFolder:
     """Return the draft as a run. Its id changes with the text and the router, so no stale work is resumed."""
     path = addition.path.parent
     store = Store(path / BLOBS)
     for blob in folder.manifest.common_files():
         store.link_to(folder.store, blob)
-    added = AddedText(
-        latest=addition.record.id,
-        validation=store.put(HeldOut.of((*added_held_out(folder, "validation"), *splits.validation)).encode()),
-        test=store.put(HeldOut.of((*added_held_out(folder, "test"), *splits.test)).encode()),
-    )
+    if (folder.path / BASE).is_dir():  # the router may need a base that is on no hub
+        (path / BASE).unlink(missing_ok=True)
+        (path / BASE).symlink_to(Path("..", BASE))
+
+    def extended(split: SplitName, texts: list[str]) -> Blob:
+        scored = compress(texts, map(first_scored, tokenizer.encode(texts)))  # `eval` refuses a split without any
+        return store.put(HeldOut.of((*added_held_out(folder, split), *scored)).encode())
+
+    validation, test = extended("validation", splits.validation), extended("test", splits.test)
+    added = AddedText(latest=addition.record.id, validation=validation, test=test)
     return RunFolder(path, sign(key, folder.manifest.model_copy(update={"added": added, "prepared": False})))
 
 

@@ -53,18 +53,18 @@ def add_text(world, founder):
     return stream.files
 
 
-def test_volunteers_move_on_to_opposed_text_and_neither_lose_work_nor_blame_each_other(opposed_text):
+@pytest.mark.parametrize(("rounds", "proven"), [(1.3, False), (6.5, True)])
+def test_volunteers_move_on_to_opposed_text_without_blame_and_proven_ones_lose_no_work(opposed_text, rounds, proven):
     with world_with("model.experts=[1]", "training.batch_size=8", "training.inner_steps=6") as world:
         founder, *volunteers = world.found(4)
-        world.wait(6.5)
+        world.wait(rounds)
         had = {each: list(filter(each.node.context.folder.store.has, world.run.index.files())) for each in volunteers}
         files = add_text(world, founder)
         world.wait_until(lambda: all(each.said("Text is added.") and each.node for each in volunteers), 3, "the text")
-        for _ in range(8):
-            world.wait(0.5)
-            assert not any(
-                each.node.context.notices.tokens_lost or each.node.reputation.doubts() for each in volunteers
-            )
+        for _ in range(20):
+            world.wait(0.25)
+            assert not any(each.node.reputation.doubts() for each in volunteers)
+            assert not proven or not any(each.node.context.notices.tokens_lost for each in volunteers)
             assert all(old and all(map(each.node.context.folder.store.has, old)) for each, old in had.items())
         wait_for_merges(world, late := world.add().start(founder))
         assert all(any(map(each.node.context.folder.store.has, files)) for each in (*volunteers, late))

@@ -11,13 +11,17 @@ from dipaco.data.document_hashes import KnownDocuments, append_hashes
 from dipaco.data.plan import Plan
 from dipaco.data.splits import content_hash
 from dipaco.data.token_files import decode_probe, decode_tokens
+from dipaco.run.base_cache import CACHE_VARIABLE
 from dipaco.run.folder import RunFolder
 from dipaco.run.token_layout import layout_of
+from dipaco.run.token_marks import are_targets
 from dipaco.workflows import revise
 from dipaco.workflows.add_text import mixed_probe
 from dipaco.workflows.load_model import added_held_out, held_out, open_tokenizer
 from dipaco.workflows.prepare import Preparer
+from tests.support.chats import chats_of, save_instruct, turns
 from tests.support.commands import call_main
+from tests.support.pretrained import settings
 
 SETTINGS = ("seed_model.steps=2", "data.max_epochs=0.2", "data.packing=chunks", "growth.at=[0.5]")
 
@@ -40,8 +44,7 @@ def original(texts, tmp_path_factory):
     """A run that `init` has shortened. Its sources are gone."""
     home = tmp_path_factory.mktemp("first")
     write(home / "texts" / "first.jsonl", texts[0])
-    given = [f"--set={each}" for each in SETTINGS]
-    assert call_main("init", home / "run", "--config", "tiny", "--data", home / "texts", *given) == 0
+    assert call_main("init", home / "run", "--config", "tiny", "--data", home / "texts", *settings(*SETTINGS)) == 0
     shutil.rmtree(home / "texts")
     return home / "run"
 
@@ -63,12 +66,14 @@ def contents(folder):
     return {file: file.is_file() and file.read_bytes() for file in folder.rglob("*") if file.name != "modules"}
 
 
+def tokens_in(folder):
+    config = folder.config
+    layout, files = layout_of(config, config.model.context), map(folder.store.get, folder.index.files())
+    return np.concatenate([decode_tokens(each, layout, config.model.vocabulary) for each in files], dtype=np.int64)
+
+
 def text_in(folder):
-    """All that the token files spell."""
-    config, tokenizer = folder.config, open_tokenizer(folder)
-    layout, files = layout_of(config, config.model.context), folder.index.files()
-    tokens = np.concatenate([decode_tokens(folder.store.get(each), layout, config.model.vocabulary) for each in files])
-    return tokenizer.decode(tokens.tolist())
+    return open_tokenizer(folder).decode(tokens_in(folder).tolist())
 
 
 def test_added_text_follows_the_old_files_and_is_trained_on_and_scored_apart(cli, run, add, texts, tmp_path):
@@ -138,6 +143,24 @@ def test_new_shards_have_the_added_text_without_its_sources(cli, run, original, 
     assert not plan.added and "nothing to add" in add(texts[1], code=1).err
 
 
+def test_conversations_are_added_to_adapters_whose_base_is_only_in_the_folder(cli, documents, tmp_path, monkeypatch):
+    save_instruct(tmp_path / "source", documents)
+    chats, run = chats_of(documents, 90), tmp_path / "run"
+    first, more = write(tmp_path / "a.jsonl", chats[:50], "messages"), write(tmp_path / "b.jsonl", chats, "messages")
+    model = (f"model.init_from={tmp_path / 'source'}", "model.adapter_rank=2", "model.context=256", "model.experts=[2]")
+    cli("init", run, "--config", "tiny", "--data", first, *settings(*model))
+    monkeypatch.setenv(CACHE_VARIABLE, str(tmp_path / "empty-cache"))
+    cli("amend", run, "--offline", "--data", more)
+    folder = RunFolder.open(run)
+    (addition,) = read_additions(run, folder.manifest.added)
+    assert [each.turns for each in addition.text.documents()] == [each for each in chats[50:] if each not in chats[:50]]
+    tokens = tokens_in(folder)
+    learned = open_tokenizer(folder).decode(tokens[are_targets(tokens)].tolist())
+    assert sum(answer["content"] in learned for _, answer in chats[50:]) >= 30 and "assistant" not in learned
+    assert json.loads(cli("eval", run, "--json").out)["added"]["assistant"]["conversations"] > 0
+    assert "sound" in cli("verify", run).out
+
+
 def test_a_command_that_is_stopped_changes_no_run_and_resumes(run, add, texts, monkeypatch):
     files = RunFolder.open(run).store.names()
 
@@ -165,6 +188,7 @@ def test_a_refusal_changes_nothing(cli, run, add, texts, tmp_path):
         ("repeat much of a held-out document", near_copies[:2], ()),
         ("line 3", [*texts[1][:2], 7], ()),
         ("no setting that can be amended", texts[1], ("--set", "data.packing=buckets")),
+        ("can hold only text", [turns("Hello?", "Hello."), *texts[1]], ()),
         ("To train on, add --resume", texts[1], ("--end",)),
     ]:
         assert told in add(given, *flags, code=1).err and contents(run) == before
