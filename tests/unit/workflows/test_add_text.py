@@ -158,6 +158,10 @@ def test_conversations_are_added_to_adapters_whose_base_is_only_in_the_folder(cl
     learned = open_tokenizer(folder).decode(tokens[are_targets(tokens)].tolist())
     assert sum(answer["content"] in learned for _, answer in chats[50:]) >= 30 and "assistant" not in learned
     assert json.loads(cli("eval", run, "--json").out)["added"]["assistant"]["conversations"] > 0
+    cli(*(grow := ("grow", run, "--offline", "--experts", 4)), "--no-prepare")
+    monkeypatch.setenv(CACHE_VARIABLE, str(tmp_path / "another-machine"))
+    cli("prepare", run / "resharding")
+    assert "Read 90 documents" in cli(*grow).out
     assert "sound" in cli("verify", run).out
 
 
