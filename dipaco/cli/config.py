@@ -75,7 +75,7 @@ def _facts(config: Config, topology: Topology, costs: Costs) -> dict[str, str]:
         "Length": f"{plural(rounds, 'round')}: {duration(rounds * training.round_seconds)} with one volunteer a path, "
         f"at {traffic.tokens_per_second:,.0f} tokens a second",
         "Useful crowd": f"{max(1, rounds / training.least_rounds):.3g} a path. More make the model better, not sooner",
-        "Data for one epoch": f"{size(tokens * model.token_bytes)} of token files",
+        "Data for one epoch": f"{size(tokens * config.token_bytes)} of token files",
         "Volunteer's GPU": f"at least {size(costs.gpu_bytes)}",
         "Volunteer's memory": f"{size(costs.memory_bytes['training on a GPU'])} beside a GPU, "
         f"{size(costs.memory_bytes['training on the CPU'])} without one",

@@ -10,12 +10,14 @@ from rich.text import Text
 from dipaco.averaging.probe import SAMPLES
 from dipaco.averaging.rules import HARMLESS_EPOCHS
 from dipaco.cli.terminal import stderr
+from dipaco.data.chat_template import default_template
 from dipaco.data.sizing import MOST_CUT
 from dipaco.data.survey import DocumentCounts
 from dipaco.monitoring.data_status import DataStatus, ShardStatus, data_status
 from dipaco.run.config import Config
 from dipaco.run.errors import plain
 from dipaco.run.folder import RunFolder
+from dipaco.run.manifest import Manifest
 from dipaco.run.token_layout import probe_layout
 from dipaco.workflows.sign_index import as_ranges
 
@@ -38,6 +40,14 @@ def describe_sizing(asked: Config, made: Config) -> Iterator[str]:
         )
 
 
+def describe_chats(manifest: Manifest) -> Iterator[str]:
+    """Yield a note on how a run with conversations writes them."""
+    if manifest.config.is_chat and manifest.markers:
+        is_ours = manifest.markers.chat_templates["default"].endswith(default_template(""))
+        whose = "a plain chat template, as the tokenizer has none" if is_ours else "the tokenizer's chat template"
+        yield f"Conversations are written with {whose}. The loss is on the assistant's turns."
+
+
 def describe_tally(tally: DocumentCounts) -> str:
     left_out = tally.read - tally.kept
     lines = [f"Read {tally.read:,} documents: kept {tally.kept:,}, left out {left_out:,}."]
@@ -48,7 +58,8 @@ def describe_tally(tally: DocumentCounts) -> str:
         lines.append(f"Of the kept documents, {tally.tokens_cut:,} tokens are left out as less than the least bucket.")
     if tally.conversations_cut:
         lines.append(
-            f"{tally.conversations_cut:,} of the conversations are longer than model.context, and are cut into pieces."
+            f"{tally.conversations_cut:,} of the conversations are longer than model.context, and are cut into pieces. "
+            "A longer context keeps them whole."
         )
     return "\n".join(lines)
 

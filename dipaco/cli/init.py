@@ -3,7 +3,14 @@
 from argparse import Namespace
 from pathlib import Path
 
-from dipaco.cli.data_report import describe_exposure, describe_shards, describe_sizing, describe_tally, show_notes
+from dipaco.cli.data_report import (
+    describe_chats,
+    describe_exposure,
+    describe_shards,
+    describe_sizing,
+    describe_tally,
+    show_notes,
+)
 from dipaco.cli.terminal import command_line, showing_progress, stderr
 from dipaco.data.preparation import Preparation
 from dipaco.data.sources import Sources
@@ -45,7 +52,7 @@ def make_run(path: Path, config: Config, sources: Sources, key: Key, device: str
     with showing_progress() as progress:
         created = create_run(path, config, sources, key, choose_device(device), progress, prepare)
     folder, survey, model = created.folder, created.survey, created.folder.manifest.config.model
-    show_notes([*sources.notes, *describe_sizing(config, folder.manifest.config)])
+    show_notes([*sources.notes, *describe_chats(folder.manifest), *describe_sizing(config, folder.manifest.config)])
     paths = "1 path" if model.path_count == 1 else f"{model.path_count} paths"
     made = f"Made run {folder.id[:12]}" if prepare else "Made the tokenizer, seed model and router of a run"
     print(f"{made}: {paths} of {model.path_parameters:,} parameters.")

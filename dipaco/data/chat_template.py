@@ -17,7 +17,9 @@ from dipaco.run.errors import DipacoError, plain
 
 BREAK = "\ufdd0"  # a noncharacter. Inside the spelling of a special token, it makes that ordinary text
 _TRIAL = [{"role": role, "content": f"Trial{number}x"} for number, role in enumerate(["user", "assistant"] * 2)]
-_TRIAL_CALL = {"type": "function", "id": "trial0000", "function": {"name": "Trial4x", "arguments": {"a": "Trial4x"}}}
+_TRIAL_FUNCTION = {"type": "function", "id": "trial0000", "function": {"name": "trial", "arguments": {"a": "Trial4x"}}}
+_TRIAL_CALL = {"role": "assistant", "content": "", "tool_calls": [_TRIAL_FUNCTION]}
+_TRIAL_RESULT = {"role": "tool", "name": "trial", "tool_call_id": "trial0000", "content": "Trial5x"}
 _REMEDY = "Mend it in the model's folder and make a new run, or tell the run's organiser."
 
 Span = tuple[int, int]
@@ -74,12 +76,13 @@ class ChatTemplate:
         self._end = _any_of([*stops, *self.turn_ends, *earlier_ends])
         self._last_end = "" if self.turn_ends else stops[0]  # or the model would never learn to stop
         self._structure = _any_of([*stops, *self._special.findall(whole)])
-        self._has_system = self._writes([{"role": "system", "content": "Trial4x"}, *_TRIAL])
-        self._has_calls = self._writes([_TRIAL[0], {"role": "assistant", "content": "", "tool_calls": [_TRIAL_CALL]}])
+        self._has_system = self._writes([{"role": "system", "content": "Trial4x"}, *_TRIAL], "Trial4x")
+        self._has_calls = self._writes([_TRIAL[0], _TRIAL_CALL], "Trial4x")
+        self._has_results = self._writes([_TRIAL[0], _TRIAL_CALL, _TRIAL_RESULT, _TRIAL[1]], "Trial5x")
 
     def render(self, conversation: Conversation, prompt: bool) -> Rendered:
         """Raises `Refused`. A `prompt` ends with the header of an answer."""
-        turns = [self._escaped_turn(turn) for turn in conversation.turns]
+        turns = [self._escaped_turn(self._supported(turn)) for turn in conversation.turns]
         tools = _escaped(list(conversation.tools), self._special)
         text = self._text(turns if self._has_system else _without_system(turns), tools, prompt)
         text += self._last_end if turns and turns[-1]["role"] == "assistant" and not prompt else ""
@@ -118,7 +121,9 @@ class ChatTemplate:
         if (trailer := text.find(self._to_answer, at)) >= 0 and not text[at:trailer].strip():
             start = trailer + len(self._to_answer)
         elif self._answer_header and (header := text.find(self._answer_header, at)) >= 0:
-            start = header + len(self._answer_header)
+            # After a tool's result, an answer may go on with no header. This one is then a later turn's.
+            asked = text.find(self._user_header, at, header)
+            start = None if words and asked >= 0 and words in text[at:asked] else header + len(self._answer_header)
         said = text.find(words, start or at) if words else -1
         if said >= 0 and self._passes_an_answer(text, start or at, said):  # those are a later turn's words
             said = -1
@@ -132,16 +137,22 @@ class ChatTemplate:
     def _passes_an_answer(self, text: str, start: int, end: int) -> bool:
         return bool(self._to_answer.strip()) and text.find(self._to_answer, start, end) >= 0
 
+    def _supported(self, turn: Turn) -> Turn:
+        """If the template has no place for them, make a tool call the assistant's words, and a result the user's."""
+        if "tool_calls" in turn and not self._has_calls:
+            return {key: value for key, value in turn.items() if key != "tool_calls"} | {"content": words_of(turn)}
+        if turn["role"] == "tool" and not self._has_results:
+            return {"role": "user", "content": turn["content"]}
+        return turn
+
     def _escaped_turn(self, turn: Turn) -> Turn:
         """Make the special tokens that a turn spells ordinary text. An answer may use those that bound no turn."""
-        if "tool_calls" in turn and not self._has_calls:
-            turn = {key: value for key, value in turn.items() if key != "tool_calls"} | {"content": words_of(turn)}
         escaped: Turn = _escaped(turn, self._structure if turn["role"] == "assistant" else self._special)
         return escaped
 
-    def _writes(self, turns: Sequence[Turn]) -> bool:
+    def _writes(self, turns: Sequence[Turn], words: str) -> bool:
         with suppress(Refused):
-            return "Trial4x" in self._text(turns)
+            return words in self._text(turns)
         return False
 
     def _text(self, turns: Sequence[Turn], tools: Any = None, prompt: bool = False) -> str:

@@ -5,12 +5,20 @@ import json
 import re
 import warnings
 from collections.abc import Collection, Mapping
-from contextlib import suppress
 from decimal import Decimal
 from typing import Any
 
 from dipaco.data.conversation import Conversation, Turn, is_answer
-from dipaco.data.readers.reading import MAX_RECORD_CHARACTERS, NO_TEXT, TOO_LONG, LeftOut, Reading, Row
+from dipaco.data.readers.reading import (
+    MAX_NESTING,
+    MAX_RECORD_CHARACTERS,
+    NO_TEXT,
+    TOO_LONG,
+    LeftOut,
+    Reading,
+    Row,
+    is_deeper,
+)
 from dipaco.run.errors import plain
 
 MAX_TURNS = 10_000
@@ -18,8 +26,8 @@ LISTS_OF_TURNS = ("messages", "conversations", "conversation")
 # The user's field, those that may answer it, and the one that may add to it.
 _PAIRS = (("instruction", ("output", "response"), ("input", "context")), ("prompt", ("completion", "response"), ()))
 _LOOSE_PAIRS = (  # text has fields of these names too
-    ("question", ("answer", "response"), ()),
-    ("query", ("answer", "response"), ()),
+    ("question", ("answer", "response"), ("context",)),
+    ("query", ("answer", "response"), ("context",)),
     ("input", ("output",), ()),
     ("user", ("assistant",), ()),
 )
@@ -179,14 +187,26 @@ def _listed(value: object, what: str) -> list[Any]:
 
 def _parsed(value: object) -> object:
     """Return what a string spells in JSON or as Python prints it, as in a table's cell. Anything else is unchanged."""
-    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
-        with suppress(ValueError, RecursionError):
-            return json.loads(value, strict=False)
-        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            with warnings.catch_warnings(action="ignore"):
-                literal = ast.literal_eval(_BETWEEN_ITEMS.sub("}, {", value.strip()))
-            return json.loads(json.dumps(literal))
+    if not isinstance(value, str) or not value.lstrip().startswith(("[", "{")):
+        return value
+    for parse in (_from_json, _from_python):
+        try:
+            parsed = parse(value.strip())
+        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            continue
+        if is_deeper(parsed, MAX_NESTING // 2):  # a call's arguments may be spelled inside spelled turns
+            raise BadChat(f"has a string of JSON that is nested over the limit of {MAX_NESTING // 2} levels", "Mend it")
+        return parsed
     return value
+
+
+def _from_json(text: str) -> object:
+    return json.loads(text, strict=False)
+
+
+def _from_python(text: str) -> object:
+    with warnings.catch_warnings(action="ignore"):  # of unknown escapes
+        return json.loads(json.dumps(ast.literal_eval(_BETWEEN_ITEMS.sub("}, {", text))))
 
 
 def _plain_data(value: Any) -> Any:

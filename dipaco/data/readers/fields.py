@@ -14,7 +14,7 @@ from dipaco.run.errors import DipacoError, plain
 
 USUAL_NAMES = ("content", "contents", "raw_content", "body", "document", "article", "markdown", "txt")
 _IN_BRACES = re.compile(r"\{([^{}]*\w[^{}]*)\}")
-_PART = re.compile(r"(?:^|,)\s*(system|user|input|assistant)\s*=([^,]+)")
+_PART = re.compile(r"(?:^|,)\s*(system|user|input|assistant|history|tools)\s*=([^,]+)")
 _SEVERAL = "If files differ, list several names, as in data.text_field=Review,text."
 
 NumberedRecord = tuple[int, object]  # with its line; a `LeftOut` stands for one that could not be parsed
@@ -42,7 +42,9 @@ class Fields:
                 return reading.row(number, parts["text"])
             return chat_row(number, parts, reading)
         if not self.between:
-            is_chat = holds_turns(values[0]) and not (isinstance(values[0], str) and _prefers_text(reading))
+            # A text may itself be a file of JSON, so only a field that isn't for text can spell out turns.
+            is_text = _prefers_text(reading) or folded(self.names[0]) in ("text", *USUAL_NAMES)
+            is_chat = holds_turns(values[0]) and not (is_text and isinstance(values[0], str))
             return chat_row(number, {"turns": values[0]}, reading) if is_chat else reading.row(number, values[0])
         if odd := next((value for value in values if value and isinstance(value, list | dict)), None):
             return reading.row(number, odd)
@@ -154,6 +156,9 @@ def _noted(chat: Fields, reading: Reading) -> Fields:
         *used, text = map(plain, chat.names)
         sentence = f"has its conversations read from {', '.join(used)}. To read {text!r}, set data.text_field={text}."
         reading.note("had both conversations and text", sentence)
+    elif chat.parts[0] == "user" and not chat_among([*chat.names, "text"], reading):  # these names say less
+        pairs = plain(",".join(f"{part}={name}" for part, name in zip(chat.parts, chat.names, strict=True)))
+        reading.note("were read as conversations", f"was read as conversations, as with data.text_field={pairs}.")
     return chat
 
 

@@ -24,6 +24,7 @@ from dipaco.data.readers.reading import (
     LeftOut,
     Reading,
     Row,
+    is_deeper,
 )
 from dipaco.data.readers.streams import numbered_lines
 from dipaco.run.errors import DipacoError, plain
@@ -60,12 +61,7 @@ def _lines(text: IO[str], reading: Reading) -> Iterator[NumberedRecord]:
             except RecursionError:
                 yield number, reading.bad(number, TOO_DEEP)
             else:
-                yield number, reading.bad(number, TOO_DEEP) if _is_deeper(record, MAX_NESTING) else record
-
-
-def _is_deeper(value: object, levels: int) -> bool:
-    inside = value.values() if isinstance(value, dict) else value if isinstance(value, list) else None
-    return inside is not None and (not levels or any(_is_deeper(each, levels - 1) for each in inside))
+                yield number, reading.bad(number, TOO_DEEP) if is_deeper(record, MAX_NESTING) else record
 
 
 class _JsonParser:
@@ -155,7 +151,8 @@ def _place_of_chats(head: str, reading: Reading) -> str | None:
                 continue
             if event == "string" and outer.rpartition(".")[2] in ("", "item") and len(keys[outer]) < _KEYS_SEARCHED:
                 keys[outer].append(key)
-                if chat_among(keys[outer], reading):
+                is_lone = not outer and not reading.alone  # it may be settings, with an `input` and an `output`
+                if chat_among([*keys[outer], *["text"] * is_lone], reading):
                     return outer
     return None
 

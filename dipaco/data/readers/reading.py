@@ -134,6 +134,11 @@ class Reading:
             )
 
 
+def is_deeper(value: object, levels: int) -> bool:
+    inside = value.values() if isinstance(value, dict) else value if isinstance(value, list) else None
+    return inside is not None and (not levels or any(is_deeper(each, levels - 1) for each in inside))
+
+
 def most_unpacked(stored: int) -> int:
     return max(FREE_BYTES, MAX_EXPANSION * stored)
 

@@ -82,7 +82,15 @@ def test_tool_calls_are_targets_and_results_and_turns_without_weight_are_not(bot
     talk = [*turns("Hi", "No"), *turns("Sum?", ""), {"role": "tool", "content": "1"}, turns("", "1")[1]]
     talk[1]["weight"], talk[3]["tool_calls"] = 0, [call]
     assert answers(both(WITH_CALLS)[0], talk) == ['<|call|>{"a": 1}<|im_end|>', "1<|im_end|>"]
-    assert answers(both(CHATML)[0], talk) == ['{"name": "add", "arguments": {"a": 1}}<|im_end|>', "1<|im_end|>"]
+    for template, end in (CHATML, "<|im_end|>"), (INSTRUCTIONS, "<|end|>"):  # with no place for calls, or for results
+        assert answers(both(template)[0], talk) == ['{"name": "add", "arguments": {"a": 1}}' + end, "1" + end]
+
+
+def test_an_answer_may_go_on_after_a_tools_result_with_no_header(both):
+    headed = "{% if loop.first or loop.previtem.role != 'tool' %}<|im_start|>{{ m.role }}\n{% endif %}"
+    ours, _ = both(WITH_CALLS.replace("<|im_start|>{{ m.role }}\n", headed))
+    talk = [*turns("Sum?", "Wait"), {"role": "tool", "content": "1"}, *turns("", "One", "Sure?", "Yes")[1:]]
+    assert answers(ours, talk) == ["Wait<|im_end|>", "One<|im_end|>", "Yes<|im_end|>"]
 
 
 def test_a_turn_that_spells_a_marker_cannot_end_or_forge_a_turn(both):
@@ -98,6 +106,18 @@ def test_an_answer_gets_an_end_where_the_template_has_none_and_the_date_is_fixed
     ours, _ = both("{{ strftime_now('%Y') }}" + CHATML.replace("<|im_end|>", "").replace("<|im_start|>", "## "))
     assert answers(ours, turns("Hi", "Yes")) == ["Yes\n<|end|>"]
     assert ours.decode(encoded(ours, TALK).tolist()).startswith("2024## user")
+
+
+def test_a_base_model_gets_the_default_template_after_its_start_marker(documents):
+    theirs = chat_tokenizer(documents, None)
+    base = Tokenizer(theirs.backend_tokenizer.to_str().encode(), 0, Markers(start=theirs.bos_token_id))
+    ours = base.for_corpus([], has_conversations=True)
+    theirs.chat_template, talk = ours.markers.chat_templates["default"], [SYSTEM, *turns("Hi", "Yes", "So?", "No")]
+    assert ids_of(encoded(ours, talk)).tolist() == theirs.apply_chat_template(talk).input_ids
+    written = "<s>System:\nBe brief.\n\nUser:\nHi\n\nAssistant:\nYes<|end|>User:\nSo?\n\nAssistant:\nNo<|end|>"
+    assert ours.decode(encoded(ours, talk).tolist(), markers=True) == written
+    assert answers(ours, talk) == ["Yes<|end|>", "No<|end|>"]
+    assert opening(encoded(ours, talk)).tolist() == ours.encode(["Hi"])[0].tolist()
 
 
 def test_a_conversation_that_the_template_refuses_has_no_tokens_and_a_reason(both):

@@ -8,7 +8,7 @@ from dipaco.data.conversation import Conversation
 from dipaco.data.splits import HeldOut
 from dipaco.run.errors import DipacoError
 from tests.support.chats import turns
-from tests.support.source_files import WRITERS, json_lines, reader, table
+from tests.support.source_files import WRITERS, json_lines, reader, rows_of, sources_of, table
 
 read = pytest.fixture(name="read")(reader)
 PAIRS = [("Add these\n\n1, 2", 'It\'s "3"'), ("Say\n\nçay", "茶"), ("Count\n\nto 2", "1\n2")]
@@ -93,7 +93,10 @@ def test_a_named_field_wins_and_so_does_text_in_a_run_that_packs_text(read):
     assert read("a.jsonl", content, text_field="instruction,output")[0] == "Hi" and "not: output" in read.notes
 
 
-def test_a_messengers_export_is_still_text(read):
+def test_what_only_looks_like_chat_data_is_read_as_before(read, tmp_path):
+    assert turns_of(read("a.jsonl", json_lines([{"text": json.dumps(EXPECTED[0])}] * 2)))[0] == json.dumps(EXPECTED[0])
+    (tmp_path / "build.json").write_text(json.dumps({"input": "src", "output": "dist"}))
+    assert "lone JSON objects" in rows_of(sources_of(tmp_path))[-1].reason
     export = {"name": "us", "messages": [{"from": "Ann", "text": "Hello"}, {"from": "Bo", "text": "Bye"}]}
     assert turns_of(read("a.json", json.dumps(export, indent=1))) == ["Hello", "Bye"]
 
@@ -106,6 +109,7 @@ def test_a_messengers_export_is_still_text(read):
         (["Hi", "Yes"], "a turn that is not an object"),
         ('[{"role": "user", ', "no list where its turns should be"),
         (turns([{"type": "image_url"}], "A cat"), "image_url where the text of a turn should be"),
+        ("[" * 60 + "]" * 60, "nested over the limit"),
         (turns("\ud83d", "x"), "half a character"),
         (turns(*"x" * 10_001), "more turns than the limit"),
     ],

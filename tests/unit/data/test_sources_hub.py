@@ -101,6 +101,17 @@ def test_a_shard_is_streamed_without_the_others_or_its_own_end(hub, client):
     assert sum(size for _, size in hub.downloads) < len(large) / 2
 
 
+@pytest.mark.long
+@pytest.mark.parametrize("suffix", ["parquet", "zip"])  # read here, and by `datasets`
+def test_a_dataset_may_hold_conversations(hub, client, suffix):
+    record = {"conversations": [{"from": "human", "value": "Hi"}, {"from": "gpt", "value": "Yes"}]}
+    with zipfile.ZipFile(file := io.BytesIO(), "w") as archive:
+        archive.writestr("inner.jsonl", json.dumps(record))
+    hub.publish(f"ada/chats-{suffix}", {f"a.{suffix}": file.getvalue() if suffix == "zip" else parquet([record])})
+    (row,) = client(read, f"hf://ada/chats-{suffix}")
+    assert row.turns == [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Yes"}]
+
+
 def columns(*texts):
     return parquet({"id": range(len(texts)), "content": texts})
 

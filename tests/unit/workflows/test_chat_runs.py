@@ -23,7 +23,9 @@ from dipaco.workflows.load_model import open_model, open_seed_model, open_tokeni
 from tests.support.chats import chats_of, save_instruct, turns
 from tests.support.devices import CPU
 from tests.support.pretrained import settings
+from tests.support.ranks import finish, train_on
 from tests.support.source_files import json_lines
+from tests.support.training import ONE_PATH, assert_trained_alike
 
 SHORT = ("training.batch_size=2", "training.inner_steps=2", "training.tokens_per_path=2048", "model.experts=[2]")
 
@@ -112,6 +114,37 @@ def test_generate_answers_a_users_turn_and_stops_at_its_end(made, cli, monkeypat
     assert [cli("generate", made.folder.path, "Why?", *raw).out for raw in ([], ["--raw"])] == ["Yes\n", "Why?Yes\n"]
     asked = made.tokenizer.apply_chat_template(turns("Why?"), add_generation_prompt=True).input_ids
     assert prompts == [asked, made.tokenizer("Why?").input_ids]
+
+
+def test_added_conversations_keep_their_turns_also_in_a_reshard(made, documents, cli, copy, tmp_path):
+    run, data = copy(made.folder.path), tmp_path / "more.jsonl"
+    data.write_text(json_lines({"messages": chat} for chat in chats_of(documents[100:], 40)))
+    cli("amend", run, "--data", data, "--offline")
+    cli("reshard", run, *settings("router.kind=kmeans", "router.features=tokens"), "--offline")
+    folder = RunFolder.open(run)
+    rows = [decode_tokens(folder.store.get(each), layout_of(folder.config, 256), 320) for each in folder.index.files()]
+    parts = regrouped(np.concatenate(rows, dtype=np.int64).reshape(-1, 257), 1, CPU)
+    assert len(parts) > 90 and {part.targets[0, -1] for part in parts} == set(folder.manifest.markers.stops)
+    assert json.loads(cli("eval", run, "--json").out)["added"]["assistant"]["conversations"]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("how", [(), ("--synchronous",)])
+def test_ranks_with_unequal_numbers_of_targets_train_as_one_does(made, cli, copy, swarm, tmp_path, how):
+    changes = (f"model.init_from={made.place / 'source'}", "model.context=256", *SHORT, *ONE_PATH)
+    cli(
+        "init",
+        start := tmp_path / "start",
+        "--config",
+        "tiny",
+        "--data",
+        made.place / "messages.jsonl",
+        *settings(*changes),
+    )
+    alone, together = copy(start, "alone"), copy(start, "together")
+    cli("train", alone, *how)
+    finish(train_on(swarm, 2, together, *how))
+    assert_trained_alike(start, together, alone)
 
 
 def test_a_trained_tokenizer_gets_a_template_and_learns_from_long_chats_among_text(documents, cli, tmp_path):
