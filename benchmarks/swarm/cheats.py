@@ -3,14 +3,19 @@
 Whole nodes train real models on real text. The clock, network and disks are the simulator's, so that a swarm costs
 only its training. Exits non-zero if, with the defences on, one of the first eleven ways costs over
 3% in perplexity or 5% of a trainer's time in probes, or 1% of honest contributions are refused.
+
+With `--corpora own`, each volunteer has an unlike corpus of its own, in a run with `data.allow_local`. Screening is
+weaker there, so only honest work must fare as well. `--corpora shared` pools the same text in a run of the usual kind.
 """
 
 import multiprocessing
 import sys
+import tempfile
 import time
 from collections import Counter
 from contextlib import ExitStack
 from dataclasses import dataclass
+from pathlib import Path
 from statistics import mean
 from unittest.mock import patch
 
@@ -18,10 +23,12 @@ import torch
 
 from benchmarks.alone import CPU, perplexity_of
 from benchmarks.common import new_run, parser_for, print_header, print_row
+from benchmarks.swarm.corpora import Corpora
 from dipaco.averaging.reputation import Reputation
 from dipaco.run.folder import RunFolder
 from dipaco.run.signed import sign
 from dipaco.storage import states
+from dipaco.storage.divergence import HealthReader
 from dipaco.storage.logs import load_logs
 from dipaco.training.trainer import Trainer
 from tests.support.simulator import cheats
@@ -72,6 +79,7 @@ class Outcome:
     banned: int  # of the cheats, by the bootstrap node
     wronged: int  # honest keys that any honest node banned
     probe_share: float  # of honest trainers' processor time
+    diverged: bool  # by the run's alarm
 
 
 class TimedTrainer(Trainer):
@@ -128,20 +136,34 @@ def main():
     parser.add_argument("--ways", nargs="+", choices=list(WAYS)[1:], default=list(WAYS)[1:])
     parser.add_argument("--defences", nargs="+", choices=["on", "off"], default=["on", "off"])
     parser.add_argument("--echo", action="store_true", help="show all that the nodes print")
+    parser.add_argument("--corpora", choices=["own", "shared"], help="divide --data by its `source` field")
+    parser.add_argument("--jobs", type=int, help="runs at a time (default: one on each core)")
     arguments = parser.parse_args()
-    with new_run(arguments, *SETTINGS) as scratch, multiprocessing.get_context("fork").Pool() as pool:
-        missed = [way for defences in arguments.defences for way in table(pool, scratch / "seed", defences, arguments)]
+    if arguments.corpora and not arguments.data:
+        parser.error("--corpora needs --data")
+    corpora, settings = arguments.corpora and Corpora(arguments.data, HONEST, CHEATS), SETTINGS
+    with ExitStack() as stack:
+        if corpora:
+            file, own = (
+                Path(stack.enter_context(tempfile.TemporaryDirectory()), "text.jsonl"),
+                arguments.corpora == "own",
+            )
+            arguments.data = [corpora.write_organisers(file, shared=not own)]
+            settings += ("data.allow_local=true",) * own
+        seed = stack.enter_context(new_run(arguments, *settings)) / "seed"
+        pool = stack.enter_context(multiprocessing.get_context("fork").Pool(arguments.jobs))
+        missed = [way for defences in arguments.defences for way in table(pool, seed, defences, arguments, corpora)]
     if missed:
         sys.exit(f"Missed with the defences on: {', '.join(missed)}.")
 
 
-def table(pool, path, defences, arguments):
+def table(pool, path, defences, arguments, corpora):
     """Yields the ways that missed their target."""
     ways = ["None", *(way for way in arguments.ways if defences == "on" or way not in HARDER)]
-    jobs = [(path, way, seed, defences == "on", arguments.echo) for way in ways for seed in arguments.seeds]
+    jobs = [(path, way, seed, defences == "on", arguments.echo, corpora) for way in ways for seed in arguments.seeds]
     outcomes, alone = pool.imap(train, jobs), None
     columns = ["Perplexity", "Ratio", "By seed", "Time", "Honest refused", "Honest not merged"]
-    print_header(f"Defences {defences}", *columns, "Cheats shunned", "Honest shunned", "Probing")
+    print_header(f"Defences {defences}", *columns, "Cheats shunned", "Honest shunned", "Probing", "Diverged")
     for way in ways:
         runs = [next(outcomes) for _ in arguments.seeds]
         alone = alone or runs
@@ -159,14 +181,17 @@ def table(pool, path, defences, arguments):
             f"{sum(each.banned for each in runs)} of {CHEATS * len(runs) * (way != 'None')}",
             sum(each.wronged for each in runs),
             f"{probing:.1%}",
+            sum(each.diverged for each in runs),
         )
         met = mean(ratios) <= MOST_COST and refused < MOST_REFUSED and probing <= MOST_PROBING
+        if arguments.corpora == "own":
+            met = refused < MOST_REFUSED and not any(each.wronged for each in runs)
         if defences == "on" and way not in HARDER and not met:
             yield way
 
 
 def train(job):
-    path, way, seed, defended, echo = job
+    path, way, seed, defended, echo, corpora = job
     torch.set_num_threads(1)
     harmful = set()
     with ExitStack() as stack:
@@ -174,13 +199,13 @@ def train(job):
         stack.enter_context(patch.object(Reputation, "_remember", _noting(harmful)))
         if not defended:
             stack.enter_context(patch.object(states, "recompute_merge", lambda *merge: False))
-        founder, honest, cheaters = _start(world, WAYS[way])
+        founder, honest, cheaters = _start(world, WAYS[way], corpora)
         world.wait_until(lambda: world.now > MOST_ROUNDS or not any(each.up for each in honest), 2 * MOST_ROUNDS, "")
         folder, keys = founder.folder(), {each.key.id for each in honest}
         sent = {each for each in world.checkers.sent if each.signer in keys}
         merged = {each for log in load_logs(folder).values() for each in log.contributions_after(0)}
         return Outcome(
-            perplexity=perplexity_of(folder),
+            perplexity=corpora.perplexity_of(folder) if corpora else perplexity_of(folder),
             round_lengths=world.now,
             honest=len(sent),
             refused=sum(each.id in harmful for each in sent),
@@ -188,14 +213,17 @@ def train(job):
             banned=sum(bool(founder.bans(each)) for each in cheaters),
             wronged=sum(any(node.bans(each) for node in (founder, *honest)) for each in honest),
             probe_share=world.seconds["probes"] / world.seconds.total(),
+            diverged=HealthReader().read(load_logs(folder)).diverged,
         )
 
 
-def _start(world, way):
+def _start(world, way, corpora):
     """They arrive in a random order, with speeds that differ up to 1.5 times."""
     (founder,) = world.found()
     machines = [world.add(speed=world.random.uniform(0.9, 1.35)) for _ in range(HONEST + CHEATS)]
     honest, cheaters = machines[:HONEST], machines[HONEST:] if way else []
+    if world.config.data.allow_local:
+        corpora.hand_out(world.run, machines)
     for promise in Promise:  # this measures what goes wrong, with or without defences, so nothing may stop the run
         world.checkers.exempt(promise, *world.machines)
     for machine in world.random.sample(machines, len(machines)):
