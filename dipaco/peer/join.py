@@ -6,6 +6,7 @@ import socket
 from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -58,6 +59,8 @@ class VolunteerRole:
     async def run(self, node: Node) -> None:
         handle, context, thread = self._options.handle, node.context, self.trainer_thread
         membership, fetcher, replicas, progress = node.membership, node.fetcher, node.replicas, node.progress
+        if fetcher.base:
+            await fetcher.base.start_for_training()
         supply = TextSupply(context.folder.phase, replicas, thread.trainer, await self._own_text(node))
         chooser = PathChooser(context, node.reputation, membership, fetcher, replicas, progress, supply)
         meter = StepMeter(context.config, handle.stats, node.validator.budget)
@@ -67,20 +70,17 @@ class VolunteerRole:
         if handle.winding_down:
             volunteer.wind_down()
         node.keeper.start(volunteer)
-        if fetcher.base:
-            await fetcher.base.start_for_training()
         await volunteer.run()
         await node.health.check_at_the_end()
 
     async def _own_text(self, node: Node) -> OwnText | None:
         if self._data is None:
             return None
-        handle, room = (
-            self._options.handle,
-            self._options.limits.room_to_keep(node.context.folder.policy, self._workload),
-        )
-        handle.volunteer, handle.stats.private = None, True  # so that a pause meanwhile waits for no earlier one
-        return await self._data.text_for(node, max(0, room - self.presence.keep_bytes))
+        handle, limits = self._options.handle, self._options.limits
+        handle.stats.private = True
+        handle.volunteer = None  # so that a pause meanwhile doesn't wait for that of an earlier phase
+        room = limits.room_to_keep(node.context.folder.policy, self._workload) - self.presence.keep_bytes
+        return await self._data.text_for(node, replace(limits, disk_bytes=max(0, room)))
 
 
 async def join(

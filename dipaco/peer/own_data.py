@@ -21,6 +21,8 @@ from dipaco.data.own_text import LEAST_DOCUMENTS, OwnText, Tokenized, TokenizeRe
 from dipaco.dht.wire import PeerFailed
 from dipaco.peer.node import Node
 from dipaco.peer.peer_table import heartbeat_seconds
+from dipaco.peer.resources import ResourceLimits
+from dipaco.run.base_cache import CACHE_VARIABLE
 from dipaco.run.config import Config
 from dipaco.run.errors import DipacoError, Invalid, Missing, plain
 from dipaco.run.files import move_into_place, write_atomically
@@ -38,8 +40,10 @@ BATCH_SECONDS = 600  # for 100,000 characters, or one longer document
 TOTAL_SECONDS = 12 * 3600
 REPORT_EVERY_SECONDS = 10
 THREADS = 4
-# No token, invitation or proxy.
-PASSED_ON = ("PATH", "HOME", "LANG", "LC_ALL", "LC_CTYPE", "PYTHONPATH", "LD_LIBRARY_PATH", "TMPDIR", "XDG_CACHE_HOME")
+PASSED_ON = (  # no token, invitation or proxy
+    *("PATH", "PYTHONPATH", "LD_LIBRARY_PATH", "LANG", "LC_ALL", "LC_CTYPE"),
+    *("HOME", "TMPDIR", "XDG_CACHE_HOME", CACHE_VARIABLE),
+)
 _SUSPECT = "Unless a record of yours is huge, the run's tokenizer, template or router is faulty or hostile"
 
 
@@ -65,7 +69,7 @@ class OwnData:
         self.names = sources.pinned
         self._listing = hash_of(*((part.name, part.size, part.modified_ns) for part in sources.parts))
 
-    async def text_for(self, node: Node, disk_bytes: float) -> OwnText | None:
+    async def text_for(self, node: Node, limits: ResourceLimits) -> OwnText | None:
         """Return the text as this phase's router divides it.
 
         At first a failure stops the volunteer. After a reshard it goes on with the public sample: its owner may be
@@ -75,7 +79,7 @@ class OwnData:
         origin = hash_of(self._listing, self._settings, folder.manifest.router.id, folder.config.router)
         if origin != self._origin:
             try:
-                self._text = await self._prepare(node, origin, disk_bytes)
+                self._text = await self._prepare(node, origin, limits)
             except DipacoError as error:
                 if first:
                     raise
@@ -84,12 +88,14 @@ class OwnData:
             self._origin = origin
         return self._text
 
-    async def _prepare(self, node: Node, origin: str, disk_bytes: float) -> OwnText:
-        folder = node.context.folder
+    async def _prepare(self, node: Node, origin: str, limits: ResourceLimits) -> OwnText:
+        folder, disk_bytes = node.context.folder, limits.disk_bytes
         path, config = self._folder / folder.id[:32], folder.manifest.config
         self._folder.mkdir(mode=0o700, exist_ok=True)
         tokenized = await asyncio.to_thread(OwnText.stored, path, origin, config, disk_bytes)
         if tokenized is None:
+            if _reads_model(config):
+                await _wait_for_base(node)
             node.heartbeat.presence.activity = "preparing its data"
             await _fetch(node, _files_needed(folder.manifest))
             await asyncio.to_thread(OwnText.clear, path)
@@ -99,7 +105,7 @@ class OwnData:
                 out=_quoted(path.absolute() / "scratch"),
                 sources=tuple(map(_quoted, self.names)),
                 settings=self._settings,
-                memory_bytes=MEMORY_BYTES + MEMORY_PER_PARAMETER * config.model.path_parameters * _reads_model(config),
+                memory_bytes=_memory_for(config, limits),
                 disk_bytes=int(min(disk_bytes, 2**62)),
             )
             logger.info("Tokenizing your text, in a process of its own.")
@@ -219,6 +225,11 @@ def _reads_model(config: Config) -> bool:
     return config.model.path_count > 1 and router.kind != "random" and router.features in ("hidden", "embeddings")
 
 
+def _memory_for(config: Config, limits: ResourceLimits) -> int:
+    for_the_model = MEMORY_PER_PARAMETER * config.model.path_parameters * _reads_model(config)
+    return int(max(MEMORY_BYTES, min(MEMORY_BYTES + for_the_model, limits.memory_bytes)))
+
+
 def _files_needed(manifest: Manifest) -> list[Blob]:
     weights = manifest.initial_weights() if _reads_model(manifest.config) else []
     return [manifest.tokenizer, manifest.router, *weights]
@@ -239,6 +250,14 @@ async def _fetch(node: Node, files: Sequence[Blob]) -> None:
                     said = True
                     logger.info("Waiting for the run's tokenizer and router: %s.", error)
                 await asyncio.sleep(heartbeat_seconds(context.config))
+
+
+async def _wait_for_base(node: Node) -> None:
+    while node.fetcher.base and (obstacle := node.fetcher.base.obstacle()):
+        if (activity := f"waiting: {obstacle}") != node.heartbeat.presence.activity:
+            node.heartbeat.presence.activity = activity
+            logger.info("Now %s.", activity)
+        await asyncio.sleep(heartbeat_seconds(node.context.config))
 
 
 def _quoted(path: str | Path) -> str:

@@ -34,7 +34,7 @@ class Tokenizing:
     def __init__(self, text):
         self.text = text
 
-    async def text_for(self, node, disk_bytes):
+    async def text_for(self, node, limits):
         return self.text
 
 

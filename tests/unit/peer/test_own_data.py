@@ -16,6 +16,7 @@ from dipaco.data.own_text import OwnBatches, OwnText
 from dipaco.data.tokenizer import Tokenizer
 from dipaco.peer import own_data
 from dipaco.peer.own_data import OwnData
+from dipaco.peer.resources import ResourceLimits
 from dipaco.run.errors import DipacoError, Invalid
 from dipaco.run.folder import RunFolder
 from dipaco.run.manifest import ShardIndex
@@ -56,7 +57,7 @@ def prepare(tmp_path, documents):
             heartbeat=SimpleNamespace(presence=SimpleNamespace()),
             fetcher=SimpleNamespace(fetch=fetch),
         )
-        return asyncio.run(data.text_for(node, disk_bytes))
+        return asyncio.run(data.text_for(node, ResourceLimits(disk_bytes=disk_bytes)))
 
     return prepare
 
@@ -72,6 +73,14 @@ def test_a_tokenizer_can_neither_repeat_a_secret_nor_drop_the_rest(prepare, docu
     assert text.tokens_of(local_run().phase, 0) > 5000  # so it read `text`, and not the field that the run names
     with pytest.raises(DipacoError, match="The tokenizer loses"):
         prepare(texts, tokenizers.normalizers.Replace(tokenizers.Regex("[^0-9]"), ""))
+
+
+@pytest.mark.long
+def test_too_much_text_or_too_little_is_refused_with_a_remedy(prepare):
+    with pytest.raises(DipacoError, match="--max-disk-gb"):
+        prepare(disk_bytes=100)
+    with pytest.raises(DipacoError, match="too little text"):
+        prepare(["one document " * 100])
 
 
 def test_a_failure_after_a_reshard_leaves_the_volunteer_on_the_sample(prepare, monkeypatch):
