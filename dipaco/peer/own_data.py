@@ -210,11 +210,11 @@ def _describe(text: OwnText, phase: Phase) -> None:
     left = sum(count * max(0, text.most_epochs - text.epochs_of(phase, path)) for path, count in enumerate(tokens))
     where = f" for {sum(map(bool, tokens)):,} of the {phase.paths:,} paths" * (phase.paths > 1)
     logger.info(
-        "Your text has %s tokens%s. It is read at most %g times, which leaves %s to train on. It stays on this "
+        "Your text has %s tokens%s. With a limit of %s over it, that leaves %s to train on. It stays on this "
         "machine, but the weight changes that are sent can still reveal some of it.",
         f"{sum(tokens):,}",
         where,
-        text.most_epochs,
+        "one pass" if text.most_epochs == 1 else f"{text.most_epochs:g} passes",
         f"{math.floor(left):,}",
     )
 

@@ -163,6 +163,7 @@ def test_bad_flags_are_refused_before_any_connection(cli, tmp_path, words, messa
 
 
 @pytest.mark.long
+@pytest.mark.timeout(900)  # each of its restarts imports torch twice
 def test_own_text_lasts_through_a_split_a_pause_an_edit_and_a_reshard(cli, swarm, make_run, documents, tmp_path):
     run = make_run(
         *LOCAL, "model.experts=[2]", "growth.at=[0.0001]", "training.tokens_per_path=1e8", "data.max_epochs=1"

@@ -1,6 +1,5 @@
 """The process that tokenizes a volunteer's files, and what the node believes of it."""
 
-import asyncio
 import json
 import subprocess
 import sys
@@ -11,6 +10,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import tokenizers
+import uvloop
 
 from dipaco.data.own_text import OwnBatches, OwnText
 from dipaco.data.tokenizer import Tokenizer
@@ -57,7 +57,7 @@ def prepare(tmp_path, documents):
             heartbeat=SimpleNamespace(presence=SimpleNamespace()),
             fetcher=SimpleNamespace(fetch=fetch),
         )
-        return asyncio.run(data.text_for(node, ResourceLimits(disk_bytes=disk_bytes)))
+        return uvloop.run(data.text_for(node, ResourceLimits(disk_bytes=disk_bytes)))
 
     return prepare
 
