@@ -3,6 +3,7 @@
 import asyncio
 import errno
 import logging
+import math
 
 from dipaco.dht.requests import GetBlob
 from dipaco.dht.transfer import Uploads
@@ -34,6 +35,7 @@ class BaseKeeper:
         self._uploads = Uploads(self.local.cache)
         self._here: set[Blob] = set()
         self._served: set[Blob] = set()
+        self._spare_bytes = 0  # that a download must leave free
         self._fetching = False
         self._failed_at_bytes: int | None = None
 
@@ -42,11 +44,12 @@ class BaseKeeper:
         await self._look()
         self._context.tasks.spawn(self._keep_forever(fetches=True, needed=True))
 
-    def start_for_others(self, source: RunFolder | None, room_bytes: int) -> None:
-        """Serve what this machine has, also in a bootstrap node's DIR, and fetch the rest if there is room for it."""
+    def start_for_others(self, source: RunFolder | None, keep_bytes: int, run_bytes: int) -> None:
+        """Serve what this machine has, also in a bootstrap node's DIR, and fetch the rest if it fits beside the run."""
         if not self.local.pinned.gated:
             self.local.look_also_in(source)
-            self._context.tasks.spawn(self._keep_forever(fetches=self.local.pinned.size <= room_bytes, needed=False))
+            self._spare_bytes, fits = run_bytes, run_bytes + self.local.pinned.size <= keep_bytes
+            self._context.tasks.spawn(self._keep_forever(fetches=fits, needed=False))
 
     @property
     def is_whole(self) -> bool:
@@ -67,7 +70,7 @@ class BaseKeeper:
         here, size = self.local.bytes_here(), self.local.pinned.size
         percent = 100 * here // size // PERCENT_STEP * PERCENT_STEP
         deed = "nobody gives us the base model" if here == self._failed_at_bytes else "fetching the base model"
-        return f"{deed}, {percent}% of {size / 1e9:,.2f} GB is here"
+        return f"{deed} ({percent}% of {math.ceil(size / 1e6):,} MB)"
 
     async def send(self, request: GetBlob, stream: Stream) -> None:
         if request.blob not in self._served:
@@ -98,7 +101,7 @@ class BaseKeeper:
 
     async def _fetch_lacking(self) -> None:
         lacking = [blob for blob in self.local.files if blob not in self._here]
-        self.local.cache.require_room(lacking)
+        self.local.cache.require_room(lacking, self._spare_bytes)
         self._context.host.random.shuffle(lacking)  # so that newcomers soon have something to give each other
         failure, self._fetching = None, True
         try:

@@ -172,7 +172,7 @@ class BootstrapRole:
         self._founded.update(folder.modules if follower and follower.can_write else ())
         node.keeper.start(self)
         if base := node.fetcher.base:
-            base.start_for_others(self._source, self.presence.keep_bytes - sum(sizes_of(folder).values()))
+            base.start_for_others(self._source, self.presence.keep_bytes, sum(sizes_of(folder).values()))
         if self._source:
             context.tasks.spawn(_restore_forever(self._source, folder, self.presence.keep_bytes))
             context.tasks.spawn(_pass_on_amendments(self._source, context, node.gossip))

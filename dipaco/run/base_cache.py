@@ -20,7 +20,7 @@ from pydantic import Field
 from dipaco.run.errors import DipacoError, Invalid, Missing
 from dipaco.run.files import UNFINISHED, holding, replacing, write_atomically
 from dipaco.run.schema import Schema
-from dipaco.run.store import CHUNK_BYTES, Blob, Store, blob_id, hash_chunks, read_chunks
+from dipaco.run.store import Blob, Store, blob_id, hash_chunks, read_chunks
 
 CACHE_VARIABLE = "DIPACO_BASE_CACHE"
 COPIES_REMEMBERED = 8
@@ -119,9 +119,10 @@ class BaseCache(Store):
             return blob.size if self.has(blob) else min(blob.size, 512 * self.unfinished(blob).stat().st_blocks)
         return 0
 
-    def require_room(self, blobs: list[Blob]) -> None:
+    def require_room(self, blobs: list[Blob], spare_bytes: int = 0) -> None:
         self.folder.mkdir(parents=True, exist_ok=True)
-        needed, free = sum(blob.size - self.bytes_here(blob) for blob in blobs), shutil.disk_usage(self.folder).free
+        needed = spare_bytes + sum(blob.size - self.bytes_here(blob) for blob in blobs)
+        free = shutil.disk_usage(self.folder).free
         if needed > free:
             raise DipacoError(
                 f"The base model needs {needed / 1e9:,.2f} GB more in {self.folder}, whose disk has "
@@ -140,12 +141,3 @@ class BaseCache(Store):
 
     def _beside(self, blob: Blob, suffix: str) -> Path:
         return self.folder / f"{blob.id}{suffix}"
-
-
-def resume_at(unfinished: Path, blob: Blob) -> int:
-    """Return where to go on with a download: at the chunk with its first gap, and at the latest at its last chunk."""
-    if not unfinished.exists() or not unfinished.stat().st_size:
-        return 0
-    with unfinished.open("rb") as file:
-        gap = os.lseek(file.fileno(), 0, os.SEEK_HOLE)
-    return min(gap, blob.size - 1) // CHUNK_BYTES * CHUNK_BYTES

@@ -16,11 +16,11 @@ from huggingface_hub.utils import (  # type: ignore[attr-defined]
     httpx,
 )
 
-from dipaco.run.base_cache import BaseCache, resume_at
+from dipaco.run.base_cache import BaseCache
 from dipaco.run.base_model import HubFiles
 from dipaco.run.errors import DipacoError, plain
 from dipaco.run.hub import LOG_IN, connection_problem, wait_out_rate_limits
-from dipaco.run.store import Blob
+from dipaco.run.store import Blob, resume_at
 
 PATIENCE_SECONDS = constants.HF_HUB_DOWNLOAD_TIMEOUT
 _PASSING = (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS)

@@ -18,7 +18,7 @@ from dipaco.run.base_cache import BaseCache, stamp_of
 from dipaco.run.base_model import MAX_BASE_FILES, BaseFiles, HubFiles
 from dipaco.run.errors import DipacoError, plain
 from dipaco.run.files import move_into_place, replacing
-from dipaco.run.folder import BASE, RunFolder
+from dipaco.run.folder import BASE, RunFolder, holds_run
 from dipaco.run.store import CHUNK_BYTES, MAX_BLOB_BYTES, Blob, Store, blob_id, hash_chunks, read_chunks
 
 logger = logging.getLogger(__name__)
@@ -36,6 +36,8 @@ class LocalBase:
         self.cache = BaseCache()
         self._folder = folder
         self._kept = [Store(folder.path / BASE)]
+        if holds_run(folder.path.parent):  # it is a draft inside the run's folder
+            self._kept.append(Store(folder.path.parent / BASE))
 
     def look_also_in(self, other: RunFolder | None) -> None:
         self._kept += [Store(other.path / BASE)] if other else []
@@ -159,6 +161,11 @@ def pin_base(files: Sequence[Path], run_path: Path) -> BaseFiles:
     for file in files:
         stamp, hashes = stamp_of(file), hash_chunks(read_chunks(file))
         blobs.append(blob := Blob(id=blob_id(hashes), size=stamp[1]))
+        if not hub and cache.is_marked(blob, GATED) and not cache.is_marked(blob, PUBLIC):
+            raise DipacoError(
+                f"{plain(str(file), 1000)} is a file of a gated model that another run here uses, so no node would "
+                "pass it on. Give model.init_from that model's name on the hub."
+            )
         kept = Store(run_path / BASE)
         if not cache.holds(blob):
             if not hub:  # no link, as the user may save other weights over that file

@@ -1,6 +1,7 @@
 """Content-addressed files. A blob's id is the hash of its chunks' hashes, so each chunk can be checked on arrival."""
 
 import hashlib
+import os
 import shutil
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
@@ -72,6 +73,15 @@ def read_chunks(path: Path, first: int = 0) -> Iterator[bytes]:
         file.seek(first * CHUNK_BYTES)
         while chunk := file.read(CHUNK_BYTES):
             yield chunk
+
+
+def resume_at(unfinished: Path, blob: Blob) -> int:
+    """Return where to go on with a download: at the chunk with its first gap, and at the latest at its last chunk."""
+    if not unfinished.exists() or not unfinished.stat().st_size:
+        return 0
+    with unfinished.open("rb") as file:
+        gap = os.lseek(file.fileno(), 0, os.SEEK_HOLE)
+    return min(gap, blob.size - 1) // CHUNK_BYTES * CHUNK_BYTES
 
 
 class Store:

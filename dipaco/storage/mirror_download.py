@@ -17,7 +17,7 @@ from dipaco.dht.throttle import Throttle
 from dipaco.run.errors import plain
 from dipaco.run.hosts import is_on_our_network, is_public
 from dipaco.run.mirror_urls import permits, without_secrets
-from dipaco.run.store import CHUNK_BYTES, Blob, blob_id
+from dipaco.run.store import CHUNK_BYTES, HASH_BYTES, Blob, blob_id
 from dipaco.storage.mirror_errors import MirrorFailed, MirrorRefusal, NotAllowed, TooSlow, WrongFile
 
 IDLE_SECONDS = 10
@@ -32,6 +32,11 @@ class MirrorDownload:
     permissions: Sequence[str]  # the URLs and hosts that may be at a private address
     write: Callable[[bytes], object]  # gets each chunk in turn, before the whole is known to be right
     throttle: Throttle = field(default_factory=Throttle)
+    resumed: bytes = b""  # the hashes of the first chunks, which `write` has had from an earlier download
+
+    @property
+    def _start(self) -> int:
+        return len(self.resumed) // HASH_BYTES * CHUNK_BYTES
 
     async def run(self, link: str) -> None:
         """Download the blob, and return only if all that was written is right. Errors of `write` pass through."""
@@ -60,12 +65,13 @@ class MirrorDownload:
         """Send one request on a connection of its own, with no proxy, cookie or saved password."""
         gate = _Gate(anywhere=any(permits(each, str(url)) for each in self.permissions))
         connector = _Connector(socket_factory=gate.open_socket)
+        headers = {"Accept-Encoding": "identity"} | ({"Range": f"bytes={self._start}-"} if self.resumed else {})
         try:
             async with (
                 aiohttp.ClientSession(
                     connector=connector, auto_decompress=False, timeout=aiohttp.ClientTimeout(), trust_env=False
                 ) as session,
-                session.get(url, allow_redirects=False, headers={"Accept-Encoding": "identity"}) as response,
+                session.get(url, allow_redirects=False, headers=headers) as response,
             ):
                 yield response
         except aiohttp.ClientConnectorError:
@@ -75,11 +81,12 @@ class MirrorDownload:
 
     async def _receive(self, response: aiohttp.ClientResponse, deadline: asyncio.Timeout) -> None:
         blob, clock = self.blob, asyncio.get_running_loop().time
-        if response.status != HTTPStatus.OK:
+        skips = bool(self.resumed) and response.status == HTTPStatus.PARTIAL_CONTENT
+        if response.status != HTTPStatus.OK and not skips:
             raise MirrorRefusal(response.status, blob, response.headers.get("x-amz-bucket-region"))
-        if response.content_length not in (None, blob.size):
+        hashes, chunk, left = bytearray(self.resumed), bytearray(), blob.size - skips * self._start
+        if response.content_length not in (None, left):
             raise WrongFile(blob)
-        hashes, chunk, left = bytearray(), bytearray(), blob.size
         due = clock() + IDLE_SECONDS
         deadline.reschedule(due)
         while piece := await response.content.read(min(left + 1, CHUNK_BYTES - len(chunk), self.throttle.piece_bytes)):
@@ -91,7 +98,9 @@ class MirrorDownload:
             due = min(due + len(piece) / self.least_rate, clock() + IDLE_SECONDS)
             deadline.reschedule(due)
             chunk += piece
-            if len(chunk) == CHUNK_BYTES or not left:
+            if len(chunk) == CHUNK_BYTES and blob.size - left <= self._start:  # this server can't skip it
+                chunk.clear()
+            elif len(chunk) == CHUNK_BYTES or not left:
                 hashes += hashlib.sha256(chunk).digest()
                 try:
                     self.write(bytes(chunk))

@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from http import HTTPStatus
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,7 @@ from dipaco.dht.transfer import Downloads
 from dipaco.dht.wire import PeerFailed
 from dipaco.run.folder import BLOBS, RunFolder
 from dipaco.run.mirror_urls import overflow_name, permits
-from dipaco.run.store import Blob
+from dipaco.run.store import CHUNK_BYTES, Blob, hash_chunks, read_chunks, resume_at
 from dipaco.storage.mirror_errors import NO_MIRROR_WORKS, MirrorFailed, MirrorRefusal, NotAllowed, TooSlow, WrongFile
 from dipaco.storage.s3_links import OwnAccount, anonymous_link, custom_endpoint, is_region
 
@@ -30,6 +31,7 @@ LONGEST_PAUSE_SECONDS = 600
 LONGEST_PAUSE_IN_NEED_SECONDS = 20  # when no peer gives the file
 LEAST_RATE_BESIDE_PEERS = 100_000  # bytes a second
 LEAST_RATE_ALONE = 8_000
+RESUMED_FROM_BYTES = 64_000_000  # a smaller file starts over, so that one mirror isn't blamed for another's bytes
 LINK_SECONDS = 15
 CHECK_EVERY_ROUNDS = 10
 REPEAT_AFTER_SECONDS = 600
@@ -172,17 +174,23 @@ class Mirrors:
         """Download into the unfinished file. After a break it stays, as a download from peers keeps its good chunks."""
         unfinished.parent.mkdir(parents=True, exist_ok=True)
         unfinished.touch()
+        start = resume_at(unfinished, blob) if blob.size >= RESUMED_FROM_BYTES else 0
+        chunks = islice(read_chunks(unfinished), start // CHUNK_BYTES)
+        resumed = await asyncio.to_thread(hash_chunks, chunks) if start else b""
         with self._keeping_score(mirror, blob):
             try:
                 with unfinished.open("r+b") as file:
-                    await self._read(mirror, blob, least_rate, file.write)
+                    file.seek(start)
+                    await self._read(mirror, blob, least_rate, file.write, resumed)
                     file.truncate()
             except MirrorFailed as error:
                 if isinstance(error, WrongFile) or not unfinished.stat().st_size:
                     unfinished.unlink()
                 raise
 
-    async def _read(self, mirror: _Mirror, blob: Blob, least_rate: float, write: Callable[[bytes], object]) -> None:
+    async def _read(
+        self, mirror: _Mirror, blob: Blob, least_rate: float, write: Callable[[bytes], object], resumed: bytes = b""
+    ) -> None:
         """Read a blob. After a refusal, try once more in the overflow folder, or in the region that S3 names."""
         from dipaco.storage.mirror_download import MirrorDownload  # a node without mirrors never loads aiohttp
 
@@ -192,7 +200,7 @@ class Mirrors:
             permissions = self._choices.allowed
             if self._choices.trusts(mirror.url):  # its own server only, not wherever that redirects
                 permissions += ("/".join(link.split("/")[:3]),)
-            await MirrorDownload(blob, least_rate, permissions, write, self._choices.throttle).run(link)
+            await MirrorDownload(blob, least_rate, permissions, write, self._choices.throttle, resumed).run(link)
             mirror.overflowed = overflowed
 
         overflowed, region = mirror.overflowed, mirror.region  # another read may change them meanwhile

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import random
 import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
@@ -20,7 +21,6 @@ from dipaco.monitoring.observer import Observer, observing
 from dipaco.peer.credentials import Credentials
 from dipaco.peer.peer_table import PeerTable
 from dipaco.peer.rpc_client import learn_amendments
-from dipaco.run.base_hub import is_public
 from dipaco.run.errors import DipacoError, Invalid, Missing
 from dipaco.run.events import Progress
 from dipaco.run.files import locked
@@ -279,25 +279,36 @@ class _Pull:
             await asyncio.wait(workers)  # none may write once the folder is unlocked
 
     async def _base(self, base: LocalBase) -> None:
-        """Fetch the base, unless the command that needs it can get it from the hub."""
-        observer, hub, lacking = self._observer, base.pinned.hub, await asyncio.to_thread(base.lacking)
-        if hub and (hub.gated or not lacking or await asyncio.to_thread(is_public, hub)):
+        """Fetch a base that is on no hub into the folder. Of one that the hub doesn't give us now, ask peers."""
+        lacking = await asyncio.to_thread(base.lacking)
+        if not (hub := base.pinned.hub):
+            await self._base_files(base, lacking)
+            await asyncio.to_thread(base.keep_in_folder)
             return
+        from dipaco.run.base_hub import is_public  # only a run that names the hub pays for its client
+
+        if lacking and not hub.gated and not await asyncio.to_thread(is_public, hub):
+            try:
+                await self._base_files(base, lacking)
+            except DipacoError as error:
+                logger.warning("All but the base model is here. %s", error)
+
+    async def _base_files(self, base: LocalBase, lacking: list[Blob]) -> None:
+        def holders(number: int) -> list[str]:
+            return self._observer.peer_table.base_holders(number)
+
+        download = BaseDownload(self._folder, base, self._observer.network, self._choices, holders)
         base.cache.require_room(lacking)
-        download = BaseDownload(
-            self._folder, base, observer.network, self._choices, lambda number: observer.peer_table.base_holders(number)
-        )
         for blob in lacking:
-            fetching = asyncio.ensure_future(self._retrying(partial(download.fetch, blob), refresh_first=True))
+            fetching = asyncio.ensure_future(self._retrying(partial(download.fetch, blob)))
             try:
                 while not fetching.done():
                     await asyncio.wait([fetching], timeout=RETRY_SECONDS)
-                    self._progress("Fetching the base model, in MB", base.bytes_here() >> 20, base.pinned.size >> 20)
+                    done, size = (math.ceil(each / 1e6) for each in (base.bytes_here(), base.pinned.size))
+                    self._progress("Fetching the base model, in MB", done, size)
                 fetching.result()
             finally:
                 fetching.cancel()
-        if not hub:
-            await asyncio.to_thread(base.keep_in_folder)
 
     def _require_shown(self, theirs: Log) -> None:
         """Raise unless a live holder has given us a log as good as the head that it claims."""

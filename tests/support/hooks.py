@@ -238,3 +238,28 @@ def check_replicas(journal):
         return loss
 
     wrap("dipaco.model.data_parallel._RankLoop.execute", execute)
+
+
+def without_packages(*names):
+    sys.modules.update(dict.fromkeys(names))
+
+
+def slow_steps(seconds):
+    wrap(STEP, lambda call, *_: time.sleep(seconds) or call())
+
+
+def noting_verdicts(file, go):
+    """Notes the loss probe's verdict on each change of others. It takes no step until the file `go` exists."""
+
+    def note(call, _reputation, _signer, _subject, _work, verdict, *_):
+        with file.open("a") as opened:
+            print(verdict, file=opened)
+        return call()
+
+    def step(call, *_):
+        while not go.exists():
+            time.sleep(0.05)
+        return call()
+
+    wrap("dipaco.averaging.reputation.Reputation.note_probe", note)
+    wrap(STEP, step)

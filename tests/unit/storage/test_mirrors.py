@@ -377,3 +377,18 @@ def test_an_allowed_bucket_is_read_with_the_users_settings_in_the_region_that_it
     assert reader(named=("s3://run",), allowed=("s3://run",)).fetch() == "mirror"
     query = web.requests[1].path.partition("?")[2]
     assert (KEY in query and "eu-north-1" in query and SECRET not in query) if secret else not query
+
+
+@pytest.mark.parametrize("skips", [True, False], ids=["with ranges", "without"])
+def test_a_large_file_goes_on_where_it_broke_off(web, reader, monkeypatch, skips):
+    def rest(request):
+        assert request.headers["Range"] == f"bytes={CHUNK_BYTES}-"
+        request.answer(CONTENT[skips * CHUNK_BYTES :], 206 if skips else 200)
+
+    monkeypatch.setattr(mirrors, "RESUMED_FROM_BYTES", CHUNK_BYTES)
+    node = reader(given=(web.mirror,))
+    web.fault = lambda request: request.answer(CONTENT[: CHUNK_BYTES + 9], Content_Length=str(len(CONTENT)))
+    with pytest.raises(PeerFailed):
+        node.fetch(peers_have_it=False)
+    web.fault = rest
+    assert reader(given=(web.mirror,)).fetch(peers_have_it=False) == "mirror"
