@@ -5,9 +5,10 @@ RUN apt-get update && apt-get install --yes --no-install-recommends g++ && rm -r
 COPY pyproject.toml README.md LICENSE /source/
 COPY configs /source/configs
 COPY dipaco /source/dipaco
-RUN pip install --no-cache-dir /source && useradd --create-home dipaco
+RUN pip install --no-cache-dir "/source[adapters]" && useradd --create-home dipaco
 USER dipaco
 WORKDIR /home/dipaco
+# It has the key, the state and the cache of base models.
 VOLUME /home/dipaco
 EXPOSE 41337
 ENTRYPOINT ["dipaco-peer"]
