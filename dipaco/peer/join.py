@@ -28,6 +28,7 @@ from dipaco.peer.volunteer import StepMeter, Volunteer
 from dipaco.run.config import Config
 from dipaco.run.folder import RunFolder
 from dipaco.run.heartbeat import MAX_LINE
+from dipaco.run.local_base import LocalBase
 from dipaco.run.model_config import ModelConfig
 from dipaco.run.pretrained import require_adapter_packages
 from dipaco.training.trainer import Trainer
@@ -101,6 +102,8 @@ async def join(
         await asyncio.to_thread(_require_room_on_all, world, device, run.body.config)
         folder, keep_bytes = await open_run(host, options, run, work)
         options.credentials.certificate(folder, host.key.id, host.clock())  # a refusal shouldn't wait for the model
+        if folder.manifest.base:
+            await asyncio.to_thread(LocalBase(folder).require_access)
         model = folder.manifest.config.model
         logger.info(
             "Joined run %s as %s: %s of %s parameters.",

@@ -44,6 +44,11 @@ def is_public(hub: HubFiles) -> bool:
     return False
 
 
+def require_access(hub: HubFiles) -> None:
+    """Raise `HubFailed` unless the hub gives this machine the start of a file."""
+    next(_pieces(hub, hub.names[0], 0, 1), None)
+
+
 def in_hub_cache(hub: HubFiles, name: str) -> Path | None:
     with suppress(ValueError):  # a name that the hub doesn't allow
         if isinstance(found := try_to_load_from_cache(hub.repository, name, revision=hub.commit), str):

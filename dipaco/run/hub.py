@@ -1,18 +1,42 @@
 """Handles what any request to the Hugging Face hub may meet: a rate limit, a proxy, or no connection."""
 
+import logging
+import time
 from collections.abc import Iterator
 from functools import partial
 from http import HTTPStatus
+from typing import Any
 from urllib.parse import urlsplit
 from urllib.request import getproxies, proxy_bypass
 
 from huggingface_hub import constants, errors, get_session
-from huggingface_hub.utils import http_backoff, httpx  # type: ignore[attr-defined]
+from huggingface_hub.utils import http_backoff, httpx, tqdm  # type: ignore[attr-defined]
 
 from dipaco.run.errors import plain
 
+logger = logging.getLogger(__name__)
+REPORT_EVERY_SECONDS = 10
 LOG_IN = "log in with `hf auth login` or set HF_TOKEN."
 _PROXY_SCHEMES = ("http", "https", "socks5", "socks5h")
+
+
+class LoggedProgress(tqdm):
+    """Stands in for the bars of `snapshot_download`, which would break ours, and logs a long download now and then."""
+
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        super().__init__(*arguments, **keywords | {"disable": True})  # type: ignore[no-untyped-call]
+        self._of_the_files = keywords.get("name") == "huggingface_hub.snapshot_download"
+        self._done_bytes, self._reported_at = 0, time.monotonic()
+
+    def update(self, n: float | None = 1) -> None:
+        self._done_bytes += int(n or 0)
+        if self._of_the_files and time.monotonic() > self._reported_at + REPORT_EVERY_SECONDS:
+            self._reported_at = time.monotonic()
+            log_fetched(self._done_bytes, self.total)
+
+
+def log_fetched(done_bytes: int, size: int) -> None:
+    logger.info("Fetched %s of %s MB from the hub.", f"{done_bytes / 1e6:,.0f}", f"{size / 1e6:,.0f}")
 
 
 def wait_out_rate_limits() -> None:

@@ -23,7 +23,6 @@ from dipaco.run.store import CHUNK_BYTES, MAX_BLOB_BYTES, Blob, Store, blob_id, 
 
 logger = logging.getLogger(__name__)
 PUBLIC, GATED = "public", "gated"  # marks in the cache, beside those that are a run's id
-REPORT_EVERY_SECONDS = 10
 _IN_HUB_CACHE = re.compile(r"/models--(?P<repository>[^/]+)/snapshots/(?P<commit>[0-9a-f]{40})/(?P<name>.+)")
 
 
@@ -92,6 +91,17 @@ class LocalBase:
             if not self.cache.is_copy(store.path(blob), blob):
                 store.copy_from(self.cache, blob)
 
+    def require_access(self) -> None:
+        """Raise if the base is gated, isn't here, and the hub refuses this user. No answer is no refusal."""
+        if (hub := self.pinned.hub) and hub.gated and self.lacking():
+            from dipaco.run.base_hub import HubFailed, require_access
+
+            try:
+                require_access(hub)
+            except HubFailed as error:
+                if error.lasting:
+                    raise
+
     def obtain(self) -> None:
         """Get all the files into the cache without a swarm, or raise."""
         if not (lacking := self.lacking()):
@@ -114,6 +124,7 @@ class LocalBase:
 
     def _download(self, hub: HubFiles, blob: Blob) -> None:
         from dipaco.run.base_hub import download
+        from dipaco.run.hub import REPORT_EVERY_SECONDS, log_fetched
 
         cache, reported_at = self.cache, time.monotonic()
         with cache.downloading(blob, 0) as ours:
@@ -125,7 +136,7 @@ class LocalBase:
             for _ in download(hub, self.pinned.name_of(blob), blob, cache, CHUNK_BYTES):
                 if time.monotonic() > reported_at + REPORT_EVERY_SECONDS:
                     reported_at = time.monotonic()
-                    logger.info("Fetched %.1f of %.1f GB.", self.bytes_here() / 1e9, self.pinned.size / 1e9)
+                    log_fetched(self.bytes_here(), self.pinned.size)
             self.note_from_the_hub(blob)
             move_into_place(cache.unfinished(blob), cache.path(blob))
 

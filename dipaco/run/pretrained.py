@@ -123,7 +123,7 @@ def _download(source: str, patterns: Sequence[str], commit: str | None) -> Model
     from huggingface_hub import HfApi, snapshot_download  # only a run that names a model pays for the import
     from huggingface_hub.utils import disable_progress_bars  # type: ignore[attr-defined]
 
-    from dipaco.run.hub import wait_out_rate_limits
+    from dipaco.run.hub import LoggedProgress, wait_out_rate_limits
 
     if source.startswith(("/", ".", "~")) or Path(source).exists():
         raise ValueError("it is not a folder")
@@ -131,7 +131,7 @@ def _download(source: str, patterns: Sequence[str], commit: str | None) -> Model
     wait_out_rate_limits()
     commit = commit or HfApi().resolve_revision(name, revision=revision or None).resolved
     disable_progress_bars()
-    folder = Path(snapshot_download(name, revision=commit, allow_patterns=list(patterns)))
+    folder = Path(snapshot_download(name, revision=commit, allow_patterns=list(patterns), tqdm_class=LoggedProgress))
     folder.mkdir(parents=True, exist_ok=True)  # there is none if no file matched
     return ModelFiles(source, folder, commit)
 

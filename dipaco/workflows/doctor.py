@@ -32,11 +32,15 @@ from dipaco.model.memory import require_room
 from dipaco.peer.credentials import Credentials
 from dipaco.peer.resources import COMFORTABLE_SHARE, Costs, TrafficEstimate, machine_memory_bytes, work_on
 from dipaco.peer.rpc_client import clock_advice, clock_error, clock_tolerance, fetch_manifest, learn_amendments
+from dipaco.run.base_cache import BaseCache
+from dipaco.run.base_hub import require_access
+from dipaco.run.base_model import BaseFiles
 from dipaco.run.errors import DipacoError, explain, plain
 from dipaco.run.folder import RunFolder
 from dipaco.run.keys import Key, short
 from dipaco.run.manifest import Manifest
 from dipaco.run.policy import Policy
+from dipaco.run.pretrained import require_adapter_packages
 from dipaco.run.signed import FORMAT_VERSION, Signed
 from dipaco.run.tickets import without_ticket
 
@@ -171,6 +175,8 @@ def check_machine(wish: str, state_dir: Path, policy: Policy | None) -> Iterator
     needed = costs.memory_bytes[work_on(device.type)] if costs else None
     yield _enough("memory", machine_memory_bytes(), needed, USUAL_MEMORY_BYTES, "in all", "Use a machine with more.")
     yield _disk(state_dir, costs.disk_bytes if costs else None)
+    if policy and (base := policy.run.body.base):
+        yield _base(base)
     yield _compiler(device)
     if policy is None:  # otherwise it was set against the peers' clocks
         yield _system_clock()
@@ -213,6 +219,21 @@ def _disk(state_dir: Path, needed: int | None) -> Finding:
         return Finding("FAIL", "disk", f"{state_dir} can't be written: {error.strerror}. Give another --state-dir.")
     remedy = "Free some space, or give a --state-dir on another disk."
     return _enough("disk", free, needed, USUAL_DISK_BYTES, f"free for {state_dir}", remedy)
+
+
+def _base(base: BaseFiles) -> Finding:
+    """Check the packages for adapters, the cache's room and, for a gated base, this user's access."""
+    cache = BaseCache()
+    lacking = [blob for blob in base.weights if not cache.has(blob)]
+    try:
+        require_adapter_packages()
+        cache.require_room(lacking)
+        if lacking and base.hub and base.gated:
+            require_access(base.hub)
+    except (DipacoError, OSError) as error:
+        return Finding("FAIL", "base", explain(error))
+    to_come = sum(blob.size for blob in lacking)
+    return Finding("ok", "base", f"{to_come / 1e9:,.2f} of {base.size / 1e9:,.2f} GB is yet to come to {cache.folder}.")
 
 
 def _compiler(device: torch.device) -> Finding:

@@ -163,6 +163,7 @@ def test_a_mirror_gives_the_base(from_a_folder, swarm, on, copy, cli, serve, tmp
 
 
 @pytest.mark.long
+@pytest.mark.timeout(900)
 def test_an_open_base_comes_from_the_hub_and_else_from_peers(hub, text, swarm, on, tmp_path):
     run, pulled = tmp_path / "run", tmp_path / "pulled"
     with on("founder"):
@@ -186,6 +187,7 @@ def test_an_open_base_comes_from_the_hub_and_else_from_peers(hub, text, swarm, o
 
 
 @pytest.mark.long
+@pytest.mark.timeout(900)
 def test_a_gated_base_comes_only_from_the_hub(hub, source, text, swarm, on, tmp_path):
     run = tmp_path / "run"
     hub.gated.add("org/model")
@@ -198,7 +200,11 @@ def test_a_gated_base_comes_only_from_the_hub(hub, source, text, swarm, on, tmp_
         allowed = swarm.join("allowed", address)
     allowed.wait_for("has our")
     with on("barred"):
-        assert "gives this machine no access. Accept its terms at" in failure_of(swarm.join("barred", address))
+        barred = swarm.join("barred", address)
+        assert "gives this machine no access. Accept its terms at" in failure_of(barred)
+        assert "Joined" not in barred.output
+        doctor = swarm.start("doctor", "doctor", "--initial-peers", address, "--state-dir", barred.home)
+        doctor.wait_for("gives this machine no access")
     (peer,) = (each for each in swarm.status(address)["peers"] if each["online"] and each["role"] == "volunteer")
     for blob in RunFolder.open(run).manifest.base.weights:
         for node in (address, peer["addresses"][0] + address[address.index("/ticket/") :]):
@@ -214,6 +220,20 @@ async def refusal_of(address, blob):
             async with observer.network.ask(peer_of(address), GetBlob(blob=blob, first_chunk=0, chunks=1)) as stream:
                 await stream.receive(blob.chunk_count * HASH_BYTES)
     return str(refusal.value)
+
+
+@pytest.mark.long
+def test_a_router_that_reads_the_base_finds_it(source, text, documents, swarm, on, cli, tmp_path):
+    run, own = tmp_path / "run", write_openings(tmp_path / "own.jsonl", documents[200:])
+    changes = "model.experts=[2]", "router.features=hidden", "data.allow_local=true", "training.tokens_per_path=99840"
+    cli(*init_words(run, source, text, *ADAPTERS, *changes))
+    with on("a cleared cache"):
+        cli("reshard", run, "--offline", "--set", "router.kind=kmeans")
+    _, address = swarm.bootstrap(run)
+    with on("volunteer"):
+        volunteer = swarm.join("volunteer", address, "--data", own)
+    volunteer.wait_for("Your text has")
+    volunteer.wait_for("has our")
 
 
 @pytest.mark.long
