@@ -47,6 +47,7 @@ gpu: .venv/installed
 	$(BIN)/python -m benchmarks.speed.inner_loop --device cuda --repeats 5
 	$(BIN)/python -m benchmarks.speed.inner_loop --device cuda --config consumer --turns 3
 	$(BIN)/python -m benchmarks.speed.gpu_memory
+	$(BIN)/python -m benchmarks.speed.adapter_memory --parts gpu --gigabytes 8 12 24
 	$(BIN)/python -m benchmarks.speed.host_memory --device cuda
 
 quality: .venv/installed

@@ -8,9 +8,10 @@ from dipaco.dht.addresses import check_own_address, check_peers
 from dipaco.dht.daemon import Listening
 from dipaco.dht.throttle import Caps, Throttle
 from dipaco.peer.credentials import Credentials
-from dipaco.peer.resources import ResourceLimits, machine_memory_bytes
+from dipaco.peer.resources import ResourceLimits
 from dipaco.peer.supervisor import NodeOptions
 from dipaco.run.certificates import Guest
+from dipaco.run.footprint import machine_memory_bytes
 from dipaco.run.mirror_urls import read_mirror_urls, read_permissions
 from dipaco.run.tickets import TICKET_FILE, own_tickets_path, tickets_in, without_ticket
 from dipaco.storage.mirrors import MirrorChoices

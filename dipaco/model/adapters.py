@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch.nn.utils import parametrize
+from torch.utils._pytree import tree_map_only
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
@@ -64,7 +65,7 @@ def checked_empty_base(config: ModelConfig) -> PreTrainedModel:
 
 
 def read_base(base: Base, files: Sequence[Path], source: str = "the run's base") -> PreTrainedModel:
-    """Load the base on the CPU in 16 bits. Weights that are stored so are only mapped, and take no memory."""
+    """Map the base's files into memory, in the dtype that they have. The system may drop those pages again."""
     return read_weights(config_of(base.family, base.settings), files, source)
 
 
@@ -73,6 +74,8 @@ def merged(config: ModelConfig, files: Sequence[Path], adapted: PreTrainedModel)
     """Return the base in 16 bits, with another network's adapters added into its weights."""
     assert config.base
     network = read_base(config.base, files)
+    for weight in network.parameters() if network.dtype == torch.float32 else ():
+        weight.data = _in_16_bits(weight)
     for name, layer in adapted_layers(network).items():
         adapter: Any = adapted.get_submodule(name)
         layer.weight.data = (layer.weight + adapter.get_delta_weight("default")).to(layer.weight.dtype)
@@ -106,16 +109,16 @@ class AdaptedNetwork:
         """Take the weights of `read_base`, a layer at a time."""
         names = {layer: name for name, layer in self.network.named_modules()}
         on_device: dict[torch.Tensor, torch.Tensor] = {}  # a tied head and embedding stay one tensor
-        for name, loaded in base.named_modules():
-            layer = self._layers[name]
+        for name, loaded in base.requires_grad_(False).named_modules():
+            layer, home = self._layers[name], self._device
             if isinstance(layer, nn.Embedding):
-                self._load_embedding(layer, loaded.weight, on_device)
+                home = self._load_embedding(layer, loaded.weight, on_device)
             elif is_plain_linear(layer) and (layer is self._head or (layer, "weight") in self._large):
                 self.network.set_submodule(names[layer], self._frozen_linear(layer, loaded, on_device))
             else:
                 self._load_other(layer, loaded)
             for key, buffer in loaded.named_buffers(recurse=False):
-                setattr(layer, key, _widened(buffer).to(self._device))
+                setattr(layer, key, _widened(buffer).to(home))
 
     def hidden_states(self, inputs: torch.Tensor) -> torch.Tensor:
         output = self.trunk(input_ids=inputs)
@@ -146,18 +149,21 @@ class AdaptedNetwork:
 
     def _load_embedding(
         self, layer: nn.Embedding, weight: torch.Tensor, on_device: dict[torch.Tensor, torch.Tensor]
-    ) -> None:
-        """Keep it in 16 bits. A card that needs a quantised base has no room for it, and a look-up is cheap."""
+    ) -> torch.device:
+        """Keep it in 16 bits, and return where. A card with a quantised base has no room, and a look-up is cheap."""
         home = self._device if self._bits == 16 else torch.device("cpu")
-        layer.weight = nn.Parameter(on_device.setdefault(weight, weight.to(home)), requires_grad=False)
-        layer.register_forward_pre_hook(lambda _, inputs: tuple(_moved(each, home) for each in inputs))
+        layer.weight = nn.Parameter(on_device.setdefault(weight, _in_16_bits(weight).to(home)), requires_grad=False)
+        layer.register_forward_pre_hook(
+            lambda _, *inputs: tree_map_only(torch.Tensor, lambda each: each.to(home), inputs), with_kwargs=True
+        )
         layer.register_forward_hook(lambda _, __, output: output.to(self._device, torch.float32))
+        return home
 
     def _frozen_linear(
         self, layer: nn.Module, loaded: Any, on_device: dict[torch.Tensor, torch.Tensor]
     ) -> FrozenLinear:
         frozen = FrozenLinear(8 if layer is self._head and self._bits == 4 else self._bits)  # 4 would cost it much
-        weight = on_device.get(loaded.weight, loaded.weight)
+        weight = _in_16_bits(on_device.get(loaded.weight, loaded.weight))
         frozen.packed.hold(weight.T if isinstance(layer, Conv1D) else weight, self._device)
         frozen.bias = None if loaded.bias is None else loaded.bias.to(self._device, torch.float32)
         return frozen
@@ -166,7 +172,7 @@ class AdaptedNetwork:
         for name, weight in loaded.named_parameters(recurse=False):
             if (layer, name) in self._large:
                 packed = Packed(self._bits)
-                packed.hold(weight, self._device)
+                packed.hold(_in_16_bits(weight), self._device)
                 setattr(layer, name, nn.Parameter(torch.empty(0, device=self._device), requires_grad=False))
                 parametrize.register_parametrization(layer, name, packed, unsafe=True)
             else:
@@ -177,5 +183,5 @@ def _widened(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.float() if tensor.is_floating_point() else tensor
 
 
-def _moved(value: object, device: torch.device) -> object:
-    return value.to(device) if isinstance(value, torch.Tensor) else value
+def _in_16_bits(weight: torch.Tensor) -> torch.Tensor:
+    return weight.detach().to(torch.float16 if weight.dtype == torch.float32 else weight.dtype)

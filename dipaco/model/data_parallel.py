@@ -12,6 +12,7 @@ from dipaco.distributed.collectives import Communicator
 from dipaco.distributed.groups import DataParallelGroup, Speeds, divide, part_of
 from dipaco.model.base_sharing import share_base
 from dipaco.model.inner import Arrays, Batch, InnerLoop, ModuleBuffers, Route
+from dipaco.model.memory import training_bits
 from dipaco.model.path import PathModel
 from dipaco.run.base_model import BaseFiles
 from dipaco.run.config import Config
@@ -135,7 +136,8 @@ class Follower:
     def __init__(self, dp_group: DataParallelGroup, device: torch.device) -> None:
         self._comm = dp_group.comm
         setup = GroupSetup.parse(dp_group.comm.broadcast_json())
-        self._member = _RankLoop(PathModel(setup.config.model, setup.topology, device), setup, dp_group)
+        model = PathModel(setup.config.model, setup.topology, device, bits=training_bits(setup.config, device))
+        self._member = _RankLoop(model, setup, dp_group)
 
     def run(self) -> None:
         """Execute the leader's commands until it calls `release_followers`."""

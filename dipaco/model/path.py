@@ -3,6 +3,7 @@
 Frozen parameters are in no slot, so no payload, state or optimiser ever sees them.
 """
 
+import logging
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
@@ -14,13 +15,13 @@ from safetensors import SafetensorError, safe_open
 from torch.nn import functional
 
 from dipaco.model.adapters import AdaptedNetwork, read_base
-from dipaco.model.memory import base_bits
+from dipaco.model.memory import inference_bits
 from dipaco.model.micro_batches import IGNORED, regrouped
 from dipaco.model.network import build_network, evaluation_attention_for, use_attention
-from dipaco.run.base_model import BaseFiles
+from dipaco.run.base_model import BaseFiles, Bits
 from dipaco.run.errors import Invalid
 from dipaco.run.folder import RunFolder
-from dipaco.run.footprint import scored_at_once
+from dipaco.run.footprint import inferred_at_once, scored_at_once
 from dipaco.run.local_base import base_paths, obtain_base
 from dipaco.run.model_config import ModelConfig
 from dipaco.run.token_marks import Marked, count_targets, has_marks
@@ -28,6 +29,7 @@ from dipaco.run.topology import Shapes, Topology, divide
 
 PROBED_AT_ONCE = 2100  # tokens
 COPIED_AT_ONCE = 1 << 22
+logger = logging.getLogger(__name__)
 
 
 def parameter_shapes(config: ModelConfig) -> Shapes:
@@ -58,10 +60,14 @@ class Weights:
 class PathModel:
     """Holds one path at a time. To change path, write other weights into its slots, or mount other `Weights`."""
 
-    def __init__(self, config: ModelConfig, topology: Topology, device: torch.device, seed: int = 0) -> None:
+    def __init__(
+        self, config: ModelConfig, topology: Topology, device: torch.device, seed: int = 0, bits: Bits | None = None
+    ) -> None:
+        """A base is held in `bits`. The default leaves no room for training."""
+        self.bits = bits or inference_bits(config, device)
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(seed)
-            self.adapted = AdaptedNetwork(config, device, base_bits(config, device)) if config.base else None
+            self.adapted = AdaptedNetwork(config, device, self.bits) if config.base else None
             self.network = self.adapted.network if self.adapted else build_network(config)
         listed = [(each.name, each.shape) for slot in topology.slots for each in slot.parameters]
         expected = [
@@ -74,6 +80,7 @@ class PathModel:
         use_attention(self.network, evaluation_attention_for(device))
         self.config = config
         self.device = device
+        self._probed_at_once = inferred_at_once(config, PROBED_AT_ONCE)
         self._lacks_frozen = bool(config.frozen_parameters)
         named = {name: each for name, each in self.network.named_parameters() if not each.is_meta}
         self.mounted = [
@@ -89,9 +96,9 @@ class PathModel:
         self._uses = {name: uses[parameter] for name, parameter in named.items()}
 
     @classmethod
-    def of_run(cls, folder: RunFolder, device: torch.device) -> "PathModel":
+    def of_run(cls, folder: RunFolder, device: torch.device, bits: Bits | None = None) -> "PathModel":
         """Build a run's model with its frozen parameters loaded. The slots have yet to be written."""
-        model = cls(folder.config.model, folder.topology, device)
+        model = cls(folder.config.model, folder.topology, device, bits=bits)
         obtain_base(folder)
         model.load_frozen(folder)
         return model
@@ -103,6 +110,8 @@ class PathModel:
         """Read the base from the cache, if there is one to read. Raises `Missing` if a file is absent or damaged."""
         if pinned and self._lacks_frozen:
             assert self.adapted and self.config.base
+            if self.bits < 16:
+                logger.info("Holding the base in %d bits, which gives slightly higher losses than 16.", self.bits)
             self.adapted.load(read_base(self.config.base, base_paths(pinned), source))
             self._lacks_frozen = False
 
@@ -152,14 +161,14 @@ class PathModel:
         """Return each sequence's mean loss. It is in float32 on any device, as probes read small differences."""
         if has_marks(sequences):
             return self._losses_of_conversations(sequences)
-        parts = self.tensor(sequences).split(max(1, PROBED_AT_ONCE // sequences.shape[1]))
+        parts = self.tensor(sequences).split(max(1, self._probed_at_once // sequences.shape[1]))
         means = [self.token_losses(part[:, :-1], part[:, 1:]).mean(1) for part in parts]
         return torch.cat(means).cpu().numpy().astype(np.float64)
 
     def _losses_of_conversations(self, rows: Marked) -> NDArray[np.float64]:
         """Return each row's summed loss over the targets of an average row, so their mean is that of all targets."""
         sums = np.zeros(len(rows))
-        for inputs, targets, numbers in regrouped(rows, PROBED_AT_ONCE, self.device):
+        for inputs, targets, numbers in regrouped(rows, self._probed_at_once, self.device):
             np.add.at(sums, numbers, self.token_losses(self.tensor(inputs), self.tensor(targets)).sum(1).cpu().numpy())
         return sums * len(rows) / count_targets(rows)
 

@@ -4,6 +4,7 @@ Only the weights are rounded, never the activations, as probes read small differ
 product, and again for the backward pass, so no wider copy of it is kept.
 """
 
+from copy import copy
 from typing import Any
 
 import torch
@@ -11,8 +12,7 @@ from torch import nn
 from torch.nn import functional
 
 from dipaco.run.base_model import Bits
-
-UNPACKED_AT_ONCE = 1 << 26  # values; a large model's head would take gigabytes
+from dipaco.run.footprint import UNPACKED_AT_ONCE
 
 
 class Packed(nn.Module):
@@ -22,63 +22,100 @@ class Packed(nn.Module):
         super().__init__()
         self.bits = bits
         self.values = torch.empty(0)
-        self.scales: Any = None
+        self._scales: torch.Tensor | None = None  # in 8 bits, of each row
+        self._states: dict[torch.dtype, Any] = {}  # in 4 bits, what bitsandbytes needs to unpack to each dtype
 
     def hold(self, weight: torch.Tensor, device: torch.device) -> None:
         """Take a 16-bit tensor. On a CPU and at 16 bits, it stays where it is, which may be a mapped file."""
         self.shape = weight.shape
         if self.bits == 16:
-            self.values = weight.to(device)
-            return
-        from bitsandbytes import functional as quantising  # takes seconds
+            self.values = weight.flatten(0, -2).to(device)
+        elif self.bits == 8:
+            self._hold_in_8_bits(weight.flatten(0, -2), device)
+        else:
+            self._hold_in_4_bits(weight.flatten(0, -2), device)
 
+    def _hold_in_8_bits(self, matrix: torch.Tensor, device: torch.device) -> None:
+        from bitsandbytes.functional import int8_vectorwise_quant  # takes seconds
+
+        self.values = torch.empty(matrix.shape, dtype=torch.int8, device=device)
+        self._scales = torch.empty((len(matrix), 1), device=device)
+        for rows in _row_ranges(matrix, torch.int8):
+            self.values[rows], largest, _ = int8_vectorwise_quant(matrix[rows].contiguous().to(device, torch.float16))
+            self._scales[rows, 0] = largest / 127
+
+    def _hold_in_4_bits(self, matrix: torch.Tensor, device: torch.device) -> None:
+        from bitsandbytes.functional import quantize_4bit
+
+        self.values, state = quantize_4bit(matrix.contiguous().to(device), quant_type="nf4", compress_statistics=True)
+        for dtype in (torch.float32, torch.bfloat16, torch.float16):
+            self._states[dtype] = copy(state)
+            self._states[dtype].dtype = dtype
+
+    def unpack(self, dtype: torch.dtype) -> torch.Tensor:
+        """Return the matrix, or a stack of matrices taken as one."""
         if self.bits == 4:
-            self.values, self.scales = quantising.quantize_4bit(
-                weight.contiguous().to(device), quant_type="nf4", compress_statistics=True
-            )
-        else:  # with a scale for each row
-            pieces = [
-                quantising.int8_vectorwise_quant(each.contiguous().to(device, torch.float16))
-                for each in _in_pieces(weight.flatten(0, -2))
-            ]
-            self.values = torch.cat([values for values, _, _ in pieces])
-            self.scales = torch.cat([largest for _, largest, _ in pieces])[:, None] / 127
+            from bitsandbytes.functional import dequantize_4bit
 
-    def unpack(self, dtype: torch.dtype, rows: slice = slice(None)) -> torch.Tensor:
-        """Return some rows of a matrix, or of a stack of matrices taken as one."""
-        if self.bits == 16:
-            return self.values.flatten(0, -2)[rows].to(dtype)
-        if self.bits == 8:
-            return self.values[rows].to(dtype).mul_(self.scales[rows])
-        from bitsandbytes.functional import dequantize_4bit
-
-        return dequantize_4bit(self.values, self.scales).view(-1, self.shape[-1])[rows].to(dtype)
+            return dequantize_4bit(self.values, self._states[dtype])
+        return _unpacked(self.values, self._scales, slice(None), dtype)
 
     def forward(self, _placeholder: torch.Tensor) -> torch.Tensor:
         """Return the whole tensor, as a parametrization of a layer that reads its weight itself."""
         return self.unpack(torch.float32).view(self.shape)
 
-    def row_ranges(self) -> list[slice]:
-        at_once = self.shape[0] if self.bits == 4 else max(1, UNPACKED_AT_ONCE // self.shape[1])
-        return [slice(first, first + at_once) for first in range(0, self.shape[0], at_once)]
+    def outputs_for(self, inputs: torch.Tensor) -> torch.Tensor:
+        values, dtype = self.values, inputs.dtype
+        if self.bits == 4:  # for a few tokens on a GPU, as in `generate`, this unpacks nothing
+            from bitsandbytes.autograd._functions import matmul_4bit
+
+            outputs: torch.Tensor = matmul_4bit(inputs, values, self._states[dtype])
+            return outputs
+        parts = [
+            functional.linear(inputs, _unpacked(values, self._scales, rows, dtype))
+            for rows in _row_ranges(values, dtype)
+        ]
+        return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
+
+    def input_gradient(self, gradient: torch.Tensor) -> torch.Tensor:
+        if self.bits == 4:
+            return gradient @ self.unpack(gradient.dtype)
+        found: torch.Tensor = _input_gradient(gradient, self.values, self._scales)
+        return found
 
 
-def _in_pieces(matrix: torch.Tensor) -> tuple[torch.Tensor, ...]:
-    return torch.split(matrix, max(1, UNPACKED_AT_ONCE // matrix.shape[1]))
+def _row_ranges(matrix: torch.Tensor, dtype: torch.dtype) -> list[slice]:
+    """Return the pieces in which to convert a matrix."""
+    at_once = len(matrix) if matrix.dtype == dtype else max(1, UNPACKED_AT_ONCE // matrix.shape[1])
+    return [slice(first, first + at_once) for first in range(0, len(matrix), at_once)]
+
+
+def _unpacked(values: torch.Tensor, scales: torch.Tensor | None, rows: slice, dtype: torch.dtype) -> torch.Tensor:
+    return values[rows].to(dtype) if scales is None else values[rows].to(dtype).mul_(scales[rows])
+
+
+# An operator, as the compiler would otherwise see the forward pass's unpacking again, and keep its result till now.
+@torch.library.custom_op("dipaco::input_gradient", mutates_args=())
+def _input_gradient(gradient: torch.Tensor, values: torch.Tensor, scales: torch.Tensor | None) -> torch.Tensor:
+    dtype = gradient.dtype
+    parts = (gradient[..., rows] @ _unpacked(values, scales, rows, dtype) for rows in _row_ranges(values, dtype))
+    return sum(parts, next(parts)).contiguous()
+
+
+@_input_gradient.register_fake
+def _empty_input_gradient(gradient: torch.Tensor, values: torch.Tensor, _scales: torch.Tensor | None) -> torch.Tensor:
+    return gradient.new_empty((*gradient.shape[:-1], values.shape[1]))
 
 
 class _Product(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, inputs: torch.Tensor, packed: Packed) -> torch.Tensor:
         context.packed = packed
-        parts = [functional.linear(inputs, packed.unpack(inputs.dtype, rows)) for rows in packed.row_ranges()]
-        return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
+        return packed.outputs_for(inputs)
 
     @staticmethod
     def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
-        packed = context.packed
-        parts = (gradient[..., rows] @ packed.unpack(gradient.dtype, rows) for rows in packed.row_ranges())
-        return sum(parts, next(parts)), None
+        return context.packed.input_gradient(gradient), None
 
 
 class FrozenLinear(nn.Module):

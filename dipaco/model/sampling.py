@@ -1,5 +1,6 @@
 """Draws a path's next tokens, one at a time."""
 
+import logging
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -12,8 +13,11 @@ from transformers import (
     TopPLogitsWarper,
 )
 
+from dipaco.model.memory import window_for
 from dipaco.model.path import PathModel
 from dipaco.run.errors import DipacoError
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -41,7 +45,9 @@ class Sampling:
 @torch.inference_mode()
 def sample(model: PathModel, prompt: Sequence[int], count: int, stop: int, sampling: Sampling) -> Iterator[int]:
     """Yield up to `count` tokens, ending before `stop`."""
-    tokens, window = list(prompt), model.config.positions
+    tokens, window = list(prompt), window_for(model.config, model.device, model.bits)
+    if window < min(len(tokens), model.config.positions):
+        logger.warning("Only the prompt's last %d tokens are read, as more don't fit in memory.", window)
     generator = torch.Generator().manual_seed(sampling.seed)
     cache, seen, unseen = None, 0, tokens[-window:]
     for _ in range(count):

@@ -42,18 +42,18 @@ def load_pretrained(network: PreTrainedModel, source: str) -> None:
 def read_weights(
     config: PreTrainedConfig, files: Sequence[Path], source: str, dtype: torch.dtype | None = None
 ) -> PreTrainedModel:
-    """Load a model on the CPU, by default in 16 bits. Weights that are stored in `dtype` are mapped, and not copied.
+    """Load a model on the CPU, by default as it is stored. Weights that are stored in `dtype` are mapped, not copied.
 
     transformers gets the tensors and no folder, where it would also obey other files, such as an adapter's config.
     """
     disable_progress_bar()
     tensors = {name: each for file in files for name, each in safetensors.torch.load_file(file).items()}
-    in_bfloat16 = max(tensors.values(), key=torch.numel).dtype == torch.bfloat16
+    stored = max(tensors.values(), key=torch.numel).dtype
     loaded, report = class_of(config).from_pretrained(
         None,
         config=config,
         state_dict=tensors,
-        dtype=dtype or (torch.bfloat16 if in_bfloat16 else torch.float16),
+        dtype=dtype or (stored if stored in (torch.bfloat16, torch.float32) else torch.float16),
         key_mapping=_UNWRAPPED,
         ignore_mismatched_sizes=True,  # so that they come back in the report
         output_loading_info=True,

@@ -122,7 +122,8 @@ async def join(
         torch.set_num_threads(threads)
         thread = ThreadPoolExecutor(1, "trainer", torch.set_num_threads, (threads,))
         try:
-            build = partial(Trainer, folder, device, repeatable=False, dp_group=dp_group)
+            spare = options.limits.memory_bytes - costs.memory_bytes["training on a GPU"]  # for a step on the CPU
+            build = partial(Trainer, folder, device, repeatable=False, dp_group=dp_group, most_ram_bytes=spare)
             trainer = await asyncio.get_running_loop().run_in_executor(thread, build)
             role = VolunteerRole(TrainerThread(trainer, thread), options, keep_bytes, work, _in_words(devices), data)
             await supervise(host, folder, options, role)

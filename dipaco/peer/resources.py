@@ -1,7 +1,6 @@
 """What a run takes of a machine and its link, estimated from the manifest before anything is fetched or built."""
 
 import math
-import os
 from dataclasses import dataclass
 from typing import Literal, get_args
 
@@ -13,7 +12,7 @@ from dipaco.data.bucket import LANES, STRETCHES_PER_FILE
 from dipaco.run.base_model import BaseFiles
 from dipaco.run.config import Config
 from dipaco.run.errors import DipacoError
-from dipaco.run.footprint import DRIVER_BYTES, Kernels, cpu_step_bytes, least_step_bytes
+from dipaco.run.footprint import DRIVER_BYTES, FEWEST_BITS, Kernels, cpu_step_bytes, least_step_bytes
 from dipaco.run.keys import Key
 from dipaco.run.manifest import MAX_PROBE_SEQUENCES, Manifest, Shard
 from dipaco.run.phase import Phase
@@ -48,7 +47,7 @@ class TrafficEstimate:
     def of(cls, manifest: Manifest) -> "TrafficEstimate":
         config, seconds = manifest.config, manifest.config.training.round_seconds
         sent = COPIES_A_ROUND * sum(CODECS[config.outer.payload].size(slot.size) for slot in manifest.topology.slots)
-        first = sum(blob.size for blob in manifest.initial_weights())
+        first = sum(blob.size for blob in manifest.initial_weights()) + (manifest.base.size if manifest.base else 0)
         return cls(sent, 8e-6 * sent / seconds, config.round_tokens / seconds, first)
 
     def __str__(self) -> str:
@@ -92,12 +91,11 @@ def work_on(device_type: str) -> Workload:
     return "training on a GPU" if device_type == "cuda" else "training on the CPU"
 
 
-def machine_memory_bytes() -> int:
-    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-
-
 def memory_needed(manifest: Manifest, work: Workload) -> int:
-    """Return a node's memory if all its threads peak at once. `benchmarks.speed.host_memory` measures the real peak."""
+    """Return a node's memory if all its threads peak at once, with any base in the fewest bits.
+
+    `benchmarks.speed.host_memory` measures the real peak.
+    """
     config, model = manifest.config, manifest.config.model
     largest = max(slot.size for slot in manifest.topology.slots)
     building = outer_optimiser(config.outer).state_size(largest) + 2 * CODECS[config.outer.payload].size(largest)
@@ -108,9 +106,11 @@ def memory_needed(manifest: Manifest, work: Workload) -> int:
     stretches = 2 * (LANES + len(config.buckets)) * _stretch_bytes(config)
     data = 2 * (stretches + CACHED_FILES * _file_bytes(config)) + 24 * config.step_tokens
     uncached = max(0, 4 * model.trainable_parameters - cached // 2)  # a trainer keeps the shared weights in any case
-    host = keeping + uncached + data + 4 * model.frozen_parameters  # those pass through memory on their way in
+    # Frozen weights pass through memory on their way in. A base does so a layer at a time, and leaves its embedding.
+    frozen = 2 * model.vocabulary * model.width if model.base else 4 * model.frozen_parameters
+    host = keeping + uncached + data + frozen
     host += HOST_BYTES_PER_PARAMETER * model.trainable_parameters + PROBE_BYTES_PER_PARAMETER * largest
-    return host if work == "training on a GPU" else host + cpu_step_bytes(config)
+    return host if work == "training on a GPU" else host + cpu_step_bytes(config, FEWEST_BITS)
 
 
 def disk_needed(policy: Policy) -> int:
@@ -123,7 +123,7 @@ def disk_needed(policy: Policy) -> int:
     path += min(ahead, 2 * config.token_bytes * max(map(first.shard_tokens, range(first.paths))))
     probes = len(paths) * probe_layout(config).size_of(MAX_PROBE_SEQUENCES)
     checkpoint = CHECKPOINT_BYTES_PER_PARAMETER * config.model.trainable_parameters
-    frozen = last.manifest.frozen.size if last.manifest.frozen else 0
+    frozen = sum(each.size for each in (last.manifest.frozen, last.manifest.base) if each)
     return min(2, len(paths)) * path + probes + checkpoint + frozen + last.manifest.index.size
 
 
@@ -157,7 +157,7 @@ class Costs:
     def of(cls, policy: Policy) -> "Costs":
         manifest = policy.manifests[-1]
         config, memory = manifest.config, {work: memory_needed(manifest, work) for work in get_args(Workload)}
-        gpu = DRIVER_BYTES + least_step_bytes(config, Kernels(mixed=True))
+        gpu = DRIVER_BYTES + least_step_bytes(config, Kernels(mixed=True), FEWEST_BITS)
         return cls(disk_needed(policy), memory, gpu, TrafficEstimate.of(manifest))
 
     def in_words(self, work: Workload, keep_bytes: int) -> str:
@@ -182,13 +182,14 @@ def draft_of(config: Config, topology: Topology) -> Policy:
         return Blob(id="0" * 64, size=size)
 
     frozen, base = config.model.frozen_parameters, config.model.base
+    files = 1 + 2 * frozen // MAX_BLOB_BYTES  # of a base in 16 bits
     manifest = Manifest(
         created_ms=0,
         config=config,
         topology=topology,
         seeds=tuple(blob(4 * slot.size) for slot in topology.slots),
         frozen=blob(4 * frozen) if frozen and not base else None,
-        base=BaseFiles(weights=(blob(min(2 * frozen, MAX_BLOB_BYTES)),)) if base else None,
+        base=BaseFiles(weights=(blob(2 * frozen // files),) * files) if base else None,
         tokenizer=blob(),
         router=blob(),
         validation=blob(),

@@ -20,13 +20,13 @@ from dipaco.model.path import PathModel
 from dipaco.routing.encoder import Encoder
 from dipaco.run.config import Config, RouterConfig
 from dipaco.run.errors import DipacoError, Invalid, plain
+from dipaco.run.footprint import inferred_at_once
 from dipaco.run.manifest import MAX_ROUTER_BYTES
 from dipaco.run.model_config import ROUTING_TOKENS
 from dipaco.run.token_marks import opening
 
 Features = NDArray[np.float32]
 Featuriser = Callable[[Sequence[Tokens]], Features]
-BATCH_DOCUMENTS = 128
 BAG_WIDTH = 1024
 Numbers = NDArray[np.int64]
 ROUNDING = 1e-4  # far more than float32 features differ by, between batches or devices
@@ -65,8 +65,9 @@ def featurise(seed_model: PathModel, documents: Sequence[Tokens], embeddings: bo
     """Return the mean of the last hidden states, or of the input embeddings, over each document's first tokens."""
     states_of = seed_model.network.get_input_embeddings() if embeddings else seed_model.hidden_states
     features = np.empty((len(documents), seed_model.config.width), np.float32)
-    for start in range(0, len(documents), BATCH_DOCUMENTS):
-        prefixes = list(map(opening, documents[start : start + BATCH_DOCUMENTS]))
+    at_once = inferred_at_once(seed_model.config) // ROUTING_TOKENS
+    for start in range(0, len(documents), at_once):
+        prefixes = list(map(opening, documents[start : start + at_once]))
         # Attention is causal, so padding on the right changes nothing before it.
         padded = np.stack([np.pad(prefix, (0, ROUTING_TOKENS - len(prefix))) for prefix in prefixes])
         states = states_of(seed_model.tensor(padded)).cpu().numpy()

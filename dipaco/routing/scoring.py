@@ -11,11 +11,11 @@ from numpy.typing import NDArray
 from dipaco.data.tokenizer import Tokens
 from dipaco.model.micro_batches import IGNORED
 from dipaco.model.path import PathModel
+from dipaco.run.footprint import inferred_at_once
 from dipaco.run.model_config import ROUTING_TOKENS
 from dipaco.run.token_marks import ROUTED, are_targets, ids_of, is_conversation
 
 Losses = NDArray[np.float32]
-BATCH_TOKENS = 4096
 LARGEST_LOSS = 700  # nats a token; beyond it, a float can't hold the perplexity
 
 
@@ -126,7 +126,7 @@ def _batches(
     width = 0
     for document in documents:
         for window in _windows(ids_of(document), model.config.context, first(document)):
-            if windows and (len(windows) + 1) * max(width, window.shape[1]) > BATCH_TOKENS:
+            if windows and (len(windows) + 1) * max(width, window.shape[1]) > inferred_at_once(model.config):
                 yield _padded(model, windows, width)
                 windows, width = [], 0
             windows.append(window)

@@ -18,7 +18,7 @@ from dipaco.averaging.contributor import PseudoGradient
 from dipaco.data.batches import DataPosition
 from dipaco.distributed.groups import divide, part_of
 from dipaco.model.inner import InnerLoop, ModuleBuffers
-from dipaco.model.memory import is_out_of_memory
+from dipaco.model.memory import is_out_of_memory, training_bits
 from dipaco.model.path import PathModel, Weights
 from dipaco.model.schedule import learning_rate
 from dipaco.run.errors import DipacoError
@@ -79,7 +79,7 @@ class Synchronous(Rounds):
         everyone = world.group(range(world.size))
         ours = [module for module, ranks in self._placement.holders_of.items() if world.rank in ranks]
         try:
-            model = self._model = PathModel.of_run(folder, self._device)
+            model = self._model = PathModel.of_run(folder, self._device, training_bits(folder.config, self._device))
             self._weights = {module: model.blank(folder.modules[module]) for module in ours}
             model.mount(self._weights.values())
             self._inner = InnerLoop(model, folder.config, modules=ModuleBuffers(self._weights, groups, everyone))

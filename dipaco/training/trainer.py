@@ -20,6 +20,7 @@ from dipaco.data.token_files import Stored
 from dipaco.distributed.groups import DataParallelGroup
 from dipaco.model.data_parallel import GroupSetup, Leader
 from dipaco.model.inner import InnerLoop
+from dipaco.model.memory import training_bits
 from dipaco.model.path import PathModel
 from dipaco.model.schedule import learning_rate
 from dipaco.run.folder import RunFolder
@@ -68,11 +69,13 @@ class Trainer:
         device: torch.device,
         repeatable: bool = True,
         dp_group: DataParallelGroup | None = None,
+        most_ram_bytes: float = math.inf,
     ) -> None:
         self._folder = folder
         self._config = folder.config
         self._device = device
-        self._model = PathModel(folder.config.model, folder.topology, device)
+        bits = training_bits(folder.config, device, most_ram_bytes)
+        self._model = PathModel(folder.config.model, folder.topology, device, bits=bits)
         if dp_group:
             setup = GroupSetup(
                 config=folder.config, topology=folder.topology, repeatable=repeatable, base=folder.manifest.base

@@ -28,15 +28,16 @@ from dipaco.dht.transfer import Downloads
 from dipaco.dht.wire import PeerFailed
 from dipaco.model.device import check_for_idle_gpu, choose_device, cores, describe, device_names
 from dipaco.model.gpu_inventory import gpu_of
-from dipaco.model.memory import require_room
+from dipaco.model.memory import require_room, training_bits
 from dipaco.peer.credentials import Credentials
-from dipaco.peer.resources import COMFORTABLE_SHARE, Costs, TrafficEstimate, machine_memory_bytes, work_on
+from dipaco.peer.resources import COMFORTABLE_SHARE, Costs, TrafficEstimate, work_on
 from dipaco.peer.rpc_client import clock_advice, clock_error, clock_tolerance, fetch_manifest, learn_amendments
 from dipaco.run.base_cache import BaseCache
 from dipaco.run.base_hub import require_access
 from dipaco.run.base_model import BaseFiles
 from dipaco.run.errors import DipacoError, explain, plain
 from dipaco.run.folder import RunFolder
+from dipaco.run.footprint import machine_memory_bytes
 from dipaco.run.keys import Key, short
 from dipaco.run.manifest import Manifest
 from dipaco.run.policy import Policy
@@ -174,8 +175,9 @@ def check_machine(wish: str, state_dir: Path, policy: Policy | None) -> Iterator
         yield Finding("FAIL", "device", str(error))
     needed = costs.memory_bytes[work_on(device.type)] if costs else None
     yield _enough("memory", machine_memory_bytes(), needed, USUAL_MEMORY_BYTES, "in all", "Use a machine with more.")
-    yield _disk(state_dir, costs.disk_bytes if costs else None)
-    if policy and (base := policy.run.body.base):
+    base = policy.run.body.base if policy else None  # it goes in a cache, which may be on another disk
+    yield _disk(state_dir, costs.disk_bytes - (base.size if base else 0) if costs else None)
+    if base:
         yield _base(base)
     yield _compiler(device)
     if policy is None:  # otherwise it was set against the peers' clocks
@@ -190,13 +192,15 @@ def _device(device: torch.device, policy: Policy | None) -> Finding:
     except RuntimeError as error:
         remedy = "Update its driver, and install a torch that supports it (pytorch.org), or give --device cpu."
         return Finding("FAIL", "device", f"{device} can't compute: {plain(str(error))}. {remedy}")
+    held = ""
     if policy:
-        require_room(policy.manifests[-1].config, device)
+        require_room(config := policy.manifests[-1].config, device)
+        held = f" It would hold the base in {training_bits(config, device)} bits." if config.model.base else ""
     if device.type == "cuda":
         free, total = torch.cuda.mem_get_info(device)
-        return Finding("ok", "device", f"{describe(device)}, with {free / 1e9:.1f} of {total / 1e9:.1f} GB free.")
+        return Finding("ok", "device", f"{describe(device)}, with {free / 1e9:.1f} of {total / 1e9:.1f} GB free.{held}")
     where = f"{cores()} CPU cores" if device.type == "cpu" else describe(device)
-    return Finding("ok", "device", f"{where}, with torch {torch.__version__}.")
+    return Finding("ok", "device", f"{where}, with torch {torch.__version__}.{held}")
 
 
 def _enough(topic: str, have: float, needed: float | None, usual: float, where: str, remedy: str) -> Finding:

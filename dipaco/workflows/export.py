@@ -70,7 +70,7 @@ def load_alone(
     folder: RunFolder, logs: Logs, path: int, early_stop: bool
 ) -> tuple[PreTrainedModel, TokenizersBackend, dict[str, Log]]:
     """Return one path as plain `transformers` objects, and the logs up to the rounds that it was loaded at."""
-    model, logs = PathModel.of_run(folder, torch.device("cpu")), dict(logs)
+    model, logs = PathModel.of_run(folder, torch.device("cpu"), bits=16), dict(logs)
     if early_stop:
         stopped = zip(folder.topology.paths[path].modules, best_stop(folder, model, logs, path).rounds, strict=True)
         logs |= {module: logs[module].prefix(round) for module, round in stopped}

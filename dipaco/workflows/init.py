@@ -20,6 +20,7 @@ from dipaco.data.splits import HeldOut, Splits, choose_splits
 from dipaco.data.survey import DocumentCounts, Survey, documents_within
 from dipaco.data.tokenizer import OUR_END, Tokenizer, in_batches, refuse_if_lossy, refuse_if_unwritten
 from dipaco.model.device import compute_repeatably
+from dipaco.model.memory import training_bits
 from dipaco.model.path import PathModel, parameter_shapes
 from dipaco.model.warm_start import load_pretrained
 from dipaco.routing.sharding import probe_files
@@ -38,7 +39,7 @@ from dipaco.run.pretrained import has_own_head, is_folder, reading, weight_files
 from dipaco.run.signed import sign
 from dipaco.run.store import Store
 from dipaco.run.tickets import TICKET_FILE, Ticket, save_ticket
-from dipaco.run.topology import build_topology
+from dipaco.run.topology import Topology, build_topology
 from dipaco.workflows.fitting import check_first_router, fit_router, train_seed, with_seed_losses
 from dipaco.workflows.prepare import Preparer
 from dipaco.workflows.sign_index import sign_index
@@ -216,12 +217,23 @@ def _start_from(
     return config.model_copy(update={"model": public}), base
 
 
+def _seed_model(config: Config, topology: Topology, device: torch.device) -> PathModel:
+    """A base that is only checked stays on the CPU, where files in 16 bits are mapped and take no memory."""
+    base, bits = config.model.base, None
+    if config.seed_model.steps:
+        bits = training_bits(config, device)
+    elif base and config.model.init_from and config.router.features == "tokens":
+        stored = sum(file.stat().st_size for file in weight_files(config.model.init_from))
+        device, bits = torch.device("cpu"), 16 if stored < 3 * base.parameters else None
+    return PathModel(config.model, topology, device, config.seed, bits)
+
+
 def _build(
     staging: Path, config: Config, tokenizer: Tokenizer, splits: Splits, device: torch.device, progress: Progress
 ) -> Manifest:
     store = Store(staging / "run" / BLOBS)
     topology = build_topology(config, parameter_shapes(config.model))
-    model = PathModel(config.model, topology, device, config.seed)
+    model = _seed_model(config, topology, device)
     base = None
     if config.model.init_from:
         config, base = _start_from(config.model.init_from, model, config, staging / "run", progress)

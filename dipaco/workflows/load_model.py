@@ -16,6 +16,7 @@ from dipaco.data.splits import HeldOut
 from dipaco.data.token_files import decode_probe
 from dipaco.data.tokenizer import Tokenizer
 from dipaco.model.device import compute_repeatably
+from dipaco.model.memory import require_room_to_infer
 from dipaco.model.path import PathModel
 from dipaco.routing.routed_model import RoutedModel
 from dipaco.routing.router import Featuriser, Router, featuriser
@@ -82,6 +83,7 @@ def open_model(
 ) -> RoutedModel:
     """Open a run for inference: with `seed_only` as before any round, with `early_stop` at each path's best."""
     compute_repeatably(folder.config.model, device)
+    require_room_to_infer(folder.config.model, device)
     tokenizer, router = open_tokenizer(folder), open_router(folder)
     model = PathModel.of_run(folder, device)
     logs = logs or load_logs(folder)

@@ -6,15 +6,20 @@ import numpy as np
 import pytest
 import torch
 
+from benchmarks.speed.adapter_memory import loaded, rows_of
 from benchmarks.speed.inner_loop import batches_of, model_of
-from dipaco.model import accumulator
+from benchmarks.speed.large_bases import config_for, save_zeros
+from dipaco.model import accumulator, memory
 from dipaco.model.device import compute_repeatably
 from dipaco.model.inner import InnerLoop
+from dipaco.model.sampling import Sampling, sample
 from dipaco.run.folder import RunFolder
+from dipaco.run.footprint import DRIVER_BYTES, USABLE, least_step_bytes
 from dipaco.run.presets import load_config
 from dipaco.storage.logs import load_logs
 from tests.support.commands import BRIEF
-from tests.support.devices import CUDA, NEEDS_CUDA
+from tests.support.devices import CPU, CUDA, NEEDS_CUDA
+from tests.support.pretrained import save_source
 from tests.support.processes import digests_of, run_folder_of
 from tests.support.slow_swarm import id_of
 from tests.support.training import ONE_PATH, assert_trained_alike
@@ -69,6 +74,40 @@ def test_when_another_program_takes_the_memory_training_goes_on_in_less():
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
     assert inner.fits[0].tokens < first.tokens
+
+
+@pytest.mark.parametrize("bits", [16, 8, 4])
+def test_a_base_takes_the_most_bits_that_a_capped_card_holds_and_then_fits(tmp_path, monkeypatch, bits):
+    monkeypatch.setenv("DIPACO_COMPILE", "never")
+    save_zeros(tmp_path, "Llama-3.1-8B", num_hidden_layers=6)
+    config = config_for(tmp_path)
+    needed = least_step_bytes(config, memory.kernels_for(config, CUDA), bits)
+    torch.cuda.empty_cache()
+    memory.cap_memory(CUDA, DRIVER_BYTES + 1.01 * needed / USABLE)
+    try:
+        assert memory.training_bits(config, CUDA) == bits
+        inner = InnerLoop(model := loaded(config, CUDA, bits), config)
+        first = inner.fits[0]
+        losses = [inner.step(rows_of(config, 1), 1e-4).item(), *model.losses(rows_of(config, 3))]
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert losses == pytest.approx([np.log(config.model.vocabulary)] * 4, rel=0.01) and inner.fits[0] == first
+
+
+@pytest.mark.parametrize("bits", [16, 8, 4])
+@pytest.mark.parametrize("compiled", ["never", "always"])
+def test_adapters_learn_on_a_card_and_a_cpu_agrees(tmp_path, monkeypatch, documents, bits, compiled):
+    monkeypatch.setenv("DIPACO_COMPILE", compiled)
+    save_source(tmp_path, "llama", documents, hidden_size=64, intermediate_size=128)
+    config = config_for(tmp_path, context=64)
+    model, on_cpu, rows = loaded(config, CUDA, bits), loaded(config, CPU, bits), rows_of(config, 1)
+    inner, before = InnerLoop(model, config), model.losses(rows)
+    for _ in range(10):
+        inner.step(rows, 1e-3)
+    for slot in range(len(model.mounted)):
+        on_cpu.write(slot, model.read(slot))
+    assert model.losses(rows) < before - 0.1 and model.losses(rows) == pytest.approx(on_cpu.losses(rows), rel=0.02)
+    assert len(list(sample(model, [1, 2, 3], 4, -1, Sampling()))) == 4
 
 
 def test_train_repeats_on_a_card_and_a_cpu_verifies_it(cli, make_run, assert_learned, tmp_path):
