@@ -1,4 +1,4 @@
-"""`config`: checks settings, shows what they cost, and writes a starter file."""
+"""`config`: checks settings, estimates what they cost and how long they take, and writes a starter file."""
 
 import json
 from argparse import Namespace
@@ -6,14 +6,17 @@ from collections import defaultdict
 from functools import reduce
 from pathlib import Path
 
+from dipaco.cli.flags import USUAL_GPU_GB
 from dipaco.cli.screens.words import count, duration, plural, size
 from dipaco.cli.terminal import command_line, stderr
+from dipaco.data.sizing import follows_corpus, sized_for_tokens
 from dipaco.peer.resources import Costs, draft_of
 from dipaco.run.config import Config
 from dipaco.run.errors import DipacoError
 from dipaco.run.files import write_once
 from dipaco.run.presets import PRESETS, load_config, setting_names
 from dipaco.run.topology import Topology, build_topology
+from dipaco.workflows.forecast import Crowd, Forecast
 
 STARTER = {
     "model.experts": "Experts in each level. A path takes one of each: [2, 2] is four paths, [1] is plain DiLoCo.",
@@ -38,22 +41,68 @@ _SAMPLES = {"model.init_from": "HuggingFaceTB/SmolLM2-135M", "data.text_field": 
 
 
 def config_command(arguments: Namespace) -> None:
-    config = load_config(arguments.config, arguments.set)
+    config = load_config(arguments.config, arguments.set, fetch_weights=False)
+    if arguments.corpus_tokens and not follows_corpus(config):
+        raise DipacoError(
+            "These settings fix the run's length, so --corpus-tokens would change nothing. Leave it out, or leave out "
+            "training.tokens_per_path."
+        )
     if arguments.write:
         _write(arguments.write, arguments.config, config, setting_names(arguments.set))
     from dipaco.model.path import parameter_shapes  # transformers takes seconds, so bad input is refused first
     from dipaco.workflows.fitting import check_first_router
 
     check_first_router(config)
+    config, corpus = _sized(config, arguments.corpus_tokens)
     topology = build_topology(config, parameter_shapes(config.model))
-    costs = Costs.of(draft_of(config, topology))
-    for name, value in _facts(config, topology, costs).items():
+    draft, gigabytes = draft_of(config, topology), arguments.gpu_gb or USUAL_GPU_GB
+    volunteers = arguments.volunteers or config.model.path_count
+    crowd = Crowd(volunteers, gigabytes * 1e9, arguments.gpu_tflops * 1e12, arguments.upload_mbit)
+    costs, forecast = Costs.of(draft), Forecast.of(draft, crowd)
+    for name, value in (_facts(config, topology, costs) | corpus | _estimates(config, crowd, forecast)).items():
         print(f"{name:<20}{value}")
     if costs.traffic.warning:
         stderr.print(f"warning: {costs.traffic.warning}")
+    if arguments.write:
+        print(f"\nWrote {arguments.write}.")
+    too_large = f"The run needs {size(costs.gpu_bytes)} on a card, and so doesn't fit one of {gigabytes:g} GB."
+    if not forecast.fits and arguments.gpu_gb:
+        raise DipacoError(f"{too_large} {_ways_to_shrink(config)}")
+    if not forecast.fits:
+        print(f"\n{too_large} If your volunteers have larger cards, give --gpu-gb. {_ways_to_shrink(config)}")
+        print("To make it as it is:")
+    else:
+        print("Edit it, then:" if arguments.write else "\nThe settings are sound. Next:")
     overrides = [] if arguments.write else [word for each in arguments.set for word in ("--set", each)]
-    print(f"\nWrote {arguments.write}. Edit it, then:" if arguments.write else "\nThe settings are sound. Next:")
     print(command_line("init", "DIR", "--config", arguments.write or arguments.config, *overrides, "--data", "SOURCE"))
+
+
+def _sized(config: Config, tokens: float | None) -> tuple[Config, dict[str, str]]:
+    """Return the settings as `init` would make them for that much text, and a row on what was assumed."""
+    assumed = config.training.tokens_per_path * config.model.path_count
+    text = count(tokens) + " tokens" if tokens else f"{count(assumed)} tokens, unless you give --corpus-tokens"
+    return sized_for_tokens(config, tokens or assumed), {"Assumed text": text} if follows_corpus(config) else {}
+
+
+def _estimates(config: Config, crowd: Crowd, forecast: Forecast) -> dict[str, str]:
+    """Return the rows that depend on who volunteers."""
+    held = f"the base in {forecast.bits} bits, " if config.model.base else ""
+    return {
+        "Assumed volunteers": f"{crowd.volunteers:,}, each with a card of {crowd.gpu_bytes / 1e9:g} GB that sustains "
+        f"{crowd.flops / 1e12:g} TFLOPS, and {crowd.upload_mbit:g} Mbit/s up",
+        "Fits that card": f"yes, with {held}{forecast.fit}" if forecast.fits else "no",
+        "Estimated time": f"{duration(forecast.seconds)}, at {forecast.tokens_per_second:,.0f} tokens a second each"
+        + ("" if forecast.fits else ", on cards that hold it"),
+        "Useful crowd": f"about {forecast.useful_volunteers:,.0f}. More make the model better, not sooner",
+    }
+
+
+def _ways_to_shrink(config: Config) -> str:
+    if config.model.base:
+        return "To need less, lower model.context or model.adapter_rank, or choose a smaller model."
+    if config.model.init_from:
+        return "To need less, train adapters with the preset finetune, or choose a smaller model."
+    return "To need less, lower model.width, model.blocks or model.context."
 
 
 def _facts(config: Config, topology: Topology, costs: Costs) -> dict[str, str]:
@@ -72,11 +121,9 @@ def _facts(config: Config, topology: Topology, costs: Costs) -> dict[str, str]:
         f"{training.tokens_per_path / model.trainable_parameters:.3g} for each parameter of a path",
         "A round": f"{count(config.round_tokens)} tokens in {plural(training.inner_steps, 'step')}, "
         f"or what is done in {duration(training.round_seconds)}",
-        "Length": f"{plural(rounds, 'round')}: {duration(rounds * training.round_seconds)} with one volunteer a path, "
-        f"at {traffic.tokens_per_second:,.0f} tokens a second",
-        "Useful crowd": f"{max(1, rounds / training.least_rounds):.3g} a path. More make the model better, not sooner",
+        "Length": plural(rounds, "round"),
         "Data for one epoch": f"{size(tokens * config.token_bytes)} of token files",
-        "Volunteer's GPU": f"at least {size(costs.gpu_bytes)}",
+        "Volunteer's GPU": f"at least {size(costs.gpu_bytes)}" + (", with the base in 4 bits" if model.base else ""),
         "Volunteer's memory": f"{size(costs.memory_bytes['training on a GPU'])} beside a GPU, "
         f"{size(costs.memory_bytes['training on the CPU'])} without one",
         "Volunteer's disk": size(costs.disk_bytes),

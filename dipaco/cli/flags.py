@@ -13,6 +13,7 @@ import platformdirs
 from dipaco.run.hours import Hours
 
 LOOPBACK = "127.0.0.1"
+USUAL_GPU_GB = 8
 
 
 class Listed(argparse.Action):
@@ -87,6 +88,17 @@ def folder(parser: argparse.ArgumentParser, help: str, nargs: str | None = None)
 
 def data(parser: "argparse._ActionsContainer", help: str, required: bool = False) -> None:
     parser.add_argument("--data", nargs="+", action="extend", required=required, metavar="SOURCE", help=help)
+
+
+def crowd(parser: argparse.ArgumentParser) -> None:
+    help = f"the memory of a volunteer's card; it is an error if the run doesn't fit (default: {USUAL_GPU_GB})"
+    parser.add_argument("--gpu-gb", type=at_least(1, float), metavar="GB", help=help)
+    help = "what such a card sustains in training, about half of its 16-bit peak (default: %(default)s)"
+    parser.add_argument("--gpu-tflops", type=at_least(1, float), default=15, metavar="N", help=help)
+    help = "how many train at a time (default: one for each path)"
+    parser.add_argument("--volunteers", type=at_least(1, int), metavar="N", help=help)
+    help = "the upload of a volunteer's link (default: %(default)s)"
+    parser.add_argument("--upload-mbit", type=at_least(1, float), default=20, metavar="MBIT", help=help)
 
 
 def overrides(parser: argparse.ArgumentParser, help: str = "change one setting") -> None:

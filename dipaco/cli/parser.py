@@ -24,7 +24,7 @@ EXAMPLES = {
     "doctor": ["doctor", "doctor --initial-peers ADDR"],
     "dashboard": ["dashboard --initial-peers ADDR", "dashboard --initial-peers ADDR --tensorboard curves"],
     "status": ["status --initial-peers ADDR --json", "status my-run --csv loss.csv --plot loss.png"],
-    "config": ["config consumer --write my-run.toml", "config my-run.toml"],
+    "config": ["config consumer --write my-run.toml", "config my-run.toml --gpu-gb 8 --volunteers 5"],
     "init": ["init my-run --config demo --data texts/", "init my-run --config my-run.toml --data c4 --no-prepare"],
     "prepare": ["prepare my-run", "prepare my-run --num-shards 8 --shard-id 0"],
     "bootstrap": ["bootstrap my-run", "bootstrap --initial-peers ADDR --metrics 9464"],
@@ -170,6 +170,9 @@ def _organising(command: NewCommand) -> None:
     config = command("config", "config", "Check settings, show what they cost, or write a starter file.")
     config.add_argument("config", metavar="FILE-OR-PRESET", help="tiny, demo, consumer, paper, or TOML")
     flags.overrides(config)
+    flags.crowd(config)
+    help = "how much text there is, where the run's length follows from it; a token is about 4 bytes"
+    config.add_argument("--corpus-tokens", type=at_least(1, float), metavar="N", help=help)
     config.add_argument("--write", type=Path, metavar="FILE", help="write a commented file that starts from the preset")
 
     init = command("init", "init", "Make a run from text.", "Stopped. No run was made.")

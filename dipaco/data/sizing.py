@@ -24,11 +24,21 @@ def sized_for_corpus(config: Config, tokenizer: Tokenizer, splits: Splits, corpu
     lengths = list(map(len, documents))
     if config.data.packing == "auto":
         config = _with_packing(config, lengths)
-    if config.data.max_epochs is None:
-        return config
     held_out = splits.characters_held_out * sum(lengths) / sum(map(len, some))
     kept = _stored_tokens(config, documents) / max(1, sum(lengths))
-    short = _within_epochs(config, config.data.max_epochs, kept * (corpus_tokens - held_out))
+    return sized_for_tokens(config, kept * (corpus_tokens - held_out))
+
+
+def follows_corpus(config: Config) -> bool:
+    """Return whether the amount of text may change the run's length."""
+    return config.data.max_epochs is not None and not config.data.allow_local
+
+
+def sized_for_tokens(config: Config, tokens: float) -> Config:
+    """Return the config for so many tokens of training text."""
+    if config.data.max_epochs is None:
+        return config
+    short = _within_epochs(config, config.data.max_epochs, tokens)
     # Volunteers bring most of the text, and count the passes themselves. Only the seed model has just the sample.
     return config.model_copy(update={"seed_model": short.seed_model}) if config.data.allow_local else short
 

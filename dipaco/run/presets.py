@@ -25,13 +25,16 @@ _FOR_BUCKETS = ("data.least_bucket", "data.greatest_bucket", "curriculum.")
 _DEEP_KEY = re.compile(r"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){32}""")
 
 
-def load_config(source: str, overrides: Sequence[str] = ()) -> Config:
-    """Return the validated settings of a preset or a TOML file, with KEY=VALUE overrides applied."""
+def load_config(source: str, overrides: Sequence[str] = (), fetch_weights: bool = True) -> Config:
+    """Return the validated settings of a preset or a TOML file, with KEY=VALUE overrides applied.
+
+    Without `fetch_weights`, it skips the few checks of a pretrained model that would download them.
+    """
     known = dict(setting_types())
     preset, given = (source, {}) if source in PRESETS else _preset_and_settings(Path(source), known)
     given.update(_override(text, known) for text in overrides)
     given = {key: _as_meant(value, known[key]) for key, value in given.items()}
-    config = _validated({}, _defaults(_preset(preset), given, known) | given, known)
+    config = _validated({}, _defaults(_preset(preset), given, known, fetch_weights) | given, known)
     if "model.vocabulary" in given and config.data.tokenizer not in (*TRAINED_TOKENIZERS, config.model.init_from):
         raise DipacoError(
             f"model.vocabulary can't be set with the tokenizer {plain(config.data.tokenizer)!r}, which brings its own "
@@ -71,7 +74,9 @@ def setting_types(schema: type[Schema] = Config, prefix: str = "") -> Iterator[t
             yield prefix + name, field.annotation
 
 
-def _defaults(preset: dict[str, Any], given: dict[str, Any], known: dict[str, object]) -> dict[str, Any]:
+def _defaults(
+    preset: dict[str, Any], given: dict[str, Any], known: dict[str, object], fetch_weights: bool
+) -> dict[str, Any]:
     """Return the preset's settings, less those that conflict with the given ones, plus a pretrained model's."""
     experts = given.get("model.experts")
     one_path = isinstance(experts, list) and all(count == 1 for count in experts)
@@ -90,7 +95,7 @@ def _defaults(preset: dict[str, Any], given: dict[str, Any], known: dict[str, ob
     for key, value in given.items():  # before any download
         if problem := _problem_with(key, value, known):
             raise DipacoError(problem)
-    return preset | settings_from(given["model.init_from"], preset, given)
+    return preset | settings_from(given["model.init_from"], preset, given, fetch_weights)
 
 
 def _preset(name: str) -> dict[str, Any]:

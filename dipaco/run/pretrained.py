@@ -152,13 +152,16 @@ def _problem(error: Exception, choices: str) -> str:
     return connection_problem(error) or f"can't be loaded ({first_line}). {choices}"
 
 
-def settings_from(source: str, preset: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+def settings_from(
+    source: str, preset: Mapping[str, Any], given: Mapping[str, Any], fetch_weights: bool
+) -> dict[str, Any]:
     """Return the settings that a pretrained model brings. They override the preset, and `given` overrides them."""
-    found, chosen = _read_config(source), {**preset, **given}
+    with_weights = fetch_weights or is_folder(source)
+    found, chosen = _read_config(source, with_weights), {**preset, **given}
     if chosen.get("model.adapter_rank"):
         fixed, positions, others = _for_adapters(source, found, preset)
     else:
-        fixed, positions, others = _for_every_weight(source, found, chosen, given)
+        fixed, positions, others = _for_every_weight(source, found, chosen, given, with_weights)
     fixed["data.tokenizer"] = source
     for key, value in fixed.items():
         if given.get(key, value) != value:
@@ -169,7 +172,7 @@ def settings_from(source: str, preset: Mapping[str, Any], given: Mapping[str, An
 
 
 def _for_every_weight(
-    source: str, found: Any, chosen: Mapping[str, Any], given: Mapping[str, Any]
+    source: str, found: Any, chosen: Mapping[str, Any], given: Mapping[str, Any], with_weights: bool
 ) -> tuple[dict[str, Any], int, dict[str, Any]]:
     """Return the settings that can't be changed, the model's positions, and the other settings."""
     if found.model_type not in FAMILIES:
@@ -187,7 +190,7 @@ def _for_every_weight(
         else found.intermediate_size,
         "model.vocabulary": found.vocab_size,
     }
-    if given.get("model.tie_embeddings") and (not found.tie_word_embeddings or has_own_head(source)):
+    if given.get("model.tie_embeddings") and (not found.tie_word_embeddings or (with_weights and has_own_head(source))):
         raise DipacoError(
             f"model.tie_embeddings can't be true: {plain(source)} has a head of its own, which would be lost. "
             "Leave it out."
@@ -244,12 +247,12 @@ def has_own_head(source: str) -> bool:
         return len(found) == 2 and not found["head"].equal(found["embedding"])
 
 
-def _read_config(source: str) -> Any:
+def _read_config(source: str, with_weights: bool) -> Any:
     from transformers import AutoConfig  # takes seconds, which only a warm start should pay
 
     with reading(source):
         files = ModelFiles.fetch(source, SETTINGS)
-        _require_whole_model(files)
+        _require_whole_model(files, with_weights)
         found = AutoConfig.from_pretrained(files.folder, trust_remote_code=False)
     if getattr(found, "quantization_config", None):
         raise DipacoError(
@@ -258,10 +261,12 @@ def _read_config(source: str) -> Any:
     return found
 
 
-def _require_whole_model(files: ModelFiles) -> None:
+def _require_whole_model(files: ModelFiles, with_weights: bool) -> None:
     """Raise if the files are only an adapter, or have no config."""
     source, adapter = plain(files.source, 1000), files.settings("adapter_config.json")
-    if adapter:  # a merged model's folder may have kept that file
+    if not with_weights and (files.folder / CONFIG).is_file():
+        return
+    if adapter and with_weights:  # a merged model's folder may have kept that file
         ModelFiles.fetch(files.source, [WEIGHTS, WEIGHTS_INDEX], files.commit)
     if adapter and not any((files.folder / name).is_file() for name in (WEIGHTS, WEIGHTS_INDEX)):
         base = plain(str(adapter.get("base_model_name_or_path") or "its base model"))

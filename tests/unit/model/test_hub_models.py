@@ -1,5 +1,6 @@
 """Models and tokenizers on the hub, through the real client and a stand-in on loopback."""
 
+import json
 import os
 import socket
 from unittest import mock
@@ -27,6 +28,13 @@ def start_from(name):
     topology = build_topology(config, parameter_shapes(config.model))
     load_pretrained(PathModel(config.model, topology, torch.device("cpu")).network, name)
     return Tokenizer.named(name, pretrained=True).markers.chat_templates["default"]
+
+
+def settings_of(name):
+    from dipaco.run.presets import load_config
+
+    tied = ["model.experts=[1]", "model.tie_embeddings=true"]
+    return load_config("tiny", [f"model.init_from={name}", *tied], fetch_weights=False).model.family
 
 
 def read_dataset(name):
@@ -84,6 +92,13 @@ def name(hub, files):
     hub.publish(name := f"an/example-{len(hub.revisions)}", files)
     hub.publish(f"{name}-text", {"a.jsonl": b'{"text": "loaded"}'})
     return name
+
+
+def test_settings_can_be_checked_without_the_weights(hub, client, files, name):
+    tied = json.dumps(json.loads(files["config.json"]) | {"tie_word_embeddings": True}).encode()
+    hub.publish(name, files | {"config.json": tied, "adapter_config.json": b'{"r": 8}'})
+    assert client(name, (), settings_of) == ("qwen3", [])
+    assert hub.downloads and not any("safetensors" in path for path, _ in hub.downloads)
 
 
 def test_only_the_files_that_a_run_needs_are_fetched_and_from_its_revision(hub, client, files, name):
