@@ -6,7 +6,7 @@ repeated or late message only delays things.
 Invariants:
 - `log` moves only to a log that wins over it, and only once the driver has checked and saved it. It goes back only from
   a head whose state nobody has had for `patience_seconds`, from commits that a wrong clock dated ahead, or from a
-  recent commit that doesn't recompute.
+  recent commit that doesn't recompute, or that has proved harmful since we followed it.
 - At most one `Merge`, `MergePart` or `Adopt` is under way.
 - A commit is saved before it is announced.
 - Nothing that another peer says can put off a close beyond the time at which an input is overdue, and one turn
@@ -77,6 +77,7 @@ class Holder:
         self._stranded_since = math.inf
         self._steps_back = 0
         self._latest_ms = 0
+        self._tolerates_harm = False  # we knew of it when we took this log, as after a stall agreement matters more
 
     @property
     def opened_at(self) -> float:
@@ -158,6 +159,8 @@ class Holder:
         self._disown_the_future(now)
         if not self._job and (void := first_void(self.log, self.reputation)):
             self._go_back(void.body.round - 1, f"round {void.body.round} doesn't recompute", "Its closer is shunned")
+        if not self._job and (harmful := self.reputation.first_distrusted(self.log)) and not self._tolerates_harm:
+            self._go_back(harmful.body.round - 1, f"round {harmful.body.round} has proved harmful", "Nothing to do")
         last_change_at = max(self.opened_at, self._catch_up.declined_at)
         self._catch_up.is_cautious = now < last_change_at + STALL_ROUNDS * self._rules.round_seconds
         is_at_the_end = self.log.round > 0 and (self.log.is_complete or self._rules.is_over(now))
@@ -327,4 +330,5 @@ class Holder:
             followers = self.group.followers(self._me, log, told_by)
             self._outbox += [Announce(peer, log.head) for peer in followers]
         self.log, self._saved, self.has_state, self._job, self._steps_back = log, log, True, None, 0
+        self._tolerates_harm = self.reputation.first_distrusted(log) is not None and not self._catch_up.may_object
         self.proposer.open_round(now, log)

@@ -10,6 +10,7 @@ import math
 from collections import OrderedDict, deque
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Literal
 
 from dipaco.averaging.log import Log
@@ -137,6 +138,20 @@ class Reputation:
         """Return whether it harms, or doesn't clearly help and its signer had used up the benefit of the doubt."""
         return subject.id in self._objected
 
+    def distrusts(self, entry: Entry) -> bool:
+        """Return whether a commit has a change that we object to, or one that a banned key closed for itself."""
+        by_a_cheat = entry.signer in self._banned and any(each.signer == entry.signer for each in entry.inputs)
+        return by_a_cheat or any(map(self.objects_to, (entry, *entry.inputs)))
+
+    def first_distrusted(self, log: Log) -> Entry | None:
+        """Return the earliest such commit at the end of a log that no proven proposer has built on."""
+        if not (self._banned or self._objected):
+            return None
+        last = takewhile(
+            lambda entry: not self.is_proven(entry.signer), reversed(log.entries.last(BANNED_WITHIN_COMMITS))
+        )
+        return min(filter(self.distrusts, last), key=lambda entry: entry.body.round, default=None)
+
     def note_control(self, subject: str, verdict: Verdict) -> None:
         """Record the probe of a change of our own."""
         self._remember(subject, verdict)
@@ -203,9 +218,15 @@ class Reputation:
                 break
             elif any(self.ban_reason(each.signer) for each in entry.inputs):
                 found = entry, "has the work of a key that we shun"
-            elif not can_probe and any(each.signer in self.reported for each in (entry, *entry.inputs)):
+            elif self._is_doubtful(entry, can_probe):
                 found = entry, "has the work of a key that several trainers doubt"
         return found
+
+    def _is_doubtful(self, entry: Entry, can_probe: bool) -> bool:
+        """Return whether others doubt a key in the commit, and no probe of ours has cleared its change."""
+        if not can_probe:
+            return any(each.signer in self.reported for each in (entry, *entry.inputs))
+        return any(each.signer in self.reported and self.verdict_on(each.id) != "helps" for each in entry.inputs)
 
     def _proposer_refusal(self, entry: Entry) -> str | None:
         body = entry.body

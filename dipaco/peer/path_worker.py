@@ -36,6 +36,7 @@ class _SlotCommits:
     dropped: int  # the contributor's count, when the residual was last cleared
     earlier: list[tuple[int, Log]] = field(default_factory=list)  # of its unsent steps, each up to which step
     loading: tuple[Log, BackgroundTask[Vector]] | None = None
+    misled: bool = False  # its unsent work was made on a cheat's branch, of this module or another
 
 
 class PathWorker:
@@ -103,6 +104,7 @@ class PathWorker:
         for replica, share in zip(self.replicas, first_shares(len(self.replicas)), strict=True):
             replica.contributor.start(self._began_at)
             replica.contributor.shorten(share)
+            replica.audit_own_log()
 
     async def step(self) -> None:
         await self._thread.call(self._trainer.step, self.tokens_done())
@@ -133,6 +135,9 @@ class PathWorker:
                 await slot.loading[1].wait(self._patience_for_a_state())
             if slot.loading and slot.loading[1].done:
                 await self._apply_loaded(index)
+        for index, slot in enumerate(self._slots):
+            if slot.misled and not self._trainer.is_in_flight(index):
+                await self._drop_misled_work(index)
 
     async def send_everything_now(self) -> None:
         """Sign and save all unsent work at once, even behind a contribution that is outstanding.
@@ -194,7 +199,7 @@ class PathWorker:
 
     def _is_due(self, index: int, everything: bool) -> bool:
         steps, contributor = self._trainer.unsent_steps(index), self.replicas[index].contributor
-        if self._trainer.is_in_flight(index) or self._slots[index].loading:
+        if self._trainer.is_in_flight(index) or self._slots[index].loading or self._slots[index].misled:
             return False
         if everything:
             return bool(steps and not contributor.outstanding)
@@ -218,12 +223,27 @@ class PathWorker:
             slot.earlier, unsent_steps[index] = [], 0
         return batch
 
+    async def _drop_misled_work(self, index: int) -> None:
+        """Start a slot afresh. Work on a cheat's branch undoes the cheat's harm, so elsewhere it harms."""
+        replica, slot = self.replicas[index], self._slots[index]
+        state = await replica.weights_at(slot.applied)
+        if tokens := self.drop_unsent(index):
+            text = f"We had followed commits that proved harmful, so {tokens:,} unsent tokens are dropped."
+            self._context.notices.warn(Topic.WORK_DROPPED, f"{text} Nothing to do.", replica.module)
+        await self._thread.call(self._trainer.start_over, index, state)
+        await self._thread.call(self._trainer.clear_momentum, index)
+        slot.earlier, slot.misled = [], False
+
     async def _apply_loaded(self, index: int) -> None:
         """Move a slot to the state that was loaded. Its unsent work stays on top, unless it has gone stale."""
         module, slot = self.replicas[index].module, self._slots[index]
         assert slot.loading
         (log, loading), slot.loading = slot.loading, None
         state = await loading.outcome()
+        left = slot.applied.entries[slot.applied.fork_round(log) :]
+        if any(map(self.replicas[index].holder.reputation.distrusts, left)):
+            for each in self._slots:
+                each.misled = True
         if stale := log.round - slot.applied.fork_round(log) > STALE_AFTER_COMMITS:
             if tokens := self.drop_unsent(index):
                 text = f"{module} moved on while we were cut off, so {tokens:,} unsent tokens are dropped."

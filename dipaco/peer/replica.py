@@ -130,6 +130,16 @@ class Replica:
             self.holder.lose_state()
             raise
 
+    def audit_own_log(self) -> None:
+        """Probe the latest commits, which we followed before our trainer had the module."""
+
+        async def audit() -> None:
+            await self._audit(Audit(self.log, 0))
+            self.poll()
+
+        if self.log.rules.screening:
+            self._context.tasks.spawn(audit())
+
     async def submit(self, contribution: Signed[Contribution]) -> None:
         """Save a contribution of ours. From then on `poll` offers it, until it is merged or refused for good."""
         await asyncio.to_thread(self.outbox.queue if self.contributor.outstanding else self.outbox.save, contribution)

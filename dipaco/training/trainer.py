@@ -221,6 +221,9 @@ class Trainer:
                     model.write(index, weights)
         return np.stack(losses)
 
+    def clear_momentum(self, index: int) -> None:
+        self._inner.clear_momentum(index)
+
     def clear_residual(self, index: int) -> None:
         self._anchor(index).clear_residual()
 
