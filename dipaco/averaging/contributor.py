@@ -56,6 +56,7 @@ class PseudoGradient:
     payload: Blob
     norm: float
     held_out_loss: float | None = None
+    base_loss: float | None = None
     worsening: bool = False
 
 
@@ -139,6 +140,7 @@ class Contributor:
             loss=work.loss,
             worsening=work.worsening,
             held_out_loss=work.held_out_loss,
+            base_loss=work.base_loss,
             payload=work.payload,
             norm=work.norm,
             certificate=None if certificate_is_filed else self._certificate,

@@ -7,14 +7,13 @@ from dipaco.data.packing import decompose
 from dipaco.data.rows import packed, pieces_of
 from dipaco.data.splits import Splits
 from dipaco.data.tokenizer import Tokenizer, Tokens, in_batches
-from dipaco.run.config import Config
+from dipaco.run.config import LEAST_ROUND_SEQUENCES, Config
 
 SAMPLE_CHARACTERS = 250_000
 MOST_CUT = 0.1  # of the tokens
 LEAST_IN_FULL_CONTEXT = 0.01  # or the model would be used at positions that it has hardly trained on
 MOST_WARMUP = 0.25  # of a shortened run
 LEAST_ROUNDS = 10  # or a scheduled split could come after the last one
-LEAST_ROUND_SEQUENCES = 32  # shorter rounds aren't probed
 
 
 def sized_for_corpus(config: Config, tokenizer: Tokenizer, splits: Splits, corpus_tokens: int) -> Config:

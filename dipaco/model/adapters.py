@@ -3,7 +3,8 @@
 The network is built first, with real adapters and an empty base, since a volunteer has yet to fetch the base's files.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -119,6 +120,19 @@ class AdaptedNetwork:
                 self._load_other(layer, loaded)
             for key, buffer in loaded.named_buffers(recurse=False):
                 setattr(layer, key, _widened(buffer).to(home))
+
+    @contextmanager
+    def without_adapters(self) -> Iterator[None]:
+        """Compute with the base alone. peft's own switch would also change which parameters get gradients."""
+        scalings: list[Any] = [layer.scaling for layer in self.network.modules() if hasattr(layer, "lora_A")]
+        usual = [dict(each) for each in scalings]
+        for each in scalings:
+            each["default"] = 0
+        try:
+            yield
+        finally:
+            for each, before in zip(scalings, usual, strict=True):
+                each.update(before)
 
     def hidden_states(self, inputs: torch.Tensor) -> torch.Tensor:
         output = self.trunk(input_ids=inputs)

@@ -3,6 +3,7 @@
 Frozen parameters are in no slot, so no payload, state or optimiser ever sees them.
 """
 
+import hashlib
 import logging
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
@@ -81,6 +82,7 @@ class PathModel:
         self.config = config
         self.device = device
         self._probed_at_once = inferred_at_once(config, PROBED_AT_ONCE)
+        self._base_losses: dict[bytes, float] = {}
         self._lacks_frozen = bool(config.frozen_parameters)
         named = {name: each for name, each in self.network.named_parameters() if not each.is_meta}
         self.mounted = [
@@ -171,6 +173,14 @@ class PathModel:
         for inputs, targets, numbers in regrouped(rows, self._probed_at_once, self.device):
             np.add.at(sums, numbers, self.token_losses(self.tensor(inputs), self.tensor(targets)).sum(1).cpu().numpy())
         return sums * len(rows) / count_targets(rows)
+
+    def base_loss(self, sequences: NDArray[np.int64]) -> float:
+        """Return the mean loss of the base without its adapters. That never changes, so it is computed once."""
+        assert self.adapted
+        if (name := hashlib.sha256(sequences.tobytes()).digest()) not in self._base_losses:
+            with self.adapted.without_adapters():
+                self._base_losses[name] = float(self.losses(sequences).mean())
+        return self._base_losses[name]
 
     @torch.no_grad()
     def token_losses(self, inputs: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:

@@ -137,8 +137,7 @@ class Replica:
             await self._audit(Audit(self.log, 0))
             self.poll()
 
-        if self.log.rules.screening:
-            self._context.tasks.spawn(audit())
+        self._context.tasks.spawn(audit())
 
     async def submit(self, contribution: Signed[Contribution]) -> None:
         """Save a contribution of ours. From then on `poll` offers it, until it is merged or refused for good."""

@@ -45,7 +45,6 @@ MAX_SAMPLED_PATHS = 4
 PROBES_PER_AUDIT = 3
 MAX_UNDER_WAY = 32
 REMEMBERED_BRANCHES = 8  # of each module
-LEAST_ROUND_SEQUENCES = 32  # in shorter rounds, honest changes fail too often for a control to show it
 
 
 class ProbeBudget:
@@ -228,7 +227,7 @@ class Validator:
         reputation, offered, rules = self._reputation, job.input, job.log.rules
         if reputation.ban_reason(offered.signer):
             return "refused"
-        if not rules.screening or offered.signer == self._context.id:
+        if not rules.config.probes_changes or offered.signer == self._context.id:
             return "admitted"
         proven, able = reputation.is_proven(offered.signer), self._can_probe(rules.module)
         needed = not proven or any(_is_oversized(rules, entry, offered) for entry in job.log.entries.last(1))
@@ -241,7 +240,7 @@ class Validator:
     async def audit(self, job: Audit, own: Input | None) -> None:
         """Probe some inputs of commits that we are about to follow, as a proposer screens even its own work."""
         rules = job.log.rules
-        if not self._can_probe(rules.module):
+        if not rules.config.probes_changes or not self._can_probe(rules.module):
             return
         for entry, offered in self._worth_auditing(job):
             payload, sources = offered.body.payload, list(dict.fromkeys([offered.signer, entry.signer]))
@@ -332,8 +331,7 @@ class Validator:
         if (verdict := reading.verdict(baseline.slope)) == "helps":
             baseline.note_help(subject.signer, reading.slope)
             return verdict, 0
-        training = self._context.folder.config.training
-        if training.inner_steps * training.batch_size < LEAST_ROUND_SEQUENCES:
+        if self._context.folder.config.has_short_rounds:
             return None, 0
         if not on_branch:
             verdict = "unclear"  # it was made at a state that we can't have

@@ -22,8 +22,11 @@ Encoding = Literal["4bit", "float32"]
 POINTS_IN_A_RUN = 100
 HELD_OUT_WITHIN_ROUNDS = 16  # a trainer measures it at least so often
 LEAST_SEQUENCES, MOST_SEQUENCES = 8, 32
+LEAST_TOKENS_ON_A_BASE = 4096  # in place of LEAST_SEQUENCES, which could cost as much as a short round
 SHARE_OF_A_ROUND = 0.01  # of its sequences
 MOST_PROBE_FILES = 4
+LEAST_ROUND_SEQUENCES = 32  # in shorter rounds, honest changes fail a loss probe too often for a control to show it
+AutoSetting = Literal["tokens_per_path", "batch_size", "inner_steps", "round_seconds", "learning_rate", "warmup_steps"]
 
 
 class RouterConfig(Schema):
@@ -116,6 +119,7 @@ class TrainingConfig(Schema):
     least_rounds: Positive = 64
     trainers_per_path: Positive = 1
     milestones: int = Field(default=10, ge=0, le=100)
+    auto: tuple[AutoSetting, ...] = Field(default=(), max_length=16, exclude_if=lambda names: not names)  # for `init`
 
 
 class OuterConfig(Schema):
@@ -203,6 +207,16 @@ class Config(Schema):
         return self.training.inner_steps * self.step_tokens
 
     @property
+    def has_short_rounds(self) -> bool:
+        """Whether a round is too short for a loss probe to count against its change."""
+        return self.training.inner_steps * self.training.batch_size < LEAST_ROUND_SEQUENCES
+
+    @property
+    def probes_changes(self) -> bool:
+        """Whether trainers run loss probes. On a base, one that can't count against anyone isn't worth its cost."""
+        return self.swarm.screening and not (self.model.base and self.has_short_rounds)
+
+    @property
     def token_cap(self) -> int:
         """The most tokens that one contribution may declare."""
         return MOST_TIMES_USUAL * self.round_tokens
@@ -265,4 +279,7 @@ def flattened(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str,
 def sequences_measured(config: Config) -> int:
     """Return how many sequences a trainer scores when it measures held-out loss."""
     share = int(SHARE_OF_A_ROUND * config.training.inner_steps * config.training.batch_size)
-    return min(max(share, LEAST_SEQUENCES), MOST_SEQUENCES)
+    least = LEAST_SEQUENCES
+    if config.model.base:
+        least = min(least, max(MOST_PROBE_FILES, LEAST_TOKENS_ON_A_BASE // config.model.context))
+    return min(max(share, least), MOST_SEQUENCES)

@@ -47,6 +47,8 @@ class Contribution(Message):
     loss: Loss | None  # None on a volunteer's own text, of which it would tell too much
     worsening: bool = Field(default=False, exclude_if=lambda worse: not worse)  # that loss; only with `allow_local`
     held_out_loss: Loss | None = None  # of the trainer's own weights, now and then
+    # With it, on adapters: that of the base alone, which differs with the bits that the trainer holds it in.
+    base_loss: Loss | None = Field(default=None, exclude_if=lambda loss: loss is None)
     payload: Blob
     norm: Norm
     certificate: Annotated[CertificateText | None, on_the_wire("card")] = None  # until the log has it

@@ -17,7 +17,7 @@ from dipaco.run.files import UTF8, encoding_of
 from dipaco.run.pretrained import settings_from
 from dipaco.run.schema import Schema
 
-PRESETS = ("tiny", "demo", "consumer", "paper")
+PRESETS = ("tiny", "demo", "consumer", "paper", "finetune")
 TRAINED_TOKENIZERS = ("bpe", "unigram")
 MAX_FILE_BYTES = 100_000
 _FOR_BUCKETS = ("data.least_bucket", "data.greatest_bucket", "curriculum.")
@@ -90,6 +90,11 @@ def _defaults(
         preset = preset | {"outer.weigh_shards": False}
     if "training.tokens_per_path" in given:
         preset = {key: value for key, value in preset.items() if key != "data.max_epochs"}
+    preset = preset | {
+        "training.auto": [each for each in preset.get("training.auto", []) if f"training.{each}" not in given]
+    }
+    if "model.adapter_rank" in preset and "model.init_from" not in given:
+        raise DipacoError("This preset fine-tunes a pretrained model. Name one with --set model.init_from=NAME.")
     if "model.init_from" not in given:
         return preset
     for key, value in given.items():  # before any download

@@ -3,12 +3,14 @@
 Each loss is one trainer's word, on a few sequences. So losses are compared only within a path, a key is compared with
 the seed model, its own earlier word or that of two other keys, and most of the keys that are training must agree.
 Where volunteers bring their own text, a key's loss counts only while its loss on that text has got worse too.
+
+On adapters, a loss is taken as its excess over the same trainer's base, since a quantised base has a higher one.
 """
 
 import logging
 import math
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass
 from heapq import nsmallest
@@ -18,11 +20,13 @@ from dipaco.averaging.log import Log
 from dipaco.averaging.rules import STALE_AFTER_COMMITS
 from dipaco.run.config import sequences_measured
 from dipaco.run.manifest import AddedText
+from dipaco.run.messages import Contribution
 from dipaco.run.phase import Phase
-from dipaco.storage.progress import phase_of
+from dipaco.storage.progress import is_complete, phase_of
 
 MARGIN = 0.3  # in nats a token, or 35% more perplexity
 MARGIN_FOR_OTHER_TEXT = 1.5  # on top: a split or a reshard gives a path other sequences, which may be harder
+MARGIN_AT_THE_END = 0.01  # over the start, for a pretrained model: it was of use as it was
 RECOVERY = 0.1  # below the seed model's loss, for a run that has been clearly above it
 ACTIVE_WITHIN_COMMITS = 4  # of those that have work of the path
 Text = tuple[str, int, int, AddedText | None]
@@ -33,6 +37,7 @@ Text = tuple[str, int, int, AddedText | None]
 class Health:
     diverged: bool
     ranking: tuple[int, ...]  # the milestones that every module has passed, the best first; 0 is the seed model
+    ended_worse: bool = False  # than it began, which counts as having diverged
 
     @property
     def best(self) -> int:
@@ -43,9 +48,11 @@ class Health:
         if not self.diverged:
             return None
         where = f"milestone {self.best}" + ", the starting model" * (self.best == 0)
+        what = "Training has diverged or overfitted: held-out loss got clearly worse, and hasn't recovered."
+        if self.ended_worse:
+            what = "The run has ended worse on held-out text than it began."
         return (
-            "Training has diverged or overfitted: held-out loss got clearly worse, and hasn't recovered. The best is "
-            f"{where}. To use it, give `eval`, `generate` or `export` --milestone {self.best}. The organiser can "
+            f"{what} The best is {where}. To use it, give `eval`, `generate` or `export` --milestone {self.best}. The organiser can "
             f"train on from it with `amend --back-to {self.best}` and a lower training.learning_rate."
         )
 
@@ -61,7 +68,9 @@ class Health:
 class _Track:
     """One path's losses, commit by commit."""
 
-    def __init__(self, text: Text, seed_loss: float | None) -> None:
+    def __init__(self, text: Text, seed_loss: float | None, is_relative: bool) -> None:
+        self._is_relative = is_relative
+        seed_loss = 0 if is_relative else seed_loss
         self._text, self._text_since = text, 0
         self._trusted = math.inf if seed_loss is None else seed_loss
         self._seed_loss = self._trusted
@@ -117,6 +126,11 @@ class _Track:
             key: max(loss - min(agreed, self._best[key]), self._setback[key]) for key, loss in self._active().items()
         }
 
+    def over_the_start(self) -> dict[str, float]:
+        """Return how much worse each key that is training finds the path than the starting model, if that is known."""
+        start = 0 if self._is_relative else self._seed_loss
+        return {key: loss - start for key, loss in self._active().items() if start < math.inf}
+
     def trainers(self) -> list[str]:
         return [key for key, seen in self._seen.items() if seen > self._commits - ACTIVE_WITHIN_COMMITS]
 
@@ -157,7 +171,9 @@ class HealthReader:
             return median(known) if known else math.inf, -number
 
         passed = min(len(log.milestones) for log in logs.values())
-        return Health(2 * worse_keys > len(trainers), tuple(sorted(range(passed + 1), key=level)))
+        diverged = 2 * worse_keys > len(trainers)
+        ended_worse = not diverged and _has_ended_worse(logs, tracks)
+        return Health(diverged or ended_worse, tuple(sorted(range(passed + 1), key=level)), ended_worse)
 
     def _tracks(self, log: Log) -> dict[int, _Track]:
         phase = log.rules.phase
@@ -168,7 +184,8 @@ class HealthReader:
                 path: seeds[path % start.paths] if len(seeds) == start.paths else None
                 for path in log.rules.shard_tokens
             }
-            round, tracks = 0, {path: _Track(_text_of(start), loss) for path, loss in losses.items()}
+            on_a_base = bool(phase.config.model.base)
+            round, tracks = 0, {path: _Track(_text_of(start), loss, on_a_base) for path, loss in losses.items()}
         settled = max(round, log.round - STALE_AFTER_COMMITS)
         _advance(tracks, log, round, settled)
         self._settled[log.rules.module, phase.paths] = settled, log.commit_at(settled), tracks
@@ -177,13 +194,23 @@ class HealthReader:
         return tracks
 
 
+def _has_ended_worse(logs: Mapping[str, Log], tracks: Sequence[_Track]) -> bool:
+    """Return whether a complete fine-tuning run is above its start, in the eyes of most of its last trainers."""
+    if not phase_of(logs).config.model.init_from or not all(map(is_complete, logs.values())):
+        return False
+    by_key = defaultdict(list)
+    for key, excess in (pair for track in tracks for pair in track.over_the_start().items()):
+        by_key[key].append(excess)
+    return 2 * sum(fmean(each) > MARGIN_AT_THE_END for each in by_key.values()) > len(by_key)
+
+
 def _advance(tracks: Mapping[int, _Track], log: Log, start: int, end: int) -> None:
     for entry in log.entries[start:end]:
         commit, by_path = entry.body, defaultdict(list)
         for each in entry.contributions:
             work = each.body
             counts = work.worsening or not log.rules.config.data.allow_local  # unlike text raises that loss too
-            by_path[work.path].append((each.signer, work.base_round, work.held_out_loss if counts else None))
+            by_path[work.path].append((each.signer, work.base_round, _loss_in(work, log) if counts else None))
             for track in (track for path, track in tracks.items() if not counts and path % commit.paths == work.path):
                 track.forget(each.signer)
         text = _text_of(log.rules.phase.other(commit.revision, commit.paths))
@@ -192,6 +219,12 @@ def _advance(tracks: Mapping[int, _Track], log: Log, start: int, end: int) -> No
             track.add(text, commit.round, by_path[path % commit.paths])
             for _ in range(milestones):
                 track.pass_milestone()
+
+
+def _loss_in(work: Contribution, log: Log) -> float | None:
+    if not log.rules.config.model.base:
+        return work.held_out_loss
+    return None if work.held_out_loss is None or work.base_loss is None else work.held_out_loss - work.base_loss
 
 
 def _text_of(phase: Phase) -> Text:

@@ -8,7 +8,6 @@ import shutil
 from pathlib import Path
 from typing import Annotated, Literal
 
-import numpy as np
 import torch
 from pydantic import Field
 
@@ -26,7 +25,7 @@ from dipaco.run.schema import Count, Schema, on_the_wire
 from dipaco.run.token_marks import count_targets
 from dipaco.training.checkpoint import data_id, read_arrays, write_arrays
 from dipaco.training.rounds import Lane, Rounds, SignedContribution
-from dipaco.training.trainer import MAX_LOSS
+from dipaco.training.trainer import MAX_LOSS, HeldOutLosses, held_out_losses
 
 
 class StepRecord(Schema):
@@ -137,18 +136,18 @@ class Synchronous(Rounds):
             for lane, loss in zip(ours, losses.tolist(), strict=True)
         ]
 
-    def _measure(self, lanes: list[Lane]) -> list[tuple[int, float]]:
+    def _measure(self, lanes: list[Lane]) -> list[tuple[int, HeldOutLosses]]:
         """Return the held-out loss of each lane that this rank leads, if it is due."""
         found, mounted = [], self._model.mounted[:]
         for lane in (each for each in lanes if self._placement.ranks_of[each][0] == self._world.rank):
             if (rows := self._held_out_due(lane)) is not None:
                 self._model.mount(self._weights[module] for module in lane.modules)
-                found.append((lane.number, float(self._model.losses(rows.astype(np.int64)).mean())))
+                found.append((lane.number, held_out_losses(self._model, rows)))
         self._model.mount(mounted)
         return [(number, loss) for number, loss in found if 0 <= loss <= MAX_LOSS]
 
     def _save(
-        self, module: str, losses: dict[Lane, float], held_out: dict[int, float], steps: int
+        self, module: str, losses: dict[Lane, float], held_out: dict[int, HeldOutLosses], steps: int
     ) -> list[SignedContribution]:
         """Save a module's optimiser, and sign its change once for each lane, so each path gets its tokens and loss."""
         assert self._inner
@@ -164,7 +163,7 @@ class Synchronous(Rounds):
         blob = self._folder.store.put(payload)
         measured = {} if self._folder.modules[module] else held_out  # it travels with the first slot
         return [
-            self._sign(lane, module, PseudoGradient(lane.path, steps, loss, blob, norm, measured.get(lane.number)))
+            self._sign(lane, module, PseudoGradient(lane.path, steps, loss, blob, norm, *measured.get(lane.number, ())))
             for lane, loss in ours.items()
         ]
 

@@ -28,6 +28,7 @@ from dipaco.run.phase import Phase
 from dipaco.training.checkpoint import Checkpoint, data_id, read_arrays, write_arrays
 from dipaco.training.loss_trend import LossTrend
 
+HeldOutLosses = tuple[float | None, float | None]
 MAX_LOSS = 1e6
 GPU_STEPS_PER_CHECK = 8  # reading the loss makes the processor wait for the GPU
 
@@ -57,6 +58,7 @@ class Unsent:
     weights: Vector
     anchor: Anchor
     held_out_loss: float | None
+    base_loss: float | None
     worsening: bool
 
 
@@ -162,12 +164,11 @@ class Trainer:
         loss = float(slot.loss) / slot.steps
         if not 0 <= loss <= MAX_LOSS:
             raise Diverged
-        measured = math.nan if held_out is None else float(self._model.losses(held_out.astype(np.int64)).mean())
-        held_out_loss = measured if 0 <= measured <= MAX_LOSS else None
+        measured = (None, None) if held_out is None else held_out_losses(self._model, held_out)
         with self._probing:
             weights = self._model.read(index)
         told, anchor = None if slot.private else loss, self._anchor(index)
-        unsent = Unsent(index, self._path, slot.steps, told, weights, anchor, held_out_loss, self._worsening)
+        unsent = Unsent(index, self._path, slot.steps, told, weights, anchor, *measured, self._worsening)
         slot.steps_in_flight, slot.steps, slot.loss, slot.private = slot.steps, 0, 0.0, False
         return unsent
 
@@ -176,7 +177,7 @@ class Trainer:
         payload, norm = unsent.anchor.pseudo_gradient(unsent.weights)
         blob = self._folder.store.put(payload)
         return PseudoGradient(
-            unsent.path, unsent.steps, unsent.loss, blob, norm, unsent.held_out_loss, unsent.worsening
+            unsent.path, unsent.steps, unsent.loss, blob, norm, unsent.held_out_loss, unsent.base_loss, unsent.worsening
         )
 
     def count_as_sent(self, index: int) -> None:
@@ -270,6 +271,14 @@ class Trainer:
         anchor = self._slots[index].anchor
         assert anchor, "enter a path first"
         return anchor
+
+
+def held_out_losses(model: PathModel, rows: Stored) -> HeldOutLosses:
+    """Return the model's mean loss, and that of its base alone if it has one. A loss that can't be sent is None."""
+    sequences = rows.astype(np.int64)
+    losses = float(model.losses(sequences).mean()), model.base_loss(sequences) if model.config.base else math.nan
+    own, base = (each if 0 <= each <= MAX_LOSS else None for each in losses)
+    return own, base
 
 
 def _write(checkpoint: Checkpoint, optimiser: Mapping[str, Vector], anchors: list[Anchor | None], file: Path) -> None:

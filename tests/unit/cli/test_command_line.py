@@ -79,7 +79,7 @@ def test_a_typed_list_has_spaces_or_commas_between(cli):
     assert "at least one value" in cli("bootstrap", "--host-maddrs", ",", code=2).err
 
 
-@pytest.mark.parametrize("preset", PRESETS)
+@pytest.mark.parametrize("preset", [each for each in PRESETS if each != "finetune"])  # which needs a model
 def test_a_starter_file_is_its_preset_with_or_without_its_comment_signs(cli, tmp_path, preset):
     changes = ["seed=7", "training.inner_steps=9", "outer.sqrt_paths=true"]
     shown = cli("config", preset, "--write", file := tmp_path / "run.toml", *(f"--set={each}" for each in changes)).out
