@@ -33,7 +33,12 @@ def describe_sizing(asked: Config, made: Config) -> Iterator[str]:
     """Yield a note for each setting that `init` changed to suit the corpus."""
     if asked.data.packing == "auto" and made.data.packing == "chunks":
         yield f"The documents don't fill length buckets up to {made.model.context:,} tokens, so they are joined."
-    if (tokens := made.training.tokens_per_path) < asked.training.tokens_per_path:
+    if asked.training.auto:
+        chosen = ", ".join(f"{name} = {getattr(made.training, name):,}" for name in asked.training.auto)
+        yield f"For this model and this much text, it chose: {chosen}. To change one, give --set training.NAME=VALUE."
+    if made.swarm.screening and not made.probes_changes:
+        yield "The rounds are too short for loss probes, so changes are only clipped. Admit only those you trust."
+    if asked.data.max_epochs and (tokens := made.training.tokens_per_path) < asked.training.tokens_per_path:
         yield (
             f"The corpus is small, so each path trains on {tokens:,} tokens and not {asked.training.tokens_per_path:,} "
             f"(data.max_epochs is {asked.data.max_epochs:g}). More text gives a longer run and a better model."

@@ -7,6 +7,7 @@ from dipaco.data.packing import decompose
 from dipaco.data.rows import packed, pieces_of
 from dipaco.data.splits import Splits
 from dipaco.data.tokenizer import Tokenizer, Tokens, in_batches
+from dipaco.run.auto_settings import with_auto_settings
 from dipaco.run.config import LEAST_ROUND_SEQUENCES, Config
 
 SAMPLE_CHARACTERS = 250_000
@@ -17,7 +18,7 @@ LEAST_ROUNDS = 10  # or a scheduled split could come after the last one
 
 
 def sized_for_corpus(config: Config, tokenizer: Tokenizer, splits: Splits, corpus_tokens: int) -> Config:
-    """Return the config with `data.packing = "auto"` and `data.max_epochs` applied, and so gone from it."""
+    """Return the config with `data.packing = "auto"`, `training.auto` and `data.max_epochs` applied, and so gone from it."""
     some = next(in_batches(splits.sample, SAMPLE_CHARACTERS))
     documents = tokenizer.encode(some)
     lengths = list(map(len, documents))
@@ -30,11 +31,13 @@ def sized_for_corpus(config: Config, tokenizer: Tokenizer, splits: Splits, corpu
 
 def follows_corpus(config: Config) -> bool:
     """Return whether the amount of text may change the run's length."""
-    return config.data.max_epochs is not None and not config.data.allow_local
+    derived = config.data.max_epochs is not None or "tokens_per_path" in config.training.auto
+    return derived and not config.data.allow_local
 
 
 def sized_for_tokens(config: Config, tokens: float) -> Config:
     """Return the config for so many tokens of training text."""
+    config = with_auto_settings(config, tokens)
     if config.data.max_epochs is None:
         return config
     short = _within_epochs(config, config.data.max_epochs, tokens)

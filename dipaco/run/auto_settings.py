@@ -9,7 +9,6 @@ from dipaco.run.config import LEAST_ROUND_SEQUENCES, Config
 
 MOST_EPOCHS = 3  # over a million tokens or fewer, and one less for each factor of ten
 MOST_TOKENS = 1_000_000_000
-TOKENS_WITH_LOCAL_TEXT = 10_000_000  # the public sample says nothing of how much the volunteers have
 MOST_STEP_TOKENS = 32_768
 PLANNED_CROWD = 4  # so many volunteers divide even a short run between them
 LEAST_INNER_STEPS, MOST_INNER_STEPS = 4, 32
@@ -26,6 +25,9 @@ LINK_SECONDS_PER_PARAMETER = 3e-6  # three copies of a contribution, in a quarte
 def with_auto_settings(config: Config, corpus_tokens: float) -> Config:
     """Return the config with those settings chosen, and so with `training.auto` gone from it."""
     model, auto, values = config.model, config.training.auto, config.training.model_dump()
+
+    if not auto:
+        return config
 
     def choose(name: str, value: float) -> int:
         values[name] = value if name in auto else values[name]
@@ -50,8 +52,6 @@ def with_auto_settings(config: Config, corpus_tokens: float) -> Config:
 
 
 def _length(config: Config, corpus_tokens: float) -> int:
-    if config.data.allow_local:
-        return TOKENS_WITH_LOCAL_TEXT
     usual = min(MOST_EPOCHS, max(1, MOST_EPOCHS - math.log10(max(1, corpus_tokens) / 1e6)))
     return int(min(MOST_TOKENS, (config.data.max_epochs or usual) * corpus_tokens))
 

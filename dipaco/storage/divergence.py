@@ -52,8 +52,8 @@ class Health:
         if self.ended_worse:
             what = "The run has ended worse on held-out text than it began."
         return (
-            f"{what} The best is {where}. To use it, give `eval`, `generate` or `export` --milestone {self.best}. The organiser can "
-            f"train on from it with `amend --back-to {self.best}` and a lower training.learning_rate."
+            f"{what} The best is {where}. To use it, give `eval`, `generate` or `export` --milestone {self.best}. "
+            f"The organiser can train on from it with `amend --back-to {self.best}` and a lower training.learning_rate."
         )
 
     def report_change(self, before: "Health | None", logger: logging.Logger) -> None:
