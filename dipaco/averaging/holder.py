@@ -77,6 +77,7 @@ class Holder:
         self._stranded_since = math.inf
         self._steps_back = 0
         self._latest_ms = 0
+        self._has_left_harm = False  # so we lack a state for a moment, and still mustn't take just any
         self._tolerates_harm = False  # we knew of it when we took this log, as after a stall agreement matters more
 
     @property
@@ -161,11 +162,12 @@ class Holder:
             self._go_back(void.body.round - 1, f"round {void.body.round} doesn't recompute", "Its closer is shunned")
         if not self._job and (harmful := self.reputation.first_distrusted(self.log)) and not self._tolerates_harm:
             self._go_back(harmful.body.round - 1, f"round {harmful.body.round} has proved harmful", "Nothing to do")
+            self._has_left_harm = True
         last_change_at = max(self.opened_at, self._catch_up.declined_at)
         self._catch_up.is_cautious = now < last_change_at + STALL_ROUNDS * self._rules.round_seconds
         is_at_the_end = self.log.round > 0 and (self.log.is_complete or self._rules.is_over(now))
         self._catch_up.settled = is_at_the_end and now > self.opened_at + self._rules.patience_seconds
-        self._catch_up.may_object = self.has_state and self._catch_up.is_cautious
+        self._catch_up.may_object = (self.has_state or self._has_left_harm) and self._catch_up.is_cautious
         self._stranded_since = min(self._stranded_since, now) if self.is_stranded else math.inf
         actions: list[Action] = [
             *self.proposer.pool.start_fetches(self._me),
@@ -330,5 +332,6 @@ class Holder:
             followers = self.group.followers(self._me, log, told_by)
             self._outbox += [Announce(peer, log.head) for peer in followers]
         self.log, self._saved, self.has_state, self._job, self._steps_back = log, log, True, None, 0
-        self._tolerates_harm = self.reputation.first_distrusted(log) is not None and not self._catch_up.may_object
+        self._tolerates_harm = self.reputation.first_distrusted(log) is not None and not self._catch_up.is_cautious
+        self._has_left_harm = False
         self.proposer.open_round(now, log)

@@ -144,13 +144,13 @@ class Reputation:
         return by_a_cheat or any(map(self.objects_to, (entry, *entry.inputs)))
 
     def first_distrusted(self, log: Log) -> Entry | None:
-        """Return the earliest such commit at the end of a log that no proven proposer has built on."""
+        """Return the first commit by the proposer of such a one, among the last that no proven key has built on."""
         if not (self._banned or self._objected):
             return None
-        last = takewhile(
-            lambda entry: not self.is_proven(entry.signer), reversed(log.entries.last(BANNED_WITHIN_COMMITS))
-        )
-        return min(filter(self.distrusts, last), key=lambda entry: entry.body.round, default=None)
+        newest_first = reversed(log.entries.last(BANNED_WITHIN_COMMITS))
+        last = list(takewhile(lambda entry: not self.is_proven(entry.signer), newest_first))
+        proposers = {entry.signer for entry in last if self.distrusts(entry)}
+        return next((entry for entry in reversed(last) if entry.signer in proposers), None)
 
     def note_control(self, subject: str, verdict: Verdict) -> None:
         """Record the probe of a change of our own."""

@@ -18,7 +18,7 @@ LEAST_ROUNDS = 10  # or a scheduled split could come after the last one
 
 
 def sized_for_corpus(config: Config, tokenizer: Tokenizer, splits: Splits, corpus_tokens: int) -> Config:
-    """Return the config with `data.packing = "auto"`, `training.auto` and `data.max_epochs` applied, and so gone from it."""
+    """Return the config with `data.packing = "auto"`, `training.auto` and `data.max_epochs` applied, and so gone."""
     some = next(in_batches(splits.sample, SAMPLE_CHARACTERS))
     documents = tokenizer.encode(some)
     lengths = list(map(len, documents))

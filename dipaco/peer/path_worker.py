@@ -233,6 +233,7 @@ class PathWorker:
         await self._thread.call(self._trainer.start_over, index, state)
         await self._thread.call(self._trainer.clear_momentum, index)
         slot.earlier, slot.misled = [], False
+        replica.audit_own_log()  # the cheat may have had company
 
     async def _apply_loaded(self, index: int) -> None:
         """Move a slot to the state that was loaded. Its unsent work stays on top, unless it has gone stale."""

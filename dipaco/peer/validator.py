@@ -316,7 +316,7 @@ class Validator:
             await self._control(log, own)
         branch = log if _has_base(log, work, latest_round) else self._branch_of(work)
         on_branch = branch and await self._read(branch, subject, work.base_round)
-        if branch and not on_branch and (branch is log or not self._reputation.is_doubted(subject.signer)):
+        if branch and not on_branch and (branch is log or self._reputation.is_proven(subject.signer)):
             return None, 0
         read = partial(
             self._read, branch if branch and on_branch else log, subject, work.base_round if on_branch else latest_round
@@ -334,7 +334,10 @@ class Validator:
         if self._context.folder.config.has_short_rounds:
             return None, 0
         if not on_branch:
-            verdict = "unclear"  # it was made at a state that we can't have
+            # It was made at a state that we can't have. On a branch that we have seen, honest keys may have been too.
+            if branch and not self._reputation.is_doubted(subject.signer):
+                return ("unclear", 0.5) if verdict == "harms" and control not in ("unclear", "harms") else (None, 0)
+            verdict = "unclear"
         # A mean of several changes, or a few steps' work, often shows no clear gain.
         faint = isinstance(subject, Bundle) or work.tokens < log.rules.least_usual_tokens
         if control in ("unclear", "harms") or (verdict == "unclear" and (faint or control is None)):

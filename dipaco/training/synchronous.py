@@ -144,7 +144,7 @@ class Synchronous(Rounds):
                 self._model.mount(self._weights[module] for module in lane.modules)
                 found.append((lane.number, held_out_losses(self._model, rows)))
         self._model.mount(mounted)
-        return [(number, loss) for number, loss in found if 0 <= loss <= MAX_LOSS]
+        return found
 
     def _save(
         self, module: str, losses: dict[Lane, float], held_out: dict[int, HeldOutLosses], steps: int

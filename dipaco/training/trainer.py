@@ -276,7 +276,7 @@ class Trainer:
 def held_out_losses(model: PathModel, rows: Stored) -> HeldOutLosses:
     """Return the model's mean loss, and that of its base alone if it has one. A loss that can't be sent is None."""
     sequences = rows.astype(np.int64)
-    losses = float(model.losses(sequences).mean()), model.base_loss(sequences) if model.config.base else math.nan
+    losses = float(model.losses(sequences).mean()), model.base_loss(sequences) if model.adapted else math.nan
     own, base = (each if 0 <= each <= MAX_LOSS else None for each in losses)
     return own, base
 

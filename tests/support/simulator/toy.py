@@ -76,6 +76,8 @@ def _waves(size):
 class _Model:
     """Each step pulls the weights toward a far target that the batch picks. The loss is the distance to it."""
 
+    adapted = None
+
     def __init__(self, topology):
         self.weights = [np.zeros(slot.size, np.float32) for slot in topology.slots]
         self.unsent = [np.zeros(slot.size, np.float32) for slot in topology.slots]
