@@ -1,11 +1,15 @@
 """The baseline for fine-tuning: one machine, peft on a float32 model, and the training loop of their manuals."""
 
+import numpy as np
 import torch
 from peft import LoraConfig, get_peft_model
+from torch.nn import functional
 from transformers import AutoModelForCausalLM, get_linear_schedule_with_warmup
 
+from benchmarks.alone import CPU
 from dipaco.data.batches import DataPosition
 from dipaco.model.adapters import ALPHA
+from dipaco.model.micro_batches import IGNORED, regrouped
 
 
 class PlainPeft:
@@ -25,8 +29,11 @@ class PlainPeft:
             self.step(batch)
 
     def step(self, batch):
-        tokens = torch.from_numpy(batch)
-        self.network(input_ids=tokens, labels=tokens, use_cache=False).loss.backward()
+        inputs, targets = batch[:, :-1], batch[:, 1:]
+        if self._config.is_chat:  # one conversation a row, padded to the longest, as the usual collator does
+            inputs, targets = _in_one_batch(regrouped(batch, batch.size, CPU))
+        logits = self.network(input_ids=torch.from_numpy(inputs), use_cache=False).logits
+        functional.cross_entropy(logits.flatten(0, 1), torch.from_numpy(targets).flatten()).backward()
         torch.nn.utils.clip_grad_norm_(self._trained, 1.0)
         self._optimiser.step()
         self._schedule.step()
@@ -38,3 +45,14 @@ class PlainPeft:
         for weights in model.mounted:
             for name, parameter in weights.parameters.items():
                 parameter.copy_(self.network.base_model.model.get_parameter(name))
+
+
+def _in_one_batch(parts):
+    width = max(part.inputs.shape[1] for part in parts)
+
+    def joined(arrays, value):
+        return np.concatenate(
+            [np.pad(each, ((0, 0), (0, width - each.shape[1])), constant_values=value) for each in arrays]
+        )
+
+    return joined([part.inputs for part in parts], 0), joined([part.targets for part in parts], IGNORED)

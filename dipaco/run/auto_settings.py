@@ -5,10 +5,11 @@ docs/results.md has the trials behind the rates. The rest keeps a short run's ro
 
 import math
 
-from dipaco.run.config import LEAST_ROUND_SEQUENCES, Config
+from dipaco.run.config import LEAST_ROUND_SEQUENCES, Config, TrainingConfig
 
 MOST_EPOCHS = 3  # over a million tokens or fewer, and one less for each factor of ten
 MOST_TOKENS = 1_000_000_000
+TOKENS_WITH_LOCAL_TEXT = 10_000_000  # the public sample says nothing of how much the volunteers have
 MOST_STEP_TOKENS = 32_768
 PLANNED_CROWD = 4  # so many volunteers divide even a short run between them
 LEAST_INNER_STEPS, MOST_INNER_STEPS = 4, 32
@@ -48,10 +49,12 @@ def with_auto_settings(config: Config, corpus_tokens: float) -> Config:
     choose("warmup_steps", min(MOST_WARMUP_STEPS, int(WARMUP_SHARE * steps)))
     rate, width = RATE_AT_WIDTH
     choose("learning_rate", float(f"{rate * min(1, width / model.width) ** RATE_POWER:.2g}"))
-    return config.model_copy(update={"training": type(config.training)(**values | {"auto": ()})})
+    return config.model_copy(update={"training": TrainingConfig.model_validate(values | {"auto": ()})})
 
 
 def _length(config: Config, corpus_tokens: float) -> int:
+    if config.data.allow_local:
+        return TOKENS_WITH_LOCAL_TEXT
     usual = min(MOST_EPOCHS, max(1, MOST_EPOCHS - math.log10(max(1, corpus_tokens) / 1e6)))
     return int(min(MOST_TOKENS, (config.data.max_epochs or usual) * corpus_tokens))
 
