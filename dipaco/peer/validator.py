@@ -334,17 +334,16 @@ class Validator:
         if self._context.folder.config.has_short_rounds:
             return None, 0
         if not on_branch:
-            # It was made at a state that we can't have. On a branch that we have seen, honest keys may have been too.
-            if branch and not self._reputation.is_doubted(subject.signer):
-                return ("unclear", 0.5) if verdict == "harms" and control not in ("unclear", "harms") else (None, 0)
-            verdict = "unclear"
+            verdict = "unclear"  # it was made at a state that we can't have
         # A mean of several changes, or a few steps' work, often shows no clear gain.
         faint = isinstance(subject, Bundle) or work.tokens < log.rules.least_usual_tokens
         if control in ("unclear", "harms") or (verdict == "unclear" and (faint or control is None)):
             return None, 0
         if _is_of_other_text(log, work):  # honest work on other text may harm on our probes
             return (verdict if verdict == "harms" and not self._reputation.is_proven(subject.signer) else None), 0
-        return verdict, 0 if control is None else 0.5 if faint else 1
+        # Honest keys too can have been on a branch that we have seen.
+        excused = faint or bool(branch and not on_branch and not self._reputation.is_doubted(subject.signer))
+        return verdict, 0 if control is None else 0.5 if excused else 1
 
     def _branch_of(self, work: Contribution) -> Log | None:
         return next((each for each in self._branches[work.module] if _has_base(each, work, each.round)), None)
