@@ -58,6 +58,20 @@ def test_two_cheats_in_league_are_shunned_by_trainers_and_keepers_alike(way):
         assert {each.id for each in status.peers if len(each.shunned_by) > 2} <= {each.key.id for each in cheaters}
 
 
+def test_a_newcomer_leaves_the_commits_that_a_cheat_made_before_it_came_and_sends_no_work_made_on_them():
+    with world_with(ONE_MODULE, "training.batch_size=8", "training.inner_steps=6") as world:
+        founder, _, (cheat,) = swarm_with(world, cheats.OutOfTurn, honest=0)
+        world.wait_until(lambda: founder.node and log_of(founder).round >= 3, 10, "the cheat's commits")
+        cheat.speed = 0
+        newcomer = world.add().start(founder)
+        world.wait_until(lambda: newcomer.said("has proved harmful"), 5, "the newcomer to go back")
+        world.wait(8)
+        log = log_of(newcomer)
+        assert log.round > 6 and not work_of(log, [cheat])
+        assert newcomer.said("We had followed commits that proved harmful")
+        assert all(each.body.base == log.commit_at(each.body.base_round) for each in work_of(log, [newcomer]))
+
+
 @pytest.mark.parametrize("way", [cheats.NotANumber, cheats.Zero, cheats.HugeScale, cheats.Copy])
 def test_changes_that_are_not_finite_zero_huge_or_copied_earn_nothing(way):
     with world_with(ONE_MODULE) as world:

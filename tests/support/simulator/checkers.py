@@ -226,7 +226,7 @@ class Checkers:
             kept = any(other.chain_weight >= before.chain_weight for other in others)
             self.require(kept, Promise.LAST_COPY_KEPT, machine, f"let go of the best copy of {module}")
             return
-        better = self.history.may_replace(head, before) or self._excused_as_leaving_a_void_commit(before, head)
+        better = self.history.may_replace(head, before) or self._excused_as_leaving_a_bad_commit(before, head)
         self.require(better, Promise.NO_WORSE_HEAD, machine, f"went to a worse head of {module}")
         if not head.descends_from(before):
             self.switches.append((self._world.now, machine, module))
@@ -237,9 +237,12 @@ class Checkers:
         has_inputs = all(self._has_file(machine, each.body.payload.id) for each in entry.inputs)
         return self._is_cheat(entry.signer) and not has_inputs
 
-    def _excused_as_leaving_a_void_commit(self, before, after):
-        """A holder that learns of a wrong update goes back, and gives up all that was built on it."""
-        return any(Promise.UPDATE_IS_MEAN in commit.flaws for commit in before.undone_by(after))
+    def _excused_as_leaving_a_bad_commit(self, before, after):
+        """A holder that learns of a wrong update, or of a cheat's harm, gives up that and all that was built on it."""
+        return any(
+            Promise.UPDATE_IS_MEAN in commit.flaws or any(self._is_cheat(each.signer) for each in commit.contributions)
+            for commit in before.undone_by(after)
+        )
 
     def _is_cheat(self, key):
         return all(machine.cheat for machine in self._machines_with(key))
