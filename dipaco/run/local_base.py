@@ -147,12 +147,6 @@ def obtain_base(folder: RunFolder) -> None:
         LocalBase(folder).obtain()
 
 
-def lend_base(run_path: Path, draft_path: Path) -> None:
-    """Let a draft within a run's folder find a base that only that folder has. Its router may need the seed model."""
-    if (run_path / BASE).is_dir() and not (draft_path / BASE).is_symlink():
-        (draft_path / BASE).symlink_to(Path("..", BASE))
-
-
 def base_paths(pinned: BaseFiles) -> list[Path]:
     """Return the base's files in the cache. Raises `Missing` if one is absent or damaged."""
     cache = BaseCache()

@@ -32,7 +32,6 @@ from dipaco.run.events import Progress
 from dipaco.run.files import UNFINISHED, link_or_copy, move_into_place, sync, write_atomically
 from dipaco.run.folder import BLOBS, RunFolder
 from dipaco.run.keys import Key
-from dipaco.run.local_base import lend_base
 from dipaco.run.manifest import MAX_PROBE_SEQUENCES, MAX_SHARD_FILES, AddedText, Shard, ShardIndex
 from dipaco.run.policy import Sharding
 from dipaco.run.signed import sign
@@ -205,7 +204,6 @@ def _open_draft(folder: RunFolder, addition: Addition, splits: Splits, tokenizer
     store = Store(path / BLOBS)
     for blob in folder.manifest.common_files():
         store.link_to(folder.store, blob)
-    lend_base(folder.path, path)
 
     def extended(split: SplitName, texts: list[str]) -> Blob:
         scored = compress(texts, map(first_scored, tokenizer.encode(texts)))  # `eval` refuses a split without any

@@ -22,7 +22,6 @@ from dipaco.run.events import Progress
 from dipaco.run.files import locked, write_atomically
 from dipaco.run.folder import BLOBS, MANIFEST, RunFolder, holds_run
 from dipaco.run.keys import Key
-from dipaco.run.local_base import lend_base
 from dipaco.run.manifest import Manifest, Shard, ShardIndex
 from dipaco.run.schema import Hash, Schema, hash_of
 from dipaco.run.signed import sign
@@ -140,7 +139,6 @@ def _draft(
     draft = RunFolder(path, sign(key, _manifest(folder, Store(path / BLOBS), fitted, probes)))
     Preparation(draft).save_plan(found.plan.model_copy(update={"run": draft.id}))
     write_atomically(path / _NOTE, (note := _Note(request=request, comparison=comparison)).encode())
-    lend_base(path.parent, path)
     draft.save_manifest()
     return draft, note
 

@@ -51,6 +51,12 @@ def test_a_run_keeps_its_base_when_the_source_is_overwritten_and_the_cache_is_cl
     assert path.read_bytes() == CONTENT and path.samefile(tmp_path / "run" / "base" / BLOB.id)
 
 
+def test_a_draft_finds_the_base_of_the_folder_that_it_is_in(pinned, cache, tmp_path):
+    (tmp_path / "run" / "manifest").touch()
+    shutil.rmtree(cache)
+    assert base_of(tmp_path / "run" / "resharding", pinned).lacking() == []
+
+
 def test_a_second_run_takes_no_more_disk(pinned, source, tmp_path):
     assert pin_base([source], tmp_path / "second") == pinned
     assert (tmp_path / "second" / "base" / BLOB.id).samefile(tmp_path / "run" / "base" / BLOB.id)
