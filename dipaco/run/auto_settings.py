@@ -6,6 +6,7 @@ docs/results.md has the trials behind the rates. The rest keeps a short run's ro
 import math
 
 from dipaco.run.config import LEAST_ROUND_SEQUENCES, Config, TrainingConfig
+from dipaco.run.footprint import flops_per_token
 
 MOST_EPOCHS = 3  # over a million tokens or fewer, and one less for each factor of ten
 MOST_TOKENS = 1_000_000_000
@@ -17,7 +18,6 @@ WARMUP_SHARE, MOST_WARMUP_STEPS = 0.05, 100
 RATE_AT_WIDTH = (2e-3, 576)
 RATE_POWER = 0.8  # of the width, by which the rate falls
 CARD_FLOPS = 1.5e13  # what a gaming card sustains
-FLOPS_PER_PARAMETER = 6  # a token: forward, recomputed, and backward without the weights' gradients
 LONGEST_ROUND_SECONDS = 900
 LEAST_ROUND_SECONDS = 60
 LINK_SECONDS_PER_PARAMETER = 3e-6  # three copies of a contribution, in a quarter of a 20 Mbit/s upload
@@ -39,7 +39,7 @@ def with_auto_settings(config: Config, corpus_tokens: float) -> Config:
     step_tokens = model.context * choose("batch_size", sequences)
     steps = max(1, tokens // step_tokens)
     choose("tokens_per_path", steps * step_tokens)
-    step_seconds = step_tokens * FLOPS_PER_PARAMETER * model.path_parameters / CARD_FLOPS
+    step_seconds = step_tokens * flops_per_token(config, recompute=True) / CARD_FLOPS
     for_a_crowd = max(LEAST_INNER_STEPS, steps // (config.training.least_rounds * PLANNED_CROWD))
     affordable = max(LEAST_ROUND_SECONDS, LINK_SECONDS_PER_PARAMETER * model.trainable_parameters)
     longest = max(MOST_INNER_STEPS, affordable / step_seconds), LONGEST_ROUND_SECONDS / step_seconds

@@ -195,3 +195,15 @@ def _generating_bytes(model: ModelConfig) -> int:
 
     cached = stated("num_key_value_heads", model.heads) * stated("head_dim", model.width // model.heads)
     return 8 * model.blocks * cached + _inferring_bytes(model)
+
+
+def flops_per_token(config: Config, recompute: bool) -> float:
+    """Count the products of a training pass. Of a mixture of experts it counts all, though a token meets a few."""
+    model = config.model
+    head = model.vocabulary * model.width
+    blocks = model.base.packed if model.base else model.path_parameters - model.embedding_parameters
+    attention = model.blocks * model.width * config.buckets[-1]  # as so many weights, at half the length on average
+    # A weight costs two for each pass through it: forward, backward, any recomputation, and its own gradient.
+    with_gradients = 0 if model.base else blocks + head * (model.embedding != "frozen")
+    adapters = model.trainable_parameters if model.base else 0
+    return 2 * ((2 + recompute) * blocks + 2 * head + with_gradients + (3 + recompute) * (attention + adapters))

@@ -8,7 +8,16 @@ from dipaco.averaging.rules import Rules
 from dipaco.peer.resources import TrafficEstimate
 from dipaco.run.base_model import Bits
 from dipaco.run.config import Config
-from dipaco.run.footprint import DRIVER_BYTES, USABLE, Fit, Kernels, fits_on_gpu, least_step_bytes, most_bits
+from dipaco.run.footprint import (
+    DRIVER_BYTES,
+    USABLE,
+    Fit,
+    Kernels,
+    fits_on_gpu,
+    flops_per_token,
+    least_step_bytes,
+    most_bits,
+)
 from dipaco.run.phase import Phase
 from dipaco.run.policy import Policy
 
@@ -55,18 +64,6 @@ class Forecast:
             seconds += (end - start) * phase.target / min(most, crowd.volunteers * speed / paths)
             useful = max(useful, paths * most / speed)
         return cls(needed(bits) <= allowed, bits, fit, speed, seconds, useful)
-
-
-def flops_per_token(config: Config, recompute: bool) -> float:
-    """Count the products of a training pass. Of a mixture of experts it counts all, though a token meets a few."""
-    model = config.model
-    head = model.vocabulary * model.width
-    blocks = model.base.packed if model.base else model.path_parameters - model.embedding_parameters
-    attention = model.blocks * model.width * config.buckets[-1]  # as so many weights, at half the length on average
-    # A weight costs two for each pass through it: forward, backward, any recomputation, and its own gradient.
-    with_gradients = 0 if model.base else blocks + head * (model.embedding != "frozen")
-    adapters = model.trainable_parameters if model.base else 0
-    return 2 * ((2 + recompute) * blocks + 2 * head + with_gradients + (3 + recompute) * (attention + adapters))
 
 
 def _tokens_per_second(config: Config, bits: Bits, fit: Fit, flops: float) -> float:
