@@ -14,7 +14,7 @@ import torch
 from dipaco.averaging.state import State
 from dipaco.data.plan import Plan
 from dipaco.data.preparation import Preparation
-from dipaco.data.sizing import sized_for_corpus
+from dipaco.data.sizing import sized_for_corpus, sized_for_tokens
 from dipaco.data.sources import Sources
 from dipaco.data.splits import HeldOut, Splits, choose_splits
 from dipaco.data.survey import DocumentCounts, Survey, documents_within
@@ -46,6 +46,7 @@ from dipaco.workflows.sign_index import sign_index
 
 STAGING = f"init{UNFINISHED}"
 FILES_FILLED = 0.9  # of the limit; the rest is for partly filled ones, and for an estimate that is off
+ENDLESS_TOKENS = 1e18  # of a corpus that never limits a run
 CHARACTERS_PER_TOKEN = 4  # a guess, until there is a tokenizer
 
 
@@ -71,7 +72,8 @@ def create_run(
     with _staged(path) as staging:
         config, tokenizer, survey, splits = _read(_fetch_pretrained(config, progress), sources, progress)
         tokens = _estimate_tokens(config, survey, tokenizer, splits.sample)
-        asked, config = config.training.tokens_per_path, sized_for_corpus(config, tokenizer, splits, tokens)
+        asked = sized_for_tokens(config, ENDLESS_TOKENS).training.tokens_per_path
+        config = sized_for_corpus(config, tokenizer, splits, tokens)
         compute_repeatably(config.model, device)
         manifest = _build(staging, config, tokenizer, splits, device, progress)
         ticket = Ticket.generate() if config.swarm.access == "ticket" else None

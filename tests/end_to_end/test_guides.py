@@ -1,6 +1,7 @@
 """Runs the guides' commands in order, with the `tiny` preset and on loopback, and checks the manual's references."""
 
 import ast
+import json
 import re
 import shlex
 import shutil
@@ -9,7 +10,8 @@ import signal
 import pytest
 
 from tests.support import REPOSITORY
-from tests.support.processes import LOOPBACK, free_port, wait_until
+from tests.support.pretrained import save_source
+from tests.support.processes import LOOPBACK, digests_of, free_port, wait_until
 
 GUIDES = ("volunteering", "organising", "monitoring", "using", "troubleshooting")
 PAGES = [*REPOSITORY.glob("*.md"), *REPOSITORY.glob("docs/**/*.md")]
@@ -26,9 +28,9 @@ def commands_in(page):
 class Reader:
     """Types each line, with what earlier ones printed in place of ADDR and WORD."""
 
-    def __init__(self, cli, swarm):
+    def __init__(self, cli, swarm, meanings=()):
         self._cli, self._swarm = cli, swarm
-        self._meanings = {**SMALL, "9464": free_port().rpartition("/")[2]}
+        self._meanings = {**SMALL, "9464": free_port().rpartition("/")[2], **dict(meanings)}
 
     def type(self, command, *words):
         words = [self._meanings.get(word, word) for word in words]
@@ -75,6 +77,19 @@ def test_a_guides_commands_work(page, cli, swarm, corpus, make_run, tmp_path, mo
     assert commands
     for command in commands:
         reader.type(*command)
+
+
+def test_the_commands_of_the_guide_to_fine_tuning_work(cli, swarm, documents, tmp_path, monkeypatch):
+    save_source(tmp_path / "base", "llama", documents, max_position_embeddings=256)
+    for name, texts in {"chats": documents[:60], "more-chats": documents[60:70]}.items():
+        rows = ({"prompt": text[:60], "completion": text[60:120]} for text in texts)
+        (tmp_path / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / "data"))
+    reader = Reader(cli, swarm, {"model.init_from=HuggingFaceTB/SmolLM2-135M-Instruct": "model.init_from=base"})
+    for command in commands_in("docs/guide/fine-tuning.md"):
+        reader.type(*command)
+    assert digests_of(tmp_path / "tuned") and (tmp_path / "model/model.safetensors").exists()
 
 
 def test_every_link_in_the_manual_leads_somewhere():
