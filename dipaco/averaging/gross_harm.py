@@ -15,6 +15,7 @@ from dipaco.run.token_marks import Marked, are_targets
 
 LEAST_ORDER_KEPT = 0.5
 MOST_LOSS_FACTOR = 2
+HARMLESS_RISE = 1.0  # in nats a token, as the loss on easy answers doubles easily
 HARMLESS, HARMFUL = ProbeResult(1, 1e-12), ProbeResult(-math.inf, 1)
 """Readings that count as "helps" and "harms" at any usual slope, so our own changes set no standard for others."""
 Losses = NDArray[np.float64]
@@ -34,7 +35,8 @@ def does_gross_harm(before: Losses, after: Losses) -> bool:
         return True
     had, has = before[1] - before[0], after[1] - after[0]
     loses_order = _in_errors(had) > CERTAIN_ABOVE and _in_errors(has - LEAST_ORDER_KEPT * had) < HARMS_BELOW
-    return loses_order or bool(after[0].mean() > MOST_LOSS_FACTOR * before[0].mean() > 0)
+    was, now = float(before[0].mean()), float(after[0].mean())
+    return loses_order or (now > MOST_LOSS_FACTOR * was > 0 and now > was + HARMLESS_RISE)
 
 
 def _in_errors(values: Losses) -> float:

@@ -33,6 +33,10 @@ def test_a_higher_loss_alone_is_no_gross_harm(after, harms):
     assert does_gross_harm(losses(4, 6), losses(*after)) == harms
 
 
+def test_a_very_low_loss_may_double():
+    assert not does_gross_harm(losses(0.2, 6), losses(0.7, 6))
+
+
 def test_a_model_that_makes_no_use_of_order_has_none_to_lose():
     assert not does_gross_harm(losses(6, 6), losses(6.2, 5.9))
 
