@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 LEAST_SKIPPED = 1 << 18  # values in a tensor
 COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 FUSED_TOKENS = 4  # for no more, bitsandbytes' 4-bit product on a GPU unpacks nothing
+_RESULTS = {}  # on the meta device, for each call; every block makes the same ones
 
 
 class LiveTensors(TorchDispatchMode):
@@ -62,7 +63,8 @@ def _tensors(tree):
 def _is_skipped(operator, given):
     if operator.is_view or operator in (torch.ops.aten.index.Tensor, torch.ops.aten._unsafe_view.default):
         return False
-    return any(each.numel() >= LEAST_SKIPPED and each.dtype not in (torch.int64, torch.bool) for each in given)
+    large = (each.numel() >= LEAST_SKIPPED and each.dtype not in (torch.int64, torch.bool) for each in given)
+    return operator is torch.ops.aten.mm.default or any(large)  # an adapter's small factors have a large product
 
 
 def _allocated(operator, arguments, named):
@@ -70,8 +72,15 @@ def _allocated(operator, arguments, named):
         return arguments[0] if operator._schema.returns else None
     if operator._schema.name == "aten::_to_copy":
         named = {**named, "device": "meta"}
-    arguments, named = tree_map_only(torch.Tensor, lambda each: _like(each, "meta"), (arguments, named))
-    return tree_map_only(torch.Tensor, lambda each: _like(each, "cpu"), operator(*arguments, **named))
+    call = operator, repr([_layout(each) for each in tree_leaves((arguments, named))])
+    if call not in _RESULTS:
+        arguments, named = tree_map_only(torch.Tensor, lambda each: _like(each, "meta"), (arguments, named))
+        _RESULTS[call] = operator(*arguments, **named)
+    return tree_map_only(torch.Tensor, lambda each: _like(each, "cpu"), _RESULTS[call])
+
+
+def _layout(value):
+    return (value.shape, value.stride(), value.dtype) if isinstance(value, torch.Tensor) else value
 
 
 def _like(tensor, device):
