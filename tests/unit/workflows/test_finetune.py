@@ -82,3 +82,9 @@ def test_a_run_that_ends_a_little_worse_than_its_base_says_so(cli, start, copy, 
     said = cli("train", run := copy(start), code=code).err
     for text in said, cli("generate", run, "def", "--tokens", 1).err:
         assert ("ended worse on held-out text than it began" in text and "--milestone 0" in text) == bool(code)
+
+
+def test_a_machine_without_room_for_16_bits_says_how_it_holds_the_base(cli, start, monkeypatch):
+    monkeypatch.setattr("dipaco.model.memory.machine_memory_bytes", lambda: 1)
+    shown = cli("generate", start, "def main(", "--tokens", "2").err
+    assert "Holding the base in 4 bits" in shown
