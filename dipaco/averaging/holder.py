@@ -14,6 +14,7 @@ Invariants:
 """
 
 import math
+from collections import deque
 from dataclasses import replace
 
 from dipaco.averaging.actions import (
@@ -40,7 +41,7 @@ from dipaco.averaging.misconduct import EquivocationDetector, note_refusal, repu
 from dipaco.averaging.pace import TIMED_AFTER_COMMITS, Pace
 from dipaco.averaging.proposer import Proposer
 from dipaco.averaging.refusals import Refusal, RefusalKind
-from dipaco.averaging.reputation import Reputation
+from dipaco.averaging.reputation import BANNED_WITHIN_COMMITS, Reputation
 from dipaco.averaging.rules import SNAPSHOT_EVERY_COMMITS, STALL_ROUNDS, is_future
 from dipaco.run.events import Topic
 from dipaco.run.keys import Key, short
@@ -77,6 +78,8 @@ class Holder:
         self._stranded_since = math.inf
         self._steps_back = 0
         self._latest_ms = 0
+        self._firm_round = max(0, log.round - BANNED_WITHIN_COMMITS)  # no harm takes us back beyond it
+        self._left: deque[str] = deque(maxlen=BANNED_WITHIN_COMMITS)
         self._has_left_harm = False  # so we lack a state for a moment, and still mustn't take just any
         self._tolerates_harm = False  # we knew of it when we took this log, as after a stall agreement matters more
 
@@ -160,9 +163,7 @@ class Holder:
         self._disown_the_future(now)
         if not self._job and (void := first_void(self.log, self.reputation)):
             self._go_back(void.body.round - 1, f"round {void.body.round} doesn't recompute", "Its closer is shunned")
-        if not self._job and (harmful := self.reputation.first_distrusted(self.log)) and not self._tolerates_harm:
-            self._go_back(harmful.body.round - 1, f"round {harmful.body.round} has proved harmful", "Nothing to do")
-            self._has_left_harm = True
+        self._leave_harm()
         last_change_at = max(self.opened_at, self._catch_up.declined_at)
         self._catch_up.is_cautious = now < last_change_at + STALL_ROUNDS * self._rules.round_seconds
         is_at_the_end = self.log.round > 0 and (self.log.is_complete or self._rules.is_over(now))
@@ -277,6 +278,16 @@ class Holder:
             round = self.log.round - 1 if self._steps_back <= 2 * SNAPSHOT_EVERY_COMMITS else 0
             self._go_back(round, "nobody has had its state for a long time", "Restart any node that held it")
 
+    def _leave_harm(self) -> None:
+        """As a trainer, go back from recent commits that have proved harmful. Each is left once, so this ends."""
+        if self._job or self._tolerates_harm or not self._catch_up.training or self._catch_up.settled:
+            return
+        first = self.reputation.first_distrusted(self.log, self._firm_round)
+        if first and first.id not in self._left:
+            self._left.append(first.id)
+            self._has_left_harm = True
+            self._go_back(first.body.round - 1, f"round {first.body.round} has proved harmful", "Nothing to do")
+
     def _disown_the_future(self, now: float) -> None:
         """Drop the commits that our clock dated ahead, once it is right. Other holders would refuse them."""
         self._latest_ms = max(self._latest_ms, int(now * 1000))
@@ -332,6 +343,8 @@ class Holder:
             followers = self.group.followers(self._me, log, told_by)
             self._outbox += [Announce(peer, log.head) for peer in followers]
         self.log, self._saved, self.has_state, self._job, self._steps_back = log, log, True, None, 0
-        self._tolerates_harm = self.reputation.first_distrusted(log) is not None and not self._catch_up.is_cautious
+        self._firm_round = max(self._firm_round, log.round - BANNED_WITHIN_COMMITS)
+        harmful = self.reputation.first_distrusted(log, self._firm_round)
+        self._tolerates_harm = harmful is not None and not self._catch_up.is_cautious
         self._has_left_harm = False
         self.proposer.open_round(now, log)

@@ -143,11 +143,11 @@ class Reputation:
         by_a_cheat = entry.signer in self._banned and any(each.signer == entry.signer for each in entry.inputs)
         return by_a_cheat or any(map(self.objects_to, (entry, *entry.inputs)))
 
-    def first_distrusted(self, log: Log) -> Entry | None:
+    def first_distrusted(self, log: Log, after_round: int) -> Entry | None:
         """Return the first commit by the proposer of such a one, among the last that no proven key has built on."""
         if not (self._banned or self._objected):
             return None
-        newest_first = reversed(log.entries.last(BANNED_WITHIN_COMMITS))
+        newest_first = reversed(log.entries[after_round:])
         last = list(takewhile(lambda entry: not self.is_proven(entry.signer), newest_first))
         proposers = {entry.signer for entry in last if self.distrusts(entry)}
         return next((entry for entry in reversed(last) if entry.signer in proposers), None)

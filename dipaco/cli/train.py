@@ -3,7 +3,6 @@
 from argparse import Namespace
 from contextlib import nullcontext
 
-from dipaco.averaging.rules import HARMLESS_EPOCHS
 from dipaco.cli.prepare import open_prepared
 from dipaco.cli.terminal import command_line, showing_progress, stderr
 from dipaco.distributed.launch import launch_from_environment
@@ -24,7 +23,7 @@ def train_command(arguments: Namespace) -> None:
         from dipaco.training.train import train
 
         if world.rank == 0:
-            _require_enough_text(open_prepared(arguments.dir, "train"))
+            open_prepared(arguments.dir, "train")
         world.comm.barrier()
         with nullcontext(silent) if world.rank else showing_progress() as progress:
             train(RunFolder.open(arguments.dir), device, progress, arguments.synchronous, world)
@@ -36,14 +35,3 @@ def train_command(arguments: Namespace) -> None:
             stderr.print(f"warning: {UNTRAINED_COPIES}")
         print("The run is complete. Next, to measure it:")
         print(command_line("eval", arguments.dir))
-
-
-def _require_enough_text(folder: RunFolder) -> None:
-    """Refuse a run whose length counts on volunteers' text: `train` has only the public sample."""
-    config, least = folder.manifest.config, min(shard.tokens for shard in folder.manifest.shards)
-    epochs = config.training.tokens_per_path / least
-    if config.data.allow_local and epochs > (config.data.max_epochs or HARMLESS_EPOCHS):
-        raise DipacoError(
-            f"This run counts on its volunteers' own text, so `train` would read the public sample {epochs:,.1f} times "
-            "and learn it by heart. Use `bootstrap` and `join --data`, or make a run without data.allow_local."
-        )

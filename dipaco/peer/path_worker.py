@@ -147,7 +147,7 @@ class PathWorker:
         await self._sender.flush()
         trainer, batch = self._trainer, []
         for index, replica in enumerate(self.replicas):
-            if trainer.unsent_steps(index):
+            if trainer.unsent_steps(index) and not self._slots[index].misled:
                 batch.append(
                     Outgoing(replica, self._base_of(index), await asyncio.to_thread(trainer.take_unsent, index))
                 )

@@ -52,11 +52,22 @@ def with_auto_settings(config: Config, corpus_tokens: float) -> Config:
     return config.model_copy(update={"training": TrainingConfig.model_validate(values | {"auto": ()})})
 
 
+def usual_epochs(corpus_tokens: float) -> float:
+    return min(MOST_EPOCHS, max(1, MOST_EPOCHS - math.log10(max(1, corpus_tokens) / 1e6)))
+
+
+def longer_rounds(config: Config, tokens_per_path: int) -> dict[str, float]:
+    """Return the round's settings that are too short for a run that has grown to this length."""
+    names = "inner_steps", "round_seconds"
+    training = config.training.model_copy(update={"tokens_per_path": tokens_per_path, "auto": names})
+    chosen = with_auto_settings(config.model_copy(update={"training": training}), 0).training
+    return {name: getattr(chosen, name) for name in names if getattr(chosen, name) > getattr(training, name)}
+
+
 def _length(config: Config, corpus_tokens: float) -> int:
     if config.data.allow_local:
         return TOKENS_WITH_LOCAL_TEXT
-    usual = min(MOST_EPOCHS, max(1, MOST_EPOCHS - math.log10(max(1, corpus_tokens) / 1e6)))
-    return int(min(MOST_TOKENS, (config.data.max_epochs or usual) * corpus_tokens))
+    return int(min(MOST_TOKENS, (config.data.max_epochs or usual_epochs(corpus_tokens)) * corpus_tokens))
 
 
 def _power_of_two(number: float) -> int:

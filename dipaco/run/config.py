@@ -228,10 +228,11 @@ class Config(Schema):
             raise ValueError(
                 f"training.trainers_per_path makes {trainers:,} trainers; the limit is {MAX_COMMIT_INPUTS:,}"
             )
-        if self.training.tokens_per_path < self.step_tokens:
+        step = self.model.context if "batch_size" in self.training.auto else self.step_tokens
+        if self.training.tokens_per_path < step:
             raise ValueError(
                 f"training.tokens_per_path ({self.training.tokens_per_path:,}) must be at least one step, "
-                f"which is {self.step_tokens:,} tokens"
+                f"which is {step:,} tokens"
             )
         if self.data.allow_local and self.outer.weigh_shards:
             raise ValueError("with data.allow_local the shards' sizes aren't known; set outer.weigh_shards=false")

@@ -5,6 +5,7 @@ from contextlib import ExitStack
 
 import torch
 
+from dipaco.averaging.rules import HARMLESS_EPOCHS
 from dipaco.distributed.groups import ALONE, World
 from dipaco.model.base_sharing import obtain_on_all
 from dipaco.model.memory import require_room
@@ -26,6 +27,7 @@ def train(
     if not folder.manifest.prepared:
         raise DipacoError(f"{folder.path} has no signed shards. Run `dipaco-peer prepare`, then `dipaco-peer train`.")
     folder.require_shards()
+    _require_enough_text(folder)
     require_one_history(folder)
     if (state := folder.phase.state) != "running":
         raise DipacoError(f"The run is {state}. To train it further, run `dipaco-peer amend DIR --offline --resume`.")
@@ -63,4 +65,15 @@ def _require_one_folder(folder: RunFolder, world: World) -> None:
         raise DipacoError(
             f"Rank {seen.index(False)} has a copy of the run, and not rank 0's folder. Put it on a file system that "
             "all nodes share."
+        )
+
+
+def _require_enough_text(folder: RunFolder) -> None:
+    """Refuse a run whose length counts on volunteers' text: `train` has only the public sample."""
+    config, least = folder.manifest.config, min(shard.tokens for shard in folder.manifest.shards)
+    epochs = config.training.tokens_per_path / least
+    if config.data.allow_local and epochs > (config.data.max_epochs or HARMLESS_EPOCHS):
+        raise DipacoError(
+            f"This run counts on its volunteers' own text, so `train` would read the public sample {epochs:,.1f} times "
+            "and learn it by heart. Use `bootstrap` and `join --data`, or make a run without data.allow_local."
         )

@@ -25,14 +25,16 @@ def model_card(folder: RunFolder, path: int, logs: Mapping[str, Log], diverged: 
         if len(paths) > 1
         else "It is the run's only path."
     )
+    parameters = model.base.parameters if model.base else model.path_parameters
     sections = [
         "\n".join(["---", *front, "---"]),
         f"# Path {entry.name} of DiPaCo run {folder.id[:12]}",
-        f"A {model.family} language model of {model.path_parameters:,} parameters: one path of a "
+        f"A {model.family} language model of {parameters:,} parameters: one path of a "
         f"[DiPaCo](https://arxiv.org/abs/2403.10616) model, trained with dipaco-peer. {routing}",
         "Load this folder with `AutoModelForCausalLM` and `AutoTokenizer`.",
         "## Training",
         *["**Training diverged or overfitted.** An earlier milestone had a clearly lower held-out loss."] * diverged,
+        *["**These weights can reveal the volunteers' own text.**"] * folder.config.data.allow_local,
         f"{_origin(model)} It has been trained on {tokens:,} tokens of the {folder.config.training.tokens_per_path:,} "
         f"planned for each path, in sequences of up to {model.context:,}. The run's id is `{folder.id}`.",
         _table(
@@ -59,6 +61,11 @@ def _origin(model: ModelConfig) -> str:
         return "The run started from random weights."
     base = _hub_name(model)
     source = f"`{base[0]}`" if base else "a pretrained model that its organiser supplied"
+    if model.adapter_rank:
+        return (
+            f"The run trained LoRA adapters of rank {model.adapter_rank} on {source}, whose licence applies to this "
+            "model too. They are merged into its weights here."
+        )
     frozen = f" It left {model.frozen_parameters:,} of the parameters frozen." if model.frozen_parameters else ""
     return f"The run started from {source}, whose licence applies to this model too.{frozen}"
 

@@ -13,6 +13,7 @@ from dipaco.dht.transfer import Downloads
 from dipaco.dht.wire import PeerFailed
 from dipaco.monitoring.observer import Observer
 from dipaco.peer.credentials import Credentials
+from dipaco.run.auto_settings import longer_rounds, usual_epochs
 from dipaco.run.config import Config
 from dipaco.run.errors import DipacoError, Missing, plain
 from dipaco.run.files import UNFINISHED
@@ -113,20 +114,25 @@ def require_training_left(config: Config, logs: Logs, state: RunState) -> None:
 
 
 def length_for_more_text(manifests: Sequence[Manifest], uncut_tokens: int | None, sharding: Sharding) -> list[str]:
-    """Return the setting, if any, that keeps the passes over the text to which `init` has shortened a run.
+    """Return the settings, if any, that keep the passes over the text to which `init` has shortened a run.
 
     The run never gets more than the `uncut_tokens` that it was meant to have, and a length set since then stays.
+    On adapters, much more text gets fewer passes and longer rounds, as it would have at `init`.
     """
     first, latest = manifests[0], manifests[-1]
     if not uncut_tokens:
         return []
-    present, longer = (
-        min(uncut_tokens, _whole(first.config) * each.corpus_tokens // first.corpus_tokens)
-        for each in (latest, latest.model_copy(update=dict(sharding)))
-    )
+
+    def length_for(tokens: int) -> int:
+        fewer = usual_epochs(tokens) / usual_epochs(first.corpus_tokens) if first.base else 1
+        return min(uncut_tokens, int(fewer * (_whole(first.config) * tokens // first.corpus_tokens)))
+
+    present, longer = (length_for(each.corpus_tokens) for each in (latest, latest.model_copy(update=dict(sharding))))
     if longer <= _whole(latest.config) or not math.isclose(present, _whole(latest.config), rel_tol=SAME_LENGTH):
         return []
-    return [f"training.tokens_per_path={longer // latest.config.model.path_count}"]
+    length = longer // latest.config.model.path_count
+    settings = {"tokens_per_path": length, **(longer_rounds(latest.config, length) if first.base else {})}
+    return [f"training.{name}={value}" for name, value in settings.items()]
 
 
 def with_more_experts(config: Config, experts: Sequence[int]) -> Config:

@@ -5,6 +5,7 @@ It reads a `TokenizeRequest`, prints a `TokenizeReport` after each batch, and le
 
 import hashlib
 import heapq
+import json
 import os
 import resource
 import sys
@@ -122,12 +123,18 @@ def _router_of(folder: RunFolder) -> Callable[[Sequence[Tokens]], list[list[int]
     return open_dispatcher(folder, torch.device("cpu")).training_paths
 
 
+def _bytes_in(text: str) -> int:
+    """Count all that a template may write. A conversation's string lacks its reasoning and its tools."""
+    whole = json.dumps([text.turns, text.tools], ensure_ascii=False) if isinstance(text, Conversation) else text
+    return len(whole.encode())
+
+
 def _encode(tokenizer: Tokenizer, texts: Sequence[str], config: Config, tally: DocumentCounts) -> list[Tokens]:
     """Tokenize, and leave out what comes back blown up: a tokenizer could repeat a secret until the weights show it."""
     documents = []
     for text, tokens in zip(texts, tokenizer.encode(texts), strict=True):
         turns = len(text.turns) + len(text.tools) * TURNS_PER_TOOL if isinstance(text, Conversation) else 0
-        if len(tokens) > MOST_TOKENS_PER_BYTE * len(text.encode()) + MOST_ADDED_TOKENS + MOST_ADDED_TO_A_TURN * turns:
+        if len(tokens) > MOST_TOKENS_PER_BYTE * _bytes_in(text) + MOST_ADDED_TOKENS + MOST_ADDED_TO_A_TURN * turns:
             tally.leave_out(LeftOut("get far more tokens than they have bytes, so distrust the run's tokenizer", ""))
         elif isinstance(text, Conversation) and not len(tokens):
             tally.leave_out(tokenizer.refused(text))

@@ -87,6 +87,7 @@ def test_06_a_download_outlives_its_donor_and_keeps_its_chunks(make_run, slow_sw
     assert RunFolder.open(run_folder_of(joiner)).store.get(state) == start.store.get(state)
 
 
+@pytest.mark.long
 def test_12_a_peer_that_is_killed_again_and_again_loses_only_its_unsent_work(make_run, slow_swarm):
     run = make_run(*ONE_PATH)
     founder, address = slow_swarm.bootstrap(run)

@@ -27,6 +27,7 @@ from tests.support.slow_swarm import (
 )
 
 
+@pytest.mark.long
 def test_01_the_run_finishes_without_any_bootstrap_node(cli, make_run, slow_swarm, assert_learned, tmp_path):
     swarm, start = slow_swarm, make_run()
     swarm.allow_steps(30)  # a round and a half of ten

@@ -18,7 +18,7 @@ from dipaco.storage.replaced import COMPLETE_LOST, KEPT_DAYS, Replaced
 from dipaco.workflows.open_result import opened
 from tests.support.processes import Swarm, digests_of, run_folder_of, wait_until
 
-RUN = ("model.experts=[1,1]", "training.inner_steps=2", "training.tokens_per_path=10240")
+RUN = ("model.experts=[1,1]", "training.inner_steps=2", "training.tokens_per_path=6144")  # ends before a snapshot
 MODULES = ("level0-expert0", "level1-expert0")
 
 
@@ -126,7 +126,7 @@ def test_of_two_complete_histories_the_loser_is_kept_and_pull_says_so(cli, sides
 def test_a_pull_takes_all_of_a_history_or_none(cli, make_run, sides, swarm, copy, tmp_path, monkeypatch):
     def cut_back(folder, module):
         log = load_logs(folder := RunFolder.open(folder))[module]
-        save_log(folder, log.prefix(log.round - 1 if log.round % 8 else 0), log)
+        save_log(folder, log.prefix(log.round - 1), log)
 
     mixed, backup = copy(sides[1], "mixed"), sides[1]
     cut_back(sides[0], MODULES[0])

@@ -72,6 +72,19 @@ def test_a_newcomer_leaves_the_commits_that_a_cheat_made_before_it_came_and_send
         assert all(each.body.base == log.commit_at(each.body.base_round) for each in work_of(log, [newcomer]))
 
 
+def test_going_back_from_a_founder_that_turns_cheat_keeps_all_but_the_last_commits():
+    with world_with(ONE_MODULE, "training.batch_size=8", "training.inner_steps=6") as world:
+        founder, _, (cheat,) = swarm_with(world, cheats.FlippedSign, honest=0)
+        cheat.cheat.change = lambda change, module: change * (-2 if log_of(founder).round >= 20 else 1)
+        world.wait_until(lambda: founder.node and log_of(founder).round >= 23, 40, "the cheat's commits")
+        newcomer, rounds = world.add().start(founder), []
+        world.wait_until(lambda: newcomer.said("has proved harmful"), 5, "the newcomer to go back")
+        for _ in range(24):
+            rounds.append(newcomer.node.replicas[SHARED].log.round)
+            world.wait(0.25)
+        assert min(rounds) >= 23 - 8
+
+
 @pytest.mark.parametrize("way", [cheats.NotANumber, cheats.Zero, cheats.HugeScale, cheats.Copy])
 def test_changes_that_are_not_finite_zero_huge_or_copied_earn_nothing(way):
     with world_with(ONE_MODULE) as world:

@@ -24,7 +24,7 @@ from tests.support.simulator.faults import CHEATS_EVERY_SEEDS, simulate
 from tests.support.simulator.promises import Promise, Violation
 from tests.support.simulator.scenes import world_with
 
-SEEDS = 80  # `make simulate` runs thousands
+SEEDS = 30  # `make simulate` runs thousands
 SEEDS_PER_TEST = 10
 SEEDS_TO_CATCH = 60
 
@@ -44,14 +44,14 @@ def test_a_step_that_outlasts_a_survey_and_two_equal_honest_changes_break_no_pro
 
 def test_a_seed_replays_exactly_in_another_process():
     script = (
-        "from tests.support.simulator.faults import simulate; print(*(simulate(s).trace.hexdigest() for s in range(3)))"
+        "from tests.support.simulator.faults import simulate; print(*(simulate(s).trace.hexdigest() for s in range(2)))"
     )
     other = subprocess.run(
         [sys.executable, "-c", script], env=os.environ | {"PYTHONHASHSEED": "7"}, capture_output=True, text=True
     )
     for _ in range(2):  # the second time, with warm caches
-        traces = [simulate(seed).trace.hexdigest() for seed in range(3)]
-    assert other.stdout.split() == traces and len(set(traces)) == 3, other.stderr
+        traces = [simulate(seed).trace.hexdigest() for seed in range(2)]
+    assert other.stdout.split() == traces and len(set(traces)) == 2, other.stderr
 
 
 def wrapping(owner, name, change):

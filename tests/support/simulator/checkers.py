@@ -9,6 +9,7 @@ from collections import defaultdict
 
 import numpy as np
 
+from dipaco.averaging.reputation import BANNED_WITHIN_COMMITS
 from dipaco.dht.requests import PutHead, PutOffer
 from dipaco.run.errors import Invalid
 from dipaco.run.events import Topic
@@ -239,10 +240,10 @@ class Checkers:
 
     def _excused_as_leaving_a_bad_commit(self, before, after):
         """A holder that learns of a wrong update, or of a cheat's harm, gives up that and all that was built on it."""
-        return any(
-            Promise.UPDATE_IS_MEAN in commit.flaws or any(self._is_cheat(each.signer) for each in commit.contributions)
-            for commit in before.undone_by(after)
-        )
+        undone = before.undone_by(after)
+        signers = {each.signer for commit in undone for each in commit.contributions}
+        is_recent_harm = len(undone) <= BANNED_WITHIN_COMMITS and any(map(self._is_cheat, signers))
+        return is_recent_harm or any(Promise.UPDATE_IS_MEAN in commit.flaws for commit in undone)
 
     def _is_cheat(self, key):
         return all(machine.cheat for machine in self._machines_with(key))

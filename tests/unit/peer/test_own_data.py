@@ -12,6 +12,7 @@ import pytest
 import tokenizers
 import uvloop
 
+from dipaco.data.conversation import Conversation
 from dipaco.data.own_text import OwnBatches, OwnText
 from dipaco.data.tokenizer import Tokenizer
 from dipaco.peer import own_data
@@ -21,6 +22,7 @@ from dipaco.run.errors import DipacoError, Invalid
 from dipaco.run.folder import RunFolder
 from dipaco.run.manifest import ShardIndex
 from dipaco.run.signed import sign
+from dipaco.workflows.tokenize_own import _bytes_in
 from tests.support.own_text import own_text_of
 from tests.support.protocol_world import ORGANISER, small_run
 
@@ -64,6 +66,11 @@ def prepare(tmp_path, documents):
 
 def in_place_of_the_child(monkeypatch, code):
     monkeypatch.setattr(own_data, "COMMAND", (sys.executable, "-c", code))
+
+
+def test_a_conversations_reasoning_counts_among_its_bytes():
+    turns = [{"role": "user", "content": "17*23?"}, {"role": "assistant", "content": "391", "thinking": "so " * 2000}]
+    assert _bytes_in(Conversation(turns)) > 6000
 
 
 def test_a_tokenizer_can_neither_repeat_a_secret_nor_drop_the_rest(prepare, documents):

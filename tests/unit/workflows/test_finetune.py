@@ -7,8 +7,8 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from dipaco.run.auto_settings import with_auto_settings
-from dipaco.run.config import Config
+from dipaco.run.auto_settings import longer_rounds, with_auto_settings
+from dipaco.run.config import LEAST_ROUND_SEQUENCES, Config
 from dipaco.run.folder import RunFolder
 from dipaco.run.presets import load_config
 from dipaco.workflows.load_model import open_model
@@ -58,6 +58,12 @@ def test_a_setting_that_is_given_is_kept_and_the_others_follow_it(source):
     assert config.training.batch_size == 1 < chosen(source, 1e9).training.batch_size
 
 
+def test_a_very_short_run_is_possible_and_gets_probes_when_it_grows(source):
+    config = chosen(source, 1e5, "training.tokens_per_path=2048")
+    assert not config.probes_changes and not longer_rounds(config, 4096)
+    assert longer_rounds(config, 10**8)["inner_steps"] >= LEAST_ROUND_SEQUENCES
+
+
 def test_the_preset_asks_for_a_model(cli):
     assert "--set model.init_from=NAME" in cli("config", "finetune", code=1).err
 
@@ -71,6 +77,7 @@ def test_training_lowers_held_out_loss_and_an_export_is_an_ordinary_model_with_t
     routed, tokens = open_model(RunFolder.open(run), torch.device("cpu")), torch.arange(1, 40)[None]
     routed.load_path(0)
     exported = AutoModelForCausalLM.from_pretrained(tmp_path / "out", dtype=torch.float32)
+    assert "LoRA adapters of rank 16" in (tmp_path / "out/README.md").read_text()
     assert not any("lora" in name for name in exported.state_dict())
     torch.testing.assert_close(exported(tokens).logits, routed.model.network(tokens).logits, atol=0.02, rtol=0)
 
