@@ -54,6 +54,7 @@ def main():
         "data.max_documents=1000",
     ]
     settings += [f"training.tokens_per_path={arguments.tokens}", f"training.trainers_per_path={TRAINERS}"]
+    settings += ["training.round_seconds=240"]  # the preset's is for a graphics card
     config = load_config(arguments.config, [*settings, *arguments.set])
     with tempfile.TemporaryDirectory() as name:
         start = RunFolder.open(found(Path(name) / "run", config, arguments.data))

@@ -2,6 +2,7 @@
 
 The corpus's records need a `source` field. A live swarm on loopback trains with `join --data`, from a small public
 sample of all four kinds. Alone, a volunteer runs plain peft on a quarter of the swarm's tokens, all of its own text.
+With several paths, --tokens is that of each.
 """
 
 import argparse
@@ -26,8 +27,8 @@ def main():
     parser.add_argument("--model", default="EleutherAI/pythia-14m")
     parser.add_argument("--data", nargs="+", type=Path, required=True, help="files of JSON Lines, with gzip")
     parser.add_argument("--sources", nargs=4, default=["dictionary", "linux-docs", "novels-de", "novels-fr"])
-    parser.add_argument("--tokens", type=int, default=196_608, help="of all volunteers together")
-    parser.add_argument("--peft-rate", type=float, default=2e-3)
+    parser.add_argument("--tokens", type=int, default=147_456, help="of all volunteers together")
+    parser.add_argument("--peft-rate", type=float, default=5e-4)
     parser.add_argument("--set", action="append", default=[], help="change a setting of the swarm's run")
     arguments = parser.parse_args()
     records = [json.loads(line) for file in arguments.data for line in gzip.decompress(file.read_bytes()).splitlines()]

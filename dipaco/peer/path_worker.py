@@ -215,7 +215,7 @@ class PathWorker:
                 await thread.call(trainer.start_over, index, await replica.weights_at(slot.applied))
                 replica.contributor.start(self._context.now())
             else:
-                held_out = None if index else self._held_out.due(self.tokens_done())
+                held_out = None if index else self._held_out.due(self.tokens_done(), unsent_steps[index])
                 batch.append(Outgoing(replica, base, await thread.call(trainer.take_unsent, index, held_out)))
             replica.contributor.end_round()
             for other, share in nudges(unsent_steps, index).items():

@@ -19,6 +19,7 @@ from dipaco.run.store import Blob
 from dipaco.training.trainer import Trainer
 
 logger = logging.getLogger(__name__)
+TRAINED_PER_MEASURED = 3  # tokens, at least; a forward pass costs under half as much as training
 TRIES = 3  # files that fail, before a pause
 
 
@@ -118,18 +119,26 @@ class HeldOutSchedule:
         self._files = context.folder.phase.probes_of(path)[:MOST_PROBE_FILES]
         self._rows: Stored | None = None
         self._fetching = False
-        self._rounds_since, self._tokens_then = 0, -math.inf
+        self._rounds_since, self._tokens_then, self._steps_since = 0, -math.inf, 0
 
-    def due(self, tokens_done: int) -> Stored | None:
-        """Ask once a round. Returns the sequences if it is time, and they are here."""
+    def due(self, tokens_done: int, steps: int) -> Stored | None:
+        """Ask once a round, with its steps. Returns the sequences if it is time, and they are here."""
         self._rounds_since += 1
+        self._steps_since += steps
         far_on = tokens_done - self._tokens_then >= self._context.config.training.tokens_per_path / POINTS_IN_A_RUN
         if self._rows is None:
             self.fetch()
-        elif far_on or self._rounds_since >= HELD_OUT_WITHIN_ROUNDS:
-            self._rounds_since, self._tokens_then = 0, tokens_done
+        elif (far_on and self._can_afford(self._rows, tokens_done)) or self._rounds_since >= HELD_OUT_WITHIN_ROUNDS:
+            self._rounds_since, self._tokens_then, self._steps_since = 0, tokens_done, 0
             return self._rows
         return None
+
+    def _can_afford(self, rows: Stored, tokens_done: int) -> bool:
+        """A short run on a base has rounds of a few sequences, which cost no more than a measurement."""
+        config = self._context.config
+        is_ending = tokens_done >= config.training.tokens_per_path - config.round_tokens
+        has_trained = self._steps_since * config.step_tokens >= TRAINED_PER_MEASURED * rows.size
+        return not config.model.base or has_trained or is_ending
 
     def fetch(self) -> None:
         if self._rows is None and not self._fetching:

@@ -47,9 +47,14 @@ def with_auto_settings(config: Config, corpus_tokens: float) -> Config:
     inner_steps = choose("inner_steps", min(for_a_crowd, max(LEAST_INNER_STEPS, probed, int(min(longest)))))
     choose("round_seconds", float(math.ceil(min(86_400, max(affordable, inner_steps * step_seconds)))))
     choose("warmup_steps", min(MOST_WARMUP_STEPS, int(WARMUP_SHARE * steps)))
-    rate, width = RATE_AT_WIDTH
-    choose("learning_rate", float(f"{rate * min(1, width / model.width) ** RATE_POWER:.2g}"))
+    choose("learning_rate", fine_tuning_rate(model.width))
     return config.model_copy(update={"training": TrainingConfig.model_validate(values | {"auto": ()})})
+
+
+def fine_tuning_rate(width: int, factor: float = 1) -> float:
+    """Return the peak inner rate for adapters on a model of that width, times `factor`."""
+    rate, narrowest = RATE_AT_WIDTH
+    return float(f"{factor * rate * min(1, narrowest / width) ** RATE_POWER:.2g}")
 
 
 def usual_epochs(corpus_tokens: float) -> float:

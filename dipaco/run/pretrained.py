@@ -14,6 +14,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from dipaco.run.architecture import FAMILIES, Architecture
+from dipaco.run.auto_settings import fine_tuning_rate
 from dipaco.run.errors import DipacoError, plain
 from dipaco.run.installer import installer
 from dipaco.run.model_config import ROUTING_TOKENS, separates_embedding_and_head
@@ -29,8 +30,8 @@ WEIGHTS, WEIGHTS_INDEX = "model.safetensors", "model.safetensors.index.json"
 MAX_SETTINGS_BYTES = 32_000_000
 _LFS_POINTER = b"version https://git-lfs"
 # The presets' rates are for random weights, and would undo what the source has learned.
-FINE_TUNING = {"seed_model.steps": 0, "training.optimizer": "adamw", "training.learning_rate": 1e-4}
-ADAPTER_TUNING = {**FINE_TUNING, "training.learning_rate": 1e-3, "router.features": "tokens"}
+FINE_TUNING = {"seed_model.steps": 0, "training.optimizer": "adamw", "outer.learning_rate": 1.0, "outer.momentum": 0.0}
+RATE_FOR_EVERY_WEIGHT = 0.1  # times that for adapters
 _CHOICES = "Give model.init_from a folder or a name on the hub, of a causal language model in safetensors."
 _HEAD_OR_EMBEDDING = re.compile(r"(^|\.)((?P<head>lm_head)|embed_tokens|wte)\.weight$")
 
@@ -198,6 +199,7 @@ def _for_every_weight(
     separated = separates_embedding_and_head(chosen.get("model.embedding", "levels"), chosen["model.experts"])
     tied = bool(found.tie_word_embeddings) and not separated
     others = {**FINE_TUNING, "model.tie_embeddings": tied, "model.architecture": architecture.model_dump()}
+    others["training.learning_rate"] = fine_tuning_rate(found.hidden_size, RATE_FOR_EVERY_WEIGHT)
     return fixed, architecture.positions, others
 
 
@@ -210,7 +212,8 @@ def _for_adapters(source: str, found: Any, preset: Mapping[str, Any]) -> tuple[d
     with reading(source):
         base, sizes = describe(found)
     fixed = {f"model.{name}": size for name, size in sizes.items()} | {"model.embedding": "frozen"}
-    others = {} if "model.adapter_rank" in preset else ADAPTER_TUNING
+    tuning = {**FINE_TUNING, "training.learning_rate": fine_tuning_rate(sizes["width"]), "router.features": "tokens"}
+    others = {} if "model.adapter_rank" in preset else tuning
     return fixed, base.positions, {**others, "model.base": base.model_dump()}
 
 

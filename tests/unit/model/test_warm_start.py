@@ -102,6 +102,7 @@ def test_the_source_brings_its_sizes_and_gentle_rates_unless_the_organiser_sets_
     assert (config.model.width, config.model.blocks, config.model.vocabulary) == (16, 3, VOCABULARY)
     assert config.model.context == 64  # the preset has 128, and the source 100
     assert (config.seed_model.steps, config.training.optimizer, config.training.learning_rate) == (0, "adamw", 1e-4)
+    assert (config.outer.learning_rate, config.outer.momentum) == (1, 0)
     own = ["seed_model.steps=3", "training.learning_rate=0.01", "model.width=16", "model.experts=[2,1,2]"]
     config = load_config("tiny", [chosen, *own, "model.embedding=shared", "model.tie_embeddings=false"])
     assert (config.seed_model.steps, config.training.learning_rate, config.model.tie_embeddings) == (3, 0.01, False)
