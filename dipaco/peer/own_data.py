@@ -136,7 +136,8 @@ async def tokenize(request: TokenizeRequest) -> None:
     )
     assert child.stdin and child.stdout
     try:
-        child.stdin.write(request.encode() + b"\n")
+        with suppress(RuntimeError):  # from uvloop, if the child has died already; its status is reported below
+            child.stdin.write(request.encode() + b"\n")
         async with asyncio.timeout(TOTAL_SECONDS):
             await _follow(child.stdout)
             code = await child.wait()

@@ -180,10 +180,8 @@ def test_the_printed_address_alone_opens_a_run_and_its_ticket_shows_nowhere_else
     founder.kill()
     for name, source in (("ada", []), ("heir", [tmp_path / "pulled"])):
         _, line = swarm.bootstrap(*source, name=name)
-        assert (
-            tickets_in([line]) == (ticket,)
-            and json.loads(cli("status", "--initial-peers", line, "--json").out)["complete"]
-        )
+        assert tickets_in([line]) == (ticket,)
+        swarm.wait_for_status(line, lambda status: status["complete"], "the node to show its complete run")
 
 
 def test_an_organiser_replaces_the_ticket_of_a_live_run(cli, make_run, copy, slow_swarm, tmp_path):
