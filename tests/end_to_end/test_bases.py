@@ -22,7 +22,7 @@ from tests.support.commands import call_main
 from tests.support.mirror_servers import serve  # noqa: F401
 from tests.support.model_hub import ModelHub
 from tests.support.pretrained import save_source, settings, write_openings
-from tests.support.processes import PATIENCE_SECONDS, digests_of, run_folder_of
+from tests.support.processes import PATIENCE_SECONDS, digests_of, run_folder_of, wait_until
 from tests.support.ranks import environments, errors_of, finish
 
 ADAPTERS = ("model.adapter_rank=2", "model.experts=[1]", "training.inner_steps=2", "training.tokens_per_path=2048")
@@ -85,6 +85,11 @@ def weights_sent(hub):
     return sum(size for path, size in hub.downloads if path.endswith(".safetensors"))
 
 
+def addresses_of_volunteers(status):
+    online = (peer for peer in status["peers"] if peer["online"] and peer["role"] == "volunteer")
+    return [address for peer in online for address in peer["addresses"][:1]]
+
+
 def failure_of(process):
     return errors_of([process])[0]
 
@@ -98,6 +103,7 @@ def test_a_folders_base_comes_from_peers_and_is_in_no_other_file(from_a_folder, 
     volunteer.finish()
     with on("reader"):
         swarm.start("reader", "pull", pulled, "--initial-peers", address).finish()
+    founder.kill()  # its files come and go
     assert digests_of(pulled) == digests_of(run_folder_of(volunteer)) != {}
     assert with_base_weights(source, founder.home, volunteer.home, pulled) == set((pulled / "base").iterdir())
     with on("a third"):
@@ -126,11 +132,11 @@ def test_volunteers_pass_the_base_on_once_the_organiser_has_gone(source, text, s
     with on("first"):
         first = swarm.join("first", address, prepare=slowly)
     first.wait_for("nobody gives us the base model")
-    assert any("No live node has all of the base model" in each for each in swarm.status(address)["alarms"])
+    swarm.wait_for_status(address, lambda now: "No live node has all of the base" in str(now["alarms"]), "the alarm")
     (tmp_path / "aside").rename(base)
     first.wait_for("has our")
     status = swarm.wait_for_status(address, lambda now: not now["alarms"] and not now["single_copies"], "two copies")
-    (theirs,) = (peer["addresses"][0] for peer in status["peers"] if peer["role"] == "volunteer")
+    (theirs,) = addresses_of_volunteers(status)
     founder.kill()
     with on("second"):
         swarm.join("second", theirs + address[address.index("/ticket/") :], prepare=slowly).wait_for("has our")
@@ -205,10 +211,12 @@ def test_a_gated_base_comes_only_from_the_hub(hub, source, text, swarm, on, tmp_
         assert "Joined" not in barred.output
         doctor = swarm.start("doctor", "doctor", "--initial-peers", address, "--state-dir", barred.home)
         doctor.wait_for("gives this machine no access")
-    (peer,) = (each for each in swarm.status(address)["peers"] if each["online"] and each["role"] == "volunteer")
+    (theirs,) = wait_until(lambda: addresses_of_volunteers(swarm.status(address)), "the volunteer's heartbeat")
     for blob in RunFolder.open(run).manifest.base.weights:
-        for node in (address, peer["addresses"][0] + address[address.index("/ticket/") :]):
+        for node in (address, theirs + address[address.index("/ticket/") :]):
             assert "doesn't have the file" in uvloop.run(refusal_of(node, blob))
+    for each in (founder, allowed):  # their files come and go
+        each.kill()
     assert not with_base_weights(source, run, tmp_path / "site", founder.home, allowed.home, tmp_path / "barred-bases")
 
 

@@ -28,8 +28,8 @@ def commands_in(page):
 class Reader:
     """Types each line, with what earlier ones printed in place of ADDR and WORD."""
 
-    def __init__(self, cli, swarm, meanings=()):
-        self._cli, self._swarm = cli, swarm
+    def __init__(self, cli, swarm, meanings=(), may_stop=lambda: True):
+        self._cli, self._swarm, self._may_stop = cli, swarm, may_stop
         self._meanings = {**SMALL, "9464": free_port().rpartition("/")[2], **dict(meanings)}
 
     def type(self, command, *words):
@@ -42,6 +42,7 @@ class Reader:
         elif command in SIGNS_OF_LIFE:
             process = self._swarm.start(command, command, *words)
             wait_until(lambda: any(sign in process.output for sign in (*SIGNS_OF_LIFE[command], "error:")), command)
+            wait_until(lambda: process.popen.poll() is not None or self._may_stop(), f"what {command} is to do")
             self._stop(process)
         elif command == "invite":
             self._meanings["WORD"] = self._cli(command, *words).out.split()[-1]
@@ -86,7 +87,8 @@ def test_the_commands_of_the_guide_to_fine_tuning_work(cli, swarm, documents, tm
         (tmp_path / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / "data"))
-    reader = Reader(cli, swarm, {"model.init_from=HuggingFaceTB/SmolLM2-135M-Instruct": "model.init_from=base"})
+    meanings = {"model.init_from=HuggingFaceTB/SmolLM2-135M-Instruct": "model.init_from=base"}
+    reader = Reader(cli, swarm, meanings, may_stop=lambda: digests_of(tmp_path / "tuning"))  # a round for `pull`
     for command in commands_in("docs/guide/fine-tuning.md"):
         reader.type(*command)
     assert digests_of(tmp_path / "tuned") and (tmp_path / "model/model.safetensors").exists()

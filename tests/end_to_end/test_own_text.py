@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 import signal
 import urllib.request
 from contextlib import suppress
@@ -18,7 +19,7 @@ from dipaco.dht.wire import PeerFailed
 from dipaco.run.folder import RunFolder
 from dipaco.run.keys import Key
 from dipaco.run.store import Store
-from dipaco.run.token_layout import HEADER_BYTES
+from dipaco.run.token_layout import HEADER_BYTES, bucket_tokens
 from dipaco.storage.logs import load_logs
 from tests.support.chats import chats_of, save_instruct
 from tests.support.own_text import leak, record_all_that_is_sent
@@ -94,30 +95,35 @@ def test_no_text_token_hash_or_name_leaves_a_volunteer(cli, swarm, documents, tm
     assert "learn it by heart" in cli("train", run, code=1).err
     texts = [" ".join(each[300:700].split()) for each in documents[-60:] if len(each) > 700][:12]
     source = write_records(tmp_path / "my-diaries" / "never-tell.jsonl", [*({"entry": t} for t in texts), {"entry": 7}])
-    _, address = swarm.bootstrap(run)
+    public = bytes_under(run / "blobs") + sample.read_bytes()
+    founder, address = swarm.bootstrap(run)
     journal, listen, port = tmp_path / "sent", free_port(), free_port().rpartition("/")[2]
     recording = {"listen": listen, "prepare": partial(record_all_that_is_sent, journal)}
     reading = settings("data.text_field=entry", "data.skip_bad_records=true")
     volunteer = swarm.join("volunteer", address, "--data", source, *reading, "--metrics", port, **recording)
     volunteer.wait_for(SPENT)
     assert "never-tell.jsonl, line 13" in volunteer.output and "can still reveal" in volunteer.output
-
-    # It has read its text four times without telling the loss, and then the sample four times.
-    (tokenized, store), folder, work = tokenized_by(volunteer), RunFolder.open(run), work_of(volunteer)
-    own, sampled = tokenized.index.files(), sum(each.tokens for each in work if each.loss is not None)
-    assert folder.config.training.tokens_per_path == 102_400
-    assert sum(each.tokens for each in work if each.loss is None) > 3 * sum(each.size for each in own) / 2
-    assert 3 * folder.phase.shard_tokens(0) < sampled <= 4 * folder.phase.shard_tokens(0) + folder.config.step_tokens
-
-    search = Search(volunteer, source, texts, bytes_under(run / "blobs") + sample.read_bytes())
-    asked = partial(ask_for, [*own, folder.manifest.tokenizer], listen, volunteer.home)
     metrics = (
         urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"http://127.0.0.1:{port}/metrics").read()
     )
-    assert b"dipaco_trained_tokens" in metrics and b"step_loss" not in metrics
-    wait_until(lambda: SPENT.encode() in journal.read_bytes(), "a heartbeat")
+    assert b"step_loss" not in metrics
+
+    # It has read its text four times without telling the loss, and then the sample four times. A contribution with
+    # steps on both tells no loss either, and how many of the sample's it has depends on how soon merges come.
+    (tokenized, store), folder = tokenized_by(volunteer), RunFolder.open(run)
+    config, own = folder.config, tokenized.index.files()
+    trained = float(re.search(rb"^dipaco_trained_tokens_total\S* (\S+)", metrics, re.MULTILINE)[1])
+    wait_until(lambda: config.step_tokens * sum(each.steps for each in work_of(founder)) == trained, "the last merge")
+    private, sampled = 4 * sum(bucket_tokens(config, tokenized.index.paths[0])), 4 * folder.phase.shard_tokens(0)
+    assert config.training.tokens_per_path == 102_400
+    assert private + sampled <= trained <= private + sampled + 2 * config.step_tokens
+    assert config.step_tokens * sum(each.steps for each in work_of(founder) if each.loss is None) >= private
+
+    search = Search(volunteer, source, texts, public)
+    asked = partial(ask_for, [*own, folder.manifest.tokenizer], listen, volunteer.home)
+    kinds = (SPENT.encode(), b"DPCU", b"dipaco/2 contribution", b"dipaco/2 heartbeat")
+    wait_until(lambda: all(each in journal.read_bytes() for each in kinds), "messages of every kind")
     sent = journal.read_bytes()  # a refusal may repeat the hash that was asked for
-    assert b"DPCU" in sent and b"dipaco/2 contribution" in sent and b"dipaco/2 heartbeat" in sent
     assert search(sent, metrics) == set()
     assert asked(tmp_path / "got") == {folder.manifest.tokenizer}
     volunteer.signal(signal.SIGINT)
