@@ -149,6 +149,7 @@ class Locator:
                 raise Busy
             peer = LocateRequest.parse(await stream.receive(_MAX_MESSAGE_BYTES)).peer
             await stream.send(LocateReply(addresses=tuple((await self._addresses_of(peer))[:MAX_ADDRESSES])).encode())
+            await stream.wait_for_close()
         except DipacoError as error:
             await stream.refuse(error)
         finally:

@@ -181,13 +181,22 @@ class Network:
         self.id, self.directory = link.id, Directory(link.dht, lambda heartbeat: self.admits(heartbeat))
 
     async def _answer(self, pipe: Pipe) -> None:
-        assert self._handler
         stream = pipe.framed(self.traffic)
         try:
             with self._quotas.stream(pipe.peer):
-                request = await stream.receive_request(partial(self._quotas.charge, pipe.peer))
-                if isinstance(request, GetBlob) and request.mbit:
-                    stream.pace = Throttle(request.mbit)
-                await self._handler(pipe.peer, request, stream)
+                await self._reply(pipe.peer, stream)
+                await stream.wait_for_close()
+        except Busy as error:  # closed at once, as no quota would bound such streams
+            await stream.refuse(error)
+
+    async def _reply(self, peer: str, stream: Stream) -> None:
+        assert self._handler
+        try:
+            request = await stream.receive_request(partial(self._quotas.charge, peer))
+            if isinstance(request, GetBlob) and request.mbit:
+                stream.pace = Throttle(request.mbit)
+            await self._handler(peer, request, stream)
         except DipacoError as error:
             await stream.refuse(error)
+            if isinstance(error, Silent):  # it has had its time
+                stream.close()

@@ -75,6 +75,7 @@ class DialBackServer:
             answers = await asyncio.gather(*(_answers_as(pipe.peer, ip, port) for port in ports))
             open_ports = tuple(port for port, answered in zip(ports, answers, strict=True) if answered)
             await stream.send(DialBackReport.model_validate({"seen_at": ip, "open_ports": open_ports}).encode())
+            await stream.wait_for_close()
         except DipacoError as error:
             await stream.refuse(error)
 

@@ -134,6 +134,14 @@ class Stream:
             raise Refused(plain(content.decode(errors="replace")))
         return content
 
+    async def wait_for_close(self) -> None:
+        """Let the asker close first, for a limited time.
+
+        The daemon sometimes resets a stream that we close, and the other end then loses what it hasn't read yet.
+        """
+        with suppress(PeerFailed):
+            await self._read(1)
+
     def close(self) -> None:
         self._writer.close()
 

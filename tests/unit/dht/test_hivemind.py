@@ -7,7 +7,7 @@ import os
 import signal
 import subprocess
 import sys
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 
 import psutil
 import pytest
@@ -17,7 +17,7 @@ from dipaco.dht import upkeep, wire
 from dipaco.dht.daemon import Daemon, Listening
 from dipaco.dht.network import Network
 from dipaco.dht.requests import Hello
-from dipaco.dht.wire import PeerFailed
+from dipaco.dht.wire import PeerFailed, Refused
 from dipaco.run.errors import DipacoError
 from dipaco.run.keys import Key
 from tests.support.networks import ROOT, RUN, daemon_of, heartbeat, serving
@@ -104,6 +104,30 @@ def test_a_reply_that_stops_half_way_is_an_error(fault, message, monkeypatch):
             monkeypatch.setattr(wire, "IDLE_SECONDS", 0.3 if fault == "suspend" else 20)
             with pytest.raises(PeerFailed, match=message):
                 await stream.receive(16)
+
+    uvloop.run(scenario())
+
+
+@pytest.mark.parametrize("refusing", [False, True])
+def test_the_asker_closes_first_unless_it_takes_too_long(refusing, monkeypatch):
+    patience = iter([600, 0.2])
+
+    async def answer(peer, request, stream):
+        monkeypatch.setattr(wire, "IDLE_SECONDS", next(patience))
+        if refusing:
+            raise Refused("no")
+        await stream.send()
+
+    async def scenario():
+        async with pair(answer) as (server, client):
+            async with client.ask(server.id, Hello()) as stream:
+                with suppress(Refused):
+                    await stream.receive(0)
+                assert server._quotas._streams.total() == 1
+            await eventually(lambda: not server._quotas._streams)
+            async with client.ask(server.id, Hello()) as stream, asyncio.timeout(60):
+                await stream._reader.read()  # to its end
+            assert not server._quotas._streams
 
     uvloop.run(scenario())
 

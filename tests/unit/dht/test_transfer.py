@@ -65,6 +65,7 @@ def test_a_download_keeps_its_good_chunks_and_goes_on_elsewhere(stores):
         async def answer(peer, request, stream):
             for frame in [*source.span(blob, request.first_chunk, next(chunks, 0)), *last_words]:
                 await stream.send(frame)
+            stream.close()
 
         return answer
 
@@ -94,6 +95,8 @@ def test_a_sole_source_is_asked_again_when_a_stream_that_was_delivering_is_cut(s
     async def cut_after_two_chunks(peer, request, stream):
         for frame in source.span(blob, request.first_chunk, min(2, request.chunks)):
             await stream.send(frame)
+        if request.chunks > 2:
+            stream.close()
 
     download(target, [cut_after_two_chunks], lambda downloads, donors: downloads.fetch(blob, donors))
     assert target.get(blob) == CONTENT
