@@ -13,7 +13,7 @@ from dipaco.run.tickets import TICKET_FILE, own_tickets_path, save_ticket
 from dipaco.storage.locks import at_one_moment
 from dipaco.storage.logs import load_logs
 from dipaco.storage.progress import UNTRAINED_COPIES, has_untrained_copies, stored_milestones
-from dipaco.workflows.open_result import alarm_for
+from dipaco.workflows.open_result import health_of
 from dipaco.workflows.pull import pull
 from dipaco.workflows.sign_index import as_ranges
 
@@ -29,8 +29,8 @@ def pull_command(arguments: Namespace) -> None:
         )
     keep_pulled_ticket(folder, credentials, arguments.with_data)
     status = build_status(logs := at_one_moment(folder.path, load_logs))
-    if status.diverged:
-        logger.warning("%s", alarm_for(folder, logs))
+    if warning := health_of(folder, logs).warning:
+        logger.warning("%s", warning)
     if has_untrained_copies(logs):
         logger.warning("%s", UNTRAINED_COPIES)
     if arguments.milestone == "all":

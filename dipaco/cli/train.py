@@ -11,7 +11,7 @@ from dipaco.run.events import silent
 from dipaco.run.folder import RunFolder
 from dipaco.storage.logs import load_logs
 from dipaco.storage.progress import UNTRAINED_COPIES, has_untrained_copies
-from dipaco.workflows.open_result import alarm_for
+from dipaco.workflows.open_result import health_of
 
 
 def train_command(arguments: Namespace) -> None:
@@ -29,8 +29,8 @@ def train_command(arguments: Namespace) -> None:
             train(RunFolder.open(arguments.dir), device, progress, arguments.synchronous, world)
     if world.rank == 0:
         folder = RunFolder.open(arguments.dir)
-        if alarm := alarm_for(folder, logs := load_logs(folder)):
-            raise DipacoError(f"The run is over. {alarm}")
+        if (health := health_of(folder, logs := load_logs(folder))).diverged:
+            raise DipacoError(f"The run is over. {health.warning}")
         if has_untrained_copies(logs):
             stderr.print(f"warning: {UNTRAINED_COPIES}")
         print("The run is complete. Next, to measure it:")

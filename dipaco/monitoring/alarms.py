@@ -116,8 +116,8 @@ def describe(alarm: Alarm, manifest: Manifest) -> str:
         case AlarmKind.SINGLE_COPY:
             return f"Only {short(alarm.peer)} has {names}. Keep it running, or add a node with --keep-gb to spare."
         case AlarmKind.DIVERGED:
-            assert alarm.health and alarm.health.alarm
-            return alarm.health.alarm
+            assert alarm.health and alarm.health.warning
+            return alarm.health.warning
         case AlarmKind.UNTRAINED_COPIES:
             return UNTRAINED_COPIES
 

@@ -2,7 +2,8 @@
 
 Each loss is one trainer's word, on a few sequences. So losses are compared only within a path, a key is compared with
 the seed model, its own earlier word or that of two other keys, and most of the keys that are training must agree.
-Where volunteers bring their own text, a key's loss counts only while its loss on that text has got worse too.
+Where volunteers bring their own text, held-out loss is on the public sample, and may rightly rise. So during such a
+run a key's loss raises an alarm only while its loss on its own text has got worse too, and the end has a wider margin.
 
 On adapters, a loss is taken as its excess over the same trainer's base, since a quantised base has a higher one.
 """
@@ -27,6 +28,7 @@ from dipaco.storage.progress import is_complete, phase_of
 MARGIN = 0.3  # in nats a token, or 35% more perplexity
 MARGIN_FOR_OTHER_TEXT = 1.5  # on top: a split or a reshard gives a path other sequences, which may be harder
 MARGIN_AT_THE_END = 0.01  # over the start, for a pretrained model: it was of use as it was
+MARGIN_FOR_OWN_TEXT = math.log(1.2)  # over the start; a run that ends within it is told so, with no alarm
 RECOVERY = 0.1  # below the seed model's loss, for a run that has been clearly above it
 ACTIVE_WITHIN_COMMITS = 4  # of those that have work of the path
 Text = tuple[str, int, int, AddedText | None]
@@ -37,17 +39,25 @@ Text = tuple[str, int, int, AddedText | None]
 class Health:
     diverged: bool
     ranking: tuple[int, ...]  # the milestones that every module has passed, the best first; 0 is the seed model
-    ended_worse: bool = False  # than it began, which counts as having diverged
+    ended_worse: bool = False  # than it began, which counts as having diverged, unless own text may explain it
+    on_own_text: bool = False  # some of its work was
 
     @property
     def best(self) -> int:
         return self.ranking[0]
 
     @property
-    def alarm(self) -> str | None:
-        if not self.diverged:
+    def warning(self) -> str | None:
+        if not self.diverged and not self.ended_worse:
             return None
         where = f"milestone {self.best}" + ", the starting model" * (self.best == 0)
+        if self.ended_worse and self.on_own_text:
+            return (
+                f"The run has ended {'clearly' if self.diverged else 'a little'} worse on its public sample than it "
+                "began. A run that specialises on its volunteers' own text may rightly get a little worse there. On "
+                f"the sample, the best is {where}. To choose, run `eval --data` on unseen text like theirs, with and "
+                f"without --milestone {self.best}. `generate` and `export` take that flag too."
+            )
         what = "Training has diverged or overfitted: held-out loss got clearly worse, and hasn't recovered."
         if self.ended_worse:
             what = "The run has ended worse on held-out text than it began."
@@ -58,10 +68,10 @@ class Health:
 
     def report_change(self, before: "Health | None", logger: logging.Logger) -> None:
         """Warn when the run diverges, or its best milestone changes meanwhile, and say when it recovers."""
-        was_diverged = before is not None and before.diverged
-        if self.diverged and not (before and was_diverged and before.best == self.best):
-            logger.warning("%s", self.alarm)
-        elif was_diverged and not self.diverged:
+        warned = before.warning if before else None
+        if self.warning and self.warning != warned:
+            logger.warning("%s", self.warning)
+        elif warned and not self.warning:
             logger.info("Held-out loss has recovered.")
 
 
@@ -81,11 +91,14 @@ class _Track:
         self._commits = 0
         self._before_addition: float | None = None  # the last loss, until a milestone shows how hard the new text is
         self.at_milestones = [seed_loss]
+        self.excused: set[str] = set()  # keys whose own text may explain their losses
+        self.on_own_text = False
 
     def copy(self) -> "_Track":
         other = copy(self)
         other._best, other._latest, other._seen = self._best.copy(), self._latest.copy(), self._seen.copy()
         other.at_milestones, other._setback = self.at_milestones.copy(), self._setback.copy()
+        other.excused = self.excused.copy()
         return other
 
     def add(self, text: Text, round: int, reports: list[tuple[str, int, float | None]]) -> None:
@@ -105,10 +118,14 @@ class _Track:
                 above = loss - self._seed_loss
                 self._setback[key] = max(above, self._setback.get(key, above)) if above > -RECOVERY else -math.inf
 
-    def forget(self, key: str) -> None:
-        """Drop what a key has found, as it no longer sees anything amiss."""
-        for found in (self._latest, self._setback):
-            found.pop(key, None)
+    def note_own_text(self, key: str, work: Contribution) -> None:
+        """Excuse a key's losses while its training goes well. Call it after `add`."""
+        self.on_own_text |= work.loss is None
+        if work.worsening:
+            self.excused.discard(key)
+        else:
+            self.excused.add(key)
+            self._setback[key] = -math.inf
 
     def pass_milestone(self) -> None:
         active = self._active()
@@ -161,8 +178,10 @@ class HealthReader:
         first = [logs[module] for module, slot in phase_of(logs).modules.items() if slot == 0]
         tracks = [track for log in first for track in self._tracks(log).values()]
         excesses = defaultdict(list)
-        for key, excess in (pair for track in tracks for pair in track.excesses().items()):
-            excesses[key].append(excess)
+        for track in tracks:
+            for key, excess in track.excesses().items():
+                if key not in track.excused:
+                    excesses[key].append(excess)
         trainers = {key for track in tracks for key in track.trainers()}  # also those that have yet to measure
         worse_keys = sum(fmean(each) > MARGIN for each in excesses.values())
 
@@ -171,9 +190,13 @@ class HealthReader:
             return median(known) if known else math.inf, -number
 
         passed = min(len(log.milestones) for log in logs.values())
-        diverged = 2 * worse_keys > len(trainers)
-        ended_worse = not diverged and _has_ended_worse(logs, tracks)
-        return Health(diverged or ended_worse, tuple(sorted(range(passed + 1), key=level)), ended_worse)
+        ranking, own = tuple(sorted(range(passed + 1), key=level)), any(track.on_own_text for track in tracks)
+        if 2 * worse_keys > len(trainers):
+            return Health(True, ranking, False, own)
+        is_judged = (own or phase_of(logs).config.model.init_from) and all(map(is_complete, logs.values()))
+        excess = _over_the_start(tracks) if is_judged else 0
+        ended_worse = excess > MARGIN_AT_THE_END
+        return Health(excess > MARGIN_FOR_OWN_TEXT if own else ended_worse, ranking, ended_worse, own)
 
     def _tracks(self, log: Log) -> dict[int, _Track]:
         phase = log.rules.phase
@@ -194,29 +217,26 @@ class HealthReader:
         return tracks
 
 
-def _has_ended_worse(logs: Mapping[str, Log], tracks: Sequence[_Track]) -> bool:
-    """Return whether a complete fine-tuning run is above its start, in the eyes of most of its last trainers."""
-    if not phase_of(logs).config.model.init_from or not all(map(is_complete, logs.values())):
-        return False
+def _over_the_start(tracks: Sequence[_Track]) -> float:
+    """Return how far a run is above its start at least, in the eyes of most of its last trainers."""
     by_key = defaultdict(list)
     for key, excess in (pair for track in tracks for pair in track.over_the_start().items()):
         by_key[key].append(excess)
-    return 2 * sum(fmean(each) > MARGIN_AT_THE_END for each in by_key.values()) > len(by_key)
+    return median_low(map(fmean, by_key.values())) if by_key else 0
 
 
 def _advance(tracks: Mapping[int, _Track], log: Log, start: int, end: int) -> None:
     for entry in log.entries[start:end]:
         commit, by_path = entry.body, defaultdict(list)
         for each in entry.contributions:
-            work = each.body
-            counts = work.worsening or not log.rules.config.data.allow_local  # unlike text raises that loss too
-            by_path[work.path].append((each.signer, work.base_round, _loss_in(work, log) if counts else None))
-            for track in (track for path, track in tracks.items() if not counts and path % commit.paths == work.path):
-                track.forget(each.signer)
+            by_path[each.body.path].append(each)
         text = _text_of(log.rules.phase.other(commit.revision, commit.paths))
         milestones = log.milestones.count(commit.round)
         for path, track in tracks.items():
-            track.add(text, commit.round, by_path[path % commit.paths])
+            ours = by_path[path % commit.paths]
+            track.add(text, commit.round, [(one.signer, one.body.base_round, _loss_in(one.body, log)) for one in ours])
+            for each in ours if log.rules.config.data.allow_local else ():
+                track.note_own_text(each.signer, each.body)
             for _ in range(milestones):
                 track.pass_milestone()
 

@@ -58,7 +58,7 @@ def best_stop(folder: RunFolder, model: PathModel, logs: Mapping[str, Log], path
     present = Stop(None, tuple(log.round for log in ours))
     earlier = {rounds: number for number, rounds in stored_milestones(folder.store, ours).items()}
     earlier.pop(present.rounds, None)
-    if not earlier and not HealthReader().read(logs).diverged:
+    if not earlier and not HealthReader().read(logs).warning:
         raise DipacoError(
             f"Early stopping chooses among milestones, and {folder.path} has no earlier one of path "
             f"{folder.topology.paths[path].name}. Fetch them with `dipaco-peer pull --with-milestones`, or train on."

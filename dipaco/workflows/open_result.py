@@ -9,7 +9,7 @@ from pathlib import Path
 from dipaco.run.errors import DipacoError
 from dipaco.run.files import can_write
 from dipaco.run.folder import MODULES, RunFolder
-from dipaco.storage.divergence import HealthReader
+from dipaco.storage.divergence import Health, HealthReader
 from dipaco.storage.locks import at_one_moment, is_served, using_blobs
 from dipaco.storage.logs import load_logs
 from dipaco.storage.progress import (
@@ -77,15 +77,17 @@ def _warn_about_model(folder: RunFolder, logs: Logs, early_stop: bool) -> None:
             logger.warning("%s doesn't follow its swarm now, and its model is unfinished. %s.", folder.path, _PULL)
     elif has_untrained_copies(logs):
         logger.warning("%s", UNTRAINED_COPIES)
-    if not early_stop and (alarm := alarm_for(folder, logs)):
-        logger.warning("%s", alarm)
+    if not early_stop and (warning := health_of(folder, logs).warning):
+        logger.warning("%s", warning)
 
 
-def alarm_for(folder: RunFolder, logs: Logs) -> str | None:
-    """Return the alarm for a run that has diverged, or None. It offers the best milestone that the folder has."""
+def health_of(folder: RunFolder, logs: Logs) -> Health:
+    """Judge a run. A warning offers the best milestone that the folder has."""
     health = HealthReader().read(logs)
-    here = {0, *stored_milestones(folder.store, logs.values())} if health.diverged else set()
-    return replace(health, ranking=tuple(each for each in health.ranking if each in here)).alarm
+    if not health.warning:
+        return health
+    here = {0, *stored_milestones(folder.store, logs.values())}
+    return replace(health, ranking=tuple(each for each in health.ranking if each in here))
 
 
 def _was_left_behind(folder: RunFolder) -> bool:

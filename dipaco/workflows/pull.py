@@ -240,14 +240,14 @@ class _Pull:
         )
 
     async def _fetch_milestones(self, logs: Logs) -> None:
-        """Fetch all kept milestones if they were asked for, or the best one of a run that has diverged."""
+        """Fetch all kept milestones if they were asked for, or the best one of a run that has got worse."""
         health = HealthReader().read(logs)
         if self._milestone == "all":
             for log in logs.values():
                 for round in log.milestones:
                     with suppress(PeerFailed):  # the command says which are here
                         await self._fetch_state(log, round)
-        elif health.diverged and self._milestone is None:
+        elif health.warning and self._milestone is None:
             for number in takewhile(bool, health.ranking):  # the seed model comes in any case
                 with suppress(PeerFailed):
                     for log in logs.values():

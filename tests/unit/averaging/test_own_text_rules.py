@@ -6,6 +6,7 @@ import pytest
 from dipaco.averaging.gross_harm import HARMFUL, HARMLESS, does_gross_harm, with_shuffled_targets
 from dipaco.averaging.log import Log
 from dipaco.averaging.rules import Rules
+from dipaco.monitoring.status import build_status
 from dipaco.run.errors import DipacoError
 from dipaco.run.phase import Phase
 from dipaco.run.policy import Policy
@@ -76,6 +77,34 @@ def test_a_worse_held_out_loss_is_divergence_only_with_a_worse_training_loss():
         return found
 
     assert alarms(LOCAL) == [False, True, False] and alarms() == [True, True, True]
+
+
+def logs_of_a_run(*rises, liar=0.0):
+    """After each round of three volunteers on own text, whose loss on the sample is so much above the seed's."""
+    lengths = f"training.tokens_per_path={len(rises) * 10240}", f"training.milestones={len(rises)}"
+    run = small_run(LOCAL, "model.experts=[1]", "swarm.screening=false", *lengths, shard_tokens=(1000,))
+    run = sign(ORGANISER, run.body.model_copy(update={"seed_losses": (5.0,)}))
+    log = Log(Rules.of(Phase(Policy(run)), "level0-expert0"))
+    for rise in rises:
+        losses = enumerate([5 + rise, 5 + rise, 5 + rise + liar])
+        log = closed(log, *(work(log, n, path=0, tokens=10240, loss=None, held_out_loss=each) for n, each in losses))
+        yield {log.rules.module: log}
+
+
+@pytest.mark.parametrize(("end", "words"), [(-0.05, None), (0.1, "a little worse on"), (0.26, "clearly worse on")])
+def test_a_run_that_ends_worse_on_its_sample_says_so_and_only_a_clear_rise_is_an_alarm(end, words):
+    *during, last = logs_of_a_run(-0.1, -0.2, 0.9, end)
+    assert not any(HealthReader().read(logs).warning for logs in during)
+    warning, status = HealthReader().read(last).warning, build_status(last)
+    assert status.complete and status.best_milestone == 2
+    assert status.diverged == (end > 0.2) and status.alarms == [warning] * status.diverged
+    assert all(each in warning for each in (words, "may rightly", "--milestone 2")) if words else warning is None
+
+
+@pytest.mark.parametrize(("rise", "liar"), [(-0.1, 9), (0.5, -4)])
+def test_one_volunteers_word_does_not_decide_how_a_run_has_ended(rise, liar):
+    *_, last = logs_of_a_run(rise, rise, liar=liar)
+    assert HealthReader().read(last).diverged == (rise > 0)
 
 
 def test_noisy_losses_are_no_trend_and_a_jump_is():
