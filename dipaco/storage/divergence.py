@@ -186,8 +186,9 @@ class HealthReader:
         worse_keys = sum(fmean(each) > MARGIN for each in excesses.values())
 
         def level(number: int) -> tuple[float, int]:
+            """A milestone with no new measurement repeats the loss before it, so the earlier wins a tie."""
             known = [loss for track in tracks if (loss := track.at_milestones[number]) is not None]
-            return median(known) if known else math.inf, -number
+            return (median(known), number) if known else (math.inf, -number)
 
         passed = min(len(log.milestones) for log in logs.values())
         ranking, own = tuple(sorted(range(passed + 1), key=level)), any(track.on_own_text for track in tracks)

@@ -81,6 +81,11 @@ def test_a_run_that_only_comes_back_to_its_seeds_loss_has_not_recovered():
     assert found[19].diverged and not found[-1].diverged
 
 
+def test_a_milestone_that_nobody_measured_is_not_offered_for_the_loss_before_it():
+    found = healths(*(lambda round, path=path: (path, 9.0 if round >= 14 else None) for path in range(4)))
+    assert found[-1].diverged and found[-1].best == 0
+
+
 def test_newcomers_notice_what_those_before_them_had_reached():
     def on_path_0(rounds, loss):
         return lambda round: (0, loss) if round in rounds else None
