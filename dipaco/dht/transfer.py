@@ -5,7 +5,6 @@ import hashlib
 import math
 from collections import Counter, deque
 from collections.abc import Awaitable, Callable, Sequence
-from contextlib import suppress
 from pathlib import Path
 from weakref import WeakValueDictionary
 
@@ -51,7 +50,7 @@ class Downloads:
         self._network = network
         self._store = store
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
-        self._filling: dict[Blob, Path] = {}
+        self._filling: list[Blob] = []
 
     def under_way(self) -> set[str]:
         """Return the names of the files being written. A failed download's lock may linger until it is collected."""
@@ -59,12 +58,7 @@ class Downloads:
         return {name for blob in blobs for name in (blob, blob + UNFINISHED)}
 
     def progress(self) -> list[tuple[Blob, int]]:
-        """Return the bytes that have come of each blob. Chunks come out of order, so it counts the file's blocks."""
-        done = dict.fromkeys(self._filling, 0)
-        for blob, partial in self._filling.items():
-            with suppress(FileNotFoundError):
-                done[blob] = min(blob.size, 512 * partial.stat().st_blocks)
-        return list(done.items())
+        return [(blob, self._store.bytes_here(blob)) for blob in self._filling]
 
     async def fetch(self, blob: Blob, sources: Sequence[str]) -> None:
         """Make sure that the blob is stored. Raises `PeerFailed` with what each source did."""
@@ -75,11 +69,12 @@ class Downloads:
         lock = self._locks.setdefault(blob.id, asyncio.Lock())
         async with lock:
             if not self._store.has(blob):
-                partial = self._filling[blob] = self._store.folder / (blob.id + UNFINISHED)
+                partial = self._store.unfinished(blob)
+                self._filling.append(blob)
                 try:
                     await fill(partial)
                 finally:
-                    del self._filling[blob]
+                    self._filling.remove(blob)
                 await asyncio.to_thread(move_into_place, partial, self._store.path(blob))
 
 

@@ -18,7 +18,7 @@ import platformdirs
 from pydantic import Field
 
 from dipaco.run.errors import DipacoError, Invalid, Missing
-from dipaco.run.files import UNFINISHED, holding, replacing, write_atomically
+from dipaco.run.files import holding, replacing, write_atomically
 from dipaco.run.schema import Schema
 from dipaco.run.store import Blob, Store, blob_id, hash_chunks, read_chunks
 
@@ -104,20 +104,11 @@ class BaseCache(Store):
     def is_marked(self, blob: Blob, mark: str) -> bool:
         return self._beside(blob, f".{mark}").exists()
 
-    def unfinished(self, blob: Blob) -> Path:
-        return self._beside(blob, UNFINISHED)
-
     def downloading(self, blob: Blob, patience_seconds: float) -> AbstractContextManager[bool]:
         """Take the right to write a blob's unfinished file, and yield whether it came in time."""
         self.folder.mkdir(parents=True, exist_ok=True)
         (lock := self._beside(blob, ".lock")).touch()
         return holding(lock, fcntl.LOCK_EX, patience_seconds)
-
-    def bytes_here(self, blob: Blob) -> int:
-        """Return how much of a blob has come. Peers' chunks come out of order, so it counts the file's blocks."""
-        with suppress(FileNotFoundError):
-            return blob.size if self.has(blob) else min(blob.size, 512 * self.unfinished(blob).stat().st_blocks)
-        return 0
 
     def require_room(self, blobs: list[Blob], spare_bytes: int = 0) -> None:
         self.folder.mkdir(parents=True, exist_ok=True)

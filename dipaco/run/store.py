@@ -5,7 +5,7 @@ import os
 import shutil
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import lru_cache
 from itertools import islice
 from pathlib import Path
@@ -158,6 +158,15 @@ class Store:
         if blob_id(hashes) != blob.id:
             raise self._damaged(blob)
         return hashes
+
+    def unfinished(self, blob: Blob) -> Path:
+        return self.folder / (blob.id + UNFINISHED)
+
+    def bytes_here(self, blob: Blob) -> int:
+        """Return how much of a blob has come. Peers' chunks come out of order, so it counts the file's blocks."""
+        with suppress(FileNotFoundError):
+            return blob.size if self.has(blob) else min(blob.size, 512 * self.unfinished(blob).stat().st_blocks)
+        return 0
 
     def span(self, blob: Blob, first: int, count: int) -> list[bytes]:
         """Return the hashes of all of a blob's chunks, followed by up to `count` checked chunks from `first` on."""
