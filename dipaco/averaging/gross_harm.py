@@ -34,11 +34,7 @@ def does_gross_harm(before: Losses, after: Losses) -> bool:
     if not (np.isfinite(before).all() and np.isfinite(after).all()):
         return True
     had, has = before[1] - before[0], after[1] - after[0]
-    loses_order = _in_errors(had) > CERTAIN_ABOVE and _in_errors(has - LEAST_ORDER_KEPT * had) < HARMS_BELOW
+    order, spare = ProbeResult.of(had, 1), ProbeResult.of(has - LEAST_ORDER_KEPT * had, 1)
+    loses_order = order.slope > CERTAIN_ABOVE * order.error and spare.slope < HARMS_BELOW * spare.error
     was, now = float(before[0].mean()), float(after[0].mean())
     return loses_order or (now > MOST_LOSS_FACTOR * was > 0 and now > was + HARMLESS_RISE)
-
-
-def _in_errors(values: Losses) -> float:
-    """Return the mean, in standard errors."""
-    return float(values.mean()) / max(float(values.std(ddof=1)) / math.sqrt(len(values)), 1e-12)
