@@ -21,7 +21,7 @@ from tests.support import hooks
 from tests.support.commands import call_main
 from tests.support.mirror_servers import serve  # noqa: F401
 from tests.support.model_hub import ModelHub
-from tests.support.pretrained import save_source, settings, write_openings
+from tests.support.pretrained import save_sharded_source, save_source, settings, write_openings
 from tests.support.processes import PATIENCE_SECONDS, digests_of, run_folder_of, wait_until
 from tests.support.ranks import environments, errors_of, finish
 
@@ -31,11 +31,7 @@ ENDLESS = (*ADAPTERS, "training.tokens_per_path=100000000")
 
 @pytest.fixture(scope="module")
 def source(documents, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("source")
-    model = save_source(folder, "qwen3", documents)
-    (folder / "model.safetensors").unlink()
-    model.save_pretrained(folder, max_shard_size="40KB")
-    return folder
+    return save_sharded_source(tmp_path_factory.mktemp("source"), documents)
 
 
 @pytest.fixture(scope="module")

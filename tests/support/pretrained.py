@@ -41,6 +41,14 @@ def save_source(folder, family, documents, **changes):
     return model.eval()
 
 
+def save_sharded_source(folder, documents):
+    """Its weights are in several files, with an index."""
+    model = save_source(folder, "qwen3", documents)
+    (folder / "model.safetensors").unlink()
+    model.save_pretrained(folder, max_shard_size="40KB")
+    return folder
+
+
 @cache
 def _tokenizer(documents):
     """It starts each text with a marker, as Llama's does."""

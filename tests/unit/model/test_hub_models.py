@@ -62,12 +62,9 @@ def outcome_of(name, environment=(), use=start_from):
 
 @pytest.fixture(scope="module")
 def files(documents, tmp_path_factory):
-    from tests.support.pretrained import save_source
+    from tests.support.pretrained import save_sharded_source
 
-    folder = tmp_path_factory.mktemp("source")
-    model = save_source(folder, "qwen3", documents)
-    (folder / "model.safetensors").unlink()
-    model.save_pretrained(folder, max_shard_size="40KB")
+    folder = save_sharded_source(tmp_path_factory.mktemp("source"), documents)
     unwanted = {"pytorch_model.bin": b"", "consolidated.safetensors": b"", "onnx/model.onnx": b""}
     return {file.name: file.read_bytes() for file in folder.iterdir()} | {"chat_template.jinja": b"loaded"} | unwanted
 
