@@ -6,7 +6,6 @@ from collections import defaultdict
 from functools import reduce
 from pathlib import Path
 
-from dipaco.cli.flags import USUAL_GPU_GB
 from dipaco.cli.screens.words import count, duration, plural, size
 from dipaco.cli.terminal import command_line, stderr
 from dipaco.data.sizing import follows_corpus, sized_for_tokens
@@ -16,6 +15,7 @@ from dipaco.run.errors import DipacoError
 from dipaco.run.files import write_once
 from dipaco.run.presets import PRESETS, load_config, setting_names
 from dipaco.run.topology import Topology, build_topology
+from dipaco.run.usual_volunteer import USUAL_GPU_GB
 from dipaco.workflows.forecast import Crowd, Forecast
 
 STARTER = {

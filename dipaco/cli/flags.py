@@ -11,9 +11,9 @@ from typing import Any
 import platformdirs
 
 from dipaco.run.hours import Hours
+from dipaco.run.usual_volunteer import HOME_UPLOAD_MBIT, USUAL_GPU_GB, USUAL_GPU_TFLOPS
 
 LOOPBACK = "127.0.0.1"
-USUAL_GPU_GB = 8
 
 
 class Listed(argparse.Action):
@@ -94,11 +94,11 @@ def crowd(parser: argparse.ArgumentParser) -> None:
     help = f"the memory of a volunteer's card; it is an error if the run doesn't fit (default: {USUAL_GPU_GB})"
     parser.add_argument("--gpu-gb", type=at_least(1, float), metavar="GB", help=help)
     help = "what such a card sustains in training, about half of its 16-bit peak (default: %(default)s)"
-    parser.add_argument("--gpu-tflops", type=at_least(1, float), default=15, metavar="N", help=help)
+    parser.add_argument("--gpu-tflops", type=at_least(1, float), default=USUAL_GPU_TFLOPS, metavar="N", help=help)
     help = "how many train at a time (default: one for each path)"
     parser.add_argument("--volunteers", type=at_least(1, int), metavar="N", help=help)
     help = "the upload of a volunteer's link (default: %(default)s)"
-    parser.add_argument("--upload-mbit", type=at_least(1, float), default=20, metavar="MBIT", help=help)
+    parser.add_argument("--upload-mbit", type=at_least(1, float), default=HOME_UPLOAD_MBIT, metavar="MBIT", help=help)
 
 
 def overrides(parser: argparse.ArgumentParser, help: str = "change one setting") -> None:

@@ -21,11 +21,9 @@ from dipaco.run.signed import sign
 from dipaco.run.store import MAX_BLOB_BYTES, Blob
 from dipaco.run.token_layout import layout_of, probe_layout
 from dipaco.run.topology import Topology
+from dipaco.run.usual_volunteer import COMFORTABLE_SHARE, COPIES_A_ROUND, HOME_UPLOAD_MBIT
 from dipaco.storage.states import cache_bytes
 
-COPIES_A_ROUND = 3  # on average: two holders fetch a contribution, and each holder passes one merged update on
-HOME_UPLOAD_MBIT = 20
-COMFORTABLE_SHARE = 0.25  # a proposer sends more than the mean, and a contribution has a quarter of a round to arrive
 Workload = Literal["keeping", "training on a GPU", "training on the CPU"]
 
 PROGRAM_BYTES = 600_000_000

@@ -7,6 +7,7 @@ import math
 
 from dipaco.run.config import LEAST_ROUND_SEQUENCES, Config, TrainingConfig
 from dipaco.run.footprint import flops_per_token
+from dipaco.run.usual_volunteer import COMFORTABLE_SHARE, COPIES_A_ROUND, HOME_UPLOAD_MBIT, USUAL_GPU_TFLOPS
 
 MOST_EPOCHS = 3  # over a million tokens or fewer, and one less for each factor of ten
 MOST_TOKENS = 1_000_000_000
@@ -17,10 +18,10 @@ LEAST_INNER_STEPS, MOST_INNER_STEPS = 4, 32
 WARMUP_SHARE, MOST_WARMUP_STEPS = 0.05, 100
 RATE_AT_WIDTH = (1e-3, 576)
 RATE_POWER = 0.8  # of the width, by which the rate falls
-CARD_FLOPS = 1.5e13  # what a gaming card sustains
 LONGEST_ROUND_SECONDS = 900
 LEAST_ROUND_SECONDS = 60
-LINK_SECONDS_PER_PARAMETER = 3e-6  # three copies of a contribution, in a quarter of a 20 Mbit/s upload
+BITS_PER_PARAMETER = 5  # of a contribution, rounded up
+LINK_SECONDS_PER_PARAMETER = COPIES_A_ROUND * BITS_PER_PARAMETER / (1e6 * COMFORTABLE_SHARE * HOME_UPLOAD_MBIT)
 
 
 def with_auto_settings(config: Config, corpus_tokens: float) -> Config:
@@ -39,7 +40,7 @@ def with_auto_settings(config: Config, corpus_tokens: float) -> Config:
     step_tokens = model.context * choose("batch_size", sequences)
     steps = max(1, tokens // step_tokens)
     choose("tokens_per_path", steps * step_tokens)
-    step_seconds = step_tokens * flops_per_token(config, recompute=True) / CARD_FLOPS
+    step_seconds = step_tokens * flops_per_token(config, recompute=True) / (1e12 * USUAL_GPU_TFLOPS)
     for_a_crowd = max(LEAST_INNER_STEPS, steps // (config.training.least_rounds * PLANNED_CROWD))
     affordable = max(LEAST_ROUND_SECONDS, LINK_SECONDS_PER_PARAMETER * model.trainable_parameters)
     longest = max(MOST_INNER_STEPS, affordable / step_seconds), LONGEST_ROUND_SECONDS / step_seconds

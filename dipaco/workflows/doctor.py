@@ -30,7 +30,7 @@ from dipaco.model.device import check_for_idle_gpu, choose_device, cores, descri
 from dipaco.model.gpu_inventory import gpu_of
 from dipaco.model.memory import require_room, training_bits
 from dipaco.peer.credentials import Credentials
-from dipaco.peer.resources import COMFORTABLE_SHARE, Costs, TrafficEstimate, work_on
+from dipaco.peer.resources import Costs, TrafficEstimate, work_on
 from dipaco.peer.rpc_client import clock_advice, clock_error, clock_tolerance, fetch_manifest, learn_amendments
 from dipaco.run.base_cache import BaseCache
 from dipaco.run.base_hub import require_access
@@ -44,6 +44,7 @@ from dipaco.run.policy import Policy
 from dipaco.run.pretrained import require_adapter_packages
 from dipaco.run.signed import FORMAT_VERSION, Signed
 from dipaco.run.tickets import without_ticket
+from dipaco.run.usual_volunteer import COMFORTABLE_SHARE
 
 USUAL_MEMORY_BYTES = 8e9
 USUAL_DISK_BYTES = 16e9
