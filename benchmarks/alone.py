@@ -17,7 +17,6 @@ from dipaco.workflows.load_model import held_out, open_model
 
 CPU = torch.device("cpu")
 KEY = Key(bytes(32))
-REROUTE = 64
 
 
 def found(path, config, data):

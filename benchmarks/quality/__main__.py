@@ -1,69 +1,53 @@
-"""Does DiPaCo pay? Held-out perplexity against dense training, DiLoCo and two controls. The same command resumes."""
+"""Do paths pay? A run that chooses its shape, against tuned DiLoCo with the same peers and tokens. It resumes."""
 
 import argparse
-import gzip
 import json
-import math
 import queue
 import sys
 from pathlib import Path
 
 from benchmarks.alone import a_worker_on_each_core
-from benchmarks.quality.grid import SWEEP, Grid
-from benchmarks.quality.report import plot, tables
-from benchmarks.quality.trial import Laboratory
-from dipaco.data.sources import Sources
-from dipaco.data.survey import Survey
+from benchmarks.quality.grid import CASES, Grid
+from benchmarks.quality.report import tables
+from benchmarks.quality.trial import Laboratory, by_source
 from dipaco.model.device import cores
 from dipaco.run.errors import DipacoError
-from dipaco.run.events import silent
 from dipaco.run.files import write_atomically
-from dipaco.run.presets import load_config
 
 
 def parse():
     parser = argparse.ArgumentParser(prog="python -m benchmarks.quality", description=__doc__)
-    add = parser.add_argument
-    add("--data", nargs="+", required=True, help="any sources that `init` takes")
-    add("--out", type=Path, default=Path("quality"), help="for the runs, results, table and plot")
-    add("--config", default="demo", help="a preset or a file")
-    add("--set", action="append", default=[], help="change a setting of every arm")
-    add("--tokens", type=int, default=600_000, help="for each peer")
+    add, names = parser.add_argument, [case.name for case in CASES]
+    add("--data", nargs="+", required=True, help="JSON Lines with the fields text and source")
+    add("--test", type=Path, required=True, help="the same, held out")
+    add("--alone", metavar="SOURCE", default="wikipedia", help="for the case with one source")
+    add("--out", type=Path, default=Path("quality"), help="for the runs, the results and the tables")
+    add("--config", default=str(Path(__file__).with_name("paths.toml")), help="paths_gpu.toml beside it is for a GPU")
+    add("--set", action="append", default=[], help="change a setting of both arms")
     add("--seeds", type=int, default=3)
-    add("--trials", type=int, default=3, help="to tune each arm")
-    add("--domain", nargs=2, metavar=("NAME", "FILE"), help="also score the JSON lines of FILE whose source is NAME")
-    add("--full", action="store_true", help="every arm and seed in every cell, each tuned by itself: for a GPU")
-    add("--arms", nargs="*", help="run only these now; with none, just write the table and plot")
-    add("--peers", nargs="+", type=int, default=SWEEP, choices=SWEEP, help="run only these now")
+    add("--trials", type=int, default=4, help="to tune DiLoCo, with 4 peers and again with 16")
+    add("--auto-trials", type=int, default=2, help="likewise for the other arm")
+    add("--cases", nargs="*", default=names, choices=names, help="run only these now; with none, just write the tables")
     add("--device", default="cpu")
     return parser.parse_args()
 
 
 def main():
     arguments = parse()
-    settings = (f"training.tokens_per_path={arguments.tokens}", "growth.at=[]", *arguments.set)
-    config = load_config(arguments.config, settings)
-    documents = sum(1 for _ in Survey(Sources(arguments.data, config.data).parts, silent, math.inf))
-    domain, file = arguments.domain or (None, None)
-    texts = texts_of(domain, Path(file)) if domain else ()
-    require_same(arguments.out, [arguments.config, *settings, documents, domain, len(texts)])
-    laboratory = Laboratory(arguments.out, arguments.config, tuple(arguments.data), texts, arguments.device)
-    grid = Grid(laboratory, settings, documents, arguments.seeds, arguments.trials, arguments.full)
-    known = list(grid.arms(SWEEP[0]))
-    if unknown := set(arguments.arms or ()) - set(known):
-        raise DipacoError(f"There is no arm {min(unknown)!r}. Give some of: {', '.join(known)}.")
-    run_all(grid, known if arguments.arms is None else arguments.arms, arguments.peers)
-    (arguments.out / "table.md").write_text(table := tables(grid, domain))
+    if not 0 < arguments.auto_trials <= arguments.trials:
+        raise DipacoError("DiLoCo must get at least as many trials. Give --auto-trials from 1 to --trials.")
+    sizes = [
+        {name: len(texts) for name, texts in by_source(*each).items()} for each in (arguments.data, [arguments.test])
+    ]
+    if "alone" in arguments.cases and not all(arguments.alone in each for each in sizes):
+        raise DipacoError(f"--data or --test has no source {arguments.alone!r}. Give --alone one that both have.")
+    laboratory = Laboratory(arguments.out, arguments.config, tuple(arguments.data), arguments.device, arguments.test)
+    budgets = {"diloco": arguments.trials, "auto": arguments.auto_trials}
+    grid = Grid(laboratory, tuple(arguments.set), arguments.seeds, budgets, arguments.alone)
+    require_same(arguments.out, [Path(arguments.config).name, *arguments.set, arguments.alone, *sizes])
+    run_all(grid, arguments.cases)
+    (arguments.out / "table.md").write_text(table := tables(grid))
     print(table)
-    plot(grid, arguments.out / "plot.png")
-
-
-def texts_of(domain, file):
-    with (gzip.open if file.suffix == ".gz" else open)(file, "rb") as lines:
-        texts = tuple(each["text"] for each in map(json.loads, lines) if each.get("source") == domain)
-    if not texts:
-        raise DipacoError(f"No line of {file} has the source {domain!r}. Check the name.")
-    return texts
 
 
 def require_same(out, question):
@@ -74,13 +58,13 @@ def require_same(out, question):
         raise DipacoError(f"{out} has results for other settings or data ({before}). Give those, or another --out.")
 
 
-def run_all(grid, arms, peers):
+def run_all(grid, cases):
     """Tuning decides what comes next, so the list of trials is made anew after each."""
     laboratory, running, ended = grid.laboratory, set(), queue.SimpleQueue()
     workers = cores()  # on a GPU too, as most of a small model's round is the processor's work
     with a_worker_on_each_core(workers) as pool:
         while True:
-            for trial in grid.next_trials(arms, peers):
+            for trial in grid.next_trials(cases):
                 being_founded = not laboratory.is_founded(trial) and any(each.shape == trial.shape for each in running)
                 if len(running) < workers and trial not in running and not being_founded:
                     running.add(trial)

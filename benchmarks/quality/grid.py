@@ -2,79 +2,100 @@
 
 from dataclasses import dataclass
 
-from benchmarks.quality.arms import arms_for
 from benchmarks.quality.trial import Laboratory, Trial
 from benchmarks.quality.tuning import Rates, search
 from dipaco.run.presets import load_config
 
-SWEEP = (4, 9, 16)
-SWEPT_ON_A_CPU = ("dipaco", "diloco", "late")
+ARMS = ("diloco", "auto")
+ROUNDS = 30
 
 
 @dataclass(frozen=True)
-class Cell:
-    data: str  # "fixed" is all of it; "growing" is a sixteenth for each peer
+class Case:
+    name: str
+    title: str
     peers: int
-    arm: str
-    seeds: int
+    planned: int  # the peers that the run's length is for
+    rounds: int = ROUNDS
+    alone: bool = False  # on one source
+
+    @property
+    def is_tuned(self):
+        """The others ask whether a run loses where paths don't pay, with DiLoCo's rates at four peers."""
+        return self.name == str(self.planned)
+
+
+CASES = (
+    Case("4", "4 peers", 4, 4),
+    Case("16", "16 peers", 16, 16),
+    Case("alone", "4 peers, one source", 4, 4, alone=True),
+    Case("short", "4 peers, a fifth of the tokens", 4, 4, ROUNDS // 5),
+    Case("2", "2 peers, the tokens of 4", 2, 4),
+    Case("1", "1 peer, the tokens of 4", 1, 4),
+)
 
 
 @dataclass(frozen=True)
 class Grid:
     laboratory: Laboratory
     settings: tuple[str, ...]
-    documents: int
     seeds: int
-    budget: int
-    full: bool
+    budgets: dict[str, int]  # of trials, for each arm in each case that is tuned
+    source: str | None  # for the case that has one alone
 
-    def arms(self, peers):
-        return arms_for(peers, load_config(self.laboratory.preset, self.settings))
+    @property
+    def config(self):
+        return load_config(self.laboratory.preset, self.settings)
 
-    def cells(self):
-        """With the most peers, the data that grows is all of it, so those cells stand for both."""
-        cells = []
-        for peers in SWEEP:
-            for arm in self.arms(peers):
-                for data in ("fixed", "growing")[: 1 if peers == SWEEP[-1] else 2]:
-                    if self.full or (peers, data) == (SWEEP[0], "fixed"):
-                        cells.append(Cell(data, peers, arm, self.seeds))
-                    elif arm in SWEPT_ON_A_CPU or (peers, arm) == (SWEEP[0], "dense"):
-                        cells.append(Cell(data, peers, arm, 1))
-        return cells
+    def tuning(self, case, arm):
+        """Return the search, with the trial that it waits for.
 
-    def tuning(self, cell):
-        """On a CPU an arm keeps the rates of its first cell. The dense model is cheap, so it is always tuned again."""
-        home = cell if self.full or cell.arm == "dense" else Cell("fixed", SWEEP[0], cell.arm, self.seeds)
-        arm = self.arms(home.peers)[home.arm]
-        config = load_config(self.laboratory.preset, [*self.settings, *arm.shape, *arm.training])
+        DiLoCo starts from its best with fewer peers. The other arm tries DiLoCo's best, and then the preset's rates.
+        """
+        config = self.config
+        starts = [Rates(config.training.learning_rate, config.outer.learning_rate, config.outer.momentum)]
+        if (case, arm) != (CASES[0], "diloco"):
+            before = self.tuning(case if case.is_tuned and arm != "diloco" else CASES[0], "diloco")
+            if before.to_try or not case.is_tuned:
+                return before
+            starts = [before.best, *starts * (arm != "diloco")]
 
         def perplexity_at(rates):
-            result = self.laboratory.result(self.trial(home, 0, rates))
-            return result and result["validation"]["perplexity"]
+            result = self.laboratory.result(self.trial(case, arm, 0, rates))
+            return result and result["validation"]["each_window"]
 
-        start = Rates(config.training.learning_rate, config.outer.momentum)
-        return home, search(start, arm.has_outer_step, self.budget, perplexity_at)
+        found = search(starts, self.budgets[arm], perplexity_at)
+        return found._replace(to_try=found.to_try and self.trial(case, arm, 0, found.to_try))
 
-    def trial(self, cell, seed, rates):
-        arm = self.arms(cell.peers)[cell.arm]
-        cap = [f"data.max_documents={self.documents * cell.peers // SWEEP[-1]}"] * (cell.data == "growing")
-        name = f"{cell.data}-{cell.peers}-{cell.arm}-seed{seed}-{rates.learning_rate}-{rates.momentum}"
-        shape = (*self.settings, f"seed={seed}", *arm.shape, *cap)
-        return Trial(name, shape, (*arm.training, *rates.settings()), synchronous=arm.synchronous)
+    def trial(self, case, arm, seed, rates):
+        config = self.config
+        length = (
+            f"training.tokens_per_path={case.planned * case.rounds * config.round_tokens}",
+            f"training.warmup_steps={case.planned * 10}",
+            f"training.least_rounds={case.rounds}",  # so that both arms train exactly those tokens
+        )
+        shape = length if arm == "auto" else ("model.experts=[1]", f"training.tokens_per_path={config.round_tokens}")
+        training = (*length, f"training.trainers_per_path={case.peers}", *rates.settings())
+        name = f"{case.name}-{arm}-seed{seed}-{'-'.join(map(str, rates))}"
+        return Trial(name, (*self.settings, f"seed={seed}", *shape), training, self.source if case.alone else None)
 
-    def results(self, cell):
-        """By seed, with the best rates so far."""
-        rates = self.tuning(cell)[1].best
-        found = {seed: self.laboratory.result(self.trial(cell, seed, rates)) for seed in range(cell.seeds)}
+    def seeds_of(self, case):
+        return range(self.seeds if case.is_tuned else 1)
+
+    def results(self, case, arm):
+        """By seed, once the tuning is over."""
+        tuning = self.tuning(case, arm)
+        if tuning.to_try:
+            return {}
+        found = {seed: self.laboratory.result(self.trial(case, arm, seed, tuning.best)) for seed in self.seeds_of(case)}
         return {seed: each for seed, each in found.items() if each and "test" in each}
 
-    def next_trials(self, arms, peers):
+    def next_trials(self, names):
         """First seeds come first, so a table that is cut short has every row."""
-        trials = {}
+        trials = []
         for seed in range(self.seeds):
-            for cell in (each for each in self.cells() if each.arm in arms and each.peers in peers):
-                home, (best, to_try, _) = self.tuning(cell)
-                if seed < cell.seeds:
-                    trials[self.trial(home, 0, to_try) if to_try else self.trial(cell, seed, best)] = None
-        return [each for each in trials if self.laboratory.result(each) is None]
+            for case in (each for each in CASES if each.name in names and seed in self.seeds_of(each)):
+                for arm in ARMS:
+                    tuning = self.tuning(case, arm)
+                    trials.append(tuning.to_try or self.trial(case, arm, seed, tuning.best))
+        return [each for each in dict.fromkeys(trials) if self.laboratory.result(each) is None]

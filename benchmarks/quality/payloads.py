@@ -185,7 +185,7 @@ def main():
     settings = (f"training.tokens_per_path={arguments.tokens}", "growth.at=[]", *arguments.set)
     question = hash_of(arguments.config, *settings, *(Path(each).name for each in arguments.data))
     out = arguments.out / question[:12]
-    study = Study(Laboratory(out, arguments.config, tuple(arguments.data), (), arguments.device), settings)
+    study = Study(Laboratory(out, arguments.config, tuple(arguments.data), arguments.device), settings)
     run_all(study, arguments.seeds, arguments.workers)
     (out / "table.md").write_text(text := tables(study, arguments.seeds))
     print(text)

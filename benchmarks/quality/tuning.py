@@ -1,18 +1,28 @@
-"""Every arm gets the same number of full-length trials, chosen by the same rule."""
+"""Tunes the inner rate and the outer step by hill climbing, with full-length trials."""
 
 from typing import NamedTuple
 
-RATE_TRIALS = 3  # any more try the outer momentum, where there is one
-FACTORS = (2, 1 / 2, 2**0.5, 2**-0.5, 2**0.25, 2**-0.25)
-MOMENTA = (0.5, 0.0, 0.75, 0.25, 0.9)
+OUTER_STEPS = ((1.0, 0.0), (1.0, 0.25), (0.8, 0.6), (0.8, 0.75), (0.7, 0.9))  # rate and momentum, the longest last
+FACTOR = 1.5
 
 
 class Rates(NamedTuple):
-    learning_rate: float
+    inner: float
+    outer: float
     momentum: float
 
     def settings(self):
-        return f"training.learning_rate={self.learning_rate}", f"outer.momentum={self.momentum}"
+        return (
+            f"training.learning_rate={self.inner}",
+            f"outer.learning_rate={self.outer}",
+            f"outer.momentum={self.momentum}",
+        )
+
+    def neighbours(self):
+        longer = [Rates(self.inner, *step) for step in OUTER_STEPS if step[1] > self.momentum][:1]
+        shorter = [Rates(self.inner, *step) for step in OUTER_STEPS if step[1] < self.momentum][-1:]
+        scaled = [self._replace(inner=float(f"{self.inner * each:.2g}")) for each in (FACTOR, 1 / FACTOR)]
+        return [*longer, *scaled, *shorter]
 
 
 class Search(NamedTuple):
@@ -21,16 +31,12 @@ class Search(NamedTuple):
     trials: int
 
 
-def search(start, has_outer_step, budget, perplexity_at):
-    """`perplexity_at` gives None for rates that have yet to be tried."""
-    tried, best, rates = {}, start, start
-    while rates and len(tried) < budget:
+def search(starts, budget, perplexity_at):
+    """Try the `starts`, and then the best one's neighbours. `perplexity_at` gives None for what has yet to be tried."""
+    tried, best = {}, starts[0]
+    while len(tried) < budget and (rates := next((r for r in (*starts, *best.neighbours()) if r not in tried), None)):
         if (perplexity := perplexity_at(rates)) is None:
             return Search(best, rates, len(tried))
         tried[rates] = perplexity
         best = min(tried, key=tried.get)
-        nearby = [best._replace(learning_rate=float(f"{best.learning_rate * each:.3g}")) for each in FACTORS]
-        if has_outer_step and len(tried) >= RATE_TRIALS:
-            nearby = [best._replace(momentum=each) for each in MOMENTA] + nearby
-        rates = next((each for each in nearby if each not in tried), None)
     return Search(best, None, len(tried))

@@ -19,6 +19,7 @@ VERSION = 2
 """Of the rules that new commits follow. Under 1, every token advanced a path, and commits could follow a run's end."""
 WEIGHED_ROUNDS = 4  # in a merge, no contribution weighs more than so many full ones
 HARMLESS_EPOCHS = 4
+SMALL_SHARD_EPOCHS = 6  # that the smallest of several shards may get; docs/results.md has where harm begins
 STALE_AFTER_COMMITS = 8
 SNAPSHOT_EVERY_COMMITS = 8
 KEPT_FOR_JOINERS_COMMITS = 40  # a link that needs longer for a snapshot can't carry the updates either
@@ -125,7 +126,7 @@ class Rules:
     def milestone_tokens(self) -> float:
         """The tokens of all paths together between two milestones. It stays as it is when a run is lengthened."""
         config = self.policy.run.body.config
-        whole, milestones = config.training.tokens_per_path * config.model.path_count, config.training.milestones
+        whole, milestones = config.whole_tokens, config.training.milestones
         return whole // milestones or 1 if milestones else math.inf
 
     @cached_property
@@ -155,8 +156,12 @@ class Rules:
     @cached_property
     def useful_tokens(self) -> int:
         """How far a crowd advances a path with one commit. That is a round at least, for each path that it becomes."""
-        training, heirs = self.config.training, self.phase.sizes[-1] // self.phase.paths
+        training, heirs = self.config.training, 1 if self.phase.tree else self.phase.sizes[-1] // self.phase.paths
         return max(heirs * self.config.round_tokens, -(-training.tokens_per_path // training.least_rounds))
+
+    def useful_to(self, path: int) -> int:
+        """Return the most tokens of a crowd that advance this path in one commit."""
+        return max(self.config.round_tokens, math.ceil(self.useful_tokens * self.phase.load_of(path)))
 
     def fresh_tokens(self, path: int) -> int:
         """Return how many of a commit's tokens a path can take without learning its shard by heart.
@@ -168,7 +173,7 @@ class Rules:
             return MAX_COMMIT_INPUTS * self.token_cap
         shard, parameters = self.phase.shard_tokens(path), self.config.model.path_parameters
         harmless = HARMLESS_EPOCHS * shard * max(shard, parameters) // parameters
-        return max(self.useful_tokens, self.useful_tokens * harmless // self.config.training.tokens_per_path)
+        return max(self.useful_to(path), self.useful_tokens * harmless // self.config.training.tokens_per_path)
 
     @cached_property
     def screening(self) -> bool:

@@ -3,13 +3,15 @@
 Every holder must get the same numbers, so there are only integers and single IEEE 754 operations here.
 """
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from copy import copy
 
 from dipaco.averaging.rules import Rules
+from dipaco.averaging.shape import Shape
 from dipaco.run.config import MOST_TIMES_USUAL, Config
-from dipaco.run.messages import Contribution, Entry, Usual
+from dipaco.run.messages import Contribution, Entry, Usual, author_of
 from dipaco.run.signed import Signed
 
 TOKEN_SLACK = 2.5
@@ -37,7 +39,7 @@ def counted_tokens(rules: Rules, usual: Usual, work: Contribution) -> int:
     return min(work.tokens if work.tokens <= TOKEN_SLACK * borne_out else borne_out, MOST_TIMES_USUAL * usual.tokens)
 
 
-def advance_of(rules: Rules, counted: Sequence[int]) -> int:
+def advance_of(rules: Rules, path: int, counted: Sequence[int]) -> int:
     """Return how far one path's contributions to one commit advance it.
 
     A crowd beyond the useful one makes the step better, not longer. One trainer's steps follow each other, so the crowd
@@ -46,12 +48,14 @@ def advance_of(rules: Rules, counted: Sequence[int]) -> int:
     total, most = sum(counted), max(counted)
     if rules.version == 1:
         return total
-    return min(total, max(rules.useful_tokens, most if LEADING_SHARE * most >= total else 0))
+    useful = min(total, max(rules.useful_to(path), most if LEADING_SHARE * most >= total else 0))
+    return math.ceil(useful / rules.phase.load_of(path))
 
 
-def estimated_advance(rules: Rules, ours: int, crowd: float) -> int:
+def estimated_advance(rules: Rules, path: int, ours: int, crowd: float) -> int:
     """Return how far our tokens will advance a path, if all its trainers together do `crowd` times as many."""
-    return min(int(crowd * ours), max(rules.useful_tokens, ours if crowd <= LEADING_SHARE else 0))
+    useful = min(int(crowd * ours), max(rules.useful_to(path), ours if crowd <= LEADING_SHARE else 0))
+    return math.ceil(useful / rules.phase.load_of(path))
 
 
 def relative_rates(rules: Rules, progress: Mapping[int, int], works: Sequence[Contribution]) -> dict[int, float]:
@@ -63,7 +67,7 @@ def relative_rates(rules: Rules, progress: Mapping[int, int], works: Sequence[Co
     highest = max(_decay(config, done - lag) for done in progress.values())
     for path in sorted({each.path for each in works}):
         start = progress[path]
-        end = start + advance_of(rules, [each.tokens for each in works if each.path == path])
+        end = start + advance_of(rules, path, [each.tokens for each in works if each.path == path])
         mean = (_warmup(config, start) * _decay(config, start) + _warmup(config, end) * _decay(config, end)) / 2
         if mean < highest:
             rates[path] = max(mean / highest, LEAST_RATE)
@@ -98,6 +102,7 @@ class Tally:
         self.chain_weight = 0  # the tokens, less those beyond a path's end
         self.milestones: tuple[int, ...] = ()  # the round at which it passed each
         self.completed_ms: int | None = None
+        self.shape = Shape()
 
     def copy(self) -> "Tally":
         tally = copy(self)
@@ -117,7 +122,7 @@ class Tally:
             if rules.module == self._rules.module:
                 self.by_key[each.signer] += tokens
         for path, counted in by_path.items():
-            advance, total = advance_of(rules, counted), sum(counted)
+            advance, total = advance_of(rules, path, counted), sum(counted)
             needed = max(0, rules.config.training.tokens_per_path - self.progress(rules, path))
             self.tokens, self.chain_weight = (
                 self.tokens + total,
@@ -125,6 +130,9 @@ class Tally:
             )
             for tokens in counted if rules.version == 1 else [advance]:  # each is rounded by itself
                 self._advance(rules, path, tokens)
+        if rules.phase.tree:
+            by_author = {author_of(each): tokens for each, tokens in counts.items()}
+            self.shape = self.shape.after(rules.phase, by_author, self.progress(rules, 0))
         passed = min(int(self._run_tokens // rules.milestone_tokens), MAX_MILESTONES)
         self.milestones += (commit.round,) * (passed - len(self.milestones))
         self._latest_ms = max(self._latest_ms, commit.time_ms)
@@ -134,8 +142,8 @@ class Tally:
 
     def progress(self, rules: Rules, path: int) -> int:
         """Return a path's tokens in the phase of these rules. Unlike `by_path`, any phase's log gives the same."""
-        paths = rules.phase.paths
-        return sum(-(-self._advances[size, path % size] * size // paths) for size in rules.phase.sizes if size <= paths)
+        phase, sizes = rules.phase, (size for size in rules.phase.sizes if size <= rules.phase.paths)
+        return sum(-(-self._advances[size, phase.ancestor(path, size)] * size // phase.paths) for size in sizes)
 
     def sample_epochs(self, path: int) -> float:
         """Return how often a path's trainers together have read the public sample, in a run that takes own text."""
@@ -146,7 +154,7 @@ class Tally:
         )
 
     def is_complete(self, rules: Rules) -> bool:
-        length, is_last = rules.config.training.tokens_per_path, rules.phase.paths == rules.phase.sizes[-1]
+        length, is_last = rules.config.training.tokens_per_path, rules.phase.is_last(self.shape.paths)
         return is_last and all(self.progress(rules, path) >= length for path in rules.shard_tokens)
 
     def _advance(self, rules: Rules, path: int, tokens: int) -> None:
@@ -155,8 +163,8 @@ class Tally:
         self._advances[theirs, path] += tokens
         self._run_tokens += tokens * theirs // len(rules.shard_tokens)
         if theirs < ours:
-            for heir in (each for each in range(path, ours, theirs) if each in self._rules.shard_tokens):
+            for heir in (each for each in rules.phase.heirs(path, ours) if each in self._rules.shard_tokens):
                 self.by_path[heir] += -(-tokens * theirs // ours)
         else:  # of a path's heirs, those that use this module stand for all
             in_sight = len(rules.shard_tokens) // len(self._rules.shard_tokens)
-            self.by_path[path % ours] += tokens * (theirs // ours) // in_sight
+            self.by_path[rules.phase.ancestor(path, ours)] += tokens * theirs // ours // in_sight

@@ -41,7 +41,7 @@ def print_added(folder: RunFolder, new: "NewText", logs: Logs, settings: Sequenc
     before, after = folder.policy.manifests[-2:]
     tokens = after.corpus_tokens
     added, length = tokens - before.corpus_tokens, after.config.training.tokens_per_path
-    left = length * after.config.model.path_count - phase_of(logs).paths * least_progress(logs)
+    left = after.config.whole_tokens - phase_of(logs).paths * least_progress(logs)
     print(
         f"Added {added:,} tokens, which are {added / tokens:.1%} of the run's text. "
         f"In the rest of the run they are trained on about {left / tokens:,.2f} times."

@@ -26,7 +26,13 @@ from dipaco.run.policy import Sharding, day_of, require_organiser_key
 from dipaco.run.presets import setting_names
 from dipaco.storage.locks import at_one_moment, using_blobs
 from dipaco.storage.logs import load_logs
-from dipaco.storage.progress import UNTRAINED_COPIES, at_milestone, has_untrained_copies, least_progress, phase_of
+from dipaco.storage.progress import (
+    UNTRAINED_COPIES,
+    at_milestone,
+    has_untrained_copies,
+    paths_due,
+    phase_of,
+)
 from dipaco.storage.state_dir import known_addresses
 from dipaco.storage.switching import Logs, carried_over
 from dipaco.workflows.amend import invite, replace_ticket, revoke, rotate_key, send_amendments
@@ -158,7 +164,7 @@ def print_revision(snapshot: RunSnapshot, back: Logs | None, before: Phase, afte
     if snapshot.observer and snapshot.phase.sizes != before.sizes:
         print("It takes effect once a `bootstrap` serves the folder with the shards that `grow` made.")
     logs = carried_over(back or snapshot.logs, after)
-    while (paths := phase_of(logs).paths_due(least_progress(logs))) != phase_of(logs).paths:
+    while (paths := paths_due(logs)) != phase_of(logs).paths:
         logs = carried_over(logs, after.other(after.revision, paths))
     if has_untrained_copies(logs):
         print(UNTRAINED_COPIES)

@@ -10,16 +10,18 @@ from dipaco.cli.screens.words import count, duration, plural, size
 from dipaco.cli.terminal import command_line, stderr
 from dipaco.data.sizing import follows_corpus, sized_for_tokens
 from dipaco.peer.resources import Costs, draft_of
+from dipaco.run.auto_shape import describe_plan, with_tree
 from dipaco.run.config import Config
 from dipaco.run.errors import DipacoError
 from dipaco.run.files import write_once
-from dipaco.run.presets import PRESETS, load_config, setting_names
+from dipaco.run.presets import AUTO, PRESETS, load_config, setting_names
 from dipaco.run.topology import Topology, build_topology
+from dipaco.run.tree import Tree
 from dipaco.run.usual_volunteer import USUAL_GPU_GB
 from dipaco.workflows.forecast import Crowd, Forecast
 
 STARTER = {
-    "model.experts": "Experts in each level. A path takes one of each: [2, 2] is four paths, [1] is plain DiLoCo.",
+    "model.experts": 'Experts in each level: [2, 2] is four paths, [1] is plain DiLoCo. With "auto", it chooses.',
     "model.blocks": "The size of one path, which is what each volunteer must fit.",
     "model.width": "A multiple of twice the heads.",
     "model.heads": "",
@@ -29,7 +31,7 @@ STARTER = {
     "model.init_from": "A folder or a model on the hub to start from. It brings its own sizes and tokenizer.",
     "data.text_field": "The field or column that holds the text, if `init` can't tell.",
     "data.max_epochs": "`init` shortens the run to so many passes over the text, unless you set only its length.",
-    "growth.at": "Train one path until this share of the run, and split then. It helps when peers are few.",
+    "growth.at": "Train one path until this share of the run. It helps when peers are few.",
     "training.tokens_per_path": "The run's length. About 20 for each parameter of a path is usual.",
     "training.batch_size": "Sequences in a step. A small card accumulates it over several passes.",
     "training.learning_rate": "The peak rate of the inner steps.",
@@ -37,6 +39,7 @@ STARTER = {
     "training.round_seconds": "When a slower volunteer sends what it has. Keep it near the time of those steps.",
     "swarm.access": '"ticket" admits whoever has the printed line, "invited" only guests, and "open" anyone.',
 }
+USUAL_VOLUNTEERS = 4  # for a run that chooses its shape
 _SAMPLES = {"model.init_from": "HuggingFaceTB/SmolLM2-135M", "data.text_field": "text"}
 
 
@@ -54,9 +57,11 @@ def config_command(arguments: Namespace) -> None:
 
     check_first_router(config)
     config, corpus = _sized(config, arguments.corpus_tokens)
+    volunteers = arguments.volunteers or (USUAL_VOLUNTEERS if config.is_shape_pending else config.model.path_count)
+    if plan := describe_plan(config):  # a volunteer's costs are those of one path
+        config, corpus = with_tree(config, Tree(finding="alike")), {"Shape": plan} | corpus
     topology = build_topology(config, parameter_shapes(config.model))
     draft, gigabytes = draft_of(config, topology), arguments.gpu_gb or USUAL_GPU_GB
-    volunteers = arguments.volunteers or config.model.path_count
     crowd = Crowd(volunteers, gigabytes * 1e9, arguments.gpu_tflops * 1e12, arguments.upload_mbit)
     costs, forecast = Costs.of(draft), Forecast.of(draft, crowd)
     for name, value in (_facts(config, topology, costs) | corpus | _estimates(config, crowd, forecast)).items():
@@ -79,7 +84,7 @@ def config_command(arguments: Namespace) -> None:
 
 def _sized(config: Config, tokens: float | None) -> tuple[Config, dict[str, str]]:
     """Return the settings as `init` would make them for that much text, and a row on what was assumed."""
-    assumed = config.training.tokens_per_path * config.model.path_count
+    assumed = config.whole_tokens
     text = count(tokens) + " tokens" if tokens else f"{count(assumed)} tokens, unless you give --corpus-tokens"
     return sized_for_tokens(config, tokens or assumed), {"Assumed text": text} if follows_corpus(config) else {}
 
@@ -110,11 +115,13 @@ def _facts(config: Config, topology: Topology, costs: Costs) -> dict[str, str]:
     model, training, traffic = config.model, config.training, costs.traffic
     whole = sum(topology.slots[slot].size for slot in topology.modules().values())
     frozen = f", beside {model.frozen_parameters:,} that are frozen" if model.frozen_parameters else ""
-    tokens, shapes = training.tokens_per_path * model.path_count, ["x".join(map(str, each)) for each in config.shapes]
+    tokens, shapes = config.whole_tokens, ["x".join(map(str, each)) for each in config.shapes]
     growth = [f"{shape} until {share:.0%}" for shape, share in zip(shapes, config.growth.at, strict=False)]
     rounds = -(-training.tokens_per_path // config.round_tokens)
     return {
-        "Paths": f"{model.path_count:,} ({', then '.join([*growth, shapes[-1]])})",
+        "Paths": "1 at first"
+        if config.growth.tree
+        else f"{model.path_count:,} ({', then '.join([*growth, shapes[-1]])})",
         "Parameters": f"{model.trainable_parameters:,} in a path, and {whole:,} in all "
         f"{len(topology.modules()):,} modules{frozen}",
         "Tokens": f"{count(training.tokens_per_path)} a path, {count(tokens)} in all; "
@@ -142,7 +149,7 @@ def _write(file: Path, preset: str, config: Config, changed: list[str]) -> None:
     sections = defaultdict[str, list[str]](list)
     for key in dict.fromkeys([*STARTER, *changed]):
         section, _, name = key.rpartition(".")
-        value = reduce(getattr, key.split("."), config)
+        value = AUTO if key == "model.experts" and config.is_shape_pending else reduce(getattr, key.split("."), config)
         if value is None and key not in _SAMPLES:
             continue
         line = f"{name} = {json.dumps(_SAMPLES[key] if value is None else value, ensure_ascii=False)}"

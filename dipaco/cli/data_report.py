@@ -74,6 +74,7 @@ def describe_shards(folder: RunFolder, tally: DocumentCounts) -> str:
     config, sizes = folder.manifest.config, sorted(shard.tokens for shard in folder.manifest.shards)
     target, buckets = config.training.tokens_per_path, data_status(folder).buckets
     epochs = max(target * each.share / each.tokens for each in buckets if each.tokens)
+    epochs = target / sum(sizes) if config.tree else epochs  # which `init` has kept from overfitting a small shard
     if epochs > MANY_EPOCHS and not config.data.allow_local:
         remedy = "Add data, or lower training.tokens_per_path" + (
             " or curriculum.weights" if config.curriculum.weights else ""
@@ -89,7 +90,8 @@ def describe_shards(folder: RunFolder, tally: DocumentCounts) -> str:
             f"{unprobed:,} of the paths have too little held-out text for the loss probe, so changes from "
             "them are only clipped. Add data, or raise data.held_out_documents."
         )
-    return f"Shards have {sizes[0]:,} to {sizes[-1]:,} tokens. Each path trains on {target:,}."
+    trains = f"The run trains on {target:,}" if config.tree else f"Each path trains on {target:,}"
+    return f"Shards have {sizes[0]:,} to {sizes[-1]:,} tokens. {trains}."
 
 
 def describe_exposure(config: Config) -> str:

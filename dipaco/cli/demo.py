@@ -117,6 +117,6 @@ def _show_result(folder: RunFolder, device: torch.device) -> None:
         prompt = model.tokenizer.decode(document[:ROUTING_TOKENS].tolist())
         continuation = continue_text(model, prompt, SAMPLE_TOKENS)
         text = "".join(continuation.pieces)
-        print(f"\nPath {folder.topology.paths[continuation.path].name}:")
+        print(f"\nPath {folder.topology.paths[continuation.paths[0]].name}:")
         print(textwrap.indent(safe_lines(f"{prompt}>>>{text}"), "    "))
     print(f"\nHeld-out perplexity: {before.perplexity:.1f} before, {after.perplexity:.1f} after.")

@@ -48,6 +48,8 @@ def eval_command(arguments: Namespace) -> None:
         where = "your data" if arguments.data else f"the {split} split"
         print(f"Perplexity {figure(score.perplexity, 2)}, {score.bits_per_byte:.3f} bits per byte")
         print(f"on {score.tokens:,} tokens in {score.documents:,} documents of {where}.")
+        if score.perplexity_each_window and len(score.paths) > 1 and folder.config.router.reads_all:
+            print(f"With the path chosen anew for each window, it is {figure(score.perplexity_each_window, 2)}.")
         if answers := score.assistant:
             print(
                 f"The assistant's turns: perplexity {figure(answers.perplexity, 2)} "

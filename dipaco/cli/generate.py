@@ -25,13 +25,15 @@ def generate_command(arguments: Namespace) -> None:
         chat = folder.config.is_chat and not arguments.raw
         tokens = arguments.tokens or (ANSWER_TOKENS if chat else TEXT_TOKENS)
         continuation = continue_text(routed, arguments.prompt, tokens, sampling, path, chat)
-    stderr.print(f"Path {folder.topology.paths[continuation.path].name}:")
+    stderr.print(f"Path {routed.path_names[continuation.paths[0]]}:")
     print("" if chat else safe_lines(arguments.prompt), end="", flush=True)
     try:
         for piece in continuation.pieces:
             print(safe_lines(piece), end="", flush=True)
     finally:
         print()
+    if later := continuation.paths[1:]:
+        stderr.print(f"As the text grew, it went on with path {', then '.join(routed.path_names[n] for n in later)}.")
 
 
 def safe_lines(text: str) -> str:

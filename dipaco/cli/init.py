@@ -15,6 +15,7 @@ from dipaco.cli.terminal import command_line, showing_progress, stderr
 from dipaco.data.preparation import Preparation
 from dipaco.data.sources import Sources
 from dipaco.peer.resources import TrafficEstimate
+from dipaco.run.auto_shape import describe_plan
 from dipaco.run.base_model import BaseFiles
 from dipaco.run.config import Config
 from dipaco.run.folder import RunFolder
@@ -54,8 +55,11 @@ def make_run(path: Path, config: Config, sources: Sources, key: Key, device: str
     folder, survey, model = created.folder, created.survey, created.folder.manifest.config.model
     show_notes([*sources.notes, *describe_chats(folder.manifest), *describe_sizing(config, folder.manifest.config)])
     paths = "1 path" if model.path_count == 1 else f"{model.path_count} paths"
+    paths = f"up to {paths}" if folder.phase.tree else paths
     made = f"Made run {folder.id[:12]}" if prepare else "Made the tokenizer, seed model and router of a run"
     print(f"{made}: {paths} of {model.path_parameters:,} parameters.")
+    if plan := describe_plan(folder.manifest.config):
+        print(plan)
     for tokens, count in folder.phase.splits_ahead:
         share = tokens / folder.config.training.tokens_per_path
         print(f"It starts with {folder.phase.paths:,} of them, and has {count:,} from {share:.0%} of its tokens on.")

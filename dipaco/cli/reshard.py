@@ -68,6 +68,9 @@ def _split_as_prepared(folder: RunFolder, experts: tuple[int, ...] | None, argum
         ahead = phase.manifest.config.shapes[phase.sizes.index(phase.paths) + 1 :]
         if not ahead or (experts and experts not in ahead):
             now = phase.config.model.experts
+            if phase.tree:
+                more = f"Give --experts one of: {', '.join(map(_shown, ahead))}." if ahead else "It can't have more."
+                raise DipacoError(f"The run has {phase.paths} paths, of {phase.sizes[-1]} kinds of text. {more}")
             raise DipacoError(
                 f"The run has {_shown(now)} experts, and no split scheduled"
                 + (f" into {_shown(experts)}" if experts else "")
@@ -148,7 +151,7 @@ def _sign_split(
     config = splitting_now(config, folder.policy.manifests[-1].config, snapshot.logs, paths)
     print_revision(snapshot, None, *revise(folder, snapshot, config, sharding=sharding))
     if experts:
-        each = config.training.tokens_per_path * config.model.path_count // paths
+        each = config.whole_tokens // paths
         print(f"The run has {paths:,} paths from now on, and ends when each has {each:,} tokens.")
 
 

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -43,8 +43,18 @@ class Sampling:
 
 
 @torch.inference_mode()
-def sample(model: PathModel, prompt: Sequence[int], count: int, stop: int, sampling: Sampling) -> Iterator[int]:
-    """Yield up to `count` tokens, ending before `stop`."""
+def sample(
+    model: PathModel,
+    prompt: Sequence[int],
+    count: int,
+    stop: int,
+    sampling: Sampling,
+    changes_path: Callable[[Sequence[int]], bool] = lambda _: False,
+) -> Iterator[int]:
+    """Yield up to `count` tokens, ending before `stop`.
+
+    Whenever the text enters another window, as `eval` cuts them, `changes_path` may load other weights into `model`.
+    """
     tokens, window = list(prompt), window_for(model.config, model.device, model.bits)
     if window < min(len(tokens), model.config.positions):
         logger.warning("Only the prompt's last %d tokens are read, as more don't fit in memory.", window)
@@ -53,6 +63,8 @@ def sample(model: PathModel, prompt: Sequence[int], count: int, stop: int, sampl
     for _ in range(count):
         if seen == window:  # cached keys have their positions in them, so the window jumps and doesn't slide
             cache, seen, unseen = None, 0, tokens[-(window // 2) :]
+        if len(tokens) % model.config.context == 1 and len(tokens) > len(prompt) and changes_path(tokens):
+            cache, seen, unseen = None, 0, tokens[-(seen + len(unseen)) :]  # the cached keys are the other path's
         inputs = torch.tensor([unseen], device=model.device)
         output = model.network(input_ids=inputs, cache=cache, use_cache=True, logits_to_keep=1)
         token = _draw(output.logits[:, -1].cpu().double(), tokens, sampling, generator)

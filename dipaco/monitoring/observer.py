@@ -22,7 +22,7 @@ from dipaco.run.manifest import Manifest
 from dipaco.run.phase import Phase
 from dipaco.run.policy import Policy
 from dipaco.run.signed import Signed
-from dipaco.storage.progress import least_progress
+from dipaco.storage.progress import paths_due
 
 PARALLEL_LOGS = 8
 MAX_NODES = 20_000
@@ -74,7 +74,7 @@ class Observer:
             await self._read_everyone()
         self.peer_table.expel()
         await asyncio.gather(*map(self._follow, self.logs))
-        while (paths := self.phase.paths_due(least_progress(self.logs))) != self.phase.paths:
+        while (paths := paths_due(self.logs)) != self.phase.paths:
             self._enter(paths, self.phase.revision)
             await asyncio.gather(*map(self._follow, self.logs))
         return build_status(self.logs, self.peer_table, self._clock(), self.history)

@@ -13,7 +13,7 @@ from dipaco.run.heartbeat import MAX_LINE, Heartbeat, Reach
 from dipaco.run.phase import Phase
 from dipaco.run.policy import RunState
 from dipaco.run.schema import Schema
-from dipaco.storage.progress import Credit, credit_table, path_progress, phase_of
+from dipaco.storage.progress import Credit, credit_table, describe_shape, path_progress, phase_of
 
 LOSS_POINTS = 64
 
@@ -73,7 +73,8 @@ class Status(Schema):
     state: RunState
     revision: int
     milestones: int  # that every module has passed
-    splits: list[Split]  # those to come
+    splits: list[Split]  # those that are scheduled
+    shape: str | None = None  # what a run that chooses its own has chosen, and why
     tokens_per_path: int
     loss: float | None
     held_out_perplexity: float | None
@@ -136,6 +137,7 @@ def build_status(
         revision=phase.revision,
         milestones=min(len(log.milestones) for log in logs.values()),
         splits=[Split(tokens_per_path=tokens, paths=count) for tokens, count in phase.splits_ahead],
+        shape=describe_shape(logs),
         tokens_per_path=target,
         loss=sum(latest) / len(latest) if latest else None,
         held_out_perplexity=curve[-1].held_out_perplexity if curve else None,

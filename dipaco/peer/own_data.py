@@ -222,8 +222,7 @@ def _describe(text: OwnText, phase: Phase) -> None:
 
 def _reads_model(config: Config) -> bool:
     """Return whether routing needs the seed model."""
-    router = config.router
-    return config.model.path_count > 1 and router.kind != "random" and router.features in ("hidden", "embeddings")
+    return config.model.path_count > 1 and config.router.reads_model
 
 
 def _memory_for(config: Config, limits: ResourceLimits) -> int:

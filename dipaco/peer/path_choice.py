@@ -166,14 +166,14 @@ class PathChooser:
         return [
             PathView(
                 number=number,
-                tokens_left=folder.phase.target - tokens,
+                tokens_left=math.ceil((folder.phase.target - tokens) * folder.phase.load_of(number)),
                 trainers=in_order_of_stay(trainers[number]),
                 replica_share=sum(module in replicas for module in path.modules) / len(path.modules),
                 obstacle=self._obstacle(number, out_of_reach, files),
                 unseen=max(0, min(crowds[module].get(number, 0) for module in path.modules) - len(trainers[number])),
                 under_way=number == under_way,
                 shortfall=sum(1 - relative_speed(speed, our_speed) for speed in trainers[number].values()),
-                useful_crowd=self._rules.useful_tokens / folder.config.round_tokens,
+                useful_crowd=self._rules.useful_to(number) / folder.config.round_tokens,
             )
             for number, (path, tokens) in enumerate(zip(folder.topology.paths, self._progress.by_path(), strict=True))
         ]

@@ -168,7 +168,7 @@ class PathWorker:
             ours = min(self._trainer.unsent_steps(index) * self._config.step_tokens, self._config.token_cap)
             ours += sent.body.tokens if sent and sent.body.path == self.path else 0
             crowd = max(in_sight, log.crowds.get(self.path, 0) if self._membership.placement.crowded else 0)
-            done.append(log.tokens_by_path[self.path] + estimated_advance(log.rules, ours, crowd))
+            done.append(log.tokens_by_path[self.path] + estimated_advance(log.rules, self.path, ours, crowd))
         return min(done)
 
     def has_unsent_work(self) -> bool:

@@ -19,7 +19,7 @@ from dipaco.run.cells import NODES, Cell
 from dipaco.run.errors import Missing
 from dipaco.run.events import Topic
 from dipaco.run.phase import Phase
-from dipaco.storage.progress import least_progress
+from dipaco.storage.progress import least_progress, paths_due
 
 NO_INDEX = "If it lasts, the organiser must run `dipaco-peer bootstrap` on the folder with the shards."
 
@@ -88,6 +88,8 @@ class PhaseMonitor:
             self._next_paths = phase.paths
         elif phase.splits_ahead and await self._split_is_due():
             self._next_paths = phase.splits_ahead[0][1]
+        elif phase.tree and (paths := await self._paths_chosen()) > phase.paths:
+            self._next_paths = paths
 
     async def fetch_index(self) -> None:
         """Get the list of the run's files. Raises `PhaseOver` if the swarm turns out to be under another revision."""
@@ -122,18 +124,32 @@ class PhaseMonitor:
                 return await self._fetcher.fetch(policy.manifests[revision].index, peers)
 
     async def _split_is_due(self) -> bool:
-        """Return whether every path has the tokens for the next split.
-
-        A log's headers could be made up. So our own logs, which we have recomputed, must agree unless we are behind.
-        """
-        phase, others, progress = self._phase, self._membership.others(), self._progress
-        tokens, ahead = phase.splits_ahead[0][0], {p for p in others if self._peer_table.live[p].paths > phase.paths}
-        if 2 * len(ahead) <= len(others) and ahead.isdisjoint(map(peer_of, self._membership.initial_peers)):
-            ours = self._replicas.advertised_logs()
-            if not ours or least_progress(ours) < tokens:
-                return False
+        """Return whether every path has the tokens for the next scheduled split."""
+        tokens, progress = self._phase.splits_ahead[0][0], self._progress
+        if not self._may_have_reached(tokens):
+            return False
         self._membership.request_survey()
-        return min(progress.by_path()) >= tokens and await progress.least_in_logs() >= tokens
+        return min(progress.by_path()) >= tokens and least_progress(await progress.best_logs()) >= tokens
+
+    async def _paths_chosen(self) -> int:
+        """Return how many paths our own logs choose, or else those of others, if some node says that it has more."""
+        phase, ours = self._phase, self._replicas.advertised_logs()
+        if ours and (paths := paths_due(ours)) > phase.paths:
+            return paths
+        if self._ahead() and self._may_have_reached(phase.earliest_split):
+            self._membership.request_survey()
+            return paths_due(await self._progress.best_logs())
+        return phase.paths
+
+    def _may_have_reached(self, tokens: int) -> bool:
+        """Headers could be made up. So our own logs, which we have recomputed, must agree unless we are behind."""
+        ahead, ours = self._ahead(), self._replicas.advertised_logs()
+        initial = map(peer_of, self._membership.initial_peers)
+        is_behind = 2 * len(ahead) > len(self._membership.others()) or not ahead.isdisjoint(initial)
+        return is_behind or bool(ours and least_progress(ours) >= tokens)
+
+    def _ahead(self) -> set[str]:
+        return {peer for peer in self._membership.others() if self._peer_table.live[peer].paths > self._phase.paths}
 
     async def _can_train_a_later_revision(self) -> bool:
         """Try to fetch the latest revision's index. Return whether we have the index of any later revision."""

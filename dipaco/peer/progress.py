@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-from collections import Counter
 from collections.abc import Mapping
 
 from dipaco.averaging.log import Log, head_order, outranks
@@ -51,7 +50,7 @@ class RunProgress:
             return self._folder.phase.state == "ended"
         if min(self.by_path()) < self._target:
             return False
-        tokens = await self._tokens_in_logs()
+        tokens = {module: log.tokens_by_path for module, log in (await self.best_logs()).items()}
         unbacked = {
             peer
             for module, shown in tokens.items()
@@ -61,9 +60,13 @@ class RunProgress:
         self._unbacked_since = {peer: self._unbacked_since.get(peer, self._context.now()) for peer in unbacked}
         return min(path_progress(self._folder.topology, tokens)) >= self._target
 
-    async def least_in_logs(self) -> int:
-        """Return the tokens of the path that is furthest behind, by signed logs alone."""
-        return min(path_progress(self._folder.topology, await self._tokens_in_logs()))
+    async def best_logs(self) -> dict[str, Log]:
+        """Return the best signed log of every module."""
+        logs = {}
+        for module in self._folder.modules:
+            replica = self._replicas.get(module)
+            logs[module] = await self.best_log(module, replica.log if replica else None)
+        return logs
 
     async def best_log(self, module: str, known: Log | None) -> Log:
         """Return the best log that the module's holders can show. `known` saves fetching what we have."""
@@ -93,20 +96,14 @@ class RunProgress:
                 return True
         return False
 
-    async def _tokens_in_logs(self) -> dict[str, Counter[int]]:
-        tokens = {}
-        for module in self._folder.modules:
-            replica = self._replicas.get(module)
-            tokens[module] = (await self.best_log(module, replica.log if replica else None)).tokens_by_path
-        return tokens
-
     def _claimed_by(self, peer: str, module: str) -> Mapping[int, int]:
         """Return a heartbeat's tokens for our paths. Around a split, its node may count for more paths or fewer."""
         tokens, topology = self._peer_table.holdings(module)[peer].tokens_by_path, self._folder.topology
         theirs, ours = self._peer_table.live[peer].paths, len(topology.paths)
         if theirs in (0, ours):
             return tokens
-        return {path: tokens.get(path % theirs, 0) * theirs // ours for path in topology.paths_through(module)}
+        ancestor = self._folder.phase.ancestor
+        return {path: tokens.get(ancestor(path, theirs), 0) * theirs // ours for path in topology.paths_through(module)}
 
 
 class HealthMonitor:

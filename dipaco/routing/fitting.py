@@ -27,14 +27,15 @@ INVERSE_PENALTY = 3.0
 class Sample:
     """The documents that a router is fitted on."""
 
-    starts: list[Tokens]  # what the router reads of each
+    documents: list[Tokens]
+    seen: list[Tokens]  # what the router reads of each
     tokens: Numbers  # their whole lengths
     features: Features
 
     def distinct(self) -> tuple[Features, Numbers]:
-        """Return features and token counts, merging documents that start alike, since no router can part them."""
+        """Return features and token counts, merging documents that look alike, since no router can part them."""
         firsts: dict[bytes, int] = {}
-        first = [firsts.setdefault(start.tobytes(), number) for number, start in enumerate(self.starts)]
+        first = [firsts.setdefault(seen.tobytes(), number) for number, seen in enumerate(self.seen)]
         kept = list(firsts.values())
         return self.features[kept], np.bincount(first, self.tokens)[kept].astype(np.int64)
 
@@ -56,6 +57,16 @@ def with_shares(centroids: Features, sample: Sample, shares: NDArray[np.float64]
         odds = np.exp(np.maximum((costs.min(axis=1, keepdims=True) - costs) / temperature, -30))
         biases += temperature * np.log((masses / odds.sum(axis=1)) @ odds / wanted)
     return Router(centroids, biases)
+
+
+def with_a_floor(router: Router, sample: Sample, least: float) -> Router:
+    """Return a router that gives each path `least` of an even share or more. The others give up the same part each."""
+    paths = len(router.biases)
+    shares = np.bincount(router.route(sample.features), sample.tokens, paths) * paths / sample.tokens.sum()
+    if shares.min() >= least:
+        return router
+    spare = np.maximum(shares - least, 0)
+    return with_shares(router.centroids, sample, least + spare * paths * (1 - least) / (spare.sum() or 1))
 
 
 def least_tokens(tokens: Numbers, paths: int) -> float:

@@ -1,6 +1,7 @@
-"""The whole DiPaCo model at inference: it routes a document, once or every few tokens, and runs one path at a time."""
+"""The whole DiPaCo model at inference: it routes a text, once or again as it grows, and runs one path at a time."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
 
@@ -12,15 +13,27 @@ from dipaco.data.sources import LeftOut
 from dipaco.data.tokenizer import Tokenizer, Tokens, in_batches, refuse_if_lossy, refuse_if_unwritten
 from dipaco.model.path import PathModel
 from dipaco.routing.router import Featuriser, Router
-from dipaco.routing.scoring import Losses, Score, Totals, first_scored, openings, summed_losses, token_losses
+from dipaco.routing.scoring import (
+    Losses,
+    Score,
+    ScoredDocument,
+    Totals,
+    Window,
+    first_scored,
+    known_at_each_window,
+    openings,
+    token_losses,
+    window_losses,
+    windows_of,
+)
 from dipaco.run.errors import DipacoError
 from dipaco.run.events import Progress, silent
-from dipaco.run.token_marks import has_marks, is_conversation
+from dipaco.run.token_marks import is_conversation
 
 CANDIDATES = 8  # the router's best for a document; each costs a pass over it
 HALF_LIFE_TOKENS = 128  # of what a token's loss counts for
 SINGLE_TOKEN = LeftOut("have a single token, which nothing predicts", "")
-CHATS_AT_ONCE = 32
+ROUTED_AT_ONCE = 4096  # windows
 GROUP_CHARACTERS = 32_000_000  # in memory at once; each group loads every path again
 
 
@@ -67,10 +80,12 @@ class RoutedModel:
     featurise: Featuriser  # it may load the seed model
     load_path: Callable[[int | None], None]  # writes a path's weights into `model`; None is the seed model
     path_names: tuple[str, ...]  # of the paths that there are now
+    path_of_shard: Sequence[int]  # for each of the router's choices
+    reads_all: bool  # whether the router reads on after a document's first tokens
 
     def route(self, documents: Sequence[Tokens]) -> list[int]:
         """Return each document's path. Load that path afterwards, as routing may overwrite `model`."""
-        return [final % len(self.path_names) for final in self.router.route(self.featurise(documents))]
+        return [self.path_of_shard[shard] for shard in self.router.route(self.featurise(documents))]
 
     def seed_model(self) -> PathModel:
         self.load_path(None)
@@ -83,44 +98,64 @@ class RoutedModel:
         reroute: int | None = None,
         held_out: bool = True,
         leave_out: Callable[[LeftOut], None] = lambda _: None,
+        on_scored: Callable[[str, ScoredDocument, int], None] = lambda *_: None,
     ) -> Score:
         """Score every token after a document's 32nd, or the later half of a shorter one: the router sees the rest.
 
         With `reroute`, the path is chosen again after every so many tokens, from the earlier ones alone. Text that
         isn't `held_out` from the run's own is refused if the tokenizer loses much of it. `leave_out` is told of each
-        document that can't be scored.
+        document that can't be scored, and `on_scored` of each other one, with its scored bytes.
         """
         if isinstance(texts, str):
             raise DipacoError("`score` takes a list of documents, and got one string. Put it in a list.")
         if reroute is not None and reroute < 1:
             raise DipacoError(f"A path can't be chosen every {reroute} tokens. Give 1 or more.")
-        totals, size, count = Totals(self.path_names), 0, 0
+        totals = Totals(self.path_names)
         for group in in_batches(texts, GROUP_CHARACTERS):
             if not held_out:  # unknown tokens are easy to predict, so the score would flatter
                 refuse_if_lossy(self.tokenizer, group, "A score would mean nothing, so give text like the run's own.")
                 refuse_if_unwritten(self.tokenizer, group)
-            documents = []
+            kept, documents = [], []
             for text, document in zip(group, chain.from_iterable(self.tokenizer.encode_in_batches(group)), strict=True):
-                if first := first_scored(document):
+                if first_scored(document):
+                    kept.append(text)
                     documents.append(document)
-                    text = self.tokenizer.decode(document.tolist(), markers=True) if is_conversation(document) else text
-                    size += self.tokenizer.bytes_after(text, document[:first].tolist())
-                elif isinstance(text, Conversation):
-                    leave_out(self.tokenizer.refused(text))
                 else:
-                    leave_out(SINGLE_TOKEN)
-            count += len(documents)
-            if reroute:
-                _add_reroutings(totals, documents, self.reroute(documents, reroute, progress))
-            else:
-                self._add_routed(totals, documents, progress)
-        if not count:
+                    leave_out(self.tokenizer.refused(text) if isinstance(text, Conversation) else SINGLE_TOKEN)
+            found = self._rerouted(documents, reroute, progress) if reroute else self.routed(documents, progress)
+            for text, scored in zip(kept, found, strict=True):
+                totals.add(scored, size := self._scored_bytes(text, scored.tokens))
+                on_scored(text, scored, size)
+        if not totals.documents:
             raise DipacoError("No document has two tokens or more, so none can be scored. Give longer ones.")
-        return totals.score(count, size)
+        return totals.score()
+
+    def routed(self, documents: Sequence[Tokens], progress: Progress = silent) -> Iterator[ScoredDocument]:
+        """Score documents twice: with the path of the first tokens, and with one for each window.
+
+        Where both are the same path, as they mostly are, it runs once.
+        """
+        windows, once = windows_of(documents, self.model.config.context), self.route(openings(documents))
+        chosen = dict(zip(windows, self._route_windows(documents, windows, once), strict=True))
+        by_path = defaultdict[int, list[Window]](list)
+        for window, path in chosen.items():
+            for each in {path, once[window.document]}:
+                by_path[each].append(window)
+        losses = [np.zeros((2, len(each)), np.float32) for each in documents]
+        done, total = 0, sum(len(each.ids) - 1 for each in chain(*by_path.values()))
+        for path, own in sorted(by_path.items()):
+            self.load_path(path)
+            for window, found in window_losses(self.model, own):
+                rows = np.array([once[window.document], chosen[window]]) == path
+                losses[window.document][rows, window.targets] = found
+                progress("Scoring tokens", done := done + len(found), total)
+        for document, path, both in zip(documents, once, losses, strict=True):
+            first, each_window = both[:, first_scored(document) :]
+            yield ScoredDocument(document, first, np.full(len(first), path), each_window)
 
     def reroute(self, documents: Sequence[Tokens], every: int, progress: Progress = silent) -> list[Rerouting]:
         """Return the path and the loss of each scored token. Every document must have such tokens."""
-        ranks = self.router.rank(self.featurise(openings(documents))) % len(self.path_names)
+        ranks = np.take(self.path_of_shard, self.router.rank(self.featurise(openings(documents))))
         candidates = [list(dict.fromkeys(ranked.tolist()))[:CANDIDATES] for ranked in ranks]
         reroutings = [Rerouting(each, every, best[0]) for each, best in zip(documents, candidates, strict=True)]
         paths = sorted(set(chain.from_iterable(candidates)))
@@ -147,28 +182,18 @@ class RoutedModel:
         progress("Scoring with each path", paths, paths)
         return table
 
-    def _add_routed(self, totals: Totals, documents: Sequence[Tokens], progress: Progress) -> None:
-        total = totals.tokens + sum(len(document) - first_scored(document) for document in documents)
-        routes = self.route(openings(documents))
-        for path in sorted(set(routes)):
-            self.load_path(path)
-            own = [document for document, route in zip(documents, routes, strict=True) if route == path]
-            totals.add(path, 0, 0, len(own))
-            for nats, tokens in summed_losses(self.model, [each for each in own if not has_marks(each)]):
-                totals.add(path, nats, tokens, 0)
-                progress("Scoring tokens", totals.tokens, total)
-            chats = sorted(filter(has_marks, own), key=len)  # so that a batch has little padding
-            for some in (chats[start : start + CHATS_AT_ONCE] for start in range(0, len(chats), CHATS_AT_ONCE)):
-                for chat, losses in zip(some, token_losses(self.model, some), strict=True):
-                    scored = losses[first_scored(chat) :]
-                    totals.add(path, float(scored.sum(dtype=float)), len(scored), 0)
-                    totals.add_answers(chat, scored)
-                progress("Scoring tokens", totals.tokens, total)
+    def _route_windows(self, documents: Sequence[Tokens], windows: Sequence[Window], once: Sequence[int]) -> list[int]:
+        if not self.reads_all or len(self.path_names) == 1:
+            return [once[each.document] for each in windows]
+        known = [text for each in documents for text in known_at_each_window(each, self.model.config.context)]
+        return [
+            path for at in range(0, len(known), ROUTED_AT_ONCE) for path in self.route(known[at : at + ROUTED_AT_ONCE])
+        ]
 
+    def _rerouted(self, documents: Sequence[Tokens], every: int, progress: Progress) -> Iterator[ScoredDocument]:
+        for document, rerouting in zip(documents, self.reroute(documents, every, progress), strict=True):
+            yield ScoredDocument(document, rerouting.losses, rerouting.paths)
 
-def _add_reroutings(totals: Totals, documents: Sequence[Tokens], reroutings: Iterable[Rerouting]) -> None:
-    for document, rerouting in zip(documents, reroutings, strict=True):
-        totals.add_answers(document, rerouting.losses)
-        for path in np.unique(rerouting.paths):
-            won = rerouting.losses[rerouting.paths == path]
-            totals.add(path, float(won.sum(dtype=float)), len(won), 1)
+    def _scored_bytes(self, text: str, document: Tokens) -> int:
+        written = self.tokenizer.decode(document.tolist(), markers=True) if is_conversation(document) else text
+        return self.tokenizer.bytes_after(written, document[: first_scored(document)].tolist())

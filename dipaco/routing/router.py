@@ -1,4 +1,4 @@
-"""The router, and the features that it sees of a document's first tokens, or of the user's in a conversation.
+"""The router, and the features that it sees of a document, or of the user's first words in a conversation.
 
 Every kind of router picks the nearest centroid, with a bias for each. The kinds differ only in how they are fitted.
 """
@@ -23,7 +23,7 @@ from dipaco.run.errors import DipacoError, Invalid, plain
 from dipaco.run.footprint import inferred_at_once
 from dipaco.run.manifest import MAX_ROUTER_BYTES
 from dipaco.run.model_config import ROUTING_TOKENS
-from dipaco.run.token_marks import opening
+from dipaco.run.token_marks import opening, readable
 
 Features = NDArray[np.float32]
 Featuriser = Callable[[Sequence[Tokens]], Features]
@@ -47,9 +47,14 @@ def featuriser(
         return lambda documents: embed([tokenizer.decode(opening(each).tolist()) for each in documents])
     if config.router.kind == "random":
         return partial(_hashed, config.seed, width)
-    if config.router.features == "tokens":
-        return partial(_bags, width)
+    if config.router.features in ("documents", "tokens"):
+        return lambda documents: bags(width, seen_of(config.router, documents))
     return lambda documents: featurise(seed_model(), documents, embeddings=config.router.features == "embeddings")
+
+
+def seen_of(settings: RouterConfig, documents: Sequence[Tokens]) -> list[Tokens]:
+    """Return the ids that such a router reads of each document."""
+    return list(map(readable if settings.reads_all else opening, documents))
 
 
 def feature_width(config: Config, encoder: Encoder | None) -> int:
@@ -57,7 +62,7 @@ def feature_width(config: Config, encoder: Encoder | None) -> int:
         return encoder.shape.hidden_size
     if config.router.kind == "random":
         return config.model.path_count
-    return min(config.model.vocabulary, BAG_WIDTH) if config.router.features == "tokens" else config.model.width
+    return config.model.width if config.router.reads_model else min(config.model.vocabulary, BAG_WIDTH)
 
 
 @torch.inference_mode()
@@ -88,10 +93,9 @@ def _hashed(seed: int, width: int, documents: Sequence[Tokens]) -> Features:
     return np.array(rows, np.float32).reshape(-1, width)
 
 
-def _bags(width: int, documents: Sequence[Tokens]) -> Features:
+def bags(width: int, texts: Sequence[Tokens]) -> Features:
     """Return bags of tokens. Square roots of the shares give each bag length 1, and damp a repeated token."""
-    prefixes = list(map(opening, documents))
-    shares = [np.bincount(prefix % width, minlength=width) / len(prefix) for prefix in prefixes]
+    shares = [np.bincount(ids % width, minlength=width) / len(ids) for ids in texts]
     return np.sqrt(np.array(shares, np.float32).reshape(-1, width))
 
 

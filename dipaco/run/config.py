@@ -8,8 +8,9 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, model_validator
 
 from dipaco.run.cells import MAX_CELL_SIZE
-from dipaco.run.model_config import MAX_PATHS, ModelConfig
+from dipaco.run.model_config import MAX_PATHS, ROUTING_TOKENS, ModelConfig
 from dipaco.run.schema import Positive, Schema
+from dipaco.run.tree import Tree
 
 MAX_COMMIT_INPUTS = 1024
 MAX_SPLITS = 10
@@ -31,16 +32,31 @@ AutoSetting = Literal["tokens_per_path", "batch_size", "inner_steps", "round_sec
 
 class RouterConfig(Schema):
     kind: Literal["kmeans", "product", "discriminative", "random"] = "kmeans"
-    features: Literal["hidden", "embeddings", "encoder", "tokens"] = "hidden"
+    features: Literal["documents", "hidden", "embeddings", "encoder", "tokens"] = "documents"
     encoder: str | None = Field(default=None, min_length=1, max_length=1000)
     balance: bool | None = None
     overlap: int = Field(default=1, ge=1, le=MAX_PATHS)
     mix: float = Field(default=0.0, ge=0, lt=1)
 
     @property
+    def reads_all(self) -> bool:
+        """Whether the router reads all the text that it is given, and not just the first tokens."""
+        return self.features == "documents" and self.kind != "random"
+
+    @property
+    def where(self) -> str:
+        """Where documents must differ for the router to part them, in words."""
+        return " in their words" if self.reads_all else f" in their first {ROUTING_TOKENS} tokens"
+
+    @property
+    def reads_model(self) -> bool:
+        """Whether routing runs the seed model."""
+        return self.features in ("hidden", "embeddings") and self.kind != "random"
+
+    @property
     def balanced(self) -> bool:
-        """Whether paths get equal shares of the tokens. By default a discriminative router keeps its labels' shares."""
-        return self.kind != "discriminative" if self.balance is None else self.balance
+        """Whether paths get equal shares of the tokens. By default, labels and whole documents keep their own."""
+        return self.kind != "discriminative" and not self.reads_all if self.balance is None else self.balance
 
     def published(self) -> Self:
         """Return these settings without the encoder's location, for the public manifest.
@@ -58,7 +74,7 @@ class RouterConfig(Schema):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if self.kind == "random" and self.features != "hidden":
+        if self.kind == "random" and self.features not in ("documents", "hidden"):
             raise ValueError('router.kind = "random" reads no features, so leave router.features out')
         if self.features == "encoder" and not self.encoder:
             raise ValueError('router.features = "encoder" needs router.encoder, a name on the hub or a folder')
@@ -102,6 +118,7 @@ class SeedModelConfig(Schema):
 class GrowthConfig(Schema):
     at: tuple[Annotated[float, Field(ge=0, lt=1)], ...] = Field(default=(), max_length=MAX_SPLITS)
     experts: tuple[tuple[Positive, ...], ...] | None = None
+    tree: Tree | None = Field(default=None, exclude_if=lambda tree: tree is None)  # no setting: model.experts = "auto"
 
 
 class TrainingConfig(Schema):
@@ -150,8 +167,22 @@ class Config(Schema):
     swarm: SwarmConfig = SwarmConfig()
 
     @property
+    def tree(self) -> Tree | None:
+        """The nested clusters, if the logs choose how far the run splits.
+
+        Then `training` describes the one path that the run starts with, and not those after the last split.
+        """
+        return self.growth.tree if self.growth.tree and self.growth.tree.finding == "splits" else None
+
+    @property
+    def is_shape_pending(self) -> bool:
+        return bool(self.growth.tree and self.growth.tree.finding == "pending")
+
+    @property
     def shapes(self) -> tuple[tuple[int, ...], ...]:
         """The number of experts in each level, before each split and after the last."""
+        if self.tree or self.is_shape_pending:
+            return tuple((size,) for size in (self.tree or Tree()).sizes)
         final = self.model.experts
         return (*(self.growth.experts or [(1,) * len(final)] * bool(self.growth.at)), final)
 
@@ -159,6 +190,16 @@ class Config(Schema):
     def path_counts(self) -> list[int]:
         """The number of paths before each split and after the last."""
         return [math.prod(shape) for shape in self.shapes]
+
+    @property
+    def whole_tokens(self) -> int:
+        """The run's length, in tokens of all paths together."""
+        return self.training.tokens_per_path * self.described_paths
+
+    @property
+    def described_paths(self) -> int:
+        """The number of paths that `training`'s settings for each path are meant for."""
+        return 1 if self.tree else self.model.path_count
 
     @property
     def step_tokens(self) -> int:
@@ -223,7 +264,7 @@ class Config(Schema):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        trainers = self.training.trainers_per_path * self.model.path_count
+        trainers = self.training.trainers_per_path * self.described_paths
         if trainers > MAX_COMMIT_INPUTS:
             raise ValueError(
                 f"training.trainers_per_path makes {trainers:,} trainers; the limit is {MAX_COMMIT_INPUTS:,}"
@@ -240,6 +281,8 @@ class Config(Schema):
 
     @model_validator(mode="after")
     def _check_growth(self) -> Self:
+        if self.tree or self.is_shape_pending:
+            return self._check_auto_shape()
         if len(self.shapes) != len(self.growth.at) + 1 or list(self.growth.at) != sorted(self.growth.at):
             raise ValueError("growth.at needs rising shares, and growth.experts the experts before each of them")
         for few, many in pairwise(self.shapes):
@@ -248,6 +291,25 @@ class Config(Schema):
                     f"{list(few)} experts can't split into {list(many)}: each level needs a multiple of what it had, "
                     "and some must get more. Choose other experts"
                 )
+        return self
+
+    def _check_auto_shape(self) -> Self:
+        model, router = self.model, self.router
+        fixed: dict[str, object] = {
+            "growth.experts": self.growth.experts or model.experts != self.shapes[-1],
+            "model.embedding": model.embedding in ("shared", "private"),
+            "router.overlap": router.overlap > 1,
+            "router.mix": router.mix,
+        }
+        if self.is_shape_pending:  # `reshard` may change these
+            fixed |= {"router.kind": router.kind != "kmeans", "router.features": not router.reads_all}
+            fixed |= {"router.balance": router.balance}
+        if name := next((name for name, is_given in fixed.items() if is_given), None):
+            raise ValueError(
+                f'{name} needs a fixed shape; leave it out, or give model.experts a list in place of "auto"'
+            )
+        if len(self.growth.at) > 1 or (self.tree and not self.growth.at):
+            raise ValueError('with model.experts = "auto", growth.at is one share: the earliest for a split')
         return self
 
     @model_validator(mode="after")

@@ -101,6 +101,8 @@ class Manifest(Message):
         topology, model = self.topology, self.config.model
         if len(self.seeds) != len(topology.slots) or not len(self.shards) == len(topology.paths) == model.path_count:
             raise ValueError("there must be a seed for each slot and a shard for each path")
+        if self.config.is_shape_pending:
+            raise ValueError("`init` must have found the shards that the run may split into")
         sharings = [slot.sharing for slot in topology.slots]
         known = {*range(len(model.experts)), "shared", "private"}
         sound = len(known.intersection(sharings)) == len(sharings)

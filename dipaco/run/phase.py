@@ -5,6 +5,7 @@ split from, so splitting needs no agreement beyond the logs' own choice of branc
 """
 
 from collections.abc import Sequence
+from fractions import Fraction
 from functools import cached_property
 from itertools import chain
 
@@ -15,6 +16,7 @@ from dipaco.run.messages import Entry
 from dipaco.run.policy import Policy, Rollback, RunState, changed_settings
 from dipaco.run.store import Blob
 from dipaco.run.topology import topology_of
+from dipaco.run.tree import apportion
 
 
 class Phase:
@@ -27,6 +29,7 @@ class Phase:
         self.revisions = policy.revisions[: self.revision]
         self.manifest = policy.manifests[self.revision]  # its topology and shards are those after the last split
         self.sizes = self.manifest.config.path_counts
+        self.tree = self.manifest.config.tree
         self.paths = self.sizes[-1] if paths is None else paths
         if self.paths not in self.sizes:
             raise Invalid(f"{self.paths:,} paths, which the run never has")
@@ -51,6 +54,11 @@ class Phase:
     def config(self) -> Config:
         """The settings in this phase. A path that has yet to split trains on the tokens of all that it will become."""
         final, share = self.manifest.config, self.sizes[-1] // self.paths
+        if self.tree:
+            whole = {name: getattr(final.training, name) for name in ("tokens_per_path", "warmup_steps")}
+            training = final.training.model_copy(update={name: each // self.paths for name, each in whole.items()})
+            model = final.model.model_copy(update={"experts": (self.paths,)})
+            return final.model_copy(update={"model": model, "training": training, "growth": GrowthConfig()})
         if share == 1:
             return final
         scaled = ("tokens_per_path", "warmup_steps", "trainers_per_path")
@@ -66,20 +74,58 @@ class Phase:
 
     @property
     def splits_ahead(self) -> list[tuple[int, int]]:
-        """For each split still to come, the tokens that each present path must have, and the paths from then on."""
+        """For each scheduled split, the tokens that each present path must have, and the paths from then on."""
+        if self.tree:
+            return []
         shares, whole = self.manifest.config.growth.at[self._splits :], self.config.training.tokens_per_path
         return list(zip((int(share * whole) for share in shares), self.sizes[self._splits + 1 :], strict=True))
 
-    def paths_due(self, progress: int) -> int:
+    @property
+    def earliest_split(self) -> int:
+        """With a tree, the tokens that each present path must have before it may split."""
+        return int(self.manifest.config.growth.at[0] * self.config.training.tokens_per_path)
+
+    def is_last(self, chosen: int) -> bool:
+        """Return whether no split is to come. With a tree, that depends on how many paths the logs have `chosen`."""
+        return self.paths >= (max(chosen, self.tree.ordered) if self.tree else self.sizes[-1])
+
+    def paths_due(self, progress: int, chosen: int = 1) -> int:
         """Return how many paths the run should have at this progress.
 
-        It advances by one split at most: progress before a split is a mean, which says nothing of the slowest new path.
+        A schedule advances by one split at most: progress before a split is a mean, which says nothing of the slowest
+        new path.
         """
+        if self.tree:
+            return max(self.paths, chosen, self.tree.ordered) if progress >= self.earliest_split else self.paths
         return next((paths for tokens, paths in self.splits_ahead[:1] if progress >= tokens), self.paths)
 
-    def shards_of(self, path: int) -> range:
+    def ancestor(self, path: int, paths: int) -> int:
+        """Return the path that this one is split from, or is, at a time when the run has so many."""
+        return self.tree.ancestor(path, paths) if self.tree else path % paths
+
+    def heirs(self, path: int, paths: int) -> Sequence[int]:
+        """Return the paths that one of this phase has become by the time that the run has so many."""
+        if self.tree:
+            return [each for each in range(paths) if self.tree.ancestor(each, self.paths) == path]
+        return range(path, paths, self.paths)
+
+    @cached_property
+    def _shares(self) -> Sequence[int]:
+        return self.tree.shares if self.tree and self.paths == self.sizes[-1] else [1] * self.paths
+
+    def load_of(self, path: int) -> Fraction:
+        """Return a path's work as a multiple of the mean. So many tokens advance it by one, so all end together."""
+        return Fraction(self._shares[path] * self.paths, sum(self._shares))
+
+    @cached_property
+    def trainers(self) -> list[int]:
+        """Each path's trainers under `train`."""
+        each = self.config.training.trainers_per_path
+        return apportion(self._shares, each) if self.tree else [each] * self.paths
+
+    def shards_of(self, path: int) -> Sequence[int]:
         """Return the shards that a path trains on, which are those of all the paths that it will split into."""
-        return range(path, self.sizes[-1], self.paths)
+        return self.heirs(path, self.sizes[-1])
 
     def shard_tokens(self, path: int) -> int:
         return sum(self.manifest.shards[shard].tokens for shard in self.shards_of(path))
@@ -96,7 +142,7 @@ class Phase:
     def module_in(self, other: "Phase", module: str) -> str:
         """Return a module's counterpart in another phase: the one that it was split from, or that keeps its name."""
         path = next(number for number, each in enumerate(self.topology.paths) if module in each.modules)
-        return other.topology.paths[path % other.paths].modules[self.modules[module]]
+        return other.topology.paths[self.ancestor(path, other.paths)].modules[self.modules[module]]
 
     @cached_property
     def rollbacks(self) -> dict[int, Rollback]:

@@ -93,7 +93,9 @@ def revised(manifest: Manifest, revision: Revision) -> Manifest:
     """Apply a revision to a manifest. Raise `Invalid` if it changes a setting that is fixed."""
     old, new = manifest.config, revision.config
     for name in changed_settings(old, new):
-        if name not in AMENDABLE and not (revision.sharding and name.startswith(_WITH_NEW_SHARDS)):
+        if name not in (*AMENDABLE, "growth.tree.ordered") and not (
+            revision.sharding and name.startswith(_WITH_NEW_SHARDS)
+        ):
             raise Invalid(f"an amendment that changes {name}")
     if new.shapes[: len(old.shapes)] != old.shapes:
         raise Invalid("an amendment that undoes a split")

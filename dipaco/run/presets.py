@@ -2,6 +2,7 @@
 
 import difflib
 import json
+import math
 import re
 import tomllib
 from collections.abc import Iterator, Sequence
@@ -20,6 +21,8 @@ from dipaco.run.schema import Schema
 PRESETS = ("tiny", "demo", "consumer", "paper", "finetune")
 TRAINED_TOKENIZERS = ("bpe", "unigram")
 MAX_FILE_BYTES = 100_000
+AUTO = "auto"
+_FOR_EACH_PATH = ("training.tokens_per_path", "training.warmup_steps")
 _FOR_BUCKETS = ("data.least_bucket", "data.greatest_bucket", "curriculum.")
 # tomllib's time and memory grow with the square of a key's parts.
 _DEEP_KEY = re.compile(r"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){32}""")
@@ -34,7 +37,8 @@ def load_config(source: str, overrides: Sequence[str] = (), fetch_weights: bool 
     preset, given = (source, {}) if source in PRESETS else _preset_and_settings(Path(source), known)
     given.update(_override(text, known) for text in overrides)
     given = {key: _as_meant(value, known[key]) for key, value in given.items()}
-    config = _validated({}, _defaults(_preset(preset), given, known, fetch_weights) | given, known)
+    defaults, given = _for_the_shape(_preset(preset), given)
+    config = _validated({}, _defaults(defaults, given, known, fetch_weights) | given, known)
     if "model.vocabulary" in given and config.data.tokenizer not in (*TRAINED_TOKENIZERS, config.model.init_from):
         raise DipacoError(
             f"model.vocabulary can't be set with the tokenizer {plain(config.data.tokenizer)!r}, which brings its own "
@@ -70,8 +74,19 @@ def setting_types(schema: type[Schema] = Config, prefix: str = "") -> Iterator[t
     for name, field in schema.model_fields.items():
         if isinstance(field.annotation, type) and issubclass(field.annotation, Schema):
             yield from setting_types(field.annotation, f"{name}.")
-        elif prefix + name not in ("model.architecture", "model.base"):
+        elif prefix + name not in ("model.architecture", "model.base", "growth.tree"):
             yield prefix + name, field.annotation
+
+
+def _for_the_shape(preset: dict[str, Any], given: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Spell out `model.experts = "auto"`. Between that and a fixed shape, the preset's whole length stays."""
+    before, after = (each.get("model.experts", preset["model.experts"]) for each in (preset, given))
+    if (before == AUTO) != (after == AUTO) and not _problem_with("model.experts", after, dict(setting_types())):
+        old, new = (1 if each == AUTO else int(math.prod(each)) for each in (before, after))
+        preset = preset | {key: preset[key] * old // new for key in _FOR_EACH_PATH}
+    if after != AUTO:
+        return preset, given
+    return preset, given | {"model.experts": [1], "growth.tree": {}}
 
 
 def _defaults(
@@ -98,7 +113,7 @@ def _defaults(
     if "model.init_from" not in given:
         return preset
     for key, value in given.items():  # before any download
-        if problem := _problem_with(key, value, known):
+        if key != "growth.tree" and (problem := _problem_with(key, value, known)):
             raise DipacoError(problem)
     return preset | settings_from(given["model.init_from"], preset, given, fetch_weights)
 
@@ -221,6 +236,8 @@ def _problem_with(key: str, value: object, known: dict[str, object]) -> str | No
     """Return what is wrong with one setting, whatever the others are."""
     if key not in known:
         return _unknown(key, list(known))
+    if (key, value) == ("model.experts", AUTO):
+        return None
     section, _, name = key.rpartition(".")
     alone = {name: _as_meant(value, known[key])}
     if key == "data.encoding" and (problem := _problem_with_encoding(alone[name])):
@@ -252,4 +269,5 @@ def _key_of(error: ErrorDetails) -> str:
 
 def _refusal(error: ErrorDetails) -> str:
     cause = error["msg"].replace("Input", "it", 1)
+    cause += ', or "auto"' * (error["loc"] == ("model", "experts") and isinstance(error["input"], str))
     return f"{_key_of(error) or 'A setting'} can't be {plain(repr(error['input']))}: {cause}."

@@ -212,7 +212,7 @@ def _for_adapters(source: str, found: Any, preset: Mapping[str, Any]) -> tuple[d
     with reading(source):
         base, sizes = describe(found)
     fixed = {f"model.{name}": size for name, size in sizes.items()} | {"model.embedding": "frozen"}
-    tuning = {**FINE_TUNING, "training.learning_rate": fine_tuning_rate(sizes["width"]), "router.features": "tokens"}
+    tuning = {**FINE_TUNING, "training.learning_rate": fine_tuning_rate(sizes["width"])}
     others = {} if "model.adapter_rank" in preset else tuning
     return fixed, base.positions, {**others, "model.base": base.model_dump()}
 

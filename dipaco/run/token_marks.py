@@ -42,3 +42,8 @@ def opening(document: Marked) -> Marked:
     """Return the ids that the router reads: the user's first words, or else the document's first tokens."""
     routed = document[document & ROUTED > 0]
     return ids_of((routed if len(routed) else document)[:ROUTING_TOKENS])
+
+
+def readable(document: Marked) -> Marked:
+    """Return the ids that a router of whole documents reads. Of a conversation, that is still only the opening."""
+    return opening(document) if has_marks(document) else document

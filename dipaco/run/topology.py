@@ -117,6 +117,8 @@ def topology_of(slots: tuple[Slot, ...], shapes: Sequence[Sequence[int]]) -> Top
 
 def path_experts(shapes: Sequence[Sequence[int]]) -> list[tuple[int, ...]]:
     """Return each path's experts. A split only adds paths, so among N earlier paths, P's ancestor is P % N."""
+    if len(shapes[0]) == 1:  # the only case in which a `Tree` gives other ancestors, and any number of paths
+        return [(expert,) for expert in range(shapes[-1][0])]
     before: Sequence[int] = (1,) * len(shapes[0])
     paths = [(0,) * len(before)]
     for shape in shapes:

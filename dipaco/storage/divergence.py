@@ -234,7 +234,7 @@ def _advance(tracks: Mapping[int, _Track], log: Log, start: int, end: int) -> No
         text = _text_of(log.rules.phase.other(commit.revision, commit.paths))
         milestones = log.milestones.count(commit.round)
         for path, track in tracks.items():
-            ours = by_path[path % commit.paths]
+            ours = by_path[log.rules.phase.ancestor(path, commit.paths)]
             track.add(text, commit.round, [(one.signer, one.body.base_round, _loss_in(one.body, log)) for one in ours])
             for each in ours if log.rules.config.data.allow_local else ():
                 track.note_own_text(each.signer, each.body)

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 
 from dipaco.averaging.log import Log
 from dipaco.averaging.rules import Rules
+from dipaco.run.auto_shape import LATEST_SHARE, describe_plan
 from dipaco.run.certificates import open_certificate
 from dipaco.run.errors import DipacoError, plain
 from dipaco.run.phase import Phase
@@ -41,6 +42,28 @@ def has_untrained_copies(logs: Mapping[str, Log]) -> bool:
 def least_progress(logs: Mapping[str, Log]) -> int:
     """Return the fewest tokens that any of these logs has of any path."""
     return min(log.tokens_by_path[path] for log in logs.values() for path in log.rules.shard_tokens)
+
+
+def paths_due(logs: Mapping[str, Log]) -> int:
+    """Return how many paths the run should have, by these logs."""
+    return phase_of(logs).paths_due(least_progress(logs), max(log.tally.shape.paths for log in logs.values()))
+
+
+def describe_shape(logs: Mapping[str, Log]) -> str | None:
+    """Say what shape the run has chosen or may choose, and why. None if its organiser has fixed the shape."""
+    phase, shape = phase_of(logs), max((log.tally.shape for log in logs.values()), key=lambda each: each.paths)
+    if not (tree := phase.tree):
+        return describe_plan(phase.manifest.config)
+    crowd = f"about {shape.crowd:,} volunteer{'s' * (shape.crowd != 1)}"
+    if phase.paths > 1:
+        why = f"{crowd} were training, and its text has {tree.sizes[-1]} kinds"
+        why = why if tree.size_for(shape.crowd) == phase.paths else "another part of the swarm had more volunteers"
+        why = "the organiser asked for it" if tree.ordered == phase.paths else why
+        return f"It split into {phase.paths} paths: {why}."
+    if least_progress(logs) > LATEST_SHARE * phase.config.training.tokens_per_path > phase.earliest_split:
+        return f"It stays one path: a split takes {tree.sizes[1]} volunteers, and fewer came in time."
+    lately = f" Lately it has had {crowd}." * bool(shape.crowd)
+    return f"{describe_plan(phase.manifest.config)}{lately}"
 
 
 def path_progress(topology: Topology, tokens: Mapping[str, Mapping[int, int]]) -> list[int]:

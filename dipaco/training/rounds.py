@@ -35,6 +35,7 @@ from dipaco.run.schema import hash_of
 from dipaco.run.signed import Signed, open_signed
 from dipaco.storage.divergence import Health, HealthReader
 from dipaco.storage.logs import load_log, move_on
+from dipaco.storage.progress import paths_due
 from dipaco.storage.states import States
 
 NO_CLOCK = 0.0
@@ -49,14 +50,14 @@ class Lane:
     number: int
     path: int
     modules: tuple[str, ...]
+    turn: int = 0  # among its path's lanes
 
 
 def lanes_of(phase: Phase) -> list[Lane]:
     """Return the lanes. A split keeps their number, and each goes on with a path that was split from its own."""
-    paths = phase.topology.paths
+    places = sorted((turn, path) for path, trainers in enumerate(phase.trainers) for turn in range(trainers))
     return [
-        Lane(1 + number, number % len(paths), paths[number % len(paths)].modules)
-        for number in range(len(paths) * phase.config.training.trainers_per_path)
+        Lane(number, path, phase.topology.paths[path].modules, turn) for number, (turn, path) in enumerate(places, 1)
     ]
 
 
@@ -135,8 +136,8 @@ class Rounds(ABC):
         merged = {lane.path: min(self.tokens_merged(lane), self._training.tokens_per_path) for lane in self._lanes}
         ours = self._placement.lanes_on(self._world.rank, lanes)
         self._done = sum(merged.values())
-        batches = self._training.trainers_per_path * self._training.inner_steps * max(1, len(ours))
-        self._tokens_a_batch = self._advance * len(lanes) // batches  # other ranks keep pace
+        advance = sum(self._advances[path] for path in {lane.path for lane in lanes})
+        self._tokens_a_batch = advance // (self._training.inner_steps * max(1, len(ours)))  # other ranks keep pace
         self._commit_round(self._train_round(lanes), lanes)
         self._split_if_due()
         if self._world.rank == 0:
@@ -156,14 +157,13 @@ class Rounds(ABC):
             raise DipacoError(f"The ranks see different logs in {folder.path}. Mount it without `nocto`, and resume.")
         self._lanes = lanes_of(phase)
         rules, full_round = next(iter(self._logs.values())).rules, folder.config.round_tokens
-        self._advance = advance_of(rules, [full_round] * self._training.trainers_per_path)  # of a path, in a round
+        self._advances = [advance_of(rules, path, [full_round] * each) for path, each in enumerate(phase.trainers)]
         self._placement = LanePlacement(phase, self._lanes, comm.size)
         self._total = phase.paths * self._training.tokens_per_path
         self._set_up()
 
     def _split_if_due(self) -> None:
-        phase = self._folder.phase
-        if (paths := phase.paths_due(min(map(self.tokens_merged, self._lanes)))) != phase.paths:
+        if (paths := paths_due(self._logs)) != self._folder.phase.paths:
             self._enter(self._folder, paths)
             self._split_if_due()
 
@@ -228,21 +228,19 @@ class Rounds(ABC):
         return self._states.at_head(self._logs[module]).weights
 
     def _batches_of(self, lane: Lane) -> BatchSource:
-        folder = self._folder
-        head_start = (lane.number - 1) // folder.phase.paths / self._training.trainers_per_path
-        return open_batches(folder, lane.path, "train", head_start)
+        return open_batches(self._folder, lane.path, "train", lane.turn / self._folder.phase.trainers[lane.path])
 
     def _steps_of(self, lane: Lane) -> range:
         """Return the path's progress in tokens at each step of the lane's next round."""
-        steps = self._training.inner_steps
-        return range(self.tokens_merged(lane), self._training.tokens_per_path, -(-self._advance // steps))[:steps]
+        steps, advance = self._training.inner_steps, self._advances[lane.path]
+        return range(self.tokens_merged(lane), self._training.tokens_per_path, -(-advance // steps))[:steps]
 
     def _held_out_due(self, lane: Lane) -> Stored | None:
         """Return the held-out rows to score after the lane's next round, if any. A resumed run scores the same."""
         folder, steps = self._folder, self._steps_of(lane)
         whole, round = self._training.tokens_per_path, self._logs[lane.modules[0]].round
         points = [tokens * POINTS_IN_A_RUN // whole for tokens in (steps.start, steps.start + len(steps) * steps.step)]
-        if lane.number > folder.phase.paths or (points[0] == points[1] and round % HELD_OUT_WITHIN_ROUNDS):
+        if lane.turn or (points[0] == points[1] and round % HELD_OUT_WITHIN_ROUNDS):
             return None  # one lane of each path is enough
         return held_out_rows(folder.store, folder.phase.probes_of(lane.path), folder.config)
 

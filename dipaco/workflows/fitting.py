@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from dipaco.averaging.rules import SMALL_SHARD_EPOCHS
 from dipaco.data.batches import Batches, DataPosition
 from dipaco.data.packing import Packer, files_by_path
 from dipaco.data.token_files import held_out_rows
@@ -21,20 +22,21 @@ from dipaco.routing.fitting import (
     least_tokens,
     numbering,
     product_centroids,
+    with_a_floor,
     with_least_shares,
     with_shares,
 )
-from dipaco.routing.router import Featuriser, Router, featuriser
+from dipaco.routing.predictor import fit_predictor, reduced
+from dipaco.routing.router import Featuriser, Router, featuriser, seen_of
 from dipaco.run.config import Config
 from dipaco.run.errors import DipacoError
 from dipaco.run.events import Progress
 from dipaco.run.manifest import Manifest
-from dipaco.run.model_config import ROUTING_TOKENS
 from dipaco.run.store import Store
 from dipaco.run.token_layout import can_be_trained
-from dipaco.run.token_marks import opening
 from dipaco.run.topology import path_experts
 from dipaco.training.trainer import MAX_LOSS
+from dipaco.workflows.choose_shape import choose_shape
 
 ROUTER_DOCUMENTS = 4096
 ROUTER_DOCUMENTS_PER_PATH = 256
@@ -102,12 +104,14 @@ def check_first_router(config: Config) -> Encoder | None:
 
 
 def fit_router(
-    model: PathModel, config: Config, tokenizer: Tokenizer, texts: Sequence[str], progress: Progress
+    model: PathModel, config: Config, tokenizer: Tokenizer, texts: Sequence[str], corpus_tokens: int, progress: Progress
 ) -> FittedRouter:
     encoder = check_first_router(config)
     featurise = featuriser(config, tokenizer, encoder, lambda: model, model.device)
     sample = take_sample(config, tokenizer, featurise, texts, progress)
-    return finish_router(config, fit_clusters(config, sample), encoder, featurise, sample)
+    if config.is_shape_pending:  # its clusters are large enough already, and aren't evened out
+        return _measured(*choose_shape(config, sample, corpus_tokens), featurise, sample)
+    return finish_router(config, fit_clusters(config, sample, corpus_tokens), encoder, featurise, sample)
 
 
 def take_sample(
@@ -116,12 +120,12 @@ def take_sample(
     """Tokenize and featurise enough of the texts to fit a router on."""
     paths, stage = config.model.path_count, "Fitting the router"
     wanted = max(ROUTER_DOCUMENTS, ROUTER_DOCUMENTS_PER_PATH * paths)
-    features, starts, lengths = [], list[Tokens](), list[int]()
+    features, used, lengths = [], list[Tokens](), list[int]()
     for documents in tokenizer.encode_in_batches(texts):
         progress(stage, len(lengths), min(wanted, len(texts)))
         kept = [each for each in documents if len(each) >= config.least_document]
         features.append(featurise(kept))
-        starts += map(opening, kept)
+        used += kept
         lengths += map(len, kept)
         if len(lengths) >= wanted:
             break
@@ -131,11 +135,34 @@ def take_sample(
             'data.least_bucket, or set data.packing="chunks".'
         )
     progress(stage, len(lengths), len(lengths))
-    return Sample(starts, np.array(lengths), np.concatenate(features))
+    return Sample(used, seen_of(config.router, used), np.array(lengths), np.concatenate(features))
 
 
-def fit_clusters(config: Config, sample: Sample, before: Ancestry | None = None) -> Router:
+def fit_clusters(config: Config, sample: Sample, corpus_tokens: int, before: Ancestry | None = None) -> Router:
     """Fit any kind of router that needs no labels. With `before`, each path gets the text most like what it had."""
+    if not config.router.reads_all:
+        return _clusters(config, sample, before)
+    points = reduced(sample)
+    return predicting(config, _clusters(config, points, before), points, sample, corpus_tokens)
+
+
+def predicting(config: Config, teacher: Router, points: Sample, sample: Sample, corpus_tokens: int) -> Router:
+    """Return a router that tells from a prefix where `teacher` sends the whole document. That one reads `points`."""
+    least = 1 if config.router.balanced else _least_share(config, corpus_tokens)
+    labels = np.array(with_least_shares(with_a_floor(teacher, points, least), points).route(points.features))
+    return with_a_floor(fit_predictor(sample, labels, len(teacher.biases), config.seed), sample, least)
+
+
+def _least_share(config: Config, corpus_tokens: int) -> float:
+    """Return the part of an even share that a shard needs, if its path isn't to learn it by heart."""
+    if config.data.allow_local:  # the corpus is only a sample
+        return 0
+    epochs = config.whole_tokens / (corpus_tokens * config.router.overlap)
+    before = epochs * max(config.growth.at, default=0)  # when it was part of a larger one
+    return (epochs - before) / (SMALL_SHARD_EPOCHS - before) if epochs < SMALL_SHARD_EPOCHS else 1
+
+
+def _clusters(config: Config, sample: Sample, before: Ancestry | None) -> Router:
     paths, kind = config.model.path_count, config.router.kind
     if kind == "product":
         centroids = product_centroids(sample, config, before)
@@ -156,15 +183,20 @@ def finish_router(
     config: Config, router: Router, encoder: Encoder | None, featurise: Featuriser, sample: Sample
 ) -> FittedRouter:
     """Give every path its least share of the tokens, or raise if that is impossible."""
-    paths, router = config.model.path_count, replace(with_least_shares(router, sample), encoder=encoder)
-    routes = router.route(sample.features)
-    documents, tokens = np.bincount(routes, minlength=paths), np.bincount(routes, sample.tokens, paths).astype(int)
-    if tokens[poorest := int(tokens.argmin())] < (least := least_tokens(sample.tokens, paths)):
+    fitted = _measured(config, replace(with_least_shares(router, sample), encoder=encoder), featurise, sample)
+    tokens = fitted.tokens
+    if tokens[poorest := int(np.argmin(tokens))] < (least := least_tokens(sample.tokens, len(tokens))):
         raise DipacoError(
             f"Too few documents for path {','.join(map(str, path_experts(config.shapes)[poorest]))}: it gets "
-            f"{tokens[poorest]:,} of the sample's {tokens.sum():,} tokens, and needs {least:,.0f}. Add documents "
-            f"that differ in their first {ROUTING_TOKENS} tokens, or lower model.experts."
+            f"{tokens[poorest]:,} of the sample's {sum(tokens):,} tokens, and needs {least:,.0f}. Add documents "
+            f"that differ{config.router.where}, or lower model.experts."
         )
+    return fitted
+
+
+def _measured(config: Config, router: Router, featurise: Featuriser, sample: Sample) -> FittedRouter:
+    paths, routes = config.model.path_count, router.route(sample.features)
+    documents, tokens = np.bincount(routes, minlength=paths), np.bincount(routes, sample.tokens, paths).astype(int)
     published = config.model_copy(update={"router": config.router.published()})
     return FittedRouter(published, router, featurise, documents.tolist(), tokens.tolist())
 

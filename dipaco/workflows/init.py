@@ -39,7 +39,7 @@ from dipaco.run.pretrained import has_own_head, is_folder, reading, weight_files
 from dipaco.run.signed import sign
 from dipaco.run.store import Store
 from dipaco.run.tickets import TICKET_FILE, Ticket, save_ticket
-from dipaco.run.topology import Topology, build_topology
+from dipaco.run.topology import Topology, build_topology, topology_of
 from dipaco.workflows.fitting import check_first_router, fit_router, train_seed, with_seed_losses
 from dipaco.workflows.prepare import Preparer
 from dipaco.workflows.sign_index import sign_index
@@ -75,14 +75,14 @@ def create_run(
         asked = sized_for_tokens(config, ENDLESS_TOKENS).training.tokens_per_path
         config = sized_for_corpus(config, tokenizer, splits, tokens)
         compute_repeatably(config.model, device)
-        manifest = _build(staging, config, tokenizer, splits, device, progress)
+        manifest = _build(staging, config, tokenizer, splits, tokens, device, progress)
         ticket = Ticket.generate() if config.swarm.access == "ticket" else None
         manifest = manifest.model_copy(update={"ticket": ticket and ticket.key.id})
         folder, tally = RunFolder(staging / "run", sign(key, manifest)), survey.tally
         folder.save_manifest()
         plan = Plan.of(folder.id, sources, survey, splits, tokens)
         if config.training.tokens_per_path < asked:
-            plan = plan.model_copy(update={"uncut_tokens": asked * config.model.path_count})
+            plan = plan.model_copy(update={"uncut_tokens": asked * config.described_paths})
         del splits
         preparation = Preparation(folder)
         preparation.save_plan(plan)
@@ -224,14 +224,20 @@ def _seed_model(config: Config, topology: Topology, device: torch.device) -> Pat
     base, bits = config.model.base, None
     if config.seed_model.steps:
         bits = training_bits(config, device)
-    elif base and config.model.init_from and config.router.features == "tokens":
+    elif base and config.model.init_from and not config.router.reads_model:
         stored = sum(file.stat().st_size for file in weight_files(config.model.init_from))
         device, bits = torch.device("cpu"), 16 if stored < 3 * base.parameters else None
     return PathModel(config.model, topology, device, config.seed, bits)
 
 
 def _build(
-    staging: Path, config: Config, tokenizer: Tokenizer, splits: Splits, device: torch.device, progress: Progress
+    staging: Path,
+    config: Config,
+    tokenizer: Tokenizer,
+    splits: Splits,
+    corpus_tokens: int,
+    device: torch.device,
+    progress: Progress,
 ) -> Manifest:
     store = Store(staging / "run" / BLOBS)
     topology = build_topology(config, parameter_shapes(config.model))
@@ -241,8 +247,9 @@ def _build(
         config, base = _start_from(config.model.init_from, model, config, staging / "run", progress)
     if config.seed_model.steps:
         train_seed(model, staging / "sample", config, tokenizer, splits.sample, progress)
-    fitted = fit_router(model, config, tokenizer, splits.sample, progress)
-    probes = map(store.put, probe_files(config, splits.probe, tokenizer, fitted.route))
+    fitted = fit_router(model, config, tokenizer, splits.sample, corpus_tokens, progress)
+    topology = topology_of(topology.slots, fitted.config.shapes)
+    probes = map(store.put, probe_files(fitted.config, splits.probe, tokenizer, fitted.route))
     manifest = Manifest(
         created_ms=time.time_ns() // 1_000_000,
         config=fitted.config,

@@ -101,7 +101,11 @@ def open_model(
 
     featurise = featuriser(folder.manifest.config, tokenizer, router.encoder, seed_model, device)
     names = tuple(path.name for path in folder.topology.paths)
-    return RoutedModel(model, tokenizer, router, featurise, load_path, names)
+    phase = folder.phase
+    path_of_shard = [phase.ancestor(shard, phase.paths) for shard in range(len(phase.manifest.shards))]
+    return RoutedModel(
+        model, tokenizer, router, featurise, load_path, names, path_of_shard, folder.config.router.reads_all
+    )
 
 
 def open_dispatcher(folder: RunFolder, device: torch.device) -> Dispatcher:

@@ -25,7 +25,7 @@ from dipaco.run.events import Progress
 from dipaco.run.folder import RunFolder
 from dipaco.run.schema import Count, Schema
 from dipaco.run.store import Blob
-from dipaco.workflows.fitting import FittedRouter, finish_router, fit_clusters, take_sample
+from dipaco.workflows.fitting import FittedRouter, finish_router, fit_clusters, predicting, take_sample
 from dipaco.workflows.load_model import held_out
 
 _PULL_THERE = "work in the folder that `init` made"
@@ -127,12 +127,15 @@ def refit(
     """Fit a router under the new settings, and compare it with the run's present one."""
     featurise = featuriser(config, model.tokenizer, encoder, model.seed_model, model.model.device)
     sample = take_sample(config, model.tokenizer, featurise, splits.sample, progress)
-    before = Ancestry(np.array(model.router.route(model.featurise(sample.starts))), len(model.router.biases))
+    before = Ancestry(np.array(model.router.route(model.featurise(sample.documents))), len(model.router.biases))
+    corpus_tokens = folder.manifest.corpus_tokens
     if config.router.kind == "discriminative":
         labelled = _long_enough(model, splits.probe)
         router = _discriminate(config, model, labelled, featurise, sample, before, progress)
+        if config.router.reads_all:
+            router = predicting(config, router, sample, sample, corpus_tokens)
     else:
-        labelled, router = [], fit_clusters(config, sample, before)
+        labelled, router = [], fit_clusters(config, sample, corpus_tokens, before)
     fitted = finish_router(config, router, encoder, featurise, sample)
     moved = float(np.mean(np.array(fitted.router.route(sample.features)) % before.paths != before.routes))
     perplexities = _perplexities(model, fitted, _long_enough(model, held_out(folder, "validation")), progress)
@@ -156,7 +159,9 @@ def _discriminate(
             "a new run."
         )
     labels = model.losses_by_path(documents, progress).argmin(axis=1)
-    centroids = classifier_centroids(featurise(openings(documents)), labels, sample, before)
+    centroids = classifier_centroids(
+        featurise(documents if config.router.reads_all else openings(documents)), labels, sample, before
+    )
     # The paper's bias correction: left alone, a classifier gives the rarer paths even less than they win.
     won = np.bincount(labels, [len(each) for each in documents], before.paths).astype(np.float64)
     return with_shares(centroids, sample, np.ones(before.paths) if config.router.balanced else won)
@@ -170,9 +175,14 @@ def _perplexities(
     losses = model.losses_by_path(documents, lambda _, *counts: progress("Comparing the routers", *counts))
     tokens = sum(len(each) - first_scored(each) for each in documents)
     seen = openings(documents)
-    choices = model.route(seen), np.array(fitted.route(seen)) % losses.shape[1], losses.argmin(axis=1)
+    choices = model.route(seen), _present_paths(model, fitted.route(seen)), losses.argmin(axis=1)
     old, new, best = (perplexity_of(losses[np.arange(len(documents)), paths].sum() / tokens) for paths in choices)
     return Perplexities(old_router=old, new_router=new, best_path=best)
+
+
+def _present_paths(model: RoutedModel, routes: Sequence[int]) -> list[int]:
+    """Return the paths that these new shards lie in now. Any that `grow` adds are split from the old ones in turn."""
+    return [model.path_of_shard[each % len(model.path_of_shard)] for each in routes]
 
 
 def _long_enough(model: RoutedModel, texts: Sequence[str]) -> list[Tokens]:

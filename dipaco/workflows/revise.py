@@ -36,7 +36,7 @@ from dipaco.run.signed import sign
 from dipaco.run.store import Store
 from dipaco.storage.locks import changing_logs
 from dipaco.storage.logs import load_logs, load_or_set_aside, move_on, save_log
-from dipaco.storage.progress import NOT_KEPT, least_progress, phase_of
+from dipaco.storage.progress import NOT_KEPT, least_progress, paths_due, phase_of
 from dipaco.storage.states import States
 from dipaco.storage.switching import Logs
 
@@ -93,10 +93,10 @@ def with_settings(folder: RunFolder, snapshot: RunSnapshot, settings: Sequence[s
     phase, logs = snapshot.phase, snapshot.logs
     done, past = phase.paths * least_progress(logs), phase.sizes.index(phase.paths)
     for number, (before, after) in enumerate(zip(old.growth.at, new.growth.at, strict=True)):
-        if after * _whole(new) > before * _whole(old) + 1:
+        if after * new.whole_tokens > before * old.whole_tokens + 1:
             if not snapshot.observer and not any(each.body.lock_step for log in logs.values() for each in log.entries):
                 raise DipacoError("Only the swarm knows if that split is past. To put it off, leave out --offline.")
-            if number < past or done > LATEST_POSTPONEMENT * before * _whole(old):
+            if number < past or done > LATEST_POSTPONEMENT * before * old.whole_tokens:
                 raise DipacoError(f"The split at {before:.0%} is past or about to happen, so it can't be put off.")
     return new
 
@@ -104,8 +104,8 @@ def with_settings(folder: RunFolder, snapshot: RunSnapshot, settings: Sequence[s
 def require_training_left(config: Config, logs: Logs, state: RunState) -> None:
     """Refuse to add text that nobody would train on. Only the organiser's own word extends a complete history."""
     remedies = ["--resume"] * (state == "ended")
-    if phase_of(logs).paths * least_progress(logs) >= _whole(config):
-        done = phase_of(logs).paths * least_progress(logs) // config.model.path_count
+    if phase_of(logs).paths * least_progress(logs) >= config.whole_tokens:
+        done = phase_of(logs).paths * least_progress(logs) // config.described_paths
         remedies.append(f"--set training.tokens_per_path=N, with more than the {done:,} that each path has had")
     if remedies:
         raise DipacoError(
@@ -125,23 +125,30 @@ def length_for_more_text(manifests: Sequence[Manifest], uncut_tokens: int | None
 
     def length_for(tokens: int) -> int:
         fewer = usual_epochs(tokens) / usual_epochs(first.corpus_tokens) if first.base else 1
-        return min(uncut_tokens, int(fewer * (_whole(first.config) * tokens // first.corpus_tokens)))
+        return min(uncut_tokens, int(fewer * (first.config.whole_tokens * tokens // first.corpus_tokens)))
 
     present, longer = (length_for(each.corpus_tokens) for each in (latest, latest.model_copy(update=dict(sharding))))
-    if longer <= _whole(latest.config) or not math.isclose(present, _whole(latest.config), rel_tol=SAME_LENGTH):
+    if longer <= latest.config.whole_tokens or not math.isclose(
+        present, latest.config.whole_tokens, rel_tol=SAME_LENGTH
+    ):
         return []
-    length = longer // latest.config.model.path_count
+    length = longer // latest.config.described_paths
     settings = {"tokens_per_path": length, **(longer_rounds(latest.config, length) if first.base else {})}
     return [f"training.{name}={value}" for name, value in settings.items()]
 
 
 def with_more_experts(config: Config, experts: Sequence[int]) -> Config:
     """Return the config with a further split. The run's total of tokens stays, so each path gets fewer."""
+    if tree := config.tree:
+        raise DipacoError(
+            "This run chooses its own shape, among the kinds of text that `init` found. "
+            f"Give --experts one of: {', '.join(map(str, tree.sizes[1:]))}."
+        )
     settings = {
         "model.experts": list(experts),
         "growth.experts": [list(shape) for shape in config.shapes],
         "growth.at": [*config.growth.at, LAST_SHARE],
-        "training.tokens_per_path": max(config.step_tokens, _whole(config) // math.prod(experts)),
+        "training.tokens_per_path": max(config.step_tokens, config.whole_tokens // math.prod(experts)),
     }
     return overridden(config, [f"{name}={value}" for name, value in settings.items()])
 
@@ -149,6 +156,12 @@ def with_more_experts(config: Config, experts: Sequence[int]) -> Config:
 def splitting_now(config: Config, old: Config, logs: Logs, paths: int) -> Config:
     """Return the config with every split up to that many paths due at the present progress."""
     phase, due = phase_of(logs), _no_later(config, old)
+    if tree := config.tree:
+        if paths == phase.paths:
+            return _with_splits(config, due)
+        config = _with_splits(config, [min(*due, phase.paths * least_progress(logs))])
+        growth = config.growth.model_copy(update={"tree": tree.model_copy(update={"ordered": paths})})
+        return config.model_copy(update={"growth": growth})
     due += [math.inf] * (len(config.growth.at) - len(due))
     done, later = phase.paths * least_progress(logs), zip(due, config.shapes[1:], strict=True)
     return _with_splits(config, [min(at, done) if phase.paths < math.prod(to) <= paths else at for at, to in later])
@@ -188,7 +201,7 @@ def revise(
     key, policy, before = require_organiser_key(folder.policy, "amend"), folder.policy, Phase(folder.policy)
     if before.revision >= MAX_REVISIONS:
         raise DipacoError(f"A run may have {MAX_REVISIONS} revisions. Start a new one from an export of this one.")
-    if (config, state or before.state) == (before.config, before.state) and not sharding and not back_to:
+    if (config, state or before.state) == (before.manifest.config, before.state) and not sharding and not back_to:
         raise DipacoError("That would change nothing, as the run is so already. A plain `amend` sends it again.")
     rollback = None
     if back_to:
@@ -207,7 +220,7 @@ def revise(
         after = move_on(folder, latest=True)
         for module, log in (back_to or {}).items():
             save_log(after, log, load_or_set_aside(after, module))
-        while (paths := after.phase.paths_due(least_progress(load_logs(after)))) > after.phase.paths:
+        while (paths := paths_due(load_logs(after))) > after.phase.paths:
             after = move_on(after, paths)  # so that the folder shows a split at once
     return before.other(before.revision, snapshot.phase.paths), Phase(policy, phase_of(back_to or snapshot.logs).paths)
 
@@ -230,17 +243,12 @@ def _around_unserved_shards(revision: Revision, snapshot: RunSnapshot, latest: P
 
 def _no_later(new: Config, old: Config) -> list[float]:
     """Return the whole run's tokens at each of the old splits. A shorter run brings them forward."""
-    return [share * min(_whole(old), _whole(new)) for share in old.growth.at]
-
-
-def _whole(config: Config) -> int:
-    """Return the tokens of all paths together."""
-    return config.training.tokens_per_path * config.model.path_count
+    return [share * min(old.whole_tokens, new.whole_tokens) for share in old.growth.at]
 
 
 def _with_splits(config: Config, tokens: Sequence[float]) -> Config:
     """Return the config with its splits at these tokens of the whole run, and none after a later one."""
-    shares = [each / _whole(config) for each in tokens]
+    shares = [each / config.whole_tokens for each in tokens]
     shares = [min(LAST_SHARE, *shares[number:]) for number in range(len(shares))]
     if all(map(math.isclose, shares, config.growth.at)):
         return config

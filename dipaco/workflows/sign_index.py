@@ -11,7 +11,6 @@ from dipaco.run.files import locked
 from dipaco.run.folder import RunFolder
 from dipaco.run.keys import Key
 from dipaco.run.manifest import MAX_SHARD_FILES, Shard, ShardIndex
-from dipaco.run.model_config import ROUTING_TOKENS
 from dipaco.run.signed import sign
 from dipaco.run.token_layout import bucket_tokens, can_be_trained
 
@@ -66,7 +65,7 @@ def sign_index(folder: RunFolder, records: Sequence[ShardRecord], key: Key) -> R
 def too_few_for(path: str, documents: int, config: Config) -> DipacoError:
     return DipacoError(
         f"Too few documents for path {path}: it got {documents:,}, and no sequence to train on. Add documents that "
-        f"differ in their first {ROUTING_TOKENS} tokens and have {config.least_trained:,} or more, "
+        f"differ{config.router.where} and have {config.least_trained:,} or more, "
         "or lower model.experts."
     )
 

@@ -78,6 +78,7 @@ class Viewer:
 def report(status: Status, canvas: Canvas) -> list[Text]:
     """Return every row, and each alarm and notice in full."""
     lines = [*canvas.paragraph(sections.headline(status), "bold"), sections.progress(status, canvas)]
+    lines += canvas.paragraph(status.shape, "") if status.shape else []
     lines += [line for alarm in status.alarms for line in canvas.paragraph(f"ALARM {alarm}", "bold red")]
     lines += [line for notice in sections.notices(status) for line in canvas.paragraph(notice, "yellow")]
     for table in (sections.paths(status, canvas), sections.modules(status, canvas), sections.peers(status, canvas)):

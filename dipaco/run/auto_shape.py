@@ -1,0 +1,59 @@
+"""When a run with `model.experts = "auto"` may split, and how to say so. docs/results.md has the trials behind it."""
+
+import math
+
+from dipaco.run.config import Config, GrowthConfig
+from dipaco.run.tree import MAX_TREE_PATHS, MAX_TREE_SHARES, Finding, Tree
+
+EARLIEST_SHARE = 0.5  # of the run, unless growth.at gives another
+LATEST_SHARE = 0.8  # after that, the paths would have too little time
+LEAST_WINDOW = 0.1  # between the two
+SATURATED_TOKENS = 10  # for each trained parameter. Until then, one path gains more from everyone's work
+_STAYS = {
+    "alike": "its text has no kinds that differ enough for paths to pay",
+    "short": f"paths pay only after {SATURATED_TOKENS} tokens for each trained parameter, and it is too short for that",
+    "few rounds": "it has too few rounds for several paths to get training.least_rounds each",
+    "little text": "there is too little of some kind of text, which its path would learn by heart",
+    "own text": "volunteers bring their own text, whose kinds nobody knows",
+}
+
+
+def earliest_share(config: Config) -> float:
+    saturated = SATURATED_TOKENS * config.model.trainable_parameters / config.whole_tokens
+    return max(min(config.growth.at, default=EARLIEST_SHARE), math.ceil(100 * saturated) / 100)
+
+
+def useful_crowd(config: Config) -> int:
+    """Return how many volunteers shorten the run. With more paths than that, each would get too few outer steps."""
+    return min(MAX_TREE_SHARES, config.whole_tokens // (config.training.least_rounds * config.round_tokens))
+
+
+def obstacle(config: Config) -> Finding | None:
+    """Return why these settings can't split, whatever the text is."""
+    if config.data.allow_local:
+        return "own text"
+    if earliest_share(config) > max(LATEST_SHARE - LEAST_WINDOW, *config.growth.at, 0):
+        return "short"
+    return "few rounds" if useful_crowd(config) < 2 else None
+
+
+def with_tree(config: Config, tree: Tree) -> Config:
+    at = (earliest_share(config),) if tree.finding == "splits" else ()
+    model = config.model.model_copy(update={"experts": (len(tree.parents),)})
+    return config.model_copy(update={"model": model, "growth": GrowthConfig(at=at, tree=tree)})
+
+
+def describe_plan(config: Config) -> str | None:
+    """Say what shape a run will take and why, as far as that is known before it trains. None if the shape is fixed."""
+    tree = config.growth.tree
+    if tree is None or (not config.tree and config.model.path_count > 1):  # `grow --experts` has given it one
+        return None
+    if (finding := obstacle(config) or "pending" if tree.finding == "pending" else tree.finding) in _STAYS:
+        return f"It stays one path: {_STAYS[finding]}."
+    at = config.growth.at[0] if config.tree else earliest_share(config)
+    if at >= LATEST_SHARE:
+        return f"It stays one path: growth.at is {at:g}, and from {LATEST_SHARE:g} on a split wouldn't pay."
+    start = f"It trains one path until {at:.0%} of its tokens, and then splits into one for each volunteer"
+    if not config.tree:
+        return f"{start}, up to {min(useful_crowd(config), MAX_TREE_PATHS)}, if `init` finds so many kinds of text."
+    return f"{start}, up to its {tree.sizes[-1]} kinds of text. That takes {tree.sizes[1]} volunteers or more."

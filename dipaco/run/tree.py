@@ -1,0 +1,52 @@
+"""What `init` has found for a run that chooses its own shape: nested clusters, or why it stays one path."""
+
+from collections.abc import Sequence
+from typing import Literal, Self
+
+from pydantic import Field, model_validator
+
+from dipaco.run.schema import Count, Positive, Schema
+
+MAX_TREE_PATHS = 32
+MAX_TREE_SHARES = 1024
+Finding = Literal["pending", "splits", "alike", "short", "few rounds", "little text", "own text"]
+
+
+class Tree(Schema):
+    """With N paths, shards 0 to N - 1 have one each, and a later shard lies in the path of its parent."""
+
+    finding: Finding = "pending"
+    parents: tuple[Count, ...] = Field(default=(0,), min_length=1, max_length=MAX_TREE_PATHS)  # each is an earlier one
+    sizes: tuple[Positive, ...] = Field(default=(1,), max_length=MAX_TREE_PATHS)  # numbers of paths that would pay
+    shares: tuple[Positive, ...] = (1,)  # of the work, once every shard has a path. Fewer paths share it evenly
+    ordered: Positive = 1  # paths that the organiser has asked for with `grow`, whoever has come
+
+    def ancestor(self, path: int, paths: int) -> int:
+        while path >= paths:
+            path = self.parents[path]
+        return path
+
+    def size_for(self, volunteers: int) -> int:
+        """Return the most paths for which there is a volunteer each."""
+        return max(size for size in self.sizes if size <= max(1, volunteers))
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        count, sizes = len(self.parents), list(self.sizes)
+        if any(parent >= max(1, shard) for shard, parent in enumerate(self.parents)):
+            raise ValueError("a shard must be split from an earlier one")
+        if sizes != sorted({1, *sizes, count}) or sizes[-1] != count or self.ordered not in sizes:
+            raise ValueError("a run's numbers of paths must rise from one to that of its shards")
+        if len(self.shares) != count or sum(self.shares) > MAX_TREE_SHARES:
+            raise ValueError(f"each shard must have a share of the work, of at most {MAX_TREE_SHARES:,} in all")
+        if (count > 1) != (self.finding == "splits"):
+            raise ValueError("only a run that splits has several shards")
+        return self
+
+
+def apportion(weights: Sequence[int], total: int) -> list[int]:
+    """Divide a whole number in proportion to the weights, by Sainte-Laguë's method, with one at least for each."""
+    parts = [1] * len(weights)
+    for _ in range(total - len(parts)):
+        parts[max(range(len(parts)), key=lambda each: weights[each] / (2 * parts[each] + 1))] += 1
+    return parts

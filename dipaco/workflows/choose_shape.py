@@ -1,0 +1,54 @@
+"""For `model.experts = "auto"`: finds the shards that a run may split into, and fits their router."""
+
+import numpy as np
+
+from dipaco.averaging.rules import SMALL_SHARD_EPOCHS
+from dipaco.routing.fitting import Sample
+from dipaco.routing.nested import nested_clusters
+from dipaco.routing.predictor import fit_predictor, reduced
+from dipaco.routing.router import Numbers, Router
+from dipaco.run.auto_shape import earliest_share, obstacle, useful_crowd, with_tree
+from dipaco.run.config import Config
+from dipaco.run.tree import MAX_TREE_PATHS, Finding, Tree, apportion
+
+LEAST_TOTAL_GAIN = 0.05  # nats a token. With less, paths only draw level with one that everyone trains
+
+
+def choose_shape(config: Config, sample: Sample, corpus_tokens: int) -> tuple[Config, Router]:
+    if finding := obstacle(config):
+        return _one_path(config, sample, finding)
+    crowd = useful_crowd(config)
+    nested = nested_clusters(reduced(sample), min(MAX_TREE_PATHS, crowd), config.seed)
+    deepest, sizes = Tree.model_construct(parents=tuple(nested.parents)), [1]
+    for size in range(2, len(nested.parents) + 1):
+        tokens = _tokens_by_path(_labels_among(deepest, nested.labels, size), sample)
+        is_last = size == len(nested.parents)
+        shares = apportion(tokens, crowd if is_last else size)
+        if nested.gains[size - 1] >= LEAST_TOTAL_GAIN and not _overfits(config, tokens, shares, corpus_tokens):
+            sizes.append(size)
+    if (size := sizes[-1]) == 1:
+        return _one_path(config, sample, "alike" if nested.gains[-1] < LEAST_TOTAL_GAIN else "little text")
+    labels = _labels_among(deepest, nested.labels, size)
+    shares = apportion(_tokens_by_path(labels, sample), crowd)
+    tree = Tree(finding="splits", parents=tuple(nested.parents[:size]), sizes=tuple(sizes), shares=tuple(shares))
+    return with_tree(config, tree), fit_predictor(sample, labels, size, config.seed)
+
+
+def _one_path(config: Config, sample: Sample, finding: Finding) -> tuple[Config, Router]:
+    router = Router(np.zeros((1, sample.features.shape[1]), np.float32), np.zeros(1, np.float32))
+    return with_tree(config, Tree(finding=finding)), router
+
+
+def _labels_among(tree: Tree, labels: Numbers, paths: int) -> Numbers:
+    return np.array([tree.ancestor(shard, paths) for shard in range(len(tree.parents))], np.int64)[labels]
+
+
+def _tokens_by_path(labels: Numbers, sample: Sample) -> list[int]:
+    return [int(each) for each in np.bincount(labels, sample.tokens)]
+
+
+def _overfits(config: Config, tokens: list[int], shares: list[int], corpus_tokens: int) -> bool:
+    """Return whether some path would read its shard too often, before the split and after it together."""
+    epochs, at = config.whole_tokens / corpus_tokens, earliest_share(config)
+    most = max(share / sum(shares) * sum(tokens) / own for share, own in zip(shares, tokens, strict=True))
+    return epochs * (at + (1 - at) * most) > SMALL_SHARD_EPOCHS
