@@ -8,6 +8,7 @@ from typing import Any
 from transformers import PreTrainedModel, TokenizersBackend
 
 from dipaco.data.readers.chats import BadChat, conversation_of
+from dipaco.data.readers.labels import BadLabel, label_of, labels_in, with_label
 from dipaco.data.sources import Sources
 from dipaco.model.device import choose_device
 from dipaco.routing.scoring import AssistantScore, PathScore, Score
@@ -20,6 +21,8 @@ from dipaco.run.presets import load_config
 from dipaco.storage.locks import at_one_moment
 from dipaco.storage.logs import load_logs
 from dipaco.training.train import train
+from dipaco.workflows.baseline import Baseline, Comparison
+from dipaco.workflows.evaluate import Evaluation, ValueScore, evaluate
 from dipaco.workflows.export import export_path, load_alone
 from dipaco.workflows.generate import path_named
 from dipaco.workflows.init import create_run
@@ -27,6 +30,7 @@ from dipaco.workflows.load_model import SplitName, held_out, open_model
 from dipaco.workflows.open_result import opened
 
 __all__ = ["AssistantScore", "Config", "DipacoError", "PathScore", "Run", "Score", "init", "load_config"]
+__all__ += ["Baseline", "Comparison", "Evaluation", "ValueScore"]
 PathName = str | PathLike[str]
 Document = str | Sequence[Mapping[str, Any]]  # a text, or the turns of a conversation
 
@@ -69,15 +73,23 @@ class Run:
         reroute: int | None = None,
         early_stop: bool = False,
         milestone: int | None = None,
-    ) -> Score:
-        """Score some texts or conversations, or a held-out split, which by default is the validation split."""
+        by: Iterable[object] | None = None,
+        baseline: bool = False,
+    ) -> Evaluation:
+        """Score some texts or conversations, or a held-out split, which by default is the validation split.
+
+        `by` has a value for each text, such as its source. With `baseline`, the starting model scores them too.
+        """
         if split not in (None, "validation", "test") or (split and texts is not None):
             raise DipacoError('Give `evaluate` either texts, or split="validation" or "test".')
+        given = None if texts is None else _documents(texts, "evaluate")
+        given = given if by is None else iter(_labelled(list(given or ()), by))
         with opened(self.folder, milestone, early_stop) as (folder, logs):
             model = open_model(folder, self._device, early_stop=early_stop, logs=logs)
-            if texts is None:
-                return model.score(held_out(folder, split or "validation"), reroute=reroute)
-            return model.score(_documents(texts, "evaluate"), reroute=reroute, held_out=False)
+            documents = given or held_out(folder, split or "validation")
+            return evaluate(
+                model, documents, reroute=reroute, by_label=by is not None, baseline=baseline, held_out=given is None
+            )
 
     def load_path(
         self, path: str | None = None, *, early_stop: bool = False, milestone: int | None = None
@@ -105,6 +117,19 @@ def init(
     sources = Sources([fspath(each) for each in ([data] if isinstance(data, str | PathLike) else data)], config.data)
     create_run(Path(folder), config, sources, Key.load_or_create(organiser_key_path()), choose_device(device), progress)
     return Run(folder, device)
+
+
+def _labelled(documents: Sequence[str], by: Iterable[object]) -> Sequence[str]:
+    if isinstance(by, str) or len(values := list(by)) != len(documents):
+        raise DipacoError(
+            "`by` takes one value for each of the texts, such as its source. Give two lists of one length."
+        )
+    try:
+        labelled = [with_label(text, label_of(value)) for text, value in zip(documents, values, strict=True)]
+    except BadLabel as error:
+        raise DipacoError(f"`by` has a value with {error}. Give short texts, numbers, booleans or None.") from None
+    labels_in(labelled)
+    return labelled
 
 
 def _documents(texts: Iterable[Document], method: str) -> Iterator[str]:

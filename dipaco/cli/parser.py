@@ -44,7 +44,7 @@ EXAMPLES = {
     "grow": ["grow my-run --experts 4,4"],
     "reshard": ["reshard my-run"],
     "pull": ["pull result --initial-peers ADDR"],
-    "eval": ["eval result", "eval my-run --milestone 0", "eval result --data other-texts/ --json"],
+    "eval": ["eval result", "eval result --baseline", "eval result --data other.jsonl --by source --json"],
     "generate": ["generate result 'Once upon a time' --tokens 100"],
     "export": ["export result --path 0,1 --out model"],
     "recover": ["recover result", "recover result --out other-result"],
@@ -279,6 +279,10 @@ def _using(command: NewCommand) -> None:
     flags.data(either, "score these sources instead")
     either.add_argument("--split", choices=["validation", "test"], help="(default: validation)")
     flags.overrides(evaluate, "change how --data is read, as in data.max_documents=1000")
+    help = "also report for each value of this field of the records in --data, such as source"
+    evaluate.add_argument("--by", metavar="FIELD", help=help)
+    help = "put the starting model beside the result, with error bars"
+    evaluate.add_argument("--baseline", action="store_true", help=help)
     help = "choose the path again every W tokens, from the tokens before"
     evaluate.add_argument("--reroute", type=at_least(1, int), metavar="W", help=help)
     flags.json(evaluate)

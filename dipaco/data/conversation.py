@@ -8,7 +8,13 @@ Turn = dict[str, Any]
 """It has a `role` and a `content`, which is a string, and may have `tool_calls` and the like."""
 
 
-class Conversation(str):
+class Labelled(str):
+    """A document that may carry one value of its record, by which `eval` reports. The value is never stored."""
+
+    label: str | None = None
+
+
+class Conversation(Labelled):
     """A document with turns. As a string it is their words, so it is measured, hashed and held out as any text is."""
 
     turns: Sequence[Turn]

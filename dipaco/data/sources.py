@@ -27,9 +27,13 @@ class Sources:
         config: DataConfig,
         end_markers: Sequence[str] = (END_OF_TEXT,),
         or_text: bool = False,
+        by: str | None = None,
     ) -> None:
-        """With `or_text`, the field `text` will do in a file that lacks `data.text_field`."""
-        context = Context(config, list(end_markers), or_text)
+        """With `or_text`, the field `text` will do in a file that lacks `data.text_field`.
+
+        With `by`, each document is labelled with its record's value of that field.
+        """
+        self.context = context = Context(config, list(end_markers), or_text, by)
         self.end_markers = context.end_markers
         self.notes = context.notes  # grows as parts are read
         self.pinned: list[str] = []  # names that give the same parts later, from any working directory

@@ -8,7 +8,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from dipaco.data.readers.chats import ROLE_KEYS
-from dipaco.data.readers.fields import choose, path_to
+from dipaco.data.readers.fields import choose, label_path, path_to
+from dipaco.data.readers.labels import labelled_row
 from dipaco.data.readers.reading import NAME_THE_FIELD, Reading, Row, most_unpacked
 from dipaco.run.errors import DipacoError, plain
 
@@ -26,13 +27,17 @@ def read_columnar(file: IO[bytes], kind: str, reading: Reading) -> Iterator[Row]
         schema = parquet.schema_arrow if parquet else _arrow(file, size, []).schema
         fields = choose(members := _members(schema), reading.name, reading)
         paths = [path_to(name, dict(members)) for name in fields.names]
-        batches = _groups(parquet, size, paths, reading) if parquet else _batches(file, size, schema, paths, reading)
+        by = label_path(members, reading)
+        read = [*paths, by] if by and by not in paths else paths
+        batches = _groups(parquet, size, read, reading) if parquet else _batches(file, size, schema, read, reading)
         for batch in batches:
-            for scalars in zip(*(_column(batch, path, bool(fields.parts), reading) for path in paths), strict=True):
+            columns = [_column(batch, path, bool(fields.parts), reading) for path in paths]
+            labels = map(_value, _column(batch, by, True, reading)) if by else [None] * len(batch)
+            for label, *scalars in zip(labels, *columns, strict=True):
                 values, number = list(map(_value, scalars)), number + 1
                 total += sum(len(value if isinstance(value, str) else repr(value)) for value in values if value)
                 reading.check_expansion(size, total)  # a dictionary repeats a value, and no metadata shows it
-                yield fields.row(number, values, reading)
+                yield labelled_row(fields.row(number, values, reading), number, label, reading)
     except (pa.ArrowException, OSError, UnicodeDecodeError, KeyError, OverflowError) as error:
         if isinstance(error, OSError) and error.errno:
             raise  # the disk or the network failed, not the data
@@ -76,13 +81,13 @@ def _batches(
         yield batch
 
 
-def _column(batch: pa.RecordBatch, path: list[str], is_chat: bool, reading: Reading) -> pa.Array:
+def _column(batch: pa.RecordBatch, path: list[str], may_nest: bool, reading: Reading) -> pa.Array:
     """Return the validated column at a path, with strings as bytes."""
     column = batch.column(path[0])
     for name in path[1:]:
         column.validate()
         column = column.flatten()[column.type.get_field_index(name)]  # unlike `field`, it keeps the outer nulls
-    if pa.types.is_nested(column.type) and not (is_chat or _has_roles(column.type)):
+    if pa.types.is_nested(column.type) and not (may_nest or _has_roles(column.type)):
         held = plain(str(column.type), 60)
         raise DipacoError(f"{reading.name} has {held} in {plain('.'.join(path))!r}, not text. So {NAME_THE_FIELD}.")
     as_bytes = {pa.string(): pa.binary(), pa.large_string(): pa.large_binary(), pa.string_view(): pa.binary_view()}

@@ -9,6 +9,7 @@ from operator import getitem
 from typing import Any
 
 from dipaco.data.readers.chats import chat_fields, chat_row, holds_turns
+from dipaco.data.readers.labels import labelled_row
 from dipaco.data.readers.reading import NAME_THE_FIELD, LeftOut, Reading, Row
 from dipaco.run.errors import DipacoError, plain
 
@@ -121,6 +122,17 @@ def path_to(name: str, record: dict[str, Any]) -> list[str]:
     return []
 
 
+def label_path(members: Sequence[tuple[str, object]], reading: Reading) -> list[str]:
+    """Return the keys that lead to the field that labels documents. It is empty if none does, or it is not here."""
+    if (name := reading.context.by) is None:
+        return []
+    record = dict(members)
+    reading.context.field_names = reading.context.field_names or list(_names_in(record))
+    if (path := path_to(name, record)) and [key for key, _ in members].count(path[0]) > 1:
+        raise DipacoError(f"{reading.name} has several fields called {plain(name)!r}. Rename all but one.")
+    return path
+
+
 def choose(members: Sequence[tuple[str, object]], where: str, reading: Reading) -> Fields:
     """Choose the text's fields from a header or first record: the user's, `text`, or the only one with a usual name."""
     record, setting = dict(members), reading.context.config.text_field
@@ -197,6 +209,8 @@ def texts_of(records: Iterator[NumberedRecord], reading: Reading) -> Iterator[Ro
 def _text_of(number: int, record: dict[str, Any], fields: Fields, reading: Reading) -> Row:
     paths = [path_to(name, record) for name in fields.names]
     if all(paths):
-        return fields.row(number, [reduce(getitem, path, record) for path in paths], reading)
+        row = fields.row(number, [reduce(getitem, path, record) for path in paths], reading)
+        label = label_path(list(record.items()), reading)
+        return labelled_row(row, number, reduce(getitem, label, record) if label else None, reading)
     cause = f"has no field {plain(fields.names[paths.index([])])!r}, only: {plain(', '.join(record)) or 'none'}"
     return reading.bad(number, cause, f"Mend it, {NAME_THE_FIELD}")

@@ -65,6 +65,8 @@ class Context:
     config: DataConfig
     end_markers: list[str] = field(default_factory=list)  # each ends a document of running text
     or_text: bool = False  # the field `text` will do in a file that lacks `data.text_field`
+    by: str | None = None  # the field whose value labels each document
+    field_names: list[str] = field(default_factory=list)  # with `by`, those of the first record
     notes: list[str] = field(default_factory=list)
     _counts: Counter[str] = field(default_factory=Counter)
 

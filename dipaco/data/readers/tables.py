@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import IO, NamedTuple
 
-from dipaco.data.readers.fields import USUAL_NAMES, chat_among, choose, folded, path_to, text_names
+from dipaco.data.readers.fields import USUAL_NAMES, chat_among, choose, folded, label_path, path_to, text_names
+from dipaco.data.readers.labels import labelled_row
 from dipaco.data.readers.reading import MAX_RECORD_CHARACTERS, NAME_THE_FIELD, TOO_LONG, LeftOut, Reading, Row
 from dipaco.data.readers.streams import numbered_lines
 from dipaco.run.errors import DipacoError, plain
@@ -32,8 +33,9 @@ def read_table(text: IO[str], head: str, reading: Reading) -> Iterator[Row]:
     if (header := _header(top := head.split("\n"), reading)) is None:
         return
     names = [cell.strip() for cell in header.cells]
-    fields = choose([(name, "") for name in names], f"{reading.at(header.line)}, as the header,", reading)
+    fields = choose(members := [(name, "") for name in names], f"{reading.at(header.line)}, as the header,", reading)
     columns = [names.index(path_to(name, dict.fromkeys(names, ""))[0]) for name in fields.names]
+    by = [names.index(name) for name in label_path(members, reading)]  # one column or none
     labels, most_cells = list(map(folded, names)), 0
     while not labels[-1]:  # spreadsheets add empty cells on the right
         labels.pop()
@@ -44,7 +46,7 @@ def read_table(text: IO[str], head: str, reading: Reading) -> Iterator[Row]:
         # Some programs end every row with a separator. On one row alone, it shows that the cells have shifted.
         most_cells = most_cells or max(len(names), len(cells))
         if 1 < len(labels) <= len(cells) and {folded(cell[:300]) for cell in cells}.issuperset(labels):
-            if any(folded(cells[column]) != labels[column] for column in columns):
+            if any(folded(cells[column]) != labels[column] for column in columns + by):
                 raise DipacoError(f"{reading.at(number)} repeats the header in another order. Split the file there.")
             yield LeftOut("repeated a table's header", f"{reading.at(number)} repeats the header")
         elif len(cells) < len(labels) and not ended:
@@ -57,7 +59,8 @@ def read_table(text: IO[str], head: str, reading: Reading) -> Iterator[Row]:
         else:
             if len(cells) < len(labels):
                 reading.note("had short rows", "has rows with fewer cells than its header. Their text was read.")
-            yield fields.row(number, [cells[column] for column in columns], reading)
+            row = fields.row(number, [cells[column] for column in columns], reading)
+            yield labelled_row(row, number, cells[by[0]] if by and by[0] < len(cells) else None, reading)
 
 
 def _header(top: list[str], reading: Reading) -> _Header | None:

@@ -12,10 +12,11 @@ from unittest import mock
 
 import pytest
 
+from dipaco.data.sources import Sources
 from dipaco.run.errors import DipacoError
 from tests.support.hub import Hub
 from tests.support.hub_client import client_of, read, rows_of
-from tests.support.source_files import parquet, sources_of
+from tests.support.source_files import DEFAULTS, parquet, sources_of
 
 C4_CARD = b"""---
 configs:
@@ -74,6 +75,17 @@ def test_c4_is_its_english_training_split_and_listing_it_downloads_no_data(hub, 
     assert parts[0][3] != parts[1][3]
     assert {path for path, _ in hub.downloads} <= {"README.md"}
     assert client(read, "c4") == ["one", "two", "three"]
+
+
+def labels(name, field):
+    return [row.label for part in Sources([name], DEFAULTS, by=field).parts for row in part.rows()]
+
+
+def test_documents_are_labelled_whether_we_or_datasets_read_the_file(hub, client):
+    card = b"---\nconfigs:\n- config_name: default\n  data_files: a.csv\n  quotechar: '~'\n---\n"
+    hub.publish("ada/years", {"README.md": card, "a.csv": b"text,year\n~a,b~,2024\nc,\n"})
+    assert client(labels, "hf://ada/years", "Year") == ["2024", None]
+    assert client(labels, "c4", "url") == ["u"] * 3
 
 
 def test_a_config_and_a_split_can_be_named(client):
