@@ -28,6 +28,7 @@ from dipaco.workflows.generate import path_named
 from dipaco.workflows.init import create_run
 from dipaco.workflows.load_model import SplitName, held_out, open_model
 from dipaco.workflows.open_result import opened
+from dipaco.workflows.report.page import write_report
 
 __all__ = ["AssistantScore", "Config", "DipacoError", "PathScore", "Run", "Score", "init", "load_config"]
 __all__ += ["Baseline", "Comparison", "Evaluation", "ValueScore"]
@@ -90,6 +91,12 @@ class Run:
             return evaluate(
                 model, documents, reroute=reroute, by_label=by is not None, baseline=baseline, held_out=given is None
             )
+
+    def report(
+        self, out: PathName, *, prompts: Sequence[str] = (), early_stop: bool = False, milestone: int | None = None
+    ) -> None:
+        """Write one self-contained HTML page on the run, with samples from these prompts or from held-out text."""
+        write_report(self.folder, Path(out), self._device, prompts, milestone=milestone, early_stop=early_stop)
 
     def load_path(
         self, path: str | None = None, *, early_stop: bool = False, milestone: int | None = None

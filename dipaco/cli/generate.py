@@ -1,18 +1,16 @@
 """`generate`: continues or answers a prompt, and prints the text as it is sampled."""
 
-import re
 from argparse import Namespace
 
 from dipaco.cli.terminal import stderr
 from dipaco.model.device import choose_device
 from dipaco.model.sampling import Sampling
+from dipaco.run.errors import safe_lines
 from dipaco.workflows.generate import continue_text, path_named
 from dipaco.workflows.load_model import open_model
 from dipaco.workflows.open_result import opened
 
 TEXT_TOKENS, ANSWER_TOKENS = 64, 512  # an answer ends by itself
-# Controls but the newline; other line breaks; what overrides the direction of text; surrogates; invisible tags.
-_STEERING = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u206f\ud800-\udfff\U000e0000-\U000e007f]")
 
 
 def generate_command(arguments: Namespace) -> None:
@@ -34,8 +32,3 @@ def generate_command(arguments: Namespace) -> None:
         print()
     if later := continuation.paths[1:]:
         stderr.print(f"As the text grew, it went on with path {', then '.join(routed.path_names[n] for n in later)}.")
-
-
-def safe_lines(text: str) -> str:
-    """Replace the characters that could steer a terminal. Strangers trained the model, so its text is untrusted."""
-    return _STEERING.sub("?", text.replace("\t", "    "))

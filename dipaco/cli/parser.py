@@ -47,6 +47,7 @@ EXAMPLES = {
     "eval": ["eval result", "eval result --baseline", "eval result --data other.jsonl --by source --json"],
     "generate": ["generate result 'Once upon a time' --tokens 100"],
     "export": ["export result --path 0,1 --out model"],
+    "report": ["report result --out report.html", "report result --out report.html --prompt 'Once upon a time'"],
     "recover": ["recover result", "recover result --out other-result"],
     "verify": ["verify result"],
 }
@@ -109,7 +110,7 @@ def build_parser() -> argparse.ArgumentParser:
 
 def _volunteering(command: NewCommand) -> None:
     demo = command("demo", "demo", "Run a whole swarm on this machine.")
-    demo.add_argument("--out", type=Path, metavar="DIR", help="keep the trained run here")
+    demo.add_argument("--out", type=Path, metavar="DIR", help="for the trained run (default: in your cache folder)")
     demo.add_argument("--config", default="demo", metavar="FILE-OR-PRESET", help="(default: demo)")
     flags.data(demo, "text to train on (default: this Python's own source and help)")
     flags.overrides(demo)
@@ -309,7 +310,14 @@ def _using(command: NewCommand) -> None:
     export.add_argument("--path", metavar="0,1", help="its expert in each level; needed if there are several paths")
     export.add_argument("--out", type=Path, required=True, metavar="OUT", help="a new or empty folder")
 
-    for sub in (evaluate, generate, export):
+    report = command("report", "html_report", "Write one HTML page on what a run has achieved, to share.")
+    flags.folder(report, "a run's folder")
+    report.add_argument("--out", type=Path, required=True, metavar="FILE", help="a new file, or an earlier report")
+    help = "write a sample from this, in place of held-out text; may be repeated"
+    report.add_argument("--prompt", action="append", default=[], metavar="TEXT", help=help)
+    flags.device(report)
+
+    for sub in (evaluate, generate, export, report):
         either = sub.add_mutually_exclusive_group()
         either.add_argument("--early-stop", action="store_true", help="use each path as it stood at its best milestone")
         help = "use the run as it stood then; 0 is the starting model"

@@ -20,6 +20,10 @@ from dipaco.run.errors import DipacoError
 logger = logging.getLogger(__name__)
 
 
+class Diverged(DipacoError):
+    """A path gives numbers that aren't finite."""
+
+
 @dataclass(frozen=True)
 class Sampling:
     temperature: float = 1.0  # 0 always takes the likeliest token
@@ -77,7 +81,7 @@ def sample(
 
 def _draw(logits: torch.Tensor, tokens: list[int], sampling: Sampling, generator: torch.Generator) -> int:
     if not logits.isfinite().all():
-        raise DipacoError("The path gives numbers that aren't finite: it has diverged. Try --early-stop.")
+        raise Diverged("The path gives numbers that aren't finite: it has diverged. Try --early-stop.")
     before = torch.LongTensor([tokens])
     scores = RepetitionPenaltyLogitsProcessor(float(sampling.repetition_penalty))(before, logits)
     if not sampling.temperature:

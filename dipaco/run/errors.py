@@ -2,6 +2,9 @@
 
 import re
 
+# Controls but the newline; other line breaks; what overrides the direction of text; surrogates; invisible tags.
+_STEERING = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u206f\ud800-\udfff\U000e0000-\U000e007f]")
+
 
 class DipacoError(Exception):
     """An error that is shown as it is, without a traceback. Its text gives the cause and the remedy."""
@@ -52,3 +55,8 @@ def plain(text: str, limit: int = 300) -> str:
     """Make a stranger's text safe for a terminal: one bounded line without control characters."""
     shown = "".join(character if character.isprintable() else "?" for character in text[:limit])
     return shown + "..." if len(text) > limit else shown
+
+
+def safe_lines(text: str) -> str:
+    """Replace the characters that could steer a screen. Strangers trained the model, so its text is untrusted."""
+    return _STEERING.sub("?", text.replace("\t", "    "))

@@ -15,7 +15,7 @@ _HUB_NAME = re.compile(r"((?:\w[\w.-]*/)?\w[\w.-]*)(?:@([\w./-]+))?", re.ASCII)
 
 def model_card(folder: RunFolder, path: int, logs: Mapping[str, Log], diverged: bool = False) -> str:
     model, paths = folder.config.model, folder.topology.paths
-    entry, base = paths[path], _hub_name(model)
+    entry, base = paths[path], hub_name(model)
     tokens = min(logs[module].tokens_by_path[path] for module in entry.modules)
     front = ["library_name: transformers", "pipeline_tag: text-generation", "tags: [dipaco]"]
     front += [f"base_model: {json.dumps(base[1])}"] if base else []
@@ -52,14 +52,14 @@ def escaped(text: str) -> str:
     return "".join(each if each.isalnum() or each == " " else f"&#{ord(each)};" for each in text)
 
 
-def _hub_name(model: ModelConfig) -> re.Match[str] | None:
+def hub_name(model: ModelConfig) -> re.Match[str] | None:
     return None if model.init_from == FROM_A_FOLDER else _HUB_NAME.fullmatch(model.init_from or "")
 
 
 def _origin(model: ModelConfig) -> str:
     if not model.init_from:
         return "The run started from random weights."
-    base = _hub_name(model)
+    base = hub_name(model)
     source = f"`{base[0]}`" if base else "a pretrained model that its organiser supplied"
     if model.adapter_rank:
         return (

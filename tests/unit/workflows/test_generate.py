@@ -8,9 +8,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from dipaco.cli.generate import safe_lines
 from dipaco.model.sampling import Sampling, sample
-from dipaco.run.errors import DipacoError
+from dipaco.run.errors import DipacoError, safe_lines
 from dipaco.run.folder import RunFolder
 from dipaco.workflows import generate as generating
 from dipaco.workflows.generate import continue_text

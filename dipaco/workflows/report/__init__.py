@@ -1,0 +1,1 @@
+"""`report`: one self-contained HTML page on what a run has achieved."""
