@@ -181,6 +181,7 @@ def draft_of(config: Config, topology: Topology) -> Policy:
 
     frozen, base = config.model.frozen_parameters, config.model.base
     files = 1 + 2 * frozen // MAX_BLOB_BYTES  # of a base in 16 bits
+    largest = config.training.tokens_per_path if config.router.balanced else config.whole_tokens  # that a shard may be
     manifest = Manifest(
         created_ms=0,
         config=config,
@@ -193,6 +194,6 @@ def draft_of(config: Config, topology: Topology) -> Policy:
         validation=blob(),
         test=blob(),
         index=blob(),
-        shards=(Shard(documents=1, tokens=config.training.tokens_per_path, probe=blob()),) * len(topology.paths),
+        shards=(Shard(documents=1, tokens=largest, probe=blob()),) * len(topology.paths),
     )
     return Policy(sign(Key.generate(), manifest))

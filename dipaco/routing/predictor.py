@@ -1,12 +1,12 @@
 """Fits the default router: whole documents are clustered, and a classifier learns to tell the cluster from a prefix."""
 
 import warnings
-from dataclasses import replace
+from collections.abc import Callable
 
 import numpy as np
 
 from dipaco.routing.fitting import Sample
-from dipaco.routing.router import Numbers, Router, bags
+from dipaco.routing.router import Features, Numbers, Router, bags
 
 COMPONENTS = 32
 INVERSE_PENALTY = 30.0
@@ -15,13 +15,13 @@ DOCUMENTS, DOCUMENTS_PER_PATH = 4096, 32  # that the classifier learns from, whi
 SHORT_PREFIX, LONG_PREFIX = (8, 48), (48, 1024)  # tokens
 
 
-def reduced(sample: Sample) -> Sample:
-    """Return the sample with the principal components of its features, since most of a bag's numbers are noise."""
+def principal_components(features: Features) -> Callable[[Features], Features]:
+    """Return the projection on them. Most of a bag's numbers are noise, which clustering is better without."""
     from sklearn.utils.extmath import randomized_svd
 
-    centred = sample.features - sample.features.mean(axis=0)
-    _, _, axes = randomized_svd(centred, min(COMPONENTS, *centred.shape), random_state=0)
-    return replace(sample, features=(centred @ axes.T).astype(np.float32))
+    mean = features.mean(axis=0)
+    _, _, axes = randomized_svd(features - mean, min(COMPONENTS, *features.shape), random_state=0)
+    return lambda some: np.asarray((some - mean) @ axes.T, np.float32)
 
 
 def fit_predictor(sample: Sample, labels: Numbers, paths: int, seed: int) -> Router:

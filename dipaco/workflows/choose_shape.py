@@ -5,7 +5,7 @@ import numpy as np
 from dipaco.averaging.rules import SMALL_SHARD_EPOCHS
 from dipaco.routing.fitting import Sample
 from dipaco.routing.nested import nested_clusters
-from dipaco.routing.predictor import fit_predictor, reduced
+from dipaco.routing.predictor import fit_predictor
 from dipaco.routing.router import Numbers, Router
 from dipaco.run.auto_shape import earliest_share, obstacle, useful_crowd, with_tree
 from dipaco.run.config import Config
@@ -18,7 +18,7 @@ def choose_shape(config: Config, sample: Sample, corpus_tokens: int) -> tuple[Co
     if finding := obstacle(config):
         return _one_path(config, sample, finding)
     crowd = useful_crowd(config)
-    nested = nested_clusters(reduced(sample), min(MAX_TREE_PATHS, crowd), config.seed)
+    nested = nested_clusters(sample, min(MAX_TREE_PATHS, crowd), config.seed)
     deepest, sizes = Tree.model_construct(parents=tuple(nested.parents)), [1]
     for size in range(2, len(nested.parents) + 1):
         tokens = _tokens_by_path(_labels_among(deepest, nested.labels, size), sample)

@@ -26,7 +26,7 @@ from dipaco.routing.fitting import (
     with_least_shares,
     with_shares,
 )
-from dipaco.routing.predictor import fit_predictor, reduced
+from dipaco.routing.predictor import fit_predictor, principal_components
 from dipaco.routing.router import Featuriser, Router, featuriser, seen_of
 from dipaco.run.config import Config
 from dipaco.run.errors import DipacoError
@@ -142,7 +142,7 @@ def fit_clusters(config: Config, sample: Sample, corpus_tokens: int, before: Anc
     """Fit any kind of router that needs no labels. With `before`, each path gets the text most like what it had."""
     if not config.router.reads_all:
         return _clusters(config, sample, before)
-    points = reduced(sample)
+    points = replace(sample, features=principal_components(sample.features)(sample.features))
     return predicting(config, _clusters(config, points, before), points, sample, corpus_tokens)
 
 

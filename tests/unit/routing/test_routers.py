@@ -18,20 +18,27 @@ from dipaco.run.events import silent
 from dipaco.run.folder import RunFolder
 from dipaco.run.presets import load_config
 from dipaco.run.topology import path_experts
-from dipaco.workflows.fitting import check_first_router, finish_router, fit_clusters, fit_router
+from dipaco.workflows import fitting
+from dipaco.workflows.fitting import check_first_router, finish_router, fit_router
 from dipaco.workflows.load_model import open_dispatcher, open_model, open_seed_model, open_tokenizer
 
 CPU = torch.device("cpu")
+PLENTY = 10**9  # tokens in the corpus
 
 
 def settings(*changes):
-    return load_config("tiny", changes)
+    """A router on the first tokens, unless the changes say otherwise."""
+    return load_config("tiny", ["router.features=hidden", *changes])
+
+
+def fit_clusters(config, sample, before=None):
+    return fitting.fit_clusters(config, sample, PLENTY, before)
 
 
 def sample_of(features, tokens=None):
     _, starts = np.unique(features, axis=0, return_inverse=True)
     tokens = np.full(len(features), 100) if tokens is None else tokens
-    return Sample(list(starts[:, None]), tokens, features.astype(np.float32))
+    return Sample(list(starts[:, None]), list(starts[:, None]), tokens, features.astype(np.float32))
 
 
 def lopsided(shares=(0.7, 0.15, 0.1, 0.04, 0.01), count=1500):
@@ -158,7 +165,7 @@ def test_any_features_read_only_the_start_and_survive_their_file(run, starts, en
     if choice.endswith(("bert", "berta")):
         given = ["router.features=encoder", f"router.encoder={encoders / choice}"]
     tokenizer = open_tokenizer(run)
-    fitted = fit_router(open_seed_model(run, CPU), settings(*given), tokenizer, starts, silent)
+    fitted = fit_router(open_seed_model(run, CPU), settings(*given), tokenizer, starts, PLENTY, silent)
     documents = tokenizer.encode(starts[:20])
     together = fitted.featurise([*documents, documents[0][:32], documents[0][:20], documents[0][:1]])
     assert np.allclose(together[0], together[20], atol=1e-6) and not np.allclose(together[0], together[21], atol=1e-4)
@@ -166,7 +173,7 @@ def test_any_features_read_only_the_start_and_survive_their_file(run, starts, en
     assert fitted.featurise([]).shape == (0, together.shape[1])
     assert Router.decode(fitted.encode(), fitted.config).route(together[:20]) == fitted.route(documents)
     assert max(fitted.tokens) < 1.3 * min(fitted.tokens)
-    with pytest.raises(Invalid, match="where the settings need 'dipaco/1 kmeans'"):
+    with pytest.raises(Invalid, match="where the settings need 'dipaco/1 kmeans on documents'"):
         Router.decode(fitted.encode(), run.config)
 
 
@@ -207,7 +214,7 @@ def test_an_encoder_in_a_pickle_or_nowhere_is_refused(encoders, tmp_path):
 
 
 def test_a_damaged_router_is_refused(run):
-    arrays, label = load(run.store.get(run.manifest.router)), {"format": "dipaco/1 kmeans"}
+    arrays, label = load(run.store.get(run.manifest.router)), {"format": "dipaco/1 kmeans on documents"}
     changes = [{"biases": np.zeros(3, np.float32)}, {"biases": np.full(4, np.nan, np.float32)}, {"x": np.zeros(1)}]
     others = [b"text", save(arrays), save(arrays, {"format": "dipaco/2 kmeans"})]
     for content in [*(save(arrays | change, label) for change in changes), *others]:
@@ -251,7 +258,8 @@ def test_overlap_adds_the_next_best_paths_and_mix_draws_some_whatever_the_batch(
     assert mixed == paths_with("router.overlap=2", "router.mix=0.5", batch=7)
     moved = [new for new, old in zip(mixed, best, strict=True) if new != old]
     assert 70 < len(moved) < 115 and all(len(set(each)) == 2 for each in mixed)
-    assert len(Counter((old[0], new[0]) for new, old in zip(mixed, best, strict=True))) == 16
+    ((commonest, _),) = Counter(each[0] for each in best).most_common(1)
+    assert len({new[0] for new, old in zip(mixed, best, strict=True) if old[0] == commonest}) == 4
 
 
 def test_a_tie_for_the_last_place_of_an_overlap_is_settled_alone():

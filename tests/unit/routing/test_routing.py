@@ -55,7 +55,8 @@ def test_no_scored_token_of_a_short_row_reaches_the_router(routed, length, rerou
     assert len(model.tokenizer.encode([text])[0]) == length
     watched = replace(model, featurise=lambda documents: shown.extend(documents) or model.featurise(documents))
     score = watched.score([text], reroute=reroute)
-    assert score.documents == 1 and score.tokens == length - len(*shown) == {2: 1, 3: 2, 9: 5, 32: 16, 33: 1}[length]
+    assert score.documents == 1
+    assert score.tokens == length - max(map(len, shown)) == {2: 1, 3: 2, 9: 5, 32: 16, 33: 1}[length]
     assert score.bits_per_byte == pytest.approx(math.log2(score.perplexity))
 
 
@@ -68,7 +69,9 @@ def test_short_rows_are_not_padded_to_the_context(routed, monkeypatch):
 
 
 def test_eval_reports_each_path_and_the_paths_add_up(cli, trained_run, documents, tmp_path):
-    (file := tmp_path / "few.jsonl").write_text("\n".join(json.dumps({"text": each[:600]}) for each in documents[:3]))
+    (file := tmp_path / "few.jsonl").write_text(
+        "\n".join(json.dumps({"text": each[:600]}) for each in documents[:300:25])
+    )
     plain, rerouted = (
         json.loads(cli("eval", trained_run, "--data", file, "--json", *more).out) for more in ([], ["--reroute", 8])
     )
@@ -78,7 +81,7 @@ def test_eval_reports_each_path_and_the_paths_add_up(cli, trained_run, documents
         assert sum(each["tokens"] for each in used) == score["tokens"] == plain["tokens"]
         nats = sum(each["tokens"] * math.log(each["perplexity"]) for each in used)
         assert math.exp(nats / score["tokens"]) == pytest.approx(score["perplexity"])
-    assert sum(each["documents"] for each in plain["paths"]) == 3
+    assert sum(each["documents"] for each in plain["paths"]) == 12
     assert rerouted["perplexity"] != plain["perplexity"]
     rows = [line.split() for line in cli("eval", trained_run, "--data", file).out.splitlines()[-4:]]
     assert [row[3] for row in rows] == [f"{e['perplexity']:.2f}" if e["tokens"] else "-" for e in plain["paths"]]
@@ -86,7 +89,10 @@ def test_eval_reports_each_path_and_the_paths_add_up(cli, trained_run, documents
 
 def test_before_a_split_a_path_gets_the_documents_of_all_its_descendants(routed):
     model, texts = routed
-    documents, coarse = model.tokenizer.encode(texts), replace(model, path_names=("0,0", "1,0"))
+    documents, coarse = (
+        model.tokenizer.encode(texts),
+        replace(model, path_names=("0,0", "1,0"), path_of_shard=[0, 1, 0, 1]),
+    )
     assert coarse.route(documents) == [final % 2 for final in model.route(documents)] != model.route(documents)
 
 
@@ -136,6 +142,7 @@ def test_no_token_changes_an_earlier_loss_or_any_route_up_to_its_own(routed, doc
 def test_the_probabilities_of_a_next_token_sum_to_one_where_the_path_is_chosen(routed, document, leaky):
     model, _ = routed
     (whole,) = model.reroute([document], 1)
-    switch = 33 + np.flatnonzero(np.diff(whole.paths))[0]
-    contests = model.reroute([np.append(document[:switch], token) for token in range(512)], 1)
-    assert (sum(math.exp(-each.losses[-1]) for each in contests) == pytest.approx(1, abs=1e-4)) != leaky
+    switches = 33 + np.flatnonzero(np.diff(whole.paths))[:3]
+    contests = (model.reroute([np.append(document[:at], token) for token in range(512)], 1) for at in switches)
+    totals = (sum(math.exp(-each.losses[-1]) for each in contest) for contest in contests)
+    assert all(each == pytest.approx(1, abs=1e-4) for each in totals) != leaky

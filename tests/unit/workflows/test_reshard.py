@@ -81,7 +81,9 @@ def test_the_em_step_resumes_and_leaves_new_files_in_a_run_that_is_otherwise_as_
     figures, documents = made.comparison.perplexities, model.tokenizer.encode(texts)
     assert figures.best_path <= min(figures.old_router, figures.new_router)
     assert figures.old_router == pytest.approx(model.score(texts).perplexity, rel=1e-5)
-    nats = model.losses_by_path(documents)[np.arange(len(texts)), rerouted.route(documents)].sum()
+    nats = model.losses_by_path(documents)[
+        np.arange(len(texts)), rerouted.route([each[:32] for each in documents])
+    ].sum()
     assert figures.new_router == pytest.approx(np.exp(nats / sum(len(each) - 32 for each in documents)))
 
 
