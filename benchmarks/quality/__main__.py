@@ -25,8 +25,8 @@ def parse():
     add("--config", default=str(Path(__file__).with_name("paths.toml")), help="paths_gpu.toml beside it is for a GPU")
     add("--set", action="append", default=[], help="change a setting of both arms")
     add("--seeds", type=int, default=3)
-    add("--trials", type=int, default=4, help="to tune DiLoCo, with 4 peers and again with 16")
-    add("--auto-trials", type=int, default=2, help="likewise for the other arm")
+    add("--trials", type=int, nargs=2, default=(4, 3), help="to tune DiLoCo with 4 peers, and from there with 16")
+    add("--auto-trials", type=int, default=1, help="for the other arm; the first has the preset's rates")
     add("--cases", nargs="*", default=names, choices=names, help="run only these now; with none, just write the tables")
     add("--device", default="cpu")
     return parser.parse_args()
@@ -34,15 +34,15 @@ def parse():
 
 def main():
     arguments = parse()
-    if not 0 < arguments.auto_trials <= arguments.trials:
-        raise DipacoError("DiLoCo must get at least as many trials. Give --auto-trials from 1 to --trials.")
+    if not 0 < arguments.auto_trials <= min(arguments.trials):
+        raise DipacoError("DiLoCo must get at least as many trials. Give --auto-trials from 1 to the least of --trials.")
     sizes = [
         {name: len(texts) for name, texts in by_source(*each).items()} for each in (arguments.data, [arguments.test])
     ]
     if "alone" in arguments.cases and not all(arguments.alone in each for each in sizes):
         raise DipacoError(f"--data or --test has no source {arguments.alone!r}. Give --alone one that both have.")
     laboratory = Laboratory(arguments.out, arguments.config, tuple(arguments.data), arguments.device, arguments.test)
-    budgets = {"diloco": arguments.trials, "auto": arguments.auto_trials}
+    budgets = {"diloco": arguments.trials, "auto": (arguments.auto_trials,) * 2}
     grid = Grid(laboratory, tuple(arguments.set), arguments.seeds, budgets, arguments.alone)
     require_same(arguments.out, [Path(arguments.config).name, *arguments.set, arguments.alone, *sizes])
     run_all(grid, arguments.cases)

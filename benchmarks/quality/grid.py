@@ -40,7 +40,7 @@ class Grid:
     laboratory: Laboratory
     settings: tuple[str, ...]
     seeds: int
-    budgets: dict[str, int]  # of trials, for each arm in each case that is tuned
+    budgets: dict[str, tuple[int, int]]  # of trials, for each arm in each case that is tuned
     source: str | None  # for the case that has one alone
 
     @property
@@ -50,7 +50,7 @@ class Grid:
     def tuning(self, case, arm):
         """Return the search, with the trial that it waits for.
 
-        DiLoCo starts from its best with fewer peers. The other arm tries DiLoCo's best, and then the preset's rates.
+        DiLoCo starts from its best with fewer peers. The other arm tries the preset's rates, and then DiLoCo's best.
         """
         config = self.config
         starts = [Rates(config.training.learning_rate, config.outer.learning_rate, config.outer.momentum)]
@@ -58,13 +58,13 @@ class Grid:
             before = self.tuning(case if case.is_tuned and arm != "diloco" else CASES[0], "diloco")
             if before.to_try or not case.is_tuned:
                 return before
-            starts = [before.best, *starts * (arm != "diloco")]
+            starts = [*starts * (arm != "diloco"), before.best]
 
         def perplexity_at(rates):
             result = self.laboratory.result(self.trial(case, arm, 0, rates))
             return result and result["validation"]["each_window"]
 
-        found = search(starts, self.budgets[arm], perplexity_at)
+        found = search(starts, self.budgets[arm][CASES.index(case)], perplexity_at)
         return found._replace(to_try=found.to_try and self.trial(case, arm, 0, found.to_try))
 
     def trial(self, case, arm, seed, rates):

@@ -9,10 +9,12 @@ from dipaco.routing.fitting import Sample
 from dipaco.routing.router import Features, Numbers, Router, bags
 
 COMPONENTS = 32
-INVERSE_PENALTY = 30.0
+INVERSE_PENALTY = 5.0
 ITERATIONS = 100
 DOCUMENTS, DOCUMENTS_PER_PATH = 4096, 32  # that the classifier learns from, whichever is more
-SHORT_PREFIX, LONG_PREFIX = (8, 48), (48, 1024)  # tokens
+PREFIXES = ((16, 48), (24, 48), (48, 1024))  # the least and most tokens of each that is drawn from a document
+STRETCHES = ((16, 48),) * 4  # from anywhere in it, since its start alone has too few examples of its words
+LEAN_TO_LARGE = 0.5  # a doubtful text goes to a large shard, whose path has seen the most kinds
 
 
 def principal_components(features: Features) -> Callable[[Features], Features]:
@@ -25,7 +27,7 @@ def principal_components(features: Features) -> Callable[[Features], Features]:
 
 
 def fit_predictor(sample: Sample, labels: Numbers, paths: int, seed: int) -> Router:
-    """Fit a logistic regression to each document's label, from a short prefix, a longer one and all of it."""
+    """Fit a logistic regression to each document's label, from all of it and from pieces."""
     from scipy.sparse import csr_array, vstack
     from sklearn.linear_model import LogisticRegression
 
@@ -33,9 +35,12 @@ def fit_predictor(sample: Sample, labels: Numbers, paths: int, seed: int) -> Rou
     used = np.union1d(np.unique(labels, return_index=True)[1], np.arange(max(DOCUMENTS, DOCUMENTS_PER_PATH * paths)))
     used, width, random = used[used < len(labels)], sample.features.shape[1], np.random.default_rng(seed)
     parts = [csr_array(sample.features[used])]
-    for least, most in SHORT_PREFIX, LONG_PREFIX:
+    texts = [sample.seen[each] for each in used]
+    for number, (least, most) in enumerate(PREFIXES + STRETCHES):
         lengths = np.exp(random.uniform(np.log(least), np.log(most), len(used))).astype(int)
-        parts.append(csr_array(bags(width, [sample.seen[each][:n] for each, n in zip(used, lengths, strict=True)])))
+        room = np.maximum([len(each) for each in texts] - lengths, 0) * (number >= len(PREFIXES))
+        pieces = zip(texts, random.integers(0, room + 1), lengths, strict=True)
+        parts.append(csr_array(bags(width, [text[start : start + length] for text, start, length in pieces])))
     weights, intercepts = np.zeros((paths, width)), np.zeros(paths)
     if len(found := np.unique(labels)) > 1:
         with warnings.catch_warnings(action="ignore"):  # one that hasn't quite converged will do
@@ -43,5 +48,6 @@ def fit_predictor(sample: Sample, labels: Numbers, paths: int, seed: int) -> Rou
             fitted.fit(vstack(parts), np.tile(labels[used], len(parts)))
         known = found[-len(fitted.coef_) :]  # of two classes, it has only the second's weights
         weights[known], intercepts[known] = fitted.coef_, fitted.intercept_
+    intercepts += LEAN_TO_LARGE * np.log1p(np.bincount(labels, sample.tokens, paths))
     centroids = weights / 2  # so that a path's cost is minus its logit
     return Router(centroids.astype(np.float32), (-intercepts - (centroids**2).sum(axis=1)).astype(np.float32))

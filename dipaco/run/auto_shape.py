@@ -3,7 +3,7 @@
 import math
 
 from dipaco.run.config import Config, GrowthConfig
-from dipaco.run.tree import MAX_TREE_PATHS, MAX_TREE_SHARES, Finding, Tree
+from dipaco.run.tree import MAX_TREE_PATHS, Finding, Tree
 
 EARLIEST_SHARE = 0.5  # of the run, unless growth.at gives another
 LATEST_SHARE = 0.8  # after that, the paths would have too little time
@@ -13,7 +13,7 @@ _STAYS = {
     "alike": "its text has no kinds that differ enough for paths to pay",
     "short": f"paths pay only after {SATURATED_TOKENS} tokens for each trained parameter, and it is too short for that",
     "few rounds": "it has too few rounds for several paths to get training.least_rounds each",
-    "little text": "there is too little of some kind of text, which its path would learn by heart",
+    "uneven": "a small kind of text would be learned by heart, or else would take too much of the work",
     "own text": "volunteers bring their own text, whose kinds nobody knows",
 }
 
@@ -25,7 +25,7 @@ def earliest_share(config: Config) -> float:
 
 def useful_crowd(config: Config) -> int:
     """Return how many volunteers shorten the run. With more paths than that, each would get too few outer steps."""
-    return min(MAX_TREE_SHARES, config.whole_tokens // (config.training.least_rounds * config.round_tokens))
+    return config.whole_tokens // (config.training.least_rounds * config.round_tokens)
 
 
 def obstacle(config: Config) -> Finding | None:
@@ -53,7 +53,11 @@ def describe_plan(config: Config) -> str | None:
     at = config.growth.at[0] if config.tree else earliest_share(config)
     if at >= LATEST_SHARE:
         return f"It stays one path: growth.at is {at:g}, and from {LATEST_SHARE:g} on a split wouldn't pay."
-    start = f"It trains one path until {at:.0%} of its tokens, and then splits into one for each volunteer"
+    start = f"It trains one path until {at:.0%} of its tokens, and then splits as far as its volunteers allow"
     if not config.tree:
-        return f"{start}, up to {min(useful_crowd(config), MAX_TREE_PATHS)}, if `init` finds so many kinds of text."
-    return f"{start}, up to its {tree.sizes[-1]} kinds of text. That takes {tree.sizes[1]} volunteers or more."
+        most = min(useful_crowd(config), MAX_TREE_PATHS)
+        return f"{start}, into {most} paths at most, if `init` finds unlike kinds of text."
+    return (
+        f"{start}, up to its {tree.sizes[-1]} kinds of text. A split takes {tree.least_crowd} volunteers, "
+        f"and the deepest {sum(tree.needs_of(tree.sizes[-1]))}."
+    )

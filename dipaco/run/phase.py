@@ -111,7 +111,7 @@ class Phase:
 
     @cached_property
     def _shares(self) -> Sequence[int]:
-        return self.tree.shares if self.tree and self.paths == self.sizes[-1] else [1] * self.paths
+        return self.tree.shares_of(self.paths) if self.tree else [1] * self.paths
 
     def load_of(self, path: int) -> Fraction:
         """Return a path's work as a multiple of the mean. So many tokens advance it by one, so all end together."""

@@ -61,7 +61,7 @@ def describe_shape(logs: Mapping[str, Log]) -> str | None:
         why = "the organiser asked for it" if tree.ordered == phase.paths else why
         return f"It split into {phase.paths} paths: {why}."
     if least_progress(logs) > LATEST_SHARE * phase.config.training.tokens_per_path > phase.earliest_split:
-        return f"It stays one path: a split takes {tree.sizes[1]} volunteers, and fewer came in time."
+        return f"It stays one path: a split takes {tree.least_crowd} volunteers, and fewer came in time."
     lately = f" Lately it has had {crowd}." * bool(shape.crowd)
     return f"{describe_plan(phase.manifest.config)}{lately}"
 

@@ -11,26 +11,36 @@ from dipaco.run.auto_shape import earliest_share, obstacle, useful_crowd, with_t
 from dipaco.run.config import Config
 from dipaco.run.tree import MAX_TREE_PATHS, Finding, Tree, apportion
 
+FAIR_SHARE = 0.6  # of a path's part of the text. With less of the work, its text would pay for the others' gains
+LARGEST_CROWD = 128  # whose shares are fine enough for any
 LEAST_TOTAL_GAIN = 0.05  # nats a token. With less, paths only draw level with one that everyone trains
 
 
 def choose_shape(config: Config, sample: Sample, corpus_tokens: int) -> tuple[Config, Router]:
     if finding := obstacle(config):
         return _one_path(config, sample, finding)
-    crowd = useful_crowd(config)
+    crowd = min(LARGEST_CROWD, useful_crowd(config))
     nested = nested_clusters(sample, min(MAX_TREE_PATHS, crowd), config.seed)
-    deepest, sizes = Tree.model_construct(parents=tuple(nested.parents)), [1]
-    for size in range(2, len(nested.parents) + 1):
+    deepest = Tree.model_construct(parents=tuple(nested.parents))
+    needs, shares = {1: [1]}, [1]
+    for size in (size for size, gain in enumerate(nested.gains, 1) if gain >= LEAST_TOTAL_GAIN):
         tokens = _tokens_by_path(_labels_among(deepest, nested.labels, size), sample)
-        is_last = size == len(nested.parents)
-        shares = apportion(tokens, crowd if is_last else size)
-        if nested.gains[size - 1] >= LEAST_TOTAL_GAIN and not _overfits(config, tokens, shares, corpus_tokens):
-            sizes.append(size)
-    if (size := sizes[-1]) == 1:
-        return _one_path(config, sample, "alike" if nested.gains[-1] < LEAST_TOTAL_GAIN else "little text")
+        divisions = (apportion(tokens, volunteers) for volunteers in range(size, crowd + 1))
+        fits = [
+            each for each in divisions if _is_fair(tokens, each) and not _overfits(config, tokens, each, corpus_tokens)
+        ]
+        if fits:
+            needs[size], shares = fits[0], fits[-1]
+    if (size := max(needs)) == 1:
+        return _one_path(config, sample, "alike" if nested.gains[-1] < LEAST_TOTAL_GAIN else "uneven")
+    tree = Tree(
+        finding="splits",
+        parents=tuple(nested.parents[:size]),
+        sizes=tuple(needs),
+        needs=tuple(map(tuple, needs.values())),
+        shares=tuple(shares),
+    )
     labels = _labels_among(deepest, nested.labels, size)
-    shares = apportion(_tokens_by_path(labels, sample), crowd)
-    tree = Tree(finding="splits", parents=tuple(nested.parents[:size]), sizes=tuple(sizes), shares=tuple(shares))
     return with_tree(config, tree), fit_predictor(sample, labels, size, config.seed)
 
 
@@ -45,6 +55,10 @@ def _labels_among(tree: Tree, labels: Numbers, paths: int) -> Numbers:
 
 def _tokens_by_path(labels: Numbers, sample: Sample) -> list[int]:
     return [int(each) for each in np.bincount(labels, sample.tokens)]
+
+
+def _is_fair(tokens: list[int], shares: list[int]) -> bool:
+    return all(share / sum(shares) >= FAIR_SHARE * own / sum(tokens) for share, own in zip(shares, tokens, strict=True))
 
 
 def _overfits(config: Config, tokens: list[int], shares: list[int], corpus_tokens: int) -> bool:

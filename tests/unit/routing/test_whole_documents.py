@@ -92,8 +92,13 @@ def test_nested_clusters_split_the_most_unlike_text_off_first_and_stop_at_the_ki
     shard = {kind: Counter(fitted.route(tokenizer.encode(texts))).most_common(1)[0][0] for kind, texts in kinds.items()}
     assert tree.sizes == (1, 2, 3) and sorted(shard.values()) == [0, 1, 2]
     assert tree.ancestor(shard["code"], 2) == tree.ancestor(shard["prose"], 2) != tree.ancestor(shard["cipher"], 2)
-    assert tree.shares[shard["code"]] > tree.shares[shard["cipher"]]
+    assert tree.shares[shard["code"]] > tree.shares[shard["prose"]]
     assert Config.parse(fitted.config.encode()) == fitted.config and "up to its 3 kinds" in describe_plan(fitted.config)
+
+
+def test_a_split_waits_for_enough_volunteers_to_give_the_largest_kind_its_part(fit, kinds):
+    tree = fit(*AUTO_SHAPE, texts=[*kinds["code"], *kinds["cipher"][:12]]).config.tree
+    assert tree.needs == ((1,), (2, 1)) and [tree.size_for(each) for each in (0, 2, 3, 99)] == [1, 1, 2, 2]
 
 
 @pytest.mark.parametrize(
@@ -103,7 +108,7 @@ def test_nested_clusters_split_the_most_unlike_text_off_first_and_stop_at_the_ki
         ({"settings": ["training.tokens_per_path=50000"]}, "too short"),
         ({"settings": ["training.least_rounds=64"]}, "too few rounds"),
         ({"settings": ["data.allow_local=true"]}, "their own text"),
-        ({"corpus_tokens": 20_000}, "learn by heart"),
+        ({"corpus_tokens": 20_000}, "learned by heart"),
     ],
 )
 def test_a_run_stays_one_path_where_a_split_would_lose_and_says_why(fit, kinds, change, why):
