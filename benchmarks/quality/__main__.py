@@ -35,7 +35,9 @@ def parse():
 def main():
     arguments = parse()
     if not 0 < arguments.auto_trials <= min(arguments.trials):
-        raise DipacoError("DiLoCo must get at least as many trials. Give --auto-trials from 1 to the least of --trials.")
+        raise DipacoError(
+            "DiLoCo must get at least as many trials. Give --auto-trials from 1 to the least of --trials."
+        )
     sizes = [
         {name: len(texts) for name, texts in by_source(*each).items()} for each in (arguments.data, [arguments.test])
     ]

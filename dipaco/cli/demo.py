@@ -13,7 +13,6 @@ import torch
 from dipaco.cli.defaults import FROM_ENVIRONMENT, variable_of
 from dipaco.cli.demo_process import Child, running
 from dipaco.cli.demo_text import write_python_text
-from dipaco.cli.generate import safe_lines
 from dipaco.cli.init import make_run
 from dipaco.cli.screens.dashboard import showing_dashboard
 from dipaco.cli.terminal import command_line, run_until_stopped, showing_progress, stderr
@@ -22,6 +21,7 @@ from dipaco.distributed.launch import own_command
 from dipaco.model.device import choose_device, cores
 from dipaco.monitoring.observer import observing
 from dipaco.peer.credentials import Credentials
+from dipaco.run.errors import safe_lines
 from dipaco.run.events import silent
 from dipaco.run.folder import RunFolder, require_room_for_run
 from dipaco.run.keys import Key

@@ -1,12 +1,12 @@
 """The benchmark on which the project's claims rest."""
 
-from tests.support.kinds import write_kinds
 import subprocess
 import sys
 
 import pytest
 
 from benchmarks.quality.tuning import Rates, search
+from tests.support.kinds import write_kinds
 
 
 def test_tuning_climbs_to_the_best_outer_step_and_rate_and_spends_exactly_its_budget():
