@@ -19,8 +19,11 @@ pytest: .venv/installed
 .venv/transformers-4: | .venv/installed
 	$(BIN)/pip install --quiet --target $@ 'transformers<5'
 
-test-long: .venv/installed .venv/transformers-4
-	TRANSFORMERS_4=$(CURDIR)/.venv/transformers-4 $(PYTEST) -m long $(ARGS)
+.venv/lm-eval: | .venv/installed
+	$(BIN)/pip install --quiet --constraint constraints.txt --target $@ lm-eval
+
+test-long: .venv/installed .venv/transformers-4 .venv/lm-eval
+	LM_EVAL=$(CURDIR)/.venv/lm-eval TRANSFORMERS_4=$(CURDIR)/.venv/transformers-4 $(PYTEST) -m long $(ARGS)
 
 simulate: .venv/installed
 	$(BIN)/python -m tests.support.simulator $(or $(ARGS),0 10000)

@@ -23,7 +23,7 @@ from dipaco.storage.logs import load_logs
 from dipaco.training.train import train
 from dipaco.workflows.baseline import Baseline, Comparison
 from dipaco.workflows.evaluate import Evaluation, ValueScore, evaluate
-from dipaco.workflows.export import export_path, load_alone
+from dipaco.workflows.export import Request, export, load_alone
 from dipaco.workflows.generate import path_named
 from dipaco.workflows.init import create_run
 from dipaco.workflows.load_model import SplitName, held_out, open_model
@@ -103,15 +103,16 @@ class Run:
     ) -> tuple[PreTrainedModel, TokenizersBackend]:
         """Return one path as a `transformers` model, with its tokenizer."""
         with opened(self.folder, milestone, early_stop) as (folder, logs):
-            model, tokenizer, _ = load_alone(folder, logs, path_named(folder.topology, path), early_stop)
+            model, tokenizer = load_alone(folder, logs, path_named(folder.topology, path), early_stop, self._device)
         return model.to(self._device), tokenizer
 
     def export(
         self, path: str | None, out: PathName, *, early_stop: bool = False, milestone: int | None = None
     ) -> None:
-        """Write one path to a folder, as an ordinary `transformers` model."""
+        """Write one path to a folder as an ordinary `transformers` model or, if `path` is None, the whole model."""
         with opened(self.folder, milestone, early_stop) as (folder, logs):
-            export_path(folder, path_named(folder.topology, path), Path(out), early_stop, logs)
+            number = None if path is None else path_named(folder.topology, path)
+            export(folder, logs, Request(Path(out), number, early_stop), self._device)
 
     def _open(self) -> RunFolder:
         return RunFolder.open(self.folder)

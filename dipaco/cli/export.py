@@ -1,15 +1,17 @@
-"""`export`: writes one path as a `transformers` model."""
+"""`export`: writes the whole model, or one path, for other programs."""
 
 from argparse import Namespace
 
-from dipaco.workflows.export import export_path
+from dipaco.model.device import choose_device
+from dipaco.workflows.export import Request, export
 from dipaco.workflows.generate import path_named
 from dipaco.workflows.open_result import opened
 
 
 def export_command(arguments: Namespace) -> None:
     with opened(arguments.dir, arguments.milestone, arguments.early_stop) as (folder, logs):
-        path = path_named(folder.topology, arguments.path)
-        export_path(folder, path, arguments.out, arguments.early_stop, logs)
-    print(f"Path {folder.topology.paths[path].name} is in {arguments.out}, with its model card in README.md.")
-    print("Load it with AutoModelForCausalLM and AutoTokenizer.")
+        path = None if arguments.path is None else path_named(folder.topology, arguments.path)
+        request = Request(arguments.out, path, arguments.early_stop)
+        contents = export(folder, logs, request, choose_device(arguments.device))
+    print(f"{contents.title(folder)} is in {arguments.out}, with its model card in README.md.")
+    print(contents.usage)

@@ -46,7 +46,7 @@ EXAMPLES = {
     "pull": ["pull result --initial-peers ADDR"],
     "eval": ["eval result", "eval result --baseline", "eval result --data other.jsonl --by source --json"],
     "generate": ["generate result 'Once upon a time' --tokens 100"],
-    "export": ["export result --path 0,1 --out model"],
+    "export": ["export result --out model", "export result --path 0,1 --out one-path"],
     "report": ["report result --out report.html", "report result --out report.html --prompt 'Once upon a time'"],
     "recover": ["recover result", "recover result --out other-result"],
     "verify": ["verify result"],
@@ -305,10 +305,11 @@ def _using(command: NewCommand) -> None:
     generate.add_argument("--path", metavar="0,1", help="use this path, and not the router's choice")
     flags.device(generate)
 
-    export = command("export", "export", "Write one path as an ordinary transformers model.")
+    export = command("export", "export", "Write the whole model, or one path, for other programs.")
     flags.folder(export, "a run's folder")
-    export.add_argument("--path", metavar="0,1", help="its expert in each level; needed if there are several paths")
+    export.add_argument("--path", metavar="0,1", help="write only the path with these experts, as an ordinary model")
     export.add_argument("--out", type=Path, required=True, metavar="OUT", help="a new or empty folder")
+    flags.device(export)
 
     report = command("report", "html_report", "Write one HTML page on what a run has achieved, to share.")
     flags.folder(report, "a run's folder")

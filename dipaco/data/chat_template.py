@@ -92,9 +92,14 @@ class ChatTemplate:
             raise Refused("it doesn't write the user's words")
         return Rendered(text, questions[0], [span for turn, span in found if span and is_answer(turn)])
 
+    @property
+    def around_question(self) -> tuple[str, str]:
+        """The header of a user's turn, and the text from its words to the answer."""
+        return self._user_header.strip(), self._to_answer.strip()
+
     def question_in(self, text: str) -> Span | None:
         """Find the user's first words in a text that was written with this template beforehand."""
-        header, trailer = self._user_header.strip(), self._to_answer.strip()
+        header, trailer = self.around_question
         start = text.find(header) if header and trailer else -1
         if start < 0 or (start and not self._special.match(text)) or (end := text.find(trailer, start)) < 0:
             return None

@@ -70,19 +70,6 @@ def read_base(base: Base, files: Sequence[Path], source: str = "the run's base")
     return read_weights(config_of(base.family, base.settings), files, source)
 
 
-@torch.no_grad()
-def merged(config: ModelConfig, files: Sequence[Path], adapted: PreTrainedModel) -> PreTrainedModel:
-    """Return the base in 16 bits, with another network's adapters added into its weights."""
-    assert config.base
-    network = read_base(config.base, files)
-    for weight in network.parameters() if network.dtype == torch.float32 else ():
-        weight.data = _in_16_bits(weight)
-    for name, layer in adapted_layers(network).items():
-        adapter: Any = adapted.get_submodule(name)
-        layer.weight.data = (layer.weight + adapter.get_delta_weight("default")).to(layer.weight.dtype)
-    return network
-
-
 class AdaptedNetwork:
     """Computes in float32, or as autocast says, from a base that is held in `bits`."""
 
@@ -166,7 +153,7 @@ class AdaptedNetwork:
     ) -> torch.device:
         """Keep it in 16 bits, and return where. A card with a quantised base has no room, and a look-up is cheap."""
         home = self._device if self._bits == 16 else torch.device("cpu")
-        layer.weight = nn.Parameter(on_device.setdefault(weight, _in_16_bits(weight).to(home)), requires_grad=False)
+        layer.weight = nn.Parameter(on_device.setdefault(weight, in_16_bits(weight).to(home)), requires_grad=False)
         layer.register_forward_pre_hook(
             lambda _, *inputs: tree_map_only(torch.Tensor, lambda each: each.to(home), inputs), with_kwargs=True
         )
@@ -177,7 +164,7 @@ class AdaptedNetwork:
         self, layer: nn.Module, loaded: Any, on_device: dict[torch.Tensor, torch.Tensor]
     ) -> FrozenLinear:
         frozen = FrozenLinear(8 if layer is self._head and self._bits == 4 else self._bits)  # 4 would cost it much
-        weight = _in_16_bits(on_device.get(loaded.weight, loaded.weight))
+        weight = in_16_bits(on_device.get(loaded.weight, loaded.weight))
         frozen.packed.hold(weight.T if isinstance(layer, Conv1D) else weight, self._device)
         frozen.bias = None if loaded.bias is None else loaded.bias.to(self._device, torch.float32)
         return frozen
@@ -186,7 +173,7 @@ class AdaptedNetwork:
         for name, weight in loaded.named_parameters(recurse=False):
             if (layer, name) in self._large:
                 packed = Packed(self._bits)
-                packed.hold(_in_16_bits(weight), self._device)
+                packed.hold(in_16_bits(weight), self._device)
                 setattr(layer, name, nn.Parameter(torch.empty(0, device=self._device), requires_grad=False))
                 parametrize.register_parametrization(layer, name, packed, unsafe=True)
             else:
@@ -197,5 +184,5 @@ def _widened(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.float() if tensor.is_floating_point() else tensor
 
 
-def _in_16_bits(weight: torch.Tensor) -> torch.Tensor:
+def in_16_bits(weight: torch.Tensor) -> torch.Tensor:
     return weight.detach().to(torch.float16 if weight.dtype == torch.float32 else weight.dtype)

@@ -42,12 +42,16 @@ def load_pretrained(network: PreTrainedModel, source: str) -> None:
 def read_weights(
     config: PreTrainedConfig, files: Sequence[Path], source: str, dtype: torch.dtype | None = None
 ) -> PreTrainedModel:
-    """Load a model on the CPU, by default as it is stored. Weights that are stored in `dtype` are mapped, not copied.
-
-    transformers gets the tensors and no folder, where it would also obey other files, such as an adapter's config.
-    """
-    disable_progress_bar()
+    """Load a model on the CPU, by default as it is stored. Weights stored in `dtype` are mapped, not copied."""
     tensors = {name: each for file in files for name, each in safetensors.torch.load_file(file).items()}
+    return from_tensors(config, tensors, source, dtype)
+
+
+def from_tensors(
+    config: PreTrainedConfig, tensors: dict[str, torch.Tensor], source: str, dtype: torch.dtype | None = None
+) -> PreTrainedModel:
+    """transformers gets tensors and no folder, where it would also obey other files, such as an adapter's config."""
+    disable_progress_bar()
     stored = max(tensors.values(), key=torch.numel).dtype
     loaded, report = class_of(config).from_pretrained(
         None,

@@ -1,55 +1,112 @@
-"""`export`: writes one path and its model card to a folder. A format is one function: see `WriteModel`."""
+"""`export`: chooses the weights to export, has a format in `dipaco/export/` write them, and adds the model card."""
 
 import secrets
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import torch
-from transformers import GenerationConfig, PreTrainedModel, TokenizersBackend
+from transformers import PreTrainedModel, TokenizersBackend
 
+from dipaco.averaging.codec import Vector
 from dipaco.averaging.log import Log
-from dipaco.data.tokenizer import Tokenizer
-from dipaco.model.adapters import merged
+from dipaco.export import plain, routed
+from dipaco.export.checkpoint import Checkpoint, plain_tokenizer
 from dipaco.model.path import PathModel
 from dipaco.run.errors import DipacoError
 from dipaco.run.files import UNFINISHED, move_into_place, sync
 from dipaco.run.folder import RunFolder
-from dipaco.run.local_base import base_paths
-from dipaco.run.markers import Markers
 from dipaco.storage.divergence import HealthReader
-from dipaco.storage.logs import load_logs
+from dipaco.storage.states import States
 from dipaco.storage.switching import Logs
-from dipaco.workflows import export_transformers
-from dipaco.workflows.load_model import best_stop, load_path_at, open_tokenizer
-from dipaco.workflows.model_card import model_card
+from dipaco.workflows.load_model import best_stop, open_router, open_tokenizer, paths_of_shards
+from dipaco.workflows.model_card import Contents, model_card
 
-WriteModel = Callable[[PreTrainedModel, TokenizersBackend, Path], None]
-"""An export format. It writes a model and its tokenizer into an empty folder, which nobody else sees until it ends."""
+CPU = torch.device("cpu")
+Heads = Sequence[Sequence[Log]]
+"""For each exported path, its modules' logs up to the rounds that it is exported at."""
 
 
-def export_path(
-    folder: RunFolder,
-    path: int,
-    out: Path,
-    early_stop: bool = False,
-    logs: Logs | None = None,
-    write: WriteModel = export_transformers.write,
-) -> None:
-    """Export a path. `out` appears complete, or not at all."""
+@dataclass(frozen=True)
+class Request:
+    out: Path
+    path: int | None = None  # None is all of them
+    early_stop: bool = False
+
+
+def export(folder: RunFolder, logs: Logs, request: Request, device: torch.device = CPU) -> Contents:
+    """Export a run. `request.out` appears complete, or not at all."""
+    paths = range(len(folder.topology.paths)) if request.path is None else [request.path]
+    contents = Contents(paths[0] if len(paths) == 1 else None)
+    target = _free_folder(request.out)
+    if contents.is_routed:
+        routed.require_exportable(folder)
+    tokenizer = open_tokenizer(folder)
+    heads = _heads(folder, logs, paths, request.early_stop, device)
+    latest = {log.rules.module: log for log in sorted((log for own in heads for log in own), key=lambda log: log.round)}
+    diverged = not request.early_stop and HealthReader().read(logs).diverged
+    with _appearing_at_once(target) as scratch:
+        if contents.is_routed:
+            experts = _experts(folder, logs, heads)
+            routed.write(folder, tokenizer, open_router(folder), paths_of_shards(folder), experts, scratch)
+        else:
+            plain.write(
+                folder, tokenizer, Checkpoint(folder, tokenizer, map(partial(_read, folder), heads[0])), scratch
+            )
+        card = model_card(folder, contents, dict(logs) | latest, diverged)
+        (scratch / "README.md").write_text(card, encoding="utf-8")
+        for file in scratch.iterdir():
+            shutil.copymode(scratch / "README.md", file)  # safetensors would let only this user read the weights
+    return contents
+
+
+def load_alone(
+    folder: RunFolder, logs: Logs, path: int, early_stop: bool, device: torch.device
+) -> tuple[PreTrainedModel, TokenizersBackend]:
+    """Return one path as plain `transformers` objects, on the CPU."""
+    (own,), tokenizer = _heads(folder, logs, [path], early_stop, device), open_tokenizer(folder)
+    network = Checkpoint(folder, tokenizer, map(partial(_read, folder), own)).in_memory()
+    return network, plain_tokenizer(tokenizer, folder.config.model.positions)
+
+
+def _heads(folder: RunFolder, logs: Logs, paths: Sequence[int], early_stop: bool, device: torch.device) -> Heads:
+    heads = [[logs[module] for module in folder.topology.paths[path].modules] for path in paths]
+    if not early_stop:
+        return heads
+    model = PathModel.of_run(folder, device)
+    return [
+        [log.prefix(round) for log, round in zip(own, best_stop(folder, model, logs, path).rounds, strict=True)]
+        for path, own in zip(paths, heads, strict=True)
+    ]
+
+
+def _read(folder: RunFolder, log: Log) -> Vector:
+    return States(folder).at(log, log.round).weights  # a new `States` each time, as one keeps what it has loaded
+
+
+def _experts(folder: RunFolder, logs: Logs, heads: Heads) -> routed.Experts:
+    """Name each state once. Paths that stop early may take a module that they share at different rounds."""
+    read: dict[str, Callable[[], Vector]] = {}
+
+    def named(log: Log) -> str:
+        name = f"{log.rules.module}-round{log.round}"
+        read[name] = partial(_read, folder, log)
+        return name
+
+    seed = [named(logs[module].prefix(0)) for module in folder.topology.paths[0].modules]
+    return routed.Experts([list(map(named, own)) for own in heads], seed, read)
+
+
+def _free_folder(out: Path) -> Path:
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise DipacoError(f"{out} exists and is not an empty folder. Choose another --out.")
     target = out.resolve()
     if target == Path.cwd() or target.is_mount():
         raise DipacoError(f"{out} is in use, so an export can't take its place. Give --out {out / 'model'}.")
-    model, tokenizer, logs = load_alone(folder, logs or load_logs(folder), path, early_stop)
-    card = model_card(folder, path, logs, diverged=not early_stop and HealthReader().read(logs).diverged)
-    with _appearing_at_once(target) as scratch:
-        write(model, tokenizer, scratch)
-        (scratch / "README.md").write_text(card, encoding="utf-8")
-        for file in filter(Path.is_file, scratch.rglob("*")):
-            shutil.copymode(scratch / "README.md", file)  # safetensors would let only this user read the weights
+    return target
 
 
 @contextmanager
@@ -64,55 +121,3 @@ def _appearing_at_once(target: Path) -> Iterator[Path]:
         move_into_place(scratch, target)  # fails if files have appeared there meanwhile
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
-
-
-def load_alone(
-    folder: RunFolder, logs: Logs, path: int, early_stop: bool
-) -> tuple[PreTrainedModel, TokenizersBackend, dict[str, Log]]:
-    """Return one path as plain `transformers` objects, and the logs up to the rounds that it was loaded at."""
-    model, logs = PathModel.of_run(folder, torch.device("cpu"), bits=16), dict(logs)
-    if early_stop:
-        stopped = zip(folder.topology.paths[path].modules, best_stop(folder, model, logs, path).rounds, strict=True)
-        logs |= {module: logs[module].prefix(round) for module, round in stopped}
-    load_path_at(folder, model, logs, path, None)
-    tokenizer = open_tokenizer(folder)
-    network = model.network
-    if folder.manifest.base:
-        network = merged(model.config, base_paths(folder.manifest.base), network)
-    return _for_inference(network, tokenizer), _plain_tokenizer(tokenizer, model.config.positions), logs
-
-
-def _for_inference(network: PreTrainedModel, tokenizer: Tokenizer) -> PreTrainedModel:
-    roles, stops = _roles(tokenizer), tokenizer.stops
-    starts = tokenizer.start_of_document, (tokenizer.markers or Markers()).bos_token_id, roles.get("bos_token")
-    ids = {
-        "bos_token_id": next((each for each in starts if each is not None), tokenizer.end_of_document),
-        "eos_token_id": stops if len(stops) > 1 else stops[0],
-    }
-    network.config.update({"use_cache": True, **ids})
-    network.generation_config = GenerationConfig.from_dict(
-        {"use_cache": True, "pad_token_id": roles["pad_token"], **ids}
-    )
-    network.eval()
-    return network
-
-
-def _roles(tokenizer: Tokenizer) -> dict[str, int]:
-    given = {str(role): token for role, token in (tokenizer.markers or Markers()).roles.items()}
-    return {"eos_token": tokenizer.end_of_document, "pad_token": tokenizer.end_of_document} | given
-
-
-def _plain_tokenizer(tokenizer: Tokenizer, positions: int) -> TokenizersBackend:
-    """Return a `transformers` tokenizer that gives the same ids as in training."""
-    inner, markers = tokenizer.for_export(), tokenizer.markers or Markers()
-    templates = markers.chat_templates
-    return TokenizersBackend(
-        tokenizer_object=inner,
-        **{role: inner.id_to_token(token) for role, token in _roles(tokenizer).items()},
-        extra_special_tokens=[inner.id_to_token(token) for token in markers.others],
-        chat_template=templates["default"] if templates.keys() == {"default"} else dict(templates) or None,
-        model_max_length=positions,
-        model_input_names=["input_ids", "attention_mask"],  # transformers 4 would add token types
-        split_special_tokens=tokenizer.splits_special_tokens,
-        clean_up_tokenization_spaces=False,
-    )

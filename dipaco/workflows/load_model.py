@@ -101,11 +101,16 @@ def open_model(
 
     featurise = featuriser(folder.manifest.config, tokenizer, router.encoder, seed_model, device)
     names = tuple(path.name for path in folder.topology.paths)
-    phase = folder.phase
-    path_of_shard = [phase.ancestor(shard, phase.paths) for shard in range(len(phase.manifest.shards))]
+    path_of_shard = paths_of_shards(folder)
     return RoutedModel(
         model, tokenizer, router, featurise, load_path, names, path_of_shard, folder.config.router.reads_all
     )
+
+
+def paths_of_shards(folder: RunFolder) -> list[int]:
+    """Return the present path for each of the router's choices."""
+    phase = folder.phase
+    return [phase.ancestor(shard, phase.paths) for shard in range(len(phase.manifest.shards))]
 
 
 def open_dispatcher(folder: RunFolder, device: torch.device) -> Dispatcher:

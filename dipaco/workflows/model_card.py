@@ -1,50 +1,81 @@
-"""An exported path's README.md. Strangers chose the names in it, so none of them can be markup."""
+"""An export's README.md. Strangers chose the names in it, so none of them can be markup."""
 
 import json
 import re
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 from dipaco.averaging.log import Log
 from dipaco.run.folder import RunFolder
 from dipaco.run.keys import short
-from dipaco.run.model_config import FROM_A_FOLDER, ROUTING_TOKENS, ModelConfig
+from dipaco.run.model_config import FROM_A_FOLDER, ModelConfig
 from dipaco.storage.progress import credit_table
 
 _HUB_NAME = re.compile(r"((?:\w[\w.-]*/)?\w[\w.-]*)(?:@([\w./-]+))?", re.ASCII)
 
 
-def model_card(folder: RunFolder, path: int, logs: Mapping[str, Log], diverged: bool = False) -> str:
-    model, paths = folder.config.model, folder.topology.paths
-    entry, base = paths[path], hub_name(model)
-    tokens = min(logs[module].tokens_by_path[path] for module in entry.modules)
+@dataclass(frozen=True)
+class Contents:
+    """What an export holds."""
+
+    path: int | None  # None is all of them
+
+    @property
+    def is_routed(self) -> bool:
+        return self.path is None
+
+    @property
+    def usage(self) -> str:
+        trust = " Give both `trust_remote_code=True`." * self.is_routed
+        return f"Load it with `AutoModelForCausalLM` and `AutoTokenizer`.{trust}"
+
+    def title(self, folder: RunFolder) -> str:
+        return "The whole model" if self.path is None else f"Path {folder.topology.paths[self.path].name}"
+
+
+def model_card(folder: RunFolder, contents: Contents, logs: Mapping[str, Log], diverged: bool = False) -> str:
+    model, paths, base = folder.config.model, folder.topology.paths, hub_name(folder.config.model)
+    own = dict(enumerate(paths)) if contents.path is None else {contents.path: paths[contents.path]}
+    tokens = sum(min(logs[each].tokens_by_path[path] for each in entry.modules) for path, entry in own.items())
+    modules = dict.fromkeys(module for entry in own.values() for module in entry.modules)
     front = ["library_name: transformers", "pipeline_tag: text-generation", "tags: [dipaco]"]
     front += [f"base_model: {json.dumps(base[1])}"] if base else []
-    routing = (
-        f"The run has {len(paths):,} paths. A router sent each document to one of them by its first {ROUTING_TOKENS} "
-        "tokens, so this path is best at its own share of the text. The router and the other paths are not here."
-        if len(paths) > 1
-        else "It is the run's only path."
-    )
-    parameters = model.base.parameters if model.base else model.path_parameters
     sections = [
         "\n".join(["---", *front, "---"]),
-        f"# Path {entry.name} of DiPaCo run {folder.id[:12]}",
-        f"A {model.family} language model of {parameters:,} parameters: one path of a "
-        f"[DiPaCo](https://arxiv.org/abs/2403.10616) model, trained with dipaco-peer. {routing}",
-        "Load this folder with `AutoModelForCausalLM` and `AutoTokenizer`.",
+        f"# {contents.title(folder)} of DiPaCo run {folder.id[:12]}",
+        _summary(folder, contents),
+        contents.usage,
         "## Training",
         *["**Training diverged or overfitted.** An earlier milestone had a clearly lower held-out loss."] * diverged,
         *["**These weights can reveal the volunteers' own text.**"] * folder.config.data.allow_local,
-        f"{_origin(model)} It has been trained on {tokens:,} tokens of the {folder.config.training.tokens_per_path:,} "
-        f"planned for each path, in sequences of up to {model.context:,}. The run's id is `{folder.id}`.",
+        f"{_origin(model, contents)} It has been trained on {tokens:,} tokens, in sequences of up to "
+        f"{model.context:,}. The plan was {folder.config.training.tokens_per_path:,} for each path. "
+        f"The run's id is `{folder.id}`.",
         _table(
             ("Module", "Paths that share it", "Rounds"),
-            [(each, len(folder.topology.paths_through(each)), logs[each].round) for each in entry.modules],
+            [(each, len(folder.topology.paths_through(each)), logs[each].round) for each in sorted(modules)],
         ),
         "## Contributors",
         *_contributors(folder, logs),
     ]
     return "\n\n".join(sections) + "\n"
+
+
+def _summary(folder: RunFolder, contents: Contents) -> str:
+    model, count = folder.config.model, len(folder.topology.paths)
+    parameters = model.base.parameters if model.base else model.path_parameters
+    path = f"{model.family} language model of {parameters:,} parameters"
+    whole = "a [DiPaCo](https://arxiv.org/abs/2403.10616) model, trained with dipaco-peer"
+    if contents.is_routed:
+        return (
+            f"This is {whole}. It has {count:,} paths, each a {path}. A router chooses each token's path from the "
+            "tokens before it, and only that path runs. The code is in `modeling_dipaco.py`."
+        )
+    routing = (
+        f"The run has {count:,} paths. A router sent each document to one of them, so this path is best at its own "
+        "share of the text. The router and the other paths are not here."
+    )
+    return f"A {path}: one path of {whole}. {routing if count > 1 else 'The run has no other.'}"
 
 
 def escaped(text: str) -> str:
@@ -56,7 +87,7 @@ def hub_name(model: ModelConfig) -> re.Match[str] | None:
     return None if model.init_from == FROM_A_FOLDER else _HUB_NAME.fullmatch(model.init_from or "")
 
 
-def _origin(model: ModelConfig) -> str:
+def _origin(model: ModelConfig, contents: Contents) -> str:
     if not model.init_from:
         return "The run started from random weights."
     base = hub_name(model)
@@ -64,7 +95,7 @@ def _origin(model: ModelConfig) -> str:
     if model.adapter_rank:
         return (
             f"The run trained LoRA adapters of rank {model.adapter_rank} on {source}, whose licence applies to this "
-            "model too. They are merged into its weights here."
+            f"model too.{' They are merged into its weights here.' * (not contents.is_routed)}"
         )
     frozen = f" It left {model.frozen_parameters:,} of the parameters frozen." if model.frozen_parameters else ""
     return f"The run started from {source}, whose licence applies to this model too.{frozen}"

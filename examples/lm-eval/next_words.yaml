@@ -1,4 +1,4 @@
-# A local task for lm-evaluation-harness. docs/guide/using.md has the command, to be run from the repository's root.
+# A local task for lm-evaluation-harness. docs/guide/exporting.md has the command, to be run from the repository's root.
 task: next_words
 dataset_path: json
 dataset_kwargs:

@@ -183,6 +183,7 @@ def test_a_run_carries_its_encoder_and_not_where_it_lay(cli, encoders, starts, t
     given = ["router.features=encoder", f"router.encoder={link}", "router.overlap=2", "seed_model.steps=1"]
     told = cli("init", tmp_path / "run", "--config", "tiny", "--data", file, *(f"--set={each}" for each in given)).out
     link.unlink()
+    assert "can't carry. Export one path" in cli("export", tmp_path / "run", "--out", tmp_path / "out", code=1).err
     folder = RunFolder.open(tmp_path / "run")
     assert "secret" not in folder.signed.text and b"secret" not in folder.store.get(folder.manifest.router)
     model = open_model(folder, CPU)

@@ -2,20 +2,20 @@
 
 import html
 
-import numpy as np
 import pytest
 import torch
 from huggingface_hub import ModelCard
 from markdown_it import MarkdownIt
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, TokenizersBackend
 
+from dipaco import api
 from dipaco.model.sampling import Sampling, sample
 from dipaco.run.folder import RunFolder
 from dipaco.run.keys import short
 from dipaco.storage.logs import load_logs
 from dipaco.storage.progress import Credit
 from dipaco.storage.states import States
-from dipaco.workflows import export, model_card
+from dipaco.workflows import model_card
 from dipaco.workflows.generate import path_named
 from dipaco.workflows.load_model import open_model
 from tests.support.commands import BRIEF
@@ -44,27 +44,15 @@ def test_plain_transformers_loads_the_path_and_writes_what_it_does(cli, trained_
     assert f"{short(folder.signed.signer)} | 40,960 |" in card.text
 
 
-def test_another_format_gets_the_same_model_card_and_atomic_move(trained_run, tmp_path):
-    def write_arrays(model, tokenizer, folder):
-        assert not out.exists() and not any(folder.iterdir())
-        (folder / "arrays").mkdir()
-        np.save(folder / "arrays" / "embedding.npy", model.get_input_embeddings().weight.detach().numpy())
-        (folder / "vocabulary.txt").write_text(str(len(tokenizer)))
-
-    def fail_midway(*arguments):
-        write_arrays(*arguments)
-        raise OSError("the disk is full")
-
-    folder, out = RunFolder.open(trained_run), tmp_path / "out"
-    with pytest.raises(OSError, match="disk is full"):
-        export.export_path(folder, 0, out, write=fail_midway)
-    assert not any(tmp_path.iterdir())
-    export.export_path(folder, 0, out, write=write_arrays)
-    assert sorted(each.name for each in out.iterdir()) == ["README.md", "arrays", "vocabulary.txt"]
-    embedding = np.load(out / "arrays" / "embedding.npy")
-    assert len(embedding) == int((out / "vocabulary.txt").read_text())
-    trained = States(folder).at_head(load_logs(folder)[folder.topology.paths[0].modules[0]]).weights
-    assert np.array_equal(embedding.ravel(), trained[: embedding.size])
+def test_large_weights_are_written_in_shards(cli, trained_run, tmp_path, monkeypatch):
+    monkeypatch.setattr("dipaco.export.plain.SHARD_BYTES", 50_000)
+    cli("export", trained_run, "--path", "0,1", "--out", tmp_path / "out")
+    assert len(list(tmp_path.glob("out/model-*.safetensors"))) > 2
+    exported, (loaded, _) = (
+        AutoModelForCausalLM.from_pretrained(tmp_path / "out"),
+        api.Run(trained_run).load_path("0,1"),
+    )
+    torch.testing.assert_close(exported.state_dict(), loaded.state_dict(), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(("source", "base"), [("an/example@v1", "an/example"), ("given", None), ("x\n---\n<b>", None)])
@@ -73,14 +61,14 @@ def test_the_card_names_a_base_model_on_the_hub(make_run, source, base):
     folder.config = folder.config.model_copy(
         update={"model": folder.config.model.model_copy(update={"init_from": source})}
     )
-    card = ModelCard(model_card.model_card(folder, 0, load_logs(folder)))
+    card = ModelCard(model_card.model_card(folder, model_card.Contents(0), load_logs(folder)))
     assert card.data.base_model == base and "<b>" not in card.text and "seed model" in card.text
 
 
 def test_a_contributors_name_is_shown_as_text(trained_run, monkeypatch):
     name, folder = "Zoë <img src=x> | [a](b) *c* `d` &lt;", RunFolder.open(trained_run)
     monkeypatch.setattr(model_card, "credit_table", lambda *_: [Credit(owner="k", name=name, tokens=1, keys={})])
-    page = MarkdownIt().enable("table").render(model_card.model_card(folder, 0, load_logs(folder)))
+    page = MarkdownIt().enable("table").render(model_card.model_card(folder, model_card.Contents(0), load_logs(folder)))
     assert f"<td>{html.escape(name)}</td>" in page
 
 
@@ -102,7 +90,7 @@ def test_only_one_paths_states_are_loaded(cli, trained_run, tmp_path, monkeypatc
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ("--out new", "has 4 paths. Give --path one of"),
+        ("--out new", "No space left"),
         ("--path 0 --out new", "no path '0'"),
         ("--path 0,0 --out .", "not an empty folder"),
         ("--path 0,0 --out mine", "not an empty folder"),
@@ -114,7 +102,7 @@ def test_an_export_that_fails_changes_nothing(cli, trained_run, tmp_path, monkey
     def full(*_, **__):
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr(export.TokenizersBackend, "save_pretrained", full)
+    monkeypatch.setattr(TokenizersBackend, "save_pretrained", full)
     monkeypatch.chdir(tmp_path)
     (tmp_path / "mine").write_text("kept")
     assert message in cli("export", trained_run, *arguments.split(), code=1).err
