@@ -51,7 +51,7 @@ def noise(size, scale, seed=0):
 
 def make_run(path, preset, settings):
     """As `init` leaves it, but with all its paths from the start."""
-    config = load_config(preset, ["growth.at=[]", "swarm.access=open", *SHORT_STEPS, *settings])
+    config = load_config(preset, ["model.experts=[2,2]", "growth.at=[]", "swarm.access=open", *SHORT_STEPS, *settings])
     model, store, numbers = config.model, Store(path / BLOBS), np.random.default_rng(0)
     topology, paths = build_topology(config, parameter_shapes(model)), range(model.path_count)
     packer = Packer(store, path / "spool", config, 0)

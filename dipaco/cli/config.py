@@ -10,13 +10,12 @@ from dipaco.cli.screens.words import count, duration, plural, size
 from dipaco.cli.terminal import command_line, stderr
 from dipaco.data.sizing import follows_corpus, sized_for_tokens
 from dipaco.peer.resources import Costs, draft_of
-from dipaco.run.auto_shape import describe_plan, with_tree
+from dipaco.run.auto_shape import describe_plan
 from dipaco.run.config import Config
 from dipaco.run.errors import DipacoError
 from dipaco.run.files import write_once
 from dipaco.run.presets import AUTO, PRESETS, load_config, setting_names
 from dipaco.run.topology import Topology, build_topology
-from dipaco.run.tree import Tree
 from dipaco.run.usual_volunteer import USUAL_GPU_GB
 from dipaco.workflows.forecast import Crowd, Forecast
 
@@ -58,13 +57,12 @@ def config_command(arguments: Namespace) -> None:
     check_first_router(config)
     config, corpus = _sized(config, arguments.corpus_tokens)
     volunteers = arguments.volunteers or (USUAL_VOLUNTEERS if config.is_shape_pending else config.model.path_count)
-    if plan := describe_plan(config):  # a volunteer's costs are those of one path
-        config, corpus = with_tree(config, Tree(finding="alike")), {"Shape": plan} | corpus
+    shape = {"Shape": plan} if (plan := describe_plan(config)) else {}
     topology = build_topology(config, parameter_shapes(config.model))
     draft, gigabytes = draft_of(config, topology), arguments.gpu_gb or USUAL_GPU_GB
     crowd = Crowd(volunteers, gigabytes * 1e9, arguments.gpu_tflops * 1e12, arguments.upload_mbit)
     costs, forecast = Costs.of(draft), Forecast.of(draft, crowd)
-    for name, value in (_facts(config, topology, costs) | corpus | _estimates(config, crowd, forecast)).items():
+    for name, value in (_facts(config, topology, costs) | shape | corpus | _estimates(config, crowd, forecast)).items():
         print(f"{name:<20}{value}")
     if costs.traffic.warning:
         stderr.print(f"warning: {costs.traffic.warning}")
@@ -123,7 +121,7 @@ def _facts(config: Config, topology: Topology, costs: Costs) -> dict[str, str]:
         if config.growth.tree
         else f"{model.path_count:,} ({', then '.join([*growth, shapes[-1]])})",
         "Parameters": f"{model.trainable_parameters:,} in a path, and {whole:,} in all "
-        f"{len(topology.modules()):,} modules{frozen}",
+        f"{plural(len(topology.modules()), 'module')}{frozen}",
         "Tokens": f"{count(training.tokens_per_path)} a path, {count(tokens)} in all; "
         f"{training.tokens_per_path / model.trainable_parameters:.3g} for each parameter of a path",
         "A round": f"{count(config.round_tokens)} tokens in {plural(training.inner_steps, 'step')}, "

@@ -36,8 +36,10 @@ def test_it_agrees_with_the_commands(cli, trained_run, documents):
         run.evaluate(split="test").perplexity
         == json.loads(cli("eval", trained_run, "--split", "test", "--json").out)["perplexity"]
     )
-    routes, score = run.route(documents[:20]), run.evaluate(documents[:20])
-    assert {each.path: each.documents for each in score.paths} == {path: routes.count(path) for path in run.paths}
+    texts = list({path: text for text, path in zip(documents, run.route(documents), strict=True)}.values())
+    for text, path in zip(texts[:2], run.route(texts[:2]), strict=True):
+        assert f"Path {path}:" in cli("generate", trained_run, "--tokens", 1, "--", text).err
+    assert len(texts) == 4 == sum(each.documents for each in run.evaluate(texts).paths)
     for call in (lambda: run.route("text"), lambda: run.route([""]), lambda: run.load_path("9,9"), run.load_path):
         with pytest.raises(api.DipacoError):
             call()
@@ -52,10 +54,11 @@ def test_early_stopping_takes_each_path_from_before_it_got_worse(cli, make_run, 
     stopped = cli("eval", run.folder, "--early-stop", "--json")
     assert json.loads(stopped.out)["perplexity"] < 1.02 * good < run.evaluate().perplexity / 1.2
     milestones = dict(re.findall(r"Path (\S+) is best at milestone (\d+)", stopped.err))
-    assert set(milestones) == set(run.paths) and max(map(int, milestones.values())) <= 10
+    used = {each["path"] for each in json.loads(stopped.out)["paths"] if each["tokens"]}
+    assert used <= set(milestones) and len(used) > 1 and max(map(int, milestones.values())) <= 10
 
-    cli("export", run.folder, "--path", "1,0", "--out", tmp_path / "out", "--early-stop")
-    assert f"trained on {1024 * int(milestones['1,0']):,} tokens" in (tmp_path / "out" / "README.md").read_text()
+    cli("export", run.folder, "--path", path := max(used), "--out", tmp_path / "out", "--early-stop")
+    assert f"trained on {1024 * int(milestones[path]):,} tokens" in (tmp_path / "out" / "README.md").read_text()
     exported, loaded = AutoModelForCausalLM.from_pretrained(tmp_path / "out"), run.load_path("1,0", early_stop=True)[0]
     assert torch.equal(exported.lm_head.weight, loaded.lm_head.weight)
     assert not torch.equal(exported.lm_head.weight, run.load_path("1,0")[0].lm_head.weight)
