@@ -11,6 +11,7 @@ from dipaco.data.readers.chats import BadChat, conversation_of
 from dipaco.data.readers.labels import BadLabel, label_of, labels_in, with_label
 from dipaco.data.sources import Sources
 from dipaco.model.device import choose_device
+from dipaco.model.sampling import Sampling
 from dipaco.routing.scoring import AssistantScore, PathScore, Score
 from dipaco.run.config import Config
 from dipaco.run.errors import DipacoError
@@ -22,16 +23,20 @@ from dipaco.storage.locks import at_one_moment
 from dipaco.storage.logs import load_logs
 from dipaco.training.train import train
 from dipaco.workflows.baseline import Baseline, Comparison
+from dipaco.workflows.chat import Chat
 from dipaco.workflows.evaluate import Evaluation, ValueScore, evaluate
 from dipaco.workflows.export import Request, export, load_alone
+from dipaco.workflows.following import Follower
 from dipaco.workflows.generate import path_named
 from dipaco.workflows.init import create_run
+from dipaco.workflows.live_model import LiveModel, Reply
 from dipaco.workflows.load_model import SplitName, held_out, open_model
 from dipaco.workflows.open_result import opened
 from dipaco.workflows.report.page import write_report
 
 __all__ = ["AssistantScore", "Config", "DipacoError", "PathScore", "Run", "Score", "init", "load_config"]
 __all__ += ["Baseline", "Comparison", "Evaluation", "ValueScore"]
+__all__ += ["Chat", "Reply", "Sampling"]
 PathName = str | PathLike[str]
 Document = str | Sequence[Mapping[str, Any]]  # a text, or the turns of a conversation
 
@@ -97,6 +102,21 @@ class Run:
     ) -> None:
         """Write one self-contained HTML page on the run, with samples from these prompts or from held-out text."""
         write_report(self.folder, Path(out), self._device, prompts, milestone=milestone, early_stop=early_stop)
+
+    def chat(
+        self,
+        *,
+        system: str | None = None,
+        tokens: int | None = None,
+        sampling: Sampling | None = None,
+        path: str | None = None,
+        raw: bool = False,
+        early_stop: bool = False,
+        milestone: int | None = None,
+    ) -> Chat:
+        """Load the model for a conversation, or with a base model for a text that it continues."""
+        model = LiveModel(Follower(self.folder, milestone, early_stop), self._device)
+        return Chat(model, sampling or Sampling(), tokens, system, path, raw)
 
     def load_path(
         self, path: str | None = None, *, early_stop: bool = False, milestone: int | None = None

@@ -114,6 +114,22 @@ def devices(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", default="auto", help=help)
 
 
+def generating(parser: argparse.ArgumentParser) -> None:
+    """Add the flags that `generate` and `chat` share."""
+    parser.add_argument("--tokens", type=at_least(1, int), metavar="N", help="(default: 64, or 512 for an answer)")
+    parser.add_argument("--raw", action="store_true", help="continue the prompt as it is, with no chat template")
+    for flag, kind, default, help in [
+        ("--temperature", at_least(0, float), 1.0, "0 always takes the likeliest token"),
+        ("--top-k", at_least(0, int), 40, "draw from so many tokens; 0 is all"),
+        ("--top-p", at_least(0, float), 1.0, "draw from the likeliest tokens that have this probability together"),
+        ("--repetition-penalty", at_least(1, float), 1.0, "make tokens that have come before less likely"),
+        ("--seed", at_least(0, int), 0, "the same one gives the same text"),
+    ]:
+        parser.add_argument(flag, type=kind, default=default, metavar="N", help=f"{help} (default: %(default)s)")
+    parser.add_argument("--path", metavar="0,1", help="use this path, and not the router's choice")
+    device(parser)
+
+
 def json(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON")
 

@@ -46,6 +46,7 @@ EXAMPLES = {
     "pull": ["pull result --initial-peers ADDR"],
     "eval": ["eval result", "eval result --baseline", "eval result --data other.jsonl --by source --json"],
     "generate": ["generate result 'Once upon a time' --tokens 100"],
+    "chat": ["chat result", "chat result --system 'Answer briefly.' --temperature 0.7"],
     "export": ["export result --out model", "export result --path 0,1 --out one-path"],
     "report": ["report result --out report.html", "report result --out report.html --prompt 'Once upon a time'"],
     "recover": ["recover result", "recover result --out other-result"],
@@ -292,18 +293,12 @@ def _using(command: NewCommand) -> None:
     generate = command("generate", "generate", "Continue a prompt, or answer it if the run is of conversations.")
     flags.folder(generate, "a run's folder")
     generate.add_argument("prompt", metavar="PROMPT")
-    generate.add_argument("--tokens", type=at_least(1, int), metavar="N", help="(default: 64, or 512 for an answer)")
-    generate.add_argument("--raw", action="store_true", help="continue the prompt as it is, with no chat template")
-    for flag, kind, default, help in [
-        ("--temperature", at_least(0, float), 1.0, "0 always takes the likeliest token"),
-        ("--top-k", at_least(0, int), 40, "draw from so many tokens; 0 is all"),
-        ("--top-p", at_least(0, float), 1.0, "draw from the likeliest tokens that have this probability together"),
-        ("--repetition-penalty", at_least(1, float), 1.0, "make tokens that have come before less likely"),
-        ("--seed", at_least(0, int), 0, "the same one gives the same text"),
-    ]:
-        generate.add_argument(flag, type=kind, default=default, metavar="N", help=f"{help} (default: %(default)s)")
-    generate.add_argument("--path", metavar="0,1", help="use this path, and not the router's choice")
-    flags.device(generate)
+    flags.generating(generate)
+
+    chat = command("chat", "chat", "Talk with a run's model. A base model continues your text.")
+    flags.folder(chat, "a run's folder, or a node's state folder")
+    chat.add_argument("--system", metavar="TEXT", help="a system turn, with which each conversation starts")
+    flags.generating(chat)
 
     export = command("export", "export", "Write the whole model, or one path, for other programs.")
     flags.folder(export, "a run's folder")
@@ -318,7 +313,7 @@ def _using(command: NewCommand) -> None:
     report.add_argument("--prompt", action="append", default=[], metavar="TEXT", help=help)
     flags.device(report)
 
-    for sub in (evaluate, generate, export, report):
+    for sub in (evaluate, generate, chat, export, report):
         either = sub.add_mutually_exclusive_group()
         either.add_argument("--early-stop", action="store_true", help="use each path as it stood at its best milestone")
         help = "use the run as it stood then; 0 is the starting model"

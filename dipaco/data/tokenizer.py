@@ -175,13 +175,16 @@ class Tokenizer:
 
     def decode_as_they_come(self, prompt: list[int], tokens: Iterable[int]) -> Iterator[str]:
         """Yield the text after a prompt as its tokens arrive. A character is held back until its last byte comes."""
-        so_far, shown = list(prompt), len(self.decode(prompt))
+        recent, earlier, shown = list(prompt), len(prompt), len(self.decode(prompt))
         for token in tokens:
-            so_far.append(token)
-            text = self.decode(so_far).rstrip("\ufffd")  # a token's text may depend on those before it
+            recent.append(token)
+            text = (whole := self.decode(recent)).rstrip("\ufffd")  # a token's text may depend on those before it
             if len(text) > shown:
                 yield text[shown:]
                 shown = len(text)
+                if text == whole:  # the last piece is context enough, and all the text would take ever longer
+                    recent = recent[earlier:]
+                    earlier, shown = len(recent), len(self.decode(recent))
 
     def for_export(self) -> tokenizers.Tokenizer:
         """Return a copy for other programs. Like `encode`, it puts nothing around a text but `start_of_document`."""

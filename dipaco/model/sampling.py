@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import torch
 from transformers import (
+    Cache,
     RepetitionPenaltyLogitsProcessor,
     TemperatureLogitsWarper,
     TopKLogitsWarper,
@@ -31,6 +32,8 @@ class Sampling:
     top_p: float = 1.0
     repetition_penalty: float = 1.0
     seed: int = 0
+    presence_penalty: float = 0.0  # is taken off the logit of a token that has been written
+    frequency_penalty: float = 0.0  # and this, for each time
 
     def __post_init__(self) -> None:
         for name, allowed, holds in [
@@ -38,6 +41,8 @@ class Sampling:
             ("top_k", "0 or more", self.top_k >= 0),
             ("top_p", "over 0 and at most 1", 0 < self.top_p <= 1),
             ("repetition_penalty", "from 1 to 1,000", 1 <= self.repetition_penalty <= 1000),
+            ("presence_penalty", "from -2 to 2", -2 <= self.presence_penalty <= 2),
+            ("frequency_penalty", "from -2 to 2", -2 <= self.frequency_penalty <= 2),
             ("seed", "from 0 to 2**64 - 1", 0 <= self.seed < 2**64),
         ]:
             if not holds:
@@ -69,21 +74,32 @@ def sample(
             cache, seen, unseen = None, 0, tokens[-(window // 2) :]
         if len(tokens) % model.config.context == 1 and len(tokens) > len(prompt) and changes_path(tokens):
             cache, seen, unseen = None, 0, tokens[-(seen + len(unseen)) :]  # the cached keys are the other path's
-        inputs = torch.tensor([unseen], device=model.device)
-        output = model.network(input_ids=inputs, cache=cache, use_cache=True, logits_to_keep=1)
-        token = _draw(output.logits[:, -1].cpu().double(), tokens, sampling, generator)
+        logits, cache = _forward(model, unseen, cache)
+        token = _draw(logits, tokens, len(prompt), sampling, generator)
         if token == stop:
             return
         yield token
         tokens.append(token)
-        cache, seen, unseen = output.cache, seen + len(unseen), [token]
+        seen, unseen = seen + len(unseen), [token]
 
 
-def _draw(logits: torch.Tensor, tokens: list[int], sampling: Sampling, generator: torch.Generator) -> int:
-    if not logits.isfinite().all():
+def _forward(model: PathModel, tokens: list[int], cache: Cache | None) -> tuple[torch.Tensor, Cache]:
+    """Return the last logits and the cache. Nothing else may hold that, as a card has no room for two."""
+    inputs = torch.tensor([tokens], device=model.device)
+    output = model.network(input_ids=inputs, cache=cache, use_cache=True, logits_to_keep=1)
+    return output.logits[:, -1].cpu().double(), output.cache
+
+
+def _draw(scores: torch.Tensor, tokens: list[int], given: int, sampling: Sampling, generator: torch.Generator) -> int:
+    """Choose the next token. The first `given` tokens are the prompt."""
+    if not scores.sum().isfinite():
         raise Diverged("The path gives numbers that aren't finite: it has diverged. Try --early-stop.")
-    before = torch.LongTensor([tokens])
-    scores = RepetitionPenaltyLogitsProcessor(float(sampling.repetition_penalty))(before, logits)
+    before = torch.LongTensor([tokens if sampling.repetition_penalty > 1 else []])
+    if sampling.repetition_penalty > 1:
+        scores = RepetitionPenaltyLogitsProcessor(float(sampling.repetition_penalty))(before, scores)
+    if sampling.presence_penalty or sampling.frequency_penalty:
+        counts = torch.bincount(torch.LongTensor(tokens[given:]), minlength=scores.shape[1])
+        scores = scores - sampling.presence_penalty * (counts > 0) - sampling.frequency_penalty * counts
     if not sampling.temperature:
         return int(scores.argmax())
     scores = TemperatureLogitsWarper(float(sampling.temperature))(before, scores - scores.max())  # can't overflow

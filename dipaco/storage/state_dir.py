@@ -107,9 +107,12 @@ class StateDir:
             write_atomically(file, _Listened(addresses=used).encode())
         return list(used.values())
 
+    def folder_of(self, run: Signed[Manifest]) -> Path:
+        return self.path / "runs" / run.id[:32]
+
     def enter(self, run: Signed[Manifest]) -> RunFolder:
         """Return the node's folder for a run, with its manifest saved and half-written files removed."""
-        folder = RunFolder(self.path / "runs" / run.id[:32], run, discard_damaged=True)
+        folder = RunFolder(self.folder_of(run), run, discard_damaged=True)
         try:
             RunFolder.open(folder.path)
             (folder.path / MANIFEST).touch()  # needs no free space

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import Literal
@@ -84,8 +84,7 @@ def open_model(
     """Open a run for inference: with `seed_only` as before any round, with `early_stop` at each path's best."""
     compute_repeatably(folder.config.model, device)
     require_room_to_infer(folder.config.model, device)
-    tokenizer, router = open_tokenizer(folder), open_router(folder)
-    model = PathModel.of_run(folder, device)
+    tokenizer, model = open_tokenizer(folder), PathModel.of_run(folder, device)
     logs = logs or load_logs(folder)
     stop_of = cache(partial(best_stop, folder, model, logs))
 
@@ -95,11 +94,20 @@ def open_model(
         else:
             load_path_at(folder, model, logs, path, stop_of(path) if early_stop else None)
 
+    return routed_model(folder, model, tokenizer, load_path)
+
+
+def routed_model(
+    folder: RunFolder, model: PathModel, tokenizer: Tokenizer, load_path: Callable[[int | None], None]
+) -> RoutedModel:
+    """Put the run's router in front of a model, into which `load_path` writes a path."""
+
     def seed_model() -> PathModel:
         load_path(None)
         return model
 
-    featurise = featuriser(folder.manifest.config, tokenizer, router.encoder, seed_model, device)
+    router = open_router(folder)
+    featurise = featuriser(folder.manifest.config, tokenizer, router.encoder, seed_model, model.device)
     names = tuple(path.name for path in folder.topology.paths)
     path_of_shard = paths_of_shards(folder)
     return RoutedModel(

@@ -1,11 +1,13 @@
 """Runs the guides' commands in order, with the `tiny` preset and on loopback, and checks the manual's references."""
 
 import ast
+import io
 import json
 import re
 import shlex
 import shutil
 import signal
+from unittest.mock import patch
 
 import pytest
 
@@ -44,6 +46,9 @@ class Reader:
             wait_until(lambda: any(sign in process.output for sign in (*SIGNS_OF_LIFE[command], "error:")), command)
             wait_until(lambda: process.popen.poll() is not None or self._may_stop(), f"what {command} is to do")
             self._stop(process)
+        elif command == "chat":
+            with patch("sys.stdin", io.StringIO("The history of\n")):
+                assert self._cli(command, *words).out
         elif command == "invite":
             self._meanings["WORD"] = self._cli(command, *words).out.split()[-1]
         else:

@@ -5,14 +5,17 @@ import unicodedata
 from contextlib import redirect_stdout
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 
+from dipaco.model import sampling
 from dipaco.model.sampling import Sampling, sample
-from dipaco.run.errors import DipacoError, safe_lines
+from dipaco.run.errors import DipacoError, Missing, safe_lines
 from dipaco.run.folder import RunFolder
+from dipaco.run.token_marks import NOT_A_TARGET
 from dipaco.workflows import generate as generating
-from dipaco.workflows.generate import continue_text
+from dipaco.workflows.generate import before_any, continue_text, continue_tokens
 from dipaco.workflows.load_model import open_model
 
 NEVER = -1  # no token
@@ -54,7 +57,74 @@ def test_each_option_takes_effect(routed, prompt):
     for narrow in (Sampling(top_k=1), Sampling(top_p=1e-9), Sampling(temperature=1e-320)):
         assert written(narrow) == likeliest
     assert len(set(written(replace(GREEDY, repetition_penalty=1000)))) == 12 > len(set(likeliest))
+    assert written(replace(GREEDY, presence_penalty=2)) != likeliest != written(replace(GREEDY, frequency_penalty=2))
     assert written(Sampling(), stop=usual[5]) == usual[: usual.index(usual[5])]
+
+
+@pytest.fixture
+def turning(routed, documents, monkeypatch):
+    """A prompt that the model is made to continue with another kind of text, to the end of the first window.
+
+    Also gives that whole text, and the logits of each later token. As in a warm start, attention reaches further back.
+    """
+    others = (each[:53] for each in routed.tokenizer.encode([text[:600] for text in documents[::3]]) if len(each) > 53)
+    start, draw, later = next(others)[:12], sampling._draw, []
+    texts = (np.concatenate([start, each]) for each in others)
+    text = next(each.tolist() for each in texts if routed.route([each]) != routed.route([start]))
+
+    def scripted(logits, tokens, *rest):
+        if len(tokens) < len(text):
+            return text[len(tokens)]
+        later.append(logits)
+        return draw(logits, tokens, *rest)
+
+    monkeypatch.setattr(sampling, "_draw", scripted)
+    monkeypatch.setattr(sampling, "window_for", lambda *_: 100)
+    return start, text, later
+
+
+def written_and_afresh(routed, turning, prompt, path=None):
+    """Returns the paths that wrote, and checks the text after the window against the last of them, run afresh."""
+    _, text, later = turning
+    later.clear()
+    written = continue_tokens(routed, prompt, len(text) - len(prompt) + 6, GREEDY, path)
+    whole, logits = "".join(written.pieces), torch.cat(later).float()
+    tokens = text + logits.argmax(-1).tolist()
+    routed.load_path(written.paths[-1])
+    afresh = routed.model.network(torch.tensor([tokens[:-1]])).logits[0, len(text) - 1 :]
+    assert len(logits) == 6 and torch.allclose(logits, afresh, atol=1e-4)
+    assert whole == routed.tokenizer.decode(tokens[len(prompt) :])
+    return written.paths
+
+
+def test_the_path_changes_with_the_kind_of_text_and_goes_on_as_if_it_had_read_it_all(routed, turning):
+    start, text, _ = turning
+    assert written_and_afresh(routed, turning, start) == routed.route([start, np.array(text)])
+
+
+def test_a_named_path_and_a_conversations_never_change(routed, turning):
+    start, (first,) = turning[0], routed.route([turning[0]])
+    assert written_and_afresh(routed, turning, start, first) == [first]
+    assert written_and_afresh(routed, turning, start | NOT_A_TARGET) == [first]
+
+
+def test_a_text_stays_with_its_path_if_the_next_has_been_cleared_away(routed, turning):
+    (first,) = routed.route([turning[0]])
+
+    def load_path(path):
+        routed.load_path(path)
+        if path != first:
+            raise Missing("it is gone")
+
+    assert written_and_afresh(replace(routed, load_path=load_path), turning, turning[0]) == [first]
+
+
+@pytest.mark.parametrize(
+    ("stop", "shown"),
+    [([], ["ab", "cd", "e"]), (["bcd"], ["a"]), (["bx", "ef"], ["a", "bcd", "e"]), (["d", "c"], ["ab"]), (["a"], [])],
+)
+def test_a_stop_string_ends_the_text_and_no_part_of_it_is_shown(stop, shown):
+    assert list(before_any(stop, ["ab", "cd", "e"])) == shown
 
 
 def test_a_character_that_spans_tokens_comes_whole(routed):
