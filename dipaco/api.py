@@ -1,6 +1,7 @@
 """The public Python API: these names and no others. docs/reference/python.md describes them."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from os import PathLike, fspath
 from pathlib import Path
 from typing import Any
@@ -13,12 +14,15 @@ from dipaco.data.sources import Sources
 from dipaco.model.device import choose_device
 from dipaco.model.sampling import Sampling
 from dipaco.routing.scoring import AssistantScore, PathScore, Score
+from dipaco.run import serving_defaults
 from dipaco.run.config import Config
 from dipaco.run.errors import DipacoError
 from dipaco.run.events import Progress, silent
 from dipaco.run.folder import RunFolder
 from dipaco.run.keys import Key, organiser_key_path
 from dipaco.run.presets import load_config
+from dipaco.serving.pulling import Source
+from dipaco.serving.server import Options, serving
 from dipaco.storage.locks import at_one_moment
 from dipaco.storage.logs import load_logs
 from dipaco.training.train import train
@@ -117,6 +121,28 @@ class Run:
         """Load the model for a conversation, or with a base model for a text that it continues."""
         model = LiveModel(Follower(self.folder, milestone, early_stop), self._device)
         return Chat(model, sampling or Sampling(), tokens, system, path, raw)
+
+    @contextmanager
+    def serve(
+        self,
+        *,
+        host: str = serving_defaults.HOST,
+        port: int = serving_defaults.PORT,
+        api_key: str | None = None,
+        max_tokens: int = serving_defaults.MAX_TOKENS,
+        max_queue: int = serving_defaults.MAX_QUEUE,
+        cache_gb: float = serving_defaults.CACHE_GB,
+        refresh: float = serving_defaults.REFRESH_SECONDS,
+        initial_peers: Sequence[str] = (),
+        invitation: str | None = None,
+        early_stop: bool = False,
+        milestone: int | None = None,
+    ) -> Iterator[str]:
+        """Serve OpenAI's API in the background until the `with` block ends, and yield its base URL."""
+        options = Options(host, port, api_key, max_tokens, max_queue, cache_gb, refresh, early_stop, milestone)
+        source = Source([initial_peers] if isinstance(initial_peers, str) else initial_peers, invitation)
+        with serving(self.folder, self._device, options, source) as server:
+            yield server.url
 
     def load_path(
         self, path: str | None = None, *, early_stop: bool = False, milestone: int | None = None

@@ -10,6 +10,7 @@ from dipaco.run.errors import hiding_tickets
 FROM_ENVIRONMENT = (
     *("--initial-peers", "--invitation", "--state-dir", "--device", "--name", "--hours"),
     *("--max-upload-mbit", "--max-download-mbit", "--max-disk-gb", "--max-gpu-gb", "--metrics", "--log-format"),
+    "--api-key",
 )
 NOT_REMEMBERED = ("--state-dir", "--debug", "--log-format", "--invitation")  # the last is saved with its run
 Flags = dict[str, list[str]]
@@ -62,6 +63,8 @@ def _open_to_environment(parser: ArgumentParser, arguments: Namespace) -> list[s
     taken, closed = commands_of(parser)[arguments.command]._option_string_actions, set(_flags_in(arguments.words))
     if "--offline" in closed or (arguments.command == "status" and arguments.dir):
         closed.add("--initial-peers")
+    if arguments.command == "serve" and not arguments.initial_peers:  # only a typed flag makes it write to its folder
+        closed |= {"--initial-peers", "--invitation"}
     return [flag for flag in FROM_ENVIRONMENT if flag in taken and flag not in closed]
 
 

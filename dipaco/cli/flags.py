@@ -10,6 +10,7 @@ from typing import Any
 
 import platformdirs
 
+from dipaco.run import serving_defaults
 from dipaco.run.hours import Hours
 from dipaco.run.usual_volunteer import HOME_UPLOAD_MBIT, USUAL_GPU_GB, USUAL_GPU_TFLOPS
 
@@ -127,6 +128,24 @@ def generating(parser: argparse.ArgumentParser) -> None:
     ]:
         parser.add_argument(flag, type=kind, default=default, metavar="N", help=f"{help} (default: %(default)s)")
     parser.add_argument("--path", metavar="0,1", help="use this path, and not the router's choice")
+    device(parser)
+
+
+def serving(parser: argparse.ArgumentParser) -> None:
+    usual, help = serving_defaults, "where to listen; any but loopback needs a key (default: %(default)s)"
+    parser.add_argument("--host", default=usual.HOST, metavar="ADDRESS", help=help)
+    for flag, kind, default, metavar, help in [
+        ("--port", at_least(0, int), usual.PORT, "N", "0 is any that is free"),
+        ("--max-tokens", at_least(1, int), usual.MAX_TOKENS, "N", "the longest reply"),
+        ("--max-queue", at_least(0, int), usual.MAX_QUEUE, "N", "how many requests may wait"),
+        ("--cache-gb", at_least(0, float), usual.CACHE_GB, "GB", "RAM for the weights of recent paths"),
+        ("--refresh", at_least(1, float), usual.REFRESH_SECONDS, "SECONDS", "between two looks at the run"),
+    ]:
+        parser.add_argument(flag, type=kind, default=default, metavar=metavar, help=f"{help} (default: %(default)s)")
+    parser.add_argument("--api-key", metavar="KEY", help="what clients must give; DIPACO_API_KEY hides it from `ps`")
+    peers(parser, required=False)
+    invitation(parser)
+    mirrors(parser)
     device(parser)
 
 

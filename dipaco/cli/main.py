@@ -93,7 +93,7 @@ def _run(arguments: Namespace) -> int:
     except KeyboardInterrupt:
         say_last(arguments, arguments.stopped, failed=False)
         arguments.exit_at_once |= arguments.command in ("join", "bootstrap", "pull")
-        return 0 if arguments.command in ("bootstrap", "dashboard") else INTERRUPTED
+        return 0 if arguments.command in ("bootstrap", "dashboard", "serve") else INTERRUPTED
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE

@@ -47,6 +47,7 @@ EXAMPLES = {
     "eval": ["eval result", "eval result --baseline", "eval result --data other.jsonl --by source --json"],
     "generate": ["generate result 'Once upon a time' --tokens 100"],
     "chat": ["chat result", "chat result --system 'Answer briefly.' --temperature 0.7"],
+    "serve": ["serve result", "serve live --initial-peers ADDR --port 8080"],
     "export": ["export result --out model", "export result --path 0,1 --out one-path"],
     "report": ["report result --out report.html", "report result --out report.html --prompt 'Once upon a time'"],
     "recover": ["recover result", "recover result --out other-result"],
@@ -300,6 +301,10 @@ def _using(command: NewCommand) -> None:
     chat.add_argument("--system", metavar="TEXT", help="a system turn, with which each conversation starts")
     flags.generating(chat)
 
+    serve = command("serve", "serve", "Serve a run's model over OpenAI's API, also while it trains.")
+    flags.folder(serve, "a run's folder, or a node's state folder; with --initial-peers, the folder to pull into")
+    flags.serving(serve)
+
     export = command("export", "export", "Write the whole model, or one path, for other programs.")
     flags.folder(export, "a run's folder")
     export.add_argument("--path", metavar="0,1", help="write only the path with these experts, as an ordinary model")
@@ -313,7 +318,7 @@ def _using(command: NewCommand) -> None:
     report.add_argument("--prompt", action="append", default=[], metavar="TEXT", help=help)
     flags.device(report)
 
-    for sub in (evaluate, generate, chat, export, report):
+    for sub in (evaluate, generate, chat, serve, export, report):
         either = sub.add_mutually_exclusive_group()
         either.add_argument("--early-stop", action="store_true", help="use each path as it stood at its best milestone")
         help = "use the run as it stood then; 0 is the starting model"

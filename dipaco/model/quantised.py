@@ -1,7 +1,7 @@
 """Frozen weights in 16, 8 or 4 bits, and the linear layer that computes with them.
 
-Only the weights are rounded, never the activations, as probes read small differences. A weight is unpacked for each
-product, and again for the backward pass, so no wider copy of it is kept.
+Outside generation only the weights are rounded, never the activations, as probes read small differences. A weight is
+unpacked for each product, and again for the backward pass, so no wider copy of it is kept.
 """
 
 from copy import copy
@@ -132,7 +132,11 @@ class FrozenLinear(nn.Module):
         return self.packed.unpack(torch.float32)
 
     def forward(self, inputs: torch.Tensor) -> torch.Tensor:
-        kind = inputs.device.type
-        inputs = inputs.to(torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else torch.float32)
-        outputs: torch.Tensor = _Product.apply(inputs, self.packed)  # type: ignore[no-untyped-call]
+        packed, kind = self.packed, inputs.device.type
+        if packed.bits == 16 and torch.is_inference_mode_enabled() and inputs.numel() == inputs.shape[-1]:
+            # One token of generation. Widening the weights would take several times as long as its product.
+            outputs = functional.linear(inputs.to(packed.values.dtype), packed.values).float()
+        else:
+            inputs = inputs.to(torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else torch.float32)
+            outputs = _Product.apply(inputs, packed)  # type: ignore[no-untyped-call]
         return outputs if self.bias is None else outputs + self.bias.to(outputs.dtype)

@@ -12,6 +12,7 @@ from typing import Literal
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from dipaco.averaging.log import Log
 from dipaco.averaging.state import State
@@ -24,6 +25,7 @@ from dipaco.model.sampling import Sampling
 from dipaco.routing.routed_model import RoutedModel
 from dipaco.run.errors import DipacoError, Missing
 from dipaco.run.folder import RunFolder
+from dipaco.run.serving_defaults import CACHE_GB
 from dipaco.run.store import Blob
 from dipaco.storage.states import States
 from dipaco.workflows.following import Follower, Snapshot
@@ -31,8 +33,7 @@ from dipaco.workflows.generate import BadPrompt, Continuation, continue_tokens, 
 from dipaco.workflows.load_model import Stop, best_stop, open_tokenizer, routed_model
 
 logger = logging.getLogger(__name__)
-CACHE_BYTES = 2e9
-Vector = np.typing.NDArray[np.float32]
+Vector = NDArray[np.float32]
 
 
 class NoSuchPath(DipacoError):
@@ -100,7 +101,7 @@ class Reply:
 class LiveModel:
     """It writes one reply at a time, and a new one ends the last. Only one thread may use it."""
 
-    def __init__(self, follower: Follower, device: torch.device, cache_bytes: float = CACHE_BYTES) -> None:
+    def __init__(self, follower: Follower, device: torch.device, cache_bytes: float = CACHE_GB * 1e9) -> None:
         self.follower, self.cache = follower, WeightCache(cache_bytes)
         folder = follower.latest.folder
         compute_repeatably(folder.config.model, device)

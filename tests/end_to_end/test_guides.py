@@ -15,10 +15,14 @@ from tests.support import REPOSITORY
 from tests.support.pretrained import save_source
 from tests.support.processes import LOOPBACK, digests_of, free_port, wait_until
 
-GUIDES = ("volunteering", "organising", "monitoring", "using", "troubleshooting")
+GUIDES = ("volunteering", "organising", "monitoring", "using", "serving", "troubleshooting")
 PAGES = [*REPOSITORY.glob("*.md"), *REPOSITORY.glob("docs/**/*.md")]
 SMALL = {"demo": "tiny", "consumer": "tiny"}
-SIGNS_OF_LIFE = {"join": ("has our", "outside its hours", "The run is complete"), "dashboard": ("Training loss",)}
+SIGNS_OF_LIFE = {
+    "join": ("has our", "outside its hours", "The run is complete"),
+    "dashboard": ("Training loss",),
+    "serve": ("To try it",),
+}
 
 
 def commands_in(page):
@@ -32,7 +36,7 @@ class Reader:
 
     def __init__(self, cli, swarm, meanings=(), may_stop=lambda: True):
         self._cli, self._swarm, self._may_stop = cli, swarm, may_stop
-        self._meanings = {**SMALL, "9464": free_port().rpartition("/")[2], **dict(meanings)}
+        self._meanings = {**SMALL, "8000": "0", "9464": free_port().rpartition("/")[2], **dict(meanings)}
 
     def type(self, command, *words):
         words = [self._meanings.get(word, word) for word in words]

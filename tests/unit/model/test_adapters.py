@@ -71,7 +71,9 @@ def test_a_path_starts_as_its_base_trains_every_adapter_and_generates(tmp_path, 
     assert model.losses(TOKENS.numpy()).mean() < before == pytest.approx(model.base_loss(TOKENS.numpy()))
     assert all(each.any() and ".lora_" in name for slot in model.mounted for name, each in slot.parameters.items())
     written = list(sample(model, [1, 2], 12, -1, Sampling(temperature=0)))
-    assert model.network(input_ids=torch.tensor([[1, 2, *written]])).logits[0, 1:-1].argmax(-1).tolist() == written
+    logits = model.network(input_ids=torch.tensor([[1, 2, *written]])).logits[0, 1:-1]
+    behind = logits.max(-1).values - logits[range(12), written]  # generation multiplies in the base's 16 bits
+    assert behind.max() <= 0.01 * logits.abs().max()
 
 
 def test_fewer_bits_change_the_loss_a_little_and_no_weight_is_kept_in_float32(tmp_path, monkeypatch):

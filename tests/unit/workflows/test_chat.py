@@ -3,6 +3,7 @@
 import io
 import shutil
 
+import openai
 import pytest
 from transformers import AutoTokenizer
 
@@ -17,6 +18,7 @@ from dipaco.workflows.live_model import LiveModel, NoSuchPath
 from dipaco.workflows.load_model import open_model
 from tests.support.chats import chats_of, save_instruct, turns
 from tests.support.devices import CPU
+from tests.support.openai_client import client_of
 from tests.support.processes import wait_until
 from tests.support.source_files import json_lines
 from tests.support.terminals import Terminal
@@ -77,6 +79,25 @@ def test_a_long_conversation_loses_its_oldest_turns_and_keeps_its_path(tuned, do
         assert (reply.read(), reply.paths, reply.finish_reason) == ("Yes\x1b", [one], "stop")
         assert reply.prompt_tokens <= 192
     assert len(chat.history) == 12 and asked[-1] in [templated(chat.history[at:-1]) for at in (2, 4, 6, 8, 10)]
+
+
+def test_the_server_answers_through_the_template(tuned, documents, prompts):
+    (one, first), (_, second) = of_each_path(tuned, documents).items()
+    chat, (asked, templated) = turns(first, "No", second), prompts
+    with tuned.serve(port=0) as url, client_of(url) as client:
+        answer = client.chat.completions.create(model="run", messages=[{"role": "developer", "content": "Hm"}, *chat])
+        with pytest.raises(openai.BadRequestError, match="doesn't write the user's words"):
+            client.chat.completions.create(model="run", messages=[{"role": "system", "content": "Hm"}])
+    assert asked == [templated([{"role": "system", "content": "Hm"}, *chat])] and answer.paths == [one]
+    assert (answer.choices[0].message.content, answer.choices[0].finish_reason) == ("Yes\x1b", "stop")
+
+
+def test_a_template_whose_process_has_ended_fails_one_message_only(tuned, prompts):
+    chat = tuned.chat()
+    chat._model._tokenizer.chat.template._process._process.kill()
+    with pytest.raises(api.DipacoError, match="ends the process"):
+        chat.send("Why?")
+    assert chat.send("Why?").read() == "Yes\x1b"
 
 
 def test_adapters_are_swapped_on_one_base(tuned, monkeypatch):

@@ -1,0 +1,1 @@
+"""`serve`: OpenAI's HTTP API in front of a run's model."""
