@@ -2,12 +2,16 @@
 
 import asyncio
 import os
+import shlex
+import shutil
+import sys
 import tempfile
 import textwrap
 from argparse import Namespace
 from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from pathlib import Path
 
+import platformdirs
 import torch
 
 from dipaco.cli.defaults import FROM_ENVIRONMENT, variable_of
@@ -15,7 +19,7 @@ from dipaco.cli.demo_process import Child, running
 from dipaco.cli.demo_text import write_python_text
 from dipaco.cli.init import make_run
 from dipaco.cli.screens.dashboard import showing_dashboard
-from dipaco.cli.terminal import command_line, run_until_stopped, showing_progress, stderr
+from dipaco.cli.terminal import run_until_stopped, showing_progress, stderr
 from dipaco.data.sources import Sources
 from dipaco.distributed.launch import own_command
 from dipaco.model.device import choose_device, cores
@@ -29,6 +33,8 @@ from dipaco.run.model_config import ROUTING_TOKENS
 from dipaco.run.presets import load_config
 from dipaco.run.tickets import TICKET_FILE, save_ticket, saved_tickets
 from dipaco.storage.state_dir import StateDir
+from dipaco.workflows.baseline import percent, percent_range
+from dipaco.workflows.evaluate import evaluate
 from dipaco.workflows.generate import continue_text
 from dipaco.workflows.load_model import held_out, open_model
 from dipaco.workflows.pull import pull
@@ -42,8 +48,11 @@ SAMPLE_TOKENS = 40
 def demo_command(arguments: Namespace) -> None:
     config = load_config(arguments.config, arguments.set)
     device = choose_device(arguments.device)
+    kept = platformdirs.user_cache_path("dipaco") / "demos"
     if arguments.out:
         require_room_for_run(arguments.out)
+    else:
+        kept.mkdir(parents=True, exist_ok=True)  # if that fails, then before the training
     with tempfile.TemporaryDirectory(prefix="dipaco-demo-") as name:
         scratch = Path(name)
         if arguments.data:
@@ -54,15 +63,20 @@ def demo_command(arguments: Namespace) -> None:
         stderr.print(f"1. Making a run from {'your text' if arguments.data else 'the source and help of Python'}.")
         run = make_run(scratch / "run", config, sources, Key.generate(), str(device))
         stderr.print(f"\n2. Training it with a bootstrap node and {VOLUNTEERS} volunteers, each its own process.")
-        pulled = run_until_stopped(_train(run, scratch, arguments.out or scratch / "pulled", device))
+        out = arguments.out or kept / run.id[:12]
+        pulled = run_until_stopped(_train(run, scratch, out, device))
         for ticket in saved_tickets(run.path / TICKET_FILE):  # nothing else outlasts the demo, and `bootstrap` needs it
             save_ticket(pulled.path / TICKET_FILE, ticket, private=False)
         stderr.print("\n3. Trying the model that was pulled from the swarm.")
         _show_result(pulled, device)
-    if arguments.out:
-        print(f"\nThe run is in {arguments.out}. Try: {command_line('verify', arguments.out)}")
-    else:
-        print("\nNothing was kept. To keep the run, give --out DIR.")
+    print(f"\nThe run is kept in {out}. Try it:\n\n    {shlex.join([*_program(), 'chat', str(out)])}")
+
+
+def _program() -> list[str]:
+    """Return how to start this program from the user's shell. After `make demo`, it isn't on the PATH."""
+    if shutil.which("dipaco-peer"):
+        return ["dipaco-peer"]
+    return [sys.argv[0]] if Path(sys.argv[0]).name == "dipaco-peer" else [sys.executable, "-m", "dipaco"]
 
 
 async def _train(run: RunFolder, scratch: Path, out: Path, device: torch.device) -> RunFolder:
@@ -110,8 +124,8 @@ def _show_result(folder: RunFolder, device: torch.device) -> None:
     texts = held_out(folder, "validation")
     model = open_model(folder, device)
     with showing_progress() as progress:
-        before = open_model(folder, device, seed_only=True).score(texts, lambda _, *counts: progress("Before", *counts))
-        after = model.score(texts, lambda _, *counts: progress("After", *counts))
+        found = evaluate(model, texts, progress, baseline=True).baseline
+    assert found
     print("\nHeld-out openings, and after >>> what the model wrote:")
     for document in model.tokenizer.encode(texts[:3]):
         prompt = model.tokenizer.decode(document[:ROUTING_TOKENS].tolist())
@@ -119,4 +133,6 @@ def _show_result(folder: RunFolder, device: torch.device) -> None:
         text = "".join(continuation.pieces)
         print(f"\nPath {folder.topology.paths[continuation.paths[0]].name}:")
         print(textwrap.indent(safe_lines(f"{prompt}>>>{text}"), "    "))
-    print(f"\nHeld-out perplexity: {before.perplexity:.1f} before, {after.perplexity:.1f} after.")
+    print(f"\nHeld-out perplexity: {found.before:.1f} before, {found.after:.1f} after.")
+    interval = f" (95% interval: {percent_range(found.change_interval)})" if found.change_interval else ""
+    print(f"That is a change of {percent(found.change)}{interval}, and lower is better.")

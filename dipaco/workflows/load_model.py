@@ -79,9 +79,9 @@ def best_stop(folder: RunFolder, model: PathModel, logs: Mapping[str, Log], path
 
 
 def open_model(
-    folder: RunFolder, device: torch.device, seed_only: bool = False, early_stop: bool = False, logs: Logs | None = None
+    folder: RunFolder, device: torch.device, early_stop: bool = False, logs: Logs | None = None
 ) -> RoutedModel:
-    """Open a run for inference: with `seed_only` as before any round, with `early_stop` at each path's best."""
+    """Open a run for inference: with `early_stop`, at each path's best."""
     compute_repeatably(folder.config.model, device)
     require_room_to_infer(folder.config.model, device)
     tokenizer, model = open_tokenizer(folder), PathModel.of_run(folder, device)
@@ -89,7 +89,7 @@ def open_model(
     stop_of = cache(partial(best_stop, folder, model, logs))
 
     def load_path(path: int | None) -> None:
-        if path is None or seed_only:
+        if path is None:
             _load_seed(folder, model)
         else:
             load_path_at(folder, model, logs, path, stop_of(path) if early_stop else None)

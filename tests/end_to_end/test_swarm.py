@@ -94,4 +94,5 @@ def test_demo_trains_a_swarm_and_shows_the_result(cli, corpus, swarm, tmp_path):
     before, after = map(float, re.search(r"perplexity: (\S+) before, (\S+) after", output).groups())
     assert after < 0.8 * before
     assert output.count(">>>") > 3 and "level1-expert1" in output
+    assert f"chat {tmp_path / 'out'}" in output
     cli("verify", tmp_path / "out")
