@@ -33,8 +33,8 @@ from dipaco.run.model_config import ROUTING_TOKENS
 from dipaco.run.presets import load_config
 from dipaco.run.tickets import TICKET_FILE, save_ticket, saved_tickets
 from dipaco.storage.state_dir import StateDir
-from dipaco.workflows.baseline import percent, percent_range
 from dipaco.workflows.evaluate import evaluate
+from dipaco.workflows.figures import percent, percent_range
 from dipaco.workflows.generate import continue_text
 from dipaco.workflows.load_model import held_out, open_model
 from dipaco.workflows.pull import pull

@@ -19,8 +19,9 @@ from dipaco.run.errors import DipacoError, plain
 from dipaco.run.events import Progress
 from dipaco.run.folder import RunFolder
 from dipaco.run.presets import setting_names
-from dipaco.workflows.baseline import Baseline, Comparison, percent, percent_range, verdict
+from dipaco.workflows.baseline import Baseline, Comparison, verdict
 from dipaco.workflows.evaluate import Evaluation, evaluate
+from dipaco.workflows.figures import Interval, brief_range, percent, percent_range
 from dipaco.workflows.load_model import SplitName, added_held_out, held_out, open_model, open_tokenizer
 from dipaco.workflows.open_result import opened
 
@@ -56,6 +57,7 @@ def eval_command(arguments: Namespace) -> None:
         print(json.dumps({"version": 1, **_as_json(score), **({"added": _as_json(added)} if added else {})}))
         return
     each_window = bool(score.perplexity_each_window) and len(score.paths) > 1 and folder.config.router.reads_all
+    each_window &= not score.assistant or score.assistant.conversations < score.documents  # a chat keeps its path
     _print_summary(score, added, "your data" if arguments.data else f"the {split} split", each_window)
     if arguments.reroute:
         print(f"The path was chosen again every {arguments.reroute:,} tokens, so a document may count for several.")
@@ -144,8 +146,8 @@ def _table_of_changes(title: str, rows: Sequence[tuple[Text, Comparison | None]]
     return table
 
 
-def _with_error(perplexity: float, interval: tuple[float, float] | None) -> str:
-    return figure(perplexity, 2) + (f" ±{figure((interval[1] - interval[0]) / 2, 2)}" if interval else "")
+def _with_error(perplexity: float, interval: Interval) -> str:
+    return figure(perplexity, 2) + (f" ({brief_range(interval)})" if interval else "")
 
 
 def _score_sources(

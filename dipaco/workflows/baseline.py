@@ -13,10 +13,10 @@ from dipaco.routing.routed_model import RoutedModel
 from dipaco.routing.scoring import Losses, ScoredDocument, nats_in, perplexity_of, window_losses, windows_of
 from dipaco.run.events import Progress
 from dipaco.run.token_marks import are_targets, is_conversation
+from dipaco.workflows.figures import Interval, percent
 
 CONFIDENCE = 0.95
 _ROUNDING = 0.0005  # a smaller change shows as 0.0%, and batching alone can make one
-Interval = tuple[float, float] | None  # None for a single document, which shows no spread
 Sums = tuple[int, float, float]  # of one document: its tokens, and their nats before and after
 
 
@@ -134,14 +134,3 @@ def verdict(comparison: Comparison) -> str:
     if low > _ROUNDING:
         return f"Training did harm: perplexity is {percent(comparison.change, '')} higher than at the start."
     return "There is no clear difference from the starting model."
-
-
-def percent(share: float, sign: str = "+") -> str:
-    """Format a change. A fall is never rounded to all of it, and a diverged model's rise stays short."""
-    if share >= 1000:
-        return f"{100 * share:{sign}.0e}%"
-    return f"{math.copysign(0.999, share) if 0.999 < abs(share) <= 1 else round(share, 3) or 0.0:{sign}.1%}"
-
-
-def percent_range(interval: Interval) -> str:
-    return " to ".join(map(percent, interval)) if interval else "-"

@@ -4,6 +4,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from dipaco.workflows.figures import brief
+
 WIDTH, HEIGHT = 360, 210
 LEFT, RIGHT, TOP, BOTTOM = 46, 340, 10, 182  # of the plot, within the labels
 MOST_STEPS = 5
@@ -29,7 +31,7 @@ def chart_of(title: str, curve: Sequence[tuple[int, float]], all_tokens: int) ->
         heights = list(map(math.log10, values))
         levels = _ticks(math.floor(min(heights)), math.ceil(max(heights)))
     else:
-        heights, levels = values, _ticks(low - 0.01 * high, 1.01 * high or 1)  # a flat line gets some room too
+        heights, levels = values, _ticks(max(0, low - 0.01 * high), 1.01 * high or 1)  # a flat line gets some room too
     across = _ticks(0, all_tokens or 1)
 
     def x(tokens: float) -> float:
@@ -48,14 +50,3 @@ def _ticks(low: float, high: float) -> list[float]:
     unit = 10 ** math.floor(math.log10((high - low) / MOST_STEPS))
     step = next(unit * each for each in (1, 2, 5, 10) if unit * each * MOST_STEPS >= high - low)
     return [step * each for each in range(math.floor(low / step), math.ceil(high / step) + 1)]
-
-
-def brief(number: float) -> str:
-    """Format a number in three digits and a unit, as in 1.25M."""
-    number = float(f"{number:.3g}")
-    if number >= 1e15:
-        return f"{number:.0e}"
-    size, unit = next(
-        (each for each in ((1e12, "T"), (1e9, "B"), (1e6, "M"), (1e3, "k")) if number >= each[0]), (1, "")
-    )
-    return f"{number / size:g}{unit}"

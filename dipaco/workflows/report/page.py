@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+import re
 import tempfile
 from collections.abc import Sequence
 from importlib.resources import files
@@ -15,13 +16,14 @@ from dipaco.run.events import Progress, silent
 from dipaco.run.files import write_atomically
 from dipaco.run.folder import RunFolder
 from dipaco.run.keys import short
-from dipaco.workflows.baseline import percent, percent_range, verdict
+from dipaco.workflows.baseline import verdict
+from dipaco.workflows.figures import brief, brief_range, percent, percent_range
 from dipaco.workflows.load_model import open_model
 from dipaco.workflows.model_card import hub_name
 from dipaco.workflows.open_result import opened
 from dipaco.workflows.report import charts
 from dipaco.workflows.report.facts import Facts, gather
-from dipaco.workflows.report.samples import SAMPLING, check_prompts
+from dipaco.workflows.report.samples import TEMPERATURE, check_prompts
 
 _MARK = b'<meta name="generator" content="dipaco-peer report">'
 _HEAD_BYTES = 1000
@@ -67,13 +69,15 @@ def render(folder: RunFolder, facts: Facts, milestone: int | None = None, early_
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
     environment.filters |= {
-        "brief": charts.brief,
-        "figure": lambda value: f"{value:,.2f}" if value < 1000 else charts.brief(value),
+        "brief": brief,
+        "brief_range": brief_range,
+        "figure": lambda value: f"{value:,.2f}" if value < 1000 else brief(value),
         "whole": "{:,}".format,
         "share": "{:.1%}".format,
         "percent": percent,
         "percent_range": percent_range,
         "verdict": verdict,
+        "compact": lambda text: re.sub(r"\n\s*\n", "\n\n", text).strip("\n"),  # a weak model writes many blank lines
         "short": short,
     }
     base = hub_name(folder.config.model)
@@ -83,7 +87,7 @@ def render(folder: RunFolder, facts: Facts, milestone: int | None = None, early_
         base=base[0] if base else None,
         milestone=milestone,
         early_stop=early_stop,
-        temperature=SAMPLING.temperature,
+        temperature=TEMPERATURE,
         plot=charts,
         style=style,
         style_hash=base64.b64encode(hashlib.sha256(style.encode()).digest()).decode(),

@@ -16,7 +16,7 @@ PROMPTS_CHOSEN = 4
 MAX_PROMPTS = 20
 MAX_PROMPT_CHARACTERS = 1000
 TEXT_TOKENS, ANSWER_TOKENS = 60, 150
-SAMPLING = Sampling(temperature=0.7)
+TEMPERATURE = 0.7
 
 
 @dataclass(frozen=True)
@@ -62,16 +62,17 @@ def write_samples(model: RoutedModel, prompts: Sequence[tuple[str, bool]], progr
     start, samples = replace(model, load_path=lambda _: model.load_path(None)), list[Sample]()
     for prompt, is_question in prompts:
         progress("Writing samples", len(samples), len(prompts))
-        (before, _), (after, paths) = (_written(each, prompt, is_question) for each in (start, model))
+        sampling = Sampling(TEMPERATURE, seed=len(samples))  # with one seed, a weak model's samples are all alike
+        (before, _), (after, paths) = (_written(each, prompt, is_question, sampling) for each in (start, model))
         samples.append(Sample(prompt, is_question, [model.path_names[path] for path in paths], before, after))
     if prompts:
         progress("Writing samples", len(prompts), len(prompts))
     return samples
 
 
-def _written(model: RoutedModel, prompt: str, is_question: bool) -> tuple[str | None, list[int]]:
+def _written(model: RoutedModel, prompt: str, is_question: bool, sampling: Sampling) -> tuple[str | None, list[int]]:
     tokens = ANSWER_TOKENS if is_question else TEXT_TOKENS
-    continuation = continue_text(model, prompt, tokens, SAMPLING, chat=is_question)
+    continuation = continue_text(model, prompt, tokens, sampling, chat=is_question)
     try:
         return "".join(continuation.pieces), continuation.paths
     except Diverged:  # the rest of the report shows how

@@ -9,7 +9,8 @@ from scipy import stats
 
 from dipaco import api
 from dipaco.routing import routed_model
-from dipaco.workflows.baseline import compare, percent, verdict
+from dipaco.workflows.baseline import compare, verdict
+from dipaco.workflows.figures import percent
 from tests.support.source_files import json_lines
 
 ODD = "[red]\x1b[2J:smile:"
@@ -43,7 +44,7 @@ def test_the_tables_show_a_value_as_plain_text(cli, trained_run, file):
     shown = cli("eval", trained_run, "--data", file, "--by", "source", "--baseline").out
     assert re.search(r"^\[red\]\?\[2J:smile: +2 ", shown, re.MULTILINE) and "\x1b" not in shown
     assert re.search(r"^\(no value\) +2 ", shown, re.MULTILINE) and "Training helped" in shown
-    assert re.search(r"^All +[\d.]+ ±[\d.]+ +[\d.]+ ±[\d.]+ +-[\d.]+% +-[\d.]+% to -[\d.]+%", shown, re.MULTILINE)
+    assert re.search(r"^All( +[\d.]+ \([\d.]+-[\d.]+\)){2} +-[\d.]+% +-[\d.]+% to -[\d.]+%", shown, re.MULTILINE)
 
 
 def test_by_needs_a_value_for_some_documents(cli, trained_run, texts, file):
