@@ -347,7 +347,8 @@ def test_the_first_of_several_named_fields_is_taken_and_a_later_one_aloud(read, 
 def test_eval_falls_back_on_text_unless_it_is_given_a_field(cli, trained_run, tmp_path, monkeypatch):
     folder = RunFolder.open(trained_run)
     data = folder.config.data.model_copy(update={"text_field": "{Title}: {Review}"})
-    as_named = SimpleNamespace(config=folder.config.model_copy(update={"data": data}))
+    config = folder.config.model_copy(update={"data": data})
+    as_named = SimpleNamespace(config=config, manifest=folder.manifest, store=folder.store)
     model = command.open_model(folder, command.choose_device("cpu"))
     monkeypatch.setattr(command, "opened", lambda *arguments: nullcontext((as_named, {})))
     monkeypatch.setattr(command, "open_model", lambda *arguments, **options: model)
