@@ -35,10 +35,11 @@ from dipaco.workflows.generate import path_named
 from dipaco.workflows.init import create_run
 from dipaco.workflows.live_model import LiveModel, Reply
 from dipaco.workflows.load_model import SplitName, held_out, open_model
+from dipaco.workflows.model_card import Figures
 from dipaco.workflows.open_result import opened
 from dipaco.workflows.report.page import write_report
 
-__all__ = ["AssistantScore", "Config", "DipacoError", "PathScore", "Run", "Score", "init", "load_config"]
+__all__ = ["AssistantScore", "Config", "DipacoError", "Figures", "PathScore", "Run", "Score", "init", "load_config"]
 __all__ += ["Baseline", "Comparison", "Evaluation", "ValueScore"]
 __all__ += ["Chat", "Reply", "Sampling"]
 PathName = str | PathLike[str]
@@ -153,12 +154,25 @@ class Run:
         return model.to(self._device), tokenizer
 
     def export(
-        self, path: str | None, out: PathName, *, early_stop: bool = False, milestone: int | None = None
-    ) -> None:
-        """Write one path to a folder as an ordinary `transformers` model or, if `path` is None, the whole model."""
+        self,
+        path: str | None,
+        out: PathName,
+        *,
+        merged: bool = False,
+        evaluate: bool = True,
+        early_stop: bool = False,
+        milestone: int | None = None,
+    ) -> Figures | None:
+        """Write one path to a folder or, if `path` is None, the whole model. Return its scores, if it was scored."""
         with opened(self.folder, milestone, early_stop) as (folder, logs):
-            number = None if path is None else path_named(folder.topology, path)
-            export(folder, logs, Request(Path(out), number, early_stop), self._device)
+            request = Request(
+                out=Path(out),
+                path=None if path is None else path_named(folder.topology, path),
+                early_stop=early_stop,
+                merged=merged,
+                evaluate=evaluate,
+            )
+            return export(folder, logs, request, self._device).figures
 
     def _open(self) -> RunFolder:
         return RunFolder.open(self.folder)

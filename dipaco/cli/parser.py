@@ -48,7 +48,7 @@ EXAMPLES = {
     "generate": ["generate result 'Once upon a time' --tokens 100"],
     "chat": ["chat result", "chat result --system 'Answer briefly.' --temperature 0.7"],
     "serve": ["serve result", "serve live --initial-peers ADDR --port 8080"],
-    "export": ["export result --out model", "export result --path 0,1 --out one-path"],
+    "export": ["export result --out model", "export result --merged --out plain-model"],
     "report": ["report result --out report.html", "report result --out report.html --prompt 'Once upon a time'"],
     "recover": ["recover result", "recover result --out other-result"],
     "verify": ["verify result"],
@@ -309,6 +309,8 @@ def _using(command: NewCommand) -> None:
     flags.folder(export, "a run's folder")
     export.add_argument("--path", metavar="0,1", help="write only the path with these experts, as an ordinary model")
     export.add_argument("--out", type=Path, required=True, metavar="OUT", help="a new or empty folder")
+    export.add_argument("--merged", action="store_true", help="average the paths into one ordinary model, and score it")
+    export.add_argument("--no-eval", action="store_true", help="skip the scores, which take long for a large model")
     flags.device(export)
 
     report = command("report", "html_report", "Write one HTML page on what a run has achieved, to share.")

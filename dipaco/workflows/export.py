@@ -1,11 +1,15 @@
 """`export`: chooses the weights to export, has a format in `dipaco/export/` write them, and adds the model card."""
 
+import gc
+import logging
 import secrets
 import shutil
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
+from functools import partial, reduce
+from operator import iadd
 from pathlib import Path
 
 import torch
@@ -17,15 +21,17 @@ from dipaco.export import plain, routed
 from dipaco.export.checkpoint import Checkpoint, plain_tokenizer
 from dipaco.model.path import PathModel
 from dipaco.run.errors import DipacoError
+from dipaco.run.events import Progress, silent
 from dipaco.run.files import UNFINISHED, move_into_place, sync
 from dipaco.run.folder import RunFolder
 from dipaco.storage.divergence import HealthReader
 from dipaco.storage.states import States
 from dipaco.storage.switching import Logs
-from dipaco.workflows.load_model import best_stop, open_router, open_tokenizer, paths_of_shards
-from dipaco.workflows.model_card import Contents, model_card
+from dipaco.workflows.load_model import best_stop, held_out, open_model, open_router, open_tokenizer, paths_of_shards
+from dipaco.workflows.model_card import Contents, Figures, model_card
 
-CPU = torch.device("cpu")
+logger = logging.getLogger(__name__)
+MUCH_WORSE = 1.05  # a ratio of perplexities
 Heads = Sequence[Sequence[Log]]
 """For each exported path, its modules' logs up to the rounds that it is exported at."""
 
@@ -35,17 +41,30 @@ class Request:
     out: Path
     path: int | None = None  # None is all of them
     early_stop: bool = False
+    merged: bool = False
+    evaluate: bool = True  # a merged model
+
+    def __post_init__(self) -> None:
+        if self.merged and self.path is not None:
+            raise DipacoError("--merged averages all the paths, and --path takes one. Give one or the other.")
+        if not self.evaluate and not self.merged:
+            raise DipacoError("--no-eval skips the scoring that --merged does. Leave it out.")
 
 
-def export(folder: RunFolder, logs: Logs, request: Request, device: torch.device = CPU) -> Contents:
+def export(
+    folder: RunFolder, logs: Logs, request: Request, device: torch.device, progress: Progress = silent
+) -> Contents:
     """Export a run. `request.out` appears complete, or not at all."""
     paths = range(len(folder.topology.paths)) if request.path is None else [request.path]
-    contents = Contents(paths[0] if len(paths) == 1 else None)
-    target = _free_folder(request.out)
+    contents = Contents(paths[0] if len(paths) == 1 else None, request.merged and len(paths) > 1)
+    target, tokenizer = _free_folder(request.out), open_tokenizer(folder)
     if contents.is_routed:
         routed.require_exportable(folder)
-    tokenizer = open_tokenizer(folder)
     heads = _heads(folder, logs, paths, request.early_stop, device)
+    if request.evaluate and request.merged:
+        figures = _figures(folder, logs, heads, request, device, progress)
+        gc.collect()  # the model that was scored
+        contents = replace(contents, figures=figures)
     latest = {log.rules.module: log for log in sorted((log for own in heads for log in own), key=lambda log: log.round)}
     diverged = not request.early_stop and HealthReader().read(logs).diverged
     with _appearing_at_once(target) as scratch:
@@ -53,9 +72,7 @@ def export(folder: RunFolder, logs: Logs, request: Request, device: torch.device
             experts = _experts(folder, logs, heads)
             routed.write(folder, tokenizer, open_router(folder), paths_of_shards(folder), experts, scratch)
         else:
-            plain.write(
-                folder, tokenizer, Checkpoint(folder, tokenizer, map(partial(_read, folder), heads[0])), scratch
-            )
+            plain.write(folder, tokenizer, Checkpoint(folder, tokenizer, _averaged(folder, heads)), scratch)
         card = model_card(folder, contents, dict(logs) | latest, diverged)
         (scratch / "README.md").write_text(card, encoding="utf-8")
         for file in scratch.iterdir():
@@ -67,8 +84,8 @@ def load_alone(
     folder: RunFolder, logs: Logs, path: int, early_stop: bool, device: torch.device
 ) -> tuple[PreTrainedModel, TokenizersBackend]:
     """Return one path as plain `transformers` objects, on the CPU."""
-    (own,), tokenizer = _heads(folder, logs, [path], early_stop, device), open_tokenizer(folder)
-    network = Checkpoint(folder, tokenizer, map(partial(_read, folder), own)).in_memory()
+    heads, tokenizer = _heads(folder, logs, [path], early_stop, device), open_tokenizer(folder)
+    network = Checkpoint(folder, tokenizer, _averaged(folder, heads)).in_memory()
     return network, plain_tokenizer(tokenizer, folder.config.model.positions)
 
 
@@ -85,6 +102,40 @@ def _heads(folder: RunFolder, logs: Logs, paths: Sequence[int], early_stop: bool
 
 def _read(folder: RunFolder, log: Log) -> Vector:
     return States(folder).at(log, log.round).weights  # a new `States` each time, as one keeps what it has loaded
+
+
+def _averaged(folder: RunFolder, heads: Heads) -> Iterator[Vector]:
+    """Yield each slot's mean over the paths. Of adapters that is the mean of each factor, which keeps their rank."""
+    for logs in zip(*heads, strict=True):
+        distinct = {(log.rules.module, log.round): log for log in logs}
+        counts = Counter((log.rules.module, log.round) for log in logs)
+        terms = (_read(folder, distinct[key]) * (count / len(logs)) for key, count in counts.items())
+        yield reduce(iadd, terms)
+
+
+def _figures(
+    folder: RunFolder, logs: Logs, heads: Heads, request: Request, device: torch.device, progress: Progress
+) -> Figures:
+    """Score what is exported, and the routed model, on the same tokens as `eval`."""
+    model, texts = open_model(folder, device, early_stop=request.early_stop, logs=logs), held_out(folder, "validation")
+
+    def load_exported(_: int | None) -> None:
+        for slot, weights in enumerate(_averaged(folder, heads)):
+            model.model.write(slot, weights)
+
+    def perplexity_with(load: Callable[[int | None], None], stage: str) -> float:
+        alone = replace(model, load_path=load, path_of_shard=[0] * len(model.path_of_shard))
+        return alone.score(texts, lambda _, *counts: progress(stage, *counts)).perplexity
+
+    score = model.score(texts, progress)
+    figures = Figures(perplexity_with(load_exported, "Scoring the export"), score.perplexity, score.tokens)
+    if request.merged and figures.perplexity > MUCH_WORSE * figures.routed:
+        logger.warning(
+            "Averaging loses much here: the perplexity is %s higher than the routed model's. The paths have grown "
+            "apart, as after an early split. To keep what they learned, export without --merged.",
+            f"{figures.perplexity / figures.routed - 1:,.0%}",
+        )
+    return figures
 
 
 def _experts(folder: RunFolder, logs: Logs, heads: Heads) -> routed.Experts:

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from dipaco.averaging.log import Log
@@ -15,14 +15,25 @@ _HUB_NAME = re.compile(r"((?:\w[\w.-]*/)?\w[\w.-]*)(?:@([\w./-]+))?", re.ASCII)
 
 
 @dataclass(frozen=True)
+class Figures:
+    """Perplexities on the validation split."""
+
+    perplexity: float  # of what is exported
+    routed: float  # as `eval` gives it
+    tokens: int
+
+
+@dataclass(frozen=True)
 class Contents:
     """What an export holds."""
 
     path: int | None  # None is all of them
+    merged: bool = False
+    figures: Figures | None = None
 
     @property
     def is_routed(self) -> bool:
-        return self.path is None
+        return self.path is None and not self.merged
 
     @property
     def usage(self) -> str:
@@ -30,7 +41,8 @@ class Contents:
         return f"Load it with `AutoModelForCausalLM` and `AutoTokenizer`.{trust}"
 
     def title(self, folder: RunFolder) -> str:
-        return "The whole model" if self.path is None else f"Path {folder.topology.paths[self.path].name}"
+        whole = "The merged model" if self.merged else "The whole model"
+        return whole if self.path is None else f"Path {folder.topology.paths[self.path].name}"
 
 
 def model_card(folder: RunFolder, contents: Contents, logs: Mapping[str, Log], diverged: bool = False) -> str:
@@ -45,6 +57,7 @@ def model_card(folder: RunFolder, contents: Contents, logs: Mapping[str, Log], d
         f"# {contents.title(folder)} of DiPaCo run {folder.id[:12]}",
         _summary(folder, contents),
         contents.usage,
+        *_figures(contents),
         "## Training",
         *["**Training diverged or overfitted.** An earlier milestone had a clearly lower held-out loss."] * diverged,
         *["**These weights can reveal the volunteers' own text.**"] * folder.config.data.allow_local,
@@ -71,11 +84,24 @@ def _summary(folder: RunFolder, contents: Contents) -> str:
             f"This is {whole}. It has {count:,} paths, each a {path}. A router chooses each token's path from the "
             "tokens before it, and only that path runs. The code is in `modeling_dipaco.py`."
         )
+    if contents.merged:
+        return f"A {path}: the average of the {count:,} paths of {whole}. It has no router."
     routing = (
         f"The run has {count:,} paths. A router sent each document to one of them, so this path is best at its own "
         "share of the text. The router and the other paths are not here."
     )
     return f"A {path}: one path of {whole}. {routing if count > 1 else 'The run has no other.'}"
+
+
+def _figures(contents: Contents) -> list[str]:
+    if not (figures := contents.figures):
+        return []
+    rows = [("This model", figures.perplexity), ("The routed model, as `dipaco-peer eval` scores it", figures.routed)]
+    return [
+        "## Results",
+        f"On {figures.tokens:,} tokens that were held out of the run's text. Lower is better.",
+        _table(("Model", "Perplexity"), [(name, f"{each:,.2f}") for name, each in rows]),
+    ]
 
 
 def escaped(text: str) -> str:
@@ -114,5 +140,6 @@ def _contributors(folder: RunFolder, logs: Mapping[str, Log]) -> list[str]:
     ]
 
 
-def _table(header: tuple[str, str, str], rows: list[tuple[object, object, object]]) -> str:
-    return "\n".join(f"| {' | '.join(map(str, row))} |" for row in [header, ("---", "--:", "--:"), *rows])
+def _table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
+    rule = ["---", *["--:"] * (len(header) - 1)]
+    return "\n".join(f"| {' | '.join(map(str, row))} |" for row in [header, rule, *rows])

@@ -1,6 +1,7 @@
 """`export`, and what using one path costs."""
 
 import html
+from dataclasses import replace
 
 import pytest
 import torch
@@ -17,7 +18,7 @@ from dipaco.storage.progress import Credit
 from dipaco.storage.states import States
 from dipaco.workflows import model_card
 from dipaco.workflows.generate import path_named
-from dipaco.workflows.load_model import open_model
+from dipaco.workflows.load_model import held_out, open_model
 from tests.support.commands import BRIEF
 
 
@@ -42,6 +43,31 @@ def test_plain_transformers_loads_the_path_and_writes_what_it_does(cli, trained_
     assert card.data.library_name == "transformers" and card.data.base_model is None
     assert "# Path 1,0 " in card.text and "trained on 10,240 tokens" in card.text
     assert f"{short(folder.signed.signer)} | 40,960 |" in card.text
+
+
+def test_a_merged_model_is_the_mean_of_the_paths_and_has_the_perplexity_that_is_printed(cli, trained_run, tmp_path):
+    said, run = cli("export", trained_run, "--merged", "--out", tmp_path / "out"), api.Run(trained_run)
+    merged, paths = AutoModelForCausalLM.from_pretrained(tmp_path / "out"), [run.load_path(p)[0] for p in run.paths]
+    for name, weight in merged.named_parameters():
+        torch.testing.assert_close(weight, torch.stack([each.get_parameter(name) for each in paths]).mean(0))
+    folder = RunFolder.open(trained_run)
+    model = open_model(folder, torch.device("cpu"))
+    model.model.network.load_state_dict(merged.state_dict())
+    alone = replace(model, load_path=lambda _: None).score(held_out(folder, "validation")).perplexity
+    routed = run.evaluate().perplexity
+    assert f"perplexity is {alone:.2f}, and the routed model's is {routed:.2f}" in said.out
+    assert f"| This model | {alone:.2f} |" in (tmp_path / "out/README.md").read_text()
+    assert ("Averaging loses much" in said.err) == (alone > 1.05 * routed)
+
+
+@pytest.mark.long
+def test_a_merge_of_paths_that_have_grown_apart_says_so(cli, make_run, tmp_path):
+    run = api.Run(make_run(*BRIEF, "seed_model.steps=0", "model.experts=[4]"), "cpu")
+    assert run.export(None, tmp_path / "unscored", merged=True, evaluate=False) is None
+    before = run.export(None, tmp_path / "before", merged=True)
+    assert before.perplexity == pytest.approx(before.routed)
+    run.train()
+    assert "Averaging loses much" in cli("export", run.folder, "--merged", "--out", tmp_path / "after").err
 
 
 def test_large_weights_are_written_in_shards(cli, trained_run, tmp_path, monkeypatch):
@@ -91,6 +117,8 @@ def test_only_one_paths_states_are_loaded(cli, trained_run, tmp_path, monkeypatc
     ("arguments", "message"),
     [
         ("--out new", "No space left"),
+        ("--path 0,0 --merged --out new", "one or the other"),
+        ("--no-eval --out new", "Leave it out"),
         ("--path 0 --out new", "no path '0'"),
         ("--path 0,0 --out .", "not an empty folder"),
         ("--path 0,0 --out mine", "not an empty folder"),
