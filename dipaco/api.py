@@ -15,6 +15,7 @@ from dipaco.model.device import choose_device
 from dipaco.model.sampling import Sampling
 from dipaco.routing.scoring import AssistantScore, PathScore, Score
 from dipaco.run import serving_defaults
+from dipaco.run.base_model import Bits
 from dipaco.run.config import Config
 from dipaco.run.errors import DipacoError
 from dipaco.run.events import Progress, silent
@@ -35,7 +36,7 @@ from dipaco.workflows.generate import path_named
 from dipaco.workflows.init import create_run
 from dipaco.workflows.live_model import LiveModel, Reply
 from dipaco.workflows.load_model import SplitName, held_out, open_model
-from dipaco.workflows.model_card import Figures
+from dipaco.workflows.model_card import Figures, Format
 from dipaco.workflows.open_result import opened
 from dipaco.workflows.report.page import write_report
 
@@ -159,6 +160,8 @@ class Run:
         out: PathName,
         *,
         merged: bool = False,
+        format: Format = "transformers",
+        bits: Bits | None = None,
         evaluate: bool = True,
         early_stop: bool = False,
         milestone: int | None = None,
@@ -170,6 +173,8 @@ class Run:
                 path=None if path is None else path_named(folder.topology, path),
                 early_stop=early_stop,
                 merged=merged,
+                format=format,
+                bits=bits,
                 evaluate=evaluate,
             )
             return export(folder, logs, request, self._device).figures

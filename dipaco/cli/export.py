@@ -20,13 +20,15 @@ def export_command(arguments: Namespace) -> None:
             path=None if arguments.path is None else path_named(folder.topology, arguments.path),
             early_stop=arguments.early_stop,
             merged=arguments.merged,
+            format=arguments.format,
+            bits=arguments.bits,
             evaluate=not arguments.no_eval,
         )
         contents = export(folder, logs, request, choose_device(arguments.device), progress)
     print(f"{contents.title(folder)} is in {arguments.out}, with its model card in README.md.")
     if figures := contents.figures:
         print(
-            f"Its held-out perplexity is {figure(figures.perplexity, 2)}, "
+            f"Its held-out perplexity is {figure(figures.perplexity, 2)}{' before quantising' * (contents.bits < 16)}, "
             f"and the routed model's is {figure(figures.routed, 2)}."
         )
     print(contents.usage)

@@ -48,7 +48,7 @@ EXAMPLES = {
     "generate": ["generate result 'Once upon a time' --tokens 100"],
     "chat": ["chat result", "chat result --system 'Answer briefly.' --temperature 0.7"],
     "serve": ["serve result", "serve live --initial-peers ADDR --port 8080"],
-    "export": ["export result --out model", "export result --merged --out plain-model"],
+    "export": ["export result --out model", "export result --merged --format gguf --bits 8 --out for-ollama"],
     "report": ["report result --out report.html", "report result --out report.html --prompt 'Once upon a time'"],
     "recover": ["recover result", "recover result --out other-result"],
     "verify": ["verify result"],
@@ -310,6 +310,9 @@ def _using(command: NewCommand) -> None:
     export.add_argument("--path", metavar="0,1", help="write only the path with these experts, as an ordinary model")
     export.add_argument("--out", type=Path, required=True, metavar="OUT", help="a new or empty folder")
     export.add_argument("--merged", action="store_true", help="average the paths into one ordinary model, and score it")
+    help = "peft is a run's adapters alone, and gguf is for llama.cpp and Ollama (default: %(default)s)"
+    export.add_argument("--format", choices=("transformers", "peft", "gguf"), default="transformers", help=help)
+    export.add_argument("--bits", type=int, choices=(16, 8, 4), help="of a GGUF file's weights (default: 16)")
     export.add_argument("--no-eval", action="store_true", help="skip the scores, which take long for a large model")
     flags.device(export)
 

@@ -11,15 +11,18 @@ from dataclasses import dataclass, replace
 from functools import partial, reduce
 from operator import iadd
 from pathlib import Path
+from typing import get_args
 
 import torch
 from transformers import PreTrainedModel, TokenizersBackend
 
 from dipaco.averaging.codec import Vector
 from dipaco.averaging.log import Log
-from dipaco.export import plain, routed
+from dipaco.data.tokenizer import Tokenizer
+from dipaco.export import gguf, peft, plain, routed
 from dipaco.export.checkpoint import Checkpoint, plain_tokenizer
 from dipaco.model.path import PathModel
+from dipaco.run.base_model import Bits
 from dipaco.run.errors import DipacoError
 from dipaco.run.events import Progress, silent
 from dipaco.run.files import UNFINISHED, move_into_place, sync
@@ -28,7 +31,7 @@ from dipaco.storage.divergence import HealthReader
 from dipaco.storage.states import States
 from dipaco.storage.switching import Logs
 from dipaco.workflows.load_model import best_stop, held_out, open_model, open_router, open_tokenizer, paths_of_shards
-from dipaco.workflows.model_card import Contents, Figures, model_card
+from dipaco.workflows.model_card import Contents, Figures, Format, model_card
 
 logger = logging.getLogger(__name__)
 MUCH_WORSE = 1.05  # a ratio of perplexities
@@ -42,11 +45,17 @@ class Request:
     path: int | None = None  # None is all of them
     early_stop: bool = False
     merged: bool = False
+    format: Format = "transformers"
+    bits: Bits | None = None  # of a GGUF file
     evaluate: bool = True  # a merged model
 
     def __post_init__(self) -> None:
         if self.merged and self.path is not None:
             raise DipacoError("--merged averages all the paths, and --path takes one. Give one or the other.")
+        if self.format not in get_args(Format) or self.bits not in (None, *get_args(Bits)):
+            raise DipacoError(f"The formats are {', '.join(get_args(Format))}, and gguf takes 16, 8 or 4 bits.")
+        if self.bits and self.format != "gguf":
+            raise DipacoError("--bits is for a GGUF file. Add --format gguf, or leave it out.")
         if not self.evaluate and not self.merged:
             raise DipacoError("--no-eval skips the scoring that --merged does. Leave it out.")
 
@@ -56,10 +65,10 @@ def export(
 ) -> Contents:
     """Export a run. `request.out` appears complete, or not at all."""
     paths = range(len(folder.topology.paths)) if request.path is None else [request.path]
-    contents = Contents(paths[0] if len(paths) == 1 else None, request.merged and len(paths) > 1)
+    only = paths[0] if len(paths) == 1 else None
+    contents = Contents(only, request.merged and only is None, request.format, request.bits or 16)
     target, tokenizer = _free_folder(request.out), open_tokenizer(folder)
-    if contents.is_routed:
-        routed.require_exportable(folder)
+    _require_exportable(folder, tokenizer, contents)
     heads = _heads(folder, logs, paths, request.early_stop, device)
     if request.evaluate and request.merged:
         figures = _figures(folder, logs, heads, request, device, progress)
@@ -68,11 +77,7 @@ def export(
     latest = {log.rules.module: log for log in sorted((log for own in heads for log in own), key=lambda log: log.round)}
     diverged = not request.early_stop and HealthReader().read(logs).diverged
     with _appearing_at_once(target) as scratch:
-        if contents.is_routed:
-            experts = _experts(folder, logs, heads)
-            routed.write(folder, tokenizer, open_router(folder), paths_of_shards(folder), experts, scratch)
-        else:
-            plain.write(folder, tokenizer, Checkpoint(folder, tokenizer, _averaged(folder, heads)), scratch)
+        _write(folder, logs, heads, tokenizer, contents, scratch)
         card = model_card(folder, contents, dict(logs) | latest, diverged)
         (scratch / "README.md").write_text(card, encoding="utf-8")
         for file in scratch.iterdir():
@@ -87,6 +92,33 @@ def load_alone(
     heads, tokenizer = _heads(folder, logs, [path], early_stop, device), open_tokenizer(folder)
     network = Checkpoint(folder, tokenizer, _averaged(folder, heads)).in_memory()
     return network, plain_tokenizer(tokenizer, folder.config.model.positions)
+
+
+def _require_exportable(folder: RunFolder, tokenizer: Tokenizer, contents: Contents) -> None:
+    if contents.format == "peft":
+        peft.require_exportable(folder)
+    elif contents.format == "gguf":
+        gguf.require_exportable(folder, tokenizer)
+    elif contents.is_routed:
+        routed.require_exportable(folder)
+    if contents.is_routed and contents.format != "transformers":
+        raise DipacoError(
+            f"--format {contents.format} has no router, and the run has {len(folder.topology.paths):,} paths. "
+            f"Add --merged for their average, or name one, as in --path {folder.topology.paths[0].name}."
+        )
+
+
+def _write(folder: RunFolder, logs: Logs, heads: Heads, tokenizer: Tokenizer, contents: Contents, out: Path) -> None:
+    weights = _averaged(folder, heads)
+    if contents.is_routed:
+        experts = _experts(folder, logs, heads)
+        routed.write(folder, tokenizer, open_router(folder), paths_of_shards(folder), experts, out)
+    elif contents.format == "peft":
+        peft.write(folder, tokenizer, weights, out)
+    elif contents.format == "gguf":
+        gguf.write(folder, tokenizer, Checkpoint(folder, tokenizer, weights), contents.bits, out)
+    else:
+        plain.write(folder, tokenizer, Checkpoint(folder, tokenizer, weights), out)
 
 
 def _heads(folder: RunFolder, logs: Logs, paths: Sequence[int], early_stop: bool, device: torch.device) -> Heads:

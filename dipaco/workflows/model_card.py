@@ -4,13 +4,17 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 from dipaco.averaging.log import Log
+from dipaco.export.gguf import file_name
+from dipaco.run.base_model import Bits
 from dipaco.run.folder import RunFolder
 from dipaco.run.keys import short
 from dipaco.run.model_config import FROM_A_FOLDER, ModelConfig
 from dipaco.storage.progress import credit_table
 
+Format = Literal["transformers", "peft", "gguf"]
 _HUB_NAME = re.compile(r"((?:\w[\w.-]*/)?\w[\w.-]*)(?:@([\w./-]+))?", re.ASCII)
 
 
@@ -29,6 +33,8 @@ class Contents:
 
     path: int | None  # None is all of them
     merged: bool = False
+    format: Format = "transformers"
+    bits: Bits = 16  # of a GGUF file
     figures: Figures | None = None
 
     @property
@@ -37,6 +43,10 @@ class Contents:
 
     @property
     def usage(self) -> str:
+        if self.format == "peft":
+            return "Load it onto its base with `PeftModel.from_pretrained`, and its tokenizer with `AutoTokenizer`."
+        if self.format == "gguf":
+            return f"Where its files are, run `llama-server -m {file_name(self.bits)}` or `ollama create NAME`."
         trust = " Give both `trust_remote_code=True`." * self.is_routed
         return f"Load it with `AutoModelForCausalLM` and `AutoTokenizer`.{trust}"
 
@@ -50,7 +60,7 @@ def model_card(folder: RunFolder, contents: Contents, logs: Mapping[str, Log], d
     own = dict(enumerate(paths)) if contents.path is None else {contents.path: paths[contents.path]}
     tokens = sum(min(logs[each].tokens_by_path[path] for each in entry.modules) for path, entry in own.items())
     modules = dict.fromkeys(module for entry in own.values() for module in entry.modules)
-    front = ["library_name: transformers", "pipeline_tag: text-generation", "tags: [dipaco]"]
+    front = [f"library_name: {contents.format}", "pipeline_tag: text-generation", "tags: [dipaco]"]
     front += [f"base_model: {json.dumps(base[1])}"] if base else []
     sections = [
         "\n".join(["---", *front, "---"]),
@@ -96,7 +106,10 @@ def _summary(folder: RunFolder, contents: Contents) -> str:
 def _figures(contents: Contents) -> list[str]:
     if not (figures := contents.figures):
         return []
-    rows = [("This model", figures.perplexity), ("The routed model, as `dipaco-peer eval` scores it", figures.routed)]
+    rows = [
+        (f"This model{' before it was quantised' * (contents.bits < 16)}", figures.perplexity),
+        ("The routed model, as `dipaco-peer eval` scores it", figures.routed),
+    ]
     return [
         "## Results",
         f"On {figures.tokens:,} tokens that were held out of the run's text. Lower is better.",
@@ -119,9 +132,10 @@ def _origin(model: ModelConfig, contents: Contents) -> str:
     base = hub_name(model)
     source = f"`{base[0]}`" if base else "a pretrained model that its organiser supplied"
     if model.adapter_rank:
+        are_merged = not contents.is_routed and contents.format != "peft"
         return (
             f"The run trained LoRA adapters of rank {model.adapter_rank} on {source}, whose licence applies to this "
-            f"model too.{' They are merged into its weights here.' * (not contents.is_routed)}"
+            f"model too.{' They are merged into its weights here.' * are_merged}"
         )
     frozen = f" It left {model.frozen_parameters:,} of the parameters frozen." if model.frozen_parameters else ""
     return f"The run started from {source}, whose licence applies to this model too.{frozen}"
