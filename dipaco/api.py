@@ -156,25 +156,29 @@ class Run:
 
     def export(
         self,
-        path: str | None,
-        out: PathName,
+        path: str | None = None,
+        out: PathName | None = None,
         *,
         merged: bool = False,
         format: Format = "transformers",
         bits: Bits | None = None,
+        push: str | None = None,
+        public: bool = False,
         evaluate: bool = True,
         early_stop: bool = False,
         milestone: int | None = None,
     ) -> Figures | None:
-        """Write one path to a folder or, if `path` is None, the whole model. Return its scores, if it was scored."""
+        """Write the whole model or one path to a folder, or to the hub. Return its scores, if it was scored."""
         with opened(self.folder, milestone, early_stop) as (folder, logs):
             request = Request(
-                out=Path(out),
+                out=None if out is None else Path(out),
                 path=None if path is None else path_named(folder.topology, path),
                 early_stop=early_stop,
                 merged=merged,
                 format=format,
                 bits=bits,
+                push=push,
+                public=public,
                 evaluate=evaluate,
             )
             return export(folder, logs, request, self._device).figures

@@ -4,6 +4,7 @@ from argparse import Namespace
 
 from dipaco.cli.screens.words import figure
 from dipaco.cli.terminal import showing_progress
+from dipaco.export.hub import address_of
 from dipaco.model.device import choose_device
 from dipaco.workflows.export import Request, export
 from dipaco.workflows.generate import path_named
@@ -22,10 +23,18 @@ def export_command(arguments: Namespace) -> None:
             merged=arguments.merged,
             format=arguments.format,
             bits=arguments.bits,
+            push=arguments.push,
+            public=arguments.public,
             evaluate=not arguments.no_eval,
         )
         contents = export(folder, logs, request, choose_device(arguments.device), progress)
-    print(f"{contents.title(folder)} is in {arguments.out}, with its model card in README.md.")
+    if request.out:
+        print(f"{contents.title(folder)} is in {request.out}, with its model card in README.md.")
+    if request.push:
+        access = "public" if request.public else "private"
+        print(f"{contents.title(folder)} is at {address_of(request.push)}, which is {access}.")
+        if not contents.licence:
+            print("Its card states no licence. Set one on that page before you share it.")
     if figures := contents.figures:
         print(
             f"Its held-out perplexity is {figure(figures.perplexity, 2)}{' before quantising' * (contents.bits < 16)}, "

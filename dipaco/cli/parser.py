@@ -48,7 +48,11 @@ EXAMPLES = {
     "generate": ["generate result 'Once upon a time' --tokens 100"],
     "chat": ["chat result", "chat result --system 'Answer briefly.' --temperature 0.7"],
     "serve": ["serve result", "serve live --initial-peers ADDR --port 8080"],
-    "export": ["export result --out model", "export result --merged --format gguf --bits 8 --out for-ollama"],
+    "export": [
+        "export result --out model",
+        "export result --merged --format gguf --bits 8 --out for-ollama",
+        "export result --push OWNER/NAME",
+    ],
     "report": ["report result --out report.html", "report result --out report.html --prompt 'Once upon a time'"],
     "recover": ["recover result", "recover result --out other-result"],
     "verify": ["verify result"],
@@ -308,7 +312,9 @@ def _using(command: NewCommand) -> None:
     export = command("export", "export", "Write the whole model, or one path, for other programs.")
     flags.folder(export, "a run's folder")
     export.add_argument("--path", metavar="0,1", help="write only the path with these experts, as an ordinary model")
-    export.add_argument("--out", type=Path, required=True, metavar="OUT", help="a new or empty folder")
+    export.add_argument("--out", type=Path, metavar="OUT", help="a new or empty folder")
+    export.add_argument("--push", metavar="OWNER/NAME", help="score it, and upload it to the Hugging Face hub")
+    export.add_argument("--public", action="store_true", help="let anyone download it from there")
     export.add_argument("--merged", action="store_true", help="average the paths into one ordinary model, and score it")
     help = "peft is a run's adapters alone, and gguf is for llama.cpp and Ollama (default: %(default)s)"
     export.add_argument("--format", choices=("transformers", "peft", "gguf"), default="transformers", help=help)

@@ -6,13 +6,15 @@ import secrets
 import shutil
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial, reduce
 from operator import iadd
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import get_args
 
+import platformdirs
 import torch
 from transformers import PreTrainedModel, TokenizersBackend
 
@@ -21,6 +23,7 @@ from dipaco.averaging.log import Log
 from dipaco.data.tokenizer import Tokenizer
 from dipaco.export import gguf, peft, plain, routed
 from dipaco.export.checkpoint import Checkpoint, plain_tokenizer
+from dipaco.export.hub import Repository
 from dipaco.model.path import PathModel
 from dipaco.run.base_model import Bits
 from dipaco.run.errors import DipacoError
@@ -31,7 +34,7 @@ from dipaco.storage.divergence import HealthReader
 from dipaco.storage.states import States
 from dipaco.storage.switching import Logs
 from dipaco.workflows.load_model import best_stop, held_out, open_model, open_router, open_tokenizer, paths_of_shards
-from dipaco.workflows.model_card import Contents, Figures, Format, model_card
+from dipaco.workflows.model_card import Contents, Figures, Format, base_on_hub, model_card
 
 logger = logging.getLogger(__name__)
 MUCH_WORSE = 1.05  # a ratio of perplexities
@@ -41,23 +44,29 @@ Heads = Sequence[Sequence[Log]]
 
 @dataclass(frozen=True)
 class Request:
-    out: Path
+    out: Path | None = None
     path: int | None = None  # None is all of them
     early_stop: bool = False
     merged: bool = False
     format: Format = "transformers"
     bits: Bits | None = None  # of a GGUF file
-    evaluate: bool = True  # a merged model
+    push: str | None = None  # OWNER/NAME on the hub
+    public: bool = False
+    evaluate: bool = True  # a model that is merged or pushed
 
     def __post_init__(self) -> None:
+        if self.out is None and self.push is None:
+            raise DipacoError("The export has nowhere to go. Give --out FOLDER, --push OWNER/NAME or both.")
+        if self.public and self.push is None:
+            raise DipacoError("--public is for a repository on the hub. Add --push OWNER/NAME, or leave it out.")
         if self.merged and self.path is not None:
             raise DipacoError("--merged averages all the paths, and --path takes one. Give one or the other.")
         if self.format not in get_args(Format) or self.bits not in (None, *get_args(Bits)):
             raise DipacoError(f"The formats are {', '.join(get_args(Format))}, and gguf takes 16, 8 or 4 bits.")
         if self.bits and self.format != "gguf":
             raise DipacoError("--bits is for a GGUF file. Add --format gguf, or leave it out.")
-        if not self.evaluate and not self.merged:
-            raise DipacoError("--no-eval skips the scoring that --merged does. Leave it out.")
+        if not (self.evaluate or self.merged or self.push):
+            raise DipacoError("--no-eval skips the scoring that --merged and --push do. Leave it out.")
 
 
 def export(
@@ -67,21 +76,31 @@ def export(
     paths = range(len(folder.topology.paths)) if request.path is None else [request.path]
     only = paths[0] if len(paths) == 1 else None
     contents = Contents(only, request.merged and only is None, request.format, request.bits or 16)
-    target, tokenizer = _free_folder(request.out), open_tokenizer(folder)
+    target, tokenizer = request.out and _free_folder(request.out), open_tokenizer(folder)
     _require_exportable(folder, tokenizer, contents)
+    repository = None if request.push is None else Repository(request.push, request.public)
+    if repository:
+        contents = replace(contents, licence=repository.licence_for(base_on_hub(folder)))
     heads = _heads(folder, logs, paths, request.early_stop, device)
-    if request.evaluate and request.merged:
-        figures = _figures(folder, logs, heads, request, device, progress)
+    if request.evaluate and (request.merged or repository):
+        contents = replace(contents, figures=_figures(folder, logs, heads, request, device, progress))
         gc.collect()  # the model that was scored
-        contents = replace(contents, figures=figures)
     latest = {log.rules.module: log for log in sorted((log for own in heads for log in own), key=lambda log: log.round)}
     diverged = not request.early_stop and HealthReader().read(logs).diverged
-    with _appearing_at_once(target) as scratch:
-        _write(folder, logs, heads, tokenizer, contents, scratch)
-        card = model_card(folder, contents, dict(logs) | latest, diverged)
-        (scratch / "README.md").write_text(card, encoding="utf-8")
-        for file in scratch.iterdir():
-            shutil.copymode(scratch / "README.md", file)  # safetensors would let only this user read the weights
+    with ExitStack() as stack:
+        if target is None:  # not in /tmp, which may be memory
+            cache = platformdirs.user_cache_path("dipaco", ensure_exists=True)
+            target = Path(stack.enter_context(TemporaryDirectory(prefix="export-", dir=cache))) / "model"
+        with _appearing_at_once(target) as scratch:
+            progress("Writing the export", 0, 1)
+            _write(folder, logs, heads, tokenizer, contents, scratch)
+            card = model_card(folder, contents, dict(logs) | latest, diverged)
+            (scratch / "README.md").write_text(card, encoding="utf-8")
+            for file in scratch.iterdir():
+                shutil.copymode(scratch / "README.md", file)  # safetensors would let only this user read the weights
+            progress("Writing the export", 1, 1)
+        if repository:
+            repository.upload(target, is_kept=bool(request.out), progress=progress)
     return contents
 
 
@@ -160,7 +179,14 @@ def _figures(
         return alone.score(texts, lambda _, *counts: progress(stage, *counts)).perplexity
 
     score = model.score(texts, progress)
-    figures = Figures(perplexity_with(load_exported, "Scoring the export"), score.perplexity, score.tokens)
+    if len(heads) > 1 and not request.merged:
+        perplexity = score.perplexity_each_window or score.perplexity
+    elif len(model.path_names) > 1:
+        perplexity = perplexity_with(load_exported, "Scoring the export")
+    else:
+        perplexity = score.perplexity
+    start = perplexity_with(lambda _: model.load_path(None), "Scoring the starting model") if request.push else None
+    figures = Figures(perplexity, score.perplexity, score.tokens, start)
     if request.merged and figures.perplexity > MUCH_WORSE * figures.routed:
         logger.warning(
             "Averaging loses much here: the perplexity is %s higher than the routed model's. The paths have grown "

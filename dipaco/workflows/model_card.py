@@ -3,11 +3,12 @@
 import json
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from dipaco.averaging.log import Log
 from dipaco.export.gguf import file_name
+from dipaco.export.hub import TAG
 from dipaco.run.base_model import Bits
 from dipaco.run.folder import RunFolder
 from dipaco.run.keys import short
@@ -25,6 +26,7 @@ class Figures:
     perplexity: float  # of what is exported
     routed: float  # as `eval` gives it
     tokens: int
+    start: float | None = None  # of the model that the run started with
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,7 @@ class Contents:
     format: Format = "transformers"
     bits: Bits = 16  # of a GGUF file
     figures: Figures | None = None
+    licence: Mapping[str, str] = field(default_factory=dict)  # fields of the card
 
     @property
     def is_routed(self) -> bool:
@@ -56,17 +59,20 @@ class Contents:
 
 
 def model_card(folder: RunFolder, contents: Contents, logs: Mapping[str, Log], diverged: bool = False) -> str:
-    model, paths, base = folder.config.model, folder.topology.paths, hub_name(folder.config.model)
+    model, paths, base = folder.config.model, folder.topology.paths, base_on_hub(folder)
     own = dict(enumerate(paths)) if contents.path is None else {contents.path: paths[contents.path]}
     tokens = sum(min(logs[each].tokens_by_path[path] for each in entry.modules) for path, entry in own.items())
     modules = dict.fromkeys(module for entry in own.values() for module in entry.modules)
-    front = [f"library_name: {contents.format}", "pipeline_tag: text-generation", "tags: [dipaco]"]
-    front += [f"base_model: {json.dumps(base[1])}"] if base else []
+    front = [f"library_name: {contents.format}", "pipeline_tag: text-generation", f"tags: [{TAG}]"]
+    front += [f"base_model: {json.dumps(base)}"] if base else []
+    front += [f"{key}: {json.dumps(each)}" for key, each in contents.licence.items()]
+    licence = contents.licence.get("license_name") or contents.licence.get("license", "")
     sections = [
         "\n".join(["---", *front, "---"]),
         f"# {contents.title(folder)} of DiPaCo run {folder.id[:12]}",
         _summary(folder, contents),
         contents.usage,
+        *[f"Its licence is {escaped(licence)}."] * bool(licence),
         *_figures(contents),
         "## Training",
         *["**Training diverged or overfitted.** An earlier milestone had a clearly lower held-out loss."] * diverged,
@@ -110,6 +116,7 @@ def _figures(contents: Contents) -> list[str]:
         (f"This model{' before it was quantised' * (contents.bits < 16)}", figures.perplexity),
         ("The routed model, as `dipaco-peer eval` scores it", figures.routed),
     ]
+    rows += [("The starting model", figures.start)] if figures.start else []
     return [
         "## Results",
         f"On {figures.tokens:,} tokens that were held out of the run's text. Lower is better.",
@@ -120,6 +127,12 @@ def _figures(contents: Contents) -> list[str]:
 def escaped(text: str) -> str:
     """Replace all punctuation with character references, which are plain text in both Markdown and HTML."""
     return "".join(each if each.isalnum() or each == " " else f"&#{ord(each)};" for each in text)
+
+
+def base_on_hub(folder: RunFolder) -> str | None:
+    """Return the repository of the model that a run started from, if it has one."""
+    found = hub_name(folder.config.model)
+    return found[1] if found else None
 
 
 def hub_name(model: ModelConfig) -> re.Match[str] | None:
