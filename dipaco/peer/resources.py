@@ -185,7 +185,8 @@ def draft_of(config: Config, topology: Topology) -> Policy:
         config = with_tree(config, Tree(finding="alike"))
     frozen, base = config.model.frozen_parameters, config.model.base
     files = 1 + 2 * frozen // MAX_BLOB_BYTES  # of a base in 16 bits
-    largest = config.training.tokens_per_path if config.router.balanced else config.whole_tokens  # that a shard may be
+    even = config.training.tokens_per_path
+    largest = even if config.router.balanced else min(config.whole_tokens, 2 * even)  # as natural shards usually are
     manifest = Manifest(
         created_ms=0,
         config=config,

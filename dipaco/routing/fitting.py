@@ -16,11 +16,19 @@ from dipaco.run.topology import path_experts
 
 BALANCE_STEPS = 1000
 LEAST_SHARE = 0.25  # of an even one
+LEAST_PROBE_DOCUMENTS = 4  # that a shard can expect. Without any, its changes couldn't be screened
 LIFT_TO = 1.1  # of the least share, so that two starved paths don't take one document from each other for ever
 LIFTS_PER_PATH = 20
 GROUPING_STARTS = 8
 GROUPING_STEPS = 10
 INVERSE_PENALTY = 3.0
+
+
+class Corpus(NamedTuple):
+    """How much text there is, which limits how small a shard may be."""
+
+    tokens: int
+    probe_documents: int
 
 
 @dataclass(frozen=True, eq=False)

@@ -13,7 +13,7 @@ _STAYS = {
     "alike": "its text has no kinds that differ enough for paths to pay",
     "short": f"paths pay only after {SATURATED_TOKENS} tokens for each trained parameter, and it is too short for that",
     "few rounds": "it has too few rounds for several paths to get training.least_rounds each",
-    "uneven": "a small kind of text would be learned by heart, or else would take too much of the work",
+    "uneven": "a small kind of text would be learned by heart, lack held-out documents, or take too much of the work",
     "own text": "volunteers bring their own text, whose kinds nobody knows",
 }
 

@@ -16,7 +16,9 @@ from dipaco.model.path import PathModel
 from dipaco.model.schedule import learning_rate
 from dipaco.routing.encoder import Encoder
 from dipaco.routing.fitting import (
+    LEAST_PROBE_DOCUMENTS,
     Ancestry,
+    Corpus,
     Sample,
     cluster,
     least_tokens,
@@ -104,14 +106,14 @@ def check_first_router(config: Config) -> Encoder | None:
 
 
 def fit_router(
-    model: PathModel, config: Config, tokenizer: Tokenizer, texts: Sequence[str], corpus_tokens: int, progress: Progress
+    model: PathModel, config: Config, tokenizer: Tokenizer, texts: Sequence[str], corpus: Corpus, progress: Progress
 ) -> FittedRouter:
     encoder = check_first_router(config)
     featurise = featuriser(config, tokenizer, encoder, lambda: model, model.device)
     sample = take_sample(config, tokenizer, featurise, texts, progress)
     if config.is_shape_pending:  # its clusters are large enough already, and aren't evened out
-        return _measured(*choose_shape(config, sample, corpus_tokens), featurise, sample)
-    return finish_router(config, fit_clusters(config, sample, corpus_tokens), encoder, featurise, sample)
+        return _measured(*choose_shape(config, sample, corpus), featurise, sample)
+    return finish_router(config, fit_clusters(config, sample, corpus), encoder, featurise, sample)
 
 
 def take_sample(
@@ -138,28 +140,29 @@ def take_sample(
     return Sample(used, seen_of(config.router, used), np.array(lengths), np.concatenate(features))
 
 
-def fit_clusters(config: Config, sample: Sample, corpus_tokens: int, before: Ancestry | None = None) -> Router:
+def fit_clusters(config: Config, sample: Sample, corpus: Corpus, before: Ancestry | None = None) -> Router:
     """Fit any kind of router that needs no labels. With `before`, each path gets the text most like what it had."""
     if not config.router.reads_all:
         return _clusters(config, sample, before)
     points = replace(sample, features=principal_components(sample.features)(sample.features))
-    return predicting(config, _clusters(config, points, before), points, sample, corpus_tokens)
+    return predicting(config, _clusters(config, points, before), points, sample, corpus)
 
 
-def predicting(config: Config, teacher: Router, points: Sample, sample: Sample, corpus_tokens: int) -> Router:
+def predicting(config: Config, teacher: Router, points: Sample, sample: Sample, corpus: Corpus) -> Router:
     """Return a router that tells from a prefix where `teacher` sends the whole document. That one reads `points`."""
-    least = 1 if config.router.balanced else _least_share(config, corpus_tokens)
+    least = 1 if config.router.balanced else _least_share(config, corpus)
     labels = np.array(with_least_shares(with_a_floor(teacher, points, least), points).route(points.features))
     return with_a_floor(fit_predictor(sample, labels, len(teacher.biases), config.seed), sample, least)
 
 
-def _least_share(config: Config, corpus_tokens: int) -> float:
-    """Return the part of an even share that a shard needs, if its path isn't to learn it by heart."""
+def _least_share(config: Config, corpus: Corpus) -> float:
+    """Return the part of an even share that a shard needs, to have held-out text and not be learned by heart."""
+    probed = min(1, LEAST_PROBE_DOCUMENTS * config.model.path_count / max(1, corpus.probe_documents))
     if config.data.allow_local:  # the corpus is only a sample
-        return 0
-    epochs = config.whole_tokens / (corpus_tokens * config.router.overlap)
+        return probed
+    epochs = config.whole_tokens / (corpus.tokens * config.router.overlap)
     before = epochs * max(config.growth.at, default=0)  # when it was part of a larger one
-    return (epochs - before) / (SMALL_SHARD_EPOCHS - before) if epochs < SMALL_SHARD_EPOCHS else 1
+    return max(probed, (epochs - before) / (SMALL_SHARD_EPOCHS - before)) if epochs < SMALL_SHARD_EPOCHS else 1
 
 
 def _clusters(config: Config, sample: Sample, before: Ancestry | None) -> Router:

@@ -23,6 +23,7 @@ from dipaco.model.device import compute_repeatably
 from dipaco.model.memory import training_bits
 from dipaco.model.path import PathModel, parameter_shapes
 from dipaco.model.warm_start import load_pretrained
+from dipaco.routing.fitting import Corpus
 from dipaco.routing.sharding import probe_files
 from dipaco.run.base_model import BaseFiles
 from dipaco.run.config import Config
@@ -247,7 +248,7 @@ def _build(
         config, base = _start_from(config.model.init_from, model, config, staging / "run", progress)
     if config.seed_model.steps:
         train_seed(model, staging / "sample", config, tokenizer, splits.sample, progress)
-    fitted = fit_router(model, config, tokenizer, splits.sample, corpus_tokens, progress)
+    fitted = fit_router(model, config, tokenizer, splits.sample, Corpus(corpus_tokens, len(splits.probe)), progress)
     topology = topology_of(topology.slots, fitted.config.shapes)
     probes = map(store.put, probe_files(fitted.config, splits.probe, tokenizer, fitted.route))
     manifest = Manifest(

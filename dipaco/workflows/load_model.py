@@ -65,6 +65,8 @@ def best_stop(folder: RunFolder, model: PathModel, logs: Mapping[str, Log], path
         )
     earlier[(0,) * len(ours)] = 0  # the seed model
     probes = [decode_probe(folder.store.get(file), folder.config) for file in folder.phase.probes_of(path)]
+    if not any(map(len, probes)):  # others' text still shows whether it has diverged
+        probes = [decode_probe(folder.store.get(shard.probe), folder.config) for shard in folder.manifest.shards]
     rows = np.concatenate([each[: -(-MAX_PROBE_SEQUENCES // len(probes))] for each in probes], dtype=np.int64)
 
     def loss_at(stop: Stop) -> float:

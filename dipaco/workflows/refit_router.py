@@ -14,7 +14,7 @@ from dipaco.data.splits import Splits, choose_splits, content_hash
 from dipaco.data.survey import Survey, documents_within
 from dipaco.data.tokenizer import Tokens
 from dipaco.routing.encoder import Encoder
-from dipaco.routing.fitting import Ancestry, Sample, classifier_centroids, with_shares
+from dipaco.routing.fitting import Ancestry, Corpus, Sample, classifier_centroids, with_shares
 from dipaco.routing.routed_model import RoutedModel
 from dipaco.routing.router import Featuriser, Router, featuriser
 from dipaco.routing.scoring import first_scored, openings, perplexity_of
@@ -128,14 +128,14 @@ def refit(
     featurise = featuriser(config, model.tokenizer, encoder, model.seed_model, model.model.device)
     sample = take_sample(config, model.tokenizer, featurise, splits.sample, progress)
     before = Ancestry(np.array(model.router.route(model.featurise(sample.documents))), len(model.router.biases))
-    corpus_tokens = folder.manifest.corpus_tokens
+    corpus = Corpus(folder.manifest.corpus_tokens, len(splits.probe))
     if config.router.kind == "discriminative":
         labelled = _long_enough(model, splits.probe)
         router = _discriminate(config, model, labelled, featurise, sample, before, progress)
         if config.router.reads_all:
-            router = predicting(config, router, sample, sample, corpus_tokens)
+            router = predicting(config, router, sample, sample, corpus)
     else:
-        labelled, router = [], fit_clusters(config, sample, corpus_tokens, before)
+        labelled, router = [], fit_clusters(config, sample, corpus, before)
     fitted = finish_router(config, router, encoder, featurise, sample)
     moved = float(np.mean(np.array(fitted.router.route(sample.features)) % before.paths != before.routes))
     perplexities = _perplexities(model, fitted, _long_enough(model, held_out(folder, "validation")), progress)

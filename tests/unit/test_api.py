@@ -59,7 +59,7 @@ def test_early_stopping_takes_each_path_from_before_it_got_worse(cli, make_run, 
 
     cli("export", run.folder, "--path", path := max(used), "--out", tmp_path / "out", "--early-stop")
     assert f"trained on {1024 * int(milestones[path]):,} tokens" in (tmp_path / "out" / "README.md").read_text()
-    exported, loaded = AutoModelForCausalLM.from_pretrained(tmp_path / "out"), run.load_path("1,0", early_stop=True)[0]
+    exported, loaded = AutoModelForCausalLM.from_pretrained(tmp_path / "out"), run.load_path(path, early_stop=True)[0]
     assert torch.equal(exported.lm_head.weight, loaded.lm_head.weight)
-    assert not torch.equal(exported.lm_head.weight, run.load_path("1,0")[0].lm_head.weight)
+    assert not torch.equal(exported.lm_head.weight, run.load_path(path)[0].lm_head.weight)
     assert "--with-milestones" in cli("eval", make_run(*BRIEF), "--early-stop", code=1).err

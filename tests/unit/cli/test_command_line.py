@@ -93,7 +93,7 @@ def test_the_costs_that_config_shows_are_those_of_the_run(make_run):
     run = RunFolder.open(make_run())
     real, drafted = Costs.of(run.policy), Costs.of(draft_of(run.manifest.config, run.manifest.topology))
     assert (drafted.memory_bytes, drafted.traffic.mbit) == (real.memory_bytes, real.traffic.mbit)
-    assert real.disk_bytes <= drafted.disk_bytes < 1.3 * real.disk_bytes  # it allows for any size of shard
+    assert drafted.disk_bytes == pytest.approx(real.disk_bytes, rel=0.1)
 
 
 def levels(result):

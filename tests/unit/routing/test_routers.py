@@ -10,7 +10,7 @@ from safetensors.numpy import load, save
 from transformers import BertConfig, BertModel, PreTrainedTokenizerFast, RobertaConfig, RobertaModel
 
 from dipaco.routing.encoder import Encoder
-from dipaco.routing.fitting import Ancestry, Sample, classifier_centroids, with_shares
+from dipaco.routing.fitting import Ancestry, Corpus, Sample, classifier_centroids, with_shares
 from dipaco.routing.router import Router
 from dipaco.routing.sharding import Dispatcher
 from dipaco.run.errors import DipacoError, Invalid
@@ -23,7 +23,7 @@ from dipaco.workflows.fitting import check_first_router, finish_router, fit_rout
 from dipaco.workflows.load_model import open_dispatcher, open_model, open_seed_model, open_tokenizer
 
 CPU = torch.device("cpu")
-PLENTY = 10**9  # tokens in the corpus
+PLENTY = Corpus(10**9, 1000)
 
 
 def settings(*changes):

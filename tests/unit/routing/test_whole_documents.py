@@ -13,6 +13,7 @@ import torch
 
 from dipaco.data.tokenizer import Tokenizer
 from dipaco.routing import routed_model
+from dipaco.routing.fitting import Corpus
 from dipaco.routing.router import featuriser
 from dipaco.run.auto_shape import describe_plan
 from dipaco.run.config import Config
@@ -26,7 +27,7 @@ from dipaco.workflows.load_model import held_out, open_model
 from tests.support.kinds import AUTO_SHAPE, documents_by_kind
 
 CPU = torch.device("cpu")
-PLENTY = 10**9  # tokens in the corpus
+PLENTY = Corpus(10**9, 1000)
 
 
 @pytest.fixture(scope="module")
@@ -44,11 +45,11 @@ def fit(kinds, tokenizer):
     class NoModel:  # so nothing can run one
         device = CPU
 
-    def fit(*settings, texts=None, corpus_tokens=PLENTY):
+    def fit(*settings, texts=None, corpus=PLENTY):
         texts = list(texts or (text for each in kinds.values() for text in each))
         Random(0).shuffle(texts)
         config = load_config("tiny", ["model.vocabulary=300", *settings])
-        return fit_router(NoModel, config, tokenizer, texts, corpus_tokens, silent)
+        return fit_router(NoModel, config, tokenizer, texts, corpus, silent)
 
     return fit
 
@@ -79,10 +80,11 @@ def test_documents_that_all_start_alike_are_parted_by_the_rest(fit, kinds, token
         fit("model.experts=[2]", "router.features=tokens", texts=both)
 
 
-def test_a_small_shard_grows_only_if_its_path_would_learn_it_by_heart(fit):
+def test_a_small_shard_grows_only_if_it_would_be_learned_by_heart_or_lack_held_out_text(fit):
     three = partial(fit, "model.experts=[3]", "training.tokens_per_path=500000")
-    natural, scarce = shares_of(three())[0], shares_of(three(corpus_tokens=300_000))[0]
+    natural, scarce = shares_of(three())[0], shares_of(three(corpus=Corpus(300_000, 1000)))[0]
     assert 500_000 / (natural * 300_000) > 7 and 5.5 < 500_000 / (scarce * 300_000) < 6.3
+    assert natural < 0.25 and shares_of(three(corpus=Corpus(10**9, 14)))[0] == pytest.approx(4 / 14, abs=0.02)
     assert shares_of(three("router.balance=true")) == pytest.approx([1 / 3] * 3, abs=0.02)
 
 
@@ -108,12 +110,13 @@ def test_a_split_waits_for_enough_volunteers_to_give_the_largest_kind_its_part(f
         ({"settings": ["training.tokens_per_path=50000"]}, "too short"),
         ({"settings": ["training.least_rounds=64"]}, "too few rounds"),
         ({"settings": ["data.allow_local=true"]}, "their own text"),
-        ({"corpus_tokens": 20_000}, "learned by heart"),
+        ({"corpus": Corpus(20_000, 1000)}, "learned by heart"),
+        ({"corpus": Corpus(10**9, 10)}, "lack held-out documents"),
     ],
 )
 def test_a_run_stays_one_path_where_a_split_would_lose_and_says_why(fit, kinds, change, why):
-    texts, corpus_tokens = kinds.get(change.get("only")), change.get("corpus_tokens", PLENTY)
-    config = fit(*AUTO_SHAPE, *change.get("settings", ()), texts=texts, corpus_tokens=corpus_tokens).config
+    texts, corpus = kinds.get(change.get("only")), change.get("corpus", PLENTY)
+    config = fit(*AUTO_SHAPE, *change.get("settings", ()), texts=texts, corpus=corpus).config
     assert config.path_counts == [1] and why in describe_plan(config) and Config.parse(config.encode()) == config
 
 
