@@ -149,9 +149,8 @@ class Tally:
         """Return how often a path's trainers together have read the public sample, in a run that takes own text."""
         phase = self._rules.phase
         phases = (phase.other(phase.revision, size) for size in phase.sizes if size <= phase.paths)
-        return sum(
-            self._sampled[each.paths, path % each.paths] / each.shard_tokens(path % each.paths) for each in phases
-        )
+        ancestors = ((each, phase.ancestor(path, each.paths)) for each in phases)
+        return sum(self._sampled[each.paths, ancestor] / each.shard_tokens(ancestor) for each, ancestor in ancestors)
 
     def is_complete(self, rules: Rules) -> bool:
         length, is_last = rules.config.training.tokens_per_path, rules.phase.is_last(self.shape.paths)

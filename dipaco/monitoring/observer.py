@@ -22,7 +22,7 @@ from dipaco.run.manifest import Manifest
 from dipaco.run.phase import Phase
 from dipaco.run.policy import Policy
 from dipaco.run.signed import Signed
-from dipaco.storage.progress import paths_due
+from dipaco.storage.progress import deepest_split, paths_due
 
 PARALLEL_LOGS = 8
 MAX_NODES = 20_000
@@ -74,10 +74,13 @@ class Observer:
             await self._read_everyone()
         self.peer_table.expel()
         await asyncio.gather(*map(self._follow, self.logs))
-        while (paths := paths_due(self.logs)) != self.phase.paths:
+        while (paths := self._paths_due()) != self.phase.paths:
             self._enter(paths, self.phase.revision)
             await asyncio.gather(*map(self._follow, self.logs))
         return build_status(self.logs, self.peer_table, self._clock(), self.history)
+
+    def _paths_due(self) -> int:
+        return paths_due(self.logs, deepest_split(self.phase, self.logs, self.peer_table.live, self._initial_ids))
 
     def _enter(self, paths: int, revision: int) -> None:
         """Move to another phase. Each module's log starts from that of its counterpart in the last one."""

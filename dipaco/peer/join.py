@@ -105,11 +105,12 @@ async def join(
         if folder.manifest.base:
             await asyncio.to_thread(LocalBase(folder).require_access)
         model = folder.manifest.config.model
+        paths = "1 path" if model.path_count == 1 else f"{model.path_count} paths"
         logger.info(
             "Joined run %s as %s: %s of %s parameters.",
             folder.id[:12],
             host.key.id,
-            "1 path" if model.path_count == 1 else f"{model.path_count} paths",
+            f"up to {paths}" if folder.phase.tree else paths,
             f"{model.path_parameters:,}",
         )
         joined(folder.id)

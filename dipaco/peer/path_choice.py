@@ -166,7 +166,7 @@ class PathChooser:
         return [
             PathView(
                 number=number,
-                tokens_left=math.ceil((folder.phase.target - tokens) * folder.phase.load_of(number)),
+                tokens_left=folder.phase.tokens_at(number, folder.phase.target - tokens),
                 trainers=in_order_of_stay(trainers[number]),
                 replica_share=sum(module in replicas for module in path.modules) / len(path.modules),
                 obstacle=self._obstacle(number, out_of_reach, files),

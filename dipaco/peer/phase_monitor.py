@@ -19,7 +19,7 @@ from dipaco.run.cells import NODES, Cell
 from dipaco.run.errors import Missing
 from dipaco.run.events import Topic
 from dipaco.run.phase import Phase
-from dipaco.storage.progress import least_progress, paths_due
+from dipaco.storage.progress import deepest_split, least_progress, paths_due
 
 NO_INDEX = "If it lasts, the organiser must run `dipaco-peer bootstrap` on the folder with the shards."
 
@@ -64,10 +64,8 @@ class PhaseMonitor:
     @property
     def awaits_a_revision(self) -> bool:
         """Whether to stay for a later revision. One whose shards nobody serves counts only if it lengthens the run."""
-        phase, latest = self._phase, Phase(self._folder.policy)
-        if self._unserved_revision != latest.revision:
-            return phase.outdated
-        return latest.target * latest.paths > phase.target * phase.paths
+        phase, latest = self._phase, Phase(self._folder.policy, self._phase.paths)
+        return phase.outdated if self._unserved_revision != latest.revision else latest.target > phase.target
 
     def raise_if_over(self) -> None:
         """Raise `PhaseOver` if the phase is over. Call it where no work is half done."""
@@ -132,13 +130,14 @@ class PhaseMonitor:
         return min(progress.by_path()) >= tokens and least_progress(await progress.best_logs()) >= tokens
 
     async def _paths_chosen(self) -> int:
-        """Return how many paths our own logs choose, or else those of others, if some node says that it has more."""
+        """Return how many paths our logs choose, or some node has. Only logs can show that it is late enough."""
         phase, ours = self._phase, self._replicas.advertised_logs()
-        if ours and (paths := paths_due(ours)) > phase.paths:
+        deepest = deepest_split(phase, ours, self._peer_table.live, set(map(peer_of, self._membership.initial_peers)))
+        if ours and (paths := paths_due(ours, deepest)) > phase.paths:
             return paths
-        if self._ahead() and self._may_have_reached(phase.earliest_split):
+        if deepest > phase.paths and (phase.paths > 1 or self._may_have_reached(phase.earliest_split)):
             self._membership.request_survey()
-            return paths_due(await self._progress.best_logs())
+            return paths_due(await self._progress.best_logs(), deepest)
         return phase.paths
 
     def _may_have_reached(self, tokens: int) -> bool:

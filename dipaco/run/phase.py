@@ -4,6 +4,7 @@ A split adds paths and modules, and renames none. A new module's log starts with
 split from, so splitting needs no agreement beyond the logs' own choice of branch.
 """
 
+import math
 from collections.abc import Sequence
 from fractions import Fraction
 from functools import cached_property
@@ -82,7 +83,7 @@ class Phase:
 
     @property
     def earliest_split(self) -> int:
-        """With a tree, the tokens that each present path must have before it may split."""
+        """With a tree, the tokens that the one path must have before it may split."""
         return int(self.manifest.config.growth.at[0] * self.config.training.tokens_per_path)
 
     def is_last(self, chosen: int) -> bool:
@@ -96,7 +97,8 @@ class Phase:
         new path.
         """
         if self.tree:
-            return max(self.paths, chosen, self.tree.ordered) if progress >= self.earliest_split else self.paths
+            may_split = self.paths > 1 or progress >= self.earliest_split
+            return max(self.paths, chosen, self.tree.ordered) if may_split else 1
         return next((paths for tokens, paths in self.splits_ahead[:1] if progress >= tokens), self.paths)
 
     def ancestor(self, path: int, paths: int) -> int:
@@ -116,6 +118,10 @@ class Phase:
     def load_of(self, path: int) -> Fraction:
         """Return a path's work as a multiple of the mean. So many tokens advance it by one, so all end together."""
         return Fraction(self._shares[path] * self.paths, sum(self._shares))
+
+    def tokens_at(self, path: int, progress: int) -> int:
+        """Return how many of the run's tokens a path's progress stands for."""
+        return math.ceil(progress * self.load_of(path))
 
     @cached_property
     def trainers(self) -> list[int]:
@@ -175,7 +181,8 @@ def describe_changes(before: Phase, after: Phase) -> list[str]:
         changes.append("Text is added.")
     if after.manifest.router != before.manifest.router or (after.manifest.index != before.manifest.index and not added):
         changes.append("The documents are divided anew.")
-    if names := changed_settings(before.manifest.config, after.manifest.config):
+    changed = changed_settings(before.manifest.config, after.manifest.config)
+    if names := [name for name in changed if not name.startswith("growth.tree.")]:  # which is no setting
         changes.append(f"Changed: {', '.join(names)}.")
     if after.state != before.state:
         changes.append(f"The run is {after.state}.")

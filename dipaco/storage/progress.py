@@ -1,13 +1,14 @@
 """What follows from a run's logs alone: its progress, its milestones and each owner's credit."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
 from dipaco.averaging.log import Log
 from dipaco.averaging.rules import Rules
 from dipaco.run.auto_shape import LATEST_SHARE, describe_plan
 from dipaco.run.certificates import open_certificate
 from dipaco.run.errors import DipacoError, plain
+from dipaco.run.heartbeat import Heartbeat
 from dipaco.run.phase import Phase
 from dipaco.run.schema import Schema
 from dipaco.run.store import Store
@@ -44,22 +45,42 @@ def least_progress(logs: Mapping[str, Log]) -> int:
     return min(log.tokens_by_path[path] for log in logs.values() for path in log.rules.shard_tokens)
 
 
-def paths_due(logs: Mapping[str, Log]) -> int:
-    """Return how many paths the run should have, by these logs."""
-    return phase_of(logs).paths_due(least_progress(logs), max(log.tally.shape.paths for log in logs.values()))
+def paths_due(logs: Mapping[str, Log], elsewhere: int = 1) -> int:
+    """Return how many paths the run should have, by these logs and by how many some node has `elsewhere`."""
+    chosen = max(elsewhere, *(log.tally.shape.paths for log in logs.values()))
+    return phase_of(logs).paths_due(least_progress(logs), chosen)
+
+
+def deepest_split(
+    phase: Phase, logs: Mapping[str, Log], live: Mapping[str, Heartbeat], initial: Collection[str]
+) -> int:
+    """Return the most paths that a node has split into. A complete run is final, unless an initial peer has more.
+
+    Logs alone can't tell: the commits that chose a deeper split may have lost a fork in every module that we know.
+    """
+    is_final = all(module in logs and is_complete(logs[module]) for module in phase.modules)
+    claims = (beat.paths for peer, beat in live.items() if not is_final or peer in initial)
+    return max((paths for paths in claims if paths in phase.sizes), default=1)
 
 
 def describe_shape(logs: Mapping[str, Log]) -> str | None:
     """Say what shape the run has chosen or may choose, and why. None if its organiser has fixed the shape."""
-    phase, shape = phase_of(logs), max((log.tally.shape for log in logs.values()), key=lambda each: each.paths)
-    if not (tree := phase.tree):
+    phase = phase_of(logs)
+    if not (tree := phase.tree) or not phase.manifest.prepared:
         return describe_plan(phase.manifest.config)
+    shape = max((log.tally.shape for log in logs.values()), key=lambda each: (each.paths, each.crowd))
     crowd = f"about {shape.crowd:,} volunteer{'s' * (shape.crowd != 1)}"
     if phase.paths > 1:
         why = f"{crowd} were training, and its text has {tree.sizes[-1]} kinds"
-        why = why if tree.size_for(shape.crowd) == phase.paths else "another part of the swarm had more volunteers"
+        if tree.size_for(shape.crowd) != phase.paths:
+            why = "some node had split so far, and the others followed"
         why = "the organiser asked for it" if tree.ordered == phase.paths else why
         return f"It split into {phase.paths} paths: {why}."
+    if phase.state == "ended":
+        return "It ended as one path."
+    if tree.ordered > 1:
+        at = phase.manifest.config.growth.at[0]
+        return f"It splits into {tree.ordered} paths at {at:.0%} of its tokens: the organiser asked for it."
     if least_progress(logs) > LATEST_SHARE * phase.config.training.tokens_per_path > phase.earliest_split:
         return f"It stays one path: a split takes {tree.least_crowd} volunteers, and fewer came in time."
     lately = f" Lately it has had {crowd}." * bool(shape.crowd)
