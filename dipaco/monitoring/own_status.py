@@ -31,8 +31,9 @@ class OwnStatus:
     device: str
     reach: Reach
     peers_in_sight: int
-    path_tokens: dict[str, int]  # merged, as far as it has heard
+    path_tokens: dict[str, int]  # each one's progress toward `tokens_per_path`, as far as it has heard
     tokens_per_path: int
+    share_done: float  # of the run's tokens
     rounds: dict[str, int]  # of the modules that it holds
     tokens_per_second: int
     tokens_merged: int  # this and the next three: since it started
@@ -46,6 +47,8 @@ class OwnStatus:
     @classmethod
     def of(cls, node: Node) -> "OwnStatus":
         folder, presence, ledger = node.context.folder, node.heartbeat.presence, node.context.notices.ledger
+        progress, target = node.progress.by_path(), folder.config.training.tokens_per_path
+        done = sum(min(each, target) * folder.phase.load_of(path) for path, each in enumerate(progress))
         return cls(
             run=folder.id,
             id=node.context.id,
@@ -54,8 +57,9 @@ class OwnStatus:
             device=presence.device,
             reach=node.context.host.network.reach,
             peers_in_sight=len(node.membership.others()),
-            path_tokens=dict(zip((path.name for path in folder.topology.paths), node.progress.by_path(), strict=True)),
-            tokens_per_path=folder.config.training.tokens_per_path,
+            path_tokens=dict(zip((path.name for path in folder.topology.paths), progress, strict=True)),
+            tokens_per_path=target,
+            share_done=float(done / (target * len(progress))),
             rounds={module: replica.log.round for module, replica in node.replicas.items()},
             tokens_per_second=presence.tokens_per_second,
             tokens_merged=ledger.tokens_merged(folder.manifest.topology.modules()),

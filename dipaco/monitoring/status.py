@@ -30,7 +30,8 @@ class ModuleStatus(Schema):
 
 class PathStatus(Schema):
     name: str
-    tokens_merged: int
+    tokens_merged: int  # with its share of those before a split
+    target_tokens: int
     modules: list[str]
     trainers: list[str]
     held_out_perplexity: float | None
@@ -75,7 +76,7 @@ class Status(Schema):
     milestones: int  # that every module has passed
     splits: list[Split]  # those that are scheduled
     shape: str | None = None  # what a run that chooses its own has chosen, and why
-    tokens_per_path: int
+    tokens_per_path: int  # the mean of their targets
     loss: float | None
     held_out_perplexity: float | None
     curve: list[CurvePoint]
@@ -116,7 +117,8 @@ def build_status(
     paths = [
         PathStatus(
             name=path.name,
-            tokens_merged=progress[number],
+            tokens_merged=phase.tokens_at(number, progress[number]),
+            target_tokens=phase.tokens_at(number, target),
             trainers=sorted(peer for peer, beat in peer_table.live.items() if beat.path == number),
             losses=losses[number][-LOSS_POINTS:],
             modules=list(path.modules),
@@ -127,7 +129,7 @@ def build_status(
     latest = [path.losses[-1] for path in paths if path.losses]
     once, twice = peer_table.file_coverage()
     credit = credit_table(topology, logs)
-    left = sum(max(0, target - each) for each in progress) if phase.state == "running" else 0
+    left = sum(max(0, path.target_tokens - path.tokens_merged) for path in paths) if phase.state == "running" else 0
     return Status(
         run=phase.policy.run.id,
         complete=min(progress) >= target or phase.state == "ended",

@@ -55,7 +55,7 @@ def paths(status: Status, canvas: Canvas) -> TableLines:
     rows = [
         [
             path.name,
-            canvas.bar(path.tokens_merged / status.tokens_per_path, PATH_BAR),
+            canvas.bar(path.tokens_merged / path.target_tokens, PATH_BAR),
             f"{path.tokens_merged:,}",
             f"{len(path.trainers):,}",
             figure(path.losses[-1] if path.losses else None),
@@ -78,7 +78,7 @@ def path_map(status: Status, canvas: Canvas) -> list[Text]:
     roomy = margin + experts * ROOMY_CELL <= canvas.width
 
     def cell(path: PathStatus) -> str:
-        share = min(100, 100 * path.tokens_merged // status.tokens_per_path)
+        share = min(100, 100 * path.tokens_merged // path.target_tokens)
         return f"{plural(len(path.trainers), 'trainer')}, {share}%" if roomy else str(len(path.trainers) or "-")
 
     titles = [f"level{last}-expert{expert}" if roomy else str(expert) for expert in range(experts)]

@@ -60,8 +60,6 @@ class OwnScreen:
         if handle.node is None:
             return [Text(), _row(canvas, "Now", handle.activity), keys]
         own = OwnStatus.of(handle.node)
-        done = sum(min(each, own.tokens_per_path) for each in own.path_tokens.values())
-        share = done / (own.tokens_per_path * len(own.path_tokens))
         title = f"Volunteer {short(own.id)} in run {own.run[:12]}, for {duration(time.monotonic() - self._began_at)}"
         rows = [
             ("Now", own.activity or "starting"),
@@ -69,7 +67,7 @@ class OwnScreen:
                 "Why",
                 "it was asked to rest, and first sends its work" if handle.winding_down else handle.stats.path_reason,
             ),
-            ("Run", f"{canvas.bar(share, 30)} {math.floor(100 * share)}% trained"),
+            ("Run", f"{canvas.bar(own.share_done, 30)} {math.floor(100 * own.share_done)}% trained"),
             ("Speed", f"{own.tokens_per_second:,} tokens a second on {own.device}"),
             ("Loss", self._loss(canvas)),
             ("Work", _work(handle, own)),

@@ -33,8 +33,8 @@ def plural(number: int, noun: str) -> str:
 
 def tokens_done(status: Status) -> tuple[int, int]:
     """Return the tokens that are merged, and those of the whole run."""
-    target = status.tokens_per_path
-    return sum(min(path.tokens_merged, target) for path in status.paths), target * len(status.paths)
+    done = sum(min(path.tokens_merged, path.target_tokens) for path in status.paths)
+    return done, sum(path.target_tokens for path in status.paths)
 
 
 def describe_progress(status: Status) -> str:

@@ -60,7 +60,7 @@ def swarm_of(experts, peers):
         "alarms": [],
         "curve": [CurvePoint(tokens=n * 10**7, loss=4 + 1 / n, held_out_perplexity=45 + 90 / n) for n in range(1, 60)],
         "paths": [
-            PathStatus(name=name, tokens_merged=10**9, trainers=ids[n :: len(names)], **path)
+            PathStatus(name=name, tokens_merged=10**9, target_tokens=3 * 10**9, trainers=ids[n :: len(names)], **path)
             for n, name in enumerate(names)
         ],
         "modules": [
