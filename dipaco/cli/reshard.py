@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 from dipaco.cli.amend import BUSY, amend_with, print_revision, swarm_addresses
 from dipaco.cli.data_report import describe_shards, describe_tally
 from dipaco.cli.prepare import open_prepared
+from dipaco.cli.screens.words import plural
 from dipaco.cli.terminal import command_line, run_until_stopped, showing_progress
 from dipaco.peer.credentials import Credentials
 from dipaco.run.config import Config
@@ -42,9 +43,9 @@ def grow_command(arguments: Namespace) -> None:
     experts = None if arguments.experts is None else _experts(arguments.experts)
     folder = open_prepared(arguments.dir, "grow")
     require_organiser_key(folder.policy, "grow")
-    if experts is None or experts in folder.manifest.config.shapes:
+    if experts is None or experts in folder.manifest.config.shapes or folder.phase.tree:
         if arguments.data or arguments.no_prepare:
-            raise DipacoError("A split that is scheduled has its shards already. Leave out --data and --no-prepare.")
+            raise DipacoError("The run has the shards for its splits already. Leave out --data and --no-prepare.")
         require_amendable(arguments.set)
         return _split_as_prepared(folder, experts, arguments)
     require_amendable(arguments.set, with_new_shards=True)
@@ -70,7 +71,8 @@ def _split_as_prepared(folder: RunFolder, experts: tuple[int, ...] | None, argum
             now = phase.config.model.experts
             if phase.tree:
                 more = f"Give --experts one of: {', '.join(map(_shown, ahead))}." if ahead else "It can't have more."
-                raise DipacoError(f"The run has {phase.paths} paths, of {phase.sizes[-1]} kinds of text. {more}")
+                has = f"{plural(phase.paths, 'path')} for the {phase.sizes[-1]} kinds of text that `init` found"
+                raise DipacoError(f"The run has {has}. {more}")
             raise DipacoError(
                 f"The run has {_shown(now)} experts, and no split scheduled"
                 + (f" into {_shown(experts)}" if experts else "")
@@ -141,7 +143,13 @@ def _wanted(folder: RunFolder, experts: tuple[int, ...] | None, settings: list[s
     config = folder.policy.manifests[-1].config
     if "growth.at" in setting_names(settings):
         raise DipacoError("growth.at can't be set together with new shards. Give it to `dipaco-peer amend`.")
-    return overridden(with_more_experts(config, experts) if experts else config, settings)
+    wanted = overridden(with_more_experts(config, experts) if experts else config, settings)
+    if wanted.tree and (wanted.router.kind != "discriminative" or wanted.router.balance):
+        raise DipacoError(
+            "This run's splits and its paths' shares of the work rest on the clusters that `init` found, so `reshard` "
+            "can only refine those. Leave out router.kind and router.balance."
+        )
+    return wanted
 
 
 def _sign_split(
@@ -151,8 +159,12 @@ def _sign_split(
     config = splitting_now(config, folder.policy.manifests[-1].config, snapshot.logs, paths)
     print_revision(snapshot, None, *revise(folder, snapshot, config, sharding=sharding))
     if experts:
-        each = config.whole_tokens // paths
-        print(f"The run has {paths:,} paths from now on, and ends when each has {each:,} tokens.")
+        end = (
+            f"together they have {config.whole_tokens:,}"
+            if config.tree
+            else f"each has {config.whole_tokens // paths:,}"
+        )
+        print(f"The run has {paths:,} paths from now on, and ends when {end} tokens.")
 
 
 def _describe(new: "Resharded") -> str:

@@ -13,9 +13,11 @@ from dipaco.training.trainer import Trainer
 class LockStep(Rounds):
     checkpoints = False
     _worker: Trainer | Follower | None = None
+    _blocks: frozenset[range] = frozenset()  # of ranks, which train a lane together
 
     def _set_up(self) -> None:
-        if self._worker is None:  # a split leaves the data-parallel groups as they are
+        if (blocks := frozenset(self._placement.ranks_of.values())) != self._blocks:  # as a split has added lanes
+            self._blocks, self._worker = blocks, None
             groups = [self._world.dp_group(ranks) for ranks in self._placement.ranks_of.values()]
             dp_group = self._dp_group = next(filter(None, groups), None)
             if dp_group and dp_group.comm.rank:

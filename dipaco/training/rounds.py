@@ -54,7 +54,7 @@ class Lane:
 
 
 def lanes_of(phase: Phase) -> list[Lane]:
-    """Return the lanes. A split keeps their number, and each goes on with a path that was split from its own."""
+    """Return the lanes. A split keeps their number, unless it makes more paths than that."""
     places = sorted((turn, path) for path, trainers in enumerate(phase.trainers) for turn in range(trainers))
     return [
         Lane(number, path, phase.topology.paths[path].modules, turn) for number, (turn, path) in enumerate(places, 1)
@@ -128,9 +128,13 @@ class Rounds(ABC):
 
     def run(self) -> None:
         while lanes := self.unfinished():
-            phase = self._folder.phase
-            self.run_round([lane for lane in lanes if phase.paths_due(self.tokens_merged(lane)) == phase.paths])
+            self.run_round(self._next_among(lanes))
         self._progress("Training tokens", self._total, self._total)
+
+    def _next_among(self, unfinished: list[Lane]) -> list[Lane]:
+        """Return the lanes for the next round. Those that have reached a split wait for the others."""
+        phase = self._folder.phase
+        return [lane for lane in unfinished if phase.paths_due(self.tokens_merged(lane)) == phase.paths]
 
     def run_round(self, lanes: list[Lane]) -> None:
         merged = {lane.path: min(self.tokens_merged(lane), self._training.tokens_per_path) for lane in self._lanes}

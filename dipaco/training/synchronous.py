@@ -92,6 +92,14 @@ class Synchronous(Rounds):
             ) from None
         return self._inner
 
+    def _next_among(self, unfinished: list[Lane]) -> list[Lane]:
+        """All paths have one learning rate, so one that has more lanes than its share of the work skips rounds."""
+        lanes = super()._next_among(unfinished)
+        if not self._folder.phase.tree:
+            return lanes
+        level = min(self.tokens_merged(lane) + self._advances[lane.path] for lane in lanes)
+        return [lane for lane in lanes if self.tokens_merged(lane) < level]
+
     def _train_round(self, lanes: list[Lane]) -> list[SignedContribution]:
         comm = self._world.comm
         steps = min(len(self._steps_of(lane)) for lane in lanes)

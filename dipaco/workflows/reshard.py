@@ -155,10 +155,14 @@ def _check_request(folder: RunFolder, logs: Logs, config: Config) -> None:
     check_settings(config)
     if config.router.kind != "discriminative":
         return
-    if config.model.path_count != len(folder.topology.paths):
+    if (count := config.model.path_count) != len(folder.topology.paths):
+        remedy = 'Set router.kind="kmeans" now, and `reshard` after the last split.'
+        remedy = (
+            f"Run `dipaco-peer grow --experts {count}`, and `reshard` once they are trained." if config.tree else remedy
+        )
         raise DipacoError(
             f"A discriminative router learns from trained paths, and only {len(folder.topology.paths):,} of the "
-            f'{config.model.path_count:,} exist. Set router.kind="kmeans" now, and `reshard` after the last split.'
+            f"{count:,} exist. {remedy}"
         )
     if not any(log.round for log in logs.values()):
         raise DipacoError(

@@ -104,9 +104,10 @@ def with_settings(folder: RunFolder, snapshot: RunSnapshot, settings: Sequence[s
 def require_training_left(config: Config, logs: Logs, state: RunState) -> None:
     """Refuse to add text that nobody would train on. Only the organiser's own word extends a complete history."""
     remedies = ["--resume"] * (state == "ended")
-    if phase_of(logs).paths * least_progress(logs) >= config.whole_tokens:
-        done = phase_of(logs).paths * least_progress(logs) // config.described_paths
-        remedies.append(f"--set training.tokens_per_path=N, with more than the {done:,} that each path has had")
+    if least_progress(logs) >= config.whole_tokens // (paths := phase_of(logs).paths):
+        done = max(paths * least_progress(logs), config.whole_tokens) // config.described_paths
+        whose = "all paths together have" if config.tree else "each path has"
+        remedies.append(f"--set training.tokens_per_path=N, with more than the {done:,} that {whose} had")
     if remedies:
         raise DipacoError(
             f"The run is complete, so nobody would train on the text. To train on, add {' and '.join(remedies)}."
@@ -139,11 +140,6 @@ def length_for_more_text(manifests: Sequence[Manifest], uncut_tokens: int | None
 
 def with_more_experts(config: Config, experts: Sequence[int]) -> Config:
     """Return the config with a further split. The run's total of tokens stays, so each path gets fewer."""
-    if tree := config.tree:
-        raise DipacoError(
-            "This run chooses its own shape, among the kinds of text that `init` found. "
-            f"Give --experts one of: {', '.join(map(str, tree.sizes[1:]))}."
-        )
     settings = {
         "model.experts": list(experts),
         "growth.experts": [list(shape) for shape in config.shapes],
