@@ -8,11 +8,12 @@ from dipaco.peer.rpc_client import clock_tolerance
 from dipaco.run.certificates import Guest
 from tests.support.simulator import cheats
 from tests.support.simulator.network import Weather
-from tests.support.simulator.toy import ORGANISER
+from tests.support.simulator.toy import ORGANISER, tree_of
 from tests.support.simulator.verdict import (
     require_agreement,
     require_completion,
     require_merges,
+    require_one_split,
     require_progress,
 )
 from tests.support.simulator.world import World
@@ -21,9 +22,16 @@ TOPOLOGIES = {"[1]": 2400, "[2]": 1200, "[1,2]": 1200, "[2,2]": 600}  # with the
 MOST_MACHINES = 8
 CHEATS_EVERY_SEEDS = 20
 CHANGES_EVERY_SEEDS = 5  # such a run splits, and is revised, while the faults go on
+TREE_EVERY_SEEDS = 11  # such a run chooses its own shape
+TREES = [tree_of((0, 0), shares=(2, 1)), tree_of((0, 0, 0, 1)), tree_of((0, 0, 1, 1), (1, 2, 4), (3, 1, 2, 1))]
+TREES += [tree_of((0, 0, 0), (1, 3), (1, 1, 4))]
 PROBED = ("training.batch_size=8", "training.inner_steps=4")  # rounds long enough for a failed probe to count
 WAYS = [cheats.FlippedSign, cheats.Noise, cheats.NotANumber, cheats.HugeScale, cheats.Replay, cheats.Copy]
 WAYS += [cheats.InflatedAndScaled, cheats.BadCommits, cheats.OldDigest, cheats.Silence, cheats.OutOfTurn]
+
+
+def has_a_tree(seed):
+    return seed % TREE_EVERY_SEEDS == TREE_EVERY_SEEDS - 1
 
 
 def simulate(seed, echo=False):
@@ -36,16 +44,24 @@ def simulate(seed, echo=False):
     way = seed % CHEATS_EVERY_SEEDS == CHEATS_EVERY_SEEDS - 1 and choose(WAYS)
     settings += [*PROBED, "training.tokens_per_path=1000000000"] if way else []
     changing = seed % CHANGES_EVERY_SEEDS == CHANGES_EVERY_SEEDS - 2
-    if changing and experts != "[1]":
+    tree = choose(TREES) if has_a_tree(seed) else None
+    if tree:
+        finite = not way and choose([True, False])
+        tokens = choose([1200, 2401]) if finite else 10**9
+        settings += [f"training.tokens_per_path={tokens}", f"growth.at=[{choose([30, 100, 300, 600]) / tokens}]"]
+    elif changing and experts != "[1]":
         tokens = TOPOLOGIES[experts] if finite else 10**9
         settings += [f"growth.at=[{choose([30, 100, 200, 500]) / tokens}]"]
-    with World(seed, *settings, echo=echo) as world:
-        world.note(None, " ".join([*settings, way.__name__] if way else settings))
+    with World(seed, *settings, tree=tree, echo=echo) as world:
+        world.note(None, " ".join([*settings, way.__name__] if way else settings) + (f" {tree}" if tree else ""))
         faults = FaultInjector(world, way, changing)
         faults.inject()
         faults.stop(keep_founder=finite)
         if way:
             require_merges(world)
+        if tree and not finite:
+            faults.gather(tree.sizes[1])
+            require_one_split(world)
         if finite and not way:
             require_completion(world, faults.founder)
         else:
@@ -117,6 +133,13 @@ class FaultInjector:
             self.founder.kill()
             self.founder.start()
         self._introduce()
+
+    def gather(self, count):
+        """Leave at least so many volunteers, of one speed."""
+        while sum(machine.role == "volunteer" for machine in self._world.up()) < count:
+            self._arrive()
+        for machine in self._world.machines:
+            machine.speed = 1
 
     def _introduce(self):
         """Restart each node that knows of no live one with an address, as its owner would have to."""

@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from dataclasses import dataclass
 from fractions import Fraction
+from itertools import islice
 
 import numpy as np
 
@@ -25,11 +26,13 @@ class Known:
     earned: int
     tokens: int
     progress: Counter
+    shape: tuple  # with a tree: the paths chosen so far, and the crowd
     ended_ms: int  # or 0
     latest_time: float  # of any commit up to it
     contributions: tuple
     state: State
     flaws: dict  # each promise that it breaks, and how
+    counted: dict | None = None  # its own tokens, by key
 
     @property
     def chain_weight(self):
@@ -60,6 +63,7 @@ class History:
         self.commits = {}
         self.blobs = {}
         self.most_inputs = 0
+        self.chosen = {1}  # numbers of paths, on any branch
         self._run = run
         self._config_of = config_of  # a revision
         self._merged_in = {}
@@ -100,10 +104,12 @@ class History:
                 flaws[Promise.DISK_IS_SOUND] = "was saved before its parent"
             before = parent.state if parent else self._seeds[self._run.manifest.topology.modules()[body.module]]
             latest = max(body.time_ms / 1000, parent.latest_time if parent else 0)
-            state, totals = self._replay(before, entry, flaws), self._worth(entry, parent, flaws)
+            worth = self._worth_with_a_tree if self._run.phase.tree else self._worth
+            state, totals = self._replay(before, entry, flaws), worth(entry, parent, flaws)
             known = Known(
                 entry.id, entry.signer, parent, body.round, *totals, latest, entry.contributions, state, flaws
             )
+            known.counted = {each.signer: _counted(each.body, body.usual) for each in entry.contributions}
             self.commits[entry.id] = known
             self.most_inputs = max(
                 self.most_inputs, *(len(each.inputs) for each in (entry, *partials_in(entry.inputs)))
@@ -136,7 +142,42 @@ class History:
         if was_complete:
             flaws[Promise.END_IS_FINAL] = "follows the module's end"
         latest_ms = max(entry.body.time_ms, round(1000 * parent.latest_time) if parent else 0)
-        return earned, tokens, progress, latest_ms * complete
+        return earned, tokens, progress, (), latest_ms * complete
+
+    def _worth_with_a_tree(self, entry, parent, flaws):
+        """Return the same for a log of one path. Its progress is kept by the number of paths at the time."""
+        config, paths, path = self._config_of(entry.body.revision), entry.body.paths, entry.contributions[0].body.path
+        tree, whole, progress = config.tree, config.training.tokens_per_path, Counter(parent and parent.progress)
+        length, (chosen, crowd) = whole // paths, parent.shape if parent else (1, 0)
+        load = Fraction(paths * tree.shares[path], sum(tree.shares)) if paths == len(tree.shares) else 1
+        counted = {each.signer: _counted(each.body, entry.body.usual) for each in entry.contributions}
+        total, most = sum(counted.values()), max(counted.values())
+        useful = max(config.round_tokens, math.ceil(length / config.training.least_rounds))
+        advance = math.ceil(
+            min(total, max(config.round_tokens, math.ceil(useful * load), most * (4 * most >= total))) / load
+        )
+
+        def done():
+            return sum(math.ceil(Fraction(tokens * size, paths)) for size, tokens in progress.items())
+
+        if done() >= length and paths >= chosen:
+            flaws[Promise.END_IS_FINAL] = "follows the module's end"
+        earned = total * min(advance, max(0, length - done())) // advance
+        progress[paths] += advance
+        if paths not in {*self.chosen, tree.ordered}:
+            flaws[Promise.SPLIT_WAS_CHOSEN] = f"has {paths} paths"
+        if chosen == paths == 1:
+            before, crowd = (
+                crowd,
+                _crowd([counted, *(each.counted for each in islice(parent.chain() if parent else (), 3))]),
+            )
+            waits = 0 < 10 * before < 10 * crowd - 1 and done() + 2 * total <= 0.8 * whole
+            if int(config.growth.at[0] * whole) <= done() <= 0.8 * whole and not waits:
+                chosen = max(size for size in tree.sizes if 2 * size <= 2 * crowd + 1)
+                self.chosen.add(chosen)
+        latest_ms = max(entry.body.time_ms, round(1000 * parent.latest_time) if parent else 0)
+        earned, total = earned + (parent.earned if parent else 0), total + (parent.tokens if parent else 0)
+        return earned, total, progress, (max(chosen, paths), crowd), latest_ms * (done() >= length and paths >= chosen)
 
     def _replay(self, state, entry, flaws):
         """Return the state after a commit."""
@@ -160,6 +201,12 @@ class History:
 
     def _decode(self, blob, state):
         return CODECS[self._run.config.outer.payload].decode(self.blobs[blob.id], len(state.weights))
+
+
+def _crowd(newest_first):
+    """Return how many equal volunteers those in the last two commits are worth."""
+    tokens = [sum(each.get(key, 0) for each in newest_first) for key in set().union(*newest_first[:2])]
+    return Fraction(sum(tokens) ** 2, sum(each**2 for each in tokens))
 
 
 def _counted(work, usual):

@@ -14,6 +14,7 @@ class Promise(Enum):
     UPDATE_IS_MEAN = "drift", "a commit's update is the weighted mean of its inputs"
     DIGEST_FOLLOWS = "drift", "a commit's digest follows from its parent's state and its update"
     TRAINER_AT_COMMIT = "drift", "a trainer is at a committed state plus its unsent work"
+    SPLIT_WAS_CHOSEN = "drift", "a run that chooses its shape has only as many paths as some commit chose"
 
     SAVED_BEFORE_SENT = "lost history", "a contribution is saved before it is offered"
     SAVED_BEFORE_ANNOUNCED = "lost history", "a head is saved before it is announced"

@@ -18,6 +18,7 @@ from dipaco.run.signed import sign
 from dipaco.run.store import Store
 from dipaco.run.tickets import Ticket
 from dipaco.run.topology import build_topology
+from dipaco.run.tree import Tree
 from dipaco.training.trainer import Trainer
 from tests.support.simulator.disk import Disk, Mount
 
@@ -40,10 +41,21 @@ SETTINGS = [
 ]
 
 
+def tree_of(parents, sizes=None, shares=None):
+    """Return what `init` might have found. By default every split pays, and the shards are equal."""
+    count = len(parents)
+    return Tree(
+        finding="splits", parents=parents, sizes=sizes or tuple(range(1, count + 1)), shares=shares or (1,) * count
+    )
+
+
 @cache
-def toy_run(*settings):
-    """Return a run folder as `init` leaves it, on a disk of its own."""
-    config = load_config("tiny", [*SETTINGS, *settings])
+def toy_run(*settings, tree=None):
+    """Return a run folder as `init` leaves it, on a disk of its own. With a tree, the settings must have growth.at."""
+    config = load_config("tiny", [*SETTINGS, *settings, *["model.experts=auto"] * bool(tree)])
+    if tree:
+        model = config.model.model_copy(update={"experts": (len(tree.parents),)})
+        config = config.model_copy(update={"model": model, "growth": config.growth.model_copy(update={"tree": tree})})
     model, path = config.model, Mount(Disk()).root / "run"
     block = model.width * (4 * model.width + 3 * model.mlp_width + 2)
     shapes = {f"layers.{number}.weight": (block,) for number in range(model.blocks)}

@@ -26,7 +26,7 @@ def require_progress(world):
     floors = [(module, head) for module, head in floors if not checkers.misdated(head)]
 
     def progressed():
-        heads = {module: best_on_disk(world, module) for module in world.modules}
+        heads = {module: best_on_disk(world, module) for module in world.modules_reached()}
         fresh = all(head and head.id not in before for head in heads.values())
         return fresh and all(checkers.history.may_replace(heads[module], floor) for module, floor in floors)
 
@@ -40,7 +40,7 @@ def require_agreement(world):
     for machine in world.machines:
         machine.speed = 0
     world.wait_until(lambda: not _disagreement(world), AGREEMENT_WITHIN_ROUNDS, lambda: _disagreement(world))
-    for module in world.modules:
+    for module in world.modules_reached():
         best = best_on_disk(world, module)
         for machine in world.holders(module):
             saved = not best or world.checkers.heads[machine].get(module) is best or machine in world.checkers.damaged
@@ -57,6 +57,15 @@ def require_completion(world, keeper):
     world.wait_until(lambda: keeper.count(Topic.COMPLETE), 3, "the bootstrap node to have the run")
 
 
+def require_one_split(world):
+    """Require that all nodes come to the same number of paths, and to more than one."""
+
+    def agreed():
+        return all(machine.node for machine in world.up()) and len(world.shapes()) == 1 and world.shapes() != {1}
+
+    world.wait_until(agreed, PROGRESS_WITHIN_ROUNDS, lambda: f"one split, with nodes at {world.shapes()} paths")
+
+
 def require_merges(world):
     """Require that every volunteer has work merged again, whatever cheats have said of it."""
     before = {machine: machine.count(Topic.MERGED) for machine in world.up() if machine.role == "volunteer"}
@@ -69,7 +78,7 @@ def require_merges(world):
 
 def _in_one_last_phase(world):
     phases = [machine.node.context.folder.phase for machine in world.up() if machine.node]
-    return len({each.revision for each in phases}) <= 1 and not any(each.splits_ahead for each in phases)
+    return len({(each.revision, each.paths) for each in phases}) <= 1 and not any(each.splits_ahead for each in phases)
 
 
 def _disagreement(world):
@@ -80,7 +89,7 @@ def _disagreement(world):
     # Bootstrap nodes count as one copy, and any holder as one.
     able = [machine for machine in up if machine.keep_bytes >= 10**9]
     copies = max(1, min(COPIES, len({None if machine.role == "bootstrap" else machine for machine in able})))
-    for module in world.modules:
+    for module in world.modules_reached():
         logs = world.holders(module)
         if len({log.head for log in logs.values()}) > 1:
             return f"the holders of {module} to agree"
@@ -97,7 +106,7 @@ def _disagreement(world):
 def _require_sound(world, machine, module, best):
     damaged = machine in world.checkers.damaged
     try:
-        folder = machine.folder().in_phase(Phase(machine.node.context.folder.policy))
+        folder = machine.folder().in_phase(Phase(machine.node.context.folder.policy, max(world.shapes())))
         state = States(folder).at_head(load_log(folder, module))
     except DipacoError as error:
         require(damaged, Promise.DISK_IS_SOUND, f"{module} can't be rebuilt from the disk of {machine}: {error}")

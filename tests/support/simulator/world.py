@@ -26,7 +26,7 @@ LOOKS_PER_ROUND = 4
 class World:
     """The machines, their links and clock, and the checkers. Use it in a `with` block. Times are in round lengths."""
 
-    def __init__(self, seed, *settings, echo=False):
+    def __init__(self, seed, *settings, tree=None, echo=False):
         self.seed = seed
         self.random = Random(seed)
         self.scheduler = Scheduler(START)
@@ -35,6 +35,7 @@ class World:
         self.errors = []
         self.trace = hashlib.sha256()
         self._settings = settings
+        self._tree = tree
         self._echo = echo
         self._sides = []
         self._amendments = []
@@ -59,7 +60,7 @@ class World:
         self._stand_ins.__exit__(None, None, None)
 
     def make_run(self):
-        return toy_run(*self._settings)
+        return toy_run(*self._settings, tree=self._tree)
 
     def trainer_for(self, folder, process):
         return ToyTrainer(folder, process, self.checkers)
@@ -94,6 +95,14 @@ class World:
 
     def up(self):
         return [machine for machine in self.machines if machine.up]
+
+    def shapes(self):
+        """Return the numbers of paths that the nodes have."""
+        return {machine.node.context.folder.phase.paths for machine in self.up() if machine.node}
+
+    def modules_reached(self):
+        """Return the modules after the last split. A run that chooses its shape may stop short of all."""
+        return self.run.phase.other(0, max(self.shapes(), default=1)).modules if self._tree else self.modules
 
     def holders(self, module):
         """Return the log of each node whose heartbeat names the module."""
