@@ -55,7 +55,8 @@ def test_a_run_splits_into_a_path_for_each_volunteer_who_came_and_completes():
 
 
 @pytest.mark.parametrize(
-    ("tree", "speeds"), [(FOUR, [1, 1]), pytest.param(TWO_OR_FOUR, [3, 0.2, 0.2], marks=pytest.mark.long)]
+    ("tree", "speeds"),
+    [(tree_of((0, 0), needs=((1,), (2, 1))), [1, 1]), pytest.param(TWO_OR_FOUR, [3, 0.2, 0.2], marks=pytest.mark.long)],
 )
 def test_too_few_volunteers_or_one_among_very_slow_ones_complete_it_as_one_path(tree, speeds):
     with choosing(tree, 1000 * len(speeds), 1000) as world:
@@ -65,7 +66,9 @@ def test_too_few_volunteers_or_one_among_very_slow_ones_complete_it_as_one_path(
         require_completion(world, founder)
         status = world.status(founder)
         assert status.complete and len(status.paths) == 1 and len(status.credit) == len(speeds) and not status.alarms
-        assert status.shape == f"It stays one path: a split takes {tree.sizes[1]} volunteers, and fewer came in time."
+        assert (
+            status.shape == f"It stays one path: a split takes {tree.least_crowd} volunteers, and fewer came in time."
+        )
 
 
 @pytest.mark.long

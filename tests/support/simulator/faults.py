@@ -24,7 +24,7 @@ CHEATS_EVERY_SEEDS = 20
 CHANGES_EVERY_SEEDS = 5  # such a run splits, and is revised, while the faults go on
 TREE_EVERY_SEEDS = 11  # such a run chooses its own shape
 TREES = [tree_of((0, 0), shares=(2, 1)), tree_of((0, 0, 0, 1)), tree_of((0, 0, 1, 1), (1, 2, 4), (3, 1, 2, 1))]
-TREES += [tree_of((0, 0, 0), (1, 3), (1, 1, 4))]
+TREES += [tree_of((0, 0, 0), (1, 3), (1, 1, 4)), tree_of((0, 0, 1), None, (5, 2, 1), ((1,), (2, 1), (2, 1, 1)))]
 PROBED = ("training.batch_size=8", "training.inner_steps=4")  # rounds long enough for a failed probe to count
 WAYS = [cheats.FlippedSign, cheats.Noise, cheats.NotANumber, cheats.HugeScale, cheats.Replay, cheats.Copy]
 WAYS += [cheats.InflatedAndScaled, cheats.BadCommits, cheats.OldDigest, cheats.Silence, cheats.OutOfTurn]
@@ -60,7 +60,7 @@ def simulate(seed, echo=False):
         if way:
             require_merges(world)
         if tree and not finite:
-            faults.gather(tree.sizes[1])
+            faults.gather(tree.least_crowd)
             require_one_split(world)
         if finite and not way:
             require_completion(world, faults.founder)

@@ -149,7 +149,9 @@ class History:
         config, paths, path = self._config_of(entry.body.revision), entry.body.paths, entry.contributions[0].body.path
         tree, whole, progress = config.tree, config.training.tokens_per_path, Counter(parent and parent.progress)
         length, (chosen, crowd) = whole // paths, parent.shape if parent else (1, 0)
-        load = Fraction(paths * tree.shares[path], sum(tree.shares)) if paths == len(tree.shares) else 1
+        needs = dict(zip(tree.sizes, tree.needs or [(1,) * size for size in tree.sizes], strict=True))
+        shares = tree.shares if paths == len(tree.shares) else needs[paths]
+        load = Fraction(paths * shares[path], sum(shares))
         counted = {each.signer: _counted(each.body, entry.body.usual) for each in entry.contributions}
         total, most = sum(counted.values()), max(counted.values())
         useful = max(config.round_tokens, math.ceil(length / config.training.least_rounds))
@@ -173,7 +175,7 @@ class History:
             )
             waits = 0 < 10 * before < 10 * crowd - 1 and done() + 2 * total <= 0.8 * whole
             if int(config.growth.at[0] * whole) <= done() <= 0.8 * whole and not waits:
-                chosen = max(size for size in tree.sizes if 2 * size <= 2 * crowd + 1)
+                chosen = max(size for size in tree.sizes if 2 * sum(needs[size]) <= 2 * crowd + 1)
                 self.chosen.add(chosen)
         latest_ms = max(entry.body.time_ms, round(1000 * parent.latest_time) if parent else 0)
         earned, total = earned + (parent.earned if parent else 0), total + (parent.tokens if parent else 0)

@@ -41,12 +41,10 @@ SETTINGS = [
 ]
 
 
-def tree_of(parents, sizes=None, shares=None):
+def tree_of(parents, sizes=None, shares=None, needs=()):
     """Return what `init` might have found. By default every split pays, and the shards are equal."""
-    count = len(parents)
-    return Tree(
-        finding="splits", parents=parents, sizes=sizes or tuple(range(1, count + 1)), shares=shares or (1,) * count
-    )
+    sizes, shares = sizes or tuple(range(1, len(parents) + 1)), shares or (1,) * len(parents)
+    return Tree(finding="splits", parents=parents, sizes=sizes, shares=shares, needs=needs)
 
 
 @cache

@@ -146,9 +146,11 @@ def test_synchronous_paths_of_unequal_shares_keep_level_as_they_have_one_learnin
         {"shares": [1, 1]},
         {"shares": [1, 0, 1]},
         {"shares": [1, 1, 10**9]},
+        {"needs": [[1], [1], [1, 1, 1]]},
+        {"needs": [[1], [1, 10**9], [1, 1, 1]]},
         {"ordered": 4},
         {"finding": "alike"},
-        {"finding": "pending", "parents": [0], "sizes": [1], "shares": [1]},
+        {"finding": "pending", "parents": [0], "sizes": [1], "needs": [], "shares": [1]},
     ],
 )
 def test_a_manifest_with_an_impossible_tree_is_refused(start, change):
