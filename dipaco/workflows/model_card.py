@@ -61,7 +61,9 @@ class Contents:
 def model_card(folder: RunFolder, contents: Contents, logs: Mapping[str, Log], diverged: bool = False) -> str:
     model, paths, base = folder.config.model, folder.topology.paths, base_on_hub(folder)
     own = dict(enumerate(paths)) if contents.path is None else {contents.path: paths[contents.path]}
-    tokens = sum(min(logs[each].tokens_by_path[path] for each in entry.modules) for path, entry in own.items())
+    progress = {path: min(logs[each].tokens_by_path[path] for each in entry.modules) for path, entry in own.items()}
+    tokens = sum(folder.phase.tokens_at(path, done) for path, done in progress.items())
+    planned = sum(folder.phase.tokens_at(path, folder.config.training.tokens_per_path) for path in own)
     modules = dict.fromkeys(module for entry in own.values() for module in entry.modules)
     front = [f"library_name: {contents.format}", "pipeline_tag: text-generation", f"tags: [{TAG}]"]
     front += [f"base_model: {json.dumps(base)}"] if base else []
@@ -78,7 +80,7 @@ def model_card(folder: RunFolder, contents: Contents, logs: Mapping[str, Log], d
         *["**Training diverged or overfitted.** An earlier milestone had a clearly lower held-out loss."] * diverged,
         *["**These weights can reveal the volunteers' own text.**"] * folder.config.data.allow_local,
         f"{_origin(model, contents)} It has been trained on {tokens:,} tokens, in sequences of up to "
-        f"{model.context:,}. The plan was {folder.config.training.tokens_per_path:,} for each path. "
+        f"{model.context:,}. The plan was {planned:,}. "
         f"The run's id is `{folder.id}`.",
         _table(
             ("Module", "Paths that share it", "Rounds"),

@@ -14,6 +14,7 @@ from dipaco.dht.wire import PeerFailed
 from dipaco.monitoring.observer import Observer
 from dipaco.peer.credentials import Credentials
 from dipaco.run.auto_settings import longer_rounds, usual_epochs
+from dipaco.run.auto_shape import LATEST_SHARE
 from dipaco.run.config import Config
 from dipaco.run.errors import DipacoError, Missing, plain
 from dipaco.run.files import UNFINISHED
@@ -87,7 +88,8 @@ def with_settings(folder: RunFolder, snapshot: RunSnapshot, settings: Sequence[s
     old = folder.policy.manifests[-1].config
     new = overridden(old, settings)
     if "growth.at" not in setting_names(settings):
-        return _with_splits(new, _no_later(new, old))
+        is_prevented = old.tree and old.tree.ordered == 1 and old.growth.at[0] >= LATEST_SHARE  # at any length
+        return new if is_prevented else _with_splits(new, _no_later(new, old))
     if new.shapes != old.shapes:
         raise DipacoError(f"growth.at is {list(old.growth.at)}, and can't get more or fewer splits. Use `grow`.")
     phase, logs = snapshot.phase, snapshot.logs

@@ -80,6 +80,12 @@ def test_grow_orders_a_split_among_the_kinds_and_no_other(cli, start, trained, c
     assert "can't have more" in cli("grow", trained, "--offline", code=1).err
 
 
+def test_a_split_that_the_organiser_has_prevented_stays_so_in_a_longer_run(cli, trained, copy):
+    cli("amend", folder := copy(trained), "--offline", "--back-to", 2, "--set", "growth.at=[0.9]")
+    cli("amend", folder, "--offline", "--set", f"training.tokens_per_path={2 * WHOLE}")
+    assert status_of(cli, folder)["shape"].startswith("It stays one path: growth.at is 0.9")
+
+
 @pytest.mark.long
 def test_a_run_is_lengthened_and_taken_back_across_its_split(cli, trained, copy):
     folder, before = copy(trained), digests_of(trained)
