@@ -26,6 +26,7 @@ from dipaco.model.adapters import with_adapters
 
 PROMPT = "def read_settings(path):\n    '''Return the settings in a file, or the defaults if there is none.'''\n"
 TOP_K = 40
+NO_END = {"eos_token_id": None}
 LEAST_RATIO = 0.9
 
 
@@ -59,7 +60,7 @@ def plain_writers(run, tokens):
     def writer(model):
         def write(_):
             given = tokenizer(PROMPT, return_tensors="pt")
-            written = model.generate(**given, max_new_tokens=tokens, do_sample=True, top_k=TOP_K, eos_token_id=[])
+            written = model.generate(**given, max_new_tokens=tokens, do_sample=True, top_k=TOP_K, **NO_END)
             tokenizer.decode(new := written[0, given.input_ids.shape[1] :])
             return len(new), 0
 
