@@ -17,6 +17,8 @@ def generate_command(arguments: Namespace) -> None:
     with opened(arguments.dir, arguments.milestone, arguments.early_stop) as (folder, logs):
         path = None if arguments.path is None else path_named(folder.topology, arguments.path)
         routed = open_model(folder, choose_device(arguments.device), early_stop=arguments.early_stop, logs=logs)
+        if routed.model.adapted:
+            routed.model.adapted.bypass_peft()
         chat = folder.config.is_chat and not arguments.raw
         tokens = arguments.tokens or (ANSWER_TOKENS if chat else TEXT_TOKENS)
         written = continue_text(routed, arguments.prompt, tokens, sampling, path, chat)

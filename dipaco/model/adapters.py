@@ -5,11 +5,13 @@ The network is built first, with real adapters and an empty base, since a volunt
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
+from torch.nn import functional
 from torch.nn.utils import parametrize
 from torch.utils._pytree import tree_map_only
 from transformers import PreTrainedModel
@@ -121,6 +123,13 @@ class AdaptedNetwork:
             for each, before in zip(scalings, usual, strict=True):
                 each.update(before)
 
+    def bypass_peft(self) -> None:
+        """Apply the adapters directly from now on. On one token, peft's checks take longer than their products."""
+        layers: list[Any] = [layer for layer in self.network.modules() if hasattr(layer, "lora_A")]
+        for layer in layers:
+            parts = layer.base_layer, layer.lora_A["default"], layer.lora_B["default"], layer.scaling
+            layer.forward = partial(_adapted_outputs, *parts)
+
     def hidden_states(self, inputs: torch.Tensor) -> torch.Tensor:
         output = self.trunk(input_ids=inputs)
         self._output = type(output)
@@ -178,6 +187,13 @@ class AdaptedNetwork:
                 parametrize.register_parametrization(layer, name, packed, unsafe=True)
             else:
                 setattr(layer, name, nn.Parameter(_widened(weight).to(self._device), requires_grad=False))
+
+
+def _adapted_outputs(
+    base: nn.Module, down: nn.Linear, up: nn.Linear, scaling: dict[str, float], inputs: torch.Tensor
+) -> torch.Tensor:
+    change = functional.linear(functional.linear(inputs, down.weight), up.weight)
+    return torch.add(base(inputs), change, alpha=scaling["default"])
 
 
 def _widened(tensor: torch.Tensor) -> torch.Tensor:

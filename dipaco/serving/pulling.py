@@ -39,7 +39,7 @@ class Source:
         # Other users can read a command line, and these two are secrets.
         secrets = {"DIPACO_INITIAL_PEERS": " ".join(self.initial_peers), "DIPACO_INVITATION": self.invitation or ""}
         with subprocess.Popen(
-            [sys.executable, "-m", "dipaco", "pull", str(folder.absolute()), *flags],
+            [sys.executable, "-P", "-m", "dipaco", "pull", str(folder.absolute()), *flags],
             env=os.environ | secrets,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,

@@ -108,6 +108,8 @@ class LiveModel:
         require_room_to_infer(folder.config.model, device)
         self._tokenizer, self.converses = _tokenizer_of(folder)
         self._model = PathModel.of_run(folder, device)
+        if self._model.adapted:
+            self._model.adapted.bypass_peft()
         self.window = window_for(folder.config.model, device, self._model.bits)
         self._loaded: dict[int, Blob] = {}  # the digest in each slot
         self._reply: Reply | None = None
@@ -119,8 +121,8 @@ class LiveModel:
             prompt = as_one_text(prompt.turns)
         try:
             return encode_prompt(self._tokenizer, prompt)
-        except DipacoError as error:
-            if not isinstance(error, BadPrompt):  # the template's process is over a limit, and may have ended
+        except (DipacoError, KeyboardInterrupt) as error:
+            if not isinstance(error, BadPrompt):  # the template's process may have ended, or still owe an answer
                 self._tokenizer, _ = _tokenizer_of(self.follower.latest.folder)
             raise
 

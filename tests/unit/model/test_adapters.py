@@ -74,6 +74,9 @@ def test_a_path_starts_as_its_base_trains_every_adapter_and_generates(tmp_path, 
     logits = model.network(input_ids=torch.tensor([[1, 2, *written]])).logits[0, 1:-1]
     behind = logits.max(-1).values - logits[range(12), written]  # generation multiplies in the base's 16 bits
     assert behind.max() <= 0.01 * logits.abs().max()
+    with_peft = logits_of(model)
+    model.adapted.bypass_peft()
+    torch.testing.assert_close(logits_of(model), with_peft)
 
 
 def test_fewer_bits_change_the_loss_a_little_and_no_weight_is_kept_in_float32(tmp_path, monkeypatch):

@@ -19,6 +19,7 @@ from dipaco.workflows.load_model import open_model
 from tests.support.chats import chats_of, save_instruct, turns
 from tests.support.devices import CPU
 from tests.support.openai_client import client_of
+from tests.support.pretrained import write_openings
 from tests.support.processes import wait_until
 from tests.support.source_files import json_lines
 from tests.support.terminals import Terminal
@@ -98,6 +99,14 @@ def test_a_template_whose_process_has_ended_fails_one_message_only(tuned, prompt
     with pytest.raises(api.DipacoError, match="ends the process"):
         chat.send("Why?")
     assert chat.send("Why?").read() == "Yes\x1b"
+
+
+def test_a_warm_start_on_plain_text_answers_with_its_sources_template_unless_raw(tuned, documents, prompts, tmp_path):
+    changes = [f"model.init_from={tuned.folder.with_name('source')}", "model.context=128", "model.experts=[1]"]
+    data = write_openings(tmp_path / "text.jsonl", documents, 60)
+    run, (asked, templated) = api.init(tmp_path / "run", api.load_config("tiny", changes), [data], "cpu"), prompts
+    assert [run.chat(raw=raw).send("Why?").read() for raw in (False, True)] == ["Yes\x1b"] * 2
+    assert asked == [templated(turns("Why?")), "Why?"]
 
 
 def test_adapters_are_swapped_on_one_base(tuned, monkeypatch):
