@@ -99,7 +99,7 @@ def test_a_volunteer_who_takes_over_from_another_is_no_crowd():
 @pytest.mark.long
 @pytest.mark.parametrize(("tree", "others", "their_paths"), [(TWO_OR_FOUR, 2, 2), (FOUR, 3, 1), (FOUR, 1, 1)])
 def test_the_sides_of_a_partition_that_chose_differently_heal_to_the_deeper_split(tree, others, their_paths):
-    """With three on one path, that side's log wins in every module, so no winning log shows the other's split."""
+    """With three volunteers on one path, that side's log has more work than any of the other side's."""
     with choosing(tree, ENDLESS, 2500) as world:
         founder, *volunteers = world.found(4 + others)
         wait_for_merges(world, *volunteers)
