@@ -18,6 +18,7 @@ class Case:
     planned: int  # the peers that the run's length is for
     rounds: int = ROUNDS
     alone: bool = False  # on one source
+    live: bool = False  # in a swarm on loopback, against DiLoCo under `train`
 
     @property
     def is_tuned(self):
@@ -28,6 +29,7 @@ class Case:
 CASES = (
     Case("4", "4 peers", 4, 4),
     Case("16", "16 peers", 16, 16),
+    Case("live", "4 volunteers in a live swarm", 4, 4, live=True),
     Case("alone", "4 peers, one source", 4, 4, alone=True),
     Case("short", "4 peers, a fifth of the tokens", 4, 4, ROUNDS // 5),
     Case("2", "2 peers, the tokens of 4", 2, 4),
@@ -52,6 +54,8 @@ class Grid:
 
         DiLoCo starts from its best with fewer peers. The other arm tries the preset's rates, and then DiLoCo's best.
         """
+        if case.live:
+            return self.tuning(CASES[0], arm)
         config = self.config
         starts = [Rates(config.training.learning_rate, config.outer.learning_rate, config.outer.momentum)]
         if (case, arm) != (CASES[0], "diloco"):
@@ -68,7 +72,7 @@ class Grid:
         return found._replace(to_try=found.to_try and self.trial(case, arm, 0, found.to_try))
 
     def trial(self, case, arm, seed, rates):
-        config = self.config
+        config, case = self.config, CASES[0] if case.live and arm == "diloco" else case
         length = (
             f"training.tokens_per_path={case.planned * case.rounds * config.round_tokens}",
             f"training.warmup_steps={case.planned * 10}",
@@ -77,7 +81,8 @@ class Grid:
         shape = length if arm == "auto" else ("model.experts=[1]", f"training.tokens_per_path={config.round_tokens}")
         training = (*length, f"training.trainers_per_path={case.peers}", *rates.settings())
         name = f"{case.name}-{arm}-seed{seed}-{'-'.join(map(str, rates))}"
-        return Trial(name, (*self.settings, f"seed={seed}", *shape), training, self.source if case.alone else None)
+        shape = (*self.settings, f"seed={seed}", *shape)
+        return Trial(name, shape, training, self.source if case.alone else None, case.peers * case.live)
 
     def seeds_of(self, case):
         return range(self.seeds if case.is_tuned else 1)

@@ -4,6 +4,7 @@ import gzip
 import json
 import math
 import shutil
+import tempfile
 import time
 from collections import defaultdict
 from dataclasses import dataclass
@@ -19,10 +20,12 @@ from dipaco.run.files import write_atomically
 from dipaco.run.folder import RunFolder, holds_run
 from dipaco.run.presets import load_config, overridden
 from dipaco.run.schema import hash_of
+from dipaco.run.tickets import TICKET_FILE
 from dipaco.storage.logs import load_logs
 from dipaco.training.lock_step import LockStep
 from dipaco.workflows.init import create_run
 from dipaco.workflows.load_model import held_out, open_model
+from tests.support.processes import Swarm
 
 TEST_SHARE = 0.6  # of each source's held-out documents, from the end. The others were used to try designs
 
@@ -33,6 +36,7 @@ class Trial:
     shape: tuple[str, ...]  # trials with one shape share the tokenizer, seed model, router and shards
     training: tuple[str, ...]
     source: str | None = None  # the only one that it reads
+    volunteers: int = 0  # real processes, in place of `train`
 
 
 def by_source(*files):
@@ -60,6 +64,15 @@ def _figures(score):
     return {"perplexity": score.perplexity, "each_window": score.perplexity_each_window, "tokens": score.tokens}
 
 
+def _train_in_a_swarm(start, path, volunteers):
+    shutil.copy(start / TICKET_FILE, path)
+    with tempfile.TemporaryDirectory() as scratch, Swarm(Path(scratch), cold=True) as swarm:
+        founder, address = swarm.bootstrap(path)
+        for peer in [swarm.join(f"peer{number}", address) for number in range(volunteers)]:
+            peer.finish(seconds=None)
+        founder.wait_for("has its final model")
+
+
 @dataclass(frozen=True)
 class Laboratory:
     out: Path
@@ -85,7 +98,10 @@ class Laboratory:
             config = overridden(RunFolder.open(start).manifest.config, trial.training)
             variant_of(start, trial.name, config).save_manifest()
         try:
-            LockStep(RunFolder.open(path), KEY, device, silent).run()
+            if trial.volunteers:
+                _train_in_a_swarm(start, path, trial.volunteers)
+            else:
+                LockStep(RunFolder.open(path), KEY, device, silent).run()
         except DipacoError as error:
             if "diverged" not in str(error):
                 raise
