@@ -14,6 +14,7 @@ from dipaco.data.chat_template import default_template
 from dipaco.data.sizing import MOST_CUT
 from dipaco.data.survey import DocumentCounts
 from dipaco.monitoring.data_status import DataStatus, ShardStatus, data_status
+from dipaco.run.auto_shape import most_epochs
 from dipaco.run.config import Config
 from dipaco.run.errors import plain
 from dipaco.run.folder import RunFolder
@@ -74,7 +75,8 @@ def describe_shards(folder: RunFolder, tally: DocumentCounts) -> str:
     config, sizes = folder.manifest.config, sorted(shard.tokens for shard in folder.manifest.shards)
     target, buckets = config.training.tokens_per_path, data_status(folder).buckets
     epochs = max(target * each.share / each.tokens for each in buckets if each.tokens)
-    epochs = target / sum(sizes) if config.tree else epochs  # which `init` has kept from overfitting a small shard
+    if config.tree:
+        epochs = most_epochs(config, [shard.tokens for shard in folder.manifest.shards], config.tree.shares)
     if epochs > MANY_EPOCHS and not config.data.allow_local:
         remedy = "Add data, or lower training.tokens_per_path" + (
             " or curriculum.weights" if config.curriculum.weights else ""

@@ -28,7 +28,7 @@ _REPLACED = [
 class Repository:
     """Makes or checks a repository before the export, so that a refusal comes at once."""
 
-    def __init__(self, name: str, public: bool) -> None:
+    def __init__(self, name: str, public: bool, run: str) -> None:
         if name.count("/") != 1:
             raise DipacoError(f"{plain(name)!r} is not a repository's name. Give --push OWNER/NAME.")
         self.name = name
@@ -38,9 +38,10 @@ class Repository:
         if bool(found.private) == public:
             remedy = "Leave out --public" if public else "Add --public if anyone may have this model"
             raise DipacoError(f"{name} is {'private' if public else 'public'}. {remedy}, or give another name.")
-        if TAG not in (found.tags or ()) and {each.rfilename for each in found.siblings or ()} - _IN_A_NEW_REPOSITORY:
+        files = {each.rfilename for each in found.siblings or ()}
+        if tag_of(run) not in (found.tags or ()) and files - _IN_A_NEW_REPOSITORY:
             raise DipacoError(
-                f"{name} has files that are not an export's, which this could replace. Give another name."
+                f"{name} has files that are not an export's of this run, which this could replace. Give another name."
             )
         self._licence = _licence_in(found)
 
@@ -71,6 +72,10 @@ class Repository:
         except Exception as error:  # the client has many kinds of failure
             problem = f"Can't push to {plain(self.name)}: {_first_line(error)}"
             raise DipacoError(f"{problem}. {_remedy(error)}{more}") from None
+
+
+def tag_of(run: str) -> str:
+    return f"{TAG}-run-{run[:12]}"
 
 
 def address_of(name: str) -> str:

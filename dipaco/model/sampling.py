@@ -17,6 +17,7 @@ from transformers import (
 from dipaco.model.memory import window_for
 from dipaco.model.path import PathModel
 from dipaco.run.errors import DipacoError
+from dipaco.run.model_config import ROUTING_TOKENS
 
 logger = logging.getLogger(__name__)
 
@@ -62,7 +63,7 @@ def sample(
 ) -> Iterator[int]:
     """Yield up to `count` tokens, ending before `stop`.
 
-    Whenever the text enters another window, as `eval` cuts them, `changes_path` may load other weights into `model`.
+    Wherever `eval` chooses a path, at the 32nd token and at each window, `changes_path` may load other weights.
     """
     tokens, window = list(prompt), window_for(model.config, model.device, model.bits)
     if window < min(len(tokens), model.config.positions):
@@ -72,7 +73,8 @@ def sample(
     for _ in range(count):
         if seen == window:  # cached keys have their positions in them, so the window jumps and doesn't slide
             cache, seen, unseen = None, 0, tokens[-(window // 2) :]
-        if len(tokens) % model.config.context == 1 and len(tokens) > len(prompt) and changes_path(tokens):
+        is_due = len(tokens) == ROUTING_TOKENS or len(tokens) % model.config.context == 1
+        if is_due and len(tokens) > len(prompt) and changes_path(tokens):
             cache, seen, unseen = None, 0, tokens[-(seen + len(unseen)) :]  # the cached keys are the other path's
         logits, cache = _forward(model, unseen, cache)
         token = _draw(logits, tokens, len(prompt), sampling, generator)

@@ -16,7 +16,7 @@ from dipaco.run.topology import path_experts
 
 BALANCE_STEPS = 1000
 LEAST_SHARE = 0.25  # of an even one
-LEAST_PROBE_DOCUMENTS = 4  # that a shard can expect. Without any, its changes couldn't be screened
+LEAST_PROBED = 4  # documents, and sequences, that a shard can expect. Without any, its changes couldn't be screened
 LIFT_TO = 1.1  # of the least share, so that two starved paths don't take one document from each other for ever
 LIFTS_PER_PATH = 20
 GROUPING_STARTS = 8
@@ -75,6 +75,12 @@ def with_a_floor(router: Router, sample: Sample, least: float) -> Router:
         return router
     spare = np.maximum(shares - least, 0)
     return with_shares(router.centroids, sample, least + spare * paths * (1 - least) / (spare.sum() or 1))
+
+
+def least_probed_share(config: Config, mean_tokens: NDArray[np.float64], corpus: Corpus) -> NDArray[np.float64]:
+    """Return the share of the documents that a shard needs for its probe, given their mean length."""
+    to_a_sequence = np.maximum(1, (not config.is_chat) * (config.model.context + 1) / np.maximum(mean_tokens, 1))
+    return np.asarray(LEAST_PROBED * to_a_sequence / max(1, corpus.probe_documents))
 
 
 def least_tokens(tokens: Numbers, paths: int) -> float:

@@ -1,6 +1,7 @@
 """When a run with `model.experts = "auto"` may split, and how to say so. docs/results.md has the trials behind it."""
 
 import math
+from collections.abc import Sequence
 
 from dipaco.run.config import Config, GrowthConfig
 from dipaco.run.tree import MAX_TREE_PATHS, Finding, Tree
@@ -26,6 +27,13 @@ def earliest_share(config: Config) -> float:
 def useful_crowd(config: Config) -> int:
     """Return how many volunteers shorten the run. With more paths than that, each would get too few outer steps."""
     return config.whole_tokens // (config.training.least_rounds * config.round_tokens)
+
+
+def most_epochs(config: Config, shard_tokens: Sequence[float], shares: Sequence[int]) -> float:
+    """Return how often the most read shard is read, before the split and after it, with these shares of the work."""
+    at = config.growth.at[0] if config.tree else earliest_share(config)
+    after = max(share / sum(shares) / tokens for share, tokens in zip(shares, shard_tokens, strict=True))
+    return config.whole_tokens * (at / sum(shard_tokens) + (1 - at) * after)
 
 
 def obstacle(config: Config) -> Finding | None:
@@ -54,6 +62,7 @@ def describe_plan(config: Config) -> str | None:
     if at >= LATEST_SHARE:
         return f"It stays one path: growth.at is {at:g}, and from {LATEST_SHARE:g} on a split wouldn't pay."
     start = f"It trains one path until {at:.0%} of its tokens, and then splits as far as its volunteers allow"
+    start += f" (if a round ends before {LATEST_SHARE:.0%})" * (at > LATEST_SHARE - LEAST_WINDOW + 1e-9)
     if not config.tree:
         most = min(useful_crowd(config), MAX_TREE_PATHS)
         return f"{start}, into {most} paths at most, if `init` finds unlike kinds of text."

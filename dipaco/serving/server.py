@@ -126,7 +126,7 @@ def _follow(path: Path, follower: Follower, source: Source, seconds: float, stop
                     logger.warning("A pull failed, so the model stays as it is until one works. %s", error)
         if seen is not (seen := follower.look()):
             paths = f"{len(seen.paths):,} path{'s' * (len(seen.paths) > 1)}"
-            logger.info("Now serving %s, trained on %s tokens each.", paths, f"{seen.trained_tokens:,}")
+            logger.info("Now serving %s, each trained on %s tokens or more.", paths, f"{seen.trained_tokens:,}")
 
 
 def _url_of(listener: socket.socket) -> str:

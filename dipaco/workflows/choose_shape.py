@@ -3,11 +3,11 @@
 import numpy as np
 
 from dipaco.averaging.rules import SMALL_SHARD_EPOCHS
-from dipaco.routing.fitting import LEAST_PROBE_DOCUMENTS, Corpus, Sample
+from dipaco.routing.fitting import Corpus, Sample, least_probed_share
 from dipaco.routing.nested import nested_clusters
 from dipaco.routing.predictor import fit_predictor
 from dipaco.routing.router import Numbers, Router
-from dipaco.run.auto_shape import earliest_share, obstacle, useful_crowd, with_tree
+from dipaco.run.auto_shape import most_epochs, obstacle, useful_crowd, with_tree
 from dipaco.run.config import Config
 from dipaco.run.tree import MAX_TREE_PATHS, Finding, Tree, apportion
 
@@ -22,27 +22,24 @@ def choose_shape(config: Config, sample: Sample, corpus: Corpus) -> tuple[Config
     crowd = min(LARGEST_CROWD, useful_crowd(config))
     nested = nested_clusters(sample, min(MAX_TREE_PATHS, crowd), config.seed)
     deepest = Tree.model_construct(parents=tuple(nested.parents))
-    needs, shares = {1: [1]}, [1]
+    fitting = {1: [[1]]}  # for each number of paths, the divisions of the work that suit it
     for size in (size for size, gain in enumerate(nested.gains, 1) if gain >= LEAST_TOTAL_GAIN):
         labels = _labels_among(deepest, nested.labels, size)
-        if np.bincount(labels).min() * corpus.probe_documents < LEAST_PROBE_DOCUMENTS * len(labels):
-            break
         tokens = [int(each) for each in np.bincount(labels, sample.tokens)]
         divisions = (apportion(tokens, volunteers) for volunteers in range(size, crowd + 1))
-        fits = [each for each in divisions if _is_fair(tokens, each) and not _overfits(config, tokens, each, corpus)]
-        if fits:
-            needs[size], shares = fits[0], fits[-1]
-    if (size := max(needs)) == 1:
-        return _one_path(config, sample, "alike" if nested.gains[-1] < LEAST_TOTAL_GAIN else "uneven")
-    tree = Tree(
-        finding="splits",
-        parents=tuple(nested.parents[:size]),
-        sizes=tuple(needs),
-        needs=tuple(map(tuple, needs.values())),
-        shares=tuple(shares),
-    )
-    labels = _labels_among(deepest, nested.labels, size)
-    return with_tree(config, tree), fit_predictor(sample, labels, size, config.seed)
+        if fits := [
+            each for each in divisions if _is_fair(tokens, each) and _suffice(config, sample, labels, each, corpus)
+        ]:
+            fitting[size] = fits
+    while (size := max(fitting)) > 1:
+        router = fit_predictor(sample, _labels_among(deepest, nested.labels, size), size, config.seed)
+        if _suffice(config, sample, np.array(router.route(sample.features)), fitting[size][-1], corpus):
+            needs, shares = tuple(tuple(each[0]) for each in fitting.values()), tuple(fitting[size][-1])
+            parents = deepest.parents[:size]
+            tree = Tree(finding="splits", parents=parents, sizes=tuple(fitting), needs=needs, shares=shares)
+            return with_tree(config, tree), router
+        del fitting[size]  # the router gives a small shard less than its cluster had
+    return _one_path(config, sample, "alike" if nested.gains[-1] < LEAST_TOTAL_GAIN else "uneven")
 
 
 def _one_path(config: Config, sample: Sample, finding: Finding) -> tuple[Config, Router]:
@@ -58,8 +55,9 @@ def _is_fair(tokens: list[int], shares: list[int]) -> bool:
     return all(share / sum(shares) >= FAIR_SHARE * own / sum(tokens) for share, own in zip(shares, tokens, strict=True))
 
 
-def _overfits(config: Config, tokens: list[int], shares: list[int], corpus: Corpus) -> bool:
-    """Return whether some path would read its shard too often, before the split and after it together."""
-    epochs, at = config.whole_tokens / corpus.tokens, earliest_share(config)
-    most = max(share / sum(shares) * sum(tokens) / own for share, own in zip(shares, tokens, strict=True))
-    return epochs * (at + (1 - at) * most) > SMALL_SHARD_EPOCHS
+def _suffice(config: Config, sample: Sample, labels: Numbers, shares: list[int], corpus: Corpus) -> bool:
+    """Return whether each shard has held-out text, and enough to train on for its share of the work."""
+    documents, tokens = (np.bincount(labels, weights, len(shares)) for weights in (None, sample.tokens))
+    if (documents / len(labels) < least_probed_share(config, tokens / np.maximum(documents, 1), corpus)).any():
+        return False
+    return most_epochs(config, list(tokens * corpus.tokens / tokens.sum()), shares) <= SMALL_SHARD_EPOCHS

@@ -78,7 +78,7 @@ def export(
     contents = Contents(only, request.merged and only is None, request.format, request.bits or 16)
     target, tokenizer = request.out and _free_folder(request.out), open_tokenizer(folder)
     _require_exportable(folder, tokenizer, contents)
-    repository = None if request.push is None else Repository(request.push, request.public)
+    repository = None if request.push is None else Repository(request.push, request.public, folder.id)
     if repository:
         contents = replace(contents, licence=repository.licence_for(base_on_hub(folder)))
     heads = _heads(folder, logs, paths, request.early_stop, device)
@@ -179,14 +179,11 @@ def _figures(
         return alone.score(texts, lambda _, *counts: progress(stage, *counts)).perplexity
 
     score = model.score(texts, progress)
-    if len(heads) > 1 and not request.merged:
-        perplexity = score.perplexity_each_window or score.perplexity
-    elif len(model.path_names) > 1:
+    perplexity = whole = score.perplexity_each_window or score.perplexity
+    if len(model.path_names) > 1 and (len(heads) == 1 or request.merged):
         perplexity = perplexity_with(load_exported, "Scoring the export")
-    else:
-        perplexity = score.perplexity
     start = perplexity_with(lambda _: model.load_path(None), "Scoring the starting model") if request.push else None
-    figures = Figures(perplexity, score.perplexity, score.tokens, start)
+    figures = Figures(perplexity, whole, score.tokens, start)
     if request.merged and figures.perplexity > MUCH_WORSE * figures.routed:
         logger.warning(
             "Averaging loses much here: the perplexity is %s higher than the routed model's. The paths have grown "

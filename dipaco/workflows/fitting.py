@@ -16,11 +16,11 @@ from dipaco.model.path import PathModel
 from dipaco.model.schedule import learning_rate
 from dipaco.routing.encoder import Encoder
 from dipaco.routing.fitting import (
-    LEAST_PROBE_DOCUMENTS,
     Ancestry,
     Corpus,
     Sample,
     cluster,
+    least_probed_share,
     least_tokens,
     numbering,
     product_centroids,
@@ -150,14 +150,14 @@ def fit_clusters(config: Config, sample: Sample, corpus: Corpus, before: Ancestr
 
 def predicting(config: Config, teacher: Router, points: Sample, sample: Sample, corpus: Corpus) -> Router:
     """Return a router that tells from a prefix where `teacher` sends the whole document. That one reads `points`."""
-    least = 1 if config.router.balanced else _least_share(config, corpus)
+    least = 1 if config.router.balanced else _least_share(config, sample, corpus)
     labels = np.array(with_least_shares(with_a_floor(teacher, points, least), points).route(points.features))
     return with_a_floor(fit_predictor(sample, labels, len(teacher.biases), config.seed), sample, least)
 
 
-def _least_share(config: Config, corpus: Corpus) -> float:
+def _least_share(config: Config, sample: Sample, corpus: Corpus) -> float:
     """Return the part of an even share that a shard needs, to have held-out text and not be learned by heart."""
-    probed = min(1, LEAST_PROBE_DOCUMENTS * config.model.path_count / max(1, corpus.probe_documents))
+    probed = min(1, config.model.path_count * float(least_probed_share(config, sample.tokens.mean(), corpus)))
     if config.data.allow_local:  # the corpus is only a sample
         return probed
     epochs = config.whole_tokens / (corpus.tokens * config.router.overlap)

@@ -10,7 +10,7 @@ from dipaco.run.folder import RunFolder, holds_run
 from dipaco.run.schema import hash_of
 from dipaco.storage.locks import at_one_moment
 from dipaco.storage.logs import has_log, is_stored, load_log
-from dipaco.storage.progress import least_progress, phase_of
+from dipaco.storage.progress import path_progress, phase_of
 from dipaco.storage.state_dir import StateDir
 from dipaco.storage.switching import Logs, require_one_history
 from dipaco.workflows.open_result import health_of, opened
@@ -36,8 +36,8 @@ class Snapshot:
     @property
     def trained_tokens(self) -> int:
         """What each of the paths that are here has been trained on, at least."""
-        paths = self.folder.topology.paths
-        return least_progress({module: self.logs[module] for path in self.paths for module in paths[path].modules})
+        progress = path_progress(self.folder.topology, {name: log.tokens_by_path for name, log in self.logs.items()})
+        return min(self.folder.phase.tokens_at(path, progress[path]) for path in self.paths)
 
 
 class Follower:

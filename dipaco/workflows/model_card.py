@@ -8,7 +8,7 @@ from typing import Literal
 
 from dipaco.averaging.log import Log
 from dipaco.export.gguf import file_name
-from dipaco.export.hub import TAG
+from dipaco.export.hub import TAG, tag_of
 from dipaco.run.base_model import Bits
 from dipaco.run.folder import RunFolder
 from dipaco.run.keys import short
@@ -65,7 +65,7 @@ def model_card(folder: RunFolder, contents: Contents, logs: Mapping[str, Log], d
     tokens = sum(folder.phase.tokens_at(path, done) for path, done in progress.items())
     planned = sum(folder.phase.tokens_at(path, folder.config.training.tokens_per_path) for path in own)
     modules = dict.fromkeys(module for entry in own.values() for module in entry.modules)
-    front = [f"library_name: {contents.format}", "pipeline_tag: text-generation", f"tags: [{TAG}]"]
+    front = [f"library_name: {contents.format}", "pipeline_tag: text-generation", f"tags: [{TAG}, {tag_of(folder.id)}]"]
     front += [f"base_model: {json.dumps(base)}"] if base else []
     front += [f"{key}: {json.dumps(each)}" for key, each in contents.licence.items()]
     licence = contents.licence.get("license_name") or contents.licence.get("license", "")
@@ -116,7 +116,7 @@ def _figures(contents: Contents) -> list[str]:
         return []
     rows = [
         (f"This model{' before it was quantised' * (contents.bits < 16)}", figures.perplexity),
-        ("The routed model, as `dipaco-peer eval` scores it", figures.routed),
+        ("The routed model, with a path for each window", figures.routed),
     ]
     rows += [("The starting model", figures.start)] if figures.start else []
     return [

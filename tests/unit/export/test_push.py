@@ -128,7 +128,7 @@ def test_it_is_private_and_its_card_has_the_base_its_licence_the_figures_and_the
         "a/base",
         "other",
         "<b>x\ntags: y",
-        ["dipaco"],
+        ["dipaco", f"dipaco-run-{RunFolder.open(trained_run).id[:12]}"],
     )
     assert data.license_link == f"{hub.url}/a/base/blob/main/LICENSE" and "<b>" not in text
     assert f"| This model | {run.evaluate().perplexity_each_window:.2f} |" in text
@@ -154,6 +154,7 @@ def test_a_push_replaces_the_last_export_and_keeps_the_owners_licence_and_files(
         ("--push a/open", "is public. Add --public"),
         ("--push a/other --public", "is private. Leave out --public"),
         ("--push a/other", "not an export's"),
+        ("--push a/older", "not an export's of this run"),
         ("--push model", "Give --push OWNER/NAME"),
         ("--push a/b..c", "Give --push OWNER/NAME"),
         ("--push a/new --format peft", "has no adapters"),
@@ -163,7 +164,12 @@ def test_a_push_replaces_the_last_export_and_keeps_the_owners_licence_and_files(
 )
 def test_a_refusal_changes_nothing(cli, hub, trained_run, words, message):
     def models():
-        return {"a/open": Stored(False), "a/other": Stored(True, {"model.safetensors": b"theirs"})}
+        files, card = {"model.safetensors": b"theirs"}, b"---\ntags: [dipaco, dipaco-run-0123456789ab]\n---\n"
+        return {
+            "a/open": Stored(False),
+            "a/other": Stored(True, files),
+            "a/older": Stored(True, files | {"README.md": card}),
+        }
 
     hub.models = models()
     assert message in cli("export", trained_run, *words.split(), code=1).err and hub.models == models()

@@ -193,6 +193,8 @@ def test_a_run_carries_its_encoder_and_not_where_it_lay(cli, encoders, starts, t
     tally = json.loads((folder.path / "preparation" / "shard-00000.json").read_text())["tally"]
     assert sum(shard.documents for shard in folder.manifest.shards) == 2 * tally["kept"] and "Read 200 doc" in told
     assert 0 < tally["tokens_cut"] < 16 * tally["kept"]
+    cli("reshard", folder.path, "--offline", "--set", "router.kind=kmeans", "--set", "router.features=documents")
+    assert RunFolder.open(folder.path).config.router.encoder is None
 
 
 @pytest.mark.parametrize(

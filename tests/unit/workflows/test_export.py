@@ -54,7 +54,7 @@ def test_a_merged_model_is_the_mean_of_the_paths_and_has_the_perplexity_that_is_
     model = open_model(folder, torch.device("cpu"))
     model.model.network.load_state_dict(merged.state_dict())
     alone = replace(model, load_path=lambda _: None).score(held_out(folder, "validation")).perplexity
-    routed = run.evaluate().perplexity
+    routed = run.evaluate().perplexity_each_window
     assert f"perplexity is {alone:.2f}, and the routed model's is {routed:.2f}" in said.out
     assert f"| This model | {alone:.2f} |" in (tmp_path / "out/README.md").read_text()
     assert ("Averaging loses much" in said.err) == (alone > 1.05 * routed)
