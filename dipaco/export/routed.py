@@ -23,6 +23,7 @@ from dipaco.run.model_config import ROUTING_TOKENS
 from dipaco.run.pretrained import CONFIG
 
 MODELING = "modeling_dipaco"
+MOST_IN_32_BITS = 1_000_000_000  # parameters. A small base loads in float32, as 16 bits can move its perplexity by 1%
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,7 @@ def write(
         "model_type": "dipaco",
         "architectures": ["DiPaCoForCausalLM"],
         "auto_map": {"AutoConfig": f"{MODELING}.DiPaCoConfig", "AutoModelForCausalLM": f"{MODELING}.DiPaCoForCausalLM"},
-        "dtype": network["dtype"],
+        "dtype": "float32" if model.path_parameters <= MOST_IN_32_BITS else network["dtype"],
         "vocab_size": model.vocabulary,
         "max_position_embeddings": model.context,
         "path_positions": model.positions,
@@ -110,7 +111,8 @@ def _chat(tokenizer: Tokenizer, vocabulary: int) -> tuple[dict[str, Any] | None,
     spelled = tokenizer.for_export().decode_batch([[each] for each in range(vocabulary)], skip_special_tokens=False)
     spellings = " ".join(map(_unspaced, spelled)).encode()
     marker = "" if tokenizer.start_of_document is None else _unspaced(spelled[tokenizer.start_of_document])
-    lines = {_unspaced(each.lstrip().partition("\n")[0]) for each in (around.to_user, around.to_system)}
+    openings = around.to_user, around.to_system, around.with_tools
+    lines = {_unspaced(each.lstrip().partition("\n")[0]) for each in openings}
     return {
         "starts": sorted({marker * count + line for line in lines for count in range(3)}),  # both may add a marker
         "header": header,

@@ -15,6 +15,7 @@ def trained(place, data, *changes):
 
 def tuned(place, documents, family, *changes, **settings):
     """A run of two paths from a random model of that family, which is in `place / "source"`."""
-    save_source(place / "source", family, documents, **settings)
+    source = save_source(place / "source", family, documents, **settings)
+    source.half().save_pretrained(place / "source")  # so that holding it in 16 bits rounds nothing
     data = write_openings(place / "texts.jsonl", documents)
     return trained(place, data, f"model.init_from={place / 'source'}", "model.experts=[2]", *changes)

@@ -18,7 +18,7 @@ def test_peft_loads_a_path_or_the_average_onto_the_base(cli, documents, tmp_path
     run, logits = tuned(tmp_path, documents, family, *ADAPTERS), {}
     for name, words in {"path": ["--path", 1], "merged": ["--merged", "--no-eval"]}.items():
         assert "PeftModel" in cli("export", run.folder, *words, "--format", "peft", "--out", tmp_path / name).out
-        base = AutoModelForCausalLM.from_pretrained(tmp_path / "source")
+        base = AutoModelForCausalLM.from_pretrained(tmp_path / "source", dtype=torch.float32)
         logits[name] = PeftModel.from_pretrained(base, tmp_path / name)(TOKENS).logits
         cli("export", run.folder, *words, "--out", tmp_path / f"plain-{name}")
         plain = AutoModelForCausalLM.from_pretrained(tmp_path / f"plain-{name}", dtype=torch.float32)

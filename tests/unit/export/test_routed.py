@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
-from transformers import TokenizersBackend
+from transformers import AutoModelForCausalLM, TokenizersBackend
 from transformers.dynamic_module_utils import get_imports
 
 from dipaco import api
@@ -26,6 +26,7 @@ from tests.support import REPOSITORY
 from tests.support.chats import chats_of, save_instruct, turns
 from tests.support.devices import CPU
 from tests.support.exports import ADAPTERS, trained, tuned
+from tests.support.pretrained import SOURCES
 from tests.support.source_files import json_lines
 
 WITH_LOGITS = {"max_new_tokens": 8, "output_logits": True, "return_dict_in_generate": True, "eos_token_id": None}
@@ -33,7 +34,7 @@ WITH_LOGITS = {"max_new_tokens": 8, "output_logits": True, "return_dict_in_gener
 
 def exported(run, out, **options):
     run.export(None, out, **options)
-    return DiPaCoForCausalLM.from_pretrained(out, dtype=torch.float32).requires_grad_(False)
+    return DiPaCoForCausalLM.from_pretrained(out).requires_grad_(False)
 
 
 @pytest.fixture(scope="module")
@@ -80,8 +81,7 @@ def assert_scores_as_eval(model, folder, texts, **options):
     documents, used = routed.tokenizer.encode(texts), set()
     for document, scored in zip(documents, routed.routed(documents), strict=True):
         ids, first = ids_of(document).tolist(), first_scored(document) - 1
-        tolerance = 0.03 if model.config.adapter_scale else 1e-4  # `eval` keeps a base's small tensors in 32 bits
-        np.testing.assert_allclose(losses_of(model, ids)[first:], scored.each_window, atol=tolerance)
+        np.testing.assert_allclose(losses_of(model, ids)[first:], scored.each_window, atol=2e-4)
         used |= set(model.paths_of(ids)[first:])
     assert len(used) > 1
 
@@ -147,7 +147,7 @@ def test_it_writes_what_the_command_does_also_beyond_the_context(model, trained_
 
 
 def test_a_conversation_on_adapters_keeps_the_path_of_the_users_words(documents, tmp_path):
-    save_instruct(tmp_path / "source", documents)
+    save_instruct(tmp_path / "source", documents).half().save_pretrained(tmp_path / "source")
     chats = chats_of(documents)
     (data := tmp_path / "chats.jsonl").write_text(json_lines({"messages": chat} for chat in chats))
     changes = f"model.init_from={tmp_path / 'source'}", "model.context=128", "model.experts=[2]", *ADAPTERS
@@ -166,8 +166,36 @@ def test_a_conversation_in_the_default_template_is_routed_too(documents, tmp_pat
     chats = chats_of(documents)
     (data := tmp_path / "chats.jsonl").write_text(json_lines({"messages": chat} for chat in chats))
     run = trained(tmp_path, data, "model.experts=[2]", "seed_model.steps=0", "model.vocabulary=300")
-    chats = [*chats[:9], *([{"role": "system", "content": documents[0][:99]}, *chat] for chat in chats[:9])]
-    assert_scores_as_eval(exported(run, tmp_path / "out"), run.folder, list(map(Conversation, chats)))
+    model, system, tool = (
+        exported(run, tmp_path / "out"),
+        {"role": "system", "content": documents[0][:99]},
+        {"a": "b" * 50},
+    )
+    for before, tools in ([], []), ([system], []), ([], [tool]):
+        assert_scores_as_eval(model, run.folder, [Conversation([*before, *chat], tools) for chat in chats[::4]])
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("mixtral", {"intermediate_size": 24, "num_key_value_heads": 2, "num_local_experts": 4}),
+        ("gemma2", {"intermediate_size": 24, "num_key_value_heads": 2, "head_dim": 4, "sliding_window": 20}),
+        ("gpt_neox", {"intermediate_size": 24, "rotary_pct": 0.5}),
+    ],
+)
+def test_adapters_on_another_family_export_whole_and_by_path(documents, tmp_path, monkeypatch, family, settings):
+    monkeypatch.setitem(SOURCES, family, settings)
+    run, ids = tuned(tmp_path, documents, family, *ADAPTERS), list(range(1, 40))
+    model = exported(run, tmp_path / "out")
+    assert_scores_as_eval(model, run.folder, [each[:150] for each in documents[:200:20]])
+    assert_generates_as_it_scores(model, ids[:30])
+    run.export(run.paths[model.paths_of(ids)[-1]], tmp_path / "path")
+    assert (
+        load_file(tmp_path / "path/model.safetensors").keys() == load_file(tmp_path / "source/model.safetensors").keys()
+    )
+    alone = AutoModelForCausalLM.from_pretrained(tmp_path / "path", dtype=torch.float32).requires_grad_(False)
+    np.testing.assert_allclose(losses_of(alone, ids)[31:], losses_of(model, ids)[31:], atol=0.08)
 
 
 @pytest.mark.long
