@@ -75,11 +75,11 @@ class Grid:
         config, case = self.config, CASES[0] if case.live and arm == "diloco" else case
         length = (
             f"training.tokens_per_path={case.planned * case.rounds * config.round_tokens}",
-            f"training.warmup_steps={case.planned * 10}",
             f"training.least_rounds={case.rounds}",  # so that both arms train exactly those tokens
         )
         shape = length if arm == "auto" else ("model.experts=[1]", f"training.tokens_per_path={config.round_tokens}")
-        training = (*length, f"training.trainers_per_path={case.peers}", *rates.settings())
+        warmup = f"training.warmup_steps={case.planned * config.training.warmup_steps}"  # not for the seed model
+        training = (*length, warmup, f"training.trainers_per_path={case.peers}", *rates.settings())
         name = f"{case.name}-{arm}-seed{seed}-{'-'.join(map(str, rates))}"
         shape = (*self.settings, f"seed={seed}", *shape)
         return Trial(name, shape, training, self.source if case.alone else None, case.peers * case.live)

@@ -40,6 +40,7 @@ from dipaco.run.topology import path_experts
 from dipaco.training.trainer import MAX_LOSS
 from dipaco.workflows.choose_shape import choose_shape
 
+MOST_SEED_WARMUP = 0.2  # of its steps
 ROUTER_DOCUMENTS = 4096
 ROUTER_DOCUMENTS_PER_PATH = 256
 
@@ -80,6 +81,9 @@ def train_seed(
         raise DipacoError(f"Too little text: it gives no sequence of {config.least_trained:,} tokens. {remedy}")
     batches, position = Batches(store, files, config, 0, "seed"), DataPosition()
     inner = InnerLoop(model, config, tokens=tokens)
+    if config.is_shape_pending:  # its warm-up is that of all its volunteers' steps together
+        warmup = min(config.training.warmup_steps, int(MOST_SEED_WARMUP * steps))
+        config = config.model_copy(update={"training": config.training.model_copy(update={"warmup_steps": warmup})})
     for step in range(steps):
         batch, position = batches.take(position, step * config.training.tokens_per_path // steps)
         if not inner.step(batch, learning_rate(config, step * config.step_tokens, tokens)).isfinite():
