@@ -133,7 +133,8 @@ class FrozenLinear(nn.Module):
 
     def forward(self, inputs: torch.Tensor) -> torch.Tensor:
         packed, kind = self.packed, inputs.device.type
-        if packed.bits == 16 and torch.is_inference_mode_enabled() and inputs.numel() == inputs.shape[-1]:
+        is_generating = not torch.compiler.is_compiling() and torch.is_inference_mode_enabled()  # it can't be traced
+        if packed.bits == 16 and is_generating and inputs.numel() == inputs.shape[-1]:
             # One token of generation. Widening the weights would take several times as long as its product.
             outputs = functional.linear(inputs.to(packed.values.dtype), packed.values).float()
         else:

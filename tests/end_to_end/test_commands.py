@@ -35,13 +35,13 @@ def contents(folder):
     return {file: file.read_bytes() for file in folder.rglob("*") if file.is_file()}
 
 
-def test_init_shows_progress_balances_the_shards_and_ends_with_the_next_command(cli, corpus, tmp_path):
+def test_init_shows_progress_starves_no_shard_and_ends_with_the_next_command(cli, corpus, tmp_path):
     folder = tmp_path / "new place" / "run"
     result = cli("init", folder, "--config", "tiny", "--data", corpus)
     assert "Training the seed model: 40 of 40" in result.err and "0.09 Mbit/s each way" in result.out
     assert result.out.splitlines()[-1] == f"dipaco-peer bootstrap '{folder}'"
     tokens = [shard.tokens for shard in RunFolder.open(folder).manifest.shards]
-    assert len(tokens) == 4 and max(tokens) < 1.1 * min(tokens)
+    assert len(tokens) == 4 and min(tokens) > 0.7 * sum(tokens) / 4  # so that each has held-out text
     assert sorted(child.name for child in folder.iterdir()) == ["blobs", "manifest", "preparation", "ticket"]
     cli("verify", folder)
 
@@ -151,7 +151,7 @@ def test_verify_names_any_file_that_is_altered_or_lost(cli, trained_run, copy):
         ("init NEW --config tiny --data TMP/absent.jsonl", "absent.jsonl does not exist"),
         ("init NEW --config tiny --data CORPUS TMP/empty.txt", "empty.txt is empty"),
         ("init NEW --config tiny --data TMP/few.txt", "few.txt gave 1 different ones, and 4 paths need"),
-        ("init NEW --config tiny --data TMP/alike.jsonl", "Too few documents for path"),
+        ("init NEW --config tiny --data TMP/alike.jsonl --set router.features=tokens", "Too few documents for path"),
         ("init NEW --config tiny --data CORPUS --set model.depth=3", "'model.depth'"),
         ("init NEW --config tiny --data CORPUS --set model.heads=5", "model.heads (5)"),
         ("init NEW --config tiny --data CORPUS --device tpu", "'tpu'"),

@@ -4,11 +4,12 @@ import json
 import math
 from random import Random
 
+import numpy as np
 import pytest
 
 from dipaco.averaging.log import Log
 from dipaco.averaging.rules import Rules
-from dipaco.routing.scoring import Totals
+from dipaco.routing.scoring import ScoredDocument, Totals
 from dipaco.run.folder import RunFolder
 from dipaco.run.phase import Phase
 from dipaco.run.policy import Amendment, Policy, Revision
@@ -152,6 +153,6 @@ def test_a_swarm_that_diverges_says_so_and_keeps_its_best_milestone_on_no_budget
 @pytest.mark.parametrize("nats", [1e5, math.inf, math.nan])
 def test_a_ruined_model_gets_a_score(nats):
     totals = Totals(["0"])
-    totals.add(0, nats, 10, 1)
-    score = totals.score(1, 10)
+    totals.add(ScoredDocument(np.arange(11), np.full(10, nats / 10, np.float32), np.zeros(10, int)), 10)
+    score = totals.score()
     assert 1e300 < score.perplexity == score.paths[0].perplexity < math.inf and math.isfinite(score.bits_per_byte)

@@ -66,6 +66,7 @@ def test_ranks_that_share_a_path_train_it_as_one_process_does(cli, make_run, cop
     cli("verify", shared)
 
 
+@pytest.mark.long
 def test_torchrun_itself_starts_the_ranks(make_run, trained_run, copy):
     folder, port = copy(make_run(*BRIEF)), environments(1)[0]["MASTER_PORT"]
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]

@@ -193,7 +193,7 @@ SCENES = {
 FIRST_SEEDS = {
     "1, sequence numbers ignore the clock": 49,
     "3, there is no deadline": 5,
-    "the longer branch wins": 3,
+    "the longer branch wins": 18,
     "everyone takes the first path": 1,
     "troubles aren't told": 1,
 }

@@ -92,6 +92,7 @@ def join_slowly(world, rounds_for_a_snapshot):
     return founder, joiner.start(founder)
 
 
+@pytest.mark.long
 def test_a_joiner_catches_up_although_its_snapshot_takes_longer_than_holders_keep_one():
     with world_with(*LARGE_MODULE) as world:
         founder, joiner = join_slowly(world, 10)
