@@ -2,19 +2,17 @@
 
 import asyncio
 from collections import defaultdict, deque
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from random import Random
 from typing import Any, Protocol
 
 import numpy as np
-from numpy.typing import NDArray
 
 from dipaco.averaging.actions import Admission, Audit, Screen
 from dipaco.averaging.codec import Vector, norm_of
-from dipaco.averaging.gross_harm import HARMFUL, HARMLESS, does_gross_harm, with_shuffled_targets
+from dipaco.averaging.gross_harm import HARMFUL, HARMLESS, Losses, does_gross_harm, with_shuffled_targets
 from dipaco.averaging.log import Log
 from dipaco.averaging.merge import change_in
 from dipaco.averaging.probe import SAMPLES, ProbeBaseline, ProbeResult, Verdict
@@ -25,73 +23,20 @@ from dipaco.data.token_files import Stored, decode_probe
 from dipaco.dht.wire import PeerFailed
 from dipaco.peer.context import NodeContext
 from dipaco.peer.fetcher import BlobFetcher
+from dipaco.peer.probe_budget import ProbeBudget
 from dipaco.peer.reputation import PeerReports
 from dipaco.peer.tasks import TrainerThread, at_most
-from dipaco.run.config import Config
 from dipaco.run.errors import Invalid, Missing
 from dipaco.run.events import Topic
 from dipaco.run.messages import Bundle, Contribution, Entry, Input, is_entry
 from dipaco.run.phase import Phase
 from dipaco.storage.states import BadMerge, States
 
-SHARE = 0.04  # of training, for all probes
-RESERVED_SHARE = 0.01  # for samples even beyond that, or one cheat could draw all probes away from another
-SAMPLE_CHANCE = 0.6  # even when there is time, so that nobody can tell which change will be probed
-SAVED_ROUNDS = 2
-MOST_DEBT_ROUNDS = 25
-NEEDED_IN_A_ROUND = 16
-MOST_NEEDED_AT_ONCE = 64
 MAX_SAMPLED_PATHS = 4
 PROBES_PER_AUDIT = 3
 MAX_UNDER_WAY = 32
 REMEMBERED_BRANCHES = 8  # of each module
-
-
-class ProbeBudget:
-    """Limits the share of training time that probes take.
-
-    Unproven keys must be probed, up to a limit on floods of them. Proven keys are sampled with what is left.
-    """
-
-    def __init__(self, config: Config, clock: Callable[[], float], random: Random) -> None:
-        self._training = config.training
-        self._clock = clock
-        self._random = random
-        self._balance = self._reserve = 0.0
-        self._needed, self._counted_at = float(MOST_NEEDED_AT_ONCE), clock()
-
-    def count_step(self) -> None:
-        saved_steps = SAVED_ROUNDS * self._training.inner_steps
-        self._balance = min(SHARE * saved_steps, self._balance + SHARE)
-        self._reserve = min(RESERVED_SHARE * saved_steps, self._reserve + RESERVED_SHARE)
-        self._needed += NEEDED_IN_A_ROUND / self._training.inner_steps
-
-    def count_probe(self, sequences: int) -> None:
-        most_debt = max(SHARE * MOST_DEBT_ROUNDS * self._training.inner_steps, self._steps_for(SAMPLES[-1]))
-        self._balance = max(-most_debt, self._balance - self._steps_for(sequences))
-
-    def allows(self, needed: bool) -> bool:
-        """Return whether a probe may run, and count its first sample at once, as several may be asked for together."""
-        allowed = self._allows_needed() if needed else self._allows_sample()
-        self.count_probe(allowed * SAMPLES[0])
-        return allowed
-
-    def _allows_sample(self) -> bool:
-        allowed = max(self._balance, self._reserve) > 0 and self._random.random() < SAMPLE_CHANCE
-        self._reserve -= (allowed and self._reserve > 0) * self._steps_for(SAMPLES[0])
-        return allowed
-
-    def _allows_needed(self) -> bool:
-        now = self._clock()
-        rounds, self._counted_at = max(0, now - self._counted_at) / self._training.round_seconds, now
-        self._needed = min(MOST_NEEDED_AT_ONCE, self._needed + NEEDED_IN_A_ROUND * rounds)
-        allowed = self._needed >= 1
-        self._needed -= allowed
-        return allowed
-
-    def _steps_for(self, sequences: int) -> float:
-        """Return a probe's cost in steps. It takes two forward passes, and a step costs as much as three."""
-        return 2 * sequences / (3 * self._training.batch_size)
+Measure = Callable[[Stored], Awaitable[Losses | None]]
 
 
 class Prober(Protocol):
@@ -102,9 +47,9 @@ class Prober(Protocol):
 
     def has_module(self, module: str) -> bool: ...
 
-    def gains(self, module: str, base: Vector, change: Vector, rows: Stored) -> NDArray[np.float64] | None: ...
+    def gains(self, module: str, base: Vector, change: Vector, rows: Stored) -> Losses | None: ...
 
-    def losses_around(self, module: str, base: Vector, change: Vector, rows: Stored) -> NDArray[np.float64] | None: ...
+    def losses_around(self, module: str, base: Vector, change: Vector, rows: Stored) -> Losses | None: ...
 
 
 def typical_work(subject: Input | Entry) -> Contribution:
@@ -131,35 +76,25 @@ class LossProbe:
             base, change, norm = await asyncio.to_thread(self._load, log, subject, round)
         except (PeerFailed, Missing):
             return None
-        if log.rules.config.data.allow_local:
-            return await self._look_for_gross_harm(log.rules.module, base, change, rows)
-        gains, reading = np.zeros(0), None
-        for count in SAMPLES if len(rows) >= SAMPLES[0] else ():
-            part = rows[len(gains) : count]
-            self.budget.count_probe(len(part) if len(gains) else 0)  # the first sample is counted beforehand
-            more = await self.thread.call(self.thread.trainer.gains, log.rules.module, base, change, part)
-            if more is None:
-                return None
-            gains = np.concatenate([gains, more])
-            reading = ProbeResult.of(gains, norm)
-            if len(gains) == len(rows) or reading.is_enough(usual_slope):
-                break
-        return reading
-
-    async def _look_for_gross_harm(self, module: str, base: Vector, change: Vector, rows: Stored) -> ProbeResult | None:
-        """Probe on the public sample alone: a verdict on our own text would tell the change's author about that."""
         if len(rows) < SAMPLES[0]:
             return None
-        shuffled = with_shuffled_targets(rows.astype(np.int64), self.context.host.random.getrandbits(64))
-        for count in SAMPLES[0], SAMPLES[-1]:  # harm must show in the larger sample too
-            both = np.concatenate([rows[:count], shuffled[:count].astype(rows.dtype)])
-            self.budget.count_probe(len(both) - SAMPLES[0] * (count == SAMPLES[0]))
-            losses = await self.thread.call(self.thread.trainer.losses_around, module, base, change, both)
-            if losses is None:
-                return None
-            if not does_gross_harm(*losses.reshape(2, 2, -1)):
-                return HARMLESS
-        return HARMFUL
+        trainer, own_text, spent = self.thread.trainer, log.rules.config.data.allow_local, list[tuple[int, float]]()
+
+        async def measure(part: Stored) -> Losses | None:
+            def timed() -> Losses | None:
+                began = self.context.now()
+                losses = (trainer.losses_around if own_text else trainer.gains)(log.rules.module, base, change, part)
+                spent.append((len(part), self.context.now() - began))
+                return losses
+
+            return await self.thread.call(timed)
+
+        if own_text:
+            reading = await _look_for_gross_harm(measure, rows, self.context.host.random.getrandbits(64))
+        else:
+            reading = await _read_slope(measure, rows, norm, usual_slope)
+        self.budget.count_probe(sum(sequences for sequences, _ in spent), sum(seconds for _, seconds in spent))
+        return reading
 
     async def _sample_for(self, subject: Input | Entry) -> Stored:
         random, folder = self.context.host.random, self.context.folder
@@ -182,6 +117,30 @@ class LossProbe:
         else:
             change, norm = change_in(rules, subject, store.get(subject.body.payload)), subject.body.norm
         return self.states.at(log, round).weights, change, norm
+
+
+async def _read_slope(measure: Measure, rows: Stored, norm: float, usual_slope: float) -> ProbeResult | None:
+    """Take more sequences until the verdict is clear."""
+    gains, reading = np.zeros(0), None
+    for count in SAMPLES:
+        if (more := await measure(rows[len(gains) : count])) is None:
+            return None
+        gains = np.concatenate([gains, more])
+        reading = ProbeResult.of(gains, norm)
+        if len(gains) == len(rows) or reading.is_enough(usual_slope):
+            break
+    return reading
+
+
+async def _look_for_gross_harm(measure: Measure, rows: Stored, seed: int) -> ProbeResult | None:
+    """Probe on the public sample alone: a verdict on our own text would tell the change's author about that."""
+    shuffled = with_shuffled_targets(rows.astype(np.int64), seed)
+    for count in SAMPLES[0], SAMPLES[-1]:  # harm must show in the larger sample too
+        if (losses := await measure(np.concatenate([rows[:count], shuffled[:count].astype(rows.dtype)]))) is None:
+            return None
+        if not does_gross_harm(*losses.reshape(2, 2, -1)):
+            return HARMLESS
+    return HARMFUL
 
 
 class Validator:
@@ -354,7 +313,6 @@ class Validator:
         if own and not _has_base(log, typical_work(own), log.round):
             log = self._branch_of(typical_work(own)) or log
         if own and not reputation.has_judged(own.id) and (reading := await self._read(log, own, log.round)):
-            self.budget.count_probe(SAMPLES[0])
             reputation.note_control(own.id, reading.verdict(baseline.slope))
             baseline.own.append(reading.slope)
         return reputation.verdict_on(own.id) if own else None

@@ -15,11 +15,11 @@ from dipaco.peer.path_choice import PathChooser
 from dipaco.peer.path_worker import PathWorker
 from dipaco.peer.peer_table import lifetime_seconds
 from dipaco.peer.phase_monitor import PhaseMonitor, PhaseOver
+from dipaco.peer.probe_budget import ProbeBudget
 from dipaco.peer.progress import RunProgress
 from dipaco.peer.replicas import Replicas
 from dipaco.peer.sender import Sender
 from dipaco.peer.tasks import TrainerThread, at_most, next_change
-from dipaco.peer.validator import ProbeBudget
 from dipaco.run.config import Config
 from dipaco.run.errors import DipacoError, Invalid, Missing, plain
 from dipaco.run.events import Event, Topic
@@ -55,7 +55,7 @@ class StepMeter:
         if self._seconds >= SPEED_WINDOW_SECONDS or self._steps >= self._config.training.inner_steps:
             self.tokens_per_second = max(1, round(self._steps * self._config.step_tokens / self._seconds))
             self._steps, self._seconds = 0, 0.0
-        self._probe_budget.count_step()
+        self._probe_budget.count_step(max(seconds, 1e-6))
         self.stats.tokens_trained += self._config.step_tokens
         if loss is not None:
             self.stats.losses.append(loss)

@@ -11,7 +11,6 @@ from dipaco.averaging.misconduct import EquivocationDetector, note_refusal
 from dipaco.averaging.probe import SAMPLES, ProbeBaseline, ProbeResult
 from dipaco.averaging.refusals import RefusalKind
 from dipaco.averaging.reputation import BANNED_FOR_ROUNDS, Reputation
-from dipaco.peer.validator import MOST_NEEDED_AT_ONCE, ProbeBudget
 from dipaco.run.errors import Invalid
 from dipaco.run.evidence import Evidence
 from dipaco.run.signed import sign
@@ -129,25 +128,6 @@ def test_a_shunned_key_gets_another_chance():
     assert reputation.doubts() == {ALICE.id: "probes"}
     reputation.advance((BANNED_FOR_ROUNDS + 2) * ROUND_SECONDS)
     assert reputation.doubts() == {ALICE.id: "suspect"}
-
-
-@pytest.mark.parametrize(("needed_share", "sampled_share"), [(0, 0.04), (0.02, 0.02), (0.1, 0.01)])
-def test_samples_get_what_needed_probes_leave_and_never_nothing(needed_share, sampled_share):
-    budget, sampled = ProbeBudget(RULES.config, lambda: 0, Random(0)), 0
-    steps = 2 * SAMPLES[0] / (3 * RULES.config.training.batch_size)
-    for _ in range(10_000):
-        budget.count_step()
-        budget.count_probe(SAMPLES[0] * needed_share / steps)
-        if budget.allows(needed=False):
-            sampled += steps
-    assert sampled / 10_000 == pytest.approx(sampled_share, rel=0.1)
-
-
-def test_a_flood_of_offers_has_a_limit():
-    budget = ProbeBudget(RULES.config, lambda: 0, Random(0))
-    budget.count_step()
-    assert sum(budget.allows(needed=False) for _ in range(1000)) == 1
-    assert sum(budget.allows(needed=True) for _ in range(1000)) == MOST_NEEDED_AT_ONCE
 
 
 @pytest.mark.parametrize(
