@@ -1,7 +1,7 @@
 """A log's commits in memory. Parsed, one takes six times the room of its text, so the old ones are packed."""
 
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import overload
 
 from dipaco.run.messages import Entry, reopen_commit
@@ -16,6 +16,9 @@ class Entries(Sequence[Entry]):
 
     def __len__(self) -> int:
         return len(self.packed) + len(self.recent)
+
+    def __iter__(self) -> Iterator[Entry]:
+        return super().__iter__() if self.packed else iter(self.recent)
 
     @overload
     def __getitem__(self, index: int) -> Entry: ...

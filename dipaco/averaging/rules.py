@@ -161,7 +161,12 @@ class Rules:
 
     def useful_to(self, path: int) -> int:
         """Return the most tokens of a crowd that advance this path in one commit."""
-        return max(self.config.round_tokens, math.ceil(self.useful_tokens * self.phase.load_of(path)))
+        load = self.phase.load_of(path)
+        return max(self.config.round_tokens, -(-self.useful_tokens * load.numerator // load.denominator))
+
+    @cached_property
+    def _path_parameters(self) -> int:
+        return self.config.model.path_parameters
 
     def fresh_tokens(self, path: int) -> int:
         """Return how many of a commit's tokens a path can take without learning its shard by heart.
@@ -171,7 +176,7 @@ class Rules:
         """
         if self.config.data.allow_local:  # the shard is only a sample, and each trainer may bring text
             return MAX_COMMIT_INPUTS * self.token_cap
-        shard, parameters = self.phase.shard_tokens(path), self.config.model.path_parameters
+        shard, parameters = self.phase.shard_tokens(path), self._path_parameters
         harmless = HARMLESS_EPOCHS * shard * max(shard, parameters) // parameters
         return max(self.useful_to(path), self.useful_tokens * harmless // self.config.training.tokens_per_path)
 

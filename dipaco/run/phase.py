@@ -115,9 +115,14 @@ class Phase:
     def _shares(self) -> Sequence[int]:
         return self.tree.shares_of(self.paths) if self.tree else [1] * self.paths
 
+    @cached_property
+    def _loads(self) -> Sequence[Fraction]:
+        total = sum(self._shares)
+        return [Fraction(share * self.paths, total) for share in self._shares]
+
     def load_of(self, path: int) -> Fraction:
         """Return a path's work as a multiple of the mean. So many tokens advance it by one, so all end together."""
-        return Fraction(self._shares[path] * self.paths, sum(self._shares))
+        return self._loads[path]
 
     def tokens_at(self, path: int, progress: int) -> int:
         """Return how many of the run's tokens a path's progress stands for."""
@@ -154,7 +159,7 @@ class Phase:
     def rollbacks(self) -> dict[int, Rollback]:
         return {each.number: each.rollback for each in self.revisions if each.rollback}
 
-    @property
+    @cached_property
     def since(self) -> int:
         """The revision of the latest rollback, or 0. Work from before it is void."""
         return max(self.rollbacks, default=0)

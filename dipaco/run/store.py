@@ -27,6 +27,13 @@ class Blob(Schema):
     id: Hash
     size: int = Field(ge=1, le=MAX_BLOB_BYTES)
 
+    def __eq__(self, other: object) -> bool:
+        """Nodes compare blobs all the time, and pydantic's own way takes ten times as long."""
+        return isinstance(other, Blob) and self.id == other.id and self.size == other.size
+
+    def __hash__(self) -> int:
+        return hash(self.id)
+
     @classmethod
     def of(cls, content: bytes) -> "Blob":
         return cls.of_parts([memoryview(content)])
