@@ -9,7 +9,7 @@ import math
 import os
 from fnmatch import fnmatchcase
 from functools import lru_cache
-from types import SimpleNamespace
+from zlib import crc32
 
 from tests.support.simulator.loop import Crashed
 
@@ -23,11 +23,27 @@ def _one_copy(content):
 
 
 class File:
+    """It is also its own `stat`."""
+
     __slots__ = ("content", "synced")
+    st_mtime_ns = 0
 
     def __init__(self, content=b""):
         self.content = content
         self.synced = False
+
+    @property
+    def st_size(self):
+        return len(self.content)
+
+    @property
+    def st_blocks(self):
+        return -(-len(self.content) // 512)
+
+    @property
+    def st_ino(self):
+        """It changes with the content, as a real file's date would."""
+        return crc32(self.content)
 
 
 class Disk:
@@ -134,7 +150,7 @@ class FakePath:
         return self.is_file() or self.is_dir()
 
     def stat(self):
-        return SimpleNamespace(st_size=len(self.file().content), st_mtime_ns=0)
+        return self.file()
 
     def read_text(self, errors):
         return self.read_bytes().decode(errors=errors)

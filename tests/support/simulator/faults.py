@@ -21,11 +21,15 @@ from tests.support.simulator.world import World
 TOPOLOGIES = {"[1]": 2400, "[2]": 1200, "[1,2]": 1200, "[2,2]": 600}  # with the tokens for each path of a finite run
 MOST_MACHINES = 8
 CHEATS_EVERY_SEEDS = 20
-CHANGES_EVERY_SEEDS = 5  # such a run splits, and is revised, while the faults go on
+CHANGES_EVERY_SEEDS = 5  # such a run splits, and is revised, while the faults go on. So do half of those on a base
+ADAPTERS_IN_SEVEN_SEEDS = 2
+UNSCREENED_EVERY_SEEDS = 32  # screening refuses copies, which hides whether sequence numbers would
 TREE_EVERY_SEEDS = 11  # such a run chooses its own shape
 TREES = [tree_of((0, 0), shares=(2, 1)), tree_of((0, 0, 0, 1)), tree_of((0, 0, 1, 1), (1, 2, 4), (3, 1, 2, 1))]
 TREES += [tree_of((0, 0, 0), (1, 3), (1, 1, 4)), tree_of((0, 0, 1), None, (5, 2, 1), ((1,), (2, 1), (2, 1, 1)))]
 PROBED = ("training.batch_size=8", "training.inner_steps=4")  # rounds long enough for a failed probe to count
+REVISED = ("training.stay_rounds=1", "training.stay_rounds=3", "training.learning_rate=0.03")
+REVISED += ("training.least_rounds=5", "outer.learning_rate=0.5", "outer.momentum=0.5")
 WAYS = [cheats.FlippedSign, cheats.Noise, cheats.NotANumber, cheats.HugeScale, cheats.Replay, cheats.Copy]
 WAYS += [cheats.InflatedAndScaled, cheats.BadCommits, cheats.OldDigest, cheats.Silence, cheats.OutOfTurn]
 
@@ -42,8 +46,12 @@ def simulate(seed, echo=False):
     settings += [f"swarm.cell_size={choose([2, 2, 8])}", *[f"training.tokens_per_path={TOPOLOGIES[experts]}"] * finite]
     settings += [f"swarm.access={choose(['ticket'] * 6 + ['open'] * 3 + ['invited'])}"]
     way = seed % CHEATS_EVERY_SEEDS == CHEATS_EVERY_SEEDS - 1 and choose(WAYS)
-    settings += [*PROBED, "training.tokens_per_path=1000000000"] if way else []
-    changing = seed % CHANGES_EVERY_SEEDS == CHANGES_EVERY_SEEDS - 2
+    adapters = seed % 7 < ADAPTERS_IN_SEVEN_SEEDS
+    changing = seed % CHANGES_EVERY_SEEDS == CHANGES_EVERY_SEEDS - 2 or (adapters and choose([True, False]))
+    if way or (adapters and not finite and not has_a_tree(seed)):  # on a base, short rounds are never probed
+        finite = False
+        settings += [*PROBED, "training.tokens_per_path=1000000000"]
+    settings += ["swarm.screening=false"] * (seed % UNSCREENED_EVERY_SEEDS == 4)
     tree = choose(TREES) if has_a_tree(seed) else None
     if tree:
         finite = not way and choose([True, False])
@@ -52,8 +60,9 @@ def simulate(seed, echo=False):
     elif changing and experts != "[1]":
         tokens = TOPOLOGIES[experts] if finite else 10**9
         settings += [f"growth.at=[{choose([30, 100, 200, 500]) / tokens}]"]
-    with World(seed, *settings, tree=tree, echo=echo) as world:
-        world.note(None, " ".join([*settings, way.__name__] if way else settings) + (f" {tree}" if tree else ""))
+    with World(seed, *settings, tree=tree, adapters=adapters, echo=echo) as world:
+        drawn = [*settings, way and way.__name__, adapters and "adapters", tree]
+        world.note(None, " ".join(map(str, filter(None, drawn))))
         faults = FaultInjector(world, way, changing)
         faults.inject()
         faults.stop(keep_founder=finite)
@@ -62,7 +71,7 @@ def simulate(seed, echo=False):
         if tree and not finite:
             faults.gather(tree.least_crowd)
             require_one_split(world)
-        if finite and not way:
+        if finite:
             require_completion(world, faults.founder)
         else:
             require_progress(world)
@@ -129,6 +138,9 @@ class FaultInjector:
         others = [machine for machine in world.up() if machine is not self.founder]
         sound = [machine.folder().store for machine in others if machine not in world.checkers.damaged]
         spread = all(any(store.has(blob) for store in sound) for blob in world.run.files)
+        if world.run.manifest.base:
+            bases = (each.node.fetcher.base for each in others if each.node and each not in world.checkers.damaged)
+            spread = spread and any(base.is_whole for base in bases)
         if keep_founder or not spread or all(machine.behind_nat for machine in others) or random.random() < 0.3:
             self.founder.kill()
             self.founder.start()
@@ -173,7 +185,7 @@ class FaultInjector:
 
     def revision(self, machine):
         if machine.node:
-            self._world.revise(machine, f"training.stay_rounds={self._random.randint(1, 3)}")
+            self._world.revise(machine, self._random.choice(REVISED))
 
     def fault_weather(self, machine):
         choose = self._random.choice

@@ -1,7 +1,7 @@
 """Every commit that any disk has held, on every branch, replayed by arithmetic that is written here a second time."""
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 from fractions import Fraction
 from itertools import islice
@@ -10,7 +10,7 @@ import numpy as np
 
 from dipaco.averaging.codec import CODECS
 from dipaco.averaging.state import State
-from dipaco.run.messages import partials_in
+from dipaco.run.messages import author_of, partials_in
 from dipaco.run.store import Blob
 from tests.support.simulator.promises import Promise
 
@@ -63,10 +63,11 @@ class History:
         self.commits = {}
         self.blobs = {}
         self.most_inputs = 0
+        self.phases = set()  # the revision and the number of paths of any commit
         self.chosen = {1}  # numbers of paths, on any branch
         self._run = run
         self._config_of = config_of  # a revision
-        self._merged_in = {}
+        self._merged_in = defaultdict(list)  # by author: each sequence number, and the commit that has it
         self._seeds = [
             State.decode(run.store.get(seed), slot.size)
             for seed, slot in zip(run.manifest.seeds, run.topology.slots, strict=True)
@@ -111,14 +112,15 @@ class History:
             )
             known.counted = {each.signer: _counted(each.body, body.usual) for each in entry.contributions}
             self.commits[entry.id] = known
+            self.phases.add((body.revision, body.paths))
             self.most_inputs = max(
                 self.most_inputs, *(len(each.inputs) for each in (entry, *partials_in(entry.inputs)))
             )
             for each in entry.contributions:
-                earlier = self._merged_in.setdefault(each, [])
-                if any(map(known.descends_from, earlier)):
-                    flaws[Promise.MERGED_ONCE] = "merges a contribution again"
-                earlier.append(known)
+                earlier = self._merged_in[author_of(each)]
+                if any(number >= each.body.sequence and known.descends_from(other) for number, other in earlier):
+                    flaws[Promise.MERGED_ONCE] = "merges a contribution again, or after a later one of its key"
+                earlier.append((each.body.sequence, known))
         return self.commits[entry.id]
 
     def _worth(self, entry, parent, flaws):
@@ -183,7 +185,7 @@ class History:
 
     def _replay(self, state, entry, flaws):
         """Return the state after a commit."""
-        config, module = self._run.config, entry.body.module
+        config, module = self._config_of(entry.body.revision), entry.body.module
         update = self._decode(entry.body.update, state)
         weighted = zip(entry.body.weights, entry.inputs, strict=True)
         mean = sum(weight * self._decode(each.body.payload, state) for weight, each in weighted)

@@ -23,7 +23,7 @@ class Promise(Enum):
     LAST_COPY_KEPT = "lost history", "nobody deletes the last copy of a file, or the best copy of a module"
     END_IS_FINAL = "lost history", "no commit follows a complete log"
 
-    MERGED_ONCE = "double count", "a contribution is in a chain at most once"
+    MERGED_ONCE = "double count", "a contribution is in a chain at most once, and a key's are in their order"
     SEQUENCE_USED_ONCE = "double count", "a key signs one contribution for each module and sequence number"
     WORK_SENT_ONCE = "double count", "a payload is the work since the last one"
 

@@ -1,7 +1,7 @@
 """A run of 5,000 parameters a path, and a trainer whose steps cost nothing. All else about both is the real thing."""
 
 import math
-from functools import cache
+from functools import cache, lru_cache
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -10,8 +10,10 @@ from dipaco.averaging.codec import CODECS
 from dipaco.averaging.state import State
 from dipaco.data.packing import Packer, files_by_path
 from dipaco.data.token_files import encode_probe
-from dipaco.run.folder import RunFolder
+from dipaco.run.base_model import Base, BaseFiles
+from dipaco.run.folder import BASE, RunFolder
 from dipaco.run.keys import Key
+from dipaco.run.local_base import base_paths
 from dipaco.run.manifest import Manifest, Shard, ShardIndex
 from dipaco.run.presets import load_config
 from dipaco.run.signed import sign
@@ -47,8 +49,8 @@ def tree_of(parents, sizes=None, shares=None, needs=()):
     return Tree(finding="splits", parents=parents, sizes=sizes, shares=shares, needs=needs)
 
 
-@cache
-def toy_run(*settings, tree=None):
+@lru_cache(maxsize=512)
+def toy_run(*settings, tree=None, adapters=False):
     """Return a run folder as `init` leaves it, on a disk of its own. With a tree, the settings must have growth.at."""
     config = load_config("tiny", [*SETTINGS, *settings, *["model.experts=auto"] * bool(tree)])
     if tree:
@@ -58,6 +60,10 @@ def toy_run(*settings, tree=None):
     block = model.width * (4 * model.width + 3 * model.mlp_width + 2)
     shapes = {f"layers.{number}.weight": (block,) for number in range(model.blocks)}
     shapes = {"embedding": (model.vocabulary, model.width), **shapes, "head": (model.vocabulary + 1, model.width)}
+    base = None
+    if adapters:  # the blocks stand for them, on a base of two files
+        files = [Store(path / BASE).put(bytes([number]) * 3000) for number in range(2)]
+        config, base = _with_adapters(config, block * model.blocks), BaseFiles(weights=tuple(files))
     topology, store, numbers = build_topology(config, shapes), Store(path / "blobs"), np.random.default_rng(0)
     packer, paths = Packer(store, path / "spool", config, 0), range(model.path_count)
     tokens = packer.add([numbers.integers(1, model.vocabulary, 3000 + 200 * (each % 4)) for each in paths], paths)
@@ -68,6 +74,7 @@ def toy_run(*settings, tree=None):
         config=config,
         topology=topology,
         seeds=tuple(store.put(State(np.zeros(slot.size, np.float32)).encode()) for slot in topology.slots),
+        base=base,
         index=store.put(ShardIndex(paths=files_by_path(packer.finish(), len(paths))).encode()),
         shards=tuple(Shard(documents=1, tokens=count, probe=probe) for count in tokens),
         **dict.fromkeys(["tokenizer", "router", "validation", "test"], text),
@@ -78,6 +85,12 @@ def toy_run(*settings, tree=None):
     return folder
 
 
+def _with_adapters(config, size):
+    base = Base(family="llama", settings="{}", positions=64, parameters=3000, packed=0, adapted=size, regular=True)
+    changes = {"init_from": "given", "adapter_rank": 1, "base": base, "embedding": "frozen"}
+    return config.model_copy(update={"model": config.model.model_copy(update=changes)})
+
+
 @cache
 def _waves(size):
     return np.sin(np.arange(size + 512, dtype=np.float32))
@@ -86,9 +99,8 @@ def _waves(size):
 class _Model:
     """Each step pulls the weights toward a far target that the batch picks. The loss is the distance to it."""
 
-    adapted = None
-
-    def __init__(self, topology):
+    def __init__(self, topology, adapted):
+        self.adapted = self._lacks_base = adapted
         self.weights = [np.zeros(slot.size, np.float32) for slot in topology.slots]
         self.unsent = [np.zeros(slot.size, np.float32) for slot in topology.slots]
         self.poisoned = False
@@ -120,7 +132,12 @@ class _Model:
         pass
 
     def load_frozen(self, folder):
-        """It has no frozen parameters."""
+        if self._lacks_base:
+            base_paths(folder.manifest.base)  # raises if a file is absent or damaged
+            self._lacks_base = False
+
+    def base_loss(self, rows):
+        return 0.0
 
     def clear_momentum(self, slot):
         """It has no momentum."""
@@ -134,7 +151,7 @@ class ToyTrainer(Trainer):
 
     def __init__(self, folder, process, checkers):
         self._folder, self._config = folder, folder.config
-        self._model = self._inner = self.model = _Model(folder.topology)
+        self._model = self._inner = self.model = _Model(folder.topology, bool(folder.manifest.base))
         self._check_every = 1
         self._process = process
         self._checkers = checkers
@@ -165,6 +182,10 @@ class ToyTrainer(Trainer):
             self._process, sent + unsent.anchor.residual - before, self._taken[unsent.slot]
         )
         return work
+
+    def gains(self, *probe):
+        self._process.world.probes += 1
+        return super().gains(*probe)
 
     def apply(self, index, state):
         super().apply(index, state)

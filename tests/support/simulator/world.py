@@ -26,16 +26,18 @@ LOOKS_PER_ROUND = 4
 class World:
     """The machines, their links and clock, and the checkers. Use it in a `with` block. Times are in round lengths."""
 
-    def __init__(self, seed, *settings, tree=None, echo=False):
+    def __init__(self, seed, *settings, tree=None, adapters=False, echo=False):
         self.seed = seed
         self.random = Random(seed)
         self.scheduler = Scheduler(START)
         self.links = Links(self.random)
         self.machines = []
         self.errors = []
+        self.probes = 0
         self.trace = hashlib.sha256()
         self._settings = settings
         self._tree = tree
+        self._adapters = adapters
         self._echo = echo
         self._sides = []
         self._amendments = []
@@ -60,7 +62,7 @@ class World:
         self._stand_ins.__exit__(None, None, None)
 
     def make_run(self):
-        return toy_run(*self._settings, tree=self._tree)
+        return toy_run(*self._settings, tree=self._tree, adapters=self._adapters)
 
     def trainer_for(self, folder, process):
         return ToyTrainer(folder, process, self.checkers)
