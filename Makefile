@@ -5,7 +5,7 @@ PYTEST := $(BIN)/pytest --numprocesses 3 --dist worksteal
 # Compiling only what is imported makes the install a minute shorter, but needs the cache.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test pytest test-long simulate fuzz lint test-install benchmark quality gpu
+.PHONY: demo test pytest test-long simulate mutate fuzz lint test-install benchmark quality gpu
 
 demo: .venv/installed
 	$(BIN)/dipaco-peer demo $(ARGS)
@@ -27,6 +27,9 @@ test-long: .venv/installed .venv/transformers-4 .venv/lm-eval
 
 simulate: .venv/installed
 	$(BIN)/python -m tests.support.simulator $(or $(ARGS),0 10000)
+
+mutate: .venv/installed
+	$(BIN)/python -m tests.support.mutations $(ARGS)
 
 fuzz: .venv/installed
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[fuzz]'

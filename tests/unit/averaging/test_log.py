@@ -1,10 +1,12 @@
 """Signed formats, what a log accepts, and logs on disk."""
 
+from itertools import pairwise
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dipaco.averaging.log import PACKED_AT_ONCE, PARSED_COMMITS, outranks
+from dipaco.averaging.log import PACKED_AT_ONCE, PARSED_COMMITS, Log, outranks
 from dipaco.run.errors import DipacoError, Invalid
 from dipaco.run.folder import RunFolder
 from dipaco.run.keys import Key
@@ -13,7 +15,7 @@ from dipaco.run.signed import open_signed
 from dipaco.run.store import Blob
 from dipaco.storage import logs as logbook
 from tests.support.offers import ALICE, BOB, EMPTY, RULES, RUN, offer
-from tests.support.protocol_world import MODULE, ORGANISER, commit, key
+from tests.support.protocol_world import MODULE, ORGANISER, commit, contribution, key, rules_with
 
 
 def grown(log, rounds, author=ALICE):
@@ -84,6 +86,7 @@ def test_a_key_file_is_private_lasting_and_checked(tmp_path):
         (lambda log: commit(log, offer(BOB, base_round=10), parent="3" * 64), "doesn't follow"),
         (lambda log: commit(log, offer(BOB, base_round=10), time_ms=90_001), "too soon"),
         (lambda log: commit(log, offer(BOB, base_round=10), lock_step=True), "claims lock-step"),
+        (lambda log: commit(log, offer(BOB, base_round=10), checkpoint=True), "claims to be a checkpoint"),
         (lambda log: commit(log, offer(BOB, base_round=10), state=Blob.of(b"short")), "wrong size"),
     ],
 )
@@ -111,6 +114,21 @@ def test_more_work_beats_more_rounds_and_then_the_lower_hash_wins():
     assert outranks(heavier, longer) and not outranks(longer, heavier)
     low, high = sorted((grown(EMPTY, 1, author).head for author in (ALICE, BOB)), key=lambda head: head.commit)
     assert outranks(low, high) and not outranks(high, low) and not outranks(low, low)
+
+
+def test_heads_are_ordered_by_completeness_work_the_earlier_end_and_tokens():
+    worst_first = [(None, 8, 9), (None, 9, 9), (20, 7, 7), (20, 8, 8), (20, 8, 9), (10, 8, 8)]
+    fields = ("completed_ms", "chain_weight", "tokens")
+    heads = [EMPTY.head.model_copy(update=dict(zip(fields, each, strict=True))) for each in worst_first]
+    assert all(outranks(better, worse) for worse, better in pairwise(heads))
+
+
+def test_no_commit_is_of_an_earlier_phase_than_its_parent():
+    log = Log(rules := rules_with("growth.at=[0.5]"))
+    first, second = (contribution(rules, ALICE, sequence=number)[0] for number in (1, 2))
+    log = log.extended([commit(log, first)])
+    with pytest.raises(Invalid, match="earlier phase"):
+        log.extended([commit(log, second, paths=1)])
 
 
 @pytest.mark.parametrize("shared", [0, 1, 13, 20])

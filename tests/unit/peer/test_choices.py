@@ -41,6 +41,10 @@ def test_only_the_last_comer_leaves_a_crowd_for_a_needier_path():
     assert [choose(peer, *paths, stayed=True).path for peer in "abc"] == [0, 0, 1]
 
 
+def test_a_newcomer_takes_a_path_without_a_trainer_however_little_is_left_of_it():
+    assert choose("a", (9000, ("b",)), (ROUND, ())).path == 1
+
+
 def test_a_newcomer_leans_toward_paths_that_are_behind_or_that_it_holds():
     draws = Counter(choose("a", (1000, ()), (1000, (), 1.0), (200, ()), seed=seed).path for seed in range(500))
     assert draws[1] > draws[0] > draws[2] > 0
