@@ -1,20 +1,22 @@
 """Two of eight volunteers misbehave. How does the model end up, against the six honest ones alone?
 
 Whole nodes train real models on real text. The clock, network and disks are the simulator's, so that a swarm costs
-only its training. Exits non-zero if, with the defences on, one of the first eleven ways costs over
-3% in perplexity or 5% of a trainer's time in probes, or 1% of honest contributions are refused.
+only its training. Arms of one seed have the same volunteers, speeds and batches. Exits non-zero if, with the defences
+on, any way costs over 3% in perplexity, gets an honest key shunned or 1% of honest contributions refused, or has a
+trainer probe over 32 sequences in a round. In float32 those would take 0.7% of a `consumer` round.
 
 With `--corpora own`, each volunteer has an unlike corpus of its own, in a run with `data.allow_local`. Screening is
 weaker there, so only honest work must fare as well. `--corpora shared` pools the same text in a run of the usual kind.
 """
 
+import gc
 import multiprocessing
 import sys
 import tempfile
-import time
 from collections import Counter
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from statistics import mean
 from unittest.mock import patch
@@ -38,35 +40,41 @@ from tests.support.simulator.toy import ORGANISER
 from tests.support.simulator.world import World
 
 SETTINGS = (
-    "training.tokens_per_path=614400",
-    "training.round_seconds=30",
+    "model.experts=[1]",
+    "model.blocks=1",
+    "model.context=40",
+    "training.inner_steps=8",
+    "training.round_seconds=120",
+    "training.tokens_per_path=51200",  # 20 rounds
     "data.held_out_documents=100",
 )
 HONEST, CHEATS = 6, 2
 MOST_ROUNDS = 100
-MOST_COST, MOST_REFUSED, MOST_PROBING = 1.03, 0.01, 0.05
-TARGETED = {
+MOST_COST, MOST_REFUSED, MOST_PROBED = 1.03, 0.01, 32
+WAYS = {
+    "None": None,
     "Flipped sign": cheats.FlippedSign,
-    "Huge scale": cheats.HugeScale,
+    "Flipped and out of turn": cheats.OutOfTurn,
+    "Honest at first": cheats.HonestAtFirst,
     "Noise": cheats.Noise,
+    "Shuffled labels": cheats.ShuffledLabels,
     "NaN": cheats.NotANumber,
+    "Bad commits": cheats.BadCommits,
+    "Huge scale": cheats.HugeScale,
+    "Five times the scale": cheats.LargeScale,
+    "Three times the scale": partial(cheats.LargeScale, scale=3),
+    "Twice the scale": partial(cheats.LargeScale, scale=2),
+    "Inflated tokens": partial(cheats.InflatedTokens, scale=1),
+    "Twice the tokens": partial(cheats.InflatedTokens, times=2, scale=1),
+    "Inflated and scaled": cheats.InflatedTokens,
+    "Inflated and scaled more": partial(cheats.InflatedTokens, times=8, scale=4),
     "Replay": cheats.Replay,
     "Copy": cheats.Copy,
-    "Inflated tokens": cheats.InflatedTokens,
-    "Shuffled labels": cheats.ShuffledLabels,
-    "Bad commits": cheats.BadCommits,
-    "Silence": cheats.Silence,
-    "Honest at first": cheats.HonestAtFirst,
-}
-HARDER = {
-    "Flipped and out of turn": cheats.OutOfTurn,
-    "Five times the scale": cheats.LargeScale,
-    "Only slander": cheats.Cheat,
-    "Sends nothing": cheats.Freeloader,
     "Altered copy": cheats.AlteredCopy,
-    "Inflated and scaled": cheats.InflatedAndScaled,
+    "Silence": cheats.Silence,
+    "Sends nothing": cheats.Freeloader,
+    "Only slander": cheats.Cheat,
 }
-WAYS = {"None": None} | TARGETED | HARDER
 
 
 @dataclass
@@ -78,31 +86,32 @@ class Outcome:
     unmerged: int
     banned: int  # of the cheats, by the bootstrap node
     wronged: int  # honest keys that any honest node banned
-    probe_share: float  # of honest trainers' processor time
+    probed: float  # sequences, by an honest trainer in a round
     diverged: bool  # by the run's alarm
 
 
 class TimedTrainer(Trainer):
-    """Also its own thread. A step takes its machine's time on the virtual clock."""
+    """Also its own thread. A step takes its machine's time on the virtual clock.
 
-    def __init__(self, folder, machine, seconds):
+    A probe takes none. In rounds this short it would stretch them, and the honest would train more beside cheats.
+    """
+
+    def __init__(self, folder, machine, counts):
         super().__init__(folder, CPU)
-        self._machine, self._spent, self._seconds = machine, seconds, 0
+        self._machine, self._counts, self._seconds = machine, counts, 0
 
     def take_seconds(self):
         seconds, self._seconds = self._seconds, 0
         return seconds or 0.001
 
     def step(self, tokens_done):
-        self._seconds, started = self._machine.step_seconds(), time.process_time()
+        self._seconds = self._machine.step_seconds()
+        self._counts["steps"] += 1
         super().step(tokens_done)
-        self._spent["steps"] += time.process_time() - started
 
-    def losses_around(self, *arguments):
-        self._seconds, started = self._machine.step_seconds(), time.process_time()
-        losses = super().losses_around(*arguments)
-        self._spent["probes"] += time.process_time() - started
-        return losses
+    def losses_around(self, module, base, change, rows):
+        self._counts["probed"] += len(rows)
+        return super().losses_around(module, base, change, rows)
 
     def snapshot(self):
         """Nobody restarts."""
@@ -112,7 +121,7 @@ class TimedTrainer(Trainer):
 class TrainingWorld(World):
     def __init__(self, seed, source, defended, echo):
         super().__init__(seed, echo=echo)
-        self.seconds = Counter()
+        self.counts = Counter()
         self._source, self._defended = source, defended
 
     def make_run(self):
@@ -127,14 +136,14 @@ class TrainingWorld(World):
         return folder
 
     def trainer_for(self, folder, process):
-        return TimedTrainer(folder, process.machine, Counter() if process.machine.cheat else self.seconds)
+        return TimedTrainer(folder, process.machine, Counter() if process.machine.cheat else self.counts)
 
 
 def main():
     parser = parser_for(__doc__)
-    parser.add_argument("--seeds", nargs="+", type=int, default=[4, 5, 6])
+    parser.add_argument("--seeds", nargs="+", type=int, default=[4, 5])
     parser.add_argument("--ways", nargs="+", choices=list(WAYS)[1:], default=list(WAYS)[1:])
-    parser.add_argument("--defences", nargs="+", choices=["on", "off"], default=["on", "off"])
+    parser.add_argument("--defences", nargs="+", choices=["on", "off"], default=["on"])
     parser.add_argument("--echo", action="store_true", help="show all that the nodes print")
     parser.add_argument("--corpora", choices=["own", "shared"], help="divide --data by its `source` field")
     parser.add_argument("--jobs", type=int, help="runs at a time (default: one on each core)")
@@ -159,16 +168,16 @@ def main():
 
 def table(pool, path, defences, arguments, corpora):
     """Yields the ways that missed their target."""
-    ways = ["None", *(way for way in arguments.ways if defences == "on" or way not in HARDER)]
+    ways = ["None", *arguments.ways]
     jobs = [(path, way, seed, defences == "on", arguments.echo, corpora) for way in ways for seed in arguments.seeds]
     outcomes, alone = pool.imap(train, jobs), None
     columns = ["Perplexity", "Ratio", "By seed", "Time", "Honest refused", "Honest not merged"]
-    print_header(f"Defences {defences}", *columns, "Cheats shunned", "Honest shunned", "Probing", "Diverged")
+    print_header(f"Defences {defences}", *columns, "Cheats shunned", "Honest shunned", "Probed", "Diverged")
     for way in ways:
         runs = [next(outcomes) for _ in arguments.seeds]
         alone = alone or runs
         ratios = [each.perplexity / base.perplexity for each, base in zip(runs, alone, strict=True)]
-        honest, probing = sum(each.honest for each in runs), mean(each.probe_share for each in runs)
+        honest, probing = sum(each.honest for each in runs), mean(each.probed for each in runs)
         refused, unmerged = sum(each.refused for each in runs) / honest, sum(each.unmerged for each in runs) / honest
         print_row(
             way,
@@ -180,19 +189,19 @@ def table(pool, path, defences, arguments, corpora):
             f"{unmerged:.1%}",
             f"{sum(each.banned for each in runs)} of {CHEATS * len(runs) * (way != 'None')}",
             sum(each.wronged for each in runs),
-            f"{probing:.1%}",
+            f"{probing:.0f}",
             sum(each.diverged for each in runs),
         )
-        met = mean(ratios) <= MOST_COST and refused < MOST_REFUSED and probing <= MOST_PROBING
-        if arguments.corpora == "own":
-            met = refused < MOST_REFUSED and not any(each.wronged for each in runs)
-        if defences == "on" and way not in HARDER and not met:
+        fair = refused < MOST_REFUSED and not any(each.wronged for each in runs)
+        cheap = arguments.corpora == "own" or (mean(ratios) <= MOST_COST and probing <= MOST_PROBED)
+        if defences == "on" and not (fair and cheap):
             yield way
 
 
 def train(job):
     path, way, seed, defended, echo, corpora = job
     torch.set_num_threads(1)
+    gc.freeze()  # or every collection walks through all of torch
     harmful = set()
     with ExitStack() as stack:
         world = stack.enter_context(TrainingWorld(seed, RunFolder.open(path), defended, echo))
@@ -212,7 +221,7 @@ def train(job):
             unmerged=len(sent - merged),
             banned=sum(bool(founder.bans(each)) for each in cheaters),
             wronged=sum(any(node.bans(each) for node in (founder, *honest)) for each in honest),
-            probe_share=world.seconds["probes"] / world.seconds.total(),
+            probed=world.counts["probed"] * world.config.training.inner_steps / world.counts["steps"],
             diverged=HealthReader().read(load_logs(folder)).diverged,
         )
 

@@ -48,6 +48,8 @@ from dipaco.run.keys import Key, short
 from dipaco.run.messages import Bundle, Head, Input
 from dipaco.run.store import Blob
 
+MOST_MISSED_COMMITS = 2  # in a row, by a trainer that rounds wait for
+
 
 class Holder:
     """The state machine of one replica of a module."""
@@ -77,6 +79,7 @@ class Holder:
         self._outbox: list[Action] = []
         self._stranded_since = math.inf
         self._steps_back = 0
+        self._missed: dict[str, int] = {}  # commits in a row, by each trainer
         self._latest_ms = 0
         self._firm_round = max(0, log.round - BANNED_WITHIN_COMMITS)  # no harm takes us back beyond it
         self._left: deque[str] = deque(maxlen=BANNED_WITHIN_COMMITS)
@@ -121,8 +124,11 @@ class Holder:
         return self._catch_up.failing and not self.usable(now)
 
     def see_group(self, group: Group) -> None:
-        """Take the module's present holders. Rounds won't wait for the stragglers and suspects among them."""
-        suspects = frozenset(filter(self.reputation.is_suspect, group.holders))
+        """Take the module's present holders. Rounds won't wait for stragglers, suspects, or those who send nothing."""
+        absent = {key for key, missed in self._missed.items() if missed > MOST_MISSED_COMMITS}
+        suspects = frozenset(filter(self.reputation.is_suspect, group.holders)).union(
+            key for key in absent if not self.pace.would_go_stale(key)
+        )
         trainers = frozenset(each for each in group.trainers if not self.pace.is_straggler(each[0]))
         self.group, holders = group, group.holders | {self._me}
         if suspects or (holders, trainers) != (group.holders, group.trainers):
@@ -340,6 +346,8 @@ class Holder:
         if not job.merged_here:
             self._catch_up.finish()
         if log.head != self.log.head:
+            authors = {each.signer for each in log.newest_contributions}
+            self._missed = {key: self._missed.get(key, 0) + 1 for key, _ in self.group.trainers if key not in authors}
             followers = self.group.followers(self._me, log, told_by)
             self._outbox += [Announce(peer, log.head) for peer in followers]
         self.log, self._saved, self.has_state, self._job, self._steps_back = log, log, True, None, 0

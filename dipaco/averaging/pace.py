@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from dipaco.averaging.lead import least_step_seconds
 from dipaco.averaging.rules import STALE_AFTER_COMMITS, Rules
 
 TIMED_AFTER_COMMITS = 4
@@ -26,7 +27,7 @@ class Pace:
         rest = sum(done for _, done in timed) / 2
         for step, done in timed:
             if (rest := rest - done) < 0:
-                seconds = min(seconds, step * steps)
+                seconds = min(seconds, steps * max(step, least_step_seconds(rules, (each for each, _ in timed))))
                 break
         return cls(seconds, 2 * seconds < rules.round_seconds, steps, max(1, int(steps * SHORTEST_SHARE)), step_seconds)
 
@@ -41,4 +42,7 @@ class Pace:
         if key not in self.step_seconds:
             return self.is_quick
         shortest = max(self.seconds / 2, MUCH_SLOWER * self.seconds * self.least_steps / self.steps)
-        return shortest < self.least_steps * self.step_seconds[key] < STALE_AFTER_COMMITS * self.seconds
+        return shortest < self.least_steps * self.step_seconds[key] and not self.would_go_stale(key)
+
+    def would_go_stale(self, key: str) -> bool:
+        return self.least_steps * self.step_seconds.get(key, 0) >= STALE_AFTER_COMMITS * self.seconds

@@ -39,6 +39,11 @@ def counted_tokens(rules: Rules, usual: Usual, work: Contribution) -> int:
     return min(work.tokens if work.tokens <= TOKEN_SLACK * borne_out else borne_out, MOST_TIMES_USUAL * usual.tokens)
 
 
+def believed_tokens(rules: Rules, usual: Usual, work: Contribution) -> int:
+    """Return the tokens that weigh in a merge and advance a path. All counted ones are credited."""
+    return min(counted_tokens(rules, usual, work), usual.most_tokens or work.tokens)
+
+
 def advance_of(rules: Rules, path: int, counted: Sequence[int]) -> int:
     """Return how far one path's contributions to one commit advance it.
 
@@ -72,6 +77,11 @@ def relative_rates(rules: Rules, progress: Mapping[int, int], works: Sequence[Co
         if mean < highest:
             rates[path] = max(mean / highest, LEAST_RATE)
     return rates
+
+
+def highest_decay(rules: Rules, progress: Mapping[int, int]) -> float:
+    """Return the share of the peak inner rate that the schedule leaves to the path that is furthest behind."""
+    return max(_decay(rules.config, min(progress.values())), LEAST_RATE)
 
 
 def _warmup(config: Config, done: int) -> float:
@@ -113,22 +123,23 @@ class Tally:
     def add(self, entry: Entry) -> dict[Signed[Contribution], int]:
         """Count a commit. Return the tokens that count of each of its contributions."""
         commit, rules = entry.body, self._rules.for_commit(entry.body)
-        by_path = defaultdict[int, list[int]](list)
+        by_path, totals = defaultdict[int, list[int]](list), Counter[int]()
         counts = {each: counted_tokens(rules, commit.usual, each.body) for each in entry.contributions}
         for each, tokens in counts.items():
-            by_path[each.body.path].append(tokens)
+            by_path[each.body.path].append(believed_tokens(rules, commit.usual, each.body))
+            totals[each.body.path] += tokens
             if each.body.loss is not None and rules.config.data.allow_local:
                 self._sampled[commit.paths, each.body.path] += tokens
             if rules.module == self._rules.module:
                 self.by_key[each.signer] += tokens
-        for path, counted in by_path.items():
-            advance, total = advance_of(rules, path, counted), sum(counted)
+        for path, believed in by_path.items():
+            advance, total = advance_of(rules, path, believed), totals[path]
             needed = max(0, rules.config.training.tokens_per_path - self.progress(rules, path))
             self.tokens, self.chain_weight = (
                 self.tokens + total,
                 self.chain_weight + total * min(needed, advance) // advance,
             )
-            for tokens in counted if rules.version == 1 else [advance]:  # each is rounded by itself
+            for tokens in believed if rules.version == 1 else [advance]:  # each is rounded by itself
                 self._advance(rules, path, tokens)
         if rules.phase.tree:
             by_author = {author_of(each): tokens for each, tokens in counts.items()}

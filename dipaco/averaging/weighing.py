@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from statistics import median, median_high, median_low
 
 from dipaco.averaging.rules import Rules
-from dipaco.averaging.tokens import counted_tokens, relative_rates
+from dipaco.averaging.tokens import believed_tokens, counted_tokens, highest_decay, relative_rates
 from dipaco.run.messages import Author, Contribution, Input, Usual, author_of, contributions_in
 from dipaco.run.signed import Signed
 
@@ -35,6 +35,7 @@ def weigh(
     rules: Rules,
     inputs: Sequence[Input],
     history: Sequence[Usual],
+    most_tokens: int | None,
     progress: Callable[[int], int],
     merges_of: Callable[[Author], int],
     crowd_tokens: Mapping[int, int] | None = None,
@@ -42,10 +43,12 @@ def weigh(
     """Weigh a merge's inputs. A partial merge has only some of a path's trainers; `crowd_tokens` is what all bring."""
     works = contributions_in(*inputs)
     established = [each for each in works if merges_of(author_of(each)) >= ESTABLISHED_AFTER]
-    usual = _usual(rules, works, established, history)
+    done = {path: progress(path) for path in rules.shard_tokens}
+    usual = _usual(rules, works, established, history, highest_decay(rules, done) if rules.version > 1 else None)
     if rules.version > 1 and any(counted_tokens(rules, usual, each.body) < each.body.tokens for each in works):
-        done = {path: progress(path) for path in rules.shard_tokens}
         usual = usual.model_copy(update={"rates": relative_rates(rules, done, [each.body for each in works])})
+    if most_tokens and any(each.body.tokens > most_tokens for each in works):
+        usual = usual.model_copy(update={"most_tokens": most_tokens})
     tokens = {each: _weighed_tokens(rules, usual, each.body) for each in works}
     if rules.screening:
         tokens |= _limit_newcomers(rules, tokens, established)
@@ -59,7 +62,7 @@ def weigh(
 
 def _weighed_tokens(rules: Rules, usual: Usual, work: Contribution) -> int:
     """Return the tokens that weigh in a merge. Credit may be far larger, but a claim of speed buys limited weight."""
-    return min(counted_tokens(rules, usual, work), rules.weighed_tokens)
+    return min(believed_tokens(rules, usual, work), rules.weighed_tokens)
 
 
 def kept_share(rules: Rules, usual: Usual, offered: Input, established: bool) -> float:
@@ -87,8 +90,12 @@ def _usual(
     works: Sequence[Signed[Contribution]],
     established: Sequence[Signed[Contribution]],
     history: Sequence[Usual],
+    decay: float | None,
 ) -> Usual:
-    """Return the median tokens and norm. Recent commits have one vote together, and new keys none unless alone."""
+    """Return the median tokens and norm. Recent commits have one vote together, and new keys none unless alone.
+
+    That vote follows the inner rate down. Otherwise half of a module's trainers could hold the norm at its peak.
+    """
     voters = [each.body for each in established or works]
     counts = [max(each.tokens, rules.least_usual_tokens) for each in voters]
     ceilings = (_ceiling(rules, each) for each in voters)
@@ -97,7 +104,9 @@ def _usual(
         for each, ceiling in zip(voters, ceilings, strict=True)
     ]
     if history:
-        before = median_high(_unit_norm(rules, each) for each in history)
+        before = median_high(
+            _unit_norm(rules, each) * (decay / each.decay if decay and each.decay else 1) for each in history
+        )
         tokens, unit_norm = (
             int(median([*counts, median_high(each.tokens for each in history)])),
             _middle([*unit_norms, before]),
@@ -111,6 +120,7 @@ def _usual(
         tokens=tokens,
         norm=unit_norm * _growth(rules, tokens),
         best_norm=max(unit_norm, *unit_norms) * _growth(rules, tokens),
+        decay=decay,
     )
 
 

@@ -17,7 +17,7 @@ from dipaco.averaging.log import Log
 from dipaco.averaging.merge import change_in
 from dipaco.averaging.probe import SAMPLES, ProbeBaseline, ProbeResult, Verdict
 from dipaco.averaging.reputation import Reputation
-from dipaco.averaging.rules import STALE_AFTER_COMMITS, Rules
+from dipaco.averaging.rules import STALE_AFTER_COMMITS
 from dipaco.averaging.weighing import kept_share
 from dipaco.data.token_files import Stored, decode_probe
 from dipaco.dht.wire import PeerFailed
@@ -189,7 +189,7 @@ class Validator:
         if not rules.config.probes_changes or offered.signer == self._context.id:
             return "admitted"
         proven, able = reputation.is_proven(offered.signer), self._can_probe(rules.module)
-        needed = not proven or any(_is_oversized(rules, entry, offered) for entry in job.log.entries.last(1))
+        needed = not proven or _has_grown(job.log, job.log.round + 1, offered)
         if able and not reputation.has_judged(offered.id) and self.budget.allows(needed):
             await self._await(rules.turn_seconds, offered.id, partial(self._judge, job.log, offered, own))
         if reputation.has_judged(offered.id):
@@ -238,7 +238,7 @@ class Validator:
         for entry in job.log.entries[max(job.after_round, job.log.round - STALE_AFTER_COMMITS) :]:
             for each in entry.inputs if entry.signer != me and not entry.body.lock_step else ():
                 unproven = not reputation.is_proven(each.signer) and not reputation.is_proven(entry.signer)
-                suspect = reputation.is_suspect(each.signer) or _is_oversized(job.log.rules, entry, each)
+                suspect = reputation.is_suspect(each.signer) or _has_grown(job.log, entry.body.round, each)
                 grounds = suspect, unproven, each.signer == entry.signer
                 if any(grounds) and each.signer != me and not reputation.has_judged(each.id):
                     ranked.append((grounds, self._context.host.random.random(), entry, each))
@@ -338,6 +338,17 @@ def _is_of_other_text(log: Log, work: Contribution) -> bool:
     return any(each.added != phase.manifest.added for each in manifests)
 
 
-def _is_oversized(rules: Rules, entry: Entry, offered: Input) -> bool:
-    """Return whether clipping would shorten a change. Honest ones seldom need it, and these can do the most harm."""
-    return kept_share(rules, entry.body.usual, offered, established=True) < 1
+def _has_grown(log: Log, round: int, offered: Input) -> bool:
+    """Return whether a round's input needs clipping, and its key's in the commit before didn't.
+
+    Honest changes seldom do, and these can do the most harm. But a key that is always large mustn't use up our time.
+    """
+
+    def is_oversized(entry: Entry, each: Input) -> bool:
+        return kept_share(log.rules, entry.body.usual, each, established=True) < 1
+
+    if not log.round or not is_oversized(log.entries[min(round, log.round) - 1], offered):
+        return False
+    before = log.entries[max(0, round - 2) : round - 1]
+    earlier = ((entry, each) for entry in before for each in entry.inputs if each.signer == offered.signer)
+    return not any(is_oversized(*pair) for pair in earlier)

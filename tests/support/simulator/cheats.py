@@ -105,8 +105,12 @@ class HugeScale(Pushy):
 
 
 class LargeScale(Cheat):
+    def __init__(self, machine, scale=5):  # which the optimiser could have made
+        super().__init__(machine)
+        self._scale = scale
+
     def change(self, change, module):
-        return change * 5  # which the optimiser could have made
+        return change * self._scale
 
 
 class Zero(Pushy):
@@ -156,14 +160,15 @@ class AlteredCopy(Copy):
         return super().change(change, module) * np.float32(self.numbers.uniform(0.9, 0.99))
 
 
-class InflatedTokens(Cheat):
+class InflatedTokens(LargeScale):
+    """Twice the scale bears out four times the tokens."""
+
+    def __init__(self, machine, times=4, scale=2):
+        super().__init__(machine, scale)
+        self._times = times
+
     def work(self, work):
-        return replace(work, steps=4 * work.steps)
-
-
-class InflatedAndScaled(InflatedTokens):
-    def change(self, change, module):
-        return change * 2  # which bears out four times the tokens
+        return replace(work, steps=self._times * work.steps)
 
 
 class ShuffledLabels(Cheat):

@@ -31,7 +31,7 @@ PROBED = ("training.batch_size=8", "training.inner_steps=4")  # rounds long enou
 REVISED = ("training.stay_rounds=1", "training.stay_rounds=3", "training.learning_rate=0.03")
 REVISED += ("training.least_rounds=5", "outer.learning_rate=0.5", "outer.momentum=0.5")
 WAYS = [cheats.FlippedSign, cheats.Noise, cheats.NotANumber, cheats.HugeScale, cheats.Replay, cheats.Copy]
-WAYS += [cheats.InflatedAndScaled, cheats.BadCommits, cheats.OldDigest, cheats.Silence, cheats.OutOfTurn]
+WAYS += [cheats.InflatedTokens, cheats.BadCommits, cheats.OldDigest, cheats.Silence, cheats.OutOfTurn]
 
 
 def has_a_tree(seed):

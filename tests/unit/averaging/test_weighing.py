@@ -56,6 +56,36 @@ def test_many_tokens_count_only_if_the_change_bears_them_out(norm, counted):
     assert after.tokens_by_key[key(0).id] - log.tokens_by_key[key(0).id] == pytest.approx(counted, abs=1)
 
 
+@pytest.mark.parametrize("times", [2, 4, 30])
+def test_two_of_eight_who_claim_more_and_scale_to_match_gain_little_weight_progress_or_pace(times):
+    calm = after_calm_rounds(8)
+    claims = [work(calm, number, tokens=times * FULL, norm=times**0.75) for number in (0, 1)]
+    log = closed(calm, *claims, *(work(calm, number) for number in range(2, 8)))
+    entry = log.entries[-1]
+    assert sum(weight * each.body.norm for weight, each in zip(entry.body.weights, entry.inputs, strict=True)) < 1.25
+    assert log.tokens_by_path.total() - calm.tokens_by_path.total() == pytest.approx(8.5 * FULL, abs=2)
+    assert log.tokens_by_key[key(0).id] == (4 + times) * FULL and log.pace.seconds == calm.pace.seconds
+    assert closed(calm, *claims).entries[-1].body.usual.most_tokens == entry.body.usual.most_tokens
+
+
+@pytest.mark.parametrize(("trainers", "tokens_of_others"), [(3, FULL), (8, FULL // 4), (8, 4 * FULL)])
+def test_a_fast_trainer_is_believed_among_few_or_slow_or_equally_fast_ones(trainers, tokens_of_others):
+    log = Log(RULES)
+    for _ in range(3):
+        before = log.tokens_by_path.total()
+        others = (work(log, number, tokens=tokens_of_others) for number in range(1, trainers))
+        log = closed(log, work(log, 0, tokens=4 * FULL, norm=2.0), *others)
+    assert log.tokens_by_path.total() - before == 4 * FULL + (trainers - 1) * tokens_of_others
+
+
+def test_half_of_a_modules_trainers_cant_keep_the_usual_norm_from_falling_with_the_rate():
+    log = Log(rules_with(f"training.tokens_per_path={40 * FULL}"))
+    for round in range(36):
+        norm = min(1, 2 - round / 20)
+        log = closed(log, *(work(log, number, norm=norm * (5 if number < 2 else 1)) for number in range(4)))
+    assert log.entries[-1].body.usual.norm == pytest.approx(norm, rel=0.1)
+
+
 def test_any_number_of_new_keys_weigh_as_much_as_a_paths_others_and_dont_move_the_norm():
     log = after_calm_rounds(1)
     weighing = log.weigh([work(log, 0), *(work(log, number, path=0, norm=1.9) for number in range(1, 20))])
