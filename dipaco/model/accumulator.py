@@ -3,7 +3,7 @@
 import logging
 import math
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
@@ -19,7 +19,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from dipaco.distributed.reducer import Reducer
-from dipaco.model.device import from_environment
+from dipaco.model.device import from_environment, precision_for
 from dipaco.model.gpu_inventory import gpu_of
 from dipaco.model.memory import fits_for, is_out_of_memory, no_room
 from dipaco.model.micro_batches import IGNORED, regrouped
@@ -32,11 +32,14 @@ from dipaco.run.token_marks import Marked
 
 # Compiling saves passes over activations. After so many, it has earned its cost with an empty cache.
 ACTIVATIONS_TO_BREAK_EVEN = {"cpu": 2e10, "cuda": 1e12}
+TIMES_AS_MANY_IN_FLOAT32 = 5  # there are no conversions to save, and the products take longer
 SHARE_BEFORE_A_VOLUNTEER_COMPILES = 0.1
 MOST_TOKENS_TIMES_PARAMETERS = 1 << 36  # in a step; with more, the launches hide behind the arithmetic
 MOST_ACTIVATIONS = 1 << 27  # a CUDA graph keeps its memory to itself
+CPU_TOKENS_SCORED_AT_ONCE = 256  # their logits stay in the cache, and the products are still at full speed
 
 Step = Callable[[torch.Tensor], torch.Tensor]
+Pair = tuple[torch.Tensor, torch.Tensor]
 logger = logging.getLogger(__name__)
 
 
@@ -45,6 +48,8 @@ def tokens_before_compiling(config: Config, device: torch.device, tokens: int, r
     if (wish := from_environment("DIPACO_COMPILE", ("always", "never"))) is not None:
         return 0 if wish == "always" else math.inf
     break_even = ACTIVATIONS_TO_BREAK_EVEN.get(device.type, math.inf) / config.model.token_activations
+    if precision_for(config.model, device) == torch.float32:
+        break_even *= TIMES_AS_MANY_IN_FLOAT32
     if tokens < break_even or (device.type == "cuda" and not gpu_of(device).has_triton):
         return math.inf
     return 0 if repeatable else SHARE_BEFORE_A_VOLUNTEER_COMPILES * break_even
@@ -113,6 +118,9 @@ class Passes:
         if model.adapted:
             self._blocks, self._attention = model.adapted.blocks, masked(self._attention)
         self._scored_at_once = scored_at_once(model.config)
+        if model.device.type == "cpu" and not model.adapted:
+            self._scored_at_once = min(self._scored_at_once, CPU_TOKENS_SCORED_AT_ONCE)
+        self._precision = precision
         mixed = precision != torch.float32
         self._autocast = partial(torch.autocast, model.device.type, precision if mixed else None, mixed, False)
         self.use_compiler(False)
@@ -121,8 +129,9 @@ class Passes:
         """Turn compilation on or off. The blocks share one, so its cost doesn't grow with the depth."""
         self.compiled = compiled
         self._run_block: Callable[..., Any] = compile_for_any_batch(_run_block, 2) if compiled else _run_block
-        compiled &= not self._model.adapted  # whose head goes through the whole network's code
-        self._summed_loss: Callable[..., Any] = compile_for_any_batch(_summed_loss, 1) if compiled else _summed_loss
+        self._cross_entropy: Callable[..., Pair] = (
+            compile_for_any_batch(cross_entropy, 1) if compiled else cross_entropy
+        )
 
     def add_gradients(
         self,
@@ -136,27 +145,52 @@ class Passes:
 
         With `counted`, they are made only for the targets at those flat indices.
         """
-        model, losses, gradients = self._model, list[torch.Tensor](), list[Any]()
-        head = model.logits if model.adapted else model.network.get_output_embeddings()
+        model = self._model
         with self._training(recompute):
             with self._autocast():
                 states = model.hidden_states(inputs).flatten(0, 1)
             if counted is not None:
                 states, targets = states.index_select(0, counted), targets.flatten()[counted]
-            pieces = -(-len(states) // self._scored_at_once)
-            for piece, wanted in zip(states.tensor_split(pieces), targets.flatten().tensor_split(pieces), strict=True):
-                piece = piece.detach().requires_grad_()
-                with self._autocast():
-                    loss = self._summed_loss(head, piece, wanted.contiguous())
-                with self._reducer.no_sync():
-                    loss.backward(weight)
-                losses.append(loss.detach())
-                gradients.append(piece.grad)
+            count = -(-len(states) // self._scored_at_once)
+            pieces = zip(states.detach().tensor_split(count), targets.flatten().tensor_split(count), strict=True)
+            through_head = self._through_adapted_head if model.adapted else self._through_linear_head
+            losses, gradients = zip(*through_head(pieces, weight), strict=True)
             self._reducer.done_with(
                 () if model.config.tie_embeddings else model.network.get_output_embeddings().parameters()
             )
-            states.backward(gradients[0] if pieces == 1 else torch.cat(gradients))
-        return sum(losses[1:], losses[0])
+            states.backward(gradients[0] if count == 1 else torch.cat(gradients))
+        return torch.stack(losses).sum()
+
+    @torch.no_grad()
+    def _through_linear_head(self, pieces: Iterable[Pair], weight: torch.Tensor) -> list[Pair]:
+        """Return the loss and the states' gradient for each piece of states and targets, and add the head's gradient.
+
+        Autograd would keep four tensors of the logits' size, and make one of the head's size for every piece.
+        """
+        head, results = self._model.network.get_output_embeddings().weight, []
+        matrix = head.to(self._precision)
+        for states, targets in pieces:
+            inputs = states.to(self._precision)
+            loss, gradient = self._cross_entropy(inputs @ matrix.T, targets.contiguous(), weight)
+            if head.requires_grad and matrix is head:
+                head.grad.addmm_(gradient.T, inputs)
+            elif head.requires_grad:
+                head.grad.add_(gradient.T @ inputs)
+            results.append((loss, (gradient @ matrix).to(states.dtype)))
+        return results
+
+    def _through_adapted_head(self, pieces: Iterable[Pair], weight: torch.Tensor) -> list[Pair]:
+        """Do the same by autograd, as a base's own code makes its logits."""
+        results = list[Any]()
+        for states, targets in pieces:
+            with self._autocast():
+                logits = self._model.logits(states.requires_grad_())
+                loss = functional.cross_entropy(logits.float(), targets, reduction="sum")
+            del logits
+            with self._reducer.no_sync():
+                loss.backward(weight)
+            results.append((loss.detach(), states.grad))
+        return results
 
     @contextmanager
     def _training(self, recompute: bool) -> Iterator[None]:
@@ -179,8 +213,16 @@ def _run_block(block: torch.nn.Module, *arguments: Any, **named: Any) -> Any:
     return type(block).forward(block, *arguments, **named)
 
 
-def _summed_loss(head: Step, states: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-    return functional.cross_entropy(head(states).float(), targets, reduction="sum")
+def cross_entropy(logits: torch.Tensor, targets: torch.Tensor, weight: torch.Tensor) -> Pair:
+    """Return the summed loss, and the logits' gradient of that times `weight`."""
+    chosen, chances = targets[:, None], logits.softmax(1, torch.float32)
+    # The largest chance can't underflow, as the target's may.
+    loss = (logits.amax(1).float() - logits.gather(1, chosen)[:, 0] - chances.amax(1).log()).sum()
+    if torch.compiler.is_compiling():  # which fuses a comparison, but not a scatter
+        chances = chances - (torch.arange(logits.shape[1], device=logits.device) == chosen).float()
+    else:
+        chances.scatter_add_(1, chosen, chances.new_full(chosen.shape, -1))
+    return loss, chances.mul_(weight).to(logits.dtype)
 
 
 class Accumulator:

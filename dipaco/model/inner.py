@@ -13,7 +13,7 @@ from dipaco.distributed.collectives import OptionalGroup
 from dipaco.distributed.reducer import ModuleReplicas, Reducer
 from dipaco.model.accumulator import Accumulator, CudaGraphs, cuda_graphs_pay, tokens_before_compiling
 from dipaco.model.device import precision_for
-from dipaco.model.optimiser import Optimiser
+from dipaco.model.optimiser import Optimiser, Tables
 from dipaco.model.path import PathModel, Weights, copy_into
 from dipaco.run.config import Config
 from dipaco.run.token_marks import Marked, count_targets, has_marks
@@ -60,8 +60,9 @@ class InnerLoop:
         precision = precision_for(model.config, model.device)
         self._reducer = Reducer(_replicas_of(model, modules), modules.everyone)
         self._accumulator = Accumulator(model, config, precision, self._reducer)
+        tables = _tables_of(model)
         self._optimisers = {
-            name: Optimiser(each.parameters, config.training, precision) for name, each in modules.weights.items()
+            name: Optimiser(each.parameters, tables, config, precision) for name, each in modules.weights.items()
         }
         self._scales_loss = any(self._reducer.everyone.gather(precision == torch.float16))
         self._loss_scale = torch.empty((), device=model.device)
@@ -79,7 +80,7 @@ class InnerLoop:
     def follow(self, config: Config) -> None:
         """Switch to settings that the organiser has changed."""
         self._config, device = config, self._model.device
-        tokens = self._tokens or config.model.path_count * config.training.tokens_per_path
+        tokens = self._tokens or config.whole_tokens
         self._compile_after = tokens_before_compiling(config, device, tokens, self._repeatable)
         self._reset_cuda_graphs()
 
@@ -158,7 +159,7 @@ class InnerLoop:
             self._loss_scale.mul_(torch.where(is_finite, LOSS_SCALE_GROWTH, 0.5)).clamp_(min=1)
             rate, overflowed = rate * is_finite, (~is_finite).float()
         for optimiser in self._optimisers.values():
-            optimiser.step(rate, self._config.training, overflowed)
+            optimiser.step(rate, self._config, overflowed)
         self._has_reduced = False
         return losses
 
@@ -179,6 +180,14 @@ class InnerLoop:
     def _reset_cuda_graphs(self) -> None:
         one_path_alone = self._modules.everyone is None and len(self._modules.weights) == len(self._model.mounted)
         self._graphs = CudaGraphs() if one_path_alone and cuda_graphs_pay(self._config, self._model.device) else None
+
+
+def _tables_of(model: PathModel) -> Tables:
+    if model.adapted:
+        return Tables()
+    names = {parameter: name for name, parameter in model.network.named_parameters()}
+    layers = model.network.get_input_embeddings(), model.network.get_output_embeddings()
+    return Tables(*(names[each.get_parameter("weight")] for each in layers))
 
 
 def _replicas_of(model: PathModel, modules: ModuleBuffers) -> dict[torch.Tensor, ModuleReplicas]:

@@ -1,92 +1,107 @@
-"""The inner optimisers, Muon and AdamW, over a module's flat buffers. No step waits for the device.
+"""The inner optimisers, Muon and AdamW, over a module's flat buffers. No step waits for the device."""
 
-torch's own Muon takes one matrix at a time, and always computes in bfloat16, which is slow on processors without it.
-"""
-
-import math
 from collections import defaultdict
 from collections.abc import Mapping
+from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch.optim.adamw import adamw
 
-from dipaco.run.config import TrainingConfig
+from dipaco.model.muon import momentum_for, muon_update, polynomials_for, whiten
+from dipaco.run.config import Config
 from dipaco.run.topology import block_of
 
-MOMENTUM = 0.95
-NEWTON_SCHULZ_STEPS = 5
-NEWTON_SCHULZ_COEFFICIENTS = (3.4445, -4.7750, 2.0315)
-ADAMW_UPDATE_RMS = 0.2
 BETAS = (0.9, 0.95)
+SECOND_BETA_BESIDE_MUON = 0.99  # AdamW is left with the tables of tokens, most of whose rows few batches touch
+# A few directions dominate the head's inputs, and so AdamW's update. Once whitened, it bears a higher rate.
+WHITENED_RATE_FACTOR = 1.5
 VALUES_AT_ONCE = 1 << 24  # bounds Muon's temporary tensors
+VALUES_AT_ONCE_ON_A_CPU = 1 << 16  # so that they stay in the cache
 
 
-def muon_update(gradients: torch.Tensor, momenta: torch.Tensor, rate: torch.Tensor, dtype: torch.dtype) -> None:
-    """Replace a stack of gradient matrices, in place, with the Muon updates to subtract from the weights."""
-    gradients.lerp_(momenta.lerp_(gradients, 1 - MOMENTUM), MOMENTUM)
-    gradients.div_(torch.linalg.vector_norm(gradients, dim=(1, 2), keepdim=True).clamp_(min=1e-7))
-    wide = gradients.mT if gradients.shape[1] > gradients.shape[2] else gradients
-    wide.copy_(_orthogonalise(wide.to(dtype, memory_format=torch.contiguous_format)))
-    gradients.mul_(rate * (ADAMW_UPDATE_RMS * math.sqrt(wide.shape[2])))
+class Tables(NamedTuple):
+    """The names of a model's embedding and head. A tied one counts as the embedding, and a base has neither."""
 
-
-def _orthogonalise(batch: torch.Tensor) -> torch.Tensor:
-    """Push the singular values, which are at most one, toward one."""
-    linear, cubic, quintic = NEWTON_SCHULZ_COEFFICIENTS
-    for _ in range(NEWTON_SCHULZ_STEPS):
-        gram = batch @ batch.mT
-        batch = torch.baddbmm(batch, torch.baddbmm(gram, gram, gram, beta=cubic, alpha=quintic), batch, beta=linear)
-    return batch
+    embedding: str | None = None
+    head: str | None = None
 
 
 class Optimiser:
-    def __init__(self, parameters: Mapping[str, torch.Tensor], config: TrainingConfig, precision: torch.dtype) -> None:
+    def __init__(
+        self, parameters: Mapping[str, torch.Tensor], tables: Tables, config: Config, precision: torch.dtype
+    ) -> None:
         self._precision = precision
+        is_muon = config.training.optimizer == "muon"
         by_shape: dict[torch.Size, list[torch.Tensor]] = defaultdict(list)
+        self._embedding: list[torch.Tensor] = []
         self._decayed: list[torch.Tensor] = []
+        self._whitened: list[torch.Tensor] = []
         self._vectors: list[torch.Tensor] = []
         for name, parameter in parameters.items():
             if parameter.ndim < 2:
                 self._vectors.append(parameter)
-            elif config.optimizer == "muon" and block_of(name) is not None:
+            elif name == tables.embedding:
+                self._embedding.append(parameter)
+            elif is_muon and name == tables.head:
+                self._whitened.append(parameter)
+            elif is_muon and block_of(name) is not None:
                 by_shape[parameter.shape].append(parameter)
             else:
                 self._decayed.append(parameter)
         device = next(iter(parameters.values())).device
         under_muon = [parameter for alike in by_shape.values() for parameter in alike]
-        under_adamw = [*self._decayed, *self._vectors]
+        under_adamw = [*self._embedding, *self._decayed, *self._whitened, *self._vectors]
         momenta, self._momentum_of = _flat([*under_muon, *under_adamw], device)
         squares, self._square_of = _flat(under_adamw, device)
         steps = torch.zeros(len(under_adamw), device=device)
         self._steps_of = dict(zip(under_adamw, steps, strict=True))
         self.state = {"momenta": momenta, "squares": squares, "steps": steps}
         self._stacks: list[tuple[list[torch.Tensor], torch.Tensor]] = []
-        start = 0
+        start, most = 0, VALUES_AT_ONCE_ON_A_CPU if device.type == "cpu" else VALUES_AT_ONCE
         for shape, alike in by_shape.items():
-            at_once = max(1, VALUES_AT_ONCE // shape.numel())
+            at_once = max(1, most // shape.numel())
             for stack in (alike[first : first + at_once] for first in range(0, len(alike), at_once)):
                 end = start + len(stack) * shape.numel()
                 self._stacks.append((stack, momenta[start:end].view(-1, *shape)))
                 start = end
 
     @torch.no_grad()
-    def step(self, rate: torch.Tensor, config: TrainingConfig, overflowed: torch.Tensor | None) -> None:
-        self._step_adamw(self._decayed, rate, config.weight_decay, overflowed)
-        self._step_adamw(self._vectors, rate, 0, overflowed)
+    def step(self, rate: torch.Tensor, config: Config, overflowed: torch.Tensor | None) -> None:
+        training, factor = config.training, config.training.embedding_rate_factor
+        momentum = momentum_for(training.tokens_per_path / config.step_tokens)
+        betas = (min(momentum, BETAS[0]), SECOND_BETA_BESIDE_MUON) if training.optimizer == "muon" else BETAS
+        adam = partial(self._step_adamw, betas=betas, overflowed=overflowed)
+        adam(self._embedding, self._embedding, rate * factor, training.weight_decay / factor)
+        adam(self._decayed, self._decayed, rate, training.weight_decay)
+        adam(self._vectors, self._vectors, rate, 0)
+        for head in self._whitened:
+            update = torch.zeros_like(head)
+            adam([head], [update], torch.ones_like(rate), 0)
+            whiten(update, self._precision)
+            head.mul_(1 - rate * training.weight_decay).add_(update.mul_(rate * WHITENED_RATE_FACTOR))
+        polynomials = polynomials_for(config.step_tokens, config.model.width)
         for parameters, momenta in self._stacks:
             updates = torch.stack(_gradients_of(parameters))
-            muon_update(updates, momenta, rate, self._precision)
-            torch._foreach_mul_(parameters, 1 - rate * config.weight_decay)
-            torch._foreach_sub_(parameters, updates.unbind())
+            muon_update(updates, momenta, momentum, polynomials, self._precision)
+            torch._foreach_mul_(parameters, 1 - rate * training.weight_decay)
+            torch._foreach_sub_(parameters, updates.mul_(rate).unbind())
 
     def _step_adamw(
-        self, parameters: list[torch.Tensor], rate: torch.Tensor, decay: float, overflowed: torch.Tensor | None
+        self,
+        parameters: list[torch.Tensor],
+        moved: list[torch.Tensor],
+        rate: torch.Tensor,
+        decay: float,
+        betas: tuple[float, float],
+        overflowed: torch.Tensor | None,
     ) -> None:
+        """Take the parameters' step, and add it to the tensors in `moved`."""
         momenta, squares, steps = (
             [of[each] for each in parameters] for of in (self._momentum_of, self._square_of, self._steps_of)
         )
         adamw(
-            parameters,
+            moved,
             _gradients_of(parameters),
             momenta,
             squares,
@@ -95,8 +110,8 @@ class Optimiser:
             fused=True,
             found_inf=overflowed,
             amsgrad=False,
-            beta1=BETAS[0],
-            beta2=BETAS[1],
+            beta1=betas[0],
+            beta2=betas[1],
             lr=rate,
             weight_decay=decay,
             eps=1e-8,

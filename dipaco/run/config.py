@@ -129,6 +129,7 @@ class TrainingConfig(Schema):
     optimizer: Literal["muon", "adamw"] = "muon"
     schedule: Literal["hold", "cosine"] = "hold"
     learning_rate: float = Field(gt=0, le=1)
+    embedding_rate_factor: float = Field(default=1.0, ge=0.01, le=100, exclude_if=lambda factor: factor == 1)
     warmup_steps: int = Field(ge=0)
     weight_decay: float = Field(default=0.1, ge=0, le=1)
     clip_norm: float = Field(default=1.0, gt=0)
@@ -275,6 +276,8 @@ class Config(Schema):
                 f"training.tokens_per_path ({self.training.tokens_per_path:,}) must be at least one step, "
                 f"which is {step:,} tokens"
             )
+        if self.model.embedding == "frozen" and self.training.embedding_rate_factor != 1:
+            raise ValueError("the embedding is frozen, so leave training.embedding_rate_factor out")
         if self.data.allow_local and self.outer.weigh_shards:
             raise ValueError("with data.allow_local the shards' sizes aren't known; set outer.weigh_shards=false")
         return self

@@ -110,12 +110,30 @@ def _defaults(
     }
     if "model.adapter_rank" in preset and "model.init_from" not in given:
         raise DipacoError("This preset fine-tunes a pretrained model. Name one with --set model.init_from=NAME.")
+    preset = _with_rates_for(preset, given)
     if "model.init_from" not in given:
         return preset
     for key, value in given.items():  # before any download
         if key != "growth.tree" and (problem := _problem_with(key, value, known)):
             raise DipacoError(problem)
     return preset | settings_from(given["model.init_from"], preset, given, fetch_weights)
+
+
+def _with_rates_for(preset: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+    """Carry the preset's rates over to the given model.
+
+    An update's effect on a layer's output grows with the root of the width, and the embedding's doesn't. A table that
+    is pretrained, or is also the head, takes the common rate.
+    """
+    rate, factor = "training.learning_rate", "training.embedding_rate_factor"
+    width = given.get("model.width")
+    if type(width) is int and width > 0 and "model.init_from" not in given:
+        root = math.sqrt(width / preset["model.width"])
+        scaled = {rate: preset[rate] / root} | ({factor: preset[factor] * root} if factor in preset else {})
+        preset = preset | {key: float(f"{value:.3g}") for key, value in scaled.items()}
+    if "model.init_from" in given or given.get("model.tie_embeddings") is True:
+        preset = {key: value for key, value in preset.items() if key != factor}
+    return preset
 
 
 def _preset(name: str) -> dict[str, Any]:

@@ -11,9 +11,8 @@ from torch._dynamo.utils import counters
 from benchmarks.speed.inner_loop import batches_of, model_of
 from benchmarks.speed.plain import PlainLoop
 from dipaco.model import memory, network
-from dipaco.model.accumulator import Passes, tokens_before_compiling
+from dipaco.model.accumulator import Passes, cross_entropy, tokens_before_compiling
 from dipaco.model.inner import InnerLoop
-from dipaco.model.optimiser import muon_update
 from dipaco.run import footprint
 from dipaco.run.errors import DipacoError
 from dipaco.run.folder import RunFolder
@@ -44,7 +43,7 @@ def loop_of(config, device=CPU):
 @pytest.mark.parametrize("precision", ["float32", "bfloat16"])
 def test_the_loss_curve_is_the_plain_loops(text, monkeypatch, device, precision):
     monkeypatch.setenv("DIPACO_PRECISION", precision)
-    config, batches = overridden(text[0], ["training.optimizer=adamw"]), text[1][:15]
+    config, batches = overridden(text[0], ["training.optimizer=adamw", "training.embedding_rate_factor=1"]), text[1][:15]
     plain = curve(PlainLoop(model_of(config, device).network, config.training, torch.float32, 512), batches)
     assert curve(loop_of(config, device), batches) == pytest.approx(plain, rel=1e-4 if precision == "float32" else 3e-3)
     assert plain[-1] < plain[0] - 0.5
@@ -72,19 +71,11 @@ def test_each_attention_is_the_fused_one(name):
     assert torch.allclose(ours, fused, atol=1e-5)
 
 
-@pytest.mark.parametrize("shape", [(16, 48), (48, 16)])
-def test_muon_matches_torchs(shape):
-    torch.manual_seed(0)
-    theirs = [torch.zeros(shape, requires_grad=True) for _ in range(2)]
-    optimiser = torch.optim.Muon(theirs, 0.01, weight_decay=0, adjust_lr_fn="match_rms_adamw")
-    ours, momenta = torch.zeros(2, 2, *shape)
-    for _ in range(5):
-        gradients = torch.randn(2, *shape) * torch.tensor([1, 100.0])[:, None, None]
-        theirs[0].grad, theirs[1].grad = gradients.clone()
-        optimiser.step()
-        muon_update(gradients, momenta, torch.tensor(0.01), torch.float32)
-        ours -= gradients
-    assert (ours - torch.stack(theirs)).norm() < 0.03 * ours.norm()
+def test_a_target_whose_chance_underflows_has_its_true_loss_and_gradient():
+    logits, targets = torch.tensor([[0.0, 300, 1], [2, 1, 0]], requires_grad=True), torch.tensor([0, 1])
+    (expected := torch.nn.functional.cross_entropy(logits, targets, reduction="sum")).backward(torch.tensor(0.5))
+    loss, gradient = cross_entropy(logits.detach(), targets, torch.tensor(0.5))
+    assert torch.allclose(loss, expected) and torch.allclose(gradient, logits.grad)
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -143,8 +134,8 @@ def test_only_a_long_job_is_compiled_and_a_volunteer_steps_first(monkeypatch):
     config = load_config("demo", [])
     short = config.model.path_count * config.training.tokens_per_path
     assert tokens_before_compiling(config, CPU, short, repeatable=True) == math.inf
-    assert tokens_before_compiling(config, CPU, 3 * short, repeatable=True) == 0
-    assert 0 < tokens_before_compiling(config, CPU, 3 * short, repeatable=False) < short
+    assert tokens_before_compiling(config, CPU, 15 * short, repeatable=True) == 0
+    assert 0 < tokens_before_compiling(config, CPU, 15 * short, repeatable=False) <= short
 
 
 def test_a_compiler_that_fails_is_named_and_training_goes_on(text, monkeypatch, caplog):
