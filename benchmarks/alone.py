@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import shutil
 from contextlib import contextmanager
 
 import torch
@@ -17,6 +18,7 @@ from dipaco.workflows.load_model import held_out, open_model
 
 CPU = torch.device("cpu")
 KEY = Key(bytes(32))
+ONE_PATH = ["model.experts=[1]", "seed_model.steps=0"]  # from random weights
 
 
 def found(path, config, data):
@@ -30,6 +32,13 @@ def variant_of(path, name, config):
     for blob in start.files:
         folder.store.copy_from(start.store, blob)
     return folder
+
+
+@contextmanager
+def scratch_variant(path, name, config):
+    shutil.rmtree(path.with_name(name), ignore_errors=True)
+    yield variant_of(path, name, config)
+    shutil.rmtree(path.with_name(name))
 
 
 def revised(folder, revision):

@@ -1,64 +1,34 @@
 """CPU time to a perplexity: one path under `train`, with all defaults, against the plain loop with tuned AdamW.
 
-Both start from the same random weights and read the same batches, each on one core. The same command resumes.
+Both start from the same random weights and read the same batches, each on one core. The plain loop is tuned on the
+first seed. The same command resumes.
 """
 
 import argparse
 import json
-import os
-import shutil
 from dataclasses import replace
 from functools import partial
-from itertools import count
 from pathlib import Path
 
 import numpy as np
-import torch
 
-from benchmarks.alone import CPU, KEY, a_worker_on_each_core, found, perplexity_of, variant_of
-from benchmarks.speed.inner_loop import batches_of, seconds_of
-from benchmarks.speed.plain import PlainLoop
-from dipaco.data.batches import Batches, DataPosition
+from benchmarks.alone import CPU, ONE_PATH, a_worker_on_each_core, found, perplexity_of, scratch_variant
+from benchmarks.speed.whole_train import plain_loop, steps_of, timed_train
 from dipaco.model.device import choose_device
-from dipaco.model.inner import InnerLoop
-from dipaco.model.schedule import learning_rate
 from dipaco.run.files import write_atomically
 from dipaco.run.folder import RunFolder, holds_run
 from dipaco.run.presets import load_config, overridden
 from dipaco.run.schema import hash_of
-from dipaco.training.lock_step import LockStep
-from dipaco.workflows.load_model import held_out, open_model, open_seed_model
+from dipaco.workflows.load_model import held_out, open_model
 
 WARM_UP_SHARE = 0.05  # AdamW wants more than the preset gives Muon
-TIMED_EVERY = 20  # of our steps, a plain one is timed too
-CURVE_POINTS = 4
 
 
-def plain_loop(folder, device=CPU):
-    """At the faster precision."""
-    loops, batches = {}, batches_of(folder.config)
-    for precision in (torch.float32, torch.bfloat16):
-        loops[precision] = PlainLoop(open_seed_model(folder, device).network, folder.config.training, precision, 2**62)
-    times = dict.fromkeys(loops, 0)
-    for batch in batches * 4:
-        for precision, loop in loops.items():
-            times[precision] += seconds_of(partial(loop.step, batch, 0), device)
-    return partial(
-        PlainLoop, training=folder.config.training, precision=min(times, key=times.get), tokens_at_once=2**62
-    )
-
-
-def steps_of(folder, config):
-    batches, place = Batches(folder.store, folder.index.paths[0], config, 0, "train"), DataPosition()
-    for tokens in range(0, config.training.tokens_per_path, config.step_tokens):
-        batch, place = batches.take(place, tokens)
-        yield batch, learning_rate(config, tokens, config.training.tokens_per_path)
-
-
-def train_adamw(folder, config, device, loop_for):
+def train_plain(folder, config, device):
     model = open_model(folder, device)
-    loop = loop_for(model.seed_model())
-    losses = torch.stack([loop.step(*each) for each in steps_of(folder, config)]).tolist()
+    loop = plain_loop(folder, device)(model.seed_model().network)
+    for each in steps_of(folder, config):
+        loop.step(*each)
     trained = [model.model.read(slot) for slot in range(len(model.model.mounted))]
 
     def load_path(path):
@@ -66,55 +36,32 @@ def train_adamw(folder, config, device, loop_for):
         for slot, weights in enumerate(trained if path is not None else []):
             model.model.write(slot, weights)
 
-    score = replace(model, load_path=load_path).score(held_out(folder, "validation"))
-    return {"perplexity": score.perplexity, "curve": [each.mean() for each in np.array_split(losses, CURVE_POINTS)]}
+    return {"perplexity": replace(model, load_path=load_path).score(held_out(folder, "validation")).perplexity}
 
 
 def train_ours(folder, config, name):
-    """A shared machine's speed drifts, so the plain loop is timed on the same core, between our steps."""
-    plain = plain_loop(folder)(open_seed_model(folder, CPU).network)
-    shutil.rmtree(folder.path.with_name(name), ignore_errors=True)
-    variant, steps, plain_seconds = variant_of(folder.path, name, config), steps_of(folder, config), []
-
-    def between_steps(*_):
-        if (step := next(steps, None)) and next(draws) % TIMED_EVERY == 0:
-            plain_seconds.append(seconds_of(partial(plain.step, *step), CPU))
-
-    draws, began = count(1), cpu_seconds()
-    LockStep(variant, KEY, CPU, between_steps).run()
-    seconds = cpu_seconds() - began - sum(plain_seconds)
-    result = {"perplexity": perplexity_of(variant), "seconds": seconds, "plain_step": np.mean(plain_seconds)}
-    shutil.rmtree(variant.path)
-    return result
-
-
-def cpu_seconds():
-    """The C++ compiler's too."""
-    return sum(os.times()[:4])
+    with scratch_variant(folder.path, name, config) as variant:
+        seconds, baselines = timed_train(variant, CPU, ["uncompiled"])
+        return {"perplexity": perplexity_of(variant), "seconds": seconds, "plain_step": baselines["uncompiled"].step}
 
 
 def run(out, device, job):
-    kind, *settings = job
-    file = out / f"{kind}-{hash_of(*settings)[:12]}.json"
+    seed, kind, *settings = job
+    file = out / f"{kind}-{seed}-{hash_of(*settings)[:12]}.json"
     if not file.exists():
-        folder = RunFolder.open(out / "start")
+        folder = RunFolder.open(out / f"start-{seed}")
         config = overridden(folder.config, settings)
-        if kind == "plain":
-            result = train_adamw(folder, config, device, lambda model: plain_loop(folder, device)(model.network))
-        elif kind == "inner":
-            result = train_adamw(folder, config, device, lambda model: InnerLoop(model, config))
-        else:
-            result = train_ours(folder, config, file.stem)
+        result = train_plain(folder, config, device) if kind == "plain" else train_ours(folder, config, file.stem)
         write_atomically(file, json.dumps({"settings": settings, **result}).encode())
     return json.loads(file.read_text())
 
 
-def tune(run_all, tokens, warm_up):
+def tune(run_all, seed, tokens, warm_up):
     """The rate in steps of two until the best lies between two worse ones, then the other schedule."""
 
     def job(rate, schedule="cosine"):
         training = {"tokens_per_path": tokens, "warmup_steps": warm_up, "learning_rate": rate, "schedule": schedule}
-        return ("plain", "training.optimizer=adamw", *(f"training.{name}={value}" for name, value in training.items()))
+        return (seed, "plain", *(f"training.{name}={value}" for name, value in training.items()))
 
     tried, rates = {}, [1e-3, 2e-3, 4e-3]
     while rates:
@@ -129,40 +76,41 @@ def main():
     parser.add_argument("--data", nargs="+", required=True)
     parser.add_argument("--out", type=Path, required=True, help="for the run and the results")
     parser.add_argument("--config", default="demo")
-    parser.add_argument("--tokens", type=int, default=2_400_000, help="for the plain loop")
-    parser.add_argument("--shares", type=float, nargs="*", default=[0.5, 0.6, 0.7], help="of those, for ours")
+    parser.add_argument("--tokens", type=int, default=1_200_000, help="for the plain loop")
+    parser.add_argument("--shares", type=float, nargs="*", default=[0.3, 0.38], help="of those, for ours")
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--set", action="append", default=[], help="change a setting of ours")
     parser.add_argument("--tune-on", default="cpu", help="the device for AdamW's runs, which aren't the timed ones")
     arguments = parser.parse_args()
-    config = load_config(arguments.config, ["model.experts=[1]", "seed_model.steps=0", "growth.at=[]"])
-    if not holds_run(arguments.out / "start"):
-        found(arguments.out / "start", config, arguments.data)
+    for seed in arguments.seeds:
+        config = load_config(arguments.config, [*ONE_PATH, f"seed={seed}"])
+        if not holds_run(arguments.out / f"start-{seed}"):
+            found(arguments.out / f"start-{seed}", config, arguments.data)
     steps = arguments.tokens / config.step_tokens
+    lengths = [f"training.tokens_per_path={int(share * arguments.tokens)}" for share in arguments.shares]
     with a_worker_on_each_core() as pool:
         run_all = partial(pool.map, partial(run, arguments.out, choose_device(arguments.tune_on)), chunksize=1)
-        tried = tune(run_all, arguments.tokens, int(WARM_UP_SHARE * steps))
-        best = min(tried, key=lambda each: each["perplexity"])
-        lengths = [f"training.tokens_per_path={int(share * arguments.tokens)}" for share in arguments.shares]
-        *ours, inner = run_all([*(("train", each, *arguments.set) for each in lengths), ("inner", *best["settings"])])
-    report(tried, best, inner, dict(zip(arguments.shares, ours, strict=True)), steps)
+        tried = tune(run_all, arguments.seeds[0], arguments.tokens, int(WARM_UP_SHARE * steps))
+        print("| The plain loop | Perplexity |\n|---|--:|")
+        for each in tried:
+            print(f"| {' '.join(each['settings'][-2:])} | {each['perplexity']:.1f} |", flush=True)
+        best = min(tried, key=lambda each: each["perplexity"])["settings"]
+        print("\n| Seed | Plain | `train`: perplexity at a share of the time | Time to the plain loop's |")
+        print("|--:|--:|---|--:|")
+        for seed in arguments.seeds:
+            plain, *ours = run_all(
+                [(seed, "plain", *best), *((seed, "train", each, *arguments.set) for each in lengths)]
+            )
+            report(seed, plain["perplexity"], ours, steps)
 
 
-def report(tried, best, inner, ours, steps):
-    print("| Loop | Settings | Perplexity | Training loss, by quarters |\n|---|---|--:|--:|")
-    for name, each in [*(("Plain", each) for each in tried), ("Ours, with AdamW", inner)]:
-        curve = ", ".join(f"{loss:.3f}" for loss in each["curve"])
-        print(f"| {name} | {' '.join(each['settings'][-2:])} | {each['perplexity']:.1f} | {curve} |")
-    print("\n| `train`: share of the tokens | Perplexity | Share of the CPU time | Speed, against plain |")
-    print("|--:|--:|--:|--:|")
-    times = {share: each["seconds"] / (steps * each["plain_step"]) for share, each in ours.items()}
-    for share, each in ours.items():
-        print(f"| {share:.0%} | {each['perplexity']:.1f} | {times[share]:.1%} | {share / times[share]:.2f} |")
-    points = sorted((each["perplexity"], times[share]) for share, each in ours.items())
-    if points and points[0][0] <= best["perplexity"] <= points[-1][0]:
-        needed = np.exp(np.interp(np.log(best["perplexity"]), *np.log(points).T))
-        print(f"\nIt reaches {best['perplexity']:.1f} in {needed:.1%} of the plain loop's time, by interpolation.")
-    else:
-        print(f"\nThese --shares don't lie on both sides of {best['perplexity']:.1f}. Give others.")
+def report(seed, target, ours, steps):
+    points = sorted((each["perplexity"], each["seconds"] / (steps * each["plain_step"])) for each in ours)
+    needed = "give --shares that lie on both sides"
+    if points and points[0][0] <= target <= points[-1][0]:
+        needed = f"{np.exp(np.interp(np.log(target), *np.log(points).T)):.1%}"
+    runs = ", ".join(f"{perplexity:.1f} at {time:.1%}" for perplexity, time in points)
+    print(f"| {seed} | {target:.1f} | {runs} | {needed} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -18,7 +18,7 @@ from dipaco.run.presets import load_config, overridden
 from dipaco.run.topology import build_topology
 
 RATE = 1e-4
-OURS = [("adamw", "never"), ("adamw", "always"), ("muon", "always")]
+OURS = [("muon", "never"), ("muon", "always"), ("adamw", "always")]
 
 
 def model_of(config, device):
@@ -59,6 +59,7 @@ def loops_of(config, device):
     for precision in dict.fromkeys([torch.float32, precision_for(config.model, device)]):
         name = f"Plain, {str(precision).removeprefix('torch.')}"
         yield name, PlainLoop(model_of(config, device).network, config.training, precision, at_once)
+    yield f"{name}, compiled", PlainLoop(model_of(config, device).network, config.training, precision, at_once, True)
     for optimizer, wish in OURS:
         with patch.dict(os.environ, DIPACO_COMPILE=wish):
             loop = InnerLoop(model_of(config, device), overridden(config, [f"training.optimizer={optimizer}"]))
@@ -89,7 +90,7 @@ def main():
     baseline = min((name for name in loops if name.startswith("Plain")), key=usual.get)
     peak = peak_flops(device, precision_for(config.model, device))
     print(f"{arguments.config} on {describe(device)}, {fits_for(config, device)[0]}, peak {peak / 1e12:.3g} TFLOP/s\n")
-    print("| Loop | Tokens/s | Against the faster plain one | Middle 80% | Share of the peak | Start, s |")
+    print("| Loop | Tokens/s | Against the fastest plain one | Middle 80% | Share of the peak | Start, s |")
     print("|---|--:|--:|--:|--:|--:|")
     for name, seconds in usual.items():
         speed = len(batches) * config.step_tokens / seconds

@@ -5,9 +5,10 @@ from torch.nn import functional
 
 
 class PlainLoop:
-    def __init__(self, network, training, precision, tokens_at_once):
+    def __init__(self, network, training, precision, tokens_at_once, compiled=False):
         self.network, self._clip_norm, self._precision = network, training.clip_norm, precision
         self._tokens_at_once = tokens_at_once
+        self._loss = torch.compile(_loss, options={"compile_threads": 1}) if compiled else _loss
         matrices = [each for each in network.parameters() if each.ndim > 1]
         vectors = [each for each in network.parameters() if each.ndim == 1]
         groups = [{"params": matrices, "weight_decay": training.weight_decay}, {"params": vectors, "weight_decay": 0}]
@@ -18,8 +19,7 @@ class PlainLoop:
         batch, loss = torch.from_numpy(sequences).to(self.network.device), 0
         for part in batch.split(max(1, self._tokens_at_once // (batch.shape[1] - 1))):
             with torch.autocast(batch.device.type, self._precision, enabled=self._precision != torch.float32):
-                logits = self.network(input_ids=part[:, :-1]).logits
-                share = functional.cross_entropy(logits.flatten(0, 1), part[:, 1:].flatten()) * len(part) / len(batch)
+                share = self._loss(self.network, part) * len(part) / len(batch)
             self._scaler.scale(share).backward()
             loss += share.detach()
         self._scaler.unscale_(self._optimiser)
@@ -30,3 +30,7 @@ class PlainLoop:
         self._scaler.update()
         self._optimiser.zero_grad()
         return loss
+
+
+def _loss(network, batch):
+    return functional.cross_entropy(network(input_ids=batch[:, :-1]).logits.flatten(0, 1), batch[:, 1:].flatten())

@@ -43,7 +43,8 @@ def loop_of(config, device=CPU):
 @pytest.mark.parametrize("precision", ["float32", "bfloat16"])
 def test_the_loss_curve_is_the_plain_loops(text, monkeypatch, device, precision):
     monkeypatch.setenv("DIPACO_PRECISION", precision)
-    config, batches = overridden(text[0], ["training.optimizer=adamw", "training.embedding_rate_factor=1"]), text[1][:15]
+    config = overridden(text[0], ["training.optimizer=adamw", "training.embedding_rate_factor=1"])
+    batches = text[1][:15]
     plain = curve(PlainLoop(model_of(config, device).network, config.training, torch.float32, 512), batches)
     assert curve(loop_of(config, device), batches) == pytest.approx(plain, rel=1e-4 if precision == "float32" else 3e-3)
     assert plain[-1] < plain[0] - 0.5
