@@ -50,22 +50,29 @@ def sparse_loco(kept, *tunings):
     return [Arm(sparse=SparseCodec(kept), rate=rate, decay=decay) for rate, decay in tunings]
 
 
-BASELINE, FOUR_BITS, TARGET = "float32", "4 bits", f"SparseLoCo, 104 of {CHUNK:,}"
+BASELINE, FOUR_BITS, TWO_BITS, TARGET = "float32", "4 bits", "2 bits", f"SparseLoCo, 104 of {CHUNK:,}"
 FORMATS = {  # each with its candidates
     BASELINE: [Arm()],
     FOUR_BITS: [Arm("4bit")],
+    TWO_BITS: [Arm("2bit")],
     TARGET: sparse_loco(104, (1.0, 0.95), (1.0, 0.8), (1.5, 0.8), (1.5, 0.6), (2.25, 0.6), (2.25, 0.3)),
     f"SparseLoCo, 512 of {CHUNK:,}": sparse_loco(512, (1.0, 0.8), (1.5, 0.6)),
     f"SparseLoCo, 1,024 of {CHUNK:,}": sparse_loco(1024, (1.0, 0.8), (1.5, 0.6)),
     f"Plain top-k, 104 of {CHUNK:,}": [Arm(sparse=SparseCodec(104, two_bits=False))],
 }
-ON_EVERY_SEED = (BASELINE, FOUR_BITS, TARGET)
+ON_EVERY_SEED = (BASELINE, FOUR_BITS, TWO_BITS, TARGET)
+CHOICES = {"2bit": [TWO_BITS], "4bit": [FOUR_BITS], "sparse": [name for name in FORMATS if FORMATS[name][0].sparse]}
 
 
 @dataclass(frozen=True)
 class Study:
     laboratory: Laboratory
     settings: tuple[str, ...]
+    titles: tuple[str, ...]  # of its formats
+
+    @property
+    def formats(self):
+        return {title: arms for title, arms in FORMATS.items() if title in self.titles}
 
     def trial(self, arm, seed):
         return Trial(f"{arm.name}-seed{seed}", (*self.settings, f"seed={seed}"), arm.settings)
@@ -89,7 +96,7 @@ class Study:
     def rows(self, seeds):
         """Title: the best candidate and its seeds, for each format whose tuning is over."""
         rows = {}
-        for title, arms in FORMATS.items():
+        for title, arms in self.formats.items():
             if all(self.result(arm, 0) for arm in arms):
                 best = min(arms, key=lambda arm: self.perplexity(arm, 0, "validation"))
                 rows[title] = best, range(seeds if title in ON_EVERY_SEED else 1)
@@ -98,8 +105,7 @@ class Study:
         return rows
 
     def left(self, seeds):
-        runs = [(arm, seed) for title in (BASELINE, FOUR_BITS) for arm in FORMATS[title] for seed in range(seeds)]
-        runs += [(arm, 0) for arms in FORMATS.values() for arm in arms]
+        runs = [(arm, 0) for arms in self.formats.values() for arm in arms]
         runs += [(arm, seed) for arm, its_seeds in self.rows(seeds).values() for seed in its_seeds]
         return [run for run in dict.fromkeys(runs) if not self.result(*run)]
 
@@ -161,10 +167,10 @@ def tables(study, seeds):
             f"| {title} | {sizes['contribution']:.3f} | {sizes['update']:.3f} | {len(scores)} "
             f"| {scores[0]:.2f} | {statistics.fmean(costs):+.2%}{spread} |"
         )
-    lines += ["", "| Tuning | Outer rate | Decay | Validation perplexity |", "|---|--:|--:|--:|"]
-    for title, arms in FORMATS.items():
-        for arm in arms if len(arms) > 1 else ():
-            lines.append(f"| {title} | {arm.rate} | {arm.decay} | {study.perplexity(arm, 0, 'validation'):.2f} |")
+    if tuned := [(title, arm) for title, arms in study.formats.items() if len(arms) > 1 for arm in arms]:
+        lines += ["", "| Tuning | Outer rate | Decay | Validation perplexity |", "|---|--:|--:|--:|"]
+    for title, arm in tuned:
+        lines.append(f"| {title} | {arm.rate} | {arm.decay} | {study.perplexity(arm, 0, 'validation'):.2f} |")
     return "\n".join(lines) + "\n"
 
 
@@ -175,6 +181,7 @@ def main():
     add("--out", type=Path, default=Path("quality/payloads"), help="gets a folder for each preset, settings and data")
     add("--config", default="demo", help="a preset or a file")
     add("--set", action="append", default=[], help="change a setting of every arm")
+    add("--formats", nargs="+", choices=CHOICES, default=["2bit", "4bit"], help="to compare with float32")
     add("--tokens", type=int, default=600_000, help="for each path")
     add("--seeds", type=int, default=3)
     add("--device", default="cpu")
@@ -185,7 +192,8 @@ def main():
     settings = (f"training.tokens_per_path={arguments.tokens}", "growth.at=[]", *arguments.set)
     question = hash_of(arguments.config, *settings, *(Path(each).name for each in arguments.data))
     out = arguments.out / question[:12]
-    study = Study(Laboratory(out, arguments.config, tuple(arguments.data), arguments.device), settings)
+    titles = (BASELINE, *(title for choice in arguments.formats for title in CHOICES[choice]))
+    study = Study(Laboratory(out, arguments.config, tuple(arguments.data), arguments.device), settings, titles)
     run_all(study, arguments.seeds, arguments.workers)
     (out / "table.md").write_text(text := tables(study, arguments.seeds))
     print(text)

@@ -56,7 +56,7 @@ def sparse_anchor(codec, decay, sizes):
     """
 
     class SparseAnchor(Anchor):
-        def pseudo_gradient(self, weights):
+        def pseudo_gradient(self, weights, rounds=1):
             self.residual = self.residual * np.float32(decay)
             change = FLOAT32.decode(super().pseudo_gradient(weights)[0], len(weights))
             payload = codec.encode(change)

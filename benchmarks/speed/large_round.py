@@ -19,7 +19,7 @@ from benchmarks.common import print_header, print_row
 from benchmarks.speed.large_run import Volunteer, make_run, parser_for
 from dipaco.averaging.anchor import Anchor
 from dipaco.averaging.merge import merge, outer_step
-from dipaco.averaging.rules import SNAPSHOT_EVERY_COMMITS
+from dipaco.averaging.rules import SNAPSHOT_EVERY_COMMITS, Rules
 from dipaco.dht.daemon import Listening
 from dipaco.dht.network import Network
 from dipaco.dht.transfer import Downloads, Uploads
@@ -37,7 +37,7 @@ WITHIN = {
     f"{Store.__module__}.Store.put": "hash and store",
     f"{merge.__module__}.merge": "merge",
     f"{outer_step.__module__}.outer_step": "outer step",
-    f"{outer_step.__module__}.State.digest": "digest",
+    f"{Rules.__module__}.Rules.digest_of": "digest",
 }
 
 

@@ -120,6 +120,7 @@ class Holding:
             round=log.round + 1,
             parent=log.head.commit,
             incarnation=0,
+            rules=log.rules.version,
             paths=self.folder.phase.paths,
             revision=0,
             time_ms=0,

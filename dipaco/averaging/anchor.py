@@ -20,20 +20,25 @@ class Anchor:
         self._codec = codec
         self.residual = _zeros(len(weights)) if residual is None else residual  # what rounding has held back
 
-    def pseudo_gradient(self, weights: Vector) -> tuple[bytes, float]:
+    def pseudo_gradient(self, weights: Vector, rounds: float = 1) -> tuple[bytes, float]:
         """Encode `weights - anchor` with error feedback, move the anchor there, and return the payload and its norm.
 
         That is DiLoCo's pseudo-gradient with the sign turned, so the outer optimiser adds it.
+        The work is that of so many full `rounds`. Under half of one takes only a share of the residual, or it could be
+        mostly the last round's noise, and fail others' screening.
         """
         payload, residual = Payload.blank(len(weights), self._codec), np.empty(len(weights), np.float32)
+        share = np.float32(min(1, 2 * rounds))
         for piece in pieces(len(weights)):
             with np.errstate(all="ignore"):
-                change = weights[piece] - self._anchor[piece]
-                change += self.residual[piece]
-            if not within_bounds(change, MAX_MAGNITUDE / 2):
+                change, fed_back = weights[piece] - self._anchor[piece], self.residual[piece] * share
+                change += fed_back
+            if not within_bounds(change, MAX_MAGNITUDE / 4):
                 raise Diverged
             payload.write(piece, change)
             np.subtract(change, payload.read(piece), out=residual[piece])
+            if share < 1:
+                residual[piece] += self.residual[piece] - fed_back
         self.residual, self._anchor = residual, weights
         return bytes(payload), payload.norm()
 

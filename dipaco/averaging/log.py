@@ -332,7 +332,7 @@ def _commit_problem(log: Log, entry: Entry) -> str | None:
         return "claims to be a checkpoint outside lock-step"
     if not body.lock_step and body.time_ms < log.next_close_ms(entry.signer, rules):
         return "comes too soon after its closer's last"
-    if (body.update.size, body.state.size) != (rules.payload_size, rules.state_size):
+    if (body.update.size, body.state.size) != (rules.update_size, rules.state_size):
         return "has an update or a state of the wrong size"
     time_ms = max(body.time_ms, log.latest_ms)
     if not body.lock_step and (problem := rules.policy.certificate_problem(entry.signer, body.certificate, time_ms)):
@@ -365,7 +365,7 @@ def _refusal(log: Log, rules: Rules, offered: Input) -> Refusal | None:
         return Refusal(RefusalKind.OTHER_RUN)
     if rules.version > 1 and (log.is_complete if rules is log.rules else log.tally.is_complete(rules)):
         return Refusal(RefusalKind.COMPLETE)
-    if body.payload.size != rules.payload_size:
+    if body.payload.size != rules.codec_of(offered).size(rules.size):
         return Refusal(RefusalKind.WRONG_SIZE)
     if isinstance(offered, Bundle):
         return _inputs_refusal(log, rules, offered)

@@ -65,5 +65,6 @@ class Nesterov:
 
 def _flush_to_zero(velocity: Vector) -> None:
     """Zero tiny values before they become subnormal. Multiplying the bits gives +0, with no branch for each value."""
-    bits = velocity.view(np.uint32)
-    bits *= ~(np.abs(velocity) < 1e-30)
+    if (sizes := np.abs(velocity)).min() < 1e-30:
+        bits = velocity.view(np.uint32)
+        bits *= sizes >= 1e-30

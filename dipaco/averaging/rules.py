@@ -7,10 +7,11 @@ from functools import cached_property
 
 from dipaco.averaging.codec import CODECS, Codec
 from dipaco.averaging.outer import OuterOptimiser, outer_optimiser
+from dipaco.averaging.state import State
 from dipaco.run.cells import FAN_OUT
 from dipaco.run.config import MAX_COMMIT_INPUTS, Config
 from dipaco.run.errors import UPGRADE, TooNew
-from dipaco.run.messages import Commit, Entry
+from dipaco.run.messages import Bundle, Commit, Entry, Input
 from dipaco.run.phase import Phase
 from dipaco.run.policy import Policy
 from dipaco.run.store import Blob
@@ -134,12 +135,37 @@ class Rules:
         return CODECS[self.config.outer.payload]
 
     @cached_property
+    def merge_codec(self) -> Codec:
+        return self.codec.for_merges
+
+    def codec_of(self, offered: Input) -> Codec:
+        return self.merge_codec if isinstance(offered, Bundle) else self.codec
+
+    @cached_property
     def outer(self) -> OuterOptimiser:
         return outer_optimiser(self.config.outer)
 
     @cached_property
     def payload_size(self) -> int:
         return self.codec.size(self.size)
+
+    @cached_property
+    def update_size(self) -> int:
+        """The bytes of a merged update, and of a partial merge's payload."""
+        return self.merge_codec.size(self.size)
+
+    @cached_property
+    def sent_sizes(self) -> tuple[int, int]:
+        return self.payload_size, self.update_size
+
+    def digest_of(self, state: State, round: int) -> Blob:
+        """Return the digest of the state after a round.
+
+        Only a snapshot is ever fetched by it. Any other state is computed from files that have such a hash, so a
+        checksum is enough to show that holders agree. Runs of format 1 hash every state.
+        """
+        is_hashed = self.policy.run.version == 1 or round % SNAPSHOT_EVERY_COMMITS == 0
+        return state.digest() if is_hashed else state.checksum()
 
     @cached_property
     def state_size(self) -> int:

@@ -1,12 +1,14 @@
-"""A module's state: its weights, and the outer optimiser's buffers. The id of its bytes is the module's digest."""
+"""A module's state: its weights, and the outer optimiser's buffers. `Rules.digest_of` names its bytes."""
 
 import struct
 from collections.abc import Callable, Sequence
 
 import numpy as np
+import xxhash
 
 from dipaco.averaging.codec import Vector
 from dipaco.run.errors import Invalid
+from dipaco.run.schema import hash_of
 from dipaco.run.store import Blob
 
 _HEADER = struct.Struct("<4sHHQ")
@@ -28,6 +30,11 @@ class State:
 
     def digest(self) -> Blob:
         return Blob.of_parts(self.parts())
+
+    def checksum(self) -> Blob:
+        """Return a name for these bytes that is many times cheaper than their hash, but that a forger could match."""
+        parts = self.parts()
+        return Blob(id=hash_of("state", *map(xxhash.xxh3_128_hexdigest, parts)), size=sum(map(len, parts)))
 
     @classmethod
     def decode(cls, content: bytes, count: int) -> "State":

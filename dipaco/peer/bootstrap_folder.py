@@ -249,9 +249,9 @@ class FolderFollower:
         return [name for name in unused if _is_of_a_module(folder.store.folder / name, sizes)]
 
 
-def _sizes_of(rules: Rules) -> tuple[int, int, int]:
+def _sizes_of(rules: Rules) -> tuple[int, ...]:
     checkpoints = rules.under(rules.phase.revision, rules.phase.paths, checkpoint=True)
-    return rules.state_size, rules.payload_size, checkpoints.payload_size
+    return rules.state_size, *rules.sent_sizes, checkpoints.payload_size
 
 
 def _is_of_a_module(file: Path, sizes: set[int]) -> bool:

@@ -137,7 +137,7 @@ class Gossip:
         if merged.body.module not in self._folder.modules:
             return False  # it may be of a later phase
         rules, self._checking = Rules.of(self._folder.phase, merged.body.module), blobs_of(merged)
-        if len(merged.inputs) > rules.pool_size or any(blob.size != rules.payload_size for blob in self._checking):
+        if len(merged.inputs) > rules.pool_size or any(blob.size not in rules.sent_sizes for blob in self._checking):
             return False
         with suppress(PeerFailed):  # some faults show without them all
             for blob in self._checking:

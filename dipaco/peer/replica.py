@@ -188,7 +188,7 @@ class Replica:
 
     def note_download(self, blob: Blob) -> None:
         """Note that a peer downloads a blob, so that what it needs next is kept for it."""
-        if blob.size in (self.log.rules.payload_size, self.log.rules.state_size):
+        if blob.size in (self.log.rules.update_size, self.log.rules.state_size):
             self._retention.note(self._now(), self.log, blob)
 
     def stop(self) -> None:

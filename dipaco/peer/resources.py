@@ -46,7 +46,8 @@ class TrafficEstimate:
     @classmethod
     def of(cls, manifest: Manifest) -> "TrafficEstimate":
         config, seconds = manifest.config, manifest.config.training.round_seconds
-        sent = COPIES_A_ROUND * sum(CODECS[config.outer.payload].size(slot.size) for slot in manifest.topology.slots)
+        codec, sizes = CODECS[config.outer.payload], [slot.size for slot in manifest.topology.slots]
+        sent = sum((COPIES_A_ROUND - 1) * codec.size(size) + codec.for_merges.size(size) for size in sizes)
         first = sum(blob.size for blob in manifest.initial_weights()) + (manifest.base.size if manifest.base else 0)
         return cls(sent, 8e-6 * sent / seconds, config.round_tokens / seconds, first)
 
@@ -98,7 +99,8 @@ def memory_needed(manifest: Manifest, work: Workload) -> int:
     """
     config, model = manifest.config, manifest.config.model
     largest = max(slot.size for slot in manifest.topology.slots)
-    building = outer_optimiser(config.outer).state_size(largest) + 2 * CODECS[config.outer.payload].size(largest)
+    update = CODECS[config.outer.payload].for_merges.size(largest)
+    building = outer_optimiser(config.outer).state_size(largest) + 2 * update
     cached = cache_bytes(config, manifest.topology)
     keeping = PROGRAM_BYTES + cached + building
     if work == "keeping":
@@ -141,7 +143,9 @@ def room_for(rules: Rules) -> int:
 
     That is two snapshots, the updates since the older, and a few contributions for each recent commit.
     """
-    return 2 * rules.state_size + (2 * SNAPSHOT_EVERY_COMMITS + 2 * STALE_AFTER_COMMITS) * rules.payload_size
+    return 2 * rules.state_size + 2 * (
+        SNAPSHOT_EVERY_COMMITS * rules.update_size + STALE_AFTER_COMMITS * rules.payload_size
+    )
 
 
 @dataclass(frozen=True)

@@ -120,7 +120,7 @@ class RpcServer:
             await base.send(request, stream)
         elif any(each and each.body.payload == blob for each in ours):
             await self._uploads.send(request, stream, "our contributions", OWN_PAYLOAD_UPLOADS)
-        elif groups := [each.holder.group for each in replicas if each.log.rules.payload_size == blob.size]:
+        elif groups := [each.holder.group for each in replicas if blob.size in each.log.rules.sent_sizes]:
             holds = any(peer in group.holders or peer in group.others for group in groups)
             await self._uploads.send(request, stream, "updates" if holds else "updates for newcomers")
         else:

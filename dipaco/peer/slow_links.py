@@ -43,7 +43,7 @@ class Lag:
             return None
         rules, times = pursued.rules, [each.body.time_ms / 1000 for each in pursued.entries.last(16)]
         between = (times[-1] - times[0]) / (len(times) - 1) if len(times) > 1 else 0
-        path_bytes = rules.payload_size * rules.config.model.trainable_parameters / rules.size
+        path_bytes = rules.update_size * rules.config.model.trainable_parameters / rules.size
         needed = 8e-6 * path_bytes / (between if between > 0 else rules.round_seconds)
         got = 8e-6 * (self._traffic.received_bytes - self._received_then) / seconds
         facts = f"it has received {got:.2g} Mbit/s, and a path's updates alone take {needed:.2g}"

@@ -112,7 +112,7 @@ class LossProbe:
     def _load(self, log: Log, subject: Input | Entry, round: int) -> tuple[Vector, Vector, float]:
         rules, store = log.rules, self.context.folder.store
         if is_entry(subject):
-            change = rules.for_commit(subject.body).codec.decode(store.get(subject.body.update), rules.size)
+            change = rules.for_commit(subject.body).merge_codec.decode(store.get(subject.body.update), rules.size)
             norm = norm_of(change)
         else:
             change, norm = change_in(rules, subject, store.get(subject.body.payload)), subject.body.norm

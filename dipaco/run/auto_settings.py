@@ -20,7 +20,7 @@ RATE_AT_WIDTH = (1e-3, 576)
 RATE_POWER = 0.8  # of the width, by which the rate falls
 LONGEST_ROUND_SECONDS = 900
 LEAST_ROUND_SECONDS = 60
-BITS_PER_PARAMETER = 5  # of a contribution, rounded up
+BITS_PER_PARAMETER = 5  # of a merged update, rounded up; a contribution has fewer
 LINK_SECONDS_PER_PARAMETER = COPIES_A_ROUND * BITS_PER_PARAMETER / (1e6 * COMFORTABLE_SHARE * HOME_UPLOAD_MBIT)
 
 

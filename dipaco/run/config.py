@@ -16,7 +16,7 @@ MAX_COMMIT_INPUTS = 1024
 MAX_SPLITS = 10
 MOST_TIMES_USUAL = 32  # tokens in one contribution
 LEAST_BUCKET = 16
-Encoding = Literal["4bit", "float32"]
+Encoding = Literal["2bit", "4bit", "float32"]
 """The names of the codecs in `averaging/codec.py`."""
 
 # How often, and on how many sequences, trainers measure held-out loss during a run.
@@ -146,7 +146,7 @@ class OuterConfig(Schema):
     momentum_quorum: float = Field(default=0.5, ge=0, le=1)
     sqrt_paths: bool = False
     weigh_shards: bool = True
-    payload: Encoding = "4bit"
+    payload: Encoding = "2bit"
 
 
 class SwarmConfig(Schema):

@@ -35,7 +35,7 @@ class Blob(Schema):
         return hash(self.id)
 
     @classmethod
-    def of(cls, content: bytes) -> "Blob":
+    def of(cls, content: bytes | memoryview) -> "Blob":
         return cls.of_parts([memoryview(content)])
 
     @classmethod
@@ -119,7 +119,7 @@ class Store:
         """Return the names of all files here, unfinished ones too."""
         return {path.name for path in self.folder.iterdir()} if self.folder.is_dir() else set()
 
-    def put(self, content: bytes) -> Blob:
+    def put(self, content: bytes | memoryview) -> Blob:
         blob = Blob.of(content)
         write_atomically(self.path(blob), content)
         return blob

@@ -11,7 +11,7 @@ from itertools import count
 from dipaco.averaging.actions import Adopt, Merge, Merged, MergedPart, MergePart
 from dipaco.averaging.catch_up import VOID_WITHIN_COMMITS
 from dipaco.averaging.log import Log
-from dipaco.averaging.merge import check_payload, check_update, merge, outer_step, payload_in
+from dipaco.averaging.merge import check_payload, check_update, merge, outer_step, update_in
 from dipaco.averaging.outer import outer_optimiser
 from dipaco.averaging.rules import SNAPSHOT_EVERY_COMMITS, Rules
 from dipaco.averaging.state import State
@@ -101,7 +101,7 @@ def replay(store: Store, rules: Rules, state: State, entry: Entry, in_place: boo
         state = outer_step(rules, state, entry.inputs, store.get(entry.body.update), in_place)
     except Invalid as error:
         raise BadMerge(entry, f"can't be applied: {error}") from None
-    if state.digest() != entry.body.state:
+    if rules.digest_of(state, entry.body.round) != entry.body.state:
         raise BadMerge(entry, "doesn't lead to its digest")
     return state
 
@@ -151,7 +151,7 @@ class States:
             update = merge(rules, job.inputs, job.weighing.weights, self._store.get)
             state, private = self._build(log, log.round, log.round)
             state = outer_step(rules, state, job.inputs, update, private)
-            merged = Merged(self._store.put(update), state.digest())
+            merged = Merged(self._store.put(update), rules.digest_of(state, log.round + 1))
             key = log.head.commit, tuple(each.id for each in job.inputs), merged.update, merged.state
             self._cache.put(rules.module, key, state, is_head=True)
         return merged
@@ -159,7 +159,7 @@ class States:
     def merge_part(self, job: MergePart) -> MergedPart:
         with self._building:
             payload = merge(job.log.rules, job.inputs, job.weighing.weights, self._store.get)
-            return MergedPart(self._store.put(payload), payload_in(job.log.rules, payload).norm())
+            return MergedPart(self._store.put(payload), update_in(job.log.rules, payload).norm())
 
     def adopt(self, job: Adopt, before_saving: Callable[[Adopt], None] | None = None) -> list[Evidence]:
         """Replay a log's new commits, check their digests, and save it. Return evidence against its partial merges."""

@@ -174,7 +174,7 @@ class Trainer:
 
     def encode(self, unsent: Unsent) -> PseudoGradient:
         """Store the work as a payload. That doesn't touch the model, so another thread may do it during a step."""
-        payload, norm = unsent.anchor.pseudo_gradient(unsent.weights)
+        payload, norm = unsent.anchor.pseudo_gradient(unsent.weights, unsent.steps / self._config.training.inner_steps)
         blob = self._folder.store.put(payload)
         return PseudoGradient(
             unsent.path, unsent.steps, unsent.loss, blob, norm, unsent.held_out_loss, unsent.base_loss, unsent.worsening

@@ -38,7 +38,7 @@ def contents(folder):
 def test_init_shows_progress_starves_no_shard_and_ends_with_the_next_command(cli, corpus, tmp_path):
     folder = tmp_path / "new place" / "run"
     result = cli("init", folder, "--config", "tiny", "--data", corpus)
-    assert "Training the seed model: 40 of 40" in result.err and "0.09 Mbit/s each way" in result.out
+    assert "Training the seed model: 40 of 40" in result.err and "0.06 Mbit/s each way" in result.out
     assert result.out.splitlines()[-1] == f"dipaco-peer bootstrap '{folder}'"
     tokens = [shard.tokens for shard in RunFolder.open(folder).manifest.shards]
     assert len(tokens) == 4 and min(tokens) > 0.7 * sum(tokens) / 4  # so that each has held-out text

@@ -75,7 +75,7 @@ def test_a_newcomer_leaves_the_commits_that_a_cheat_made_before_it_came_and_send
 def test_going_back_from_a_founder_that_turns_cheat_keeps_all_but_the_last_commits():
     with world_with(ONE_MODULE, "training.batch_size=8", "training.inner_steps=6") as world:
         founder, _, (cheat,) = swarm_with(world, cheats.FlippedSign, honest=0)
-        cheat.cheat.change = lambda change, module: change * (-2 if log_of(founder).round >= 20 else 1)
+        cheat.cheat.change = lambda change, module: change * (-2 if log_of(founder).round >= 17 else 1)
         world.wait_until(lambda: founder.node and log_of(founder).round >= 23, 40, "the cheat's commits")
         newcomer, rounds = world.add().start(founder), []
         world.wait_until(lambda: newcomer.said("has proved harmful"), 5, "the newcomer to go back")

@@ -31,7 +31,7 @@ def test_only_a_module_that_was_sent_just_before_is_moved():
 def test_the_traffic_follows_the_settings_and_too_much_for_a_home_is_warned_of(make_run):
     manifest = RunFolder.open(make_run()).manifest
     usual = TrafficEstimate.of(manifest)
-    assert usual.round_bytes / manifest.config.model.path_parameters == pytest.approx(1.6, abs=0.01)
+    assert usual.round_bytes / manifest.config.model.path_parameters == pytest.approx(1.07, abs=0.01)
     heavy = overridden(manifest.config, ["outer.payload=float32", "training.round_seconds=1"])
     assert (
         usual.warning is None

@@ -12,7 +12,7 @@ import sys
 import time
 from itertools import count
 
-from dipaco.averaging.codec import FOUR_BIT, norm_of
+from dipaco.averaging.codec import TWO_BIT, norm_of
 from dipaco.run.keys import Key
 from dipaco.run.messages import Contribution
 from dipaco.run.signed import open_signed
@@ -73,13 +73,16 @@ def slow_training(home, seconds, allowance):
 
 def flip_changes(home):
     """It sends the opposite of its work, and probes nothing."""
-    wrap("dipaco.averaging.anchor.Anchor.pseudo_gradient", lambda call, _, weights: _flipped(call()[0], len(weights)))
+    wrap(
+        "dipaco.averaging.anchor.Anchor.pseudo_gradient",
+        lambda call, _, weights, *__: _flipped(call()[0], len(weights)),
+    )
     wrap("dipaco.peer.validator.Validator._can_probe", lambda *_: False)
 
 
 def _flipped(payload, size):
-    payload = FOUR_BIT.encode(-FOUR_BIT.decode(payload, size))
-    return payload, norm_of(FOUR_BIT.decode(payload, size))
+    payload = TWO_BIT.encode(-TWO_BIT.decode(payload, size))
+    return payload, norm_of(TWO_BIT.decode(payload, size))
 
 
 def die_sending_a_contribution(home):

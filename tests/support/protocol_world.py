@@ -83,7 +83,7 @@ def rules_with(*changes, **more):
     return Rules.of(Phase(Policy(small_run(*changes, **more))), MODULE)
 
 
-def encoded(change, encoding="4bit"):
+def encoded(change, encoding="2bit"):
     """A payload and its norm."""
     payload = CODECS[encoding].encode(change)
     return payload, norm_of(CODECS[encoding].decode(payload, len(change)))
@@ -111,7 +111,7 @@ def commit(log, *inputs, proposer=None, **fields):
     usual = {"run": rules.run, "module": MODULE, "round": log.round + 1, "parent": log.head.commit, "incarnation": 0}
     usual |= {"paths": rules.phase.paths, "revision": rules.phase.revision, "rules": rules.version}
     usual |= {"time_ms": 10_000 * log.round, "lock_step": False, "inputs": tuple(each.id for each in inputs)}
-    usual |= {"update": Blob(id="1" * 64, size=rules.payload_size), "usual": weighing.usual}
+    usual |= {"update": Blob(id="1" * 64, size=rules.update_size), "usual": weighing.usual}
     usual |= {"state": Blob(id="2" * 64, size=rules.state_size), "weights": weighing.weights}
     return open_commit(sign_bundle(proposer or key(1), Commit(**usual | fields), inputs).text)
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dipaco.averaging.codec import FLOAT32, FOUR_BIT, norm_of
+from dipaco.averaging.codec import FLOAT32, FOUR_BIT, TWO_BIT, Payload, norm_of
 from dipaco.averaging.log import Log
 from dipaco.averaging.rules import Rules
 from dipaco.averaging.state import State
@@ -202,6 +202,7 @@ TARGETS = {
     ),
     "log page": Target(LogPage.parse, [LogPage(commits=(ENTRY.text,), more=False).encode()]),
     "index": Target(use_index, [ShardIndex(paths=({16: (TOKEN_FILE,), 64: (TOKEN_FILE, TOKEN_FILE)},)).encode()]),
+    "2-bit payload": Target(lambda raw: Payload(raw, 300, TWO_BIT).norm(), [TWO_BIT.encode(ONES.repeat(3))]),
     "4-bit payload": Target(lambda raw: norm_of(FOUR_BIT.decode(raw, 100)), [FOUR_BIT.encode(ONES)]),
     "float32 payload": Target(lambda raw: norm_of(FLOAT32.decode(raw, 100)), [FLOAT32.encode(ONES)]),
     "state": Target(lambda raw: State.decode(raw, 100), [State(ONES, ONES).encode()]),

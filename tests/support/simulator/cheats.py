@@ -11,7 +11,6 @@ from dipaco.averaging.actions import Merged, Offer
 from dipaco.averaging.codec import CODECS, norm_of
 from dipaco.averaging.merge import merge, outer_step
 from dipaco.run.keys import short
-from dipaco.run.store import Blob
 
 
 class Cheat:
@@ -26,6 +25,9 @@ class Cheat:
 
     def change(self, change, module):
         return change
+
+    def encode(self, codec, change):
+        return codec.encode(change)
 
     def work(self, work):
         return work
@@ -45,7 +47,7 @@ class Cheat:
                 CODECS[encoding].decode(folder.store.get(work.payload), folder.topology.slots[index].size), module
             )
             with np.errstate(invalid="ignore"):
-                payload = CODECS[encoding].encode(change)
+                payload = self.encode(CODECS[encoding], change)
             norm = norm_of(CODECS[encoding].decode(payload, len(change))) if np.isfinite(change).all() else work.norm
             return self.work(replace(work, payload=folder.store.put(payload), norm=norm))
 
@@ -134,7 +136,7 @@ class Copy(Pushy):
 
     def __init__(self, machine):
         super().__init__(machine)
-        self._last = {}
+        self._last, self._copied = {}, {}
 
     def corrupt_module(self, held):
         super().corrupt_module(held)
@@ -152,7 +154,12 @@ class Copy(Pushy):
         node, work = max(sent, key=lambda pair: pair[1].body.sequence)
         payload = node.context.folder.store.get(work.body.payload)
         self._last[module] = CODECS[node.context.folder.config.outer.payload].decode(payload, len(change))
+        self._copied[self._last[module].tobytes()] = payload
         return self._last[module]
+
+    def encode(self, codec, change):
+        """Encoding it again might give other bytes."""
+        return self._copied.get(change.tobytes()) or codec.encode(change)
 
 
 class AlteredCopy(Copy):
@@ -193,11 +200,11 @@ class BadCommits(Cheat):
         states, store = node.replicas._states, node.context.folder.store
 
         def wrong_merge(job):
-            rules, encoding = job.log.rules, job.log.rules.config.outer.payload
-            true = CODECS[encoding].decode(merge(rules, job.inputs, job.weighing.weights, store.get), rules.size)
-            update = CODECS[encoding].encode(self.update(true))
+            rules = job.log.rules
+            true = rules.merge_codec.decode(merge(rules, job.inputs, job.weighing.weights, store.get), rules.size)
+            update = rules.merge_codec.encode(self.update(true))
             state = outer_step(rules, states.at_head(job.log), job.inputs, update)
-            return Merged(store.put(update), Blob.of(state.encode()))
+            return Merged(store.put(update), rules.digest_of(state, job.log.round + 1))
 
         states.merge = wrong_merge
 

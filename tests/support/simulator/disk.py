@@ -188,6 +188,7 @@ class FakePath:
             self._create(File())
 
     def write_bytes(self, content):
+        content = bytes(content)
         self.touch()
         self.mount.before_change()
         disk, file = self.mount.disk, self.file()

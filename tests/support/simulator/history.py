@@ -10,7 +10,7 @@ import numpy as np
 
 from dipaco.averaging.codec import CODECS
 from dipaco.averaging.state import State
-from dipaco.run.messages import author_of, partials_in
+from dipaco.run.messages import Bundle, author_of, partials_in
 from dipaco.run.store import Blob
 from tests.support.simulator.promises import Promise
 
@@ -184,9 +184,11 @@ class History:
     def _replay(self, state, entry, flaws):
         """Return the state after a commit."""
         config, module = self._config_of(entry.body.revision), entry.body.module
-        update = self._decode(entry.body.update, state)
+        update = self._decode(entry.body.update, state, merged=True)
         weighted = zip(entry.body.weights, entry.inputs, strict=True)
-        mean = sum(weight * self._decode(each.body.payload, state) for weight, each in weighted)
+        mean = sum(
+            weight * self._decode(each.body.payload, state, isinstance(each, Bundle)) for weight, each in weighted
+        )
         close = np.abs(update - mean).max() <= np.abs(mean).max() / 7 and sum(entry.body.weights) < 1.000001
         if not close:
             flaws[Promise.UPDATE_IS_MEAN] = "isn't the mean"
@@ -196,13 +198,14 @@ class History:
         velocity = state.buffers[0] * momentum + update if state.buffers else update
         velocity = np.where(np.abs(velocity) < 1e-30, np.float32(0), velocity)
         after = State(state.weights + (velocity * momentum + update) * np.float32(config.outer.learning_rate), velocity)
-        if Blob.of(after.encode()) != entry.body.state:
+        if (after.checksum() if entry.body.round % 8 else Blob.of(after.encode())) != entry.body.state:
             flaws[Promise.DIGEST_FOLLOWS] = "has the wrong digest"
         self._weights.add(hash(after.weights.tobytes()))
         return after
 
-    def _decode(self, blob, state):
-        return CODECS[self._run.config.outer.payload].decode(self.blobs[blob.id], len(state.weights))
+    def _decode(self, blob, state, merged):
+        codec = CODECS[self._run.config.outer.payload]
+        return (codec.for_merges if merged else codec).decode(self.blobs[blob.id], len(state.weights))
 
 
 def _crowd(newest_first):

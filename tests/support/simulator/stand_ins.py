@@ -39,7 +39,7 @@ def _remembering_payloads():
         return true_norm(Payload(content, count, codec))
 
     def key_of(payload):
-        is_small = len(payload._content) <= REMEMBERED_PAYLOAD_BYTES
+        is_small = len(payload.content) <= REMEMBERED_PAYLOAD_BYTES
         return is_small and (bytes(payload), payload._count, payload._codec)
 
     def read(payload, piece):

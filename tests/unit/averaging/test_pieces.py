@@ -84,7 +84,7 @@ def test_the_norm_is_right_when_the_largest_scale_has_only_small_values(block, c
     assert Payload(payload, COUNT, FOUR_BIT).norm() == plain_norm(plain_decode(payload[HEADER_BYTES:], COUNT))
 
 
-@pytest.mark.parametrize("encoding", ["4bit", "float32"])
+@pytest.mark.parametrize("encoding", CODECS)
 @pytest.mark.parametrize("bad", [np.nan, 1e9])
 def test_a_bad_value_in_a_later_piece_is_refused(encoding, bad):
     values = noise(COUNT)
@@ -105,9 +105,18 @@ def test_a_cut_gives_the_plain_bits_and_changes_nothing_if_it_fails():
     assert np.array_equal(residual, noise(COUNT, 1))
 
 
+@pytest.mark.parametrize(("encoding", "inputs"), [("2bit", 3), ("2bit", 20), ("4bit", 9)])
+def test_a_merge_has_the_same_bits_however_many_inputs_it_holds_at_once(encoding, inputs):
+    rules = rules_with(f"outer.payload={encoding}", "model.vocabulary=257")
+    made = dict(contribution(rules, key(number), noise(rules.size, number)) for number in range(inputs))
+    update = merge(rules, list(made), [0.3] * inputs, {each.body.payload: made[each] for each in made}.get)
+    total = sum(rules.codec.decode(payload, rules.size) * np.float32(0.3) for payload in made.values())
+    assert update[HEADER_BYTES:] == plain_encode(total)
+
+
 @pytest.mark.parametrize("in_place", [False, True])
 def test_a_merge_and_an_outer_step_give_the_plain_bits(in_place):
-    rules = rules_with("outer.learning_rate=0.7", "outer.momentum=0.6")
+    rules = rules_with("outer.payload=4bit", "outer.learning_rate=0.7", "outer.momentum=0.6")
     size, momentum, rate = rules.size, np.float32(0.6), np.float32(0.7)
     made = dict(contribution(rules, key(path), noise(size, path), path=path) for path in range(3))
     update = merge(rules, list(made), [0.3] * 3, {each.body.payload: made[each] for each in made}.get)
@@ -128,15 +137,18 @@ def test_no_stage_holds_a_module_that_it_doesnt_need(monkeypatch):
     monkeypatch.setattr(stores, "CHUNK_BYTES", 4096)
     rules = rules_with("model.vocabulary=16000")
     weights, (offered, payload) = noise(rules.size), contribution(rules, key(0))
-    anchor, state = Anchor(weights, FOUR_BIT), State(weights.copy(), weights.copy())
+    anchor, state = Anchor(weights, rules.codec), State(weights.copy(), weights.copy())
+    update = FOUR_BIT.encode(weights)
     vectors_needed = [
         (1, lambda: anchor.pseudo_gradient(weights)),
         (1, lambda: anchor.apply(weights, weights)),
         (0, lambda: check_payload(rules, offered, payload)),
-        (1, lambda: merge(rules, [offered] * 4, [0.25] * 4, lambda _: payload)),
-        (2, lambda: outer_step(rules, state, [offered], payload)),
-        (0, lambda: outer_step(rules, state, [offered], payload, in_place=True)),
+        (0, lambda: merge(rules, [offered] * 4, [0.25] * 4, lambda _: payload)),
+        (1, lambda: merge(rules, [offered] * 10, [0.1] * 10, lambda _: payload)),
+        (2, lambda: outer_step(rules, state, [offered], update)),
+        (0, lambda: outer_step(rules, state, [offered], update, in_place=True)),
         (0, state.digest),
+        (0, state.checksum),
     ]
     for needed, stage in vectors_needed:
         tracemalloc.start()

@@ -18,7 +18,7 @@ def assert_one_history(world):
     assert len({peer.log.head for peer in peers}) == 1
     for peer in peers:
         from_disk = States(peer.folder).at_head(load_log(peer.folder, MODULE))
-        assert Blob.of(from_disk.encode()).id == peers[0].log.head.digest
+        assert world.rules.digest_of(from_disk, peers[0].log.round).id == peers[0].log.head.digest
     merged = merged_ids(peers[0])
     assert len(merged) == len(set(merged))
 
@@ -125,7 +125,7 @@ def test_the_runner_up_refuses_a_commit_that_is_not_the_merge_of_its_inputs(tmp_
     def forge(job):
         update = FOUR_BIT.encode(np.full(world.rules.size, 9, np.float32))
         state = outer_step(world.rules, cheat.states.at_head(job.log), job.inputs, update)
-        return Merged(cheat.folder.store.put(update), Blob.of(state.encode()))
+        return Merged(cheat.folder.store.put(update), world.rules.digest_of(state, job.log.round + 1))
 
     cheat.states.merge, cheat.states.adopt = forge, lambda job: []
     while not cheat.log.round:

@@ -84,9 +84,7 @@ def test_a_lower_cell_passes_its_work_up_and_closes_the_round_itself_if_nothing_
 
 def test_a_proposer_announces_its_commit_once_it_is_saved():
     now, merge = first_merge(holder := holder_at(0, RANKS))
-    holder.done(
-        now, merge, Merged(Blob(id="1" * 64, size=RULES.payload_size), Blob(id="2" * 64, size=RULES.state_size))
-    )
+    holder.done(now, merge, Merged(Blob(id="1" * 64, size=RULES.update_size), Blob(id="2" * 64, size=RULES.state_size)))
     (adopt,) = holder.poll(now)
     assert isinstance(adopt, Adopt)
     holder.done(now, adopt, [])

@@ -75,7 +75,7 @@ def test_a_merge_changes_no_state_that_others_have(tmp_path, monkeypatch, cached
         seen.append(holder.at_head(log) if round % 3 == 2 else holder.at(log, round))
         log, before = next_commit(folder, holder, log), log
         holder.adopt(Adopt(log, before))
-    assert [each.digest() for each in seen] == list(map(log.state_at, range(10)))
+    assert list(map(log.rules.digest_of, seen, range(10))) == list(map(log.state_at, range(10)))
 
 
 @pytest.mark.parametrize("cached_states", [0, 1, 2])
@@ -86,7 +86,7 @@ def test_any_cache_gives_the_same_states_and_refuses_a_commit_that_names_an_old_
     for _ in range(15):
         log, before = next_commit(folder, holder, log), log
         holder.adopt(Adopt(log, before, merged_here=True))
-        assert holder.at(log, before.round).digest() == before.state_at(before.round)
-        assert holder.at(log, log.round).digest() == log.state_at(log.round)
+        for round in (before.round, log.round):
+            assert log.rules.digest_of(holder.at(log, round), round) == log.state_at(round)
     with pytest.raises(BadMerge, match="digest"):
         holder.adopt(Adopt(next_commit(folder, holder, log, state=log.state_at(8)), log))

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from dipaco.averaging.anchor import Diverged
-from dipaco.averaging.codec import FOUR_BIT
+from dipaco.averaging.codec import TWO_BIT
 from dipaco.averaging.probe import SAMPLES, ProbeResult
 from dipaco.data.token_files import decode_probe
 from dipaco.model.inner import InnerLoop
@@ -113,7 +113,7 @@ def test_a_probe_tells_an_honest_change_from_its_opposite_and_leaves_training_as
         for _ in range(10):
             trainer.step(folder.config.round_tokens)
     base = States(folder).at_head(load_log(folder, module)).weights
-    change = FOUR_BIT.decode(scratch.store.get(author.pseudo_gradient(0).payload), len(base))
+    change = TWO_BIT.decode(scratch.store.get(author.pseudo_gradient(0).payload), len(base))
     rows = decode_probe(folder.store.get(folder.manifest.shards[0].probe), folder.config)[: SAMPLES[-1]]
     before = [checker._model.read(slot) for slot in range(2)]
     shuffled = [np.random.default_rng(seed).permutation(change) for seed in range(10)]
