@@ -2,8 +2,8 @@
 
 import asyncio
 import sys
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import asynccontextmanager, closing, suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
+from contextlib import ExitStack, asynccontextmanager, closing, suppress
 from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
@@ -54,6 +54,7 @@ class Daemon(P2P):  # type: ignore[misc]
     def __init__(self) -> None:
         super().__init__()
         self.background = Background()  # what ends with the daemon
+        self.on_stop = ExitStack()
         self.caps = Caps()
         self.introduce: Callable[[str, str], Awaitable[bool]] | None = None  # to a peer, by the one that named it
         self._referrers: dict[bytes, PeerID] = {}
@@ -111,11 +112,15 @@ class Daemon(P2P):  # type: ignore[misc]
             if not (referrer and self.introduce and await self.introduce(str(peer), str(referrer))):
                 raise
             reply = await super().call_protobuf_handler(peer, *call)
+        named = (each for result in getattr(reply, "results", ()) for each in result.nearest_peer_ids)
+        self.note_referrals(named, peer)
+        return reply
+
+    def note_referrals(self, named: Iterable[bytes], referrer: PeerID) -> None:
+        """Note whom to ask where these peers are, should a call to one fail."""
         if len(self._referrers) > MAX_REFERRALS:
             self._referrers.clear()
-        named = (each for result in getattr(reply, "results", ()) for each in result.nearest_peer_ids)
-        self._referrers.update((each, peer) for each in islice(named, MAX_REFERRALS) if len(each) <= _MAX_ID_BYTES)
-        return reply
+        self._referrers.update((each, referrer) for each in islice(named, MAX_REFERRALS) if len(each) <= _MAX_ID_BYTES)
 
     async def own_addresses(self) -> list[str]:
         """Return our addresses, without the id at the end. If the daemon doesn't answer, return the last known."""
@@ -165,6 +170,7 @@ class Daemon(P2P):  # type: ignore[misc]
             with suppress(ProcessLookupError):
                 self._child.kill()  # it holds no state, and a polite stop waits for frozen peers
         try:
+            self.on_stop.close()
             await self.background.cancel()
             await self.shutdown()
         finally:

@@ -1,171 +1,196 @@
-"""Stores and reads heartbeats on the DHT: one key for each cell, with a subkey for each node in it."""
+"""Stores and reads heartbeats on the DHT, where each cell is a key.
+
+A heartbeat goes to all servers of its keys. A reader asks them all which records they have, and then fetches each that
+it lacks from one of them. So one server that is behind or lies hides nothing, and no record travels twice.
+"""
 
 import asyncio
-import math
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import lru_cache
+from itertools import accumulate
+from typing import Annotated
 
-from dipaco.dht.imports import (
-    DHTID,
-    DHTLocalStorage,
-    DHTNode,
-    DHTRecord,
-    DictionaryDHTValue,
-    MSGPackSerializer,
-    RecordValidatorBase,
+from pydantic import Field
+
+from dipaco.dht.channels import ANSWER_SECONDS, Answerer, Caller
+from dipaco.dht.daemon import Daemon
+from dipaco.dht.records import (
+    MAX_LIFETIME_SECONDS,
+    MAX_RECORD_BYTES,
+    MAX_RECORDS_PER_KEY,
+    Records,
+    cells_open_to,
+    key_of,
+    open_heartbeat,
 )
-from dipaco.run.cells import MAX_CELL_SIZE, MAX_DEPTH, NODES, Cell, Priority, cell_on_route
+from dipaco.dht.servers import REPLICAS, Servers
+from dipaco.dht.wire import PeerFailed
+from dipaco.run.cells import Cell
 from dipaco.run.errors import Invalid
-from dipaco.run.heartbeat import Heartbeat, cells_of
-from dipaco.run.signed import FORMAT_VERSION, Signed, open_signed
+from dipaco.run.heartbeat import Heartbeat
+from dipaco.run.schema import Advisory, Count, PeerId, hash_of
+from dipaco.run.signed import FORMAT_VERSION, Signed
 
-MAX_RECORD_BYTES = 512_000
-MAX_LIFETIME_SECONDS = 200  # twice that of the slowest heartbeat
-MAX_RECORDS_PER_KEY = 3 * MAX_CELL_SIZE  # the largest cell of nodes, and half as many on their way in or out
-MAX_BYTES_PER_KEY = 3_000_000  # over 4 MiB, hivemind returns part of a value without a word
-MAX_KEYS = 4096
+PROTOCOL = f"dipaco-directory/{FORMAT_VERSION}"
 DHT_SECONDS = 8
 KEYS_PER_CALL = 64
+MAX_QUERY_BYTES = 2 * MAX_RECORD_BYTES  # room for one, escaped
+MAX_FETCHED_BYTES = 4_000_000  # of records in one reply
+MAX_REMEMBERED = 1024
+_MAX_LISTED = KEYS_PER_CALL * MAX_RECORDS_PER_KEY
 
 
-def key_of(run: str, cell: Cell) -> str:
-    return f"dipaco/{FORMAT_VERSION}/{run}/{cell.topic}/{cell.digits}"
+class Query(Advisory):
+    """Stores a heartbeat under these keys, or fetches some nodes' from them, or else asks what is under them."""
+
+    keys: tuple[Annotated[str, Field(max_length=128)], ...] = Field(max_length=KEYS_PER_CALL)
+    servers: tuple[PeerId, ...] = Field(default=(), max_length=KEYS_PER_CALL * REPLICAS)  # theirs, as the asker knows
+    store: str | None = None
+    fetch: tuple[PeerId, ...] = Field(default=(), max_length=_MAX_LISTED)
 
 
-@lru_cache(maxsize=512)  # every replica sends the same records
-def open_heartbeat(text: str) -> Signed[Heartbeat]:
-    return open_signed(Heartbeat, text)
-
-
-def cells_open_to(heartbeat: Signed[Heartbeat]) -> list[Cell]:
-    """Return the cells where a heartbeat may be stored: those that its node is in, or may have just left."""
-    body = heartbeat.body
-    depths = {NODES: body.depth} | {module: holding.depth for module, holding in body.holdings.items()}
-    return [
-        cell_on_route(topic, heartbeat.signer, depth)
-        for topic, own_depth in depths.items()
-        for depth in range(min(own_depth + 1, MAX_DEPTH) + 1)
-    ]
-
-
-def _worth_storing(cell: Cell, heartbeats: Iterable[Signed[Heartbeat]]) -> list[Signed[Heartbeat]]:
-    """Return the heartbeats with the best claim to the cell, less the largest if they are too large together."""
-
-    def claim(heartbeat: Signed[Heartbeat]) -> tuple[bool, Priority | None]:
-        priority = cells_of(heartbeat).get(cell)
-        return priority is None, priority
-
-    kept = list(heartbeats)
-    if len(kept) > MAX_RECORDS_PER_KEY:
-        kept = sorted(kept, key=claim)[:MAX_RECORDS_PER_KEY]
-    while sum(len(each.text.encode()) for each in kept) > MAX_BYTES_PER_KEY:
-        kept.remove(max(kept, key=lambda each: len(each.text)))
-    return kept
-
-
-def after_storing(
-    cell: Cell, stored: Iterable[Signed[Heartbeat]], new: Signed[Heartbeat], now: float
-) -> dict[str, Signed[Heartbeat]] | None:
-    """Return a key's records, by node, with a new one.
-
-    Return None if that is expired, replayed or dated too far ahead.
-    """
-    earliest_ms, latest_ms = now * 1000, (now + MAX_LIFETIME_SECONDS) * 1000
-    # One that was stored while our clock was ahead would hide its node's newer ones.
-    records = {each.signer: each for each in stored if earliest_ms < each.body.expires_ms <= latest_ms}
-    known = records.get(new.signer)
-    if not (known.body.expires_ms if known else earliest_ms) < new.body.expires_ms <= latest_ms:
-        return None
-    return {each.signer: each for each in _worth_storing(cell, (records | {new.signer: new}).values())}
-
-
-@lru_cache(maxsize=8192)
-def _key_bytes(run: str, cell: Cell) -> bytes:
-    return bytes(DHTID.generate(source=key_of(run, cell)).to_bytes())
-
-
-def _cell_at(key: bytes, heartbeat: Signed[Heartbeat]) -> Cell | None:
-    return next((cell for cell in cells_open_to(heartbeat) if _key_bytes(heartbeat.body.run, cell) == key), None)
-
-
-class HeartbeatValidator(RecordValidatorBase):  # type: ignore[misc]
-    """Passes only signed heartbeats under their own keys. It runs on what a node stores and on what it reads.
-
-    hivemind drops all that a replica sent if one record fails, so readers allow more time than storers do.
-    """
-
-    def validate(self, record: DHTRecord) -> bool:
-        if len(record.value) > MAX_RECORD_BYTES:
-            return False
-        try:
-            text = MSGPackSerializer.loads(record.value)
-        except Exception:  # hivemind's decoder raises many kinds
-            return False
-        try:
-            heartbeat = open_heartbeat(text) if isinstance(text, str) else None
-        except Invalid:
-            return False
-        return bool(
-            heartbeat
-            and _cell_at(record.key, heartbeat)
-            and record.subkey == MSGPackSerializer.dumps(heartbeat.signer)
-            and record.expiration_time == heartbeat.body.expires_ms / 1000
-            and record.expiration_time <= time.time() + 2 * MAX_LIFETIME_SECONDS
-        )
-
-
-class BoundedStorage(DHTLocalStorage):  # type: ignore[misc]
-    """Replaces hivemind's storage, which has no limits, and lets a replayed record make a newer one expire early."""
-
-    def __init__(self, admits: Callable[[Signed[Heartbeat]], bool] = lambda heartbeat: True) -> None:
-        super().__init__(MAX_KEYS)
-        self._admits = admits
-
-    def store_subkey(self, key: DHTID, subkey: str, value: bytes, expiration_time: float) -> bool:
-        found, new = self.get(key), open_heartbeat(MSGPackSerializer.loads(value))
-        stored = (
-            (open_heartbeat(MSGPackSerializer.loads(each.value)) for _, each in found.value.items()) if found else ()
-        )
-        cell = _cell_at(key.to_bytes(), new)
-        assert cell, "the validator has passed it"
-        if not self._admits(new) or (records := after_storing(cell, stored, new, time.time())) is None:
-            return False
-        kept = DictionaryDHTValue()
-        for peer, each in records.items():
-            kept.store(peer, MSGPackSerializer.dumps(each.text), each.body.expires_ms / 1000)
-        del self[key]
-        self.store(key, kept, kept.latest_expiration_time)
-        return subkey in kept
+class Reply(Advisory):
+    nearer: tuple[PeerId, ...] = Field(default=(), max_length=KEYS_PER_CALL * REPLICAS)  # servers that the asker missed
+    expiries: dict[PeerId, Count] = Field(default_factory=dict, max_length=_MAX_LISTED)  # of each node's record
+    heartbeats: tuple[str, ...] = Field(default=(), max_length=_MAX_LISTED)
 
 
 class Directory:
-    """Publishes and looks up heartbeats, each call within a time limit."""
+    """Publishes and looks up heartbeats, each call within a time limit, and serves this node's share of them."""
 
-    def __init__(self, dht: DHTNode, admits: Callable[[Signed[Heartbeat]], bool]) -> None:
-        self._dht = dht
-        dht.protocol.storage, dht.protocol.cache = BoundedStorage(admits), BoundedStorage(admits)
+    def __init__(self, daemon: Daemon, servers: Servers, records: Records, charge: Callable[[str, int], None]) -> None:
+        self.records = records
+        self._daemon = daemon
+        self._servers = servers
+        self._charge = charge  # a peer for so many bytes; it raises if that is over its quota
+        self._caller = Caller(daemon, PROTOCOL)
+        self._fetched: dict[str, Signed[Heartbeat]] = {}
+
+    async def serve(self) -> None:
+        await self._daemon.accept(PROTOCOL, Answerer(self._answer_peer, MAX_QUERY_BYTES).serve)
 
     async def publish(self, heartbeat: Signed[Heartbeat], cells: Sequence[Cell]) -> None:
-        keys, client = [key_of(heartbeat.body.run, cell) for cell in cells], self._dht.protocol.client_mode
-        if client and not self._dht.protocol.routing_table.uid_to_peer_id:
-            return
-        values, subkeys = [heartbeat.text] * len(keys), [heartbeat.signer] * len(keys)
-        with suppress(TimeoutError):
-            async with asyncio.timeout(DHT_SECONDS):
-                await self._dht.store_many(keys, values, heartbeat.body.expires_ms / 1000, subkeys, exclude_self=client)
+        await asyncio.gather(*(self._ask_all(keys, heartbeat.text) for keys in _batches(heartbeat.body.run, cells)))
 
     async def heartbeats(self, run: str, cells: Sequence[Cell]) -> list[Signed[Heartbeat]]:
-        """Return the newest heartbeats that any DHT node has for these cells. A failed lookup gives few or none."""
-        keys = [key_of(run, cell) for cell in cells]
-        batches = [keys[start : start + KEYS_PER_CALL] for start in range(0, len(keys), KEYS_PER_CALL)]
-        texts = [text for found in await asyncio.gather(*map(self._read, batches)) for text in found]
-        return [open_heartbeat(text) for text in dict.fromkeys(texts)]
+        """Return the newest heartbeats that any server has for these cells. A failed lookup gives few or none."""
+        batches = await asyncio.gather(*map(self._read, _batches(run, cells)))
+        return list(dict.fromkeys(each for found in batches for each in found))
 
-    async def _read(self, keys: list[str]) -> list[str]:
+    async def _read(self, keys: tuple[str, ...]) -> list[Signed[Heartbeat]]:
+        deadline, found = asyncio.get_running_loop().time() + DHT_SECONDS, dict[str, Signed[Heartbeat]]()
+        listed = defaultdict[str, list[tuple[int, str]]](list)  # for each node, the expiries that servers claim
+        replies = await self._ask_all(keys)
+        # Of equal claims the same server's is taken each time, as its channel has that node's last record.
+        for server, reply in sorted(replies, key=lambda pair: self._preference(pair[0])):
+            for node, expires_ms in reply.expiries.items():
+                if _is_live(expires_ms):
+                    listed[node].append((expires_ms, server))
         with suppress(TimeoutError):
-            async with asyncio.timeout(DHT_SECONDS):
-                found = await self._dht.get_many(keys, sufficient_expiration_time=math.inf)
-            return [record.value for cell in found.values() if cell for record in cell.value.values()]
-        return []
+            async with asyncio.timeout_at(deadline):
+                while wanted := self._next_fetches(listed, found):
+                    await asyncio.gather(*(self._fetch(server, keys, wanted[server], found) for server in wanted))
+        kept = [each for each in (self._fetched | found).values() if _is_live(each.body.expires_ms)]
+        self._fetched = {each.signer: each for each in kept[-MAX_REMEMBERED:]}
+        return list(found.values())
+
+    def _preference(self, server: str) -> tuple[bool, str]:
+        return server != self._servers.me, hash_of(self._servers.me, server)
+
+    def _next_fetches(
+        self, listed: dict[str, list[tuple[int, str]]], found: dict[str, Signed[Heartbeat]]
+    ) -> dict[str, list[str]]:
+        """Take each node's best claim off the list. Return what to fetch of each server, unless we have it."""
+        wanted = defaultdict[str, list[str]](list)
+        for node, claims in listed.items():
+            if claims:
+                claims.remove(best := max(claims, key=lambda claim: claim[0]))
+                if (known := self._fetched.get(node)) and known.body.expires_ms == best[0]:
+                    _keep_newest(found, known)
+                if node not in found or found[node].body.expires_ms < best[0]:
+                    wanted[best[1]].append(node)
+        return wanted
+
+    async def _fetch(
+        self, server: str, keys: tuple[str, ...], nodes: list[str], found: dict[str, Signed[Heartbeat]]
+    ) -> None:
+        reply = await self._ask(server, Query(keys=keys, fetch=tuple(nodes[:_MAX_LISTED])))
+        with suppress(Invalid):
+            for each in map(open_heartbeat, reply.heartbeats[: len(nodes)]):
+                if _is_live(each.body.expires_ms) and not cells_open_to(each).keys().isdisjoint(keys):
+                    _keep_newest(found, each)
+
+    async def _ask_all(self, keys: tuple[str, ...], store: str | None = None) -> list[tuple[str, Reply]]:
+        """Ask each key's servers, and then any that take the place of one, until there are no more or time is up."""
+        replies, asked = list[tuple[str, Reply]](), set[tuple[str, str]]()
+
+        async def ask(server: str, its_keys: list[str], nearest: dict[str, list[str]]) -> None:
+            servers = tuple(sorted({each for key in its_keys for each in nearest[key]}))
+            reply = await self._ask(server, Query(keys=tuple(its_keys), servers=servers, store=store))
+            replies.append((server, reply))
+            if pings := self._servers.check(set(reply.nearer) - self._servers.known(), server):
+                await asyncio.wait(pings, timeout=ANSWER_SECONDS)
+
+        with suppress(TimeoutError):
+            async with asyncio.timeout(DHT_SECONDS - ANSWER_SECONDS):  # which leaves time to fetch
+                while True:
+                    self._servers.refresh()
+                    nearest, due = self._servers.nearest(keys), defaultdict[str, list[str]](list)
+                    for key in keys:
+                        for server in (each for each in nearest[key] if (each, key) not in asked):
+                            asked.add((server, key))
+                            due[server].append(key)
+                    if not due:
+                        break
+                    await asyncio.gather(*(ask(server, its_keys, nearest) for server, its_keys in due.items()))
+        return replies
+
+    async def _ask(self, server: str, query: Query) -> Reply:
+        """Return a server's reply. One that fails is dropped, and counts as having nothing."""
+        try:
+            if server == self._servers.me:
+                return self._answer(server, query)
+            return Reply.parse(await self._caller.call(server, query.encode(), 2 * MAX_FETCHED_BYTES))
+        except (PeerFailed, Invalid):
+            if server != self._servers.me:
+                await self._servers.drop(server)
+            return Reply()
+
+    def _answer_peer(self, peer: str, request: bytes) -> bytes:
+        self._charge(peer, len(request))
+        self._charge(peer, len(reply := self._answer(peer, Query.parse(request)).encode()))
+        return reply
+
+    def _answer(self, peer: str, query: Query) -> Reply:
+        if query.fetch:
+            stored = self.records.under(query.keys)
+            texts = [stored[node].text for node in query.fetch if node in stored]
+            fitting = sum(total <= MAX_FETCHED_BYTES for total in accumulate(len(each.encode()) for each in texts))
+            return Reply(heartbeats=tuple(texts[:fitting]))
+        nearest = {each for servers in self._servers.nearest(query.keys, query.servers).values() for each in servers}
+        # Each that only one of us knows is either new or dead.
+        self._servers.check(nearest - self._servers.known().intersection(query.servers), peer)
+        nearer = tuple(sorted(nearest.difference(query.servers)))
+        if query.store is not None:
+            self.records.store(query.keys, open_heartbeat(query.store))
+            return Reply(nearer=nearer)
+        stored = self.records.under(query.keys)
+        return Reply(nearer=nearer, expiries={node: each.body.expires_ms for node, each in stored.items()})
+
+
+def _batches(run: str, cells: Sequence[Cell]) -> list[tuple[str, ...]]:
+    keys = tuple(key_of(run, cell) for cell in cells)
+    return [keys[start : start + KEYS_PER_CALL] for start in range(0, len(keys), KEYS_PER_CALL)]
+
+
+def _is_live(expires_ms: int) -> bool:
+    """Readers allow more time ahead than servers do, as their clocks differ."""
+    return 0 < expires_ms / 1000 - time.time() <= 2 * MAX_LIFETIME_SECONDS
+
+
+def _keep_newest(found: dict[str, Signed[Heartbeat]], heartbeat: Signed[Heartbeat]) -> None:
+    known = found.get(heartbeat.signer)
+    if not known or known.body.expires_ms < heartbeat.body.expires_ms:
+        found[heartbeat.signer] = heartbeat

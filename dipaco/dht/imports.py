@@ -9,22 +9,17 @@ os.environ.setdefault(
 
 from hivemind.dht.node import DHTNode
 from hivemind.dht.routing import DHTID
-from hivemind.dht.storage import DHTLocalStorage, DictionaryDHTValue
 from hivemind.dht.validation import DHTRecord, RecordValidatorBase
 from hivemind.p2p import P2P, P2PDaemonError, PeerID
 from hivemind.proto.dht_pb2 import PingRequest
 from hivemind.utils.logging import use_hivemind_log_handler
 from hivemind.utils.multiaddr import Multiaddr
-from hivemind.utils.serializer import MSGPackSerializer
 
 __all__ = [
     "DHTID",
     "P2P",
-    "DHTLocalStorage",
     "DHTNode",
     "DHTRecord",
-    "DictionaryDHTValue",
-    "MSGPackSerializer",
     "Multiaddr",
     "P2PDaemonError",
     "PeerID",

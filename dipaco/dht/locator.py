@@ -24,6 +24,7 @@ from dipaco.dht.addresses import CIRCUIT, Scope, by_peer, first_hop, host_of, ip
 from dipaco.dht.background import early_results
 from dipaco.dht.daemon import Daemon
 from dipaco.dht.imports import DHTID, DHTNode
+from dipaco.dht.servers import Servers
 from dipaco.dht.wire import Busy, PeerFailed, Pipe
 from dipaco.run.errors import DipacoError
 from dipaco.run.heartbeat import MAX_ADDRESSES, MAX_LINE, Line
@@ -116,9 +117,10 @@ class LocateReply(Advisory):
 class Locator:
     """Finds and dials peers, and tells others where the peers that we are connected to are."""
 
-    def __init__(self, daemon: Daemon, dht: DHTNode, known: KnownAddresses) -> None:
+    def __init__(self, daemon: Daemon, dht: DHTNode, servers: Servers, known: KnownAddresses) -> None:
         self._daemon = daemon
         self._dht = dht
+        self._servers = servers
         self._known = known
         self._me = str(daemon.peer_id)
         self._recent: dict[Hashable, tuple[float, asyncio.Task[Any]]] = {}
@@ -159,7 +161,7 @@ class Locator:
         if peer == self._me:
             own = sorted(await self._daemon.own_addresses(), key=scope_of, reverse=True)
             return [f"{address}/p2p/{peer}" for address in own]
-        if peer in self.dht_peers() or peer in await self._connections():
+        if peer in self._servers.known() or peer in await self._connections():
             return await self._shared((peer, peer), SOON_SECONDS, partial(self._ask, peer, peer)) or []
         return []
 
@@ -193,7 +195,7 @@ class Locator:
 
     async def _ask_neighbours(self, peer: str, search: bool) -> None:
         """Ask the peers on our own network to confirm a peer's private addresses."""
-        connections, servers = await self._daemon.direct_connections(), self.dht_peers()
+        connections, servers = await self._daemon.direct_connections(), self._servers.known()
         near = [each for each, address in connections.items() if scope_of(address) < Scope.PUBLIC]
         if peer in connections:
             near = [peer] if peer in near else []
@@ -226,7 +228,7 @@ class Locator:
         connections = await self._connections()
         relays = [
             f"{connections[each]}/p2p/{each}"
-            for each in self.dht_peers() & connections.keys() - {peer}
+            for each in self._servers.known() & connections.keys() - {peer}
             if scope_of(connections[each]) == Scope.PUBLIC
         ]
         circuits = [_through(each, peer) for each in random.sample(relays, min(len(relays), DETOURS))]
@@ -238,9 +240,6 @@ class Locator:
 
     async def _connections(self) -> dict[str, str]:
         return await self._shared("connections", 0, self._daemon.direct_connections) or {}
-
-    def dht_peers(self) -> set[str]:
-        return set(map(str, self._dht.protocol.routing_table.peer_id_to_uid))
 
     async def _shared(
         self, key: Hashable, seconds: float, work: Callable[[], Coroutine[Any, Any, Result]]

@@ -13,6 +13,7 @@ from dipaco.dht.background import early_results
 from dipaco.dht.daemon import Listening
 from dipaco.dht.directory import Directory
 from dipaco.dht.reachability import DialVerdict
+from dipaco.dht.records import Records
 from dipaco.dht.requests import LEAST_MBIT, MOST_MBIT, GetBlob, Request, with_certificate
 from dipaco.dht.throttle import Throttle
 from dipaco.dht.upkeep import Link, Upkeep
@@ -178,7 +179,11 @@ class Network:
         """Serve on a daemon that has just started."""
         if self._handler:
             await link.daemon.accept(PROTOCOL, self._answer)
-        self.id, self.directory = link.id, Directory(link.dht, lambda heartbeat: self.admits(heartbeat))
+        records = Records(lambda heartbeat: self.admits(heartbeat))
+        directory = Directory(link.daemon, link.servers, records, Quotas(time.monotonic).charge)
+        if link.reachable:
+            await directory.serve()
+        self.id, self.directory = link.id, directory
 
     async def _answer(self, pipe: Pipe) -> None:
         stream = pipe.framed(self.traffic)

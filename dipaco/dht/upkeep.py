@@ -17,8 +17,7 @@ from dipaco.dht import reachability as dialback
 from dipaco.dht.addresses import CIRCUIT, Scope, by_peer, first_hop, peer_of, scope_of, tcp_ports, with_free_port
 from dipaco.dht.background import Background, early_results
 from dipaco.dht.daemon import DIAL_SECONDS, Daemon, Listening
-from dipaco.dht.directory import HeartbeatValidator
-from dipaco.dht.imports import DHTID, DHTNode, PeerID, PingRequest
+from dipaco.dht.imports import DHTID, DHTNode
 from dipaco.dht.locator import KnownAddresses, Locator
 from dipaco.dht.reachability import (
     DialVerdict,
@@ -31,6 +30,7 @@ from dipaco.dht.reachability import (
     to_announce,
 )
 from dipaco.dht.relay import WANTED, Leases, Relay
+from dipaco.dht.servers import NoRecords, Servers
 from dipaco.run.errors import DipacoError, plain
 from dipaco.run.heartbeat import Reach
 
@@ -49,7 +49,8 @@ class Link:
     def __init__(self, daemon: Daemon, dht: DHTNode, reachable: bool, known: KnownAddresses) -> None:
         self.daemon = daemon
         self.dht = dht
-        self.locator = Locator(daemon, dht, known)
+        self.servers = Servers(daemon, dht)
+        self.locator = Locator(daemon, dht, self.servers, known)
         self.reachable = reachable  # and so a DHT server
         self.id = str(daemon.peer_id)
 
@@ -62,14 +63,10 @@ class Link:
                     p2p=daemon,
                     node_id=DHTID.generate(source=str(daemon.peer_id)),  # the same position in the DHT after a restart
                     client_mode=not reachable,
-                    record_validator=HeartbeatValidator(),
+                    record_validator=NoRecords(),
                     num_workers=16,  # with these two, frozen peers cost a call one timeout
                     wait_timeout=2,
                     backoff_rate=1,  # a peer that comes back is heard again within seconds
-                    cache_locally=False,  # heartbeats change too often to cache
-                    cache_nearest=0,
-                    cache_on_store=False,
-                    reuse_get_requests=False,
                 )
         except BaseException as error:
             await daemon.stop()
@@ -79,7 +76,7 @@ class Link:
         return cls(daemon, dht, reachable, known)
 
     def dht_peers(self) -> set[str]:
-        return self.locator.dht_peers()
+        return self.servers.known()
 
     async def enter(self, peer: str, addresses: Sequence[str], as_server: bool) -> str | None:
         """Connect to a peer, and enter the DHT through it or else through its relay. Return its id if that worked."""
@@ -87,23 +84,9 @@ class Link:
             await self.locator.connect(peer, addresses)
             relays = [peer_of(first_hop(address)) for address in addresses if CIRCUIT in address]
             for server in dict.fromkeys([peer, *relays]):
-                if await self._ping(server, as_server):
+                if await self.servers.enter(server, as_server):
                     return peer
         return None
-
-    async def _ping(self, server: str, as_server: bool) -> bool:
-        """Add a DHT server to our routing table. hivemind's own ping refuses a clock 3 s off, and always names us."""
-        protocol, peer = self.dht.protocol, PeerID.from_base58(server)
-        request = PingRequest(peer=protocol.node_info if as_server else None)
-        try:
-            async with asyncio.timeout(DIAL_SECONDS):
-                reply = await protocol.get_stub(peer).rpc_ping(request)
-            node = DHTID.from_bytes(reply.peer.node_id)
-        except Exception:  # a stranger's reply fails in hivemind and protobuf in many ways
-            return False
-        await protocol.update_routing_table(node, peer)
-        self.dht.blacklist.register_success(peer)  # a home with one DHT server can't afford to ban it
-        return True
 
 
 class Upkeep:

@@ -2,15 +2,17 @@
 
 A frame is a status byte, a four-byte length and that many bytes. The reader names the most that it will take, and
 checks the length before it reads on. A stream that ends early is always an error, since hivemind shows a dead
-sender as a clean end.
+sender as a clean end. A long text is deflated, and the limit then holds for what it inflates to as well.
 """
 
 import asyncio
 import struct
+import zlib
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import IntEnum
+from functools import lru_cache
 from typing import Annotated
 
 from pydantic import Field
@@ -25,6 +27,7 @@ from dipaco.run.signed import FORMAT_VERSION
 PROTOCOL = "dipaco"
 IDLE_SECONDS = 20
 MAX_REASON_BYTES = 1024
+DEFLATED_FROM_BYTES = 2000
 _UPGRADE_THIS_NODE = "Ask its owner to upgrade dipaco-peer"
 _FRAME = struct.Struct(">BI")
 
@@ -48,6 +51,7 @@ class ReplyStatus(IntEnum):
     OK = 0
     REFUSED = 1
     BUSY = 2
+    DEFLATED = 3
 
 
 class PeerFailed(DipacoError):
@@ -68,6 +72,26 @@ class BrokeOff(PeerFailed):
 
 class Silent(PeerFailed):
     pass
+
+
+def text_frame(text: bytes) -> tuple[bytes, ReplyStatus]:
+    """Return the content and the status of the frame for a text."""
+    return (_deflate(text), ReplyStatus.DEFLATED) if len(text) >= DEFLATED_FROM_BYTES else (text, ReplyStatus.OK)
+
+
+@lru_cache(maxsize=4)  # a new commit goes to several holders
+def _deflate(text: bytes) -> bytes:
+    return zlib.compress(text)
+
+
+def inflate(content: bytes, limit: int, inflater: "zlib._Decompress") -> bytes:
+    try:
+        text = inflater.decompress(content, limit + 1)
+    except zlib.error:
+        raise PeerFailed("it sent a damaged frame") from None
+    if len(text) > limit:
+        raise PeerFailed("it sent more than the limit")
+    return text
 
 
 @dataclass
@@ -92,7 +116,10 @@ class Stream:
         self._writer = writer
 
     async def send_request(self, request: Request) -> None:
-        await self.send(bytes([FORMAT_VERSION]) + _Envelope(request=request).encode())
+        await self.send_text(bytes([FORMAT_VERSION]) + _Envelope(request=request).encode())
+
+    async def send_text(self, text: bytes) -> None:
+        await self.send(*text_frame(text))
 
     async def receive_request(self, charge: Callable[[int], None] | None = None) -> Request:
         """Read a request. `charge` gets its size before it is read, and may refuse it."""
@@ -118,16 +145,26 @@ class Stream:
         with suppress(PeerFailed):
             await self.send(str(error).encode()[:MAX_REASON_BYTES], status)
 
-    async def receive(self, limit: int, charge: Callable[[int], None] | None = None) -> bytes:
-        """Return the next frame's content. Raises `PeerFailed` for a refusal, or for more than `limit` bytes."""
-        status, length = _FRAME.unpack(await self._read(_FRAME.size))
-        if length > (limit if status == ReplyStatus.OK else MAX_REASON_BYTES):
+    async def receive(
+        self, limit: int, charge: Callable[[int], None] | None = None, patience: float | None = None
+    ) -> bytes:
+        """Return the next frame's content. Raises `PeerFailed` for a refusal, or for more than `limit` bytes.
+
+        `patience` is the seconds to wait for it to begin, if those are more than usual.
+        """
+        status, length = _FRAME.unpack(await self._read(_FRAME.size, patience))
+        if length > (limit if status in (ReplyStatus.OK, ReplyStatus.DEFLATED) else MAX_REASON_BYTES):
             raise PeerFailed("it sent more than the limit")
         if charge:
             charge(length)
         content = await self._read(length)
         self._traffic.frames += 1
         self._traffic.received_bytes += _FRAME.size + length
+        if status == ReplyStatus.DEFLATED:
+            content = inflate(content, limit, zlib.decompressobj())
+            if charge:
+                charge(len(content))
+            return content
         if status == ReplyStatus.BUSY:
             raise Busy("it is busy")
         if status != ReplyStatus.OK:
@@ -145,16 +182,16 @@ class Stream:
     def close(self) -> None:
         self._writer.close()
 
-    async def _read(self, count: int) -> bytes:
-        content, download = bytearray(), self._caps.download
+    async def _read(self, count: int, patience: float | None = None) -> bytes:
+        content, download, seconds = bytearray(), self._caps.download, patience or IDLE_SECONDS
         try:
             while len(content) < count:
-                async with asyncio.timeout(IDLE_SECONDS):
+                async with asyncio.timeout(seconds):
                     piece = await self._reader.readexactly(min(download.piece_bytes, count - len(content)))
                 await download.admit(len(piece))
                 content += piece
         except TimeoutError:
-            raise Silent(f"it was silent for {IDLE_SECONDS} s") from None
+            raise Silent(f"it was silent for {seconds} s") from None
         except (OSError, EOFError):
             raise BrokeOff("it broke off") from None
         return bytes(content)

@@ -60,7 +60,7 @@ class RpcServer:
             case GetTime():
                 await stream.send(Time(time_ms=int(self._context.now() * 1000)).encode())
             case GetLog():
-                await stream.send(_page(self._replica(request.module).log, request.landmarks).encode())
+                await stream.send_text(_page(self._replica(request.module).log, request.landmarks).encode())
             case GetBlob():
                 await self._get_blob(peer, request, stream)
             case PutOffer():

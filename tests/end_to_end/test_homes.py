@@ -48,7 +48,7 @@ def test_homes_take_a_relay_serve_everyone_and_store_no_keys(town):
 
     ann.run(ann.network.directory.publish(beat := heartbeat(Key.generate()), ROOT))
     assert bob.run(bob.network.directory.heartbeats(RUN, ROOT)) == [beat]
-    assert (len(hub.link.dht.protocol.storage), len(bob.link.dht.protocol.storage)) == (1, 0)
+    assert (len(hub.network.directory.records), len(bob.network.directory.records)) == (1, 0)
     assert not hub.network.has_peers
 
     observer = town.home("observer", listen=None, board={})

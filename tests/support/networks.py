@@ -23,8 +23,8 @@ RUN = "a" * 64
 ROOT = [Cell(NODES)]
 
 
-def heartbeat(author, lifetime=60, role="volunteer", **fields):
-    return sign(author, Heartbeat(run=RUN, expires_ms=int((time.time() + lifetime) * 1000), role=role, **fields))
+def heartbeat(author, lifetime=60, role="volunteer", run=RUN, **fields):
+    return sign(author, Heartbeat(run=run, expires_ms=int((time.time() + lifetime) * 1000), role=role, **fields))
 
 
 def daemon_of(network):

@@ -17,8 +17,9 @@ from dipaco.cli.screens.views import VIEWS, Viewer, report
 from dipaco.data.batches import Batches, DataPosition
 from dipaco.data.token_files import decode_probe, encode_probe
 from dipaco.dht.addresses import by_peer, scope_of
-from dipaco.dht.directory import cells_open_to
+from dipaco.dht.directory import Query, Reply
 from dipaco.dht.locator import LocateReply
+from dipaco.dht.records import cells_open_to
 from dipaco.dht.requests import GetBlob, GetLog, LogPage, PutOffer
 from dipaco.dht.wire import parse_request
 from dipaco.monitoring.status import build_status
@@ -200,6 +201,8 @@ TARGETS = {
             request(PutOffer(input=sign(STRANGER, OTHER.body).text)),
         ],
     ),
+    "query": Target(Query.parse, [Query(keys=("key",), servers=(STRANGER.id,), store="text").encode()]),
+    "reply": Target(Reply.parse, [Reply(nearer=(STRANGER.id,), expiries={STRANGER.id: 1}, heartbeats=("",)).encode()]),
     "log page": Target(LogPage.parse, [LogPage(commits=(ENTRY.text,), more=False).encode()]),
     "index": Target(use_index, [ShardIndex(paths=({16: (TOKEN_FILE,), 64: (TOKEN_FILE, TOKEN_FILE)},)).encode()]),
     "2-bit payload": Target(lambda raw: Payload(raw, 300, TWO_BIT).norm(), [TWO_BIT.encode(ONES.repeat(3))]),

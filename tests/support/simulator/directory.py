@@ -1,24 +1,30 @@
 """Stands in for the DHT. A key lives on the nearest nodes that answer, among those that have met."""
 
 import asyncio
+from bisect import insort
+from collections import defaultdict
 from dataclasses import dataclass
+from itertools import islice
 
-from dipaco.dht.directory import DHT_SECONDS, after_storing
+from dipaco.dht.directory import DHT_SECONDS
+from dipaco.dht.records import MAX_LIFETIME_SECONDS, after_storing
+from dipaco.dht.servers import REPLICAS
 from dipaco.run.schema import hash_of
 
-REPLICAS = 5
 HOPS = 4
 SILENT_PEER_SECONDS = 2
+# On the wire, with packet headers, and deflated against what a channel has carried before.
+CALL_BYTES = 400
+LISTED_BYTES = 8
+RECORD_BYTES = 200
+NOTHING = {}
 
 
 @dataclass
 class DhtLoad:
     keys_read: int = 0
-    keys_written: int = 0
-    read_bytes: int = 0
-    written_bytes: int = 0
-    served_bytes: int = 0
-    largest_value: int = 0
+    asked_bytes: int = 0  # both ways, of its own calls
+    served_bytes: int = 0  # and of others'
 
 
 class FakeDirectory:
@@ -31,6 +37,7 @@ class FakeDirectory:
         self._links = links
         self._network = network
         self._island = self
+        self._fetched = {}
 
     def island(self):
         if self._island is not self:
@@ -51,12 +58,17 @@ class FakeDirectory:
     async def publish(self, heartbeat, cells):
         if not self._network.process.alive:
             return
-        self.load.keys_written += len(cells)
         self._network.process.on_publish(heartbeat)
-        for cell, replicas in await self._find(cells):
+        located = await self._find(cells)
+        for cell, replicas in located:
+            results = {}  # replicas that agree share one dictionary, which is never changed
             for replica in replicas:
-                replica._store(cell, heartbeat)
-                self.load.written_bytes += len(heartbeat.text) * (replica is not self)
+                if replica._network.admits(heartbeat):
+                    stored, now = replica.records.get(cell, NOTHING), replica._network.machine.clock()
+                    if (id(stored), now) not in results:
+                        results[id(stored), now] = after_storing(cell, stored.values(), heartbeat, now), stored
+                    replica.records[cell] = results[id(stored), now][0] or stored
+        self._count({replica: RECORD_BYTES for _, replicas in located for replica in replicas})
 
     async def heartbeats(self, run, cells):
         self.load.keys_read += len(cells)
@@ -64,22 +76,36 @@ class FakeDirectory:
         if self.failures_to_come:
             self.failures_to_come -= 1
             return []
+        listed, fetched, now_ms = defaultdict(int), defaultdict(int), self._network.machine.clock() * 1000
         for cell, replicas in located:
-            for replica in replicas:
-                if records := replica.records.get(cell):
-                    now_ms, size = replica._network.machine.clock() * 1000, 0
-                    for each in list(records.values()):
-                        if each.body.expires_ms <= now_ms:
-                            del records[each.signer]
-                        elif each.body.run == run:
-                            found[each.id] = each
-                            size += len(each.text)
-                    if replica is not self:
-                        replica.load.served_bytes += size
-                        self.load.read_bytes += size
-                    replica.load.largest_value = max(replica.load.largest_value, size)
-        now_ms = self._network.machine.clock() * 1000
-        return [each for each in found.values() if each.body.expires_ms > now_ms]
+            seen = set()
+            for replica in sorted(replicas, key=self._preference):
+                stored, their_ms = replica.records.get(cell, NOTHING), replica._network.machine.clock() * 1000
+                listed[replica] += LISTED_BYTES * len(stored)
+                if (id(stored), their_ms) in seen:
+                    continue
+                seen.add((id(stored), their_ms))
+                for node, each in stored.items():
+                    after_ms = found[node].body.expires_ms if node in found else now_ms
+                    is_live = their_ms < each.body.expires_ms <= their_ms + 1000 * MAX_LIFETIME_SECONDS
+                    if is_live and each.body.expires_ms > after_ms and each.body.run == run:
+                        found[node] = each
+                        if self._fetched.get(node) is not each:
+                            fetched[replica] += RECORD_BYTES
+        self._count(listed)
+        self._count(fetched)
+        self._fetched = found
+        return list(found.values())
+
+    def _preference(self, server):
+        return server is not self, server._network.machine.dht_id ^ self._network.machine.dht_id
+
+    def _count(self, calls):
+        """Count a call to each of these servers, with so many bytes of content."""
+        for server, size in calls.items():
+            if server is not self:
+                self.load.asked_bytes += CALL_BYTES + size
+                server.load.served_bytes += CALL_BYTES + size
 
     async def _find(self, cells):
         island, network, answers, located = self.island(), self._network, {}, []
@@ -100,14 +126,9 @@ class FakeDirectory:
         return located if seconds < DHT_SECONDS and network.process.alive and not self.lost else []
 
     def _nearest(self, cell):
-        orders, machines = self._links.replica_orders, self._links.machines
-        if len(orders.get(cell, ())) != len(machines):
+        order, machines = self._links.replica_orders.setdefault(cell, []), self._links.machines
+        if len(order) < len(machines):
             key = int(hash_of(*cell)[:15], 16)
-            orders[cell] = sorted(machines.values(), key=lambda machine: machine.dht_id ^ key)
-        return orders[cell]
-
-    def _store(self, cell, heartbeat):
-        stored = self.records.get(cell, {}).values()
-        now = self._network.machine.clock()
-        if self._network.admits(heartbeat) and (records := after_storing(cell, stored, heartbeat, now)):
-            self.records[cell] = records
+            for machine in islice(machines.values(), len(order), None):
+                insort(order, machine, key=lambda each: each.dht_id ^ key)
+        return order

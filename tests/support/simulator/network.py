@@ -2,13 +2,13 @@
 
 import asyncio
 import math
-from collections import deque
+from collections import Counter, deque
 from dataclasses import dataclass
 
 from dipaco.dht.daemon import DIAL_SECONDS
 from dipaco.dht.network import MAX_INCOMING_STREAMS
 from dipaco.dht.requests import with_certificate
-from dipaco.dht.wire import IDLE_SECONDS, BrokeOff, Busy, PeerFailed, Refused, Traffic
+from dipaco.dht.wire import IDLE_SECONDS, BrokeOff, Busy, PeerFailed, Refused, Traffic, text_frame
 from dipaco.run.errors import DipacoError
 from tests.support.simulator.directory import FakeDirectory
 
@@ -68,6 +68,7 @@ class FakeNetwork:
         self.traffic = Traffic()
         self.payload_bytes = 0  # of the traffic, both ways
         self.uploaded_payload_bytes = 0
+        self.bytes_by_request = Counter()  # likewise, with the replies
         self.snapshots_sent = 0
         self.largest_request = 0
         self.directory = FakeDirectory(links, self)
@@ -122,7 +123,7 @@ class FakeNetwork:
     def ask(self, peer, request):
         request = with_certificate(request, self.certificate)
         self.on_request(self.process, peer, request)
-        stream, size = _Reply(self), len(request.encode()) + ENVELOPE_BYTES
+        stream, size = _Reply(self, request.kind), len(text_frame(request.encode())[0]) + ENVELOPE_BYTES
         self.largest_request = max(self.largest_request, size)
         other = self.links.listener(peer) if self.process.alive else None
         if other is None or other.handler is None:
@@ -130,22 +131,25 @@ class FakeNetwork:
         elif not self.links.passes(self.machine, other.machine):
             self.process.loop.call_later(DIAL_SECONDS, stream.deliver, PeerFailed("it can't be reached"))
         else:
-            arrival = self.transmit(other, size) + 2 * self.links.delay()
+            arrival = self.transmit(other, size, request.kind) + 2 * self.links.delay()
             other.process.loop.call_at(arrival, other.accept, request, stream)
             if self.links.repeats():
-                other.process.loop.call_at(arrival + 100 * self.links.delay(), other.accept, request, _Reply(self))
+                again = _Reply(self, request.kind)
+                other.process.loop.call_at(arrival + 100 * self.links.delay(), other.accept, request, again)
         return stream
 
     async def call(self, peer, request, limit=0):
         return await self.ask(peer, request).receive(limit)
 
-    def transmit(self, other, size):
+    def transmit(self, other, size, kind):
         """Count a frame, and return when its last byte leaves. Small frames pass between the pieces of large ones."""
         size += FRAME_BYTES
         self.traffic.frames += 1
         self.traffic.sent_bytes += size
         other.traffic.frames += 1
         other.traffic.received_bytes += size
+        self.bytes_by_request[kind] += size
+        other.bytes_by_request[kind] += size
         now, rate = self.process.loop.time(), self.machine.link_rate(other.machine)
         if rate == math.inf:
             return now
@@ -172,7 +176,7 @@ class FakeNetwork:
                 raise Busy
             await self.handler(answer.reply.network.id, request, answer)
         except DipacoError as error:
-            self.transmit(answer.reply.network, len(str(error)))
+            self.transmit(answer.reply.network, len(str(error)), request.kind)
             answer.end(Busy("it is busy") if isinstance(error, Busy) else Refused(str(error)))
         except asyncio.CancelledError:
             answer.end(BrokeOff("it broke off"))
@@ -181,8 +185,9 @@ class FakeNetwork:
 class _Reply:
     """The asker's end of a stream."""
 
-    def __init__(self, network):
+    def __init__(self, network, kind):
         self.network = network
+        self.kind = kind  # of its request
         self.busy_until = 0  # while bytes flow, the idle timer doesn't run
         self._frames = deque()
         self._waiter = None
@@ -231,9 +236,12 @@ class _Answer:
         self._arrival = 0
         self._broken = False
 
-    async def send(self, content=b""):
+    async def send_text(self, text):
+        await self.send(text, len(text_frame(text)[0]))
+
+    async def send(self, content=b"", size=None):
         network, asker = self._network, self.reply.network
-        sent_at = self.reply.busy_until = network.transmit(asker, len(content))
+        sent_at = self.reply.busy_until = network.transmit(asker, size or len(content), self.reply.kind)
         if content[:4] in (b"DPCU", b"DPCS"):
             network.payload_bytes += len(content)
             network.uploaded_payload_bytes += len(content)

@@ -49,24 +49,15 @@ async def pair(handler=None):
 def test_frozen_peers_are_waited_for_together_and_not_in_turn():
     async def scenario():
         async with AsyncExitStack() as stack:
-            live, *frozen = await asyncio.gather(*(stack.enter_async_context(serving()) for _ in range(6)))
+            live, *frozen = await asyncio.gather(*(stack.enter_async_context(serving()) for _ in range(5)))
             reader = await stack.enter_async_context(Network(Listening()))
             await live.directory.publish(beat := heartbeat(Key.generate()), ROOT)
             for each in (live, *frozen):
                 await reader.dial(await each.addresses())
             for each in frozen:
                 process_of(each).suspend()
-            protocol, events = dht_of(reader).protocol, []
-            find = protocol.call_find
-
-            async def watched_find(peer, keys):
-                events.append("asked")
-                events.append("answered" if (found := await find(peer, keys)) else "gave up")
-                return found
-
-            protocol.call_find = watched_find
-            assert await reader.directory.heartbeats(RUN, ROOT) == [beat]
-            assert events[: events.index("gave up")].count("asked") == 6
+            assert await reader.directory.heartbeats(RUN, ROOT) == [beat], "in turn, they would use up its time"
+            assert reader._upkeep.link.dht_peers() == {live.id}
 
     uvloop.run(scenario())
 

@@ -87,6 +87,22 @@ def test_a_node_refuses_a_request_over_its_size_or_its_senders_rate_and_serves_o
     uvloop.run(scenario())
 
 
+def test_a_long_request_travels_deflated():
+    async def scenario():
+        async def echo(peer, request, stream):
+            await stream.send_text(request.input.encode())
+
+        async with serving(echo) as server, Network(Listening()) as client:
+            await client.dial(await server.addresses())
+            text = "header " * 10_000
+            assert await client.call(server.id, PutOffer(input=text), len(text)) == text.encode()
+            assert client.traffic.sent_bytes + client.traffic.received_bytes < 1000
+            with pytest.raises(PeerFailed, match="more than the limit"):
+                await client.call(server.id, PutOffer(input=text), len(text) - 1)
+
+    uvloop.run(scenario())
+
+
 @pytest.mark.parametrize("field", ["index", "tokenizer", "router", "validation", "seeds", "shards"])
 def test_a_manifest_cant_name_a_file_of_any_size(field):
     text = RUN.body.model_dump_json()
@@ -146,13 +162,13 @@ def test_the_transport_hides_what_it_carries_notices_changes_and_proves_who_is_a
             assert await client.dial([place + key(0).id]) == [] and tapped, "it answered, but as another key"
             assert await client.dial([place + server.id]) == [server.id]
             before = len(tapped)
-            assert await client.call(server.id, PutOffer(input=secret * 100), 64) == secret.encode()
-            assert len(tapped) > before + 6400 and secret.encode() not in tapped and b"dipaco" not in tapped
+            assert await client.call(server.id, PutOffer(input=secret * 20), 64) == secret.encode()
+            assert len(tapped) > before + 1280 and secret.encode() not in tapped and b"dipaco" not in tapped
             tampering.append(True)
             with suppress(PeerFailed):  # or it may dial again, past the tap
-                await client.call(server.id, PutOffer(input=secret * 100), 64)
+                await client.call(server.id, PutOffer(input=secret * 20), 64)
             await cut.wait()
-            assert set(heard) == {(client.id, secret * 100)}
+            assert set(heard) == {(client.id, secret * 20)}
             listener.close()
 
     uvloop.run(scenario())

@@ -2,24 +2,27 @@
 
 import asyncio
 import time
-from dataclasses import replace
+import zlib
+from contextlib import AsyncExitStack
 
 import pytest
 import uvloop
 
+from dipaco.dht import channels
 from dipaco.dht.daemon import Listening
-from dipaco.dht.directory import MAX_RECORDS_PER_KEY, BoundedStorage, HeartbeatValidator, key_of
-from dipaco.dht.imports import DHTID, DHTRecord, MSGPackSerializer
+from dipaco.dht.directory import MAX_QUERY_BYTES, PROTOCOL, Query, Reply
+from dipaco.dht.imports import DHTID
 from dipaco.dht.network import Network
+from dipaco.dht.records import MAX_RECORDS_PER_KEY, Records, key_of, open_heartbeat
+from dipaco.dht.servers import REPLICAS, position_of
+from dipaco.dht.wire import Refused
 from dipaco.run.cells import NODES, Cell, cell_on_route
+from dipaco.run.errors import Invalid
 from dipaco.run.keys import Key
-from tests.support.networks import ROOT, RUN, heartbeat, serving
+from tests.support.networks import ROOT, RUN, daemon_of, heartbeat, serving
 from tests.support.protocol_world import key
 
-
-def record_of(beat, cell=ROOT[0]):
-    dht_key = DHTID.generate(source=key_of(RUN, cell)).to_bytes()
-    return DHTRecord(dht_key, *map(MSGPackSerializer.dumps, (beat.signer, beat.text)), beat.body.expires_ms / 1000)
+ROOT_KEY = key_of(RUN, ROOT[0])
 
 
 def with_three_nodes(scenario):
@@ -33,35 +36,97 @@ def with_three_nodes(scenario):
 
 
 @pytest.mark.parametrize(
-    "change",
+    ("place", "lifetime", "admitted"),
     [
-        lambda good: {"subkey": MSGPackSerializer.dumps(key(2).id)},
-        lambda good: {"key": bytes(20)},
-        lambda good: {"key": record_of(heartbeat(key(1)), cell_on_route(NODES, key(1).id, 2)).key},
-        lambda good: {"key": record_of(heartbeat(key(1)), Cell("a-module-that-it-lacks")).key},
-        lambda good: {"expiration_time": good.expiration_time + 1},
-        lambda good: {"value": good.value.replace(b"volunteer", b"bootstrap")},
-        lambda good: {"value": b"\xc1"},
-        lambda good: {"value": MSGPackSerializer.dumps(5)},
-        lambda good: vars(record_of(heartbeat(key(1), lifetime=3600))),
-        lambda good: vars(record_of(heartbeat(key(1), files="f" * 600_000))),
+        (key_of("b" * 64, ROOT[0]), 60, True),
+        (key_of(RUN, cell_on_route(NODES, key(1).id, 2)), 60, True),
+        (key_of(RUN, Cell("a-module-that-it-lacks")), 60, True),
+        (ROOT_KEY, 3600, True),
+        (ROOT_KEY, -1, True),
+        (ROOT_KEY, 60, False),
     ],
 )
-def test_the_validator_refuses_a_bad_record(change):
-    good = record_of(heartbeat(key(1)))
-    assert HeartbeatValidator().validate(good)
-    assert not HeartbeatValidator().validate(replace(good, **change(good)))
+def test_a_server_stores_only_a_live_and_admitted_record_under_its_own_key(place, lifetime, admitted):
+    records = Records(lambda beat: admitted or beat.signer != key(1).id)
+    records.store([ROOT_KEY], good := heartbeat(key(2)))
+    records.store([place], heartbeat(key(1), lifetime))
+    assert records.under([ROOT_KEY, place]) == {good.signer: good} and len(records) == 1
 
 
-def test_a_forged_or_undecodable_record_neither_hangs_a_lookup_nor_hides_honest_ones():
+def test_a_record_has_a_size_limit():
+    with pytest.raises(Invalid, match="over 512,000 bytes"):
+        open_heartbeat(heartbeat(key(1), files="f" * 600_000).text)
+
+
+def test_a_bad_query_is_refused_and_hides_no_honest_record():
     async def scenario(writer, reader):
         await writer.publish(honest := heartbeat(key(1)), ROOT)
-        await writer.publish(replace(heartbeat(key(1)), signer=key(5).id), ROOT)
-        protocol, dht_key = writer._dht.protocol, DHTID.generate(source=key_of(RUN, ROOT[0]))
-        (hub,) = protocol.routing_table.peer_id_to_uid
-        assert await protocol.call_store(hub, [dht_key], [b"\xc1"], time.time() + 60, ["anyone"]) == [False]
+        forged = Query(keys=(ROOT_KEY,), store=heartbeat(key(1), 70).text.replace("volunteer", "bootstrap"))
+        (hub,) = (protocol := writer._servers._dht.protocol).routing_table.peer_id_to_uid
+        for content, reason in [
+            (zlib.compress(forged.encode()), "wrong signature"),
+            (zlib.compress(b"{}"), "malformed query"),
+            (zlib.compress(bytes(MAX_QUERY_BYTES + 1)), "more than the limit"),
+            (b"not deflated", "damaged"),
+        ]:
+            stream = (await writer._daemon.open(str(hub), PROTOCOL)).framed()
+            await stream.send(content)
+            with pytest.raises(Refused, match=reason):
+                await stream.receive(0)
+            stream.close()
+        assert await protocol.call_store(hub, [DHTID.generate()], [b"any"], time.time() + 60) == [False]
         assert await reader.heartbeats(RUN, ROOT) == [honest]
 
+    with_three_nodes(scenario)
+
+
+def test_strangers_find_the_same_servers_and_each_record_is_fetched_once_whatever_one_of_them_says():
+    async def scenario():
+        async with AsyncExitStack() as stack:
+            nodes = await asyncio.gather(*(stack.enter_async_context(serving()) for _ in range(REPLICAS + 2)))
+            writer, reader = [await stack.enter_async_context(Network(Listening())) for _ in range(2)]
+            liar, *honest, spare, hub = sorted(nodes, key=lambda each: position_of(each.id) ^ position_of(ROOT_KEY))
+            for each in (liar, *honest, spare, writer, reader):
+                await each.dial(await hub.addresses())
+                each.directory._servers.refresh = lambda: None  # so they learn only from replies
+            await writer.directory.publish(beat := heartbeat(key(1)), ROOT)
+            assert all(each.directory.records for each in (liar, *honest)) and not spare.directory.records
+
+            sent, ask = [], reader.directory._ask
+
+            async def noting(server, query):
+                reply = await ask(server, query)
+                sent.extend(reply.heartbeats if server != liar.id else ())
+                return reply
+
+            reader.directory._ask = noting
+            elsewhere = heartbeat(key(2), run="b" * 64)
+            expiries = dict.fromkeys([beat.signer, elsewhere.signer], beat.body.expires_ms + 1)
+            liar.directory._answer = lambda *_: Reply(expiries=expiries, heartbeats=(elsewhere.text, "nonsense"))
+            for _ in range(2):
+                assert await reader.directory.heartbeats(RUN, ROOT) == [beat]
+            assert sent == [beat.text]
+
+            await daemon_of(liar).stop()
+            await writer.directory.publish(heartbeat(key(1), 70), ROOT)
+            assert liar.id not in writer._upkeep.link.dht_peers()
+
+    uvloop.run(scenario())
+
+
+def test_calls_share_a_channel_and_go_on_when_the_server_has_closed_it(monkeypatch):
+    async def scenario(writer, reader):
+        opened, open_stream = [], writer._daemon.open
+        writer._daemon.open = lambda *where: opened.append(where) or open_stream(*where)
+        for lifetime in (50, 51):
+            await writer.publish(heartbeat(key(1), lifetime), ROOT)
+        assert len(opened) == 1
+        for lifetime in (52, 53):
+            assert await reader.heartbeats(RUN, ROOT)
+            await writer.publish(newest := heartbeat(key(1), lifetime), ROOT)
+        assert len(opened) == 3 and await reader.heartbeats(RUN, ROOT) == [newest]
+
+    monkeypatch.setattr(channels, "MAX_CHANNELS", 1)
     with_three_nodes(scenario)
 
 
@@ -102,13 +167,11 @@ def test_a_goodbye_replaces_a_record_and_a_replay_does_not():
 
 
 def test_a_record_from_when_the_clock_was_ahead_hides_no_later_one(monkeypatch):
-    storage, true_time = BoundedStorage(), time.time
-
-    def store():
-        record = record_of(beat := heartbeat(key(1), lifetime=20))
-        return storage.store_subkey(DHTID.from_bytes(record.key), beat.signer, record.value, record.expiration_time)
-
+    records, true_time = Records(lambda beat: True), time.time
     with monkeypatch.context() as ahead:
         ahead.setattr(time, "time", lambda: true_time() + 300)
-        assert store()
-    assert store()
+        records.store([ROOT_KEY], heartbeat(key(1), lifetime=20))
+        assert records.under([ROOT_KEY])
+    assert not records.under([ROOT_KEY])
+    records.store([ROOT_KEY], later := heartbeat(key(1), lifetime=20))
+    assert records.under([ROOT_KEY]) == {later.signer: later}
