@@ -176,7 +176,8 @@ class CatchUp:
 
     def _look_at_a_rival(self, now: float, log: Log) -> list[FetchLog | FetchBlobs | Audit]:
         """Fetch the log of a holder that stays on a branch with less work. It may have a reason to disbelieve ours."""
-        length, lesser = self._rules.round_seconds, (peer for peer, head in self._heads.items() if not log.has(head))
+        length, usual = self._rules.round_seconds, {log.head.commit, log.commit_at(max(0, log.round - 1))}
+        lesser = (peer for peer, head in self._heads.items() if head.commit not in usual and not log.has(head))
         self._rivals = {
             peer: self._rivals.get(peer, now + length) for peer in lesser if not outranks(self._heads[peer], log.head)
         }

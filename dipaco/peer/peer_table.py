@@ -51,15 +51,15 @@ class PeerTable:
             known, expires_ms = self._latest.get(each.signer), each.body.expires_ms
             newer = known is None or expires_ms > known.body.expires_ms
             if newer and expires_ms < now_ms + self._longest_lifetime_ms and self._admits(each):
-                self._replace(known, each)
+                self._add(each)
         for expired in [each for each in self._latest.values() if each.body.expires_ms <= now_ms]:
             if expired.signer != self._me:
-                self._replace(expired, None)
+                self._remove(expired)
 
     def expel(self) -> None:
         """Drop those who are no longer admitted."""
         for unwelcome in [each for each in self._latest.values() if not self._admits(each)]:
-            self._replace(unwelcome, None)
+            self._remove(unwelcome)
 
     def departed(self) -> dict[str, Heartbeat]:
         """Return the last heartbeats of those who have just said goodbye."""
@@ -99,27 +99,30 @@ class PeerTable:
         """Like `file_coverage`, for the files of the base."""
         return _coverage(beat.base_files for beat in self.live.values())
 
-    def _replace(self, old: Signed[Heartbeat] | None, new: Signed[Heartbeat] | None) -> None:
-        if old:
-            del self._latest[old.signer]
-            if self.live.pop(old.signer, None):
-                for cell in cells_of(old):
-                    del self._members[cell][old.signer]
-                    if not self._members[cell]:
-                        del self._members[cell]
-                for module in old.body.holdings:
-                    del self._holdings[module][old.signer]
-                    if not self._holdings[module]:
-                        del self._holdings[module]
-        if new:
-            self._latest[new.signer] = new
-            if new.body.stage != "gone":
-                same_files = new.body.index == self._index
-                self.live[new.signer] = new.body if same_files else new.body.model_copy(update=_NO_FILES)
-                for cell, priority in cells_of(new).items():
-                    self._members[cell][new.signer] = priority
-                for module, holding in new.body.holdings.items():
-                    self._holdings[module][new.signer] = holding
+    def _add(self, heartbeat: Signed[Heartbeat]) -> None:
+        peer, body, cells = heartbeat.signer, heartbeat.body, cells_of(heartbeat)
+        if (old := self._latest.get(peer)) and cells_of(old) != cells:  # most only renew the last
+            self._remove(old)
+        self._latest[peer] = heartbeat
+        if body.stage != "gone":
+            self.live[peer] = body if body.index == self._index else body.model_copy(update=_NO_FILES)
+            for cell, priority in cells.items():
+                self._members[cell][peer] = priority
+            for module, holding in body.holdings.items():
+                self._holdings[module][peer] = holding
+
+    def _remove(self, heartbeat: Signed[Heartbeat]) -> None:
+        peer = heartbeat.signer
+        del self._latest[peer]
+        if self.live.pop(peer, None):
+            for cell in cells_of(heartbeat):
+                del self._members[cell][peer]
+                if not self._members[cell]:
+                    del self._members[cell]
+            for module in heartbeat.body.holdings:
+                del self._holdings[module][peer]
+                if not self._holdings[module]:
+                    del self._holdings[module]
 
 
 def _coverage(files: Iterable[str]) -> tuple[int, int]:
