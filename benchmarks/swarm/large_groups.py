@@ -1,7 +1,8 @@
 """Does any volunteer's load grow with the swarm? Whole nodes in the simulator, at several sizes.
 
-The tensors are small, so payloads are counted and then priced at a preset's size. All other bytes are as sent.
-Exits non-zero if the busiest volunteer's bytes or messages more than double from the smallest swarm to the largest.
+The tensors are small, so payloads are counted and then priced at several sizes. The DHT's bytes are modelled on those
+of `real_group`, and all others are as sent. Exits non-zero if the busiest volunteer's bytes or messages more than
+double from the smallest swarm to the largest.
 """
 
 import argparse
@@ -9,29 +10,37 @@ import gc
 import sys
 from collections import Counter
 from dataclasses import dataclass
+from functools import lru_cache
+from operator import itemgetter
+from statistics import mean
 
-from dipaco.averaging.codec import FOUR_BIT
-from dipaco.run.presets import load_config
+from benchmarks.common import print_header, print_row
+from dipaco.averaging.rules import Rules
+from dipaco.dht import wire
+from tests.support.hooks import wrap
 from tests.support.simulator.verdict import best_on_disk
 from tests.support.simulator.world import World
 
-ARRIVAL_ROUNDS = 1
-SETTLING_ROUNDS = 2.5
+ARRIVAL_ROUNDS = 0.5
+SETTLING_ROUNDS = 2
 LOOKS_PER_ROUND = 4
-PRESETS = {name: FOUR_BIT.size(load_config(name, []).model.path_parameters // 2) for name in ("demo", "consumer")}
+UPDATE_MB = (1, 9, 22)  # from a small adapter to a large one
 
 
 @dataclass
 class Load:
     """Of one node, in and out, for each module that it holds, in a round."""
 
-    payloads: float
+    payloads: float  # in merged updates; a contribution is smaller
     uploads: float
-    other_bytes: float
     messages: float
+    other_bytes: float  # of those messages
+    log_bytes: float  # of those bytes
+    offer_bytes: float
+    dht_bytes: float
 
-    def bytes_at(self, payload_bytes):
-        return self.payloads * payload_bytes + self.other_bytes
+    def bytes_at(self, update_bytes):
+        return self.payloads * update_bytes + self.other_bytes + self.dht_bytes
 
 
 def main():
@@ -42,28 +51,41 @@ def main():
     parser.add_argument("--round-seconds", type=float, default=60)
     arguments = parser.parse_args()
     gc.freeze()
+    _share_work()
     growth = []
     for experts in arguments.experts:
-        rows = [measure(peers, experts, arguments.rounds, arguments.round_seconds) for peers in arguments.peers]
-        growth += [rows[-1][name] / rows[0][name] for name in ("messages", *(f"MB at {each}" for each in PRESETS))]
-        print(
-            f"\n| model.experts={experts} |", " | ".join(f"{peers:,} peers" for peers in arguments.peers), "| Ratio |"
-        )
-        print("|---|" + "--:|" * (len(rows) + 1))
+        settings = settings_for(experts, arguments.round_seconds)
+        rows = [measure(arrivals_of(peers), arguments.rounds, *settings) for peers in arguments.peers]
+        growth += [rows[-1][name] / rows[0][name] for name in ("messages", *map(_priced, UPDATE_MB))]
+        print()
+        print_header(f"model.experts={experts}", *(f"{peers:,} peers" for peers in arguments.peers), "Ratio")
         for name, first in rows[0].items():
-            ratio = f"{rows[-1][name] / first:.2f}" if first else "-"
-            print(f"| {name} |", " | ".join(f"{row[name]:,.4g}" for row in rows), f"| {ratio} |", flush=True)
+            print_row(name, *(f"{row[name]:,.4g}" for row in rows), f"{rows[-1][name] / first:.2f}" if first else "-")
     if max(growth) > 2:
         sys.exit("The busiest volunteer's load more than doubles.")
 
 
-def measure(peers, experts, rounds, round_seconds, *settings):
-    with World(0, f"model.experts={experts}", f"training.round_seconds={round_seconds}", *settings) as world:
-        (founder,) = world.found()
-        volunteers = [world.add(speed=world.random.uniform(0.7, 1.3)) for _ in range(peers)]
-        for machine in volunteers:
+def settings_for(experts, round_seconds):
+    return f"model.experts={experts}", f"training.round_seconds={round_seconds}", "swarm.access=ticket"
+
+
+def speed_of(number):
+    """Return a volunteer's speed. Any few in a row are spread evenly from 0.7 to 1.3."""
+    return 0.7 + 0.6 * (number * 0.618 % 1)
+
+
+def arrivals_of(peers):
+    """Return when each volunteer comes, in round lengths."""
+    return [ARRIVAL_ROUNDS * number / peers for number in range(peers)]
+
+
+def measure(arrivals, rounds, *settings, seed=0):
+    with World(seed, *settings) as world:
+        (founder,), peers, began = world.found(), len(arrivals), world.scheduler.now
+        volunteers = [world.add(speed=speed_of(number)) for number in range(peers)]
+        for at, machine in sorted(zip(arrivals, volunteers, strict=True), key=itemgetter(0)):
+            world.scheduler.run_until(began + at * world.round_seconds)
             machine.start(founder)
-            world.scheduler.run_until(world.scheduler.now + ARRIVAL_ROUNDS * round_seconds / peers)
         world.wait(SETTLING_ROUNDS)
         before = {machine: _counts(machine) for machine in world.machines}
         heads, held, sent = _heads(world), Counter(), set(world.checkers.sent)
@@ -71,32 +93,32 @@ def measure(peers, experts, rounds, round_seconds, *settings):
         for _ in range(int(rounds * LOOKS_PER_ROUND)):
             world.wait(1 / LOOKS_PER_ROUND)
             held.update({machine: len(machine.node.replicas) / rounds / LOOKS_PER_ROUND for machine in world.machines})
-        commits = sum(
-            head.round - heads[module].round for module, head in _heads(world).items() if module in heads
-        ) / len(heads)
+        last = _heads(world)
+        commits = mean(last[module].round - head.round for module, head in heads.items())
         spent = {machine: _counts(machine) - before[machine] for machine in world.machines}
-        size = FOUR_BIT.size(world.run.topology.slots[0].size)
+        size = Rules.of(world.run.phase, next(iter(heads))).update_size
         loads = {machine: _load(spent[machine], size, max(1, held[machine]) * commits) for machine in world.machines}
         ours = [loads[machine] for machine in volunteers]
-        merged = set().union(*(head.merged() for head in _heads(world).values()))
+        kilobytes = [(each.payloads * size + each.other_bytes) / 1e3 for each in ours]
+        merged = set().union(*(head.merged() for head in last.values()))
         return {
+            **{_priced(mb): max(each.bytes_at(mb * 1e6) for each in ours) / 1e6 for mb in UPDATE_MB},
             "payloads": max(each.payloads for each in ours),
             "payloads uploaded": max(each.uploads for each in ours),
             "other kB": max(each.other_bytes for each in ours) / 1e3,
-            "kB": max(each.bytes_at(size) for each in ours) / 1e3,
-            **{f"MB at {name}": max(each.bytes_at(price) for each in ours) / 1e6 for name, price in PRESETS.items()},
+            "kB of logs": max(each.log_bytes for each in ours) / 1e3,
+            "kB of offers": max(each.offer_bytes for each in ours) / 1e3,
+            "kB of the DHT": max(each.dht_bytes for each in ours) / 1e3,
+            "kB": max(kilobytes),
             "messages": max(each.messages for each in ours),
-            "mean payloads": sum(each.payloads for each in ours) / peers,
-            "mean kB": sum(each.bytes_at(size) for each in ours) / peers / 1e3,
-            "mean messages": sum(each.messages for each in ours) / peers,
+            "mean payloads": mean(each.payloads for each in ours),
+            "mean other kB": mean(each.other_bytes for each in ours) / 1e3,
+            "mean kB": mean(kilobytes),
+            "mean messages": mean(each.messages for each in ours),
             "bootstrap node: payloads": loads[founder].payloads,
             "bootstrap node: messages": loads[founder].messages,
-            "mean DHT MB in a round length": sum(map(_dht_bytes, spent.values())) / peers / rounds / 1e6,
+            "mean DHT MB in a round length": sum(each["asked_bytes"] for each in spent.values()) / peers / rounds / 1e6,
             "DHT keys read in a round length": max(spent[each]["keys_read"] for each in volunteers) / rounds,
-            "DHT MB read in a round length": max(spent[each]["read_bytes"] for each in volunteers) / rounds / 1e6,
-            "DHT MB served in a round length": max(spent[each]["served_bytes"] for each in volunteers) / rounds / 1e6,
-            "largest DHT value, kB": max(each.process.network.directory.load.largest_value for each in volunteers)
-            / 1e3,
             "largest request, kB": max(each.process.network.largest_request for each in volunteers) / 1e3,
             "most inputs of a merge": world.checkers.history.most_inputs,
             "commits in a round length": commits / rounds,
@@ -105,8 +127,21 @@ def measure(peers, experts, rounds, round_seconds, *settings):
         }
 
 
-def _dht_bytes(spent):
-    return spent["read_bytes"] + spent["written_bytes"]
+def _share_work():
+    """All nodes share one process here, so a commit that one has checked or deflated, the others needn't."""
+    sound = set()
+
+    def check(call, log, entry):
+        if (log.commit_at(log.round), entry.id) not in sound:
+            call()
+            sound.add((log.commit_at(log.round), entry.id))
+
+    wrap("dipaco.averaging.log.Log._check", check)
+    wire._deflate = lru_cache(maxsize=128)(wire._deflate.__wrapped__)
+
+
+def _priced(update_mb):
+    return f"MB with updates of {update_mb} MB"
 
 
 def _heads(world):
@@ -116,13 +151,14 @@ def _heads(world):
 def _counts(machine):
     network = machine.process.network
     payloads = {"payload_bytes": network.payload_bytes, "uploaded_bytes": network.uploaded_payload_bytes}
-    return Counter(vars(network.traffic) | vars(network.directory.load) | payloads)
+    return Counter(vars(network.traffic) | vars(network.directory.load) | payloads | network.bytes_by_request)
 
 
 def _load(spent, size, share):
     other = spent["sent_bytes"] + spent["received_bytes"] - spent["payload_bytes"]
-    counts = spent["payload_bytes"] / size, spent["uploaded_bytes"] / size, other, spent["frames"]
-    return Load(*(count / share for count in counts))
+    counts = spent["payload_bytes"] / size, spent["uploaded_bytes"] / size, spent["frames"], other
+    kinds = spent["log"], spent["offer"], spent["asked_bytes"] + spent["served_bytes"]
+    return Load(*(count / share for count in (*counts, *kinds)))
 
 
 if __name__ == "__main__":

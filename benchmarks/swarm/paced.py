@@ -1,5 +1,6 @@
-"""What a volunteer of the duty benchmark does to itself: it keeps a GPU's pace, and notes what its trainer does."""
+"""What a volunteer of a benchmark does to itself: it keeps a GPU's pace, and notes what its trainer does."""
 
+import asyncio
 import json
 import os
 import threading
@@ -47,6 +48,18 @@ def keep_pace(step_seconds, batch_size):
 
     wrap("dipaco.model.inner.InnerLoop.step", step)
     wrap("dipaco.model.path.PathModel.losses", forward)
+
+
+def pace_every_step(step_seconds):
+    """Every step trains, and waits out the rest of its time, so it is as long on a busy machine as on an idle one.
+
+    The trainer's thread is free meanwhile. So a few long steps hold up a probe no more than a real run's many do.
+    """
+
+    async def step(call, _):
+        await asyncio.gather(call(), asyncio.sleep(step_seconds))
+
+    wrap("dipaco.peer.path_worker.PathWorker.step", step)
 
 
 def note_calls(home):
