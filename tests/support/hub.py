@@ -1,5 +1,6 @@
-"""A stand-in for the Hugging Face hub on loopback: as much of its API as `datasets` needs to stream a dataset."""
+"""A stand-in for the Hugging Face hub on loopback: as much of its API as streaming a dataset and LFS uploads need."""
 
+import base64
 import hashlib
 import json
 import re
@@ -7,6 +8,7 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qs, unquote, urlsplit
 
+LFS_BATCH = "/info/lfs/objects/batch"
 _API = re.compile(r"/api/datasets/([^/]+/[^/]+)(?:/(revision|tree|paths-info)/([^/]+)/?(.*))?")
 _FILE = re.compile(r"/datasets/([^/]+/[^/]+)/(resolve)/([^/]+)/(.+)")
 
@@ -34,6 +36,7 @@ class Hub(InBackground, ThreadingHTTPServer):
         self.refused = set()  # paths whose download fails
         self.limit = None  # given a request, the headers of a 429 to answer it with, or None
         self.downloads = []  # the path and the bytes sent, for each request
+        self.uploads = {}  # what came by LFS, by its SHA-256
 
     def environment(self, home):
         """The client reads these as it is imported, so they must be set before that."""
@@ -58,7 +61,7 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         url = urlsplit(self.path)
         if self.server.limit and (headers := self.server.limit((self.command, self.path))):
-            self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            self.body()
             return self._fail(429, "", headers)
         if not (found := _API.fullmatch(url.path) or _FILE.fullmatch(url.path)):
             return self._fail(404, "")
@@ -75,11 +78,27 @@ class _Handler(BaseHTTPRequestHandler):
         if action == "tree":
             return self._tree(files, path, "recursive=true" in url.query.lower())
         if action == "paths-info":
-            asked = parse_qs(self.rfile.read(int(self.headers["Content-Length"])).decode())["paths"]
+            asked = parse_qs(self.body().decode())["paths"]
             return self._json([entry for entry in _entries(files) if entry["path"] in asked])
         return self._json({"id": repository, "sha": commit, "siblings": [{"rfilename": path} for path in files]})
 
     do_HEAD = do_POST = do_GET
+
+    def do_PUT(self):
+        content = self.body()
+        self.server.uploads[hashlib.sha256(content).hexdigest()] = content
+        self._json({})
+
+    def answer_lfs_batch(self, asked):
+        action = {"actions": {"upload": {"href": f"{self.server.url}/lfs"}}}
+        self._json({"objects": [each | action for each in asked["objects"]]})
+
+    def content_of(self, added):
+        """Return the bytes of a commit's file, which came by LFS or within the commit."""
+        return self.server.uploads.get(added.get("oid")) or base64.b64decode(added["content"])
+
+    def body(self):
+        return self.rfile.read(int(self.headers.get("Content-Length", 0)))
 
     def _tree(self, files, folder, recursive):
         prefix = f"{folder}/" if folder else ""

@@ -1,7 +1,5 @@
 """`export --push`, to a stand-in for the hub on loopback."""
 
-import base64
-import hashlib
 import json
 import re
 import socket
@@ -14,7 +12,7 @@ from transformers import AutoModelForCausalLM
 from dipaco import api
 from dipaco.run.folder import RunFolder
 from dipaco.run.keys import short
-from tests.support.hub import Hub, _entries
+from tests.support.hub import LFS_BATCH, Hub, _entries
 
 TOKEN, NAME = "hf_for_tests", "someone/model"
 _MODEL = re.compile(r"/api/models/([^/]+/[^/?]+)(?:/(\w+))?")
@@ -36,14 +34,9 @@ class ModelsHub(Hub):
     def __init__(self):
         super().__init__()
         self.models, self.takes_commits = {}, True
-        objects, hub = {}, self
+        hub = self
 
         class Handler(self.RequestHandlerClass):
-            def do_PUT(self):
-                content = self.body()
-                objects[hashlib.sha256(content).hexdigest()] = content
-                self._json({})
-
             def do_GET(self):
                 name, action = found.groups() if (found := _MODEL.match(self.path)) else (None, None)
                 if not (model := hub.models.get(name)):
@@ -64,9 +57,8 @@ class ModelsHub(Hub):
                     return self._json({"url": f"{hub.url}/{name}"})
                 if self.path == "/api/validate-yaml":
                     return self._json({})
-                if self.path.endswith("/info/lfs/objects/batch"):
-                    action = {"actions": {"upload": {"href": f"{hub.url}/lfs"}}}
-                    return self._json({"objects": [each | action for each in first["objects"]]})
+                if self.path.endswith(LFS_BATCH):
+                    return self.answer_lfs_batch(first)
                 name, action = _MODEL.match(self.path).groups()
                 if action == "preupload":
                     return self._json({"files": [each | mode_of(each["path"]) for each in first["files"]]})
@@ -78,11 +70,8 @@ class ModelsHub(Hub):
                     if key == "deletedFile":
                         del files[value["path"]]
                     else:
-                        files[value["path"]] = objects.get(value.get("oid")) or base64.b64decode(value["content"])
+                        files[value["path"]] = self.content_of(value)
                 self._json({"commitOid": "0" * 40, "commitUrl": f"{hub.url}/{name}/commit/{'0' * 40}"})
-
-            def body(self):
-                return self.rfile.read(int(self.headers["Content-Length"]))
 
         self.RequestHandlerClass = Handler
 

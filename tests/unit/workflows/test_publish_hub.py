@@ -19,7 +19,7 @@ from dipaco.storage.mirrors import MirrorChoices, Mirrors
 from dipaco.workflows import publish_hub
 from tests.support import REPOSITORY
 from tests.support.commands import call_main
-from tests.support.hub import Hub, _entries
+from tests.support.hub import LFS_BATCH, Hub, _entries
 from tests.support.hub_client import client_of
 from tests.support.processes import digests_of
 
@@ -34,18 +34,12 @@ class WritableHub(Hub):
         super().__init__()
         self.commits = []  # the paths in each
         self.refusals = {}  # by the number of commits made: the statuses of the next answers to one
-        objects, hub = {}, self
+        hub = self
 
         class Handler(self.RequestHandlerClass):
-            def do_PUT(self):
-                content = self.body()
-                objects[hashlib.sha256(content).hexdigest()] = content
-                self._json({})
-
             def do_POST(self):
-                if self.path.endswith("/info/lfs/objects/batch"):
-                    action = {"actions": {"upload": {"href": f"{hub.url}/lfs"}}}
-                    return self._json({"objects": [each | action for each in json.loads(self.body())["objects"]]})
+                if self.path.endswith(LFS_BATCH):
+                    return self.answer_lfs_batch(json.loads(self.body()))
                 if not (found := _WRITE.match(self.path)):
                     return self.do_GET()
                 repository, action, branch = found.groups()
@@ -55,9 +49,7 @@ class WritableHub(Hub):
                 _, *added = (json.loads(line)["value"] for line in self.body().splitlines())
                 if statuses := hub.refusals.get(len(hub.commits)):
                     return self._send(statuses.pop(), b"", {"RateLimit": '"api";r=0;t=0'})
-                new = {
-                    each["path"]: objects.get(each.get("oid")) or base64.b64decode(each["content"]) for each in added
-                }
+                new = {each["path"]: self.content_of(each) for each in added}
                 if max(entries_in_folders(files | new).values()) > ENTRIES_IN_A_FOLDER:
                     return self._send(400, b"", {"X-Error-Message": "too many files per directory"})
                 hub.commits.append(list(new))
@@ -65,9 +57,6 @@ class WritableHub(Hub):
                 return self._json(
                     {"commitOid": commit, "commitUrl": f"{hub.url}/datasets/{repository}/commit/{commit}"}
                 )
-
-            def body(self):
-                return self.rfile.read(int(self.headers["Content-Length"]))
 
         self.RequestHandlerClass = Handler
 
