@@ -12,7 +12,7 @@ from tests.support.simulator import batch
 from tests.support.simulator.batch import FEATURES, features_of, run_seeds, summary
 from tests.support.simulator.faults import simulate
 from tests.support.simulator.promises import Promise, Violation
-from tests.support.simulator.scenes import log_of, world_with
+from tests.support.simulator.scenes import log_of, wait_for_merges, world_with
 
 SEEDS = [*range(11), 19]  # the last two have a tree and cheats. `make simulate` runs thousands
 QUICK_SEEDS = (4, 7)
@@ -67,6 +67,18 @@ def test_trainers_that_see_each_other_but_cant_talk_each_get_commits():
         founder.upload_rate = 1  # so it passes nothing on
         world.wait(20)
         assert all(log_of(each).entries[-1].signer == each.key.id for each in (fast, slow))
+
+
+def test_a_volunteer_that_loses_its_disk_with_commits_that_nobody_has_goes_on():
+    with world_with("model.experts=[1]") as world:
+        _, volunteer = world.found(1)
+        wait_for_merges(world, volunteer)
+        world.partition([volunteer])
+        world.wait(4)
+        volunteer.kill()
+        volunteer.wipe()
+        world.heal()
+        wait_for_merges(world, volunteer.start())
 
 
 def test_the_last_copies_stay_although_nobody_has_room():

@@ -102,6 +102,19 @@ def test_a_joiner_catches_up_although_its_snapshot_takes_longer_than_holders_kee
         wait_for_merges(world, joiner)
 
 
+def test_a_holder_keeps_an_old_snapshot_only_while_someone_downloads_it():
+    with world_with("model.experts=[1]", "training.round_seconds=4") as world:
+        founder, _ = world.found(1)
+        world.wait_until(lambda: founder.node and log_of(founder).snapshot_round, 20, "a snapshot")
+        replica = founder.node.replicas[SHARED]
+        needed = replica.log.blobs_for(8)[0]
+        while replica.log.older_snapshot_round <= 8:
+            replica.note_download(needed)
+            world.wait(1)
+        assert needed in replica.blobs_in_use()
+        world.wait_until(lambda: needed not in replica.blobs_in_use(), 6, "the snapshot to be let go")
+
+
 def test_a_joiner_whose_link_cant_carry_the_updates_is_told_so():
     with world_with(*LARGE_MODULE) as world:
         _, joiner = join_slowly(world, 30)

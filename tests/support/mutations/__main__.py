@@ -6,8 +6,10 @@ import io
 import multiprocessing
 import os
 import sys
+import traceback
 from contextlib import redirect_stderr, redirect_stdout
 from functools import partial
+from pathlib import Path
 
 import pytest
 
@@ -18,7 +20,11 @@ from tests.support.mutations.table import rules
 from tests.support.simulator.faults import CHEATS_EVERY_SEEDS, simulate
 from tests.support.simulator.promises import Violation
 
-SLIPS = (NameError, AttributeError, TypeError)  # these show a faulty change, and nothing about the rule
+
+def is_slip(error):
+    """Return whether an error shows a faulty change, and so nothing about the rule."""
+    in_the_product = Path(traceback.extract_tb(error.__traceback__)[-1].filename).is_relative_to(REPOSITORY / "dipaco")
+    return in_the_product and isinstance(error, NameError | AttributeError | TypeError)
 
 
 class Failures(list):
@@ -45,7 +51,7 @@ def seed_that_breaks(promise, seeds):
         except Exception as error:
             if isinstance(cause := first_cause(error), Violation) and cause.promise.name == promise:
                 return seed
-            if isinstance(cause, SLIPS):
+            if is_slip(cause):
                 raise
             others.append(f"Instead, seed {seed}: {cause}")
     raise LookupError(". ".join([f"none of {len(seeds)} seeds from {seeds.start} breaks {promise}", *others[:1]]))
@@ -61,7 +67,7 @@ def witnesses_of(rule, seeds):
     test, error = failure_of_test(rule.test) or (None, None)
     if not test:
         raise LookupError(f"{rule.test} still passes")
-    if isinstance(error, (*SLIPS, pytest.skip.Exception)) or (rule.breaks or "") not in str(error):
+    if is_slip(error) or isinstance(error, pytest.skip.Exception) or (rule.breaks or "") not in str(error):
         raise LookupError(f"{test} fails for another reason: {error!r}")
     return [test]
 
