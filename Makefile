@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
-# Swarm tests mostly wait, so three workers suit two cores.
-PYTEST := $(BIN)/pytest --numprocesses 3 --dist worksteal
+# Swarm tests mostly wait, so three workers suit two cores. With the cores full, more threads only add overhead.
+PYTEST := OMP_NUM_THREADS=1 RAYON_NUM_THREADS=1 $(BIN)/pytest --numprocesses 3 --dist worksteal
 # Compiling only what is imported makes the install a minute shorter, but needs the cache.
 unexport PYTHONDONTWRITEBYTECODE
 

@@ -13,14 +13,21 @@ from dipaco.cli.demo_text import write_python_text
 from dipaco.run.base_cache import CACHE_VARIABLE
 from tests.support.commands import BRIEF, call_main
 from tests.support.processes import Swarm
+from tests.support.remembering import remembering_tokenizers
 from tests.support.slow_swarm import SlowSwarm
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=100, database=None)
 settings.load_profile("seeded")
 
 
-def pytest_collection_finish():
-    gc.freeze()  # or each full collection would walk all that torch imported
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    gc.disable()  # imports make little garbage
+    try:
+        return (yield)
+    finally:
+        gc.freeze()  # or each full collection would walk all that torch imported
+        gc.enable()
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -32,6 +39,12 @@ def private_home(tmp_path_factory):
     for flag in FROM_ENVIRONMENT:
         os.environ.pop(variable_of(flag), None)
     os.environ["DIPACO_COMPILE"] = "never"  # runs that a test stops early are declared long
+
+
+@pytest.fixture(scope="session", autouse=True)
+def remembered_tokenizers():
+    with remembering_tokenizers():
+        yield
 
 
 @pytest.fixture(autouse=True)

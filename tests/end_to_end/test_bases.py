@@ -165,7 +165,6 @@ def test_a_mirror_gives_the_base(from_a_folder, swarm, on, copy, cli, serve, tmp
 
 
 @pytest.mark.long
-@pytest.mark.timeout(900)
 def test_an_open_base_comes_from_the_hub_and_else_from_peers(hub, text, swarm, on, tmp_path):
     run, pulled = tmp_path / "run", tmp_path / "pulled"
     with on("founder"):
@@ -189,7 +188,6 @@ def test_an_open_base_comes_from_the_hub_and_else_from_peers(hub, text, swarm, o
 
 
 @pytest.mark.long
-@pytest.mark.timeout(900)
 def test_a_gated_base_comes_only_from_the_hub(hub, source, text, swarm, on, tmp_path):
     run = tmp_path / "run"
     hub.gated.add("org/model")
@@ -260,7 +258,6 @@ def test_ranks_on_other_machines_get_the_base(from_a_folder, copy, swarm, on, cl
 
 
 @pytest.mark.long
-@pytest.mark.timeout(900)
 def test_volunteers_with_unlike_precisions_agree_through_a_split(documents, corpus, swarm, on, cli, tmp_path):
     save_source(tmp_path / "source", "qwen3", documents, hidden_size=64, intermediate_size=64, head_dim=16)
     changes = "model.adapter_rank=4", "model.experts=[1,2]", "growth.at=[0.6]", "training.learning_rate=2e-3"

@@ -11,7 +11,7 @@ import pytest
 from dipaco.run.folder import RunFolder
 from dipaco.storage.states import States
 from dipaco.training.trainer import Trainer
-from tests.support.commands import BRIEF, call_main
+from tests.support.commands import BRIEF, LEARNING, call_main
 from tests.support.hooks import slow_training
 from tests.support.processes import digests_of, wait_until
 from tests.support.protocol_world import key
@@ -47,9 +47,9 @@ def test_init_shows_progress_starves_no_shard_and_ends_with_the_next_command(cli
 
 
 def test_train_lowers_perplexity_and_eval_repeats_exactly(cli, make_run, copy, corpus):
-    cli("train", trained := copy(make_run()))
+    cli("train", trained := copy(make_run(*LEARNING)))
     score = perplexity(cli, trained)
-    assert score == perplexity(cli, trained) < 0.7 * perplexity(cli, make_run())
+    assert score == perplexity(cli, trained) < 0.7 * perplexity(cli, make_run(*LEARNING))
     assert perplexity(cli, trained, "--split", "test") != score
     (part := trained.with_name("part.jsonl")).write_text("".join(corpus.read_text().splitlines(True)[:50]))
     assert json.loads(cli("eval", trained, "--data", part, "--json").out)["documents"] == 50

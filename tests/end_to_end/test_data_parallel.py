@@ -61,7 +61,7 @@ def test_a_list_of_devices_needs_no_launcher_and_leaves_no_process_behind(make_r
     children = psutil.Process(peer.popen.pid).children()
     assert any("cpu,cpu" in each.cmdline() for each in children)
     peer.signal(how)
-    assert peer.popen.wait(60) == (130 if how == signal.SIGINT else -9)
+    assert peer.popen.wait() == (130 if how == signal.SIGINT else -9)
     wait_until(lambda: not any(map(alive, children)), "the other rank to end")
     assert peer.output.count("Joined run") == 1 and "error" not in peer.output
 

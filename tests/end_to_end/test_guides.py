@@ -71,7 +71,7 @@ class Reader:
     def _stop(self, process):
         if process.popen.poll() is None:
             process.signal(signal.SIGINT)
-        assert process.popen.wait(60) in (0, 130), process.output
+        assert process.popen.wait() in (0, 130), process.output
 
 
 @pytest.mark.parametrize("page", ["README.md", *(f"docs/guide/{name}.md" for name in GUIDES)])

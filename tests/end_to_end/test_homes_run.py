@@ -7,6 +7,7 @@ import pytest
 from dipaco.dht import relay
 from dipaco.run.folder import RunFolder
 from dipaco.run.keys import Key
+from tests.support.commands import BRIEF
 from tests.support.namespaces import sealed_internet
 from tests.support.processes import digests_of, run_folder_of, wait_until
 
@@ -21,11 +22,8 @@ def internet():
 
 
 def join_from_four_homes(swarm, internet, address):
-    options = "--initial-peers", address, "--threads", 1
-    return [
-        swarm.start(name, "join", *options, "--state-dir", swarm.folder / name, netns=internet.home(name).netns)
-        for name in ("ann", "bob", "cat", "dan")
-    ]
+    homes = {name: {"netns": internet.home(name).netns, "listen": None} for name in ("ann", "bob", "cat", "dan")}
+    return swarm.join_together(address, homes)
 
 
 def assert_all_contributed(swarm, internet, volunteers, keeper, address):
@@ -40,9 +38,9 @@ def assert_all_contributed(swarm, internet, volunteers, keeper, address):
     assert digests_of(run_folder_of(keeper)) == {module["name"]: module["digest"] for module in final["modules"]}
 
 
-def test_four_homes_and_one_public_node_finish_a_run(make_run, internet, swarm):
-    founder, address = swarm.bootstrap(make_run(), listen=LISTEN, netns=internet.public("founder").netns)
-    assert_all_contributed(swarm, internet, join_from_four_homes(swarm, internet, address), founder, address)
+def test_four_homes_and_one_public_node_finish_a_run(make_run, internet, slow_swarm):
+    founder, address = slow_swarm.bootstrap(make_run(*BRIEF), listen=LISTEN, netns=internet.public("founder").netns)
+    assert_all_contributed(slow_swarm, internet, join_from_four_homes(slow_swarm, internet, address), founder, address)
     assert "private addresses" not in founder.output
 
 
@@ -51,7 +49,9 @@ def cut_circuits_often():
 
 
 @pytest.mark.long
-def test_a_run_outlives_the_limits_of_its_relays_and_the_loss_of_one(make_run, internet, swarm):
+def test_a_run_outlives_the_limits_of_its_relays_and_the_loss_of_one(make_run, internet, slow_swarm):
+    swarm = slow_swarm
+
     def public(name):
         return {"name": name, "listen": LISTEN, "netns": internet.public(name).netns, "prepare": cut_circuits_often}
 

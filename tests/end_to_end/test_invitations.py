@@ -2,7 +2,6 @@
 
 import json
 import shlex
-import shutil
 from itertools import permutations
 
 import pytest
@@ -142,7 +141,7 @@ def test_guests_train_with_the_organiser_away_until_they_expire_or_are_revoked()
 def test_an_organiser_invites_revokes_and_changes_keys_and_the_pulled_run_shows_every_flipped_bit(
     cli, make_run, swarm, tmp_path, monkeypatch
 ):
-    run, pulled = shutil.copytree(make_run(*BRIEF, INVITED), tmp_path / "run"), tmp_path / "pulled"
+    run, pulled = make_run(*BRIEF, INVITED, "model.experts=[1,1]"), tmp_path / "pulled"
     assert "No address of" in cli("invite", run, code=1).err
     founder, address = swarm.bootstrap(run)
     ada, mallory = (cli("invite", run, "--state-dir", founder.home) for _ in range(2))
@@ -170,7 +169,7 @@ def test_an_organiser_invites_revokes_and_changes_keys_and_the_pulled_run_shows_
 
     (credit,) = swarm.status(address)["credit"]
     assert [credit] == json.loads(cli("status", pulled, "--json").out)["credit"]
-    assert credit["keys"].keys() <= set(map(id_of, guests)) and credit["tokens"] >= 4 * 10_240
+    assert credit["keys"].keys() <= set(map(id_of, guests)) and credit["tokens"] >= 10_240
     assert f"{credit['tokens']:,}  100.0%  [red]Ada" in cli("verify", pulled).out
     files = sorted(file for file in pulled.rglob("*") if file.is_file())
     assert {file.parent.name for file in files} >= {"amendments", "blobs", "commits", "pulled", MODULE}

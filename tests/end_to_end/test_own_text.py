@@ -127,7 +127,7 @@ def test_no_text_token_hash_or_name_leaves_a_volunteer(cli, swarm, documents, tm
     assert search(sent, metrics) == set()
     assert asked(tmp_path / "got") == {folder.manifest.tokenizer}
     volunteer.signal(signal.SIGINT)
-    volunteer.popen.wait(60)
+    volunteer.popen.wait()
 
     cli("publish", run_folder_of(volunteer), tmp_path / "mirror")
     server, _ = swarm.bootstrap(name="volunteer", **recording)
@@ -150,7 +150,7 @@ def test_no_text_token_hash_or_name_leaves_a_volunteer(cli, swarm, documents, tm
 def test_data_is_refused_unread_in_a_run_that_does_not_allow_it(swarm, make_run, tmp_path):
     _, address = swarm.bootstrap(make_run())
     volunteer = swarm.join("volunteer", address, "--data", tmp_path / "absent")
-    assert volunteer.popen.wait(60) == 1
+    assert volunteer.popen.wait() == 1
     assert "data.allow_local=true" in volunteer.output and "absent" not in volunteer.output
     assert not (volunteer.home / "last-join.json").exists()
 
@@ -169,7 +169,6 @@ def test_bad_flags_are_refused_before_any_connection(cli, tmp_path, words, messa
 
 
 @pytest.mark.long
-@pytest.mark.timeout(900)  # each of its restarts imports torch twice
 def test_own_text_lasts_through_a_split_a_pause_an_edit_and_a_reshard(cli, swarm, make_run, documents, tmp_path):
     run = make_run(
         *LOCAL, "model.experts=[2]", "growth.at=[0.0001]", "training.tokens_per_path=1e8", "data.max_epochs=1"

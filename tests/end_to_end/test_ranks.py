@@ -124,7 +124,7 @@ def test_a_rank_that_is_stopped_or_frozen_ends_them_all(make_run, copy, swarm, m
     if how == signal.SIGSTOP:
         assert "gave no answer for 10 s" in errors_of([first])[0]
     else:
-        assert [each.popen.wait(60) for each in (first, second)] == [130, 130] and "Stopped" in first.output
+        assert [each.popen.wait() for each in (first, second)] == [130, 130] and "Stopped" in first.output
 
 
 @pytest.mark.parametrize(("lanes", "ranks"), [(4, 1), (4, 3), (4, 4), (64, 5), (3, 8), (1, 4)])

@@ -136,7 +136,7 @@ def test_a_pull_takes_all_of_a_history_or_none(cli, make_run, sides, swarm, copy
     assert "rounds of another history" in cli("pull", mixed, "--initial-peers", address, code=1).err
     swarm.processes[0].kill()
     refused = swarm.node("fresh", "bootstrap", mixed)
-    assert refused.popen.wait(60) == 1 and "two histories" in refused.output
+    assert refused.popen.wait() == 1 and "two histories" in refused.output
     assert contents_of(mixed) == before
 
     for module in MODULES:

@@ -81,7 +81,6 @@ def test_a_swarm_gets_more_experts_than_planned_is_paused_and_is_taken_back(cli,
     assert "sound" in cli("verify", pulled).out
 
 
-@pytest.mark.timeout(900)
 def test_a_swarm_takes_up_added_text_before_and_after_a_split_and_through_a_reshard(cli, live, documents, tmp_path):
     run, peers, command = live
     unlike = [each.upper()[::-1] for each in documents]

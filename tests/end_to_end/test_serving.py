@@ -27,7 +27,7 @@ def test_it_follows_a_bootstrap_nodes_folder_a_volunteers_and_pulls_across_a_spl
     servers = [served("beside", run), served("pulling", tmp_path / "pulled", "--initial-peers", address)]
     (before,) = {text_of(client) for _, client in servers}
     volunteer = swarm.join("volunteer", address)
-    volunteer.finish(seconds=280)
+    volunteer.finish()
     for _, client in servers:
         wait_until(lambda c=client: [each.trained_tokens >= 4096 for each in c.models.list()] == [True] * 5, "the end")
     (after,) = {text_of(client) for _, client in servers}

@@ -1,6 +1,5 @@
 """Whole swarms of real processes on loopback."""
 
-import math
 import re
 import shutil
 
@@ -8,18 +7,20 @@ import pytest
 
 from dipaco.run.folder import RunFolder
 from dipaco.storage.logs import load_logs
-from tests.support.commands import BRIEF
+from tests.support.commands import BRIEF, LEARNING
 from tests.support.processes import digests_of, run_folder_of
 from tests.support.slow_swarm import id_of
 
 
-def test_four_volunteers_finish_a_run_and_anyone_pulls_it(cli, assert_learned, make_run, trained_run, swarm, tmp_path):
-    start, pulled = make_run(), tmp_path / "pulled"
+def test_four_volunteers_finish_a_run_and_anyone_pulls_it(
+    cli, assert_learned, make_run, trained_run, slow_swarm, tmp_path
+):
+    swarm, start, pulled = slow_swarm, make_run(*LEARNING), tmp_path / "pulled"
     founder, address = swarm.bootstrap(start)
     cli("pull", pulled, "--initial-peers", address)
     assert not digests_of(pulled)
     dashboard = swarm.start("dashboard", "dashboard", "--initial-peers", address)
-    peers = [swarm.join(f"peer{number}", address) for number in range(4)]
+    peers = swarm.join_together(address, {f"peer{number}": {} for number in range(4)})
     for peer in peers:
         peer.finish()
     final = swarm.status(address)
@@ -58,7 +59,7 @@ def test_pull_never_overwrites_what_train_made(cli, make_run, trained_run, swarm
 
 @pytest.mark.long
 def test_one_peer_rotates_over_four_paths(cli, assert_learned, make_run, swarm, tmp_path):
-    start = make_run("training.inner_steps=10", "training.tokens_per_path=51200")
+    start = make_run(*LEARNING)
     _, address = swarm.bootstrap(start)
     peer = swarm.join("peer", address)
     peer.finish()
@@ -72,11 +73,7 @@ def test_one_peer_rotates_over_four_paths(cli, assert_learned, make_run, swarm, 
 def test_six_peers_share_one_path(cli, assert_learned, make_run, slow_swarm, tmp_path):
     start = make_run("model.experts=[1,1]", "training.inner_steps=10", "training.tokens_per_path=307200")
     _, address = slow_swarm.bootstrap(start)
-    slow_swarm.allow_steps(0)
-    peers = [slow_swarm.join(f"peer{number}", address, step_seconds=0) for number in range(6)]
-    for peer in peers:
-        peer.wait_for("Now training")
-    slow_swarm.allow_steps(math.inf)
+    peers = slow_swarm.join_together(address, {f"peer{number}": {} for number in range(6)})
     for peer in peers:
         peer.finish()
     cli("pull", tmp_path / "pulled", "--initial-peers", address)

@@ -211,7 +211,7 @@ def test_an_organiser_replaces_the_ticket_of_a_live_run(cli, make_run, copy, slo
 
     newest = amend("--replace-ticket", "--evict").out.split()[3]
     for process in (volunteer, second):
-        assert process.popen.wait(60) == 1 and "replaced the ticket" in process.output.splitlines()[-1]
+        assert process.popen.wait() == 1 and "replaced the ticket" in process.output.splitlines()[-1]
     founder.wait_for(f"dipaco-peer join --initial-peers {newest}")
     assert "ticket" in cli("status", "--initial-peers", new, code=1).err
     cli("pull", tmp_path / "pulled", "--initial-peers", newest)

@@ -28,6 +28,7 @@ class Forked:
     """A process that leads its own group, with the part of `subprocess.Popen`'s interface that tests use."""
 
     def __init__(self, arguments, log, netns=None, prepare=None):
+        """`log` gets its output. If that is a terminal, the process has it as a user's would."""
         start_fork_server()
         self.args = arguments
         ours, theirs = FORKS.Pipe(duplex=False)
@@ -57,10 +58,16 @@ class Forked:
 
 
 def _run(arguments, log, environment, netns, prepare, started):
-    os.setpgid(0, 0)
-    with log.open("a") as file:
-        for descriptor in (1, 2):
-            os.dup2(file.fileno(), descriptor)
+    if log.is_char_device():
+        os.login_tty(os.open(log, os.O_RDWR))
+        sys.stdin, sys.stdout, sys.stderr = (
+            os.fdopen(descriptor, mode, encoding="utf-8", closefd=False) for descriptor, mode in enumerate("rww")
+        )
+    else:
+        os.setpgid(0, 0)
+        with log.open("a") as file:
+            for descriptor in (1, 2):
+                os.dup2(file.fileno(), descriptor)
     os.environ.clear()
     os.environ.update(environment)
     signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -7,6 +7,7 @@ import os
 import numpy as np
 import torch
 
+gc.disable()  # imports make little garbage
 os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # as the command does before it imports transformers
 for name in (
     "cli.bootstrap",
@@ -23,7 +24,10 @@ for name in (
     "training.train",
 ):
     importlib.import_module(f"dipaco.{name}")
+for name in ("cid", "netaddr"):  # hivemind imports these for its first address
+    importlib.import_module(name)
 gc.freeze()  # or each process would copy all this memory at its first full collection
+gc.enable()
 
 
 def reseed():

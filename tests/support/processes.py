@@ -15,7 +15,7 @@ import psutil
 from tests.support.forking import Forked
 
 LOOPBACK = "/ip4/127.0.0.1/tcp/0"
-PATIENCE_SECONDS = 120
+PATIENCE_SECONDS = 600  # only a failure waits so long, and a loaded machine may be thirty times slower
 
 
 def wait_until(condition, what, seconds=PATIENCE_SECONDS, pause=0.05):
@@ -130,7 +130,8 @@ class Swarm:
         return self.processes[-1]
 
     def node(self, name, *arguments, listen=LOOPBACK, **how):
-        return self.start(name, *arguments, "--state-dir", self.folder / name, "--host-maddrs", listen, **how)
+        listening = ("--host-maddrs", listen) if listen else ()
+        return self.start(name, *arguments, "--state-dir", self.folder / name, *listening, **how)
 
     def bootstrap(self, *arguments, name="founder", listen=LOOPBACK, **how):
         """Returns the process and its address."""

@@ -14,13 +14,12 @@ from dipaco.dht.requests import Hello
 from dipaco.dht.wire import PeerFailed
 from dipaco.run.keys import Key
 from tests.support.namespaces import sealed_internet
-from tests.support.processes import wait_until
+from tests.support.processes import PATIENCE_SECONDS, wait_until
 
 ANY_PORT = "/ip4/0.0.0.0/tcp/0"
 REPLY = bytes(range(256)) * 4096  # eight times what the daemon's own relay lets through
 BEAT_SECONDS = 0.2
 PUNCH_SECONDS = 12
-PATIENCE_SECONDS = 60
 
 
 class Resident:
@@ -62,7 +61,7 @@ class Resident:
                 self._beating.result()
             return condition()
 
-        return wait_until(met, f"{what} at {self.host.netns}", PATIENCE_SECONDS)
+        return wait_until(met, f"{what} at {self.host.netns}")
 
     def wait_for_reach(self, reach):
         self.wait_until(lambda: self.reaches[-1:] == [reach], f"reach {reach}")

@@ -36,13 +36,26 @@ class SlowSwarm(Swarm):
         """Each volunteer stands still once its process has taken this many."""
         write_atomically(self.folder / "allowance", str(steps).encode())
 
+    def slowing(self, name, step_seconds=STEP_SECONDS):
+        """Return the hook that makes a volunteer slow."""
+        return partial(slow_training, self.folder / name, step_seconds, self.folder / "allowance")
+
     def join(self, name, address, *arguments, fault=None, step_seconds=STEP_SECONDS, **how):
         """`fault` is a function of `tests.support.hooks`."""
         home = self.folder / name
         beside(home, "armed").unlink(missing_ok=True)
-        hooks = [partial(slow_training, home, step_seconds, self.folder / "allowance")]
+        hooks = [self.slowing(name, step_seconds)]
         hooks += [partial(fault, home)] if fault else []
         return super().join(name, address, *arguments, prepare=partial(all_of, *hooks), **how)
+
+    def join_together(self, address, hows):
+        """Start a volunteer at full speed for each name, with its keywords. None takes a step before all can."""
+        self.allow_steps(0)
+        volunteers = [self.join(name, address, step_seconds=0, **how) for name, how in hows.items()]
+        for each in volunteers:
+            each.wait_for("Now training")
+        self.allow_steps(math.inf)
+        return volunteers
 
     def bring_to_rest(self, volunteers):
         """Returns when no commit is to come, until steps are allowed again."""
@@ -91,7 +104,7 @@ def logs_of(process):
         with suppress(Missing):  # a running node is switching branch
             return load_logs(RunFolder.open(run_folder_of(process)))
 
-    return wait_until(load, f"whole logs in {process.home.name}", seconds=20, pause=0.2)
+    return wait_until(load, f"whole logs in {process.home.name}", pause=0.2)
 
 
 def heads_of(process):

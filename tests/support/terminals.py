@@ -2,33 +2,36 @@
 
 import os
 import pty
-import subprocess
-import sys
 import termios
 import threading
 from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from unittest.mock import patch
 
 import pyte
 
-from tests.support.processes import command, wait_until
+from dipaco.cli import terminal
+from tests.support.forking import Forked
+from tests.support.hooks import all_of
+from tests.support.processes import wait_until
 
-TAKE_THE_TERMINAL = (
-    "import fcntl, os, sys, termios; fcntl.ioctl(0, termios.TIOCSCTTY); os.execv(sys.argv[1], sys.argv[1:])"
-)
+
+def _notice_the_terminal():
+    """The fork server made the consoles when it had none."""
+    for console in (terminal.stdout, terminal.stderr):
+        console.is_interactive, console._color_system = True, console._detect_color_system()
 
 
 class Terminal:
-    def __init__(self, *arguments, columns=80, rows=24):
+    def __init__(self, *arguments, columns=80, rows=24, hooks=()):
         self._outside, self._inside = pty.openpty()
         termios.tcsetwinsize(self._inside, (rows, columns))
         self.screen, self._lock, self.everything = pyte.Screen(columns, rows), threading.Lock(), b""
         environment = {name: value for name, value in os.environ.items() if name not in ("COLUMNS", "LINES")}
-        self.popen = subprocess.Popen(
-            [sys.executable, "-c", TAKE_THE_TERMINAL, *command(*arguments)],
-            **dict.fromkeys(["stdin", "stdout", "stderr"], self._inside),
-            env=environment | {"TERM": "xterm-256color", "PYTHONUTF8": "1"},
-            start_new_session=True,
-        )
+        prepare = partial(all_of, _notice_the_terminal, *hooks)
+        with patch.dict(os.environ, environment | {"TERM": "xterm-256color"}, clear=True):
+            self.popen = Forked([*map(str, arguments)], Path(os.ttyname(self._inside)), prepare=prepare)
         self._reader = threading.Thread(target=self._read, daemon=True)
         self._reader.start()
 

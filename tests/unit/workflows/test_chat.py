@@ -194,4 +194,4 @@ def test_at_a_terminal_ctrl_c_stops_a_reply_and_ctrl_d_leaves(trained_run):
         terminal.press("\x03")
         terminal.wait_for("Stopped. Ctrl-D leaves.", "\n> ")
         terminal.press("\x04")
-        assert terminal.popen.wait(60) == 0 and terminal.is_as_it_was
+        assert terminal.popen.wait() == 0 and terminal.is_as_it_was
