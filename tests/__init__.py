@@ -1,4 +1,1 @@
-import os
-
-# Before torch loads. Tests share few cores among many processes, where threads that spin make everything crawl.
-os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+import dipaco  # noqa: F401 (before torch, whose threads it sets to wait passively)

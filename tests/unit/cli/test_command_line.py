@@ -1,5 +1,6 @@
 """Help, completion, the environment, `config` and `doctor`."""
 
+import os
 import re
 import shlex
 import subprocess
@@ -30,6 +31,13 @@ def test_help_imports_no_heavy_library():
     )
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
     assert "examples:" in result.stdout and not {"torch", "numpy", "pydantic", "rich"} & set(result.stderr.split())
+
+
+@pytest.mark.parametrize(("given", "policy"), [({}, "PASSIVE"), ({"OMP_WAIT_POLICY": "ACTIVE"}, "ACTIVE")])
+def test_threads_wait_passively_unless_the_user_says_otherwise(given, policy):
+    environment = {name: value for name, value in os.environ.items() if name != "OMP_WAIT_POLICY"} | given
+    script = "import os, sys, dipaco; print(os.environ['OMP_WAIT_POLICY'], 'torch' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", script], env=environment, text=True) == f"{policy} False\n"
 
 
 def test_every_command_has_examples_that_parse():
