@@ -53,6 +53,7 @@ def demo_command(arguments: Namespace) -> None:
         require_room_for_run(arguments.out)
     else:
         kept.mkdir(parents=True, exist_ok=True)  # if that fails, then before the training
+    earlier = [] if arguments.out else list(kept.iterdir())
     with tempfile.TemporaryDirectory(prefix="dipaco-demo-") as name:
         scratch = Path(name)
         if arguments.data:
@@ -69,7 +70,10 @@ def demo_command(arguments: Namespace) -> None:
             save_ticket(pulled.path / TICKET_FILE, ticket, private=False)
         stderr.print("\n3. Trying the model that was pulled from the swarm.")
         _show_result(pulled, device)
-    print(f"\nThe run is kept in {out}. Try it:\n\n    {shlex.join([*_program(), 'chat', str(out)])}")
+    for folder in earlier:
+        shutil.rmtree(folder, ignore_errors=True)
+    until = "" if arguments.out else ", until the next demo"
+    print(f"\nThe run is kept in {out}{until}. Try it:\n\n    {shlex.join([*_program(), 'chat', str(out)])}")
 
 
 def _program() -> list[str]:

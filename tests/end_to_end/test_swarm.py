@@ -83,13 +83,16 @@ def test_six_peers_share_one_path(cli, assert_learned, make_run, slow_swarm, tmp
     assert all(digests_of(run_folder_of(peer)).items() <= digests_of(tmp_path / "pulled").items() for peer in peers)
 
 
-def test_demo_trains_a_swarm_and_shows_the_result(cli, corpus, swarm, tmp_path):
-    arguments = ["--config", "tiny", "--set", "training.tokens_per_path=51200", "--out", tmp_path / "out"]
+def test_demo_trains_a_swarm_and_shows_the_result(cli, corpus, swarm, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    (earlier := tmp_path / "dipaco/demos/earlier").mkdir(parents=True)
+    arguments = ["--config", "tiny", "--set", "training.tokens_per_path=51200"]
     demo = swarm.start("demo", "demo", *arguments, "--data", corpus)
     demo.finish(seconds=280)  # it starts five interpreters
     output = demo.output
     before, after = map(float, re.search(r"perplexity: (\S+) before, (\S+) after", output).groups())
     assert after < 0.8 * before
     assert output.count(">>>") > 3 and "level1-expert1" in output
-    assert f"chat {tmp_path / 'out'}" in output
-    cli("verify", tmp_path / "out")
+    (kept,) = earlier.parent.iterdir()
+    assert f"chat {kept}" in output
+    cli("verify", kept)
