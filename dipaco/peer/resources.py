@@ -9,9 +9,8 @@ from dipaco.averaging.outer import outer_optimiser
 from dipaco.averaging.rules import SNAPSHOT_EVERY_COMMITS, STALE_AFTER_COMMITS, Rules
 from dipaco.data.batches import CACHED_FILES
 from dipaco.data.bucket import LANES, STRETCHES_PER_FILE
-from dipaco.run.auto_shape import with_tree
 from dipaco.run.base_model import BaseFiles
-from dipaco.run.config import Config
+from dipaco.run.config import Config, GrowthConfig
 from dipaco.run.errors import DipacoError
 from dipaco.run.footprint import DRIVER_BYTES, FEWEST_BITS, Kernels, cpu_step_bytes, least_step_bytes
 from dipaco.run.keys import Key
@@ -22,7 +21,6 @@ from dipaco.run.signed import sign
 from dipaco.run.store import MAX_BLOB_BYTES, Blob
 from dipaco.run.token_layout import layout_of, probe_layout
 from dipaco.run.topology import Topology
-from dipaco.run.tree import Tree
 from dipaco.run.usual_volunteer import COMFORTABLE_SHARE, COPIES_A_ROUND, HOME_UPLOAD_MBIT
 from dipaco.storage.states import cache_bytes
 
@@ -186,7 +184,7 @@ def draft_of(config: Config, topology: Topology) -> Policy:
         return Blob(id="0" * 64, size=size)
 
     if config.is_shape_pending:  # a volunteer's costs are those of one path, however far it splits
-        config = with_tree(config, Tree(finding="alike"))
+        config = config.model_copy(update={"growth": GrowthConfig()})
     frozen, base = config.model.frozen_parameters, config.model.base
     files = 1 + 2 * frozen // MAX_BLOB_BYTES  # of a base in 16 bits
     even = config.training.tokens_per_path

@@ -18,8 +18,8 @@ class Tree(Schema):
     finding: Finding = "pending"
     parents: tuple[Count, ...] = Field(default=(0,), min_length=1, max_length=MAX_TREE_PATHS)  # each is an earlier one
     sizes: tuple[Positive, ...] = Field(default=(1,), max_length=MAX_TREE_PATHS)  # numbers of paths that would pay
-    # For each of `sizes`, the volunteers that each path needs. Without it, that is one.
-    needs: tuple[tuple[Positive, ...], ...] = Field(default=(), max_length=MAX_TREE_PATHS)
+    # For each of `sizes`, the volunteers that each path needs.
+    needs: tuple[tuple[Positive, ...], ...] = Field(default=((1,),), max_length=MAX_TREE_PATHS)
     shares: tuple[Positive, ...] = (1,)  # of the work, once every shard has a path. Until then it goes by `needs`
     ordered: Positive = 1  # paths that the organiser has asked for with `grow`, whoever has come
 
@@ -33,7 +33,7 @@ class Tree(Schema):
         return max(size for size in self.sizes if size == 1 or sum(self.needs_of(size)) <= volunteers)
 
     def needs_of(self, size: int) -> Sequence[int]:
-        return self.needs[self.sizes.index(size)] if self.needs else [1] * size
+        return self.needs[self.sizes.index(size)]
 
     def shares_of(self, size: int) -> Sequence[int]:
         return self.shares if size == self.sizes[-1] else self.needs_of(size)
@@ -50,7 +50,7 @@ class Tree(Schema):
             raise ValueError("a shard must be split from an earlier one")
         if sizes != sorted({1, *sizes, count}) or sizes[-1] != count or self.ordered not in sizes:
             raise ValueError("a run's numbers of paths must rise from one to that of its shards")
-        if self.needs and list(map(len, self.needs)) != sizes:
+        if list(map(len, self.needs)) != sizes:
             raise ValueError("each path must need some volunteers")
         if len(self.shares) != count or max(map(sum, (self.shares, *self.needs))) > MAX_TREE_SHARES:
             raise ValueError(f"each shard must have a share of the work, of at most {MAX_TREE_SHARES:,} in all")

@@ -150,7 +150,7 @@ class History:
         config, paths, path = self._config_of(entry.body.revision), entry.body.paths, entry.contributions[0].body.path
         tree, whole, progress = config.tree, config.training.tokens_per_path, Counter(parent and parent.progress)
         length, (chosen, crowd) = whole // paths, parent.shape if parent else (1, 0)
-        needs = dict(zip(tree.sizes, tree.needs or [(1,) * size for size in tree.sizes], strict=True))
+        needs = dict(zip(tree.sizes, tree.needs, strict=True))
         shares = tree.shares if paths == len(tree.shares) else needs[paths]
         load = Fraction(paths * shares[path], sum(shares))
         counted = {each.signer: _counted(each.body, entry.body.usual) for each in entry.contributions}

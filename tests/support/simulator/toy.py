@@ -43,9 +43,10 @@ SETTINGS = [
 ]
 
 
-def tree_of(parents, sizes=None, shares=None, needs=()):
+def tree_of(parents, sizes=None, shares=None, needs=None):
     """Return what `init` might have found. By default every split pays, and the shards are equal."""
     sizes, shares = sizes or tuple(range(1, len(parents) + 1)), shares or (1,) * len(parents)
+    needs = needs or tuple((1,) * size for size in sizes)
     return Tree(finding="splits", parents=parents, sizes=sizes, shares=shares, needs=needs)
 
 
