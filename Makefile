@@ -47,14 +47,9 @@ test-install:
 benchmark: .venv/installed
 	$(BIN)/python -m benchmarks.$(or $(NAME),swarm.swarm_vs_train) $(ARGS)
 
-gpu: .venv/installed
-	$(BIN)/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available() and "This torch finds no CUDA device.")'
-	$(PYTEST) -m cuda
-	$(BIN)/python -m benchmarks.speed.inner_loop --device cuda --repeats 5
-	$(BIN)/python -m benchmarks.speed.inner_loop --device cuda --config consumer --turns 3
-	$(BIN)/python -m benchmarks.speed.gpu_memory
-	$(BIN)/python -m benchmarks.speed.adapter_memory --parts gpu --gigabytes 8 12 24
-	$(BIN)/python -m benchmarks.speed.host_memory --device cuda
+# A machine without a network can't make .venv, so GPU_PYTHON may name a Python that has the packages.
+gpu: $(if $(GPU_PYTHON),,.venv/installed)
+	$(or $(GPU_PYTHON),$(BIN)/python) -m benchmarks.gpu $(ARGS)
 
 quality: .venv/installed
 	$(BIN)/python -m benchmarks.quality $(ARGS)

@@ -5,10 +5,11 @@ from torch.nn import functional
 
 
 class PlainLoop:
-    def __init__(self, network, training, precision, tokens_at_once, compiled=False):
+    def __init__(self, network, training, precision, tokens_at_once, compiled=False, loss=None):
         self.network, self._clip_norm, self._precision = network, training.clip_norm, precision
         self._tokens_at_once = tokens_at_once
-        self._loss = torch.compile(_loss, options={"compile_threads": 1}) if compiled else _loss
+        loss = loss or _loss
+        self._loss = torch.compile(loss, options={"compile_threads": 1}) if compiled else loss
         matrices = [each for each in network.parameters() if each.ndim > 1]
         vectors = [each for each in network.parameters() if each.ndim == 1]
         groups = [{"params": matrices, "weight_decay": training.weight_decay}, {"params": vectors, "weight_decay": 0}]
