@@ -20,6 +20,7 @@ from dipaco.run.base_model import BaseFiles
 from dipaco.run.config import Config
 from dipaco.run.folder import RunFolder
 from dipaco.run.keys import Key, organiser_key_path
+from dipaco.run.model_config import ROUTING_TOKENS
 from dipaco.run.presets import load_config
 
 
@@ -60,6 +61,8 @@ def make_run(path: Path, config: Config, sources: Sources, key: Key, device: str
     print(f"{made}: {paths} of {model.path_parameters:,} parameters.")
     if plan := describe_plan(folder.manifest.config):
         print(plan)
+    if folder.manifest.config.router.features != config.router.features:
+        print(f"The text is of one kind, so a document's first {ROUTING_TOKENS} tokens choose its path.")
     for tokens, count in folder.phase.splits_ahead:
         share = tokens / folder.config.training.tokens_per_path
         print(f"It starts with {folder.phase.paths:,} of them, and has {count:,} from {share:.0%} of its tokens on.")

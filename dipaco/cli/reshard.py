@@ -143,10 +143,6 @@ def _wanted(folder: RunFolder, experts: tuple[int, ...] | None, settings: list[s
     config = folder.policy.manifests[-1].config
     if "growth.at" in setting_names(settings):
         raise DipacoError("growth.at can't be set together with new shards. Give it to `dipaco-peer amend`.")
-    if "router.features" in (names := setting_names(settings)) and "router.encoder" not in names:
-        other = config.router.model_copy(update={"encoder": None})  # a setting can't be taken out with --set
-        keeps_encoder = any(each.partition("=")[2].strip(" \"'") == "encoder" for each in settings)
-        config = config if keeps_encoder else config.model_copy(update={"router": other})
     wanted = overridden(with_more_experts(config, experts) if experts else config, settings)
     if wanted.tree and (wanted.router.kind != "discriminative" or wanted.router.balance):
         raise DipacoError(

@@ -3,7 +3,8 @@
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,6 +23,7 @@ LIFTS_PER_PATH = 20
 GROUPING_STARTS = 8
 GROUPING_STEPS = 10
 INVERSE_PENALTY = 3.0
+ITERATIONS = 300
 
 
 class Corpus(NamedTuple):
@@ -37,8 +39,11 @@ class Sample:
 
     documents: list[Tokens]
     seen: list[Tokens]  # what the router reads of each
-    tokens: Numbers  # their whole lengths
     features: Features
+
+    @cached_property
+    def tokens(self) -> Numbers:
+        return np.array([len(each) for each in self.documents])
 
     def distinct(self) -> tuple[Features, Numbers]:
         """Return features and token counts, merging documents that look alike, since no router can part them."""
@@ -203,24 +208,34 @@ def product_centroids(sample: Sample, config: Config, before: Ancestry | None) -
     return centroids
 
 
+def fit_classifier(features: Any, labels: Numbers, paths: int, weights: Any = None, **settings: float) -> Router:
+    """Fit a logistic regression with scikit-learn's `settings`. In the router, a path's cost is minus its logit."""
+    from sklearn.linear_model import LogisticRegression
+
+    slopes, intercepts = np.zeros((paths, features.shape[1])), np.zeros(paths)
+    if len(found := np.unique(labels)) > 1:
+        with warnings.catch_warnings(action="ignore"):  # one that hasn't quite converged will do
+            fitted = LogisticRegression(**settings).fit(features, labels, weights)
+        shares = np.array([[-0.5], [0.5]]) if len(found) == 2 else np.eye(len(found))  # of two, it has the difference
+        slopes[found], intercepts[found] = shares @ fitted.coef_, shares @ fitted.intercept_
+    centroids = slopes / 2
+    return Router(centroids.astype(np.float32), (-intercepts - (centroids**2).sum(axis=1)).astype(np.float32))
+
+
 def classifier_centroids(held_out: Features, labels: Numbers, sample: Sample, before: Ancestry) -> Features:
-    """Fit a logistic regression, and return its weights as centroids. The router's biases replace its intercepts.
+    """Return the centroids of a classifier of the labels. The router's biases replace its intercepts.
 
     The sample takes part under its old routes, with the weight of one document for each path. So a path that wins
     no label still knows which text is most like its own.
     """
-    from sklearn.linear_model import LogisticRegression
-
     features, targets = np.concatenate([held_out, sample.features]), np.concatenate([labels, before.routes])
     weights = np.concatenate([np.ones(len(labels)), np.full(len(before.routes), before.paths / len(before.routes))])
-    centred = features - sample.features.mean(axis=0)
-    centroids = np.zeros((before.paths, features.shape[1]))
-    if len(np.unique(targets)) > 1:
-        scaled = centred / (np.linalg.norm(centred, axis=1).mean() or 1)
-        with warnings.catch_warnings(action="ignore"):  # one that hasn't quite converged will do
-            fitted = LogisticRegression(C=INVERSE_PENALTY, max_iter=300).fit(scaled, targets, sample_weight=weights)
-        two_sided = np.concatenate([-fitted.coef_, fitted.coef_]) if len(fitted.classes_) == 2 else fitted.coef_
-        centroids[fitted.classes_] = two_sided
-        # Any scale gives the same routes. That of the features keeps the distances precise.
-        centroids *= np.linalg.norm(centred, axis=1).mean() / (np.linalg.norm(centroids, axis=1).max() or 1)
-    return np.asarray(centroids + sample.features.mean(axis=0), np.float32)
+    centred = features - (mean := sample.features.mean(axis=0))
+    scale = np.linalg.norm(centred, axis=1).mean() or 1
+    found = fit_classifier(centred / scale, targets, before.paths, weights, C=INVERSE_PENALTY, max_iter=ITERATIONS)
+    # Any scale gives the same routes. That of the features keeps the distances precise.
+    return np.asarray(mean + found.centroids * scale / (np.linalg.norm(found.centroids, axis=1).max() or 1), np.float32)
+
+
+def to_one_path(sample: Sample) -> Router:
+    return Router(np.zeros((1, sample.features.shape[1]), np.float32), np.zeros(1, np.float32))

@@ -1,11 +1,10 @@
 """Fits the default router: whole documents are clustered, and a classifier learns to tell the cluster from a prefix."""
 
-import warnings
 from collections.abc import Callable
 
 import numpy as np
 
-from dipaco.routing.fitting import Sample
+from dipaco.routing.fitting import Sample, fit_classifier
 from dipaco.routing.router import Features, Numbers, Router, bags
 
 COMPONENTS = 32
@@ -29,7 +28,6 @@ def principal_components(features: Features) -> Callable[[Features], Features]:
 def fit_predictor(sample: Sample, labels: Numbers, paths: int, seed: int) -> Router:
     """Fit a logistic regression to each document's label, from all of it and from pieces."""
     from scipy.sparse import csr_array, vstack
-    from sklearn.linear_model import LogisticRegression
 
     # At least one document of each path, or a small one would have no weights.
     used = np.union1d(np.unique(labels, return_index=True)[1], np.arange(max(DOCUMENTS, DOCUMENTS_PER_PATH * paths)))
@@ -41,13 +39,8 @@ def fit_predictor(sample: Sample, labels: Numbers, paths: int, seed: int) -> Rou
         room = np.maximum([len(each) for each in texts] - lengths, 0) * (number >= len(PREFIXES))
         pieces = zip(texts, random.integers(0, room + 1), lengths, strict=True)
         parts.append(csr_array(bags(width, [text[start : start + length] for text, start, length in pieces])))
-    weights, intercepts = np.zeros((paths, width)), np.zeros(paths)
-    if len(found := np.unique(labels)) > 1:
-        with warnings.catch_warnings(action="ignore"):  # one that hasn't quite converged will do
-            fitted = LogisticRegression(C=INVERSE_PENALTY, max_iter=ITERATIONS)
-            fitted.fit(vstack(parts), np.tile(labels[used], len(parts)))
-        known = found[-len(fitted.coef_) :]  # of two classes, it has only the second's weights
-        weights[known], intercepts[known] = fitted.coef_, fitted.intercept_
-    intercepts += LEAN_TO_LARGE * np.log1p(np.bincount(labels, sample.tokens, paths))
-    centroids = weights / 2  # so that a path's cost is minus its logit
-    return Router(centroids.astype(np.float32), (-intercepts - (centroids**2).sum(axis=1)).astype(np.float32))
+    router = fit_classifier(
+        vstack(parts), np.tile(labels[used], len(parts)), paths, C=INVERSE_PENALTY, max_iter=ITERATIONS
+    )
+    lean = LEAN_TO_LARGE * np.log1p(np.bincount(labels, sample.tokens, paths))
+    return Router(router.centroids, (router.biases - lean).astype(np.float32))

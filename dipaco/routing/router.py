@@ -41,15 +41,18 @@ def featuriser(
     device: torch.device,
 ) -> Featuriser:
     """Return the function from documents to features. It calls `seed_model` at each use, if these features need it."""
-    width = feature_width(config, encoder)
     if encoder:
         embed = encoder.on(device)
         return lambda documents: embed([tokenizer.decode(opening(each).tolist()) for each in documents])
     if config.router.kind == "random":
-        return partial(_hashed, config.seed, width)
-    if config.router.features in ("documents", "tokens"):
-        return lambda documents: bags(width, seen_of(config.router, documents))
-    return lambda documents: featurise(seed_model(), documents, embeddings=config.router.features == "embeddings")
+        return partial(_hashed, config.seed, feature_width(config, encoder))
+    if config.router.reads_model:
+        return lambda documents: featurise(seed_model(), documents, embeddings=config.router.features == "embeddings")
+    return bag_featuriser(config)
+
+
+def bag_featuriser(config: Config) -> Featuriser:
+    return lambda documents: bags(feature_width(config, None), seen_of(config.router, documents))
 
 
 def seen_of(settings: RouterConfig, documents: Sequence[Tokens]) -> list[Tokens]:
@@ -171,4 +174,5 @@ def distances(features: Features, centroids: Features) -> Features:
 
 def _format(settings: RouterConfig) -> str:
     """Return the format's name: the version, the kind, and the features unless they are the usual ones."""
-    return f"dipaco/1 {settings.kind}" + ("" if settings.features == "hidden" else f" on {settings.features}")
+    features = "documents" if settings.features == "auto" else settings.features
+    return f"dipaco/1 {settings.kind}" + ("" if features == "hidden" else f" on {features}")

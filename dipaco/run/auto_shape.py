@@ -29,11 +29,19 @@ def useful_crowd(config: Config) -> int:
     return config.whole_tokens // (config.training.least_rounds * config.round_tokens)
 
 
+def epochs_around_the_split(config: Config, corpus_tokens: float) -> tuple[float, float]:
+    """Return how often the corpus is read before the last split, and how often after it."""
+    at = earliest_share(config) if config.is_shape_pending else max(config.growth.at, default=0)
+    epochs = config.whole_tokens / corpus_tokens
+    return epochs * at, epochs * (1 - at)
+
+
 def most_epochs(config: Config, shard_tokens: Sequence[float], shares: Sequence[int]) -> float:
     """Return how often the most read shard is read, before the split and after it, with these shares of the work."""
-    at = config.growth.at[0] if config.tree else earliest_share(config)
-    after = max(share / sum(shares) / tokens for share, tokens in zip(shares, shard_tokens, strict=True))
-    return config.whole_tokens * (at / sum(shard_tokens) + (1 - at) * after)
+    before, after = epochs_around_the_split(config, whole := sum(shard_tokens))
+    return before + after * whole / sum(shares) * max(
+        work / own for work, own in zip(shares, shard_tokens, strict=True)
+    )
 
 
 def obstacle(config: Config) -> Finding | None:

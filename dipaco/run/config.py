@@ -32,7 +32,8 @@ AutoSetting = Literal["tokens_per_path", "batch_size", "inner_steps", "round_sec
 
 class RouterConfig(Schema):
     kind: Literal["kmeans", "product", "discriminative", "random"] = "kmeans"
-    features: Literal["documents", "hidden", "embeddings", "encoder", "tokens"] = "documents"
+    # "auto" is "documents", except that fitting a router for one kind of text replaces it with "tokens".
+    features: Literal["auto", "documents", "hidden", "embeddings", "encoder", "tokens"] = "auto"
     encoder: str | None = Field(default=None, min_length=1, max_length=1000)
     balance: bool | None = None
     overlap: int = Field(default=1, ge=1, le=MAX_PATHS)
@@ -41,7 +42,7 @@ class RouterConfig(Schema):
     @property
     def reads_all(self) -> bool:
         """Whether the router reads all the text that it is given, and not just the first tokens."""
-        return self.features == "documents" and self.kind != "random"
+        return self.features in ("auto", "documents") and self.kind != "random"
 
     @property
     def where(self) -> str:
@@ -74,7 +75,7 @@ class RouterConfig(Schema):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if self.kind == "random" and self.features not in ("documents", "hidden"):
+        if self.kind == "random" and self.features not in ("auto", "documents", "hidden"):
             raise ValueError('router.kind = "random" reads no features, so leave router.features out')
         if self.features == "encoder" and not self.encoder:
             raise ValueError('router.features = "encoder" needs router.encoder, a name on the hub or a folder')

@@ -52,7 +52,13 @@ def load_config(source: str, overrides: Sequence[str] = (), fetch_weights: bool 
 def overridden(config: Config, overrides: Sequence[str]) -> Config:
     """Return a config with KEY=VALUE overrides applied."""
     known = dict(setting_types())
-    return _validated(config.model_dump(mode="json"), dict(_override(text, known) for text in overrides), known)
+    given = dict(_override(text, known) for text in overrides)
+    # An override can't take a setting out, so those that it leaves without a use go with it.
+    if given.get("router.kind") == "random":
+        given.setdefault("router.features", AUTO)
+    if given.get("router.features", "encoder") != "encoder":
+        given.setdefault("router.encoder", None)
+    return _validated(config.model_dump(mode="json"), given, known)
 
 
 def setting_names(overrides: Sequence[str]) -> list[str]:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from dipaco.averaging.rules import SMALL_SHARD_EPOCHS
-from dipaco.routing.fitting import Corpus, Sample, least_probed_share
+from dipaco.routing.fitting import Corpus, Sample, least_probed_share, to_one_path
 from dipaco.routing.nested import nested_clusters
 from dipaco.routing.predictor import fit_predictor
 from dipaco.routing.router import Numbers, Router
@@ -43,8 +43,7 @@ def choose_shape(config: Config, sample: Sample, corpus: Corpus) -> tuple[Config
 
 
 def _one_path(config: Config, sample: Sample, finding: Finding) -> tuple[Config, Router]:
-    router = Router(np.zeros((1, sample.features.shape[1]), np.float32), np.zeros(1, np.float32))
-    return with_tree(config, Tree(finding=finding)), router
+    return with_tree(config, Tree(finding=finding)), to_one_path(sample)
 
 
 def _labels_among(tree: Tree, labels: Numbers, paths: int) -> Numbers:

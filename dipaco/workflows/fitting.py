@@ -1,6 +1,7 @@
 """Fits and measures what `init` makes from its sample: the seed model, its held-out loss, and the router."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -24,16 +25,20 @@ from dipaco.routing.fitting import (
     least_tokens,
     numbering,
     product_centroids,
+    to_one_path,
     with_a_floor,
     with_least_shares,
     with_shares,
 )
+from dipaco.routing.nested import nested_clusters
 from dipaco.routing.predictor import fit_predictor, principal_components
-from dipaco.routing.router import Featuriser, Router, featuriser, seen_of
+from dipaco.routing.router import Featuriser, Numbers, Router, bag_featuriser, featuriser, seen_of
+from dipaco.run.auto_shape import epochs_around_the_split
 from dipaco.run.config import Config
 from dipaco.run.errors import DipacoError
 from dipaco.run.events import Progress
 from dipaco.run.manifest import Manifest
+from dipaco.run.presets import overridden
 from dipaco.run.store import Store
 from dipaco.run.token_layout import can_be_trained
 from dipaco.run.topology import path_experts
@@ -41,6 +46,7 @@ from dipaco.training.trainer import MAX_LOSS
 from dipaco.workflows.choose_shape import choose_shape
 
 MOST_SEED_WARMUP = 0.2  # of its steps
+LEAST_GAIN_OF_KINDS = 0.1  # nats a token, for a fixed shape. docs/results.md has the trials
 ROUTER_DOCUMENTS = 4096
 ROUTER_DOCUMENTS_PER_PATH = 256
 
@@ -52,6 +58,7 @@ class FittedRouter:
     config: Config  # as the manifest has it
     router: Router
     featurise: Featuriser
+    routes: Numbers  # of the sample's documents
     documents: list[int]  # of the sample, for each path
     tokens: list[int]
 
@@ -81,9 +88,8 @@ def train_seed(
         raise DipacoError(f"Too little text: it gives no sequence of {config.least_trained:,} tokens. {remedy}")
     batches, position = Batches(store, files, config, 0, "seed"), DataPosition()
     inner = InnerLoop(model, config, tokens=tokens)
-    if config.is_shape_pending:  # its warm-up is that of all its volunteers' steps together
-        warmup = min(config.training.warmup_steps, int(MOST_SEED_WARMUP * steps))
-        config = config.model_copy(update={"training": config.training.model_copy(update={"warmup_steps": warmup})})
+    warmup = min(config.training.warmup_steps, int(MOST_SEED_WARMUP * steps))  # the setting is for a far longer run
+    config = config.model_copy(update={"training": config.training.model_copy(update={"warmup_steps": warmup})})
     for step in range(steps):
         batch, position = batches.take(position, step * config.training.tokens_per_path // steps)
         if not inner.step(batch, learning_rate(config, step * config.step_tokens, tokens)).isfinite():
@@ -117,7 +123,38 @@ def fit_router(
     sample = take_sample(config, tokenizer, featurise, texts, progress)
     if config.is_shape_pending:  # its clusters are large enough already, and aren't evened out
         return _measured(*choose_shape(config, sample, corpus), featurise, sample)
-    return finish_router(config, fit_clusters(config, sample, corpus), encoder, featurise, sample)
+    return fit_to_shape(config, encoder, featurise, sample, corpus)
+
+
+def fit_to_shape(
+    config: Config,
+    encoder: Encoder | None,
+    featurise: Featuriser,
+    sample: Sample,
+    corpus: Corpus,
+    before: Ancestry | None = None,
+) -> FittedRouter:
+    """Fit a router that needs no labels to a fixed number of paths.
+
+    One kind of text has only topics. Their shards are unequal though each path gets the same work, and a document's
+    first tokens often point to another path than the one that trained on its like. So it goes by those tokens alone.
+    """
+    if _wants_first_tokens(config, sample):
+        first = overridden(config, ["router.features=tokens"])
+        of_first = bag_featuriser(first)
+        starts = Sample(sample.documents, seen_of(first.router, sample.documents), of_first(sample.documents))
+        with suppress(DipacoError):  # too many documents start alike
+            return finish_router(first, fit_clusters(first, starts, corpus, before), None, of_first, starts)
+    return finish_router(config, fit_clusters(config, sample, corpus, before), encoder, featurise, sample)
+
+
+def _wants_first_tokens(config: Config, sample: Sample) -> bool:
+    router, paths = config.router, config.model.path_count
+    if router.features != "auto" or not router.reads_all or paths == 1:
+        return False
+    if config.data.allow_local:  # the sample doesn't tell what kinds the volunteers have
+        return False
+    return nested_clusters(sample, paths, config.seed).gains[-1] < LEAST_GAIN_OF_KINDS
 
 
 def take_sample(
@@ -126,26 +163,27 @@ def take_sample(
     """Tokenize and featurise enough of the texts to fit a router on."""
     paths, stage = config.model.path_count, "Fitting the router"
     wanted = max(ROUTER_DOCUMENTS, ROUTER_DOCUMENTS_PER_PATH * paths)
-    features, used, lengths = [], list[Tokens](), list[int]()
+    features, used = [], list[Tokens]()
     for documents in tokenizer.encode_in_batches(texts):
-        progress(stage, len(lengths), min(wanted, len(texts)))
+        progress(stage, len(used), min(wanted, len(texts)))
         kept = [each for each in documents if len(each) >= config.least_document]
         features.append(featurise(kept))
         used += kept
-        lengths += map(len, kept)
-        if len(lengths) >= wanted:
+        if len(used) >= wanted:
             break
-    if len(lengths) < paths:
+    if len(used) < paths:
         raise DipacoError(
-            f"Too few documents: {len(lengths):,} have {config.least_document:,} tokens or more. Add data, lower "
+            f"Too few documents: {len(used):,} have {config.least_document:,} tokens or more. Add data, lower "
             'data.least_bucket, or set data.packing="chunks".'
         )
-    progress(stage, len(lengths), len(lengths))
-    return Sample(used, seen_of(config.router, used), np.array(lengths), np.concatenate(features))
+    progress(stage, len(used), len(used))
+    return Sample(used, seen_of(config.router, used), np.concatenate(features))
 
 
 def fit_clusters(config: Config, sample: Sample, corpus: Corpus, before: Ancestry | None = None) -> Router:
     """Fit any kind of router that needs no labels. With `before`, each path gets the text most like what it had."""
+    if config.model.path_count == 1:
+        return to_one_path(sample)
     if not config.router.reads_all:
         return _clusters(config, sample, before)
     points = replace(sample, features=principal_components(sample.features)(sample.features))
@@ -164,9 +202,8 @@ def _least_share(config: Config, sample: Sample, corpus: Corpus) -> float:
     probed = min(1, config.model.path_count * float(least_probed_share(config, sample.tokens.mean(), corpus)))
     if config.data.allow_local:  # the corpus is only a sample
         return probed
-    epochs = config.whole_tokens / (corpus.tokens * config.router.overlap)
-    before = epochs * max(config.growth.at, default=0)  # when it was part of a larger one
-    return max(probed, (epochs - before) / (SMALL_SHARD_EPOCHS - before)) if epochs < SMALL_SHARD_EPOCHS else 1
+    before, after = epochs_around_the_split(config, corpus.tokens * config.router.overlap)
+    return max(probed, after / max(after, SMALL_SHARD_EPOCHS - before))
 
 
 def _clusters(config: Config, sample: Sample, before: Ancestry | None) -> Router:
@@ -202,10 +239,10 @@ def finish_router(
 
 
 def _measured(config: Config, router: Router, featurise: Featuriser, sample: Sample) -> FittedRouter:
-    paths, routes = config.model.path_count, router.route(sample.features)
+    paths, routes = config.model.path_count, np.array(router.route(sample.features))
     documents, tokens = np.bincount(routes, minlength=paths), np.bincount(routes, sample.tokens, paths).astype(int)
     published = config.model_copy(update={"router": config.router.published()})
-    return FittedRouter(published, router, featurise, documents.tolist(), tokens.tolist())
+    return FittedRouter(published, router, featurise, routes, documents.tolist(), tokens.tolist())
 
 
 def with_seed_losses(manifest: Manifest, seed_model: PathModel, store: Store) -> Manifest:

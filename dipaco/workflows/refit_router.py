@@ -25,7 +25,7 @@ from dipaco.run.events import Progress
 from dipaco.run.folder import RunFolder
 from dipaco.run.schema import Count, Schema
 from dipaco.run.store import Blob
-from dipaco.workflows.fitting import FittedRouter, finish_router, fit_clusters, predicting, take_sample
+from dipaco.workflows.fitting import FittedRouter, finish_router, fit_to_shape, predicting, take_sample
 from dipaco.workflows.load_model import held_out
 
 _PULL_THERE = "work in the folder that `init` made"
@@ -134,10 +134,10 @@ def refit(
         router = _discriminate(config, model, labelled, featurise, sample, before, progress)
         if config.router.reads_all:
             router = predicting(config, router, sample, sample, corpus)
+        fitted = finish_router(config, router, encoder, featurise, sample)
     else:
-        labelled, router = [], fit_clusters(config, sample, corpus, before)
-    fitted = finish_router(config, router, encoder, featurise, sample)
-    moved = float(np.mean(np.array(fitted.router.route(sample.features)) % before.paths != before.routes))
+        labelled, fitted = [], fit_to_shape(config, encoder, featurise, sample, corpus, before)
+    moved = float(np.mean(fitted.routes % before.paths != before.routes))
     perplexities = _perplexities(model, fitted, _long_enough(model, held_out(folder, "validation")), progress)
     return fitted, Comparison(moved=moved, labelled=len(labelled), perplexities=perplexities)
 

@@ -43,7 +43,7 @@ Trained = tuple[RunFolder, Logs]
 
 @dataclass(frozen=True)
 class Resharded:
-    config: Config  # the one that was asked for, as a manifest may show it
+    config: Config  # the one that was asked for, with the router's settings as a manifest has them
     router: Blob
     index: Blob
     shards: tuple[Shard, ...]
@@ -76,7 +76,7 @@ def make_new_shards(
         for done, blob in enumerate(files, 1):
             folder.store.copy_from(draft.store, blob)
             progress("Checking the new files", done, len(files))
-    published = config.model_copy(update={"router": config.router.published()})
+    published = config.model_copy(update={"router": manifest.config.router})
     return Resharded(published, manifest.router, manifest.index, manifest.shards, tally, note.comparison)
 
 

@@ -208,7 +208,7 @@ def test_adapters_on_another_family_export_whole_and_by_path(documents, tmp_path
         ("qwen2", ["router.features=tokens", "model.embedding=frozen"]),
         ("qwen3", ["router.kind=random"]),
         ("gpt2", ["model.experts=[2,2]", "model.embedding=shared", "model.private_blocks=[0]"]),
-        ("gpt2", ADAPTERS),
+        ("gpt2", ["router.features=documents", *ADAPTERS]),
     ],
 )
 def test_every_family_and_router_scores_as_eval_does(documents, texts, tmp_path, family, changes):

@@ -38,7 +38,7 @@ def fit_clusters(config, sample, before=None):
 def sample_of(features, tokens=None):
     _, starts = np.unique(features, axis=0, return_inverse=True)
     tokens = np.full(len(features), 100) if tokens is None else tokens
-    return Sample(list(starts[:, None]), list(starts[:, None]), tokens, features.astype(np.float32))
+    return Sample([np.broadcast_to(0, each) for each in tokens], list(starts[:, None]), features.astype(np.float32))
 
 
 def lopsided(shares=(0.7, 0.15, 0.1, 0.04, 0.01), count=1500):
@@ -87,8 +87,8 @@ def test_documents_that_start_alike_starve_no_path_or_are_refused(balance):
 
 
 def test_one_huge_document_is_no_reason_to_refuse():
-    sample = lopsided(count=100)
-    sample.tokens[0] = 100 * sample.tokens.sum()
+    usual = lopsided(count=100)
+    sample = sample_of(usual.features, [100 * usual.tokens.sum(), *usual.tokens[1:]])
     assert min(finish_router(settings(), fit_clusters(settings(), sample), None, None, sample).documents) >= 1
 
 

@@ -28,6 +28,7 @@ from tests.support.kinds import AUTO_SHAPE, documents_by_kind
 
 CPU = torch.device("cpu")
 PLENTY = Corpus(10**9, 1000)
+NOTICE = "This file is free software, and comes with no warranty whatever; see the licence. "
 
 
 @pytest.fixture(scope="module")
@@ -70,14 +71,24 @@ def test_each_kind_gets_a_shard_of_its_own_size_and_a_prefix_tells_which(fit, to
 
 
 def test_documents_that_all_start_alike_are_parted_by_the_rest(fit, kinds, tokenizer):
-    notice = "This file is free software, and comes with no warranty whatever; see the licence. "
-    texts = {kind: [notice + text for text in kinds[kind]] for kind in ("code", "cipher")}
+    texts = {kind: [NOTICE + text for text in kinds[kind]] for kind in ("code", "cipher")}
     both = [*texts["code"], *texts["cipher"]]
     fitted = fit("model.experts=[2]", texts=both)
     code, cipher = (set(fitted.route(tokenizer.encode(each))) for each in texts.values())
     assert len(code) == len(cipher) == 1 and code != cipher
     with pytest.raises(DipacoError, match="differ in their first 32 tokens"):
         fit("model.experts=[2]", "router.features=tokens", texts=both)
+
+
+def test_one_kind_of_text_gets_equal_shards_by_its_first_tokens_unless_something_speaks_against_it(
+    fit, kinds, tokenizer
+):
+    fitted, documents = fit(texts=kinds["code"]), tokenizer.encode(kinds["code"])
+    assert fitted.config.router.features == "tokens" and shares_of(fitted) == pytest.approx([1 / 4] * 4, abs=0.02)
+    assert fitted.route(documents) == fitted.route([each[:32] for each in documents])
+    for setting in ("router.features=documents", "data.allow_local=true", "model.experts=[1]"):
+        assert fit(setting, texts=kinds["code"]).config.router.reads_all
+    assert fit(texts=[NOTICE + text for text in kinds["code"]]).config.router.reads_all
 
 
 def test_a_small_shard_grows_only_if_it_would_be_learned_by_heart_or_lack_held_out_text(fit):

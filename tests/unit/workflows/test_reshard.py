@@ -9,12 +9,14 @@ import torch
 
 from dipaco.data.preparation import Preparation
 from dipaco.data.splits import content_hash
+from dipaco.routing.router import Router
 from dipaco.run.config import Config
 from dipaco.run.errors import DipacoError
 from dipaco.run.events import silent
 from dipaco.run.folder import RunFolder
 from dipaco.run.keys import Key, organiser_key_path
 from dipaco.run.manifest import ShardIndex
+from dipaco.run.presets import overridden
 from dipaco.workflows.load_model import held_out, open_dispatcher, open_model
 from dipaco.workflows.prepare import HELD_OUT
 from dipaco.workflows.reshard import DRAFT, discard_draft, draft_new_shards, make_new_shards
@@ -112,7 +114,14 @@ def test_without_its_plan_a_run_takes_only_sources_that_give_its_held_out_docume
     assert not (folder.path / DRAFT).exists()
     made = call(make_new_shards, folder, {}, [str(source)])
     assert (made.index, made.shards, made.comparison.moved) == (folder.manifest.index, folder.manifest.shards, 0)
-    assert call(make_new_shards, folder, {"router": {"kind": "random"}}, [str(source)]).comparison.moved > 0.5
+    random = overridden(folder.manifest.config, ["router.kind=random"]).router.model_dump()
+    assert call(make_new_shards, folder, {"router": random}, [str(source)]).comparison.moved > 0.5
+
+
+def test_new_shards_on_one_kind_of_text_go_by_the_first_tokens_too(folder):
+    made = call(make_new_shards, folder, GROWN | {"router": {"features": "auto"}})
+    assert made.config.router.features == folder.config.router.features == "tokens"
+    Router.decode(folder.store.get(made.router), made.config)
 
 
 @pytest.mark.parametrize(
