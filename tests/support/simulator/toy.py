@@ -39,6 +39,7 @@ SETTINGS = [
     "training.inner_steps=3",
     "training.warmup_steps=0",
     "training.learning_rate=0.05",
+    "training.embedding_rate_factor=1",
     "training.tokens_per_path=1000000000",
 ]
 
