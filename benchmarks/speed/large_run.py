@@ -18,7 +18,7 @@ from dipaco.averaging.state import State
 from dipaco.data.batches import Batches
 from dipaco.data.packing import Packer, files_by_path
 from dipaco.data.token_files import encode_probe
-from dipaco.model import optimiser
+from dipaco.model import muon
 from dipaco.model.device import choose_device
 from dipaco.model.path import parameter_shapes
 from dipaco.run.folder import BLOBS, RunFolder
@@ -155,7 +155,7 @@ class Volunteer(Holding):
         self.trainer.enter(path, batches, [self.states.at_head(self.logs[each]).weights for each in self.modules])
 
     def step(self):
-        with patch.object(optimiser, "NEWTON_SCHULZ_STEPS", 0):
+        with patch.object(muon, "_orthogonalise"):
             self.trainer.step(self.folder.config.training.tokens_per_path // 4)
 
     def apply(self, slot):

@@ -1,14 +1,14 @@
 """How much of a volunteer's time goes to training, and what does it upload? Needs root, and vde's wirefilter.
 
 Real processes, each on a shaped link in a network namespace. The model is small, and its round length is to its size
-as `consumer`'s is. Exits non-zero if a volunteer trains under 95% of the time, or the mean upload is over 1.7 bytes
+as `consumer`'s is. Exits non-zero if a volunteer trains under 98.5% of the time, or the mean upload is over 1.2 bytes
 for each parameter and round.
 """
 
 import os
 import sys
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 from functools import partial
 from statistics import mean
@@ -25,12 +25,12 @@ from tests.support.namespaces import sealed_internet
 from tests.support.processes import Swarm
 from tests.support.slow_swarm import id_of, logs_of
 
-LEAST_DUTY, MOST_BYTES = 0.95, 1.7
+LEAST_DUTY, MOST_BYTES = 0.985, 1.2
 SPEED_SPREAD = 0.1  # the fastest volunteer is this much faster than the slowest, which takes a whole round length
 PEAK_WINDOWS = 8  # in a round length
 SAMPLE_SECONDS = 0.05
 LISTEN = "/ip4/0.0.0.0/tcp/4001"
-MODEL = ["model.width=256", "model.mlp_width=512", "model.context=64", "seed_model.steps=0", "data.sample_mb=2"]
+MODEL = ["model.width=512", "model.mlp_width=1024", "model.context=64", "seed_model.steps=0", "data.sample_mb=2"]
 SETTINGS = [*MODEL, "training.tokens_per_path=1000000000", "training.warmup_steps=0", "training.learning_rate=1e-3"]
 
 
@@ -52,9 +52,9 @@ CASES = {
 
 def main():
     parser = parser_for(__doc__)
-    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
-    parser.add_argument("--rounds", type=float, default=8, help="round lengths to measure over")
-    parser.add_argument("--settling-rounds", type=float, default=3, help="round lengths before that")
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=["2x2"])
+    parser.add_argument("--rounds", type=float, default=4, help="round lengths to measure over")
+    parser.add_argument("--settling-rounds", type=float, default=2, help="round lengths before that")
     parser.add_argument("--upload-mbit", type=float, default=20)
     parser.add_argument("--round-trip-ms", type=float, default=100)
     parser.add_argument("--real-steps", action="store_true", help="train in full; needs a core for each volunteer")
@@ -141,11 +141,11 @@ def processor_seconds(peer):
 
 def steps_merged(logs, began_ms, ended_ms):
     """For each key and module, the parameters of its contributions that were merged in that time."""
-    merged = {}
+    merged = defaultdict(Counter)
     for log in logs:
         for entry in log.entries:
             for each in entry.contributions if began_ms <= entry.body.time_ms < ended_ms else ():
-                merged.setdefault(each.signer, Counter())[log.rules.module] += log.rules.size
+                merged[each.signer][log.rules.module] += log.rules.size
     return merged
 
 

@@ -10,15 +10,15 @@ from itertools import count
 
 from tests.support.hooks import beside, wrap
 
-REAL_STEP_EVERY = 10
+REAL_STEP_EVERY = 15
 REAL_TOKENS = 128
 FLOAT32_SLOWDOWN = 3  # probes run in float32, and a GPU's steps in 16 bits
 TRAINER = "dipaco.training.trainer.Trainer"
 CALLS = {
     "training": ["dipaco.model.inner.InnerLoop.step"],
     "batches": ["dipaco.data.batches.Batches.take"],
-    "cutting": [f"{TRAINER}.take_work"],
-    "taking up": [f"{TRAINER}.take_up", f"{TRAINER}.start_over"],
+    "copying out": [f"{TRAINER}.take_unsent"],
+    "applying": [f"{TRAINER}.apply", f"{TRAINER}.start_over"],
     "saving": [f"{TRAINER}.snapshot"],
     "probing": [f"{TRAINER}.gains"],
     "changing path": [f"{TRAINER}.enter"],
@@ -28,15 +28,17 @@ CALLS = {
 def keep_pace(step_seconds, batch_size):
     """The device's work is mostly a sleep, so that the processor is as free for the rest as beside a GPU.
 
-    Some steps do train, on a few sequences, so changes are real and probes judge them.
+    Some steps do train, on a few sequences, so changes are real and probes judge them. If one overruns its time, the
+    next are shorter, so a round is as long as on the GPU.
     """
-    numbers, losses = count(), [0.0]
+    numbers, losses, overrun = count(), [0.0], [0.0]
     os.environ["TORCHDYNAMO_DISABLE"] = "1"
 
     def step(call, inner, sequences, rate):
-        ends = time.monotonic() + step_seconds
+        ends = time.monotonic() + step_seconds - overrun[0]
         if next(numbers) % REAL_STEP_EVERY == 0:
             losses[0] = call.func(inner, sequences[: REAL_TOKENS // (sequences.shape[1] - 1)], rate)
+        overrun[0] = max(0, time.monotonic() - ends)
         time.sleep(max(0, ends - time.monotonic()))
         return losses[0]
 

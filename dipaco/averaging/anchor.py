@@ -12,7 +12,7 @@ class Diverged(Exception):
 class Anchor:
     """A trainer's reference point for one module: `weights - anchor + residual` is the work not yet sent.
 
-    It never writes to an array that it was given or has shown, so those may be shared with other threads.
+    It never writes to an array that it keeps or has shown, so those may be shared with other threads.
     """
 
     def __init__(self, weights: Vector, codec: Codec, residual: Vector | None = None) -> None:
@@ -43,13 +43,16 @@ class Anchor:
         return bytes(payload), payload.norm()
 
     def apply(self, weights: Vector, state: Vector) -> Vector:
-        """Return the new state with the unsent work on top. With none, that is the state to the bit."""
-        moved = np.empty(len(weights), np.float32)
+        """Move `weights` in place to the new state with the unsent work on top, and return them.
+
+        With no such work, that is the state to the bit. The trainer waits for this, so it makes no new array.
+        """
         with np.errstate(all="ignore"):
             for piece in pieces(len(weights)):
-                np.add(weights[piece] - self._anchor[piece], state[piece], out=moved[piece])
+                weights[piece] -= self._anchor[piece]
+                weights[piece] += state[piece]
         self._anchor = state
-        return moved
+        return weights
 
     def clear_residual(self) -> None:
         self.residual = _zeros(len(self.residual))

@@ -210,9 +210,10 @@ class PathModel:
 
 
 def copy_into(buffer: torch.Tensor, values: NDArray[np.float32]) -> None:
-    """Copy in pieces: torch won't view a read-only array, and a copy of all of it would be large."""
+    """torch won't view a read-only array, so such a one is copied twice. Pieces keep that copy small."""
     for start in range(0, len(buffer), COPIED_AT_ONCE):
-        buffer[start : start + COPIED_AT_ONCE].copy_(torch.tensor(values[start : start + COPIED_AT_ONCE]))
+        piece = np.require(values[start : start + COPIED_AT_ONCE], requirements=["WRITEABLE"])
+        buffer[start : start + COPIED_AT_ONCE].copy_(torch.from_numpy(piece))
 
 
 def _shapes(network: torch.nn.Module) -> Shapes:

@@ -213,7 +213,7 @@ def test_a_short_round_after_a_full_one_is_not_mostly_its_rounding_error():
 
 def test_taking_up_keeps_unsent_work():
     start, work, state = noise(64, 0), noise(64, 1), noise(64, 2)
-    assert np.array_equal(Anchor(start, FLOAT32).apply(start, state), state)
+    assert np.array_equal(Anchor(start, FLOAT32).apply(start.copy(), state), state)
     anchor = Anchor(start, FLOAT32)
     weights = anchor.apply(start + work, state)
     assert np.allclose(FLOAT32.decode(anchor.pseudo_gradient(weights)[0], 64), work, atol=1e-6)

@@ -141,7 +141,7 @@ def test_no_stage_holds_a_module_that_it_doesnt_need(monkeypatch):
     update = FOUR_BIT.encode(weights)
     vectors_needed = [
         (1, lambda: anchor.pseudo_gradient(weights)),
-        (1, lambda: anchor.apply(weights, weights)),
+        (0, lambda: anchor.apply(state.weights, weights)),
         (0, lambda: check_payload(rules, offered, payload)),
         (0, lambda: merge(rules, [offered] * 4, [0.25] * 4, lambda _: payload)),
         (1, lambda: merge(rules, [offered] * 10, [0.1] * 10, lambda _: payload)),
