@@ -51,6 +51,10 @@ class ProbeResult:
         flat &= self.slope + FLAT_EARLY_BY * self.error < usual_slope / 2
         return flat or self._helps(usual_slope, HELPS_EARLY_ABOVE) or self.slope < HARMS_EARLY_BELOW * self.error
 
+    def is_weak(self, usual_slope: float) -> bool:
+        """Return whether it gains too little to speak for a key that has failed before."""
+        return self.slope < min(usual_slope / 2, CERTAIN_ABOVE * self.error)
+
     def _helps(self, usual_slope: float, errors: float) -> bool:
         needed = min(LEAST_SHARE_OF_USUAL_SLOPE * usual_slope, CERTAIN_ABOVE * self.error)
         return self.slope > max(errors * self.error, needed)

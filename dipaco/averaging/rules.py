@@ -9,12 +9,13 @@ from dipaco.averaging.codec import CODECS, Codec
 from dipaco.averaging.outer import OuterOptimiser, outer_optimiser
 from dipaco.averaging.state import State
 from dipaco.run.cells import FAN_OUT
-from dipaco.run.config import MAX_COMMIT_INPUTS, Config
+from dipaco.run.config import MAX_COMMIT_INPUTS, Config, TrainingConfig
 from dipaco.run.errors import UPGRADE, TooNew
 from dipaco.run.messages import Bundle, Commit, Entry, Input
 from dipaco.run.phase import Phase
 from dipaco.run.policy import Policy
 from dipaco.run.store import Blob
+from dipaco.run.topology import block_of
 
 VERSION = 2
 """Of the rules that new commits follow. Under 1, every token advanced a path, and commits could follow a run's end."""
@@ -115,8 +116,18 @@ class Rules:
 
     @cached_property
     def peak_rate(self) -> float:
-        """The highest inner learning rate of any revision so far, as work is carried from one into the next."""
-        return max(each.config.training.learning_rate for each in self.policy.manifests[: self.phase.revision + 1])
+        """The highest inner learning rate of any revision so far, as work is carried from one into the next.
+
+        The embedding may have a higher one, so it is a root mean square over the module. A head counts as such a table.
+        """
+        parameters = self.phase.topology.slots[self.slot].parameters
+        tables = sum(each.size for each in parameters if block_of(each.name) is None) / self.size
+
+        def rate(training: TrainingConfig) -> float:
+            factor = max(1, training.embedding_rate_factor)
+            return training.learning_rate * math.sqrt(1 + (factor * factor - 1) * tables)
+
+        return max(rate(each.config.training) for each in self.policy.manifests[: self.phase.revision + 1])
 
     @cached_property
     def is_private(self) -> bool:

@@ -288,6 +288,8 @@ class Validator:
         if reading is None:
             return None, 0
         if (verdict := reading.verdict(baseline.slope)) == "helps":
+            if self._reputation.is_suspect(subject.signer) and reading.is_weak(baseline.slope):
+                return "unclear", 0  # noise gains that much now and then, and would clear its key each time
             baseline.note_help(subject.signer, reading.slope)
             return verdict, 0
         if self._context.folder.config.has_short_rounds:

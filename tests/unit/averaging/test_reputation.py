@@ -44,6 +44,10 @@ def test_a_gain_that_is_small_for_the_changes_length_helps_only_if_it_is_beyond_
     assert ProbeResult(3, 1).verdict(usual_slope=10) == "helps"
 
 
+def test_under_half_of_the_usual_gain_clears_no_suspect_unless_it_is_beyond_doubt():
+    assert [ProbeResult(*each).is_weak(usual_slope=20) for each in [(8, 3), (12, 5), (8, 1)]] == [True, False, False]
+
+
 def test_a_probe_stops_early_only_when_the_verdict_is_plain():
     assert all(ProbeResult(*each).is_enough(usual_slope=20) for each in [(20, 5), (-30, 5), (0, 3)])
     assert not any(ProbeResult(*each).is_enough(usual_slope=20) for each in [(6, 5), (-15, 5), (0, 8), (4, 2)])

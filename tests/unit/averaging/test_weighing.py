@@ -34,7 +34,13 @@ def test_a_huge_change_is_clipped_in_a_group_of_any_size(group, longest):
 def test_a_modules_first_commit_is_bounded_by_what_the_optimiser_could_do():
     log, training = Log(RULES), RULES.config.training
     (weight,) = log.weigh([work(log, 0, norm=1e5)]).weights
-    assert weight * 1e5 == pytest.approx(training.learning_rate * training.inner_steps * RULES.size**0.5)
+    assert weight * 1e5 == pytest.approx(RULES.peak_rate * training.inner_steps * RULES.size**0.5)
+
+
+def test_that_bound_allows_for_an_embeddings_higher_rate():
+    plain, fast = (Log(rules_with(f"training.embedding_rate_factor={factor}")) for factor in (1, 10))
+    (before,), (after,) = (log.weigh([work(log, 0, norm=1e5)]).weights for log in (plain, fast))
+    assert 2 * before < after <= 10.001 * before
 
 
 def test_a_tiny_change_gets_nobody_else_clipped():
