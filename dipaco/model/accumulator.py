@@ -218,10 +218,10 @@ def cross_entropy(logits: torch.Tensor, targets: torch.Tensor, weight: torch.Ten
     chosen, chances = targets[:, None], logits.softmax(1, torch.float32)
     # The largest chance can't underflow, as the target's may.
     loss = (logits.amax(1).float() - logits.gather(1, chosen)[:, 0] - chances.amax(1).log()).sum()
-    if torch.compiler.is_compiling():  # which fuses a comparison, but not a scatter
-        chances = chances - (torch.arange(logits.shape[1], device=logits.device) == chosen).float()
-    else:
+    if logits.is_cpu and not torch.compiler.is_compiling():
         chances.scatter_add_(1, chosen, chances.new_full(chosen.shape, -1))
+    else:  # a scatter can't be fused, and a GPU's repeatable one sorts
+        chances.sub_((torch.arange(logits.shape[1], device=logits.device) == chosen).float())
     return loss, chances.mul_(weight).to(logits.dtype)
 
 
