@@ -2,6 +2,7 @@
 
 import re
 import shutil
+from importlib import import_module
 
 import pytest
 
@@ -83,12 +84,17 @@ def test_six_peers_share_one_path(cli, assert_learned, make_run, slow_swarm, tmp
     assert all(digests_of(run_folder_of(peer)).items() <= digests_of(tmp_path / "pulled").items() for peer in peers)
 
 
+def have_two_volunteers():
+    """Each is an interpreter of its own, whose imports cost as much as all the training."""
+    import_module("dipaco.cli.demo").VOLUNTEERS = 2
+
+
 def test_demo_trains_a_swarm_and_shows_the_result(cli, corpus, swarm, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     (earlier := tmp_path / "dipaco/demos/earlier").mkdir(parents=True)
     arguments = ["--config", "tiny", "--set", "training.tokens_per_path=51200"]
-    demo = swarm.start("demo", "demo", *arguments, "--data", corpus)
-    demo.finish(seconds=280)  # it starts five interpreters
+    demo = swarm.start("demo", "demo", *arguments, "--data", corpus, prepare=have_two_volunteers)
+    demo.finish()
     output = demo.output
     before, after = map(float, re.search(r"perplexity: (\S+) before, (\S+) after", output).groups())
     assert after < 0.8 * before
