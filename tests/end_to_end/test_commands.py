@@ -102,7 +102,7 @@ def test_train_resumes_from_the_middle_of_a_round(cli, make_run, unbroken, copy,
 @pytest.mark.parametrize(
     "changes",
     [
-        ["model.experts=[1]", "training.trainers_per_path=3", "training.tokens_per_path=38400"],
+        ["model.experts=[1]", "training.trainers_per_path=3", "training.tokens_per_path=25600"],
         ["model.experts=[2,1,3]", "model.blocks=3", "model.embedding=private"],
         [
             *["model.embedding=shared", "router.balance=false", "training.optimizer=adamw", "training.schedule=cosine"],
