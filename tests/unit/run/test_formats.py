@@ -39,7 +39,7 @@ def test_wire_kinds_are_fixed_whatever_the_classes_are_called():
     assert open_signed(Certificate, text).body.name == "Ada"
 
 
-@pytest.mark.parametrize(("section", "name", "value"), [("training", "novelty", 1), ("outer", "payload", "2bit")])
+@pytest.mark.parametrize(("section", "name", "value"), [("training", "novelty", 1), ("outer", "payload", "1bit")])
 def test_a_manifest_with_a_later_setting_or_choice_asks_for_an_upgrade(cli, tmp_path, section, name, value):
     body = RUN.body.model_dump(mode="json")
     body["config"][section][name] = value
