@@ -140,7 +140,8 @@ class Pool:
 
     def is_fetching_work_from(self, round: int) -> bool:
         """Return whether a payload is on its way that was trained from this round or an earlier one."""
-        on_its_way = (offer.input for offer in self._offers.values() if offer.arrived_at == math.inf)
+        unsettled = (offer for offer in self._offers.values() if offer.admission != "refused")
+        on_its_way = (offer.input for offer in unsettled if offer.arrived_at == math.inf)
         return any(each.body.base_round <= round for each in contributions_in(*on_its_way))
 
     def complete_since(self, now: float, group: Group) -> float:

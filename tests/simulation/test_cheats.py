@@ -250,13 +250,14 @@ def test_a_silent_closer_soon_costs_no_more_turns():
         assert len(entries) > 20 and 1 <= len(late) <= 3
 
 
-def test_rounds_soon_stop_waiting_for_a_trainer_that_sends_nothing():
+@pytest.mark.parametrize(("way", "waits"), [(cheats.Freeloader, range(1, 5)), (cheats.NotANumber, [0])])
+def test_rounds_soon_stop_waiting_for_a_trainer_that_sends_nothing(way, waits):
     with world_with(ONE_MODULE) as world:
-        founder, _, _ = swarm_with(world, cheats.Freeloader, honest=2)
+        founder, _, _ = swarm_with(world, way, honest=2)
         world.wait(10)
         entries, turn_ms = log_of(founder).entries, world.round_seconds * 250
         late = [each for each in entries if each.body.time_ms > max(w.body.sequence for w in each.inputs) + turn_ms]
-        assert len(entries) > 8 and 1 <= len(late) <= 4
+        assert len(entries) > 8 and len(late) in waits
 
 
 def test_slander_gets_no_honest_key_shunned_even_as_the_honest_leave():
