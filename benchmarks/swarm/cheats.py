@@ -40,8 +40,6 @@ from tests.support.simulator.toy import ORGANISER
 from tests.support.simulator.world import World
 
 SETTINGS = (
-    "model.experts=[1]",
-    "model.blocks=1",
     "model.context=40",
     "training.inner_steps=8",
     "training.round_seconds=120",

@@ -226,8 +226,6 @@ class Contributor:
         ours = (weight for each, weight in zip(entry.inputs, entry.body.weights, strict=True) if each == contribution)
         left_out = next(ours, 1) * contribution.body.tokens <= 1 < len(entry.inputs)
         few += ["they weigh little, as the corpus is too small for so many trainers"] * (left_out and kept == 1)
-        if (most := entry.body.usual.most_tokens) and most < counted:
-            few.append(f"all are credited, but they weigh as {most:,}, as most other trainers are much slower")
         return few + ["the change is unusually large, so it was scaled down"] * (kept < 1)
 
     def _drop(self, contribution: Signed[Contribution], reason: str) -> Notify:

@@ -11,7 +11,6 @@ from functools import cached_property, partial
 from itertools import takewhile
 
 from dipaco.averaging.entries import Entries
-from dipaco.averaging.lead import is_peer, most_believed
 from dipaco.averaging.merge import in_merge_order
 from dipaco.averaging.pace import Pace
 from dipaco.averaging.refusals import Refusal, RefusalKind
@@ -20,7 +19,7 @@ from dipaco.averaging.rules import SNAPSHOT_EVERY_COMMITS, STALE_AFTER_COMMITS, 
 from dipaco.averaging.tokens import Tally
 from dipaco.averaging.weighing import ESTABLISHED_AFTER, Weighing, is_impossible, weigh
 from dipaco.run.errors import Invalid, TooNew
-from dipaco.run.messages import Author, Bundle, Contribution, Entry, Head, Input, Partial, author_of, contributions_in
+from dipaco.run.messages import Author, Bundle, Contribution, Entry, Head, Input, Partial, author_of
 from dipaco.run.schema import hash_of
 from dipaco.run.signed import Signed
 from dipaco.run.store import Blob
@@ -28,7 +27,6 @@ from dipaco.run.store import Blob
 PARSED_COMMITS = 64
 PACKED_AT_ONCE = 16
 HISTORY_COMMITS = 8
-RECENT_COMMITS = 2
 
 
 def head_order(head: Head) -> tuple[bool, int, int, int, int]:
@@ -74,7 +72,6 @@ class Log:
         self._newest_work: dict[str, int] = {}  # counted tokens
         self._merges: Counter[Author] = Counter()
         self._step_seconds: dict[str, float] = {}  # of each key, between its last two contributions
-        self._slow: set[str] = set()  # the keys that were no peers then. Weights rest on it, so it is in integers
 
     @property
     def round(self) -> int:
@@ -205,14 +202,7 @@ class Log:
         rules = rules or self.rules
         history = [entry.body.usual for entry in self.entries.last(HISTORY_COMMITS)]
         progress = partial(self.tally.progress, rules)
-        most_tokens = self._most_believed(rules, inputs) if rules.version > 1 and rules.screening else None
-        return weigh(rules, inputs, history, most_tokens, progress, self.merges_of, crowd_tokens)
-
-    def _most_believed(self, rules: Rules, inputs: Sequence[Input]) -> int | None:
-        """Go by the last commits too, as the next may have few of the trainers."""
-        works = *self.contributions_after(max(0, self.round - RECENT_COMMITS)), *contributions_in(*inputs)
-        latest = {author_of(each): each.body.tokens for each in works if each.signer not in self._slow}
-        return most_believed(rules, latest.values())
+        return weigh(rules, inputs, history, progress, self.merges_of, crowd_tokens)
 
     def certificate_of(self, contribution: Signed[Contribution]) -> str | None:
         filed = self.certificates.get(contribution.signer)
@@ -286,8 +276,6 @@ class Log:
         body, author = contribution.body, author_of(contribution)
         if not body.lane and author in self.sequences:
             self._step_seconds[contribution.signer] = (body.sequence - self.sequences[author]) / 1000 / steps
-            kept_up = is_peer(self.rules.for_commit(entry.body), body.tokens, body.sequence - self.sequences[author])
-            (self._slow.discard if kept_up else self._slow.add)(contribution.signer)
         self.sequences[author] = body.sequence
         self._merges[author] += 1
         filed = self.certificates.get(contribution.signer)
@@ -302,7 +290,7 @@ class Log:
             self.closed_ms.copy(),
             self.certificates.copy(),
         )
-        log._merges, log._step_seconds, log._slow = self._merges.copy(), self._step_seconds.copy(), self._slow.copy()
+        log._merges, log._step_seconds = self._merges.copy(), self._step_seconds.copy()
         log.latest_ms, log.rotation, log._newest_work = self.latest_ms, self.rotation, self._newest_work
         return log
 

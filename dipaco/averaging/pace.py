@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from dipaco.averaging.lead import least_step_seconds
 from dipaco.averaging.rules import STALE_AFTER_COMMITS, Rules
 
 TIMED_AFTER_COMMITS = 4
@@ -27,7 +26,7 @@ class Pace:
         rest = sum(done for _, done in timed) / 2
         for step, done in timed:
             if (rest := rest - done) < 0:
-                seconds = min(seconds, steps * max(step, least_step_seconds(rules, (each for each, _ in timed))))
+                seconds = min(seconds, step * steps)
                 break
         return cls(seconds, 2 * seconds < rules.round_seconds, steps, max(1, int(steps * SHORTEST_SHARE)), step_seconds)
 

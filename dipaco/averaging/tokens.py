@@ -39,11 +39,6 @@ def counted_tokens(rules: Rules, usual: Usual, work: Contribution) -> int:
     return min(work.tokens if work.tokens <= TOKEN_SLACK * borne_out else borne_out, MOST_TIMES_USUAL * usual.tokens)
 
 
-def believed_tokens(rules: Rules, usual: Usual, work: Contribution) -> int:
-    """Return the tokens that weigh in a merge and advance a path. All counted ones are credited."""
-    return min(counted_tokens(rules, usual, work), usual.most_tokens or work.tokens)
-
-
 def advance_of(rules: Rules, path: int, counted: Sequence[int]) -> int:
     """Return how far one path's contributions to one commit advance it.
 
@@ -123,23 +118,22 @@ class Tally:
     def add(self, entry: Entry) -> dict[Signed[Contribution], int]:
         """Count a commit. Return the tokens that count of each of its contributions."""
         commit, rules = entry.body, self._rules.for_commit(entry.body)
-        by_path, totals = defaultdict[int, list[int]](list), Counter[int]()
+        by_path = defaultdict[int, list[int]](list)
         counts = {each: counted_tokens(rules, commit.usual, each.body) for each in entry.contributions}
         for each, tokens in counts.items():
-            by_path[each.body.path].append(believed_tokens(rules, commit.usual, each.body))
-            totals[each.body.path] += tokens
+            by_path[each.body.path].append(tokens)
             if each.body.loss is not None and rules.config.data.allow_local:
                 self._sampled[commit.paths, each.body.path] += tokens
             if rules.module == self._rules.module:
                 self.by_key[each.signer] += tokens
-        for path, believed in by_path.items():
-            advance, total = advance_of(rules, path, believed), totals[path]
+        for path, counted in by_path.items():
+            advance, total = advance_of(rules, path, counted), sum(counted)
             needed = max(0, rules.config.training.tokens_per_path - self.progress(rules, path))
             self.tokens, self.chain_weight = (
                 self.tokens + total,
                 self.chain_weight + total * min(needed, advance) // advance,
             )
-            for tokens in believed if rules.version == 1 else [advance]:  # each is rounded by itself
+            for tokens in counted if rules.version == 1 else [advance]:  # each is rounded by itself
                 self._advance(rules, path, tokens)
         if rules.phase.tree:
             by_author = {author_of(each): tokens for each, tokens in counts.items()}

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from statistics import median, median_high, median_low
 
 from dipaco.averaging.rules import Rules
-from dipaco.averaging.tokens import believed_tokens, counted_tokens, highest_decay, relative_rates
+from dipaco.averaging.tokens import counted_tokens, highest_decay, relative_rates
 from dipaco.run.messages import Author, Contribution, Input, Usual, author_of, contributions_in
 from dipaco.run.signed import Signed
 
@@ -35,7 +35,6 @@ def weigh(
     rules: Rules,
     inputs: Sequence[Input],
     history: Sequence[Usual],
-    most_tokens: int | None,
     progress: Callable[[int], int],
     merges_of: Callable[[Author], int],
     crowd_tokens: Mapping[int, int] | None = None,
@@ -47,8 +46,6 @@ def weigh(
     usual = _usual(rules, works, established, history, highest_decay(rules, done) if rules.version > 1 else None)
     if rules.version > 1 and any(counted_tokens(rules, usual, each.body) < each.body.tokens for each in works):
         usual = usual.model_copy(update={"rates": relative_rates(rules, done, [each.body for each in works])})
-    if most_tokens and any(each.body.tokens > most_tokens for each in works):
-        usual = usual.model_copy(update={"most_tokens": most_tokens})
     tokens = {each: _weighed_tokens(rules, usual, each.body) for each in works}
     if rules.screening:
         tokens |= _limit_newcomers(rules, tokens, established)
@@ -62,7 +59,7 @@ def weigh(
 
 def _weighed_tokens(rules: Rules, usual: Usual, work: Contribution) -> int:
     """Return the tokens that weigh in a merge. Credit may be far larger, but a claim of speed buys limited weight."""
-    return min(believed_tokens(rules, usual, work), rules.weighed_tokens)
+    return min(counted_tokens(rules, usual, work), rules.weighed_tokens)
 
 
 def kept_share(rules: Rules, usual: Usual, offered: Input, established: bool) -> float:

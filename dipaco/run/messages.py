@@ -83,8 +83,6 @@ class Usual(Schema):
     best_norm: float = Field(gt=0)  # the highest that anyone gets from that many tokens
     rates: dict[int, float] = Field(default_factory=dict, exclude_if=lambda rates: not rates)  # of paths, where lower
     decay: float | None = Field(default=None, gt=0, exclude_if=lambda decay: decay is None)  # of the inner rate
-    # The most of one contribution's tokens that weigh and advance a path, if one has more.
-    most_tokens: Positive | None = Field(default=None, exclude_if=lambda most: most is None)
 
 
 class Commit(Message):

@@ -133,7 +133,8 @@ class History:
         useful = max(heirs * config.round_tokens, math.ceil(heirs * length / config.training.least_rounds))
         for path in {each.body.path for each in entry.contributions}:
             counted = [_counted(each.body, usual) for each in entry.contributions if each.body.path == path]
-            total, advance = sum(counted), _advance(counted, usual, useful)
+            total, most = sum(counted), max(counted)
+            advance = min(total, max(useful, most * (4 * most >= total)))
             earned += total * min(advance, max(0, math.floor(heirs * (length - progress[path])))) // advance
             tokens += total
             progress.update(dict.fromkeys(range(path, config.model.path_count, paths), Fraction(advance, heirs)))
@@ -154,10 +155,11 @@ class History:
         shares = tree.shares if paths == len(tree.shares) else needs[paths]
         load = Fraction(paths * shares[path], sum(shares))
         counted = {each.signer: _counted(each.body, entry.body.usual) for each in entry.contributions}
-        total = sum(counted.values())
+        total, most = sum(counted.values()), max(counted.values())
         useful = max(config.round_tokens, math.ceil(length / config.training.least_rounds))
-        useful = max(config.round_tokens, math.ceil(useful * load))
-        advance = math.ceil(_advance(counted.values(), entry.body.usual, useful) / load)
+        advance = math.ceil(
+            min(total, max(config.round_tokens, math.ceil(useful * load), most * (4 * most >= total))) / load
+        )
 
         def done():
             return sum(math.ceil(Fraction(tokens * size, paths)) for size, tokens in progress.items())
@@ -212,12 +214,6 @@ def _crowd(newest_first):
     """Return how many equal volunteers those in the last two commits are worth."""
     tokens = [sum(each.get(key, 0) for each in newest_first) for key in set().union(*newest_first[:2])]
     return Fraction(sum(tokens) ** 2, sum(each**2 for each in tokens))
-
-
-def _advance(counted, usual, useful):
-    believed = [min(each, usual.most_tokens or each) for each in counted]
-    total, most = sum(believed), max(believed)
-    return min(total, max(useful, most * (4 * most >= total)))
 
 
 def _counted(work, usual):

@@ -62,20 +62,10 @@ def test_many_tokens_count_only_if_the_change_bears_them_out(norm, counted):
     assert after.tokens_by_key[key(0).id] - log.tokens_by_key[key(0).id] == pytest.approx(counted, abs=1)
 
 
-@pytest.mark.parametrize("times", [2, 4, 30])
-def test_two_of_eight_who_claim_more_and_scale_to_match_gain_little_weight_progress_or_pace(times):
-    calm = after_calm_rounds(8)
-    claims = [work(calm, number, tokens=times * FULL, norm=times**0.75) for number in (0, 1)]
-    log = closed(calm, *claims, *(work(calm, number) for number in range(2, 8)))
-    entry = log.entries[-1]
-    assert sum(weight * each.body.norm for weight, each in zip(entry.body.weights, entry.inputs, strict=True)) < 1.25
-    assert log.tokens_by_path.total() - calm.tokens_by_path.total() == pytest.approx(8.5 * FULL, abs=2)
-    assert log.tokens_by_key[key(0).id] == (4 + times) * FULL and log.pace.seconds == calm.pace.seconds
-    assert closed(calm, *claims).entries[-1].body.usual.most_tokens == entry.body.usual.most_tokens
-
-
-@pytest.mark.parametrize(("trainers", "tokens_of_others"), [(3, FULL), (8, FULL // 4), (8, 4 * FULL)])
-def test_a_fast_trainer_is_believed_among_few_or_slow_or_equally_fast_ones(trainers, tokens_of_others):
+@pytest.mark.parametrize(
+    ("trainers", "tokens_of_others"), [(3, FULL), (4, FULL), (8, FULL), (8, FULL // 4), (8, 4 * FULL)]
+)
+def test_a_fast_trainers_work_advances_the_run_in_full_whoever_the_others_are(trainers, tokens_of_others):
     log = Log(RULES)
     for _ in range(3):
         before = log.tokens_by_path.total()
