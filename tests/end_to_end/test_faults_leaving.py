@@ -127,7 +127,9 @@ def test_16_a_second_process_with_a_copy_of_the_key_is_refused(make_run, slow_sw
     founder, address = slow_swarm.bootstrap(make_run(*ONE_PATH))
     peer = slow_swarm.join("peer", address)
     wait_for_merges([peer], founder)
-    twin = slow_swarm.join("twin", address, "--identity-path", shutil.copy(peer.home / "identity.key", tmp_path))
+    # It takes some heartbeats to notice. As in a real run, those are fewer than a round has.
+    key = shutil.copy(peer.home / "identity.key", tmp_path)
+    twin = slow_swarm.join("twin", address, "--identity-path", key, step_seconds=10)
     assert twin.popen.wait(PATIENCE_SECONDS) == 1
     assert "with the same key" in twin.output.splitlines()[-1] and "Traceback" not in twin.output
     wait_for_merges([peer], founder)

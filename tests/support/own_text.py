@@ -39,14 +39,22 @@ class Tokenizing:
 
 
 def record_all_that_is_sent(journal):
-    """Requests, replies and the DHT's own messages all go to the daemon by this call, before it encrypts them."""
+    """Requests, replies and the DHT's own messages all go to the daemon by one call, before it encrypts them.
 
-    def write(call, writer, content):
-        if writer.get_extra_info("sockname") or writer.get_extra_info("peername"):  # a pipe to a child has neither
-            with journal.open("ab") as file:
-                file.write(content)
+    What is deflated on its way there is recorded before that too.
+    """
+
+    def record(call, *arguments):
+        with journal.open("ab") as file:
+            file.write(arguments[-1])
         return call()
 
+    def write(call, writer, content):
+        is_socket = writer.get_extra_info("sockname") or writer.get_extra_info("peername")  # and no pipe to a child
+        return record(call, content) if is_socket else call()
+
+    wrap("dipaco.dht.channels.Channel.send", record)
+    wrap("dipaco.dht.wire.text_frame", record)
     wrap("asyncio.streams.StreamWriter.write", write)
 
 
