@@ -18,7 +18,8 @@ from dipaco.storage.replaced import COMPLETE_LOST, KEPT_DAYS, Replaced
 from dipaco.workflows.open_result import opened
 from tests.support.processes import Swarm, digests_of, run_folder_of, wait_until
 
-RUN = ("model.experts=[1,1]", "training.inner_steps=2", "training.tokens_per_path=6144")  # ends before a snapshot
+# It ends before a snapshot, and its seed model is so young that a few steps surely improve it.
+RUN = ("model.experts=[1,1]", "training.inner_steps=2", "training.tokens_per_path=6144", "seed_model.steps=2")
 MODULES = ("level0-expert0", "level1-expert0")
 
 
