@@ -130,7 +130,10 @@ def die_half_way_through_an_upload(home, journal, receiver):
     sent = []
 
     def arrived():
-        files = [file.read_bytes() for file in receiver.glob("runs/*/blobs/*.part")]
+        try:
+            files = [file.read_bytes() for file in receiver.glob("runs/*/blobs/*.part")]
+        except FileNotFoundError:  # another download has just ended
+            return False
         return all(any(chunk in content for content in files) for chunk in sent[:2])
 
     async def send(call, _, content=b"", *__):
