@@ -141,7 +141,8 @@ def test_guests_train_with_the_organiser_away_until_they_expire_or_are_revoked()
 def test_an_organiser_invites_revokes_and_changes_keys_and_the_pulled_run_shows_every_flipped_bit(
     cli, make_run, swarm, tmp_path, monkeypatch
 ):
-    run, pulled = make_run(*BRIEF, INVITED, "model.experts=[1,1]"), tmp_path / "pulled"
+    # One module, since a key's credit is its least in any slot, and each guest might finish a different one.
+    run, pulled = make_run(*BRIEF, INVITED, "model.experts=[1]"), tmp_path / "pulled"
     assert "No address of" in cli("invite", run, code=1).err
     founder, address = swarm.bootstrap(run)
     ada, mallory = (cli("invite", run, "--state-dir", founder.home) for _ in range(2))
