@@ -1,7 +1,7 @@
 """A volunteer stays within --max-gpu-gb, and frees the card while it is paused.
 
-It trains `consumer`, or adapters on random weights in the shape of Llama-3.1-8B. Memory is all that the driver sees in
-use, less what it saw before. In a rehearsal, the volunteer's RAM stands in for that.
+It trains `consumer`, or adapters on random weights in the shape of Llama-3.1-8B. Memory is what the driver says that
+its processes use. In a rehearsal, the volunteer's RAM stands in for that.
 """
 
 import argparse
@@ -42,20 +42,22 @@ def save_base(folder, **changes):
     content.flush()
 
 
-def card_gb():
-    query = ["nvidia-smi", "--query-gpu=memory.used", "--format=csv,noheader,nounits"]
-    return sum(map(int, subprocess.check_output(query).split())) * 2**20 / 1e9
+def card_gb(process):
+    """Return what the driver sees a process and its children use."""
+    query = ["nvidia-smi", "--query-compute-apps=pid,used_memory", "--format=csv,noheader,nounits"]
+    family = {each.pid for each in (process, *process.children(recursive=True))}
+    rows = (map(int, line.split(",")) for line in subprocess.check_output(query, text=True).splitlines())
+    return sum(mebibytes for pid, mebibytes in rows if pid in family) * 2**20 / 1e9
 
 
 class Meter:
     def __init__(self, rehearsal):
         self.rehearsal = rehearsal
-        self._before = 0 if rehearsal else card_gb()
         self.most_gb = self.most_ram_gb = 0
 
     def read(self, peer):
-        ram = psutil.Process(peer.popen.pid).memory_info().rss / 1e9
-        now = ram if self.rehearsal else card_gb() - self._before
+        ram = (process := psutil.Process(peer.popen.pid)).memory_info().rss / 1e9
+        now = ram if self.rehearsal else card_gb(process)
         self.most_gb, self.most_ram_gb = max(self.most_gb, now), max(self.most_ram_gb, ram)
         return now
 
@@ -98,6 +100,7 @@ def main():
             check_pause(swarm, peer, meter)
             refused = swarm.join("refused", address, "--max-gpu-gb", TOO_FEW_GB)
             assert refused.popen.wait() == 1 and "--max-gpu-gb" in refused.output, "a cap that is too low isn't refused"
+        assert meter.most_gb, "nvidia-smi doesn't list the volunteer. In a container, share the host's process ids"
         assert meter.most_gb <= CAP_GB, f"it took {meter.most_gb:.2f} GB"
         assert "ran out of memory" not in peer.output, "its estimate was too low, and it had to back off"
 

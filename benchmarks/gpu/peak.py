@@ -1,12 +1,15 @@
 """The share of a card's 16-bit peak that `consumer` uses with defaults, beside transformers with Liger's kernels.
 
 The peak is the speed of one large matrix product. Each loop has a process of its own, since Liger patches
-transformers and `train` makes all of torch deterministic.
+transformers and `train` makes all of torch deterministic. On a card that holds them all, they compile at the same time,
+and are then timed in turn.
 """
 
 import argparse
+import multiprocessing
 import sys
 import traceback
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from importlib.util import find_spec
 from statistics import median
@@ -25,6 +28,7 @@ from dipaco.run.presets import load_config
 
 TARGET = 0.35
 TURNS = 3
+BYTES_OF_A_LOOP = 16e9
 JOIN = "Ours, as in `join`"
 
 
@@ -49,17 +53,36 @@ def own_loss(network, batch):
     return network(input_ids=batch[:, :-1], labels=targets, shift_labels=targets).loss
 
 
-def measure(name, loop, config, device):
+def measure(name, loop, config, device, ready, turn):
     """Return tokens a second over all lengths of sequence, and the seconds that the first steps took beyond that."""
-    step, batches, losses = partial(loop(config, device).step, learning_rate=RATE), batches_of(config), []
-    first, *turns = (seconds_of(lambda: losses.extend(map(step, batches)), device) for _ in range(1 + TURNS))
+    batches, losses = batches_of(config), []
+
+    def timed():
+        return seconds_of(lambda: losses.extend(step(batch, RATE) for batch in batches), device)
+
+    try:
+        step = loop(config, device).step
+        first = timed()
+    finally:
+        ready.wait()
+    with turn:
+        seconds = median(timed() for _ in range(TURNS))
+        if name == JOIN:  # for the log, to show where the time goes
+            with torch.profiler.profile() as profile:
+                timed()
+            order = "self_cpu_time_total" if device.type == "cpu" else "self_device_time_total"
+            print(profile.key_averages().table(order, 70, max_name_column_width=90), flush=True)
     assert torch.stack(losses).isfinite().all()
-    if name == JOIN:  # for the log, to show where the time goes
-        with torch.profiler.profile() as profile:
-            seconds_of(lambda: step(batches[-1]), device)
-        order = "self_cpu_time_total" if device.type == "cpu" else "self_device_time_total"
-        print(profile.key_averages().table(order, 50, max_name_column_width=90), flush=True)
-    return len(batches) * config.step_tokens / median(turns), max(0, first - median(turns))
+    return len(batches) * config.step_tokens / seconds, max(0, first - seconds)
+
+
+def measure_all(loops, config, device):
+    """Return each loop's finished future."""
+    room = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else 0
+    at_once = len(loops) if room >= len(loops) * BYTES_OF_A_LOOP else 1
+    with multiprocessing.get_context("spawn").Manager() as manager, ThreadPoolExecutor(at_once) as pool:
+        shared = config, device, manager.Barrier(at_once), manager.Lock()
+        return {name: pool.submit(in_a_process, measure, name, loop, *shared) for name, loop in loops.items()}
 
 
 def main():
@@ -75,14 +98,13 @@ def main():
         loops["transformers with Liger"] = partial(theirs, liger=True, compiled=False)
         loops["transformers with Liger, compiled"] = partial(theirs, liger=True, compiled=True)
     loops["transformers, compiled"] = partial(theirs, liger=False, compiled=True)
-    for name, loop in loops.items():
-        try:
-            speed, start = in_a_process(measure, name, loop, config, device)
-        except Exception:
-            traceback.print_exc()
+    measured = measure_all(loops, config, device)
+    print_header("Loop", "Tokens/s", f"Share of {peak / 1e12:.3g} TFLOP/s", "Start, s")
+    for name, future in measured.items():
+        if error := future.exception():
+            traceback.print_exception(error)
             continue
-        if not shares:  # after the profile
-            print_header("Loop", "Tokens/s", f"Share of {peak / 1e12:.3g} TFLOP/s", "Start, s")
+        speed, start = future.result()
         shares[name] = speed * flops_a_token(config) / peak
         print_row(name, f"{speed:,.0f}", f"{shares[name]:.1%}", f"{start:.0f}")
     if not has_liger:
