@@ -70,6 +70,7 @@ WAYS = {
     "Copy": cheats.Copy,
     "Altered copy": cheats.AlteredCopy,
     "Silence": cheats.Silence,
+    "Hoarding": cheats.Hoarder,
     "Sends nothing": cheats.Freeloader,
     "Only slander": cheats.Cheat,
 }

@@ -106,6 +106,12 @@ class Holder:
         return self.claimed_pace if self.log.round < TIMED_AFTER_COMMITS else self.log.pace
 
     @property
+    def absent(self) -> frozenset[str]:
+        """The trainers who have had nothing in the last few commits, and aren't known to be that slow."""
+        missing = (key for key, missed in self._missed.items() if missed > MOST_MISSED_COMMITS)
+        return frozenset(key for key in missing if not self.pace.would_go_stale(key))
+
+    @property
     def is_stranded(self) -> bool:
         """Whether it has no state, or only one that is far behind."""
         return not self.has_state or self._catch_up.far_behind(self.log)
@@ -125,10 +131,7 @@ class Holder:
 
     def see_group(self, group: Group) -> None:
         """Take the module's present holders. Rounds won't wait for stragglers, suspects, or those who send nothing."""
-        absent = {key for key, missed in self._missed.items() if missed > MOST_MISSED_COMMITS}
-        suspects = frozenset(filter(self.reputation.is_suspect, group.holders)).union(
-            key for key in absent if not self.pace.would_go_stale(key)
-        )
+        suspects = self.absent.union(filter(self.reputation.is_suspect, group.holders))
         trainers = frozenset(each for each in group.trainers if not self.pace.is_straggler(each[0]))
         self.group, holders = group, group.holders | {self._me}
         if suspects or (holders, trainers) != (group.holders, group.trainers):
@@ -323,7 +326,7 @@ class Holder:
     def _merging(self, now: float) -> list[Merge | MergePart]:
         if self._job or not self.has_state:
             return []
-        self._job = job = self.proposer.next_job(now, self.log, self.group, self._catch_up.busy)
+        self._job = job = self.proposer.next_job(now, self.log, self.group, self.pace, self._catch_up.busy)
         return [job] if job else []
 
     def _adopted(self, now: float, job: Adopt) -> None:

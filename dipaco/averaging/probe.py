@@ -24,6 +24,7 @@ HELPS_ABOVE, HELPS_EARLY_ABOVE = 1.0, 1.5
 HARMS_BELOW, HARMS_EARLY_BELOW = -2.5, -5.0
 CERTAIN_ABOVE = 4.0
 FLAT_EARLY_BY = 2.5  # under half of the usual slope
+NO_BLAME_WITHIN, FULL_BLAME_BEYOND = 1.0, 3.0  # of the gap to the control
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,14 @@ class ProbeResult:
         """Return whether it gains too little to speak for a key that has failed before."""
         return self.slope < min(usual_slope / 2, CERTAIN_ABOVE * self.error)
 
+    def blame_beside(self, control: "ProbeResult") -> float:
+        """Return how much of a failure counts, by how surely it is worse than an honest change.
+
+        Late in a run honest changes gain little more than the error, and one that passes may only have been lucky.
+        """
+        gap = (control.slope - self.slope) / math.hypot(control.error, self.error)
+        return min(max(0, (gap - NO_BLAME_WITHIN) / (FULL_BLAME_BEYOND - NO_BLAME_WITHIN)), 1)
+
     def _helps(self, usual_slope: float, errors: float) -> bool:
         needed = min(LEAST_SHARE_OF_USUAL_SLOPE * usual_slope, CERTAIN_ABOVE * self.error)
         return self.slope > max(errors * self.error, needed)
@@ -64,12 +73,12 @@ class ProbeBaseline:
     """The usual slope of one module's changes. It comes from our own; other keys can lower it to a third."""
 
     def __init__(self) -> None:
-        self.own: deque[float] = deque(maxlen=OWN_SLOPES)
+        self.own: deque[ProbeResult] = deque(maxlen=OWN_SLOPES)
         self._others: OrderedDict[str, float] = OrderedDict()
 
     @property
     def slope(self) -> float:
-        own = max(0, min(self.own, default=0))
+        own = max(0, min((each.slope for each in self.own), default=0))
         return min(own, max(median(self._others.values() or [own]), own * LEAST_SHARE_OF_OWN_SLOPE))
 
     def note_help(self, key: str, slope: float) -> None:

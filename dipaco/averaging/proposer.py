@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dipaco.averaging.actions import Merge, Merged, MergedPart, MergePart, Offer, Screen
 from dipaco.averaging.group import Group, Offering
 from dipaco.averaging.log import Log
+from dipaco.averaging.pace import Pace
 from dipaco.averaging.pool import Pool
 from dipaco.averaging.rules import STALE_AFTER_COMMITS, Rules
 from dipaco.averaging.weighing import tokens_by_path
@@ -45,19 +46,21 @@ class Proposer:
         self.opened_at, self.passed, self._screening_since = now, None, math.inf
         self.pool.open_round(log)
 
-    def next_job(self, now: float, log: Log, group: Group, catching_up: bool) -> Merge | MergePart | None:
+    def next_job(self, now: float, log: Log, group: Group, pace: Pace, catching_up: bool) -> Merge | MergePart | None:
         """Return the merge that is due, if any. Otherwise `wake_at` says when one may be."""
         rules, inputs, oldest = self._rules, self.pool.inputs, self.pool.oldest_arrival
         self.wake_at = math.inf
         if rules.is_over(now):
             return None
-        complete = self.pool.complete_since(now, group)
+        complete, expected_in = self.pool.complete_since(now, group), pace.seconds
         if self.pool.is_fetching_work_from(log.round - STALE_AFTER_COMMITS // 2):  # or a slow link's would go stale
-            complete = math.inf
+            complete, expected_in = math.inf, rules.round_seconds
+        if any(pace.would_go_stale(key) for key, _ in group.trainers):
+            expected_in = rules.round_seconds
         if self._lock_step or not inputs:
             return Merge(log, inputs, log.weigh(inputs)) if now >= complete else None
         our_turn = group.ranked(log).index(self._key.id) * rules.turn_seconds
-        deadline = max(self.opened_at + rules.round_seconds, oldest) + (1 + group.height / 2) * rules.turn_seconds
+        deadline = max(self.opened_at + expected_in, oldest) + (1 + group.height / 2) * rules.turn_seconds
         due = math.inf if catching_up else min(complete, deadline) + our_turn
         overdue = oldest + (OVERDUE_ROUNDS + len(group.digits)) * rules.round_seconds + our_turn
         rested = min(log.next_close_ms(self._key.id) / 1000, self.opened_at + rules.least_close_ms / 1000)

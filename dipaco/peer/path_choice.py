@@ -156,8 +156,10 @@ class PathChooser:
     def _views(self, under_way: int | None, our_speed: int) -> list[PathView]:
         folder, replicas, now = self._folder, self._replicas, self._context.now()
         trainers = defaultdict[int | None, dict[str, int]](dict)
+        # A path whose trainer gets nothing merged needs another, who can also watch its modules.
+        idle = self._reputation.reported.union(*(each.holder.absent for each in replicas.values())) - {self._context.id}
         for peer, beat in sorted(self._peer_table.live.items(), key=lambda pair: (pair[1].path_since_ms, pair[0])):
-            if not self._reputation.is_doubted(peer):  # so that somebody comes to watch its modules
+            if peer not in idle and not self._reputation.is_doubted(peer):
                 trainers[beat.path][peer] = our_speed if peer == self._context.id else beat.tokens_per_second
         files = None if self._placement.crowded or self._fetcher.mirrors.usable else self._peer_table.file_coverage()[0]
         out_of_reach = {module for module in folder.modules if not replicas.can_hold(module)}

@@ -270,12 +270,12 @@ class Validator:
         self, log: Log, subject: Input | Entry, own: Input | None, latest_round: int
     ) -> tuple[Verdict | None, float]:
         """Return the probe's verdict, or None if it can't tell, and how far the signer is to blame."""
-        baseline, work = self._baselines[log.rules.module], typical_work(subject)
+        reputation, baseline, work = self._reputation, self._baselines[log.rules.module], typical_work(subject)
         if not baseline.own:
             await self._control(log, own)
         branch = log if _has_base(log, work, latest_round) else self._branch_of(work)
         on_branch = branch and await self._read(branch, subject, work.base_round)
-        if branch and not on_branch and (branch is log or self._reputation.is_proven(subject.signer)):
+        if branch and not on_branch and (branch is log or reputation.is_proven(subject.signer)):
             return None, 0
         read = partial(
             self._read, branch if branch and on_branch else log, subject, work.base_round if on_branch else latest_round
@@ -288,8 +288,11 @@ class Validator:
         if reading is None:
             return None, 0
         if (verdict := reading.verdict(baseline.slope)) == "helps":
-            if self._reputation.is_suspect(subject.signer) and reading.is_weak(baseline.slope):
-                return "unclear", 0  # noise gains that much now and then, and would clear its key each time
+            if reading.is_weak(baseline.slope):  # noise gains that much now and then, and would clear its key each time
+                if reputation.is_doubted(subject.signer) or subject.signer in reputation.reported:
+                    return "unclear", 0
+                if reputation.is_suspect(subject.signer):
+                    return None, 0
             baseline.note_help(subject.signer, reading.slope)
             return verdict, 0
         if self._context.folder.config.has_short_rounds:
@@ -301,10 +304,12 @@ class Validator:
         if control in ("unclear", "harms") or (verdict == "unclear" and (faint or control is None)):
             return None, 0
         if _is_of_other_text(log, work):  # honest work on other text may harm on our probes
-            return (verdict if verdict == "harms" and not self._reputation.is_proven(subject.signer) else None), 0
+            return (verdict if verdict == "harms" and not reputation.is_proven(subject.signer) else None), 0
         # Honest keys too can have been on a branch that we have seen.
-        excused = faint or bool(branch and not on_branch and not self._reputation.is_doubted(subject.signer))
-        return verdict, 0 if control is None else 0.5 if excused else 1
+        excused = faint or bool(branch and not on_branch and not reputation.is_doubted(subject.signer))
+        if control is None or not baseline.own:
+            return verdict, 0
+        return verdict, (reading.blame_beside(baseline.own[-1]) if on_branch else 1) * (0.5 if excused else 1)
 
     def _branch_of(self, work: Contribution) -> Log | None:
         return next((each for each in self._branches[work.module] if _has_base(each, work, each.round)), None)
@@ -316,7 +321,7 @@ class Validator:
             log = self._branch_of(typical_work(own)) or log
         if own and not reputation.has_judged(own.id) and (reading := await self._read(log, own, log.round)):
             reputation.note_control(own.id, reading.verdict(baseline.slope))
-            baseline.own.append(reading.slope)
+            baseline.own.append(reading)
         return reputation.verdict_on(own.id) if own else None
 
     async def _read(self, log: Log, subject: Input | Entry, latest_round: int) -> ProbeResult | None:

@@ -170,7 +170,9 @@ def test_volunteers_finish_a_run_whose_token_files_only_a_mirror_has(cli, copy_o
     assert web.files_asked().count(run.manifest.index.id) == 2, "they knew the mirror before they had the index"
 
     pulled = tmp_path / "pulled"
-    lost = min({blob.id for blob in run.index.files()} - token_files_in(run_folder_of(founder), run))
+    lost = run.index.files()[0].id
+    RunFolder.open(run_folder_of(founder)).store.remove([lost])  # the volunteers may have passed it on
+    web.requests.clear()
     (web.folder / "blobs" / run.manifest.router.id).write_bytes(bytes(run.manifest.router.size))
     assert "--allow-mirror" in cli("pull", pulled, "--initial-peers", address).err
     RunFolder.open(pulled).store.remove([run.manifest.router.id])

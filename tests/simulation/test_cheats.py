@@ -1,6 +1,8 @@
 """Whole nodes that misbehave, in the simulator. Its checkers hold the honest ones to every promise."""
 
+from collections import defaultdict
 from dataclasses import replace
+from itertools import pairwise
 
 import pytest
 
@@ -216,8 +218,8 @@ class LeavesOut(cheats.Cheat):
     def corrupt_module(self, held):
         honest_next, victim = held.holder.proposer.next_job, self.world.machines[1].key.id
 
-        def next_job(now, log, group, busy):
-            job = honest_next(now, log, group, busy)
+        def next_job(now, log, *others):
+            job = honest_next(now, log, *others)
             inputs = job and tuple(each for each in job.inputs if each.signer != victim)
             return inputs and replace(job, inputs=inputs, weighing=log.weigh(inputs))
 
@@ -258,6 +260,34 @@ def test_rounds_soon_stop_waiting_for_a_trainer_that_sends_nothing(way, waits):
         entries, turn_ms = log_of(founder).entries, world.round_seconds * 250
         late = [each for each in entries if each.body.time_ms > max(w.body.sequence for w in each.inputs) + turn_ms]
         assert len(entries) > 8 and len(late) in waits
+
+
+def test_a_quick_module_waits_for_a_trainer_a_turn_beyond_its_pace_and_not_for_a_round_length():
+    with world_with(ONE_MODULE) as world:
+        founder, *peers = world.found(3)
+        for each in peers:
+            each.speed = 4
+        world.wait(4)
+        cheats.Freeloader(peers[0]).corrupt_module(peers[0].node.replicas[SHARED])
+        world.wait(4)
+        times = [each.body.time_ms / 1000 / world.round_seconds for each in log_of(founder).entries[8:]]
+        assert 0.4 < max(later - earlier for earlier, later in pairwise(times)) < 0.75
+
+
+def test_a_path_whose_trainer_sends_nothing_soon_gets_another():
+    with world_with("model.experts=[1,2]", "training.stay_rounds=1000") as world:
+        founder, *_ = world.found(3)
+        world.wait(3)
+        by_path = defaultdict(list)
+        for each in log_of(founder).newest_contributions:
+            by_path[each.body.path].append(each.signer)
+        path, (key,) = min(by_path.items(), key=lambda pair: len(pair[1]))
+        cheat = cheats.Freeloader(next(each for each in world.machines if each.key.id == key))
+        for held in cheat.machine.node.replicas.values():
+            cheat.corrupt_module(held)
+        world.wait(2)
+        before = log_of(founder).tokens_by_path[path]
+        world.wait_until(lambda: log_of(founder).tokens_by_path[path] > before, 8, "work on its path")
 
 
 def test_slander_gets_no_honest_key_shunned_even_as_the_honest_leave():

@@ -164,7 +164,7 @@ def test_a_newcomer_takes_no_snapshot_that_one_key_alone_has():
         world.wait(6)
         assert stranger.key.id in newcomer.node.membership.peer_table.holdings(SHARED)
         assert log_of(stranger).head.tokens > log_of(founder).head.tokens
-        assert log_of(newcomer).round and any(log_of(each).has(log_of(newcomer).head) for each in (founder, *peers))
+        assert log_of(newcomer).fork_round(log_of(founder)) > log_of(newcomer).fork_round(log_of(stranger))
         assert newcomer.said("is on no other holder")
 
 

@@ -233,11 +233,19 @@ class Silence(Cheat):
         held.holder.proposer.next_job = lambda *arguments: None
 
 
-class Freeloader(Cheat):
-    """Says that it trains, so rounds wait for it, and sends nothing."""
+class Hoarder(Cheat):
+    """Sends its work only as it leaves a path, all at once."""
 
     def corrupt_module(self, held):
         held.contributor.due = lambda *arguments: False
+
+
+class Freeloader(Hoarder):
+    """Says that it trains, so rounds wait for it, and sends nothing."""
+
+    def corrupt_module(self, held):
+        super().corrupt_module(held)
+        held.contributor.enqueue = lambda *arguments: None
 
 
 class HonestAtFirst(FlippedSign):
@@ -255,4 +263,4 @@ class OutOfTurn(FlippedSign):
         honest_offer, honest_next = holder.offer, holder.proposer.next_job
         alone = replace(holder.group, holders=frozenset([me]), trainers=frozenset())
         holder.offer = lambda offered, sender: honest_offer(offered, sender) if sender == me else None
-        holder.proposer.next_job = lambda now, log, group, busy: honest_next(now, log, alone, False)
+        holder.proposer.next_job = lambda now, log, group, pace, busy: honest_next(now, log, alone, pace, False)

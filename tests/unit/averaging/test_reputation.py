@@ -48,6 +48,12 @@ def test_under_half_of_the_usual_gain_clears_no_suspect_unless_it_is_beyond_doub
     assert [ProbeResult(*each).is_weak(usual_slope=20) for each in [(8, 3), (12, 5), (8, 1)]] == [True, False, False]
 
 
+def test_a_failure_counts_as_far_as_it_is_surely_worse_than_the_control():
+    controls = [ProbeResult(slope, 4) for slope in (4, 10, 20)]
+    assert [ProbeResult(0, 3).blame_beside(each) for each in controls] == [0, 0.5, 1]
+    assert ProbeResult.of(np.array([np.nan]), 1).blame_beside(controls[0]) == 1
+
+
 def test_a_probe_stops_early_only_when_the_verdict_is_plain():
     assert all(ProbeResult(*each).is_enough(usual_slope=20) for each in [(20, 5), (-30, 5), (0, 3)])
     assert not any(ProbeResult(*each).is_enough(usual_slope=20) for each in [(6, 5), (-15, 5), (0, 8), (4, 2)])
@@ -57,7 +63,7 @@ def test_others_can_lower_the_usual_slope_only_so_far_and_never_raise_it():
     baseline = ProbeBaseline()
     baseline.note_help("steep", 900)
     assert baseline.slope == 0
-    baseline.own.append(20)
+    baseline.own.append(ProbeResult(20, 1))
     assert baseline.slope == 20
     for _ in range(9):
         baseline.note_help("flat", 0.1)

@@ -21,6 +21,7 @@ from dipaco.run.markers import Markers
 from tests.support.chats import CHATML, chat_tokenizer, turns
 from tests.support.exports import ADAPTERS, SHORT
 from tests.support.pretrained import save_source, write_openings
+from tests.support.processes import wait_until
 
 AWKWARD = "It's  naïve: 12345 日本語 🙂\n\n\tif x:\r\n        DON'T camelCase/a  \n b"
 WIDE = {"hidden_size": 64, "intermediate_size": 96}  # whole blocks for quantising
@@ -98,8 +99,12 @@ def assert_runs_alike(run, path, documents, place, bits=16, tolerance=0.002):
     chunks[:, : len(tokenizer("").input_ids)] = ids[0]
     logits = model.float()(chunks).logits
     expected = torch.nn.functional.cross_entropy(logits[:, 32:-1].transpose(1, 2), chunks[:, 33:]).exp().item()
-    done = llama_cpp("perplexity", out, text, *["-c", "64", "-b", "64", "--chunks", "4", "-t", "1", "-fa", "off"])
-    found = float(re.search(r"PPL = ([\d.]+)", done.stdout + done.stderr)[1])
+
+    def estimate():
+        done = llama_cpp("perplexity", out, text, "-c", "64", "-b", "64", "--chunks", "4", "-t", "1", "-fa", "off")
+        return re.search(r"PPL = (\S+)", done.stdout + done.stderr)
+
+    found = float(wait_until(estimate, "llama.cpp's last line, which it may exit without")[1])
     print(f"{bits} bits: perplexity {found}, and {expected:.4f} in transformers, of {len(ids)} ids")
     assert found == pytest.approx(expected, rel=tolerance)
 
