@@ -171,13 +171,13 @@ class Validator:
         self._one_at_a_time = asyncio.Lock()
 
     def note_branch(self, log: Log) -> None:
-        """Remember a branch, to probe work that was made on it.
+        """Remember a branch, to probe work that was made on it, until all such work is stale.
 
         A fork can lead honest keys onto one that is given up.
         """
-        known = self._branches[log.rules.module]
+        known, oldest = self._branches[log.rules.module], log.round - 2 * STALE_AFTER_COMMITS
         if self._probe and not any(each.has(log.head) for each in known):
-            for earlier in [each for each in known if log.has(each.head)]:
+            for earlier in [each for each in known if log.has(each.head) or each.round < oldest]:
                 known.remove(earlier)
             known.append(log)
 

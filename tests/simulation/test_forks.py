@@ -181,3 +181,15 @@ def test_a_volunteer_that_wakes_after_the_end_changes_nothing(seed):
         sleeper.thaw()
         world.wait_until(lambda: not sleeper.up, 30, "it to leave")
         assert final == {module: log_of(founder, module).head for module in world.modules}
+
+
+def test_a_trainer_lets_go_of_a_branch_that_lost_once_all_work_on_it_is_stale():
+    with world_with(ONE_MODULE) as world:
+        _, *peers = world.found(3)
+        world.wait(3)
+        world.partition(peers[:1])
+        world.wait(3)
+        world.heal()
+        branches = peers[0].node.validator._branches[SHARED]
+        world.wait_until(lambda: len(branches) > 1, 6, "it to hear of the other branch")
+        world.wait_until(lambda: len(branches) == 1, 30, "it to forget its own")
