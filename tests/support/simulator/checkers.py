@@ -9,6 +9,7 @@ from collections import defaultdict
 
 import numpy as np
 
+from dipaco.averaging.catch_up import VOID_WITHIN_COMMITS
 from dipaco.averaging.reputation import BANNED_WITHIN_COMMITS
 from dipaco.dht.requests import PutHead, PutOffer
 from dipaco.run.errors import Invalid
@@ -234,9 +235,15 @@ class Checkers:
             self.expect_event(machine, Topic.FORK, Topic.CLOCKS_DIFFER, *RESTARTS)
 
     def _excused_as_unable_to_recompute(self, machine, entry):
-        """A holder may follow a cheat's wrong update if it lacks an input, as it fetches updates and not inputs."""
+        """A holder may follow a cheat's wrong update if it lacks an input, as it fetches updates and not inputs.
+
+        So may any holder once others have built too far on it to go back, or they would never agree again.
+        """
         has_inputs = all(self._has_file(machine, each.body.payload.id) for each in entry.inputs)
-        return self._is_cheat(entry.signer) and not has_inputs
+        replica = machine.node and machine.node.replicas.get(entry.body.module)
+        job = replica and replica._adopting
+        is_deep = job and job.log.round >= entry.body.round + VOID_WITHIN_COMMITS
+        return self._is_cheat(entry.signer) and (is_deep or not has_inputs)
 
     def _excused_as_leaving_a_bad_commit(self, before, after):
         """A holder that learns of a wrong update, or of a cheat's harm, gives up that and all that was built on it."""
