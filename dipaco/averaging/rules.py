@@ -21,7 +21,7 @@ VERSION = 2
 """Of the rules that new commits follow. Under 1, every token advanced a path, and commits could follow a run's end."""
 WEIGHED_ROUNDS = 4  # in a merge, no contribution weighs more than so many full ones
 HARMLESS_EPOCHS = 4
-SMALL_SHARD_EPOCHS = 6  # that the smallest of several shards may get; docs/results.md has where harm begins
+SMALL_SHARD_EPOCHS = 6  # that the smallest of several shards may get; docs/design/choices.md has where harm begins
 STALE_AFTER_COMMITS = 8
 SNAPSHOT_EVERY_COMMITS = 8
 KEPT_FOR_JOINERS_COMMITS = 40  # a link that needs longer for a snapshot can't carry the updates either

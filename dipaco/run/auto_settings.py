@@ -1,6 +1,7 @@
 """Chooses the settings that `training.auto` lists, from the model and the amount of text.
 
-docs/results.md has the trials behind the rates. The rest keeps a short run's rounds many, and a long run's affordable.
+docs/design/choices.md has the trials behind the rates. The rest keeps a short run's rounds many, and a long
+run's affordable.
 """
 
 import math

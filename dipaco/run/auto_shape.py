@@ -1,4 +1,4 @@
-"""When a run with `model.experts = "auto"` may split, and how to say so. docs/results.md has the trials behind it."""
+"""When a run with `model.experts = "auto"` may split, and how to say so. docs/design/choices.md has the trials."""
 
 import math
 from collections.abc import Sequence

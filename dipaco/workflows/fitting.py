@@ -46,7 +46,7 @@ from dipaco.training.trainer import MAX_LOSS
 from dipaco.workflows.choose_shape import choose_shape
 
 MOST_SEED_WARMUP = 0.2  # of its steps
-LEAST_GAIN_OF_KINDS = 0.1  # nats a token, for a fixed shape. docs/results.md has the trials
+LEAST_GAIN_OF_KINDS = 0.1  # nats a token, for a fixed shape. docs/design/choices.md has the trials
 ROUTER_DOCUMENTS = 4096
 ROUTER_DOCUMENTS_PER_PATH = 256
 
