@@ -4,7 +4,9 @@ import asyncio
 import sys
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
 from contextlib import ExitStack, asynccontextmanager, closing, suppress
+from contextvars import ContextVar
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any, ClassVar
@@ -23,6 +25,8 @@ MAX_REFERRALS = 8192
 _DETACH = "import os, sys; os.setsid(); os.execv(sys.argv[1], sys.argv[1:])"
 _P2P_CODE = b"\xa5\x03"
 _MAX_ID_BYTES = 44
+_Socket = tuple[asyncio.StreamReader, asyncio.StreamWriter]
+_opened_for_a_call = ContextVar[ExitStack | None]("opened for a call", default=None)
 
 
 @dataclass(frozen=True)
@@ -87,6 +91,8 @@ class Daemon(P2P):  # type: ignore[misc]
             remedy = f"Check that it can listen on {where}, or give other --host-maddrs." if where else ""
             raise DipacoError(f"The network daemon didn't start ({plain(str(error))}). {remedy}") from None
         daemon._client.control._pending_calls = _UnfinishedCalls()
+        connector = daemon._client.control.daemon_connector
+        connector.open_connection = partial(_open_for_a_call, connector.open_connection)
         daemon.caps = listening.caps
         return daemon
 
@@ -177,13 +183,26 @@ class Daemon(P2P):  # type: ignore[misc]
             Path(self._daemon_listen_maddr["unix"]).unlink(missing_ok=True)
 
 
+async def _open_for_a_call(open_connection: Callable[[], Awaitable[_Socket]]) -> _Socket:
+    reader, writer = await open_connection()
+    if opened := _opened_for_a_call.get():
+        opened.callback(writer.close)
+    return reader, writer
+
+
 @asynccontextmanager
 async def _limited() -> AsyncIterator[None]:
+    """Limit a call's time. If it fails, close its sockets to the daemon, which hivemind leaves open."""
+    token = _opened_for_a_call.set(opened := ExitStack())
     try:
-        async with asyncio.timeout(DIAL_SECONDS):
-            yield
+        with opened:
+            async with asyncio.timeout(DIAL_SECONDS):
+                yield
+            opened.pop_all()
     except (OSError, EOFError, ValueError, RuntimeError, P2PDaemonError):  # RuntimeError: uvloop's closed socket
         raise PeerFailed("it can't be reached") from None
+    finally:
+        _opened_for_a_call.reset(token)
 
 
 def _location(address: str) -> Any:

@@ -4,6 +4,7 @@ import asyncio
 import socket
 import time
 
+import psutil
 import pytest
 import uvloop
 
@@ -62,6 +63,20 @@ def test_meeting_a_swarm_checks_its_manifest_clock_and_version(skew, text, messa
             assert await discover_run(client, await good.addresses()) == run
             with pytest.raises(DipacoError, match=message):
                 await discover_run(client, [*([] if skew else await good.addresses()), *await odd.addresses()])
+
+    uvloop.run(scenario())
+
+
+def test_calls_to_a_peer_that_has_gone_leave_no_socket_open(monkeypatch):
+    monkeypatch.delattr(asyncio.StreamWriter, "__del__", raising=False)  # as in Debian 12's Python
+
+    async def scenario():
+        async with Network(Listening()) as client:
+            before = psutil.Process().num_fds()
+            for _ in range(20):
+                with pytest.raises(PeerFailed):
+                    await client.call(key(1).id, Hello())
+            assert psutil.Process().num_fds() < before + 5
 
     uvloop.run(scenario())
 
