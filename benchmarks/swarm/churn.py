@@ -1,7 +1,7 @@
 """What does it cost when volunteers keep coming and going?
 
 For each seed, one run is trained twice by real processes to the same number of merged tokens: by volunteers who stay,
-and by as many who are replaced all the time. Exits non-zero if under 95% of sent tokens are merged, or perplexity
+and by as many who are replaced all the time. Exits non-zero if under 99% of sent tokens are merged, or perplexity
 ends over 3% above the calm swarm's.
 """
 
@@ -18,7 +18,7 @@ from dipaco.storage.logs import load_logs
 from tests.support.hooks import beside, wrap
 from tests.support.slow_swarm import SlowSwarm, heads_of
 
-LEAST_MERGED = 0.95
+LEAST_MERGED = 0.99
 MOST_PERPLEXITY = 1.03
 
 

@@ -141,7 +141,7 @@ class Reputation:
     def distrusts(self, entry: Entry) -> bool:
         """Return whether a commit has a change that we object to, or one that a banned key closed for itself."""
         by_a_cheat = entry.signer in self._banned and any(each.signer == entry.signer for each in entry.inputs)
-        return by_a_cheat or any(map(self.objects_to, (entry, *entry.inputs)))
+        return by_a_cheat or self._is_worth_a_fork(entry)
 
     def first_distrusted(self, log: Log, after_round: int) -> Entry | None:
         """Return the first commit by the proposer of such a one, among the last that no proven key has built on."""
@@ -212,7 +212,7 @@ class Reputation:
             recent = entry.body.round > log.round - OBJECTION_COMMITS
             if reason := self._proposer_refusal(entry):
                 found = entry, f"was closed by {short(entry.signer)}, and {reason}"
-            elif recent and any(map(self.objects_to, (entry, *entry.inputs))):
+            elif recent and self._is_worth_a_fork(entry):
                 found = entry, "has a change that fails the loss probe"
             elif self.is_proven(entry.signer):
                 break
@@ -221,6 +221,16 @@ class Reputation:
             elif self._is_doubtful(entry, can_probe):
                 found = entry, "has the work of a key that several trainers doubt"
         return found
+
+    def _is_worth_a_fork(self, entry: Entry) -> bool:
+        """Return whether to decline a commit for a change that we would have left out.
+
+        A fork loses a round of others' work. So a key's first unclear change passes, if another node has admitted it.
+        """
+        return any(
+            self.verdict_on(each.id) != "unclear" or each.signer == entry.signer or self.is_doubted(each.signer)
+            for each in filter(self.objects_to, (entry, *entry.inputs))
+        )
 
     def _is_doubtful(self, entry: Entry, can_probe: bool) -> bool:
         """Return whether others doubt a key in the commit, and no probe of ours has cleared its change."""

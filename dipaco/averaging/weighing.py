@@ -94,6 +94,8 @@ def _usual(
     That vote follows the inner rate down. Otherwise half of a module's trainers could hold the norm at its peak.
     """
     voters = [each.body for each in established or works]
+    if rules.version > 1 and not history:  # a step or two of warm-up would get full rounds clipped to a fraction
+        voters = [each for each in voters if each.tokens >= rules.least_usual_tokens] or voters
     counts = [max(each.tokens, rules.least_usual_tokens) for each in voters]
     ceilings = (_ceiling(rules, each) for each in voters)
     unit_norms = [

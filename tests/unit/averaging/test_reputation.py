@@ -185,3 +185,21 @@ def test_a_key_that_keeps_claiming_to_have_forgotten_is_shunned_all_the_same():
         == []
     )
     assert reputation.ban_reason(ALICE.id)
+
+
+@pytest.mark.parametrize(
+    ("verdict", "closer", "earlier", "declined"),
+    [("unclear", BOB, 0, False), ("unclear", ALICE, 0, True), ("unclear", BOB, 1, True), ("harms", BOB, 0, True)],
+)
+def test_a_first_unclear_change_is_left_out_but_forks_no_other_keys_commit(verdict, closer, earlier, declined):
+    reputation, offered = Reputation(ORGANISER.id, RULES.policy, 0), offer()
+    for number, subject in enumerate([*["earlier"] * earlier, offered.id]):
+        reputation.advance(number * ROUND_SECONDS)
+        reputation.note_probe(ALICE.id, subject, offered.body, verdict)
+    log = EMPTY.extended([commit(EMPTY, offered, proposer=closer)])
+    assert reputation.objects_to(offered)
+    assert (
+        bool(reputation.first_objection(log, 0, can_probe=True))
+        == bool(reputation.first_distrusted(log, 0))
+        == declined
+    )

@@ -43,6 +43,13 @@ def test_that_bound_allows_for_an_embeddings_higher_rate():
     assert 2 * before < after <= 10.001 * before
 
 
+def test_a_few_faint_first_steps_get_nobody_clipped_in_a_modules_first_commit():
+    log = Log(rules_with())
+    full = [work(log, number, path=number) for number in range(2)]
+    faint = [work(log, number, path=number - 2, tokens=FULL // 20, norm=0.01) for number in (2, 3)]
+    assert log.weigh([*full, *faint]).usual == log.weigh(full).usual
+
+
 def test_a_tiny_change_gets_nobody_else_clipped():
     log = after_calm_rounds(2)
     assert log.weigh([work(log, 0, norm=1e-20), work(log, 1)]).weights == (0.5, 0.5)
