@@ -61,6 +61,7 @@ def from_tensors(
         key_mapping=_UNWRAPPED,
         ignore_mismatched_sizes=True,  # so that they come back in the report
         output_loading_info=True,
+        use_kernels=False,  # or it may fetch native code from the hub, and run that
     )
     _require_every_weight(source, report, config.get_text_config().vocab_size)
     network: PreTrainedModel = loaded

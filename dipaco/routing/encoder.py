@@ -90,7 +90,12 @@ class Encoder:
             raise ValueError(f"it has {size:,} parameters")
         files.weights()
         network, report = transformers.AutoModel.from_pretrained(
-            source, use_safetensors=True, dtype=torch.float32, output_loading_info=True, trust_remote_code=False
+            source,
+            use_kernels=False,
+            use_safetensors=True,
+            dtype=torch.float32,
+            output_loading_info=True,
+            trust_remote_code=False,
         )
         if absent := sorted(wanted.keys() & set(report["missing_keys"])):
             raise ValueError(f"it lacks {absent[0]}")

@@ -109,6 +109,12 @@ def test_the_source_brings_its_sizes_and_gentle_rates_unless_the_organiser_sets_
     assert config.model.path_parameters == sum(map(math.prod, parameter_shapes(config.model).values()))
 
 
+def test_a_source_is_read_without_the_hubs_kernels(started, monkeypatch):
+    _, source, run = started("llama")
+    monkeypatch.setattr("transformers.modeling_utils.kernelize", lambda *_, **__: pytest.fail("it may fetch code"))
+    load_pretrained(PathModel(run.config.model, run.topology, torch.device("cpu")).network, str(source))
+
+
 def test_seed_steps_that_the_organiser_sets_are_trained(started):
     assert started("qwen3", "seed_model.steps=1")[2].manifest.seeds != started("qwen3")[2].manifest.seeds
 
