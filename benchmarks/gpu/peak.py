@@ -28,7 +28,7 @@ from dipaco.run.presets import load_config
 
 TARGET = 0.35
 TURNS = 3
-BYTES_OF_A_LOOP = 16e9
+BYTES_OF_A_LOOP = 24e9
 JOIN = "Ours, as in `join`"
 
 

@@ -11,7 +11,7 @@ from dipaco.run.folder import RunFolder
 from dipaco.storage.logs import load_logs
 from tests.support.processes import run_folder_of
 
-MERGES = 5  # of each volunteer's work
+MERGES = 4  # of each volunteer's work
 ROUND_SECONDS = 40
 
 

@@ -22,7 +22,7 @@ LONGEST_WRITTEN_OUT = 256  # attention on a CPU; its scores grow with the square
 CPU_TOKENS_AT_ONCE = 2048  # more only spills the caches
 CPU_PASS_BYTES = 2_000_000_000
 CPU_PASS_BYTES_BESIDE_A_BASE = 4_000_000_000  # with no weight gradients, recomputing costs half as much again
-GPU_TOKENS_AT_ONCE = 16_384  # more is no faster
+GPU_TOKENS_AT_ONCE = 32_768  # with fewer, a large card waits for its launches; more is hardly faster
 
 FEWEST_BITS: Bits = 4
 PACKED_BYTES: dict[Bits, float] = {16: 2, 8: 1.002, 4: 0.516}  # of a value, with its share of the scales
