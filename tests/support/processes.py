@@ -27,6 +27,18 @@ def wait_until(condition, what, seconds=PATIENCE_SECONDS, pause=0.05):
     return result
 
 
+def suspend(process):
+    """Return once every thread has stopped. On a busy machine some run on after the signal."""
+
+    def has_stopped(thread):
+        with suppress(psutil.NoSuchProcess):
+            return psutil.Process(thread.id).status() in (psutil.STATUS_STOPPED, psutil.STATUS_ZOMBIE)
+        return True
+
+    process.suspend()
+    wait_until(lambda: all(map(has_stopped, process.threads())), "a process to stop", pause=0.005)
+
+
 def free_port():
     """An address to listen on, for a node whose port must be known or must last."""
     with socket.socket() as probe:
@@ -88,7 +100,7 @@ class Process:
         itself = psutil.Process(self.popen.pid)
         family = [itself, *itself.children()]
         for each in family:
-            each.suspend()
+            suspend(each)
         try:
             yield
         finally:

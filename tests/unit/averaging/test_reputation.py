@@ -198,8 +198,5 @@ def test_a_first_unclear_change_is_left_out_but_forks_no_other_keys_commit(verdi
         reputation.note_probe(ALICE.id, subject, offered.body, verdict)
     log = EMPTY.extended([commit(EMPTY, offered, proposer=closer)])
     assert reputation.objects_to(offered)
-    assert (
-        bool(reputation.first_objection(log, 0, can_probe=True))
-        == bool(reputation.first_distrusted(log, 0))
-        == declined
-    )
+    assert bool(reputation.first_objection(log, 0, can_probe=True)) == declined
+    assert bool(reputation.first_distrusted(log, 0)) == declined

@@ -21,7 +21,7 @@ from dipaco.dht.wire import PeerFailed, Refused
 from dipaco.run.errors import DipacoError
 from dipaco.run.keys import Key
 from tests.support.networks import ROOT, RUN, daemon_of, heartbeat, serving
-from tests.support.processes import LOOPBACK, wait_until
+from tests.support.processes import LOOPBACK, suspend, wait_until
 
 
 def process_of(network):
@@ -55,7 +55,7 @@ def test_frozen_peers_are_waited_for_together_and_not_in_turn():
             for each in (live, *frozen):
                 await reader.dial(await each.addresses())
             for each in frozen:
-                process_of(each).suspend()
+                suspend(process_of(each))
             assert await reader.directory.heartbeats(RUN, ROOT) == [beat], "in turn, they would use up its time"
             assert reader._upkeep.link.dht_peers() == {live.id}
 
@@ -230,7 +230,7 @@ def test_a_reply_to_a_call_that_has_just_timed_out_leaves_the_node_hearing():
         async with pair() as (server, client):
             pending = daemon_of(client)._client.control._pending_calls
             addresses = await server.addresses()
-            process_of(server).suspend()
+            suspend(process_of(server))
             dial = asyncio.create_task(client.dial(addresses))
             await eventually(lambda: pending)
             # The state that a timeout leaves for one turn of the loop, held until the reply has come.
