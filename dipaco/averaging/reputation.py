@@ -37,6 +37,7 @@ LEAST_PASS_RATE = 0.75
 CONTROLS = 24
 ASSUMED_CONTROLS = 4
 OBJECTION_COMMITS = 3
+MOST_EXCUSED_WEIGHT = 0.15  # in a merge
 BANNED_WITHIN_COMMITS = 8
 MAX_KEYS = 4096
 MAX_VERDICTS = 1024
@@ -225,11 +226,17 @@ class Reputation:
     def _is_worth_a_fork(self, entry: Entry) -> bool:
         """Return whether to decline a commit for a change that we would have left out.
 
-        A fork loses a round of others' work. So a key's first unclear change passes, if another node has admitted it.
+        A fork loses a round of others' work. So a key's first unclear change passes if it weighs little, and another
+        node has admitted it.
         """
-        return any(
-            self.verdict_on(each.id) != "unclear" or each.signer == entry.signer or self.is_doubted(each.signer)
-            for each in filter(self.objects_to, (entry, *entry.inputs))
+
+        def is_excused(offered: Input, weight: float) -> bool:
+            is_first = self.verdict_on(offered.id) == "unclear" and not self.is_doubted(offered.signer)
+            return is_first and weight <= MOST_EXCUSED_WEIGHT and offered.signer != entry.signer
+
+        weighed = zip(entry.inputs, entry.body.weights, strict=True)
+        return self.objects_to(entry) or any(
+            self.objects_to(each) and not is_excused(each, weight) for each, weight in weighed
         )
 
     def _is_doubtful(self, entry: Entry, can_probe: bool) -> bool:

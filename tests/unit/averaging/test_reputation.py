@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from dipaco.averaging.merge import in_merge_order
 from dipaco.averaging.misconduct import EquivocationDetector, note_refusal
 from dipaco.averaging.probe import SAMPLES, ProbeBaseline, ProbeResult
 from dipaco.averaging.refusals import RefusalKind
@@ -14,6 +15,7 @@ from dipaco.averaging.reputation import BANNED_FOR_ROUNDS, Reputation
 from dipaco.run.errors import Invalid
 from dipaco.run.evidence import Evidence
 from dipaco.run.signed import sign
+from tests.support.logs import work
 from tests.support.offers import ALICE, BOB, EMPTY, RULES, offer
 from tests.support.protocol_world import ORGANISER, ROUND_SECONDS, commit
 
@@ -188,15 +190,22 @@ def test_a_key_that_keeps_claiming_to_have_forgotten_is_shunned_all_the_same():
 
 
 @pytest.mark.parametrize(
-    ("verdict", "closer", "earlier", "declined"),
-    [("unclear", BOB, 0, False), ("unclear", ALICE, 0, True), ("unclear", BOB, 1, True), ("harms", BOB, 0, True)],
+    ("verdict", "closer", "earlier", "others", "declined"),
+    [
+        ("unclear", BOB, 0, 7, False),
+        ("unclear", BOB, 0, 2, True),
+        ("unclear", ALICE, 0, 7, True),
+        ("unclear", BOB, 1, 7, True),
+        ("harms", BOB, 0, 7, True),
+    ],
 )
-def test_a_first_unclear_change_is_left_out_but_forks_no_other_keys_commit(verdict, closer, earlier, declined):
-    reputation, offered = Reputation(ORGANISER.id, RULES.policy, 0), offer()
+def test_a_light_first_unclear_change_forks_no_other_keys_commit(verdict, closer, earlier, others, declined):
+    reputation, offered = Reputation(ORGANISER.id, RULES.policy, 0), work(EMPTY, 1)
     for number, subject in enumerate([*["earlier"] * earlier, offered.id]):
         reputation.advance(number * ROUND_SECONDS)
         reputation.note_probe(ALICE.id, subject, offered.body, verdict)
-    log = EMPTY.extended([commit(EMPTY, offered, proposer=closer)])
+    inputs = in_merge_order([offered, *(work(EMPTY, 2 + number) for number in range(others))])
+    log = EMPTY.extended([commit(EMPTY, *inputs, proposer=closer)])
     assert reputation.objects_to(offered)
     assert bool(reputation.first_objection(log, 0, can_probe=True)) == declined
     assert bool(reputation.first_distrusted(log, 0)) == declined
