@@ -131,7 +131,8 @@ def main():
     if unknown := set(arguments.parts) - parts.keys():
         parser.error(f"there is no part {min(unknown)!r}. Choose from {', '.join(parts)}")
     parts = {name: part._replace(seconds=arguments.limit or part.seconds) for name, part in parts.items()}
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    for number in (signal.SIGTERM, signal.SIGINT):  # a shell's background job ignores SIGINT, and so would the parts
+        signal.signal(number, signal.default_int_handler)
     environment, machine = os.environ | {"PYTHONUNBUFFERED": "1", "HF_HUB_OFFLINE": "1"}, "A rehearsal on the CPU"
     if arguments.rehearsal:
         environment |= REHEARSAL

@@ -1,5 +1,6 @@
 """What only a real card can show. `make gpu` runs these."""
 
+import gc
 import shutil
 
 import numpy as np
@@ -82,6 +83,7 @@ def test_a_base_takes_the_most_bits_that_a_capped_card_holds_and_then_fits(tmp_p
     save_zeros(tmp_path, "Llama-3.1-8B", num_hidden_layers=6)
     config = config_for(tmp_path)
     needed = least_step_bytes(config, memory.kernels_for(config, CUDA), bits)
+    gc.collect()  # an earlier test's model would count against the cap
     torch.cuda.empty_cache()
     memory.cap_memory(CUDA, DRIVER_BYTES + 1.01 * needed / USABLE)
     try:
