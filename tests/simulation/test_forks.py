@@ -165,6 +165,8 @@ def test_a_newcomer_takes_no_snapshot_that_one_key_alone_has():
         assert stranger.key.id in newcomer.node.membership.peer_table.holdings(SHARED)
         assert log_of(stranger).head.tokens > log_of(founder).head.tokens
         assert log_of(newcomer).fork_round(log_of(founder)) > log_of(newcomer).fork_round(log_of(stranger))
+        # It may have just closed a round itself.
+        assert log_of(newcomer).fork_round(log_of(founder)) >= log_of(newcomer).round - 1
         assert newcomer.said("is on no other holder")
 
 
