@@ -79,14 +79,21 @@ class RunProgress:
         return any(log.tokens_by_path[path] < self._target for log in logs for path in log.rules.shard_tokens)
 
     def heads_confirmed(self) -> bool:
-        """Return whether a bootstrap node has our heads, and no more work is on its way."""
+        """Return whether a bootstrap node has our heads."""
         lasting = self._peer_table.bootstrap_nodes()
         for module, replica in self._replicas.items():
             holdings = self._peer_table.holdings(module)
-            confirmed = any(peer in holdings and holdings[peer].head == replica.log.head for peer in lasting)
-            if not confirmed or replica.contributing or any(holding.contributing for holding in holdings.values()):
+            if not any(peer in holdings and holdings[peer].head == replica.log.head for peer in lasting):
                 return False
         return bool(lasting)
+
+    def heads_may_change(self) -> bool:
+        """Return whether more work is on its way, or a better head that a bootstrap node may yet follow."""
+        for module, replica in self._replicas.items():
+            head, held = replica.log.head, self._peer_table.holdings(module).values()
+            if replica.contributing or any(each.contributing or outranks(each.head, head) for each in held):
+                return True
+        return False
 
     def has_unshared_head(self) -> bool:
         """Return whether some module's head would leave with this node, though others are there to take it."""

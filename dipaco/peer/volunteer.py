@@ -356,7 +356,7 @@ class Volunteer:
         return True
 
     async def _await_confirmation(self) -> bool:
-        """Wait for a bootstrap node to have our heads. Return whether one does.
+        """Wait for our heads to be final, and for a bootstrap node to have them. Return whether one does.
 
         One that comes into sight, or starts again, gets twice the time. That is long enough for one that has declined
         our last commits to give way.
@@ -364,12 +364,12 @@ class Volunteer:
         config, now, peer_table = self._context.config, self._context.now, self._membership.peer_table
         seconds = CONFIRM_WITHIN_ROUNDS * max(config.training.round_seconds, lifetime_seconds(config))
         deadline, last_deadline, seen = now() + seconds, now() + MAX_CONFIRM_WAITS * seconds, set[tuple[str, int]]()
-        while not self._progress.heads_confirmed():
+        while self._progress.heads_may_change() or not self._progress.heads_confirmed():
             before, seen = seen, {(peer, peer_table.live[peer].started_ms) for peer in peer_table.bootstrap_nodes()}
             if seen - before:
                 deadline = min(now() + 2 * seconds, last_deadline)
             if now() >= deadline:
-                return False
+                return self._progress.heads_confirmed()
             self._phase.raise_if_over()
             self._membership.request_survey()
             self._changed.clear()

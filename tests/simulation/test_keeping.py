@@ -2,8 +2,10 @@
 
 import pytest
 
+from dipaco.averaging.rules import Rules
 from dipaco.run.events import Topic
 from tests.support.simulator.scenes import SHARED, log_of, recover, wait_for_merges, world_with
+from tests.support.simulator.verdict import best_on_disk, require_completion
 
 
 def kept_files(world, machine):
@@ -74,3 +76,17 @@ def test_a_finished_volunteer_waits_for_a_bootstrap_node_that_returns_at_the_las
         founder.start(trainer)
         world.wait_until(lambda: not trainer.up, 8, "the volunteer to leave")
         assert founder.count(Topic.COMPLETE) and not trainer.said("No bootstrap node confirmed")
+
+
+def test_a_volunteer_does_not_leave_with_a_head_that_is_about_to_lose():
+    """With this seed, slow links give a module rival last commits, and the bootstrap node first has a loser."""
+    with world_with("model.experts=[2,2]", "training.tokens_per_path=300", seed=2) as world:
+        founder, *volunteers = world.found(4)
+        size = Rules.of(world.run.phase, SHARED).update_size
+        for each in (founder, *volunteers):
+            each.speed = world.random.choice([2, 4, 5, 8])
+            each.download_rate = size / 3 if each is founder else world.random.choice([1e9, size, size / 3])
+        require_completion(world, founder)
+        for each in volunteers:
+            assert not each.said("No bootstrap node confirmed")
+            assert all(head is best_on_disk(world, module) for module, head in world.checkers.heads[each].items())
