@@ -262,8 +262,8 @@ class Holder:
             return f"waiting for {short(first)} to close the round"
         if self.proposer.passed:
             return "waiting for the cells above ours to close the round"
-        absent = self.proposer.pool.absent(self.group)
-        return f"waiting for {', '.join(absent[:5])} to add to the round" if absent else "closing the round"
+        awaited = self.proposer.pool.awaited(self.group)
+        return f"waiting for {', '.join(awaited[:5])} to add to the round" if awaited else "closing the round"
 
     def _refuse(self, offered: Input, refusal: Refusal) -> None:
         self.proposer.pool.screened(offered, "refused", refusal)

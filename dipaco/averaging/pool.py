@@ -128,15 +128,15 @@ class Pool:
         self.ask_again("admitted", "undecided")
         self._select()
 
-    def absent(self, group: Group) -> list[str]:
+    def awaited(self, group: Group) -> list[str]:
         """Return the trainers of our cell, and the cells below it, that have brought nothing yet."""
-        absent = [short(peer) for peer, _ in group.trainers - self._authors if peer not in group.suspects]
+        awaited = [short(peer) for peer, _ in group.trainers - self._authors if peer not in group.suspects]
         if group.below:
             depth = len(group.digits) + 1
             strangers = (peer for peer, _ in self._authors if peer not in group.holders)
             heard = {cell_on_route(self._module, peer, depth).digits for peer in strangers}
-            absent += [f"cell {cell.digits}" for cell in group.below if cell.trainers and cell.digits not in heard]
-        return sorted(absent)
+            awaited += [f"cell {cell.digits}" for cell in group.below if cell.trainers and cell.digits not in heard]
+        return sorted(awaited)
 
     def is_fetching_work_from(self, round: int) -> bool:
         """Return whether a payload is on its way that was trained from this round or an earlier one."""
@@ -145,8 +145,8 @@ class Pool:
         return any(each.body.base_round <= round for each in contributions_in(*on_its_way))
 
     def complete_since(self, now: float, group: Group) -> float:
-        """Return the time since which nobody has been absent, or infinity."""
-        complete = self.inputs and not self.absent(group)
+        """Return the time since which nobody has been awaited, or infinity."""
+        complete = self.inputs and not self.awaited(group)
         self._complete_since = min(self._complete_since, now) if complete else math.inf
         return self._complete_since
 

@@ -110,6 +110,12 @@ class Reputation:
     def is_doubted(self, key: str) -> bool:
         return key in self._records and self._records[key].score >= DOUBTED_AT
 
+    def weak_pass_of(self, key: str) -> Verdict | None:
+        """Return what a weak pass counts as. Noise gains that much now and then, and would clear its key each time."""
+        if self.is_doubted(key) or key in self.reported:
+            return "unclear"
+        return None if self.is_suspect(key) else "helps"
+
     def ban_reason(self, key: str) -> str | None:
         if key in self.convicted:
             return f"it {self.convicted[key]}"

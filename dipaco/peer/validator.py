@@ -288,13 +288,10 @@ class Validator:
         if reading is None:
             return None, 0
         if (verdict := reading.verdict(baseline.slope)) == "helps":
-            if reading.is_weak(baseline.slope):  # noise gains that much now and then, and would clear its key each time
-                if reputation.is_doubted(subject.signer) or subject.signer in reputation.reported:
-                    return "unclear", 0
-                if reputation.is_suspect(subject.signer):
-                    return None, 0
-            baseline.note_help(subject.signer, reading.slope)
-            return verdict, 0
+            counted = reputation.weak_pass_of(subject.signer) if reading.is_weak(baseline.slope) else verdict
+            if counted == "helps":
+                baseline.note_help(subject.signer, reading.slope)
+            return counted, 0
         if self._context.folder.config.has_short_rounds:
             return None, 0
         if not on_branch:

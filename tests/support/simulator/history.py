@@ -133,8 +133,7 @@ class History:
         useful = max(heirs * config.round_tokens, math.ceil(heirs * length / config.training.least_rounds))
         for path in {each.body.path for each in entry.contributions}:
             counted = [_counted(each.body, usual) for each in entry.contributions if each.body.path == path]
-            total, most = sum(counted), max(counted)
-            advance = min(total, max(useful, most * (4 * most >= total)))
+            total, advance = sum(counted), _advance(counted, useful)
             earned += total * min(advance, max(0, math.floor(heirs * (length - progress[path])))) // advance
             tokens += total
             progress.update(dict.fromkeys(range(path, config.model.path_count, paths), Fraction(advance, heirs)))
@@ -155,11 +154,11 @@ class History:
         shares = tree.shares if paths == len(tree.shares) else needs[paths]
         load = Fraction(paths * shares[path], sum(shares))
         counted = {each.signer: _counted(each.body, entry.body.usual) for each in entry.contributions}
-        total, most = sum(counted.values()), max(counted.values())
-        useful = max(config.round_tokens, math.ceil(length / config.training.least_rounds))
-        advance = math.ceil(
-            min(total, max(config.round_tokens, math.ceil(useful * load), most * (4 * most >= total))) / load
+        total, useful = (
+            sum(counted.values()),
+            max(config.round_tokens, math.ceil(length / config.training.least_rounds)),
         )
+        advance = math.ceil(_advance(counted.values(), max(config.round_tokens, math.ceil(useful * load))) / load)
 
         def done():
             return sum(math.ceil(Fraction(tokens * size, paths)) for size, tokens in progress.items())
@@ -208,6 +207,12 @@ class History:
     def _decode(self, blob, state, merged):
         codec = CODECS[self._run.config.outer.payload]
         return (codec.for_merges if merged else codec).decode(self.blobs[blob.id], len(state.weights))
+
+
+def _advance(counted, useful):
+    """Return how far a commit moves a path: by a useful crowd's tokens at most, or a leading trainer's."""
+    total, most = sum(counted), max(counted)
+    return min(total, max(useful, most * (4 * most >= total)))
 
 
 def _crowd(newest_first):
