@@ -301,7 +301,7 @@ def test_slander_gets_no_honest_key_shunned_even_as_the_honest_leave():
 
 
 def test_work_that_was_mostly_done_before_a_commit_names_the_state_before_it(monkeypatch):
-    monkeypatch.setattr(Pool, "absent", lambda *arguments: [])  # so commits come at any point of a slow round
+    monkeypatch.setattr(Pool, "awaited", lambda *arguments: [])  # so commits come at any point of a slow round
     with world_with(ONE_MODULE, "training.inner_steps=9") as world:
         _, _, slow = world.found(2)
         slow.speed, rounds, lags = 0.9, [0], []
