@@ -38,6 +38,10 @@ class Reader:
         self._cli, self._swarm, self._may_stop = cli, swarm, may_stop
         self._meanings = {**SMALL, "8000": "0", "9464": free_port().rpartition("/")[2], **dict(meanings)}
 
+    @property
+    def address(self):
+        return self._meanings["ADDR"]
+
     def type(self, command, *words):
         words = [self._meanings.get(word, word) for word in words]
         listen = free_port() if command == "bootstrap" else LOOPBACK
@@ -99,6 +103,8 @@ def test_the_commands_of_the_guide_to_fine_tuning_work(cli, swarm, documents, tm
     meanings = {"model.init_from=HuggingFaceTB/SmolLM2-135M-Instruct": "model.init_from=base"}
     reader = Reader(cli, swarm, meanings, may_stop=lambda: digests_of(tmp_path / "tuning"))  # a round for `pull`
     for command in commands_in("docs/guide/fine-tuning.md"):
+        if command[0] == "pull":  # it goes by heartbeats, which may be older than that round
+            swarm.wait_for_status(reader.address, lambda seen: seen["modules"][0]["round"], "a heartbeat")
         reader.type(*command)
     assert digests_of(tmp_path / "tuned") and (tmp_path / "model/model.safetensors").exists()
 
