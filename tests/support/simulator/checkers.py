@@ -141,7 +141,7 @@ class Checkers:
                 head = None
             told = self.history.commits.get(self._vouched[machine].get(module))
             if told and not self.misdated(told) and module in self.heads[machine] and machine not in self.damaged:
-                saved = head and self.history.may_replace(head, told)
+                saved = head and self._may_give_way(told, head)
                 self.require(saved, Promise.SAVED_BEFORE_ANNOUNCED, machine, f"announced {module} unsaved")
             self.heads[machine].pop(module, None)
             self.heads[machine].update({module: head} if head else {})
@@ -228,11 +228,15 @@ class Checkers:
             kept = any(other.chain_weight >= before.chain_weight for other in others)
             self.require(kept, Promise.LAST_COPY_KEPT, machine, f"let go of the best copy of {module}")
             return
-        better = self.history.may_replace(head, before) or self._excused_as_leaving_a_bad_commit(before, head)
-        self.require(better, Promise.NO_WORSE_HEAD, machine, f"went to a worse head of {module}")
+        self.require(
+            self._may_give_way(before, head), Promise.NO_WORSE_HEAD, machine, f"went to a worse head of {module}"
+        )
         if not head.descends_from(before):
             self.switches.append((self._world.now, machine, module))
             self.expect_event(machine, Topic.FORK, Topic.CLOCKS_DIFFER, *RESTARTS)
+
+    def _may_give_way(self, before, after):
+        return self.history.may_replace(after, before) or self._excused_as_leaving_a_bad_commit(before, after)
 
     def _excused_as_unable_to_recompute(self, machine, entry):
         """A holder may follow a cheat's wrong update if it lacks an input, as it fetches updates and not inputs.

@@ -86,12 +86,15 @@ class History:
             return new.chain_weight >= old.chain_weight
         config, fork = self._run.config, next((each for each in old.chain() if new.descends_from(each)), None)
         forked_ms, round_ms = (1000 * fork.latest_time if fork else 0), 1000 * config.training.round_seconds
-        works, nominal = old.merged() - (fork.merged() if fork else set()), 0
+        shared = fork.merged() if fork else set()
+        works, nominal = old.merged() - shared, 0
         keys, proposers = {each.signer for each in works}, {each.proposer for each in old.undone_by(new)}
         is_long = 1000 * new.latest_time > forked_ms + 8 * round_ms
         for key in (key for key in keys if not (is_long and {key} in (keys, proposers))):
             times = [min(each.body.sequence, 1000 * old.latest_time) for each in works if each.signer == key]
-            rounds = (max(times) - max(min(times), forked_ms)) / round_ms + 1
+            spent_ms = max((each.body.sequence for each in shared if each.signer == key), default=0)  # on shared work
+            began_ms = max(max(min(times), forked_ms) - round_ms, min(spent_ms, forked_ms))
+            rounds = (max(times) - began_ms) / round_ms
             nominal += min(rounds * config.round_tokens, sum(each.body.tokens for each in works if each.signer == key))
         return new.tokens - (fork.tokens if fork else 0) >= nominal
 
