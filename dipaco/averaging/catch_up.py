@@ -197,8 +197,9 @@ class CatchUp:
             deep = theirs.round < round - MAX_TRIMMED_COMMITS and entry.body.round > shared
             theirs = theirs.prefix(shared if deep else entry.body.round - 1)
             if not is_early(entry, now) and not self._rules.is_ahead(entry.body):
-                self._declined.append(head.commit)
-                self.declined_at = now if self.may_object else self.declined_at
+                if head.commit not in self._declined:  # or each new look at a rival would put off giving way
+                    self._declined.append(head.commit)
+                    self.declined_at = now if self.may_object else self.declined_at
                 self._disbelieve_source()
         if (backed := self._backed_round(theirs, ours)) < theirs.round:
             theirs, reason = theirs.prefix(backed), f"round {backed + 1} is on no other holder, so it waits for one"

@@ -14,7 +14,7 @@ from tests.support.simulator.faults import simulate
 from tests.support.simulator.promises import Promise, Violation
 from tests.support.simulator.scenes import log_of, wait_for_merges, world_with
 
-SEEDS = [*range(11), 19]  # the last two have a tree and cheats. `make simulate` runs thousands
+SEEDS = [*range(11), 19, 4699]  # a tree, cheats, and a declined head come last. `make simulate` runs thousands
 QUICK_SEEDS = (4, 7)
 
 
