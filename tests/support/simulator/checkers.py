@@ -10,6 +10,7 @@ from collections import defaultdict
 import numpy as np
 
 from dipaco.averaging.catch_up import VOID_WITHIN_COMMITS
+from dipaco.averaging.misconduct import LEAST_DISTINCT_SEQUENCES
 from dipaco.averaging.reputation import BANNED_WITHIN_COMMITS
 from dipaco.dht.requests import PutHead, PutOffer
 from dipaco.run.errors import Invalid
@@ -72,7 +73,8 @@ class Checkers:
             case Topic.DAMAGE:
                 self.require(machine in self.damaged, Promise.DISK_IS_SOUND, machine, f"says: {text}")
             case Topic.BANNED_A_PEER:
-                self.require(self._is_cheat(event.peer), Promise.NO_FALSE_BAN, machine, f"says: {text}")
+                deserved = self._is_cheat(event.peer) or self._made_the_same_step(machine.key.id, event.peer)
+                self.require(deserved, Promise.NO_FALSE_BAN, machine, f"says: {text}")
             case Topic.CLOCK_OUTVOTED if len(self.unwell) > 1:  # by wrong clocks
                 self.excuse(machine)
             case topic if topic in RESTARTS and machine in self.unwell:
@@ -81,6 +83,15 @@ class Checkers:
                 self.excuse(machine)
             case Topic.AWAITING_DATA if self._awaits_data(machine):
                 self._step_ends.pop(machine.process, None)
+            case Topic.ACTIVITY if "fetching its data" in text and self._awaits_data(machine):  # for a path's start
+                self._step_ends.pop(machine.process, None)
+
+    def _made_the_same_step(self, *keys):
+        """The toy's step depends on one token, so two can coincide on batches from which no real model's would."""
+        config = self._world.config
+        steps = [each for each in self.sent if each.body.tokens == config.step_tokens]
+        payloads = ({each.body.payload for each in steps if each.signer == key} for key in keys)
+        return config.training.batch_size >= LEAST_DISTINCT_SEQUENCES and bool(set.intersection(*payloads))
 
     def _awaits_data(self, machine):
         """Return whether a token file that the machine has asked for has yet to come."""
