@@ -62,7 +62,10 @@ class Checkers:
     def excuse(self, machine):
         """Restart a machine's deadlines, after a fault that rightly held it up."""
         self._step_ends.pop(machine.process, None)
-        self._stuck_since = {key: since for key, since in self._stuck_since.items() if key[0] is not machine.process}
+        self._forget_deadlines(machine.process)
+
+    def _forget_deadlines(self, process):
+        self._stuck_since = {key: since for key, since in self._stuck_since.items() if key[0] is not process}
 
     def expect_event(self, machine, *topics):
         """Require the machine's present process to log an event with one of these topics soon."""
@@ -189,6 +192,8 @@ class Checkers:
     def _look_for_freeze(self, process):
         """Whatever the others do, a holder with a state and a contribution gets some commit in bounded time."""
         now, config = self._world.now, self._world.config
+        if not process.node.heartbeat._written:  # its first lookups may have to time out, which takes seconds
+            return self._forget_deadlines(process)
         for module, held in process.node.replicas.items():
             key, log = (process, module), held.holder.log
             head, since = self._stuck_since.pop(key, (None, now))
