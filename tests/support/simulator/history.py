@@ -78,7 +78,8 @@ class History:
         """Return whether a disk may go from one head to another.
 
         More work always may. Less may if it is at least what the old branch's keys could do at the nominal speed.
-        Over a long time, a key that alone trained the old branch, or alone proposed it, counts for nothing.
+        Over a long time, a key that alone trained the old branch, or alone proposed it, counts for nothing. That time
+        runs to the old branch's end if its keys weren't training when the two parted.
         """
         if new.ended_ms and old.ended_ms and not old.descends_from(new):
             return True  # between two endings, it depends on who else holds each
@@ -89,7 +90,8 @@ class History:
         shared = fork.merged() if fork else set()
         works, nominal = old.merged() - shared, 0
         keys, proposers = {each.signer for each in works}, {each.proposer for each in old.undone_by(new)}
-        is_long = 1000 * new.latest_time > forked_ms + 8 * round_ms
+        came_later = not fork or keys.isdisjoint(each.signer for each in fork.contributions)
+        is_long = 1000 * max(new.latest_time, old.latest_time * came_later) > forked_ms + 8 * round_ms
         for key in (key for key in keys if not (is_long and {key} in (keys, proposers))):
             times = [min(each.body.sequence, 1000 * old.latest_time) for each in works if each.signer == key]
             spent_ms = max((each.body.sequence for each in shared if each.signer == key), default=0)  # on shared work
