@@ -17,6 +17,7 @@ from torch.utils._pytree import tree_map_only
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
+from dipaco.model.hub_kernels import import_bitsandbytes
 from dipaco.model.quantised import FrozenLinear, Packed
 from dipaco.model.warm_start import LOGIT_TOLERANCE, read_weights
 from dipaco.run.base_model import Base, Bits
@@ -42,6 +43,7 @@ MAX_BUFFER_VALUES = 1 << 28  # such as tables of positions, which no file bounds
 
 def with_adapters(network: PreTrainedModel, rank: int) -> Any:
     """Put adapters in a network, and return peft's model around it. They start as no change."""
+    import_bitsandbytes()
     from peft import LoraConfig, LoraModel  # an optional package
 
     layers = adapted_layers(network)

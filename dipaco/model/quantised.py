@@ -11,6 +11,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+from dipaco.model.hub_kernels import import_bitsandbytes
 from dipaco.run.base_model import Bits
 from dipaco.run.footprint import UNPACKED_AT_ONCE
 
@@ -36,7 +37,8 @@ class Packed(nn.Module):
             self._hold_in_4_bits(weight.flatten(0, -2), device)
 
     def _hold_in_8_bits(self, matrix: torch.Tensor, device: torch.device) -> None:
-        from bitsandbytes.functional import int8_vectorwise_quant  # takes seconds
+        import_bitsandbytes()  # takes seconds
+        from bitsandbytes.functional import int8_vectorwise_quant
 
         self.values = torch.empty(matrix.shape, dtype=torch.int8, device=device)
         self._scales = torch.empty((len(matrix), 1), device=device)
@@ -45,6 +47,7 @@ class Packed(nn.Module):
             self._scales[rows, 0] = largest / 127
 
     def _hold_in_4_bits(self, matrix: torch.Tensor, device: torch.device) -> None:
+        import_bitsandbytes()
         from bitsandbytes.functional import quantize_4bit
 
         self.values, state = quantize_4bit(matrix.contiguous().to(device), quant_type="nf4", compress_statistics=True)
