@@ -2,18 +2,21 @@
 
 import numpy as np
 import torch
-from peft import LoraConfig, get_peft_model
 from torch.nn import functional
 from transformers import AutoModelForCausalLM, get_linear_schedule_with_warmup
 
 from benchmarks.alone import CPU
 from dipaco.data.batches import DataPosition
 from dipaco.model.adapters import ALPHA
+from dipaco.model.hub_kernels import import_bitsandbytes
 from dipaco.model.micro_batches import IGNORED, regrouped
 
 
 class PlainPeft:
     def __init__(self, source, config, rate, steps):
+        import_bitsandbytes()
+        from peft import LoraConfig, get_peft_model
+
         torch.manual_seed(config.seed)
         lora = LoraConfig(r=config.model.adapter_rank, lora_alpha=ALPHA, target_modules="all-linear")
         self.network = get_peft_model(AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32), lora)

@@ -28,6 +28,7 @@ from benchmarks.speed.live_tensors import LiveTensors
 from dipaco.averaging.codec import CODECS
 from dipaco.model import accumulator, memory, path, sampling
 from dipaco.model.adapters import read_base
+from dipaco.model.hub_kernels import import_bitsandbytes
 from dipaco.model.inner import InnerLoop
 from dipaco.model.network import attention_for, evaluation_attention_for
 from dipaco.model.path import PathModel, parameter_shapes
@@ -164,8 +165,7 @@ def measured_peak(work, process="self"):
 
 def on_this_cpu(source, bits, tokens, recompute, counting):
     """Return the estimate, and the peak of a step in float32: as counted without arithmetic, or as measured."""
-    import bitsandbytes  # noqa: F401 (its own memory isn't the model's)
-
+    import_bitsandbytes()  # its own memory isn't the model's
     os.environ.update(DIPACO_PRECISION="float32", DIPACO_COMPILE="never")
     config, fit = config_for(source, context=tokens), footprint.Fit(tokens, recompute)
     parameter_shapes(config.model)

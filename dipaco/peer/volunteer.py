@@ -184,7 +184,8 @@ class Volunteer:
             if chosen is None:
                 return _Waiting(f"waiting: {self._idle_reason}")
             if lacking:
-                return _Waiting(f"fetching {lacking} for path {chosen.name}")
+                topic = Topic.ACTIVITY if chosen.has_data() else Topic.AWAITING_DATA
+                return _Waiting(f"fetching {lacking} for path {chosen.name}", topic)
             await self._begin(chosen)
             return None
         await active.apply_commits()

@@ -86,8 +86,6 @@ class Checkers:
                 self.excuse(machine)
             case Topic.AWAITING_DATA if self._awaits_data(machine):
                 self._step_ends.pop(machine.process, None)
-            case Topic.ACTIVITY if "fetching its data" in text and self._awaits_data(machine):  # for a path's start
-                self._step_ends.pop(machine.process, None)
 
     def _made_the_same_step(self, *keys):
         """The toy's step depends on one token, so two can coincide on batches from which no real model's would."""

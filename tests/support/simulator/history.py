@@ -175,10 +175,8 @@ class History:
         if paths not in {*self.chosen, tree.ordered}:
             flaws[Promise.SPLIT_WAS_CHOSEN] = f"has {paths} paths"
         if chosen == paths == 1:
-            before, crowd = (
-                crowd,
-                _crowd([counted, *(each.counted for each in islice(parent.chain() if parent else (), 3))]),
-            )
+            earlier = [each.counted for each in islice(parent.chain() if parent else (), 3)]
+            before, crowd = crowd, _crowd([counted, *earlier])
             waits = 0 < 10 * before < 10 * crowd - 1 and done() + 2 * total <= 0.8 * whole
             if int(config.growth.at[0] * whole) <= done() <= 0.8 * whole and not waits:
                 chosen = max(size for size in tree.sizes if 2 * sum(needs[size]) <= 2 * crowd + 1)

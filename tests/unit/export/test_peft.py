@@ -2,9 +2,9 @@
 
 import pytest
 import torch
-from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from dipaco.model.hub_kernels import import_bitsandbytes
 from dipaco.run.folder import RunFolder
 from dipaco.workflows.load_model import open_model
 from tests.support.devices import CPU
@@ -15,6 +15,9 @@ TOKENS = torch.arange(1, 40)[None]
 
 @pytest.mark.parametrize("family", ["qwen2", pytest.param("gpt2", marks=pytest.mark.long)])
 def test_peft_loads_a_path_or_the_average_onto_the_base(cli, documents, tmp_path, family):
+    import_bitsandbytes()
+    from peft import PeftModel
+
     run, logits = tuned(tmp_path, documents, family, *ADAPTERS), {}
     for name, words in {"path": ["--path", 1], "merged": ["--merged", "--no-eval"]}.items():
         assert "PeftModel" in cli("export", run.folder, *words, "--format", "peft", "--out", tmp_path / name).out

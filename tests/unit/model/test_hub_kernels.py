@@ -22,3 +22,4 @@ print(asked)
 def test_adapters_are_built_without_the_hubs_kernels():
     result = subprocess.run([sys.executable, "-c", SCRIPT], capture_output=True, text=True)
     assert result.stdout.strip() == "[]", result.stdout + result.stderr
+    assert "pip install" not in result.stderr
