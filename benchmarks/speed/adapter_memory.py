@@ -35,6 +35,7 @@ from dipaco.model.path import PathModel, parameter_shapes
 from dipaco.routing.router import featurise
 from dipaco.routing.scoring import token_losses
 from dipaco.run import footprint
+from dipaco.run.presets import load_config
 from dipaco.run.pretrained import weight_files
 from dipaco.run.topology import build_topology
 from tests.support.devices import CPU, CUDA, pretend_a_card
@@ -110,7 +111,8 @@ def show_cards(arguments, scratch):
     for name in arguments.models:
         save_zeros(scratch / name, name)
         config = config_for(scratch / name)
-        sent = CODECS[config.outer.payload].size(config.model.trainable_parameters)
+        payload = load_config("finetune", settings_for(scratch / name)).outer.payload
+        sent = CODECS[payload].size(config.model.trainable_parameters)
         for size in arguments.gigabytes:
             (bits, fit, estimate, peaks), later = in_a_process(on_a_card, scratch / name, size)
             cells = name, f"{size:g}", bits, fit, *in_gb(estimate, *peaks), f"{sent / 1e6:.1f}"

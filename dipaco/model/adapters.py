@@ -60,7 +60,7 @@ def checked_empty_base(config: ModelConfig) -> PreTrainedModel:
         raise Invalid(f"The run's base is a {base.family} model, which this transformers doesn't have. {UPGRADE}")
     try:
         network = empty_network(base.family, base.settings)
-        as_stated = base_of(network, base.family, base.settings) == base
+        as_stated = base_of(network, base.family, base.settings, base.in_float16) == base
         as_stated &= all(getattr(config, name) == size for name, size in sizes_of(network).items())
     except Exception as error:  # each family fails in its own way
         raise Invalid(f"The run's base can't be built ({plain(str(error), 200)}). {UPGRADE}") from None

@@ -92,6 +92,14 @@ def precision_for(model: ModelConfig, device: torch.device) -> torch.dtype:
     """Return the dtype of training's matrix products. Weights, gradients and evaluation are in float32."""
     if wish := from_environment("DIPACO_PRECISION", tuple(PRECISIONS)):
         return PRECISIONS[wish]
+    fastest = _fastest_precision(model, device)
+    if fastest == torch.bfloat16 and model.base and model.base.in_float16:
+        # It may need float16's three more bits: in bfloat16, Pythia-70M has six times its perplexity.
+        return torch.float16 if device.type == "cuda" else torch.float32
+    return fastest
+
+
+def _fastest_precision(model: ModelConfig, device: torch.device) -> torch.dtype:
     if device.type == "cuda":
         return gpu_of(device).precision
     if device.type == "cpu" and model.width >= LEAST_WIDTH_FOR_BFLOAT16 and has_bfloat16_instructions():

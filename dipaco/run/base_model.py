@@ -63,6 +63,7 @@ class Base(Schema):
     packed: Count  # of those, the ones in the blocks' large matrices, which may be quantised
     adapted: Positive  # inputs plus outputs of all the layers that get an adapter
     regular: bool  # every large matrix is a plain linear layer's. A mixture of experts, for one, has others
+    in_float16: bool = Field(default=False, exclude_if=lambda published: not published)  # as it was published
 
     @model_validator(mode="after")
     def _check(self) -> Self:

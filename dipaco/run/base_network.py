@@ -78,10 +78,10 @@ def describe(found: PreTrainedConfig) -> tuple[Base, dict[str, Any]]:
     every = json.loads(json.dumps(found.to_dict(), default=str))
     settings = json.dumps(architecture_settings(every), sort_keys=True, separators=(",", ":"))
     network = empty_network(found.model_type, settings)
-    return base_of(network, found.model_type, settings), sizes_of(network)
+    return base_of(network, found.model_type, settings, found.dtype == torch.float16), sizes_of(network)
 
 
-def base_of(network: PreTrainedModel, family: str, settings: str) -> Base:
+def base_of(network: PreTrainedModel, family: str, settings: str, in_float16: bool) -> Base:
     text, matrices = network.config.get_text_config(), list(large_matrices(network))
     positions = getattr(text, "max_position_embeddings", None) or getattr(text, "max_seq_len", 0)
     return Base(
@@ -92,6 +92,7 @@ def base_of(network: PreTrainedModel, family: str, settings: str) -> Base:
         packed=sum(weight.numel() for _, _, weight in matrices),
         adapted=sum(sum(layer.weight.shape) for layer in adapted_layers(network).values()),
         regular=all(is_plain_linear(layer) for layer, _, _ in matrices),
+        in_float16=in_float16,
     )
 
 

@@ -17,6 +17,7 @@ from dipaco.cli import demo
 from dipaco.model import gpu_inventory
 from dipaco.model import network as attention
 from dipaco.model.accumulator import tokens_before_compiling
+from dipaco.model.adapters import checked_empty_base
 from dipaco.model.device import check_for_idle_gpu, choose_device, device_names, precision_for
 from dipaco.model.gpu_support import CUDA_BUILDS, RELEASE, ROCM_BUILD, Build, Gpu, obstacle_to
 from dipaco.model.inner import InnerLoop
@@ -223,6 +224,29 @@ def test_the_best_device_is_one_that_works(monkeypatch):
     assert device_names("all") == ["cuda:0", "cuda:2"]
     with pytest.raises(DipacoError, match="no device 'cuda:3'"):
         choose_device("cuda:3")
+
+
+@pytest.mark.parametrize(
+    ("published", "on_cards", "on_a_cpu"),
+    [
+        ("float16", ["float16", "float16", "float32"], "float32"),
+        ("bfloat16", ["bfloat16", "float16", "float32"], "bfloat16"),
+        ("float32", ["bfloat16", "float16", "float32"], "bfloat16"),
+    ],
+)
+def test_a_base_in_float16_never_trains_in_bfloat16(monkeypatch, tmp_path, published, on_cards, on_a_cpu):
+    sizes = {"hidden_size": 128, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    source = AutoModelForCausalLM.from_config(AutoConfig.for_model("gpt_neox", vocab_size=300, **sizes))
+    source.to(getattr(torch, published)).save_pretrained(tmp_path)
+    model = load_config("finetune", [f"model.init_from={tmp_path}", "model.experts=[1]"]).model
+    model = type(model).model_validate_json(model.model_dump_json())  # as a volunteer gets it
+    checked_empty_base(model)
+    monkeypatch.delenv("DIPACO_PRECISION", raising=False)
+    monkeypatch.setattr("dipaco.model.device.has_bfloat16_instructions", lambda: True)
+    assert precision_for(model, CPU) == getattr(torch, on_a_cpu)
+    for gpu, expected in zip([AMPERE, TURING, PASCAL], on_cards, strict=True):
+        pretend_cards(monkeypatch, [gpu])
+        assert precision_for(model, CERTIFICATE) == getattr(torch, expected)
 
 
 def test_a_precision_can_be_forced_and_a_card_without_triton_is_not_compiled_for(monkeypatch):
