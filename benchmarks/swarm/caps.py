@@ -4,6 +4,7 @@ Homes can reach each other only through a bootstrap node, so it relays. Each cas
 on its interface. Exits non-zero if any window is over a cap.
 """
 
+import math
 import shutil
 import sys
 import time
@@ -34,7 +35,7 @@ CASES = {"Uncapped": None, "A volunteer": "home0", "The relay": "relay"}
 def main():
     parser = parser_for(__doc__)
     parser.add_argument("--mbit", type=float, default=5, help="the cap each way")
-    parser.add_argument("--seconds", type=float, default=90)
+    parser.add_argument("--seconds", type=float, default=90, help="to watch, once both volunteers train")
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     arguments, held = parser.parse_args(), True
     columns = [f"{way}, {span}" for way in ("Up", "Down") for span in ("mean", *(f"{s} s" for s in WINDOWS_SECONDS))]
@@ -61,11 +62,15 @@ def measure(scratch, case, arguments):
             shutil.copytree(scratch / "seed", scratch / case / "run"), *caps("relay"), name="relay", **how
         )
         nodes = {"relay": relay}
+        swarm.allow_steps(0)  # these rounds outrun the cap, so a capped node that began later would never catch up
         for name in ("home0", "home1"):
             how = {"listen": LISTEN, "netns": internet.home(name, keeps_ports=False).netns}
             nodes[name] = swarm.join(name, address, *caps(name), **how)
-        watched, samples, most, end = nodes[capped or "home0"], [], 0, time.monotonic() + arguments.seconds
+        watched, samples, most, end = nodes[capped or "home0"], [], 0, math.inf
         while (now := time.monotonic()) < end:
+            if end == math.inf and all("Now training" in nodes[name].output for name in ("home0", "home1")):
+                swarm.allow_steps(math.inf)
+                end = now + arguments.seconds
             samples.append([now, *wire_bytes(watched.popen.pid)])
             most = max(most, bytes_in(watched.home))
             time.sleep(SAMPLE_SECONDS)

@@ -70,7 +70,7 @@ class VolunteerRole:
         )
         if handle.winding_down:
             volunteer.wind_down()
-        node.keeper.start(volunteer)
+        node.keeper.start(volunteer, self._spare_disk(node))
         await volunteer.run()
         await node.health.check_at_the_end()
 
@@ -80,8 +80,11 @@ class VolunteerRole:
         handle, limits = self._options.handle, self._options.limits
         handle.stats.private = True
         handle.volunteer = None  # so that a pause meanwhile doesn't wait for that of an earlier phase
-        room = limits.room_to_keep(node.context.folder.policy, self._workload) - self.presence.keep_bytes
-        return await self._data.text_for(node, replace(limits, disk_bytes=max(0, room)))
+        return await self._data.text_for(node, replace(limits, disk_bytes=self._spare_disk(node)))
+
+    def _spare_disk(self, node: Node) -> float:
+        room = self._options.limits.room_to_keep(node.context.folder.policy, self._workload)
+        return max(0, room - self.presence.keep_bytes)
 
 
 async def join(

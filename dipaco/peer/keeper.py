@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
@@ -17,6 +18,7 @@ from dipaco.peer.context import NodeContext, Presence
 from dipaco.peer.fetcher import BlobFetcher
 from dipaco.peer.gossip import Gossip
 from dipaco.peer.membership import Membership
+from dipaco.peer.outdated import LOOK_SECONDS, OutdatedBlobs
 from dipaco.peer.peer_table import heartbeat_seconds, lifetime_seconds
 from dipaco.peer.placement import capacity_of
 from dipaco.peer.progress import HealthMonitor
@@ -161,12 +163,15 @@ class Keeper:
     def _sizes(self) -> dict[str, int]:
         return sizes_of(self._folder)
 
-    def start(self, user: UsesItems) -> None:
+    def start(self, user: UsesItems, spare_bytes: float = math.inf) -> None:
+        """`spare_bytes` is the disk that the user allows beyond the run's needs and the budget."""
         tasks = self._context.tasks
         if not self._is_volunteer:
             tasks.spawn(self._fetch_milestones_forever())
         tasks.spawn(self._review_forever(user))
         tasks.spawn(self._sweep_forever(user))
+        if spare_bytes < math.inf:
+            tasks.spawn(self._trim_forever(OutdatedBlobs(self._folder.store, spare_bytes)))
 
     async def _review_forever(self, user: UsesItems) -> None:
         context, store = self._context, self._folder.store
@@ -294,6 +299,17 @@ class Keeper:
         unfinished = {name.removesuffix(UNFINISHED) for name in self._folder.store.names() if UNFINISHED in name}
         return {name + UNFINISHED for name in (unfinished & self._token_files) - self._duties - set(in_use)}
 
+    def _blobs_of_modules(self) -> list[Blob]:
+        return [blob for each in self._replicas.values() for blob in each.blobs_in_use()]
+
+    def _blobs_in_use(self) -> list[Blob]:
+        return [*self._folder.files, *self._blobs_of_modules(), *self._gossip.blobs_in_use(), *self._milestone_blobs()]
+
+    async def _trim_forever(self, outdated: OutdatedBlobs) -> None:
+        while True:
+            outdated.trim(self._blobs_of_modules(), lambda: [blob.id for blob in self._blobs_in_use()])
+            await asyncio.sleep(LOOK_SECONDS)
+
     async def _sweep_forever(self, user: UsesItems) -> None:
         """Delete each blob that was unused at two sweeps, so never one between being stored and being named.
 
@@ -302,8 +318,7 @@ class Keeper:
         context, store, replaced = self._context, self._folder.store, self._replicas.logs.replaced
         unused, read = set[str](), set[str]()
         while True:
-            in_use = [*self._folder.files, *(blob for each in self._replicas.values() for blob in each.blobs_in_use())]
-            in_use += [*self._gossip.blobs_in_use(), *self._milestone_blobs()]
+            in_use = self._blobs_in_use()
             before, unused = unused, store.unused(in_use) | self._abandoned(user.in_use())
             unused -= self._fetcher.downloads.under_way()
             store.remove(sorted(unused & before))
