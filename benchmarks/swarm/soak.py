@@ -2,6 +2,7 @@
 
 A bootstrap node and one volunteer stay throughout, and are weighed. Exits non-zero if, from the first quarter of the
 run to the last, memory grows by over 5%, or descriptors, threads or files other than the log's by over a half.
+A fork may add a history for `recover` at any time, so those are counted apart, against their limit.
 """
 
 import shutil
@@ -12,6 +13,7 @@ from statistics import median
 import psutil
 
 from benchmarks.common import Visitors, new_run, output_of, parser_for, print_header, print_row
+from dipaco.storage.replaced import MOST_KEPT
 from tests.support.slow_swarm import ONE_PATH, SlowSwarm, daemon_of, round_of
 
 SAMPLES = 40
@@ -48,7 +50,8 @@ def main():
 
 def weigh(process):
     itself, daemon, sizes = psutil.Process(process.popen.pid), daemon_of(process), {True: 0, False: 0}
-    for file in process.home.rglob("*"):
+    histories = set(process.home.glob("**/private/replaced/*"))
+    for file in (each for each in process.home.rglob("*") if each.parent not in histories):
         try:
             sizes[file.parent.name == "commits"] += file.stat().st_size if file.is_file() else 0
         except FileNotFoundError:
@@ -60,6 +63,7 @@ def weigh(process):
         "Threads": itself.num_threads(),
         "Other files, MB": sizes[False] / 1e6,
         "Logs, MB": sizes[True] / 1e6,
+        "Replaced histories": len(histories),
     }
 
 
@@ -72,11 +76,9 @@ def report(name, rows):
         some = rows[start : start + SAMPLES_PER_ROW]
         print_row(some[-1]["round"], *(f"{median(row[column] for row in some):.4g}" for column in columns))
     first, last = rows[: SAMPLES // 4], rows[-SAMPLES // 4 :]
-    return [
-        column
-        for column, most in MOST_GROWTH.items()
-        if median(row[column] for row in last) > most * median(row[column] for row in first)
-    ]
+    limits = {column: most * median(row[column] for row in first) for column, most in MOST_GROWTH.items()}
+    limits["Replaced histories"] = MOST_KEPT
+    return [column for column, limit in limits.items() if median(row[column] for row in last) > limit]
 
 
 if __name__ == "__main__":
