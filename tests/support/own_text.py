@@ -66,7 +66,7 @@ def leak(journal, words):
         node.context.notices.show(Topic.DAMAGE, words)
         for file in text.tokenized.index.files():
             node.context.folder.store.put(text.store.get(file))
-        node.keeper.start = lambda volunteer: None  # it would tidy them away
+        node.keeper.start = lambda *_: None  # it would tidy them away
         return text
 
     record_all_that_is_sent(journal)
